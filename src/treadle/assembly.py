@@ -1,0 +1,88 @@
+"""Connecting the small objects behind a `Run`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from treadle.data.source import Reading, Source
+from treadle.description import Description
+from treadle.errors import UsageError
+from treadle.events import BUILT_IN, Events
+from treadle.executor import Executor
+from treadle.feed import Feed
+from treadle.fit_memory import FitMemory
+from treadle.group import Group
+from treadle.learner import Learner, Setup
+from treadle.ledger import Ledger, Row
+from treadle.loop import Loop
+from treadle.progress import Progress
+from treadle.saving import Part, Saver
+from treadle.seeds import Seeds
+from treadle.session import Session
+from treadle.sinks.sink import Sinks
+from treadle.stopping import Requests
+from treadle.storage.directory import RunDirectory
+from treadle.tracking import Tracked
+from treadle.validation import Validator
+
+
+def assemble(
+    run: Any,
+    *,
+    learner: Learner,
+    train: Source,
+    valid: dict[str, Source],
+    directory: RunDirectory | None,
+    seed: int,
+    exact: bool,
+    sinks: Sinks,
+    group: Group,
+    tracked: Tracked,
+) -> Executor:
+    """The executor of a run at step 0. `run` is only handed to users' functions."""
+    seeds = Seeds(seed)
+    progress, requests = Progress(), Requests(group)
+    reading = Reading(seeds, True, group.rank, group.size, 1 if exact else group.size, sinks.note)
+    _check_data(train, reading, exact=exact)
+    learner.join(Setup(group, exact, tuple(valid), sinks.note))
+
+    def seed_handlers(name: str, count: int) -> None:
+        # A user's own event belongs to whatever emits it, and launches are no part of the result.
+        if name in BUILT_IN:
+            seeds.apply(f"event/{name}", 0 if name in ("start", "end") else count)
+
+    def publish(rows: Sequence[tuple[str, Row]]) -> None:
+        if directory is not None and group.rank == 0:
+            directory.history.append(row for kind, row in rows if kind != "epoch")
+        for kind, row in rows:
+            sinks.tell("epoch" if kind == "epoch" else "write", row)
+
+    feed = Feed(train, reading, progress)
+    events = Events(run, seed_handlers)
+    ledger = Ledger(group, publish)
+    checking = replace(reading, seeds=seeds.child("validation"), training=False)
+    validator = Validator(learner, valid, checking, group, progress, events, ledger)
+    memory = FitMemory(lambda: requests.stop)
+    parts: dict[str, Part] = {
+        "progress": progress,
+        "events": events,
+        "metrics": ledger,
+        "validation": validator,
+        "fit": memory,
+        "tracked": tracked,
+    }
+    description = Description(seed, exact, feed, learner)
+    saver = Saver(directory, learner, parts, progress, memory, description, group)
+    loop = Loop(learner, feed, progress, events, ledger, requests, group, saver.check)
+    session = Session(saver, ledger, events, requests, sinks)
+    return Executor(run, session, loop, validator, saver, ledger, events, requests)
+
+
+def _check_data(train: Source, reading: Reading, *, exact: bool) -> None:
+    if exact and reading.processes > 1 and train._micro_batching() is None:
+        raise UsageError(
+            "exact=True on several processes needs micro-batches that do not depend on their "
+            "number. Give the training data a micro_batch_size, the same at every launch."
+        )
+    # Counting the first epoch's steps shows settings that leave none.
+    train._steps_until(Progress().position, 1, reading)

@@ -1,0 +1,1 @@
+"""Data sources: which samples form each step, and how they are loaded."""

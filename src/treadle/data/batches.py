@@ -1,0 +1,139 @@
+"""Batches of a fixed number of samples."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import frameworks
+from treadle.data import order
+from treadle.data.indexed import Indexed, Plan
+from treadle.data.order import Indices, Order
+from treadle.data.samples import Collate
+from treadle.data.source import PerEpoch, Position, Reading, cut, flag
+from treadle.errors import UsageError, optional_whole_number, whole_number
+
+
+class Batches(Indexed):
+    """Steps of `batch_size` samples, counted over all processes.
+
+    `data` has `len` and indexing, or is a tuple or dict of arrays, or is a function that gives
+    either for each epoch, counted from 0. `batch_size=None` says that each item is a batch.
+    `batch_size` and `shuffle` also take a list with one value per epoch, whose last repeats.
+
+    A step is cut into micro-batches of `micro_batch_size`, or else evenly, one per process.
+    `weights` draws as many samples as the data has, with replacement. `collate` makes a batch
+    from a list of samples, and `workers` processes load ahead. Validation ignores `shuffle`,
+    `drop_last` and `weights`.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int | Sequence[int] | None,
+        *,
+        micro_batch_size: int | None = None,
+        shuffle: bool | Sequence[bool] = True,
+        drop_last: bool = False,
+        weights: Any = None,
+        collate: Collate | None = None,
+        workers: int = 0,
+    ) -> None:
+        if batch_size is None and micro_batch_size is not None:
+            raise UsageError("With batch_size=None each item is a batch: drop micro_batch_size.")
+        sizes = 1 if batch_size is None else batch_size
+        self._batch_size = PerEpoch("batch_size", sizes, whole_number)
+        self._micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
+        self._shuffle = PerEpoch("shuffle", shuffle, flag)
+        self._drop_last = flag("drop_last", drop_last)
+        super().__init__(data, collate, workers, batched=batch_size is None)
+        self._cumulative = None if weights is None else _cumulative(weights)
+        self._weights_digest = None if self._cumulative is None else digest(self._cumulative)
+        if self._latest is not None:
+            self._check_weights(len(self._latest[1]))
+
+    def _plan(self, epoch: int, reading: Reading) -> Plan:
+        length = self._epoch_length(epoch, reading)
+        size = self._batch_size[epoch if reading.training else 0]
+        drop_last = self._drop_last and reading.training
+        if drop_last and length < size:
+            raise UsageError(
+                f"drop_last=True leaves nothing of {length} samples in batches of {size}. "
+                "Lower batch_size, or keep the last batch."
+            )
+        make_order = functools.partial(self._order, epoch, length, reading)
+        return _Even(length, size, drop_last, self._micro_batch_size, reading.split, make_order)
+
+    def _epoch_length(self, epoch: int, reading: Reading) -> int:
+        length = len(self._data(epoch, reading))
+        self._check_weights(length)
+        return length
+
+    def _order(self, epoch: int, length: int, reading: Reading) -> Order:
+        if reading.training and self._cumulative is not None:
+            return order.drawn(reading.seeds.key("draw", epoch), self._cumulative, length)
+        if reading.training and self._shuffle[epoch]:
+            return order.shuffled(reading.seeds.key("shuffle", epoch), length)
+        return order.in_order
+
+    def _check_weights(self, length: int) -> None:
+        if self._cumulative is not None and len(self._cumulative) != length:
+            raise UsageError(
+                f"weights has {len(self._cumulative)} values for {length} samples. Give one per "
+                "sample, as in class_weights[labels]."
+            )
+
+    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+        return {
+            "data source": "Batches",
+            "data length": self._length(position, reading),
+            "batch_size": None if self._batched else self._batch_size.setting(),
+            "shuffle": self._shuffle.setting(),
+            "drop_last": self._drop_last,
+            "checksum of the sample weights": self._weights_digest,
+        }
+
+    def _micro_batching(self) -> int | None:
+        return 1 if self._batched else self._micro_batch_size
+
+
+@dataclass
+class _Even:
+    length: int
+    size: int
+    drop_last: bool
+    micro_batch_size: int | None
+    split: int
+    make_order: Callable[[], Order]
+
+    @functools.cached_property
+    def _order(self) -> Order:
+        return self.make_order()
+
+    def steps_from(self, offset: int) -> int:
+        left = max(self.length - offset, 0)
+        return left // self.size if self.drop_last else -(-left // self.size)
+
+    def advance(self, offset: int, steps: int) -> int:
+        return min(offset + steps * self.size, self.length)
+
+    def micro_batches(self, offset: int) -> list[Indices]:
+        indices = self._order(offset, self.advance(offset, 1))
+        return [indices[part] for part in cut(len(indices), self.micro_batch_size, self.split)]
+
+
+def digest(array: NDArray[Any]) -> str:
+    """A short checksum, to tell whether a large setting has changed."""
+    return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:12]
+
+
+def _cumulative(weights: Any) -> NDArray[np.float64]:
+    values = frameworks.to_numpy(weights)
+    numeric = values.ndim == 1 and values.dtype.kind in "biuf"
+    if not (numeric and np.isfinite(values).all() and (values >= 0).all() and values.any()):
+        raise UsageError("weights must be one finite number per sample, none negative, not all 0.")
+    return np.cumsum(values, dtype=np.float64)

@@ -1,0 +1,74 @@
+"""Joining samples into a batch."""
+
+import copy
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle import frameworks, trees
+from treadle.errors import UsageError
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Stack arrays and numbers, field by field. Anything else, such as strings, stays a list."""
+    first = samples[0]
+    if frameworks.is_array(first):
+        _check_alike([tuple(np.shape(sample)) for sample in samples], "shapes")
+        framework = frameworks.owner(first)
+        return framework.stack(samples) if framework else np.stack(samples)
+    if isinstance(first, Mapping):
+        _check_alike([set(sample) for sample in samples], "keys")
+        return {key: collate([sample[key] for sample in samples]) for key in first}
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        batch = copy.copy(first)
+        for field in dataclasses.fields(first):
+            column = collate([getattr(sample, field.name) for sample in samples])
+            object.__setattr__(batch, field.name, column)
+        return batch
+    if isinstance(first, numbers.Number | np.bool_) or _is_vector(first):
+        return _numbers(samples)
+    if isinstance(first, list) and all(isinstance(item, str) for item in first):
+        return list(samples)
+    if isinstance(first, tuple | list):
+        _check_alike([len(sample) for sample in samples], "lengths")
+        columns = [collate(column) for column in zip(*samples, strict=True)]
+        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
+    return list(samples)
+
+
+def _is_vector(value: Any) -> bool:
+    """Whether `value` is a list, or nested lists, of numbers only."""
+    return isinstance(value, list) and all(
+        isinstance(item, numbers.Number) or _is_vector(item) for item in value
+    )
+
+
+def _numbers(samples: Sequence[Any]) -> Any:
+    if isinstance(samples[0], list):
+        _check_alike([len(sample) for sample in samples], "lengths")
+    array = np.array(samples)
+    # A Python float has no width of its own, and models are float32 unless told otherwise.
+    narrow = array.dtype == np.float64 and not isinstance(samples[0], np.generic)
+    return array.astype(np.float32) if narrow else array
+
+
+def _check_alike(properties: list[Any], what: str) -> None:
+    for other in properties:
+        if other != properties[0]:
+            raise UsageError(
+                f"Samples with the {what} {properties[0]} and {other} cannot be stacked. "
+                "Pass collate=, a function that pads a list of samples into a batch."
+            )
+
+
+def samples_in(batch: Any) -> int:
+    """The length of a ready-made batch: that of its first array, or else its own."""
+    for leaf in trees.leaves(batch):
+        if frameworks.is_array(leaf) and leaf.ndim:
+            return len(leaf)
+    while isinstance(batch, Mapping) and batch:
+        batch = next(iter(batch.values()))
+    return len(batch) if isinstance(batch, list) else 1

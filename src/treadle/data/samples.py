@@ -1,0 +1,116 @@
+"""Fetching samples by index from arrays and datasets."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from treadle import frameworks
+from treadle.data.collate import collate as default_collate
+from treadle.data.order import Indices
+from treadle.errors import UsageError
+
+Collate = Callable[[Any], Any]
+
+
+class Samples:
+    """Indexed data, and the way to make a batch of it.
+
+    With `batched`, each item is already a batch.
+    """
+
+    def __init__(self, data: Any, collate: Collate | None, *, batched: bool = False) -> None:
+        for framework in frameworks.loaded():
+            data = framework.columns(data) or data
+        self._columnar = _is_columnar(data) and not (batched and isinstance(data, tuple))
+        self._data = _map_columns(_as_column, data) if self._columnar else data
+        self._collate = collate
+        self._batched = batched
+        self._length = _column_length(self._data) if self._columnar else _length(data)
+        if not self._length:
+            raise UsageError("The data is empty. Pass at least one sample.")
+        self.runs_user_code = not self._columnar or collate is not None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def batch(self, indices: Indices) -> Any:
+        if self._batched:
+            item = self._item(int(indices[0]))
+            return item if self._collate is None else self._collate(item)
+        if not self.runs_user_code:
+            return _map_columns(lambda column: _rows(column, indices), self._data)
+        if not self._columnar and callable(many := getattr(self._data, "__getitems__", None)):
+            items = many(indices.tolist())
+        else:
+            items = [self._item(index) for index in indices.tolist()]
+        return (self._collate or default_collate)(items)
+
+    def _item(self, index: int) -> Any:
+        if self._columnar:
+            return _map_columns(lambda column: column[index], self._data)
+        return self._data[index]
+
+
+def _is_columnar(data: Any) -> bool:
+    if isinstance(data, tuple):
+        return bool(data) and all(_is_column(column) or _is_columnar(column) for column in data)
+    if isinstance(data, Mapping):
+        return all(_is_column(column) or _is_columnar(column) for column in data.values())
+    return frameworks.is_array(data) or hasattr(data, "iloc")
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list | range) or frameworks.is_array(value)
+
+
+def _as_column(column: Any) -> Any:
+    # pandas indexes by label, and a data frame by column.
+    return column.to_numpy() if hasattr(column, "iloc") else column
+
+
+def _map_columns(fn: Callable[[Any], Any], data: Any) -> Any:
+    if isinstance(data, tuple):
+        parts = [_map_columns(fn, column) for column in data]
+        return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
+    if isinstance(data, Mapping):
+        return {name: _map_columns(fn, column) for name, column in data.items()}
+    return fn(data)
+
+
+def _rows(column: Any, indices: Indices) -> Any:
+    if framework := frameworks.owner(column):
+        return framework.take(column, indices)
+    if isinstance(column, np.ndarray):
+        return np.asarray(column[indices])
+    return default_collate([column[index] for index in indices.tolist()])
+
+
+def _column_length(data: Any) -> int:
+    lengths: list[int] = []
+    _map_columns(
+        lambda column: lengths.append(len(column) if getattr(column, "ndim", 1) else 0), data
+    )
+    if len(set(lengths)) > 1:
+        raise UsageError(
+            f"The arrays have different lengths: {lengths}. Each needs one row per sample."
+        )
+    return lengths[0] if lengths else 0
+
+
+def _length(data: Any) -> int:
+    if isinstance(data, Mapping) and any(isinstance(key, str) for key in data):
+        raise UsageError(
+            f"The data is a mapping whose values are not arrays, with the keys {list(data)}. "
+            "If these are splits, pass one of them, as in data['train']."
+        )
+    if isinstance(data, str | bytes) or not (is_indexed(data) and hasattr(data, "__len__")):
+        raise UsageError(
+            f"The data is a {type(data).__name__}. It needs len() and indexing, as a list or a "
+            "dataset has, or must be a tuple or dict of arrays. For an iterable use treadle.Stream."
+        )
+    return len(data)
+
+
+def is_indexed(data: Any) -> bool:
+    return hasattr(data, "__getitem__")

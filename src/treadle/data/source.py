@@ -1,0 +1,136 @@
+"""What the loop asks of a data source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from treadle import frameworks
+from treadle.errors import UsageError
+from treadle.learner import MicroBatch
+from treadle.seeds import Seeds
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """Where a run stands in its data. It does not depend on which process loaded what.
+
+    `offset` counts the samples used in this epoch, and `micro_batches` those of the whole run.
+    `cursor` is whatever else a source needs to go on from here.
+    """
+
+    epoch: int = 0
+    offset: int = 0
+    micro_batches: int = 0
+    cursor: Any = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Who reads a source, and what for. `split` is a step's default number of micro-batches."""
+
+    seeds: Seeds
+    training: bool = True
+    rank: int = 0
+    processes: int = 1
+    split: int = 1
+    note: Callable[[str], None] = lambda text: None
+
+    def share(self, count: int, before: int) -> range:
+        """Which of a step's `count` micro-batches are this process's, with `before` done so far."""
+        if self.training:
+            # Neighbours stay together, and the main process always has the first.
+            start, stop = (
+                -(-rank * count // self.processes) for rank in (self.rank, self.rank + 1)
+            )
+            return range(start, stop)
+        return range((self.rank - before) % self.processes, count, self.processes)
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    """A loaded step: this process's micro-batches, and the samples of everyone's."""
+
+    micro_batches: Sequence[MicroBatch]
+    indices: Sequence[Sequence[int]]
+    after: Position
+
+
+class Source(ABC):
+    """Data cut into steps and micro-batches."""
+
+    _batched = False
+    """Whether each item is already a batch."""
+
+    @abstractmethod
+    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+        """The steps from `start` to the end of its epoch."""
+
+    @abstractmethod
+    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+        """What decides the samples of a step, for a run that has reached `position`."""
+
+    @abstractmethod
+    def _micro_batching(self) -> int | None:
+        """The setting that fixes the micro-batches, or None if they follow the process count."""
+
+    @abstractmethod
+    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+        """The sample indices of the step that comes `steps` steps after `start`."""
+
+    @abstractmethod
+    def _adopt(self, position: Position, reading: Reading) -> Position:
+        """Where to go on from a position that was reached under other settings."""
+
+    def _steps_until(self, start: Position, epoch: int, reading: Reading) -> int | None:
+        """The steps from `start` to the beginning of `epoch`, if that is cheap to know."""
+        return None
+
+    def _may_be_endless(self) -> bool:
+        return False
+
+
+def as_source(data: Any, argument: str) -> Source:
+    if isinstance(data, Source):
+        return data
+    for framework in frameworks.loaded():
+        if isinstance(source := framework.source(data), Source):
+            return source
+    raise UsageError(
+        f"{argument} must be a data source, not a bare {type(data).__name__}. "
+        "Write treadle.Batches(data, batch_size=32), or pass a DataLoader."
+    )
+
+
+class PerEpoch(Generic[T]):
+    """A setting given once, or as a list with one value per epoch whose last value repeats."""
+
+    def __init__(self, name: str, given: Any, check: Callable[[str, Any], T]) -> None:
+        listed = given if isinstance(given, list | tuple) else [given]
+        if not listed:
+            raise UsageError(f"{name} is an empty list. Give one value, or one per epoch.")
+        self.values = [check(name, value) for value in listed]
+        while len(self.values) > 1 and self.values[-1] == self.values[-2]:
+            self.values.pop()
+
+    def __getitem__(self, epoch: int) -> T:
+        return self.values[min(epoch, len(self.values) - 1)]
+
+    def setting(self) -> T | list[T]:
+        return self.values[0] if len(self.values) == 1 else self.values
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def cut(size: int, micro_batch_size: int | None, split: int) -> list[slice]:
+    """A step's `size` samples as micro-batches: of the given size, or else `split` even ones."""
+    if micro_batch_size is not None:
+        return [slice(at, at + micro_batch_size) for at in range(0, size, micro_batch_size)]
+    parts = min(split, size)
+    return [slice(-(-i * size // parts), -(-(i + 1) * size // parts)) for i in range(parts)]

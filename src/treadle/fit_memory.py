@@ -1,0 +1,43 @@
+"""What `fit` remembers from launch to launch."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from treadle.best import Standing
+
+
+class FitMemory:
+    """`stop_requested` is read when saving: a checkpoint can come before `fit` hears of it."""
+
+    def __init__(self, stop_requested: Callable[[], bool]) -> None:
+        self._stop_requested = stop_requested
+        self.limits: list[Any] | None = None
+        """The limits of the `fit` that is running."""
+        self.stopped_under: list[Any] | None = None
+        self.standing: Standing | None = None
+        self.validated: dict[str, int] = {}
+        self.peak_rate: float | None = None
+
+    def note_stop(self) -> None:
+        if self.limits is not None and self._stop_requested():
+            self.stopped_under = self.limits
+
+    @property
+    def best_step(self) -> int | None:
+        return self.standing.step if self.standing else None
+
+    def state_dict(self) -> dict[str, Any]:
+        self.note_stop()
+        return {
+            "stopped_under": self.stopped_under,
+            "standing": self.standing and asdict(self.standing),
+            "validated": dict(self.validated),
+            "peak_rate": self.peak_rate,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.stopped_under = state["stopped_under"]
+        self.standing = state["standing"] and Standing(**state["standing"])
+        self.validated = state["validated"]
+        self.peak_rate = state["peak_rate"]

@@ -1,0 +1,1 @@
+"""`fit`, the standard stream of workloads."""

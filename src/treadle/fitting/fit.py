@@ -1,0 +1,60 @@
+"""Executing the plan, and saying how it ended."""
+
+from treadle.best import Best
+from treadle.errors import UsageError
+from treadle.executor import Executor
+from treadle.fitting.options import Fitted, Options
+from treadle.fitting.plan import Plan, Stream
+from treadle.metrics.values import scalars
+from treadle.sinks.display import rounded
+
+_WHY = {
+    "epochs": "it has done its epochs",
+    "steps": "it has done its steps",
+    "patience": "patience ran out",
+    "min_lr": "the learning rate reached min_lr",
+    "stopped": "it was stopped",
+}
+
+
+def fit(executor: Executor, options: Options) -> Fitted:
+    if executor.session.active:
+        raise UsageError("This run is already working. Call fit outside handlers and plans.")
+    saver, note = executor.saver, executor.session.sinks.note
+    memory, progress = saver.memory, saver.progress
+    plan = Plan(
+        options, memory, progress, saver.learner, saver, executor.requests, saver.group, note
+    )
+
+    def workloads() -> Stream:
+        before = (progress.step, dict(memory.validated))
+        yield from plan.workloads()
+        if plan.reason != "paused":
+            executor.session.outcome = "finished"
+            idle = before == (progress.step, memory.validated)
+            note(_ending(plan, idle=idle))
+
+    memory.limits = options.limits
+    try:
+        executor.execute(workloads(), last_step=_last_step(executor, options), fit=True)
+    finally:
+        memory.limits = None
+    standing, best = memory.standing, None
+    if standing is not None and standing.step is not None and standing.value is not None:
+        best = Best(standing.step, standing.value, saver.best_path())
+    metrics = scalars(executor.ledger.latest)
+    return Fitted(progress.step, plan.reason != "paused", plan.reason, metrics, best)
+
+
+def _last_step(executor: Executor, options: Options) -> int | None:
+    by_epochs = None if options.epochs is None else executor.loop.feed.last_step(options.epochs)
+    return min((step for step in (by_epochs, options.steps) if step is not None), default=None)
+
+
+def _ending(plan: Plan, *, idle: bool) -> str:
+    opening = "Nothing left to do: the run already finished" if idle else "Finished"
+    text = f"{opening} at step {plan.progress.step:,}, as {_WHY[plan.reason]}."
+    best = plan.memory.standing
+    if best is not None and best.step is not None:
+        text += f" Best {best.name}: {rounded(best.value)} at step {best.step:,}."
+    return text

@@ -1,0 +1,155 @@
+"""The stream of workloads that `fit` executes."""
+
+import math
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.best import Standing
+from treadle.errors import UsageError
+from treadle.fit_memory import FitMemory
+from treadle.fitting.options import Options, Reason
+from treadle.group import Group
+from treadle.learner import Learner
+from treadle.progress import Progress
+from treadle.saving import Saver
+from treadle.stopping import PAUSE, Requests
+from treadle.validation import watched_value
+from treadle.workloads import Checkpoint, Train, Validate, Workload
+
+Stream = Generator[Workload, Any, None]
+
+
+@dataclass
+class Plan:
+    """Each turn looks at what is due now, so a resumed run needs no path of its own."""
+
+    options: Options
+    memory: FitMemory
+    progress: Progress
+    learner: Learner
+    saver: Saver
+    requests: Requests
+    group: Group
+    note: Callable[[str], None]
+    reason: Reason = "paused"
+    _best_unsaved: bool = False
+    _saved_for: tuple[int, Reason | None] | None = None
+
+    def __post_init__(self) -> None:
+        if self.options.min_lr is not None and self.learner.learning_rate() is None:
+            raise UsageError("min_lr needs a learner with a learning rate. Use another limit.")
+        self._started = self._saved_at = self._now()
+        self._first_step = self.progress.step
+
+    def workloads(self) -> Stream:
+        """Returning before the end is a pause, for which the executor saves."""
+        self._take_up_memory()
+        while not self._leaving():
+            reason = self._reason()
+            if reason is None and self._seconds_left() <= 0 < self.progress.step - self._first_step:
+                self.requests.ask(PAUSE)
+            elif due := self._sets(on_cadence=True):
+                yield from self._validate(due, on_cadence=True)
+            elif reason is not None and (rest := self._sets(on_cadence=False)):
+                yield from self._validate(rest, on_cadence=False)
+            elif self._checkpoint_due(reason):
+                self._best_unsaved, self._saved_for = False, (self.progress.step, reason)
+                yield Checkpoint(wait=reason is not None)
+                self._saved_at = self._now()
+            elif reason is not None:
+                self.reason = reason
+                return
+            else:
+                yield self._train()
+
+    def _take_up_memory(self) -> None:
+        memory, goal = self.memory, self.options.goal
+        if memory.stopped_under != self.options.limits:
+            memory.stopped_under = None
+        held = memory.standing
+        if goal is not None and (held is None or (held.name, held.sign) != (goal.name, goal.sign)):
+            if held is not None:
+                self.note(f"The best was chosen otherwise ({held.name}), so it starts afresh.")
+            memory.standing = Standing(goal.name, goal.sign)
+
+    def _leaving(self) -> bool:
+        self.requests.agree()
+        self.memory.note_stop()
+        return self.requests.leaving
+
+    def _reason(self) -> Reason | None:
+        options, standing = self.options, self.memory.standing
+        if self.memory.stopped_under is not None:
+            return "stopped"
+        if options.patience is not None and standing and standing.waited >= options.patience:
+            return "patience"
+        if options.min_lr is not None and self._rate_is_spent(options.min_lr):
+            return "min_lr"
+        if options.epochs is not None and self.progress.epoch >= options.epochs:
+            return "epochs"
+        if options.steps is not None and self.progress.step >= options.steps:
+            return "steps"
+        return None
+
+    def _rate_is_spent(self, least: float) -> bool:
+        rate = self.learner.learning_rate() or 0.0
+        peak = self.memory.peak_rate = max(rate, self.memory.peak_rate or 0.0)
+        return rate <= least < peak
+
+    def _sets(self, *, on_cadence: bool) -> list[str]:
+        """The sets not yet validated at this step: those that are due, or all."""
+        return [
+            name
+            for name, cadence in self.options.validate.items()
+            if self.memory.validated.get(name) != self.progress.step
+            and (not on_cadence or cadence.due(self.progress))
+        ]
+
+    def _validate(self, names: list[str], *, on_cadence: bool) -> Stream:
+        reply = yield Validate(*names, decide=on_cadence)
+        goal, standing = self.options.goal, self.memory.standing
+        value = watched_value(goal.name, reply.metrics, names, "best") if goal else None
+        self.memory.validated.update(dict.fromkeys(names, reply.step))
+        if goal is None or standing is None or value is None:
+            return
+        if standing.consider(goal, reply.step, value, on_cadence=on_cadence):
+            self._best_unsaved, self._saved_for = True, None
+            if self.options.checkpoint is None:
+                self.saver.keep_in_memory()
+
+    def _checkpoint_due(self, reason: Reason | None) -> bool:
+        cadence = self.options.checkpoint
+        # A checkpoint's handler may itself move the run, which must not call for another.
+        if cadence is None or self._saved_for == (self.progress.step, reason):
+            return False
+        if not self.saver.unsaved():
+            return False
+        if reason is not None or self._best_unsaved:
+            return True
+        trained = self.progress.step > self._first_step
+        return trained and (cadence.due(self.progress) or self._seconds_to_checkpoint() <= 0)
+
+    def _train(self) -> Train:
+        stops = [cadence.next_step(self.progress.step) for cadence in self.options.cadences]
+        until = min((s for s in (*stops, self.options.steps) if s is not None), default=None)
+        seconds = max(0.0, min(self._seconds_left(), self._seconds_to_checkpoint()))
+        return Train(until=until, when=self._something_is_due, seconds=seconds, report=False)
+
+    def _something_is_due(self, run: Any) -> bool:
+        if self.progress.at_epoch_end and any(c.due(self.progress) for c in self.options.cadences):
+            return True
+        return self._reason() is not None
+
+    def _seconds_left(self) -> float:
+        limit = self.options.max_time
+        return math.inf if limit is None else self._started + limit - self._now()
+
+    def _seconds_to_checkpoint(self) -> float:
+        minutes = self.options.checkpoint.minutes if self.options.checkpoint else None
+        return math.inf if minutes is None else self._saved_at + 60 * minutes - self._now()
+
+    def _now(self) -> float:
+        """The main process's clock, so that all processes decide alike."""
+        return self.group.gather(time.monotonic())[0]

@@ -1,0 +1,160 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.data.source import Drawn
+from treadle.errors import StepError, UsageError, warn
+from treadle.events import Events, Filter
+from treadle.feed import Feed
+from treadle.group import Group
+from treadle.learner import Learner, Step
+from treadle.ledger import Entry, Ledger, Summary
+from treadle.metrics.aggregation import Capture
+from treadle.progress import Progress
+from treadle.stopping import TIME_UP, Requests
+from treadle.workloads import Train, Trained
+
+_MOST_SAMPLES_NAMED = 64
+
+
+@dataclass
+class Loop:
+    """Does `Train` workloads. `check_storage` raises the error of a save that has failed."""
+
+    learner: Learner
+    feed: Feed
+    progress: Progress
+    events: Events
+    ledger: Ledger
+    requests: Requests
+    group: Group
+    check_storage: Callable[[], None]
+    active: bool = False
+    _announced: bool = False
+    _watched: dict[str, list[Filter]] = field(default_factory=dict)
+
+    def train(self, workload: Train, run: Any) -> tuple[Trained, bool]:
+        """The reply, and whether the workload reached its own end."""
+        if self.active:
+            raise UsageError(
+                "A handler cannot train. Use run.execute(plan) to decide what is next."
+            )
+        summary = Summary()
+        self._watched = self._watched_anywhere()
+        self.active = True
+        try:
+            with self.ledger.training(summary if workload.report else None):
+                complete = self._steps(workload, run)
+        finally:
+            self.active = False
+        self.requests.agree()
+        self.requests.withdraw(TIME_UP)
+        metrics = summary.tally.compute()
+        return Trained(self.progress.step, metrics, summary.per_step, self.requests.stop), complete
+
+    def _steps(self, workload: Train, run: Any) -> bool:
+        progress = self.progress
+        target = _target(workload, progress.step)
+        deadline = time.monotonic() + (math.inf if workload.seconds is None else workload.seconds)
+        interrupted = self.requests.agree()
+        while progress.step < target:
+            if interrupted or not self._begin_epoch():
+                return False
+            drawn = self.feed.draw()
+            entry = self._learn(drawn)
+            progress.step, progress.position = entry.step, drawn.after
+            self.ledger.add(entry)
+            self._call_handlers(entry)
+            if self.ledger.due():
+                self.ledger.publish()
+            self.check_storage()
+            if time.monotonic() >= deadline:
+                self.requests.ask(TIME_UP)
+            interrupted = self.requests.poll()
+            if workload.when is not None and workload.when(run):
+                break
+        return True
+
+    def _begin_epoch(self) -> bool:
+        """Fire `epoch_start` if it is due, and say whether to go on."""
+        if self.progress.epochs_begun > self.progress.epoch:
+            return True
+        self.progress.epochs_begun = self.progress.epoch + 1
+        occurrences = [("epoch_start", self.progress.epochs_begun)]
+        watched = self._settle_if_watched(occurrences)
+        self.events.fire(occurrences)
+        return not (watched and self.requests.agree())
+
+    def _learn(self, drawn: Drawn) -> Entry:
+        if not self._announced:
+            self._announce(drawn)
+        number = self.progress.step + 1
+        ends_epoch = drawn.after.epoch != self.progress.epoch
+        size = sum(map(len, drawn.indices))
+        seeds = self.feed.reading.seeds
+        step = Step(number, drawn.micro_batches, len(drawn.indices), size, ends_epoch, seeds)
+        try:
+            with Capture() as capture:
+                updates = self.learner.step(step)
+        except StepError as error:
+            raise StepError(f"Step {number} failed on {_samples(drawn)}. {error}") from error
+        except Exception as error:
+            error.add_note(f"It was raised in step {number}, on {_samples(drawn)}.")
+            raise
+        samples = sum(micro_batch.samples for micro_batch in drawn.micro_batches)
+        return Entry(number, drawn.after.epoch, ends_epoch, samples, updates, capture.release())
+
+    def _call_handlers(self, entry: Entry) -> None:
+        occurrences = [("step", entry.step)]
+        if entry.ends_epoch:
+            occurrences.append(("epoch", entry.epoch))
+        self._settle_if_watched(occurrences)
+        with Capture() as capture:
+            self.events.fire(occurrences)
+        if capture.logged:
+            self.ledger.annotate(capture.release())
+
+    def _watched_anywhere(self) -> dict[str, list[Filter]]:
+        names = ("epoch_start", "step", "epoch")
+        everyone = self.group.gather({name: self.events.filters(name) for name in names})
+        return {name: [each for filters in everyone for each in filters[name]] for name in names}
+
+    def _settle_if_watched(self, occurrences: list[tuple[str, int]]) -> bool:
+        """Say whether a handler may be called.
+
+        Merging metrics takes all processes, and a handler may read them on one only. So on
+        several, they are merged ahead of any process's handler.
+        """
+        if self.group.size == 1:
+            return True
+        watched = any(f.passes(count) for name, count in occurrences for f in self._watched[name])
+        if watched:
+            self.ledger.settle()
+        return watched
+
+    def _announce(self, drawn: Drawn) -> None:
+        self._announced = True
+        self.feed.reading.note(self.feed.first_step_text(drawn))
+        idle = self.group.size - len(drawn.indices)
+        if idle > 0 and self.group.rank == 0:
+            warn(
+                f"{idle} of {self.group.size} processes have no micro-batch and will idle. "
+                "Make the micro-batches smaller, or put more of them in a step."
+            )
+
+
+def _target(workload: Train, step: int) -> float:
+    if workload.steps is not None:
+        return step + workload.steps
+    return math.inf if workload.until is None else workload.until
+
+
+def _samples(drawn: Drawn) -> str:
+    indices = [int(index) for part in drawn.indices for index in part]
+    more = len(indices) - _MOST_SAMPLES_NAMED
+    tail = f" and {more} more, which run.samples(step) lists" if more > 0 else ""
+    return f"the samples {indices[:_MOST_SAMPLES_NAMED]}{tail}"

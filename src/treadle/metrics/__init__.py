@@ -1,0 +1,1 @@
+"""Metrics: values that merge over micro-batches, steps and processes."""

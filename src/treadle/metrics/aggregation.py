@@ -1,0 +1,142 @@
+"""Logging a metric from anywhere, and gathering what is logged."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from treadle.errors import UsageError
+from treadle.metrics.metric import Metric
+from treadle.metrics.reducers import Mean
+from treadle.metrics.tally import Tally, as_metrics
+from treadle.metrics.throughput import Stopwatch
+from treadle.metrics.values import Values, plain
+
+# An aggregate reads its values from the device when this many are waiting.
+_MOST_WAITING = 1024
+
+
+class _Listener(Protocol):
+    def _hear(self, name: str, metric: Metric) -> None: ...
+
+
+_listeners: ContextVar[tuple[_Listener, ...]] = ContextVar("treadle_listeners", default=())
+_named: dict[str, "Aggregate"] = {}
+
+
+def log(name: str, value: Any, weight: Any = None) -> None:
+    """Report a metric from anywhere inside a step, and to every enclosing `aggregate()`.
+
+    `value` is read as in `Loss(metrics=)`, and `weight` makes it `Mean(value, weight)`. Where
+    nothing listens, as in plain inference, this does nothing.
+    """
+    if weight is not None and isinstance(value, Metric):
+        raise UsageError(
+            f"log({name!r}, ...) got a reducer and a weight. Write Mean(value, weight)."
+        )
+    if listeners := _listeners.get():
+        for key, metric in as_metrics(name, value if weight is None else Mean(value, weight)):
+            for listener in listeners:
+                listener._hear(key, metric)
+
+
+class Aggregate(Mapping[str, Any]):
+    """What was logged on this process inside `aggregate()`: each name's merged value."""
+
+    def __init__(self) -> None:
+        self._watch = Stopwatch()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all that was logged."""
+        self._tally = Tally()
+        self._waiting: list[tuple[str, Metric]] = []
+        self._since = self._watch.read()
+
+    def compute(self) -> dict[str, Any]:
+        """The values as a plain dict."""
+        seconds = self._watch.read() - self._since
+        metrics = self._merged().items()
+        return Values({name: plain((m._timed(seconds) or m).compute()) for name, m in metrics})
+
+    def __getitem__(self, name: str) -> Any:
+        return self.compute()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._merged())
+
+    def __len__(self) -> int:
+        return len(self._merged())
+
+    def __repr__(self) -> str:
+        return repr(self.compute())
+
+    def _hear(self, name: str, metric: Metric) -> None:
+        self._waiting.append((name, metric))
+        if len(self._waiting) >= _MOST_WAITING:
+            self._merged()
+
+    def _merged(self) -> dict[str, Metric]:
+        waiting, self._waiting = self._waiting, []
+        for name, metric in waiting:
+            self._tally.add(name, metric._fetched())
+        return self._tally.metrics
+
+
+@contextmanager
+def aggregate(name: str | None = None, *, isolated: bool = False) -> Iterator[Aggregate]:
+    """Gather what `log` reports inside the block.
+
+    With a `name`, each use adds to the same totals until their `reset()`. With `isolated`, the
+    enclosing aggregates, and the step's own metrics, do not see the values.
+    """
+    seen = Aggregate() if name is None else _named.setdefault(name, Aggregate())
+    outer = () if isolated else _listeners.get()
+    token = _listeners.set((*(each for each in outer if each is not seen), seen))
+    outermost = not seen._watch.running
+    if outermost:
+        seen._watch.start()
+    try:
+        yield seen
+    finally:
+        if outermost:
+            seen._watch.stop()
+        _listeners.reset(token)
+
+
+class Capture:
+    """Takes what is logged during a part of a step, in place of any enclosing capture.
+
+    The weight of a plain value is not known until the loss is, so the user's aggregates hear of
+    it only in `release`.
+    """
+
+    __slots__ = ("_outer", "_token", "logged")
+
+    def __init__(self) -> None:
+        self.logged: list[tuple[str, Metric]] = []
+
+    def __enter__(self) -> "Capture":
+        self._outer = _listeners.get()
+        self._token = _listeners.set((self,))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _listeners.reset(self._token)
+
+    def release(self, weight: Any = None) -> list[tuple[str, Metric]]:
+        """What was logged, with `weight` on its plain values."""
+        logged = [(name, metric._weighted(weight)) for name, metric in self.logged]
+        for name, metric in logged:
+            self._pass_on(name, metric)
+        return logged
+
+    def _pass_on(self, name: str, metric: Metric) -> None:
+        for listener in self._outer:
+            if isinstance(listener, Capture):
+                listener._pass_on(name, metric)
+            else:
+                listener._hear(name, metric)
+
+    def _hear(self, name: str, metric: Metric) -> None:
+        self.logged.append((name, metric))

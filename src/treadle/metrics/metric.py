@@ -1,0 +1,127 @@
+"""The base class of all metrics."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+
+from treadle.errors import UsageError
+from treadle.metrics.values import hold, plain, to_host
+
+
+class Metric(ABC):
+    """A value that merges. One merge serves micro-batches, steps and processes, in data order.
+
+    A subclass defines `merge` and `compute`. Arrays among its attributes are detached when it is
+    reported, and are in host memory by the time either method is called.
+    """
+
+    @abstractmethod
+    def merge(self, other: Self) -> Self:
+        """The metric over this one's data followed by `other`'s."""
+
+    @abstractmethod
+    def compute(self) -> Any:
+        """The value to report."""
+
+    def map(self, fn: Callable[[Any], Any]) -> "Metric":
+        """A metric that reports `fn` of this one's value, applied after all merging."""
+        return Mapped(self, fn)
+
+    # The hooks below are how a metric travels through a run. Their defaults serve subclasses
+    # written by users, about which nothing is known.
+
+    def _reported(self) -> Self:
+        """This metric, safe to keep while training goes on."""
+        return self._converted(hold)
+
+    def _weighted(self, weight: Any) -> Self:
+        """This metric, once the weight of its micro-batch's loss is known."""
+        return self
+
+    def _fetched(self) -> Self:
+        """This metric with its values in host memory."""
+        return self._converted(to_host)
+
+    def _private(self) -> Self:
+        """A metric that one tally may merge into without changing it for others."""
+        return copy.deepcopy(self)
+
+    def _timed(self, seconds: float) -> Self | None:
+        """This metric over `seconds` of work, or None if it does not depend on the clock."""
+        return None
+
+    def _stored(self) -> list[Any] | None:
+        """Plain values from which a built-in scalar metric can be rebuilt, or None."""
+        return None
+
+    def _converted(self, fn: Callable[[Any], Any]) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update({name: fn(value) for name, value in vars(self).items()})
+        return twin
+
+
+class Builtin(Metric):
+    """A metric that holds its values from the start, and whose merge changes neither side."""
+
+    def _reported(self) -> Self:
+        return self
+
+    def _private(self) -> Self:
+        return self
+
+
+class Mapped(Metric):
+    """What `Metric.map` returns. `fn` is None after a resume, until the metric is next reported."""
+
+    def __init__(self, inner: Metric, fn: Callable[[Any], Any] | None) -> None:
+        self._inner = inner
+        self._fn = fn
+
+    def merge(self, other: "Mapped") -> "Mapped":
+        return Mapped(merged(self._inner, other._inner), other._fn)
+
+    def compute(self) -> Any:
+        value = plain(self._inner.compute())
+        try:
+            return None if self._fn is None else self._fn(value)
+        except OverflowError:
+            # The perplexity of a diverging model must not end its run.
+            return float("inf")
+
+    def _reported(self) -> "Mapped":
+        return Mapped(self._inner._reported(), self._fn)
+
+    def _weighted(self, weight: Any) -> "Mapped":
+        return Mapped(self._inner._weighted(weight), self._fn)
+
+    def _fetched(self) -> "Mapped":
+        return Mapped(self._inner._fetched(), self._fn)
+
+    def _private(self) -> "Mapped":
+        return Mapped(self._inner._private(), self._fn)
+
+    def _timed(self, seconds: float) -> "Mapped | None":
+        inner = self._inner._timed(seconds)
+        return None if inner is None else Mapped(inner, self._fn)
+
+    def _stored(self) -> list[Any] | None:
+        inner = self._inner._stored()
+        return None if inner is None else ["map", inner]
+
+
+def merged(first: Metric, second: Metric) -> Metric:
+    """`first.merge(second)`, for two metrics that must be of one kind."""
+    # By name: a class defined inside a loss function is a new class at each call.
+    if type(first) is not type(second) and type(first).__name__ != type(second).__name__:
+        raise UsageError(
+            f"A {type(first).__name__} cannot be merged with a {type(second).__name__}. "
+            "Report a name with the same reducer every time."
+        )
+    result: Any = first.merge(second)
+    if not isinstance(result, Metric):
+        raise UsageError(
+            f"{type(first).__name__}.merge returned {result!r}. End it with `return self`, "
+            "or return a new metric."
+        )
+    return result

@@ -1,0 +1,180 @@
+"""The reducers whose result is a number."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from treadle import trees
+from treadle.errors import UsageError
+from treadle.metrics.metric import Builtin, Mapped, Metric
+from treadle.metrics.values import elements, hold, is_scalar, plain, to_host, widened
+
+
+class Mean(Builtin):
+    """The weighted mean. `value` is a mean over `weight` things, and a weight of 0 adds nothing.
+
+    A scalar with no weight takes the loss's weight, or 1 outside a step. An array counts by its
+    elements, unless `weight` is a number, or an array of the same shape such as a mask.
+    """
+
+    def __init__(self, value: Any, weight: Any = None) -> None:
+        self._value = hold(value)
+        self._weight = hold(weight)
+        self._total: float | None = None
+
+    @classmethod
+    def _of(cls, value: float, weight: float, total: float) -> Self:
+        mean = cls.__new__(cls)
+        mean._value, mean._weight, mean._total = value, weight, total
+        return mean
+
+    def merge(self, other: Self) -> Self:
+        first, second = self._fetched(), other._fetched()
+        assert first._total is not None and second._total is not None
+        total, weight = first._total + second._total, first._weight + second._weight
+        return self._of(total / weight if weight else math.nan, weight, total)
+
+    def compute(self) -> float:
+        value: float = self._fetched()._value
+        return value
+
+    def _weighted(self, weight: Any) -> Self:
+        if self._weight is not None or not is_scalar(self._value):
+            return self
+        mean = self.__new__(type(self))
+        mean._value, mean._weight, mean._total = self._value, weight, None
+        return mean
+
+    def _fetched(self) -> Self:
+        if self._total is not None:
+            return self
+        value, weight = self._value, self._weight
+        if not is_scalar(value):
+            value, weight = _mean_of_elements(value, weight)
+        elif weight is not None and not is_scalar(weight):
+            raise UsageError("Mean got one value and an array of weights. Pass weight.sum().")
+        value, weight = float(value), 1.0 if weight is None else float(weight)
+        return self._of(value, weight, value * weight) if weight else self._of(math.nan, 0.0, 0.0)
+
+    def _stored(self) -> list[Any]:
+        return ["mean", self._value, self._weight, self._total]
+
+
+def _mean_of_elements(value: Any, weight: Any) -> tuple[float, Any]:
+    values = elements(value)
+    if weight is None or is_scalar(weight):
+        mean = values.mean() if values.size else math.nan
+        return mean, values.size if weight is None else weight
+    weights = elements(weight)
+    if weights.size != values.size:
+        raise UsageError(
+            f"Mean got {values.size} values and {weights.size} weights. "
+            "Pass one weight per value, or a single number."
+        )
+    kept = weights != 0
+    total = weights.sum()
+    return (values[kept] * weights[kept]).sum() / total if total else math.nan, total
+
+
+class _Fold(Builtin):
+    """A metric that joins values with one NumPy operation."""
+
+    _operation: ClassVar[np.ufunc]
+    _empty: ClassVar[float]
+
+    def __init__(self, value: Any, *, elementwise: bool = False) -> None:
+        self._value = hold(value)
+        self._elementwise = elementwise
+
+    def _join(self, first: Any, second: Any) -> Any:
+        return self._operation(first, second).item()
+
+    def merge(self, other: Self) -> Self:
+        first, second = self.compute(), other.compute()
+        if not self._elementwise:
+            return type(self)(self._join(first, second))
+        others = iter(trees.leaves(second))
+
+        def join(mine: Any) -> Any:
+            theirs: Any = next(others, None)
+            if theirs is None or np.shape(mine) != np.shape(theirs):
+                raise UsageError(
+                    f"{type(self).__name__}(..., elementwise=True) needs the same shape every "
+                    f"time, and got {np.shape(mine)} and then {np.shape(theirs)}."
+                )
+            return self._operation(mine, theirs)
+
+        return type(self)(trees.map_leaves(join, first), elementwise=True)
+
+    def compute(self) -> Any:
+        value = self._value
+        if type(value) in (int, float):
+            return value
+        if self._elementwise:
+            return trees.map_leaves(lambda leaf: plain(widened(leaf)), value)
+        values = elements(value)
+        return self._operation.reduce(values).item() if values.size else self._empty
+
+    def _fetched(self) -> Self:
+        if type(self._value) in (int, float):
+            return self
+        return type(self)(self.compute(), elementwise=self._elementwise)
+
+    def _stored(self) -> list[Any] | None:
+        return [type(self).__name__.lower(), self._value] if is_scalar(self._value) else None
+
+
+class Sum(_Fold):
+    """The sum of every element. With `elementwise`, arrays keep their shape and add up in place."""
+
+    _operation = np.add
+    _empty = 0
+
+    def _join(self, first: Any, second: Any) -> Any:
+        return first + second
+
+
+class Min(_Fold):
+    """The least element, or NaN if there is one. With `elementwise`, arrays keep their shape."""
+
+    _operation = np.minimum
+    _empty = math.inf
+
+
+class Max(_Fold):
+    """The greatest element, or NaN if there is one. With `elementwise`, arrays keep their shape."""
+
+    _operation = np.maximum
+    _empty = -math.inf
+
+
+class Last(Builtin):
+    """The latest value."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = hold(value)
+
+    def merge(self, other: Self) -> Self:
+        return other
+
+    def compute(self) -> Any:
+        return plain(self._value) if is_scalar(self._value) else to_host(self._value)
+
+    def _fetched(self) -> Self:
+        return self if type(self._value) in (int, float) else type(self)(self.compute())
+
+    def _stored(self) -> list[Any] | None:
+        return ["last", self._value] if isinstance(self._value, int | float) else None
+
+
+def rebuilt(stored: list[Any]) -> Metric:
+    """The metric that `Metric._stored` described."""
+    kind, *values = stored
+    if kind == "map":
+        return Mapped(rebuilt(values[0]), None)
+    makers: dict[str, Callable[..., Metric]] = {
+        "mean": Mean._of, "sum": Sum, "min": Min, "max": Max, "last": Last,
+    }  # fmt: skip
+    return makers[kind](*values)

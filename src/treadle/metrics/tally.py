@@ -1,0 +1,47 @@
+"""Merging metrics by name."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from treadle.errors import UsageError
+from treadle.metrics.collecting import Collect
+from treadle.metrics.metric import Metric, merged
+from treadle.metrics.reducers import Mean
+from treadle.metrics.values import Values, is_scalar, plain
+
+
+def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
+    """The metrics that a reported value stands for.
+
+    A number is a mean, a dict of numbers is one mean each, and anything else is collected.
+    """
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"A metric's name must be a string such as 'accuracy', not {name!r}.")
+    if isinstance(value, Metric):
+        yield name, value._reported()
+    elif is_scalar(value):
+        yield name, Mean(value)
+    elif isinstance(value, Mapping) and all(
+        isinstance(item, Metric) or is_scalar(item) for item in value.values()
+    ):
+        for key, item in value.items():
+            yield from as_metrics(f"{name}/{key}", item)
+    elif value is not None:
+        yield name, Collect(value)
+
+
+class Tally:
+    """The merge, by name, of the metrics added so far. They must be on the host."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, Metric] = {}
+
+    def add(self, name: str, metric: Metric) -> None:
+        held = self.metrics.get(name)
+        try:
+            self.metrics[name] = metric._private() if held is None else merged(held, metric)
+        except UsageError as error:
+            raise UsageError(f"Metric {name!r}: {error}") from None
+
+    def compute(self) -> Values:
+        return Values({name: plain(metric.compute()) for name, metric in self.metrics.items()})

@@ -1,0 +1,82 @@
+"""Metrics that depend on the clock."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+from treadle import frameworks
+from treadle.metrics.metric import Builtin
+from treadle.metrics.values import hold
+
+
+class Rate(Builtin):
+    """`count` per second of training, over all processes. It is reported as `time/<name>`."""
+
+    def __init__(self, count: Any) -> None:
+        self._count = hold(count)
+        self._seconds = 0.0
+
+    @classmethod
+    def _of(cls, count: float, seconds: float) -> Self:
+        rate = cls(count)
+        rate._seconds = seconds
+        return rate
+
+    def merge(self, other: Self) -> Self:
+        return self._of(float(self._count) + float(other._count), self._seconds + other._seconds)
+
+    def compute(self) -> float:
+        return float(self._count) / self._seconds if self._seconds else math.nan
+
+    def _fetched(self) -> Self:
+        return self._timed(self._seconds)
+
+    def _timed(self, seconds: float) -> Self:
+        return self._of(float(self._count), seconds)
+
+
+class Throughput:
+    """Items per second since the last `reset`, over all processes, for use outside a step."""
+
+    def __init__(self, *, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock = clock
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again from no items and no time."""
+        frameworks.synchronize()
+        self._count: Any = 0
+        self._started = self._clock()
+
+    def update(self, count: Any) -> None:
+        """Add items. A count on the device stays there."""
+        self._count = self._count + hold(count)
+
+    def compute(self) -> float:
+        """The rate so far, after waiting for the device. Every process must call it."""
+        frameworks.synchronize()
+        mine = (float(self._count), self._clock() - self._started)
+        counts, times = zip(*frameworks.group().gather(mine), strict=True)
+        return float(sum(counts) / max(times)) if max(times) > 0 else 0.0
+
+
+class Stopwatch:
+    """Counts the seconds for which it runs."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._since: float | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._since is not None
+
+    def start(self) -> None:
+        self._since = time.perf_counter()
+
+    def stop(self) -> None:
+        self._seconds, self._since = self.read(), None
+
+    def read(self) -> float:
+        return self._seconds + (0 if self._since is None else time.perf_counter() - self._since)

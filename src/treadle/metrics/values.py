@@ -1,0 +1,72 @@
+"""Moving a metric's value off the gradient graph and, later, off the device."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import frameworks, trees
+from treadle.errors import UsageError, choices
+
+
+class Values(dict[str, Any]):
+    """Metrics by name. A misspelt name gets an error that lists the right ones."""
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(f"No metric is called {name!r}. {choices(name, self)}")
+
+
+def hold(value: Any) -> Any:
+    """A copy that later steps cannot change and that keeps no graph alive. Never waits."""
+    if value is None or type(value) in (int, float):
+        return value
+    framework = frameworks.owner(value)
+    return framework.hold(value) if framework else trees.map_leaves(_hold_leaf, value)
+
+
+def _hold_leaf(leaf: Any) -> Any:
+    if framework := frameworks.owner(leaf):
+        return framework.hold(leaf)
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def to_host(value: Any) -> Any:
+    """`value` with its arrays in host memory, each still of its own type."""
+
+    def move(leaf: Any) -> Any:
+        framework = frameworks.owner(leaf)
+        return framework.to_host(leaf) if framework else leaf
+
+    return trees.map_leaves(move, value)
+
+
+def is_scalar(value: Any) -> bool:
+    return getattr(value, "ndim", None) == 0 or isinstance(value, numbers.Real)
+
+
+def plain(value: Any) -> Any:
+    """A Python number for a scalar of any framework. Other values pass through."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def scalars(metrics: dict[str, Any]) -> Values:
+    """The metrics that are single numbers."""
+    return Values({name: v for name, v in metrics.items() if isinstance(v, int | float)})
+
+
+def widened(value: Any) -> NDArray[Any]:
+    """An array of 64-bit numbers, so that sums over it lose nothing."""
+    array = frameworks.to_numpy(value)
+    if array.dtype.kind not in "biuf":
+        raise UsageError(
+            f"A mean, sum, minimum or maximum needs numbers, and got {value!r}. "
+            "Use treadle.Collect(...) or treadle.Last(...) for other values."
+        )
+    return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+
+
+def elements(value: Any) -> NDArray[Any]:
+    """Every number in an array, or in a list or dict of arrays, as one flat array."""
+    parts = [widened(leaf).ravel() for leaf in trees.leaves(value)]
+    return np.concatenate(parts) if parts else np.zeros(0, np.int64)

@@ -1,0 +1,252 @@
+"""`Run`, the front door."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from treadle import frameworks
+from treadle.assembly import assemble
+from treadle.best import Goal
+from treadle.data.source import as_source, flag
+from treadle.errors import UsageError, optional_whole_number, whole_number
+from treadle.evaluation import check_set_name
+from treadle.events import BUILT_IN, Filter, check_name
+from treadle.fitting.cadence import EACH_EPOCH, FIVE_MINUTES, Cadence
+from treadle.fitting.fit import fit
+from treadle.fitting.options import Fitted, read_options
+from treadle.function import as_learner
+from treadle.learner import Learner
+from treadle.metrics.values import Values
+from treadle.restoring import Restorer, Weights
+from treadle.sinks.console import Console
+from treadle.sinks.sink import Sinks, checked
+from treadle.stopping import PAUSE, STOP
+from treadle.storage.directory import RunDirectory
+from treadle.storage.files import as_path
+from treadle.tracking import Tracked
+from treadle.validation import validation_sets
+from treadle.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated, Workload
+
+T = TypeVar("T")
+Handler = TypeVar("Handler", bound=Callable[..., object])
+
+
+class Run:
+    """A learner, its data and where they are stored.
+
+    Making one restores it: from the newest sound checkpoint in `directory`, else from
+    `start_from`, else not at all. `valid` is one data source or a dict of named ones. The `keep`
+    newest checkpoints and the best are kept, or all with None. `exact` gives the same bits on any
+    number of processes. `sinks` lists where progress goes: by default the console.
+    """
+
+    def __init__(
+        self,
+        learner: Learner | Callable[[Any], Any],
+        train: Any,
+        valid: Any = None,
+        *,
+        directory: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        exact: bool = False,
+        start_from: str | os.PathLike[str] | Weights | None = None,
+        keep: int | None = 3,
+        sinks: Iterable[Any] | None = None,
+    ) -> None:
+        self._learner = as_learner(learner)
+        self._directory = None if directory is None else as_path("directory", directory)
+        keep = optional_whole_number("keep", keep)
+        self._group = frameworks.group()
+        listed = [Console()] if sinks is None else checked(sinks)
+        told = Sinks(listed if self.is_main else [])
+        self._tracked = Tracked()
+        self._executor = assemble(
+            self,
+            learner=self._learner,
+            train=as_source(train, "train"),
+            valid=validation_sets(valid),
+            directory=None if self._directory is None else RunDirectory(self._directory, keep),
+            seed=whole_number("seed", seed, least=0),
+            exact=flag("exact", exact),
+            sinks=told,
+            group=self._group,
+            tracked=self._tracked,
+        )
+        self._progress = self._executor.loop.progress
+        self._ledger = self._executor.ledger
+        self._events = self._executor.events
+        self._resumed = Restorer(self._executor.saver, told.note).restore(start_from)
+        if self._resumed:
+            self._executor.session.take_up_status()
+
+    def __repr__(self) -> str:
+        return f"<Run at step {self.step}, epoch {self.epoch}, in {self._directory}>"
+
+    @property
+    def step(self) -> int:
+        """Steps completed."""
+        return self._progress.step
+
+    @property
+    def epoch(self) -> int:
+        """Epochs completed."""
+        return self._progress.epoch
+
+    @property
+    def resumed(self) -> bool:
+        """Whether this launch continued its own directory."""
+        return self._resumed
+
+    @property
+    def restarts(self) -> int:
+        """How many launches did."""
+        return self._progress.restarts
+
+    @property
+    def is_main(self) -> bool:
+        """True on one process."""
+        return self._group.rank == 0
+
+    @property
+    def directory(self) -> Path | None:
+        """Where the run is stored."""
+        return self._directory
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The latest value of every metric. Reading it may wait for the device."""
+        self._ledger.refresh()
+        return Values(self._ledger.latest)
+
+    @property
+    def epoch_metrics(self) -> dict[str, Any]:
+        """The last whole epoch's summary: the merge of its steps' built-in scalar metrics."""
+        self._ledger.refresh()
+        return Values(self._ledger.last_epoch)
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """Sums over all launches: the steps' `loss`, their `samples`, and `seconds` of training."""
+        self._ledger.refresh()
+        return Values(self._ledger.totals)
+
+    def track(self, name: str, obj: T) -> T:
+        """Save `obj` with the run, restore it now if it was saved, and return it.
+
+        It needs `state_dict()` and `load_state_dict(state)`.
+        """
+        self._tracked.add(name, obj)
+        return obj
+
+    def on(
+        self,
+        *events: str,
+        every: int | None = None,
+        once: int | None = None,
+        after: int | None = None,
+        before: int | None = None,
+        when: Callable[["Run"], object] | None = None,
+    ) -> Callable[[Handler], Handler]:
+        """A decorator that calls a function of the run at these events, if all filters pass.
+
+        Filters count steps for `step`, epochs for `epoch`, and occurrences otherwise, from 1.
+        """
+        for name in events or (None,):
+            check_name(name)
+        wanted = Filter(every, once, after, before)
+
+        def register(handler: Handler) -> Handler:
+            self._events.add(events, handler, wanted, when)
+            return handler
+
+        return register
+
+    def off(self, handler: Callable[..., object]) -> None:
+        """Remove a handler from all its events."""
+        self._events.remove(handler)
+
+    def emit(self, name: str) -> None:
+        """Fire an event of your own."""
+        check_name(name)
+        if name in BUILT_IN:
+            raise UsageError(f"The run fires {name!r} itself. Give your event another name.")
+        self._events.emit(name)
+
+    def stop(self) -> None:
+        """End the run after this step. Under `fit` it stays ended until `fit` gets other limits."""
+        self._executor.requests.ask(STOP)
+
+    def pause(self) -> None:
+        """Save and return after this step. The next `fit` goes on."""
+        self._executor.requests.ask(PAUSE)
+
+    def samples(self, step: int) -> list[list[int]]:
+        """The sample indices of any step, past or future, from 1: a list per micro-batch."""
+        return self._executor.loop.feed.samples(step)
+
+    def train(self, steps: int) -> Trained:
+        """Do that many more steps."""
+        return self._executor.train(Train(whole_number("steps", steps, least=0)))
+
+    def validate(self, *names: str) -> Validated:
+        """Validate on the named sets, or on all. Inside `best_weights` nothing is recorded."""
+        return self._executor.validate(Validate(*names))
+
+    def checkpoint(self, path: str | os.PathLike[str] | None = None) -> Saved:
+        """Save in the run's directory, or at `path`. It is on disk when this returns."""
+        return self._executor.checkpoint(Checkpoint(path))
+
+    def evaluate(self, data: Any, *, name: str = "test", fn: Any = None) -> dict[str, Any]:
+        """Metrics and predictions on any data, named `<name>/...`. Touches no history.
+
+        `fn` is called in place of the learner's own function.
+        """
+        source, name = as_source(data, "The data to evaluate"), check_set_name(name)
+        with self._executor.aside(), self._learner.working():
+            return self._executor.validator.evaluate(source, name, fn=fn)
+
+    @contextmanager
+    def best_weights(self) -> Iterator[None]:
+        """The model holds the best checkpoint's weights inside the block, and its own after it."""
+        executor, before = self._executor, self._executor.borrowed
+        with self._learner.holding(executor.saver.best_weights()):
+            executor.borrowed = True
+            try:
+                yield
+            finally:
+                executor.borrowed = before
+
+    def execute(self, workloads: Iterable[Workload]) -> None:
+        """Do a list of workloads, or those of a generator, which is sent each one's reply."""
+        self._executor.execute(workloads)
+
+    def fit(
+        self,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        min_lr: float | None = None,
+        max_time: float | None = None,
+        validate: Cadence | Mapping[str, Cadence | None] | None = EACH_EPOCH,
+        checkpoint: Cadence | None = FIVE_MINUTES,
+        best: Goal | None = None,
+    ) -> Fitted:
+        """Train until the first of the limits, validating and saving on the way and at the end.
+
+        `epochs` and `steps` are totals for the run, so a finished run does nothing. `max_time` is
+        seconds for this call, and pauses. A cadence of None turns that work off.
+        """
+        options = read_options(
+            list(self._executor.validator.sets),
+            stored=self._directory is not None,
+            epochs=epochs,
+            steps=steps,
+            min_lr=min_lr,
+            max_time=max_time,
+            validate=validate,
+            checkpoint=checkpoint,
+            best=best,
+        )
+        return fit(self._executor, options)

@@ -1,0 +1,172 @@
+"""Gathering a run's state into a checkpoint."""
+
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from treadle.description import Description
+from treadle.errors import StorageError, UsageError
+from treadle.fit_memory import FitMemory
+from treadle.group import Group
+from treadle.learner import Learner
+from treadle.metrics.values import hold, to_host
+from treadle.progress import Progress
+from treadle.storage import commit, files, snapshot
+from treadle.storage.background import Background
+from treadle.storage.checkpoint import StoredCheckpoint
+from treadle.storage.directory import RunDirectory
+from treadle.workloads import Saved
+
+
+class Part(Protocol):
+    """Something with a field of its own in the manifest."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@dataclass
+class Saver:
+    """Copies the state on the loop's thread, and writes it on another."""
+
+    directory: RunDirectory | None
+    learner: Learner
+    parts: Mapping[str, Part]
+    progress: Progress
+    memory: FitMemory
+    description: Description
+    group: Group
+    background: Background = field(default_factory=Background)
+    _buffers: snapshot.Buffers = field(default_factory=dict)
+    _saved: object = None
+    _in_memory: tuple[int, Mapping[str, Any]] | None = None
+
+    def unsaved(self) -> bool:
+        """Whether the run has moved since its directory's newest checkpoint."""
+        return self._saved != self._mark()
+
+    def mark_saved(self) -> None:
+        self._saved = self._mark()
+
+    def _mark(self) -> object:
+        validations = self.parts["events"].state_dict()["counts"].get("validation")
+        return self.progress.step, self.progress.epochs_begun, validations, self.memory.state_dict()
+
+    def target(self, path: Any) -> Path | None:
+        """The user's own path for a checkpoint, checked, or None for the run's directory."""
+        if path is None:
+            if self.directory is None:
+                raise UsageError("This run has no directory. Pass Run(directory=), or a path.")
+            return None
+        # A link to a checkpoint stays a link.
+        own = files.as_path("A checkpoint's path", path)
+        own = own.resolve() if own.is_symlink() else own
+        if self.directory and (
+            self.directory.manages(own) or self.directory.path.is_relative_to(own)
+        ):
+            raise UsageError(f"{own} belongs to the run. Save to another path, or give none.")
+        self.group.from_main(lambda: commit.check_target(own))
+        return own
+
+    def save(self, own: Path | None, *, wait: bool, status: dict[str, Any]) -> Saved:
+        """Save to `own`, or else to the run's directory, whose `status` is then written too."""
+        self.wait()
+        directory = self.directory if own is None else None
+        path = own or self._checkpoint_path(self.progress.step)
+        saved = Saved(self.progress.step, path, self.group.gather(uuid.uuid4().hex)[0])
+        best = self.memory.best_step
+        taken = self._snapshot(saved, directory) if self.group.rank == 0 else None
+
+        def write(go_on: Callable[[], None]) -> None:
+            assert taken is not None
+            with files.explained(f"write the checkpoint {path}"):
+                if directory is None:
+                    commit.write(taken, path, {}, go_on)
+                else:
+                    directory.add(taken, saved.step, best, go_on)
+                    directory.write_status(status)
+
+        if taken is not None:
+            self.background.start(write)
+        if directory is not None:
+            self.mark_saved()
+        if wait:
+            self.wait()
+        return saved
+
+    def _snapshot(self, saved: Saved, directory: RunDirectory | None) -> snapshot.Snapshot:
+        state = self.learner.state()
+        fields = {
+            "id": saved.id,
+            "step": saved.step,
+            "epoch": self.progress.epoch,
+            "history_bytes": self.directory.history.length if self.directory else 0,
+            "settings": self.description.settings(self.progress.position),
+            "environment": self.description.environment(),
+            **{name: part.state_dict() for name, part in self.parts.items()},
+            "learner": state.rest,
+        }
+        frozen, on_disk = (state.frozen, directory.frozen) if directory else ({}, {})
+        return snapshot.take(fields, state.weights, frozen, self._buffers, on_disk)
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed."""
+        try:
+            self.background.check()
+        except BaseException:
+            self._saved = None
+            raise
+
+    def wait(self) -> None:
+        """Return when the last save is on disk. Every process must call it."""
+        try:
+            self.group.from_main(self.background.wait)
+        except BaseException:
+            self._saved = None
+            raise
+
+    def clean_up(self) -> None:
+        """Finish a clean-up that a kill interrupted."""
+        if self.directory is not None and self.group.rank == 0:
+            with files.explained(f"clean up {self.directory.path}"):
+                self.directory.clean_up(self.memory.best_step)
+
+    def release_memory(self) -> None:
+        self._buffers.clear()
+
+    def keep_in_memory(self) -> None:
+        """Hold a copy of the weights, for a best that gets no checkpoint."""
+        weights = self.learner.state().weights
+        self._in_memory = (self.progress.step, {k: to_host(hold(v)) for k, v in weights.items()})
+
+    def best_path(self) -> Path | None:
+        step = self.memory.best_step
+        if step is None or self.directory is None:
+            return None
+        path = self._checkpoint_path(step)
+        return path if path.is_dir() else None
+
+    def best_weights(self) -> Mapping[str, Any]:
+        step = self.memory.best_step
+        if step is None:
+            raise UsageError(
+                "This run has no best checkpoint. First call "
+                "fit(..., best=treadle.minimize('valid/loss')) and let it validate."
+            )
+        if self._in_memory is not None and self._in_memory[0] == step:
+            return self._in_memory[1]
+        self.background.wait()
+        if (path := self.best_path()) is None:
+            raise StorageError(
+                f"The best weights, of step {step}, have no checkpoint: it was deleted, or an "
+                "earlier launch ran with checkpoint=None."
+            )
+        weights: Mapping[str, Any] = StoredCheckpoint(path).verify().read("weights")
+        return weights
+
+    def _checkpoint_path(self, step: int) -> Path:
+        assert self.directory is not None
+        return self.directory.checkpoint_path(step)

@@ -1,0 +1,129 @@
+"""Progress on the console."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, TextIO
+
+from treadle.errors import UsageError, choices, optional_whole_number
+from treadle.sinks.display import columns, duration, printable, rounded
+from treadle.sinks.sink import Sink, Stretch
+from treadle.storage.history import as_json
+
+if TYPE_CHECKING:
+    from treadle.sinks.bar import Bar
+
+_FORMATS = ("auto", "bar", "lines", "json", "none")
+_SECONDS_BETWEEN = {"bar": 0.1, "lines": 10.0}
+
+
+class Console(Sink):
+    """Shows progress on `file`, by default stderr.
+
+    `format` is `"bar"`, `"lines"`, `"json"` or `"none"`. The default is a live bar on a terminal
+    and plain lines elsewhere. `every` prints every that many steps. Without it, lines come every
+    10 seconds, and JSON has every row. Validations are always shown.
+    """
+
+    def __init__(
+        self,
+        format: Literal["auto", "bar", "lines", "json", "none"] = "auto",
+        *,
+        every: int | None = None,
+        file: TextIO | None = None,
+    ) -> None:
+        if format not in _FORMATS:
+            raise UsageError(f"There is no console format {format!r}. {choices(format, _FORMATS)}")
+        self._format = format
+        self._every = optional_whole_number("every", every)
+        self._file = file
+        self._bar: Bar | None = None
+        self._stretch = Stretch(0, None, None)
+        self._started = self._shown = self._epoch_shown = time.perf_counter()
+        self._summary: Mapping[str, Any] = {}
+
+    def start(self, stretch: Stretch) -> None:
+        self._stretch = stretch
+        self._started = time.perf_counter()
+        file = self._file or sys.stderr
+        terminal = file.isatty() and os.environ.get("TERM") != "dumb"
+        if self._format == "bar" or (self._format == "auto" and terminal):
+            from treadle.sinks.bar import Bar  # Rich is slow to import.
+
+            self._bar = Bar(file, shares_stdout=terminal and sys.stdout.isatty())
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        is_step = "train/samples" in row
+        wanted = self._every is not None and row["step"] % self._every == 0
+        if self._format == "json":
+            if not is_step or wanted or self._every is None:
+                self._print(as_json(row))
+        elif not is_step:
+            self._validation(row)
+        else:
+            self._step(row, wanted)
+
+    def _step(self, row: Mapping[str, Any], wanted: bool) -> None:
+        now = time.perf_counter()
+        if self._summary and now - self._epoch_shown >= 1:
+            self._print_summary()
+        due = now - self._shown >= _SECONDS_BETWEEN["bar" if self._bar else "lines"]
+        if wanted or (due and not self._bar and self._every is None):
+            self._shown = now
+            self._print(self._head(row), columns(row), f"  {self._pace(row, now)}")
+        elif due and self._bar:
+            self._shown = now
+            losses = [(n.removeprefix("train/"), v) for n, v in columns(row) if n.endswith("/loss")]
+            tail = "  ".join([*(f"{n} {v}" for n, v in losses), self._pace(row, now)])
+            self._bar.draw(row["step"], self._stretch.last_step, self._head(row), tail)
+
+    def _validation(self, row: Mapping[str, Any]) -> None:
+        same_step = self._summary.get("step") == row["step"]
+        losses = {n: v for n, v in self._summary.items() if same_step and n.endswith("/loss")}
+        self._summary = {}
+        self._print(self._head(row), columns({**losses, **row}))
+
+    def epoch(self, summary: Mapping[str, Any]) -> None:
+        # Held back, to share a line with the validation that usually follows.
+        self._summary = {} if self._format == "json" else summary
+
+    def _print_summary(self) -> None:
+        summary, self._summary = self._summary, {}
+        self._epoch_shown = time.perf_counter()
+        self._print(self._head(summary), columns(summary), "  (the epoch's mean)")
+
+    def note(self, text: str) -> None:
+        if self._summary:
+            self._print_summary()
+        self._print(as_json({"note": text}) if self._format == "json" else printable(text))
+
+    def end(self) -> None:
+        if self._summary:
+            self._print_summary()
+        if self._bar is not None:
+            bar, self._bar = self._bar, None
+            bar.close()
+
+    def _head(self, row: Mapping[str, Any]) -> str:
+        last = self._stretch.last_step
+        step = (
+            f"{row['step']:,}" if last is None else f"{row['step']:>{len(f'{last:,}')},}/{last:,}"
+        )
+        return f"step {step}  epoch {row['epoch']}"
+
+    def _pace(self, row: Mapping[str, Any], now: float) -> str:
+        unit = "tokens" if "time/tokens_per_second" in row else "samples"
+        pace = f"{rounded(row[f'time/{unit}_per_second'])} {unit}/s"
+        done, last = row["step"] - self._stretch.step, self._stretch.last_step
+        if last is None or done <= 0:
+            return pace
+        # From the wall clock, so that validations and saves count too.
+        return f"{pace}  {duration(max(last - row['step'], 0) * (now - self._started) / done)} left"
+
+    def _print(self, head: str, pairs: list[tuple[str, str]] | None = None, tail: str = "") -> None:
+        if self._bar is not None:
+            self._bar.print(head, [*(pairs or []), *([(tail.strip(), "")] if tail else [])])
+        elif self._format != "none":
+            line = "".join([head, *(f"  {name} {value}" for name, value in pairs or []), tail])
+            print(line, file=self._file or sys.stderr, flush=True)

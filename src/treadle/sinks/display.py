@@ -1,0 +1,40 @@
+"""Metrics as text for people. Rounding and column order live here and nowhere else."""
+
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a name cannot steer the terminal."""
+    return "".join(
+        repr(character)[1:-1] if unicodedata.category(character) == "Cc" else character
+        for character in text
+    )
+
+
+def rounded(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:,}"
+
+
+def columns(row: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The metrics worth a look, as (name, value), with losses first."""
+    shown = [
+        name
+        for name, value in row.items()
+        if name not in ("step", "epoch")
+        and not name.startswith(("time/", "diagnostics/"))
+        and not name.endswith("/samples")
+        and not (name.endswith("/skipped") and not value)
+    ]
+    sets = list(dict.fromkeys(name.partition("/")[0] for name in shown))
+    shown.sort(key=lambda name: (sets.index(name.partition("/")[0]), not name.endswith("/loss")))
+    return [(printable(name), rounded(row[name])) for name in shown]
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02d}:{second:02d}" if hours else f"{minute}:{second:02d}"

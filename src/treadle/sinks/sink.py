@@ -1,0 +1,76 @@
+"""The sink protocol, and the fan-out to several sinks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import UsageError, warn
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A stretch of work: the `step` it starts from, and its `last_step` if that is known."""
+
+    step: int
+    last_step: int | None
+    directory: Path | None
+
+
+class Sink:
+    """Hears of a run's progress, on the main process only. Override what you need.
+
+    Rows come in order, a few at a time. A sink that raises gets a warning, and training goes on.
+    """
+
+    def start(self, stretch: Stretch) -> None:
+        """Work begins. Rows after `stretch.step` from an earlier launch are about to be redone."""
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        """A row of the history: a step's, which has `train/samples`, or a validation's."""
+
+    def epoch(self, summary: Mapping[str, Any]) -> None:
+        """An epoch has ended. The summary is the merge of its steps."""
+
+    def note(self, text: str) -> None:
+        """One line for the user, such as where the run resumed. It may come before `start`."""
+
+    def end(self) -> None:
+        """Work has ended, for whatever reason."""
+
+
+_METHODS = ("start", "write", "epoch", "note", "end")
+
+
+class Sinks:
+    """Calls every sink, and lets none of them stop the run."""
+
+    def __init__(self, sinks: Sequence[Any]) -> None:
+        self._sinks = list(sinks)
+        self._failed: set[int] = set()
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        for sink in self._sinks:
+            try:
+                if (call := getattr(sink, method, None)) is not None:
+                    call(*arguments)
+            except Exception as error:
+                if id(sink) not in self._failed:
+                    self._failed.add(id(sink))
+                    warn(f"The sink {type(sink).__name__} failed, and training goes on: {error!r}")
+
+    def note(self, text: str) -> None:
+        self.tell("note", text)
+
+
+def checked(sinks: Any) -> Sequence[Any]:
+    listed = isinstance(sinks, list | tuple) and all(
+        not isinstance(sink, type) and any(hasattr(sink, name) for name in _METHODS)
+        for sink in sinks
+    )
+    if not listed:
+        raise UsageError(
+            f"sinks must be a list of treadle.Sink objects, such as [treadle.Console()], or [] "
+            f"for silence. Got {sinks!r}."
+        )
+    return list(sinks)

@@ -1,0 +1,53 @@
+"""One job at a time on a second thread."""
+
+import threading
+from collections.abc import Callable
+
+
+class Abandoned(Exception):
+    """The job was given up before it took effect."""
+
+
+class Background:
+    """Runs a job while the loop goes on. Its error is raised on the loop's thread."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._abandoned = threading.Event()
+
+    def start(self, job: Callable[[Callable[[], None]], None]) -> None:
+        """`job` gets a function to call before each change that counts, which may raise."""
+        self.wait()
+        abandoned = self._abandoned = threading.Event()
+
+        def go_on() -> None:
+            if abandoned.is_set():
+                raise Abandoned
+
+        def run() -> None:
+            try:
+                job(go_on)
+            except BaseException as error:
+                if not abandoned.is_set():
+                    self._error = error
+
+        # A daemon, so that a second Ctrl-C need not wait for a slow disk.
+        self._thread = threading.Thread(target=run, name="treadle-checkpoint", daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        """Raise the error of a job that has failed."""
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
+        self.check()
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+        self._thread = None

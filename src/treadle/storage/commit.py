@@ -1,0 +1,105 @@
+"""Making a checkpoint appear, and disappear, whole or not at all.
+
+A checkpoint is written under a hidden name beside its own, and renamed once it is on the disk.
+"""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import UsageError
+from treadle.storage import files, manifest, tensors
+from treadle.storage.snapshot import Snapshot
+
+_LEFTOVER = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{12}\.(?P<kind>partial|replaced)")
+
+
+def hidden(path: Path, kind: str = "partial") -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.{kind}")
+
+
+def check_target(path: Path) -> None:
+    """Refuse a path where saving would destroy something that is not a checkpoint."""
+    if path.is_dir():
+        names = [entry.name for entry in path.iterdir()]
+        if not any(map(manifest.OWN_FILE.fullmatch, names)) or _is_checkpoint(path):
+            return
+    elif not path.exists():
+        return
+    raise UsageError(f"{path} exists and is not a checkpoint. Save to another path.")
+
+
+def _is_checkpoint(path: Path) -> bool:
+    try:
+        return "files" in manifest.read(path)
+    except manifest.Damaged:
+        return False
+
+
+def write(
+    snapshot: Snapshot,
+    path: Path,
+    shared_files: Mapping[str, Any],
+    before_commit: Callable[[], None],
+) -> None:
+    """Write the snapshot to `path`. A checkpoint that is there stays until the new one is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    clear_leftovers(path.parent, path.name)
+    partial = hidden(path)
+    partial.mkdir()
+    try:
+        listed = dict(shared_files)
+        for name, arrays in snapshot.files.items():
+            if name != snapshot.frozen:
+                listed[name] = write_arrays(partial / name, arrays)
+        (partial / manifest.NAME).write_bytes(
+            manifest.to_bytes({**snapshot.fields, "files": listed})
+        )
+        files.sync(partial / manifest.NAME)
+        files.sync(partial)
+        before_commit()
+        if path.exists():
+            os.rename(path, hidden(path, "replaced"))
+        os.rename(partial, path)
+        files.sync(path.parent)
+    finally:
+        clear_leftovers(path.parent, path.name)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Put a tensor file on the disk, and return its entry for the manifest."""
+    tensors.write(path, arrays)
+    files.sync(path)
+    return files.describe(path)
+
+
+def remove(path: Path) -> None:
+    """Delete a checkpoint, unless someone has put files of their own in it."""
+    if not path.is_symlink() and not _foreign(path):
+        doomed = hidden(path)
+        os.rename(path, doomed)
+        shutil.rmtree(doomed)
+
+
+def clear_leftovers(folder: Path, only: str | None = None) -> None:
+    """Finish or undo what a kill interrupted in `folder`, for one name or for all."""
+    for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
+        match = _LEFTOVER.fullmatch(entry.name)
+        if match is None or only not in (None, match["name"]) or not entry.is_dir():
+            continue
+        original = folder / match["name"]
+        if match["kind"] == "replaced":
+            if not original.exists():
+                os.rename(entry, original)
+                continue
+            for foreign in _foreign(entry):
+                os.rename(foreign, original / foreign.name)
+        shutil.rmtree(entry)
+
+
+def _foreign(checkpoint: Path) -> list[Path]:
+    return [entry for entry in checkpoint.iterdir() if not manifest.OWN_FILE.fullmatch(entry.name)]

@@ -1,0 +1,122 @@
+"""Copying a run's state, so that it can be written while training goes on."""
+
+import functools
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Container, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import frameworks
+from treadle.frameworks import Raw
+from treadle.storage import manifest
+from treadle.storage.encoding import encode
+
+Buffers = dict[tuple[str, str], NDArray[np.uint8]]
+"""Host memory by file and key. Copying into memory that is kept is several times faster."""
+
+# Below this, a file of their own would save nothing worth an incomplete `model.safetensors`.
+_LEAST_FROZEN_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A checkpoint in memory. `frozen` names the run's shared file, if it refers to one."""
+
+    fields: dict[str, Any]
+    files: dict[str, dict[str, Raw]]
+    frozen: str | None
+
+
+def frozen_file(weights: Mapping[str, Any], frozen: Mapping[str, str]) -> str | None:
+    """The name under which these frozen weights are kept, which changes when they do."""
+    if sum(weights[name].nbytes for name in frozen) < _LEAST_FROZEN_BYTES:
+        return None
+    described = [(name, str(weights[name].dtype), weights[name].shape) for name in frozen]
+    digest = hashlib.sha256(json.dumps([described, frozen]).encode()).hexdigest()
+    return f"{manifest.FROZEN}/{digest[:32]}.safetensors"
+
+
+def take(
+    fields: Mapping[str, Any],
+    weights: Mapping[str, Any],
+    frozen: Mapping[str, str],
+    buffers: Buffers,
+    on_disk: Container[str] = (),
+) -> Snapshot:
+    """Copy `fields` and `weights`. Frozen weights whose file is `on_disk` are only referred to."""
+    shared = frozen_file(weights, frozen)
+    copier = _Copier(buffers, on_disk)
+    encoded_weights = {}
+    for name, value in weights.items():
+        file = shared if shared and name in frozen else manifest.MODEL
+        whole = frameworks.is_array(value)
+        store = functools.partial(copier.weight, file, name) if whole else copier.state
+        encoded_weights[name] = encode(value, f"The weight {name!r}", store)
+    encoded = {name: encode(value, name, copier.state) for name, value in fields.items()}
+    buffers.clear()
+    buffers.update(
+        ((file, key), raw.bytes)
+        for file, arrays in copier.files.items()
+        if file != shared
+        for key, raw in arrays.items()
+    )
+    files = {manifest.MODEL: {}, **copier.files}
+    return Snapshot({**encoded, "weights": encoded_weights}, files, shared)
+
+
+class _Copier:
+    def __init__(self, buffers: Buffers, on_disk: Container[str]) -> None:
+        self.files: dict[str, dict[str, Raw]] = defaultdict(dict)
+        self._buffers = buffers
+        self._on_disk = on_disk
+        self._tied: dict[Hashable, tuple[Any, dict[str, Any]]] = {}
+        self._keys: set[str] = set()
+
+    def state(self, array: Any) -> dict[str, Any]:
+        return self._copy(manifest.STATE, str(len(self.files[manifest.STATE])), array)
+
+    def weight(self, file: str, name: str, array: Any) -> dict[str, Any]:
+        framework = frameworks.owner(array)
+        identity = framework.identity(array) if framework else id(array)
+        if identity not in self._tied:
+            # A weight such as a sparse one comes in several arrays.
+            while name in self._keys:
+                name += "+"
+            self._keys.add(name)
+            # Holding the array keeps its identity from being used again.
+            self._tied[identity] = (array, self._copy(file, name, array))
+        return self._tied[identity][1]
+
+    def _copy(self, file: str, key: str, array: Any) -> dict[str, Any]:
+        framework = frameworks.owner(array)
+        if file not in self._on_disk:
+            to_raw = framework.to_raw if framework else _to_raw
+            self.files[file][key] = to_raw(array, self._buffers.pop((file, key), None))
+        return {
+            "$": "array",
+            "file": file,
+            "key": key,
+            "kind": framework.NAME if framework else "numpy",
+            "dtype": _dtype_name(array),
+            "shape": list(array.shape),
+        }
+
+
+def _dtype_name(array: Any) -> str:
+    if not isinstance(array, np.ndarray):
+        return str(array.dtype).rpartition(".")[2]
+    dtype: np.dtype[Any] = array.dtype
+    return dtype.name if dtype.kind in "biufc" else dtype.newbyteorder("=").str
+
+
+def _to_raw(array: NDArray[Any], reuse: NDArray[np.uint8] | None) -> Raw:
+    fits = reuse is not None and reuse.nbytes == array.nbytes
+    memory = reuse if fits and reuse is not None else np.empty(array.nbytes, np.uint8)
+    dtype = _dtype_name(array)
+    np.ndarray(array.shape, dtype, memory.data)[...] = array
+    return Raw(dtype, array.shape, memory)

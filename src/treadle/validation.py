@@ -1,0 +1,116 @@
+"""A run's validation sets, and the `Validate` workload."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.data.source import Reading, Source, as_source
+from treadle.errors import UsageError, choices
+from treadle.evaluation import check_set_name, evaluate
+from treadle.events import Events
+from treadle.group import Group
+from treadle.learner import Learner
+from treadle.ledger import Ledger
+from treadle.metrics.values import Values, scalars
+from treadle.progress import Progress
+from treadle.workloads import Validate, Validated
+
+_TAKEN = ("train", "time", "diagnostics")
+
+
+def validation_sets(valid: Any) -> dict[str, Source]:
+    if valid is None:
+        return {}
+    if not isinstance(valid, Mapping):
+        return {"valid": as_source(valid, "valid")}
+    for name in valid:
+        if check_set_name(name) in _TAKEN:
+            raise UsageError(f"Metrics under {name}/ are the run's own. Name the set otherwise.")
+    return {name: as_source(data, f"valid[{name!r}]") for name, data in valid.items()}
+
+
+def check_watched(name: str, sets: Sequence[str], watcher: str) -> None:
+    """Refuse, before any training, a metric's name that no validation could report."""
+    if not sets:
+        raise UsageError(
+            f"{watcher} watches {name!r}, and there is no validation. Pass Run(valid=)."
+        )
+    if name.partition("/")[0] not in sets:
+        examples = dict.fromkeys(f"{s}/{m}" for s in sets for m in (name.split("/")[-1], "loss"))
+        raise UsageError(
+            f"{watcher} watches {name!r}, which no validation reports. A name starts with its "
+            f"validation set, as in {', '.join(examples)}."
+        )
+
+
+def watched_value(
+    name: str, metrics: Mapping[str, Any], sets: Sequence[str], watcher: str
+) -> float | None:
+    """The watched metric, or None if this validation was of other sets."""
+    if name.partition("/")[0] not in sets:
+        return None
+    numbers = scalars(dict(metrics))
+    if name not in numbers:
+        raise UsageError(
+            f"{watcher} watches {name!r}, and the validation reports no such number. "
+            f"{choices(name, numbers)}"
+        )
+    return float(numbers[name])
+
+
+@dataclass
+class Validator:
+    """Measures, records, calls the handlers, and then lets the learner decide."""
+
+    learner: Learner
+    sets: dict[str, Source]
+    reading: Reading
+    group: Group
+    progress: Progress
+    events: Events
+    ledger: Ledger
+    _open: dict[str, Any] | None = None
+    """A validation whose handlers are running. One of them may save a checkpoint."""
+
+    def measure(self, workload: Validate, interrupted: Callable[[], bool]) -> Values:
+        metrics = Values()
+        for name in self._names(workload):
+            metrics.update(self.evaluate(self.sets[name], name, interrupted=interrupted))
+        return metrics
+
+    def evaluate(self, source: Source, name: str, **options: Any) -> Values:
+        return evaluate(self.learner, source, self.reading, self.group, name=name, **options)
+
+    def validate(self, workload: Validate, interrupted: Callable[[], bool]) -> Validated:
+        step, names = self.progress.step, self._names(workload)
+        if self._open and (self._open["step"], self._open["names"]) == (step, names):
+            metrics = Values(self._open["metrics"])
+        else:
+            metrics = self.measure(workload, interrupted)
+            self.ledger.add_validation(step, self.progress.epoch, metrics)
+            numbers = dict(scalars(metrics))
+            self._open = {"step": step, "names": names, "metrics": numbers, "due": workload.decide}
+            self.events.emit("validation")
+        self.decide()
+        self._open = None
+        return Validated(step, metrics)
+
+    def decide(self) -> None:
+        """Show the learner a validation that it has not yet seen."""
+        if self._open and self._open["due"]:
+            self.learner.validated(self._open["metrics"], self._open["names"])
+            self._open["due"] = False
+
+    def _names(self, workload: Validate) -> list[str]:
+        if not self.sets:
+            raise UsageError("This run has no validation set. Pass Run(valid=), or use evaluate.")
+        for name in workload.names:
+            if name not in self.sets:
+                raise UsageError(f"There is no validation set {name!r}. {choices(name, self.sets)}")
+        return list(workload.names or self.sets)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"open": self._open}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._open = state["open"]
