@@ -1,0 +1,279 @@
+"""The PyTorch learner."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle import learner as core
+from treadle.errors import StepError, UsageError, check_callable, choices, number, torn
+from treadle.group import Group
+from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
+from treadle.metrics.metric import Metric
+from treadle.metrics.reducers import Last, Mean
+from treadle.metrics.values import hold
+from treadle.seeds import Seeds
+from treadle.torch import exactness, gradients
+from treadle.torch.average import Average
+from treadle.torch.buffers import Buffers, Saved
+from treadle.torch.memory import Memory
+from treadle.torch.model import Model
+from treadle.torch.optimizers import Optimizers
+from treadle.torch.passes import Passed, Passes
+from treadle.torch.precision import Precision
+from treadle.torch.schedulers import Schedulers
+
+LossFn = Callable[[Any, Any], Any]
+
+_SKIPPABLE = ("nonfinite", "out_of_memory")
+
+
+class Learner(core.Learner):
+    """Trains `model` on `loss_fn(model, batch)`, which returns a scalar or a `treadle.Loss`.
+
+    `optimizer` and `scheduler` may be lists. A scheduler moves after every step, unless wrapped in
+    `per_epoch` or `on_metric`. `eval_fn`, or a dict with one per validation set, takes the place of
+    `loss_fn` when validating. `precision` is `"bf16"` or `"fp16"`. `compile` is True or a dict of
+    arguments for `torch.compile`. `ema` is the decay of an average of the weights, which is then
+    what is validated and saved as the model. `skip` lists the failures to step over: `"nonfinite"`
+    and `"out_of_memory"`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        loss_fn: LossFn,
+        *,
+        eval_fn: LossFn | Mapping[str, LossFn] | None = None,
+        scheduler: Any = None,
+        clip_norm: float | None = None,
+        precision: str | torch.dtype | None = None,
+        compile: bool | Mapping[str, Any] = False,
+        ema: float | None = None,
+        skip: Sequence[str] = ("nonfinite",),
+        diagnostics: None = None,
+    ) -> None:
+        if diagnostics is not None:
+            raise UsageError("This version of Treadle has no diagnostics. Leave the argument out.")
+        if ema is not None and number("ema", ema, zero=True) >= 1:
+            raise UsageError(f"ema is a decay below 1, such as 0.999, not {ema}.")
+        self.model, self.optimizer = model, optimizer
+        self._model = Model(model)
+        self._model.train_if_wholly_evaluating()
+        self._optimizers = Optimizers(optimizer, self._model)
+        self._schedulers = Schedulers(scheduler, self._optimizers.all)
+        self._precision = Precision(precision, self._model.device)
+        self._average = Average(ema)
+        self._memory = Memory(
+            self._model, self._optimizers, self._schedulers, self._precision, self._average
+        )
+        self._clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
+        self._skip = _checked_skip(skip)
+        self._eval_fn = eval_fn
+        for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
+            _check_function("eval_fn", fn)
+        _check_function("loss_fn", loss_fn)
+        options = compile if isinstance(compile, Mapping) else {} if compile else None
+        called = self._model.module
+        called = called if options is None else torch.compile(called, **options)  # type: ignore[assignment]
+        self._passes = Passes(called, loss_fn, self._precision)
+        self._setup = Setup(Group(), False, (), lambda text: None)
+        self._buffers = Buffers([self._model.module])
+        self._borrowed = self._torn = False
+
+    def step(self, step: Step) -> Sequence[Update]:
+        self._check_whole()
+        self._model.train_if_wholly_evaluating()
+        parameters = self._optimizers.parameters()
+        start = self._buffers.save()
+        rate = self._optimizers.learning_rate()
+        metrics: dict[str, Metric] = {} if rate is None else {"lr": Last(rate)}
+        try:
+            passed = self._gradient(step, parameters, start)
+            sound = self._check_and_clip(passed, parameters, metrics)
+        except BaseException:
+            self._buffers.restore(start)
+            raise
+        self._torn = True
+        step.seeds.apply("update", step.number)
+        if sound:
+            self._precision.weighed(passed.weight / step.size)
+            self._average.include([p for p in parameters if p.grad is not None])
+            self._optimizers.step(self._closure(step, parameters, start, passed))
+            self._average.update()
+        else:
+            self._buffers.restore(start)
+        if step.last_turn:
+            self._schedulers.after_step(ends_epoch=step.ends_epoch)
+        self._torn = False
+        return [Update(passed.reports, metrics, skipped=not sound)]
+
+    def _gradient(self, step: Step, parameters: list[nn.Parameter], start: Saved) -> Passed:
+        # Gradients stay in place after a step, for handlers to look at.
+        for parameter in parameters:
+            parameter.grad = None
+        with torch.enable_grad():
+            return self._passes.run(step, parameters, self._buffers, start, self._model.device)
+
+    def _check_and_clip(
+        self, passed: Passed, parameters: list[nn.Parameter], metrics: dict[str, Metric]
+    ) -> bool:
+        """Make the gradient ready for the optimizer, and say whether the step is to be taken."""
+        if passed.out_of_memory is not None:
+            for parameter in parameters:
+                parameter.grad = None
+            if "out_of_memory" in self._skip:
+                return False
+            raise StepError(
+                f"It ran out of memory ({passed.out_of_memory}). Make the micro-batches smaller, "
+                "or add 'out_of_memory' to skip=."
+            ) from passed.out_of_memory
+        if not passed.weight:
+            return False
+        if all(parameter.grad is None for parameter in parameters):
+            raise UsageError("The loss depends on none of the optimizer's parameters. Check both.")
+        if (scale := self._precision.unscale(self._optimizers.all, self._model.device)) is not None:
+            metrics["loss_scale"] = Last(scale)
+        norm, value = gradients.norm_of(parameters)
+        metrics["grad_norm"] = Mean(value, 1)
+        if not math.isfinite(value):
+            # Overflow is how loss scaling finds its level, so under fp16 it is never an error.
+            if "nonfinite" in self._skip or self._precision.scales:
+                return False
+            raise StepError(
+                "The gradient is not finite (NaN or infinity). Lower the learning rate, look at "
+                "these samples, or add 'nonfinite' to skip=."
+            )
+        if self._clip_norm is not None:
+            metrics["clipped"] = Mean(100.0 if value > self._clip_norm else 0.0, 1)
+            gradients.clip(parameters, self._clip_norm, norm)
+        return True
+
+    def _closure(
+        self, step: Step, parameters: list[nn.Parameter], start: Saved, first: Passed
+    ) -> Callable[[], float]:
+        """For L-BFGS, which asks for the loss and gradient at several points in one step."""
+        unused = [first]
+
+        def closure() -> float:
+            if unused:
+                passed = unused.pop()
+            else:
+                kept = self._buffers.save()
+                self._buffers.restore(start)
+                passed = self._gradient(step, parameters, start)
+                self._check_and_clip(passed, parameters, {})
+                self._buffers.restore(kept)
+            mine = [loss.item() * (weight / passed.weight) for loss, weight in passed.losses]
+            return float(sum(term for terms in self._setup.group.gather(mine) for term in terms))
+
+        return closure
+
+    @contextmanager
+    def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
+        if fn is not None:
+            _check_function("fn", fn)
+        own = self._eval_fn.get(name) if isinstance(self._eval_fn, Mapping) else self._eval_fn
+        chosen, device = fn or own or self._passes.loss_fn, self._model.device
+        buffers = Buffers([self._model.module])
+
+        def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
+            return self._passes.call(chosen, micro_batch, seeds, device)[1]
+
+        with ExitStack() as stack:
+            stack.callback(buffers.restore, buffers.save())
+            if not self._borrowed:
+                stack.enter_context(self._average.swapped_in())
+            stack.enter_context(self._model.evaluating())
+            stack.enter_context(torch.no_grad())
+            yield evaluate
+
+    def join(self, setup: Setup) -> None:
+        self._schedulers.check_names(setup.validation_sets)
+        if isinstance(self._eval_fn, Mapping):
+            unserved = [name for name in setup.validation_sets if name not in self._eval_fn]
+            for name in self._eval_fn.keys() - {*setup.validation_sets, "test"} if unserved else ():
+                sets = choices(name, setup.validation_sets)
+                raise UsageError(f"eval_fn names no validation set {name!r}. {sets}")
+        self._setup = setup
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        # A loss may run a peer's model, whose buffers are then this step's too.
+        peers = [peer._model.module for peer in self._setup.peers if isinstance(peer, Learner)]
+        self._buffers = Buffers([self._model.module, *peers])
+        with ExitStack() as stack:
+            stack.callback(self._memory.note_how_it_is_left)
+            if self._setup.exact:
+                stack.enter_context(exactness.deterministic())
+            yield
+
+    def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
+        self._schedulers.validated(metrics, names)
+
+    def learning_rate(self) -> float | None:
+        rate = self._optimizers.learning_rate()
+        return None if rate is None else float(rate)
+
+    def settings(self) -> dict[str, Any]:
+        return self._memory.settings
+
+    def environment(self) -> dict[str, Any]:
+        device = self._model.device
+        return {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "precision": str(self._precision.dtype),
+            "clip_norm": self._clip_norm,
+            "compile": self._passes.model is not self._model.module,
+            "fused": [bool(each.defaults.get("fused")) for each in self._optimizers.all],
+        }
+
+    def state(self) -> State:
+        self._check_whole()
+        return self._memory.state()
+
+    def restore(self, state: State, settings: Mapping[str, Any]) -> None:
+        self._memory.restore(state, settings)
+        self._torn = False
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        self._model.load(weights)
+        self._average.forget()
+
+    @contextmanager
+    def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
+        own, before = hold(self._model.weights()), self._borrowed
+        try:
+            self._model.load(weights)
+            self._borrowed = True
+            yield
+        finally:
+            self._model.load(own)
+            self._borrowed = before
+
+    def _check_whole(self) -> None:
+        if self._torn:
+            raise torn("its optimizer or scheduler failed part-way through a step")
+
+
+def _checked_skip(skip: Any) -> tuple[str, ...]:
+    names = (skip,) if isinstance(skip, str) else skip or ()
+    if not isinstance(names, list | tuple | set | frozenset):
+        raise UsageError(f"skip must list failures, as in skip=('nonfinite',), not {skip!r}.")
+    for name in names:
+        if name not in _SKIPPABLE:
+            raise UsageError(f"skip has no failure {name!r}. {choices(name, _SKIPPABLE)}")
+    return tuple(names)
+
+
+def _check_function(name: str, fn: Any) -> None:
+    if getattr(fn, "__module__", None) in ("torch.nn.modules.loss", "torch.nn.functional"):
+        raise UsageError(
+            f"{name} gets (model, batch), not (output, target). Write "
+            "lambda model, batch: criterion(model(batch[0]), batch[1])."
+        )
+    check_callable(fn, 2, f"{name} must be a function: def {name}(model, batch): ...")

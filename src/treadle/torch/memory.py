@@ -1,0 +1,104 @@
+"""What a PyTorch learner saves, and how it comes back."""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.errors import UsageError
+from treadle.learner import State
+from treadle.storage.encoding import check_storable
+from treadle.torch.average import Average
+from treadle.torch.model import Model, fingerprint
+from treadle.torch.optimizers import Optimizers, summarized
+from treadle.torch.precision import Precision
+from treadle.torch.schedulers import Schedulers
+
+_Settings = dict[str, Any]
+
+# A notebook cell may wrap the same, now trained, objects in a new learner. If they are as the last
+# learner left them, their starting settings still hold.
+_seen: "weakref.WeakKeyDictionary[Any, tuple[_Settings, _Settings]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Memory:
+    model: Model
+    optimizers: Optimizers
+    schedulers: Schedulers
+    precision: Precision
+    average: Average
+
+    def __post_init__(self) -> None:
+        check_storable(self.model.weights(), "The model's state")
+        check_storable(self.optimizers.state(), "The optimizer's state")
+        check_storable(self.schedulers.state(), "The scheduler's state")
+        now = self._settings_now()
+        start, left = _seen.get(self.optimizers.all[0], (now, now))
+        self.settings = start if left == now else now
+
+    def note_how_it_is_left(self) -> None:
+        _seen[self.optimizers.all[0]] = (self.settings, self._settings_now())
+
+    def _settings_now(self) -> _Settings:
+        parameters = self.model.parameters()
+        condition = self.model.condition()
+        return {
+            "learner": "torch",
+            **{f"shape of {name}": list(value.shape) for name, value in parameters.items()},
+            "dtype": sorted({str(value.dtype) for value in parameters.values()}),
+            **self.optimizers.settings(),
+            **self.schedulers.settings(),
+            "frozen parameters": summarized(condition["frozen"]),
+            "modules in evaluation mode": summarized(condition["evaluating"]),
+            "ema": self.average.decay,
+        }
+
+    def state(self) -> State:
+        own = self.model.weights()
+        weights = {name: self.average.of(value) for name, value in own.items()}
+        frozen = {
+            name: fingerprint(value)
+            for name, value in weights.items()
+            if type(value) is nn.Parameter and not value.requires_grad and _is_dense(value)
+        }
+        rest = {
+            "model": self.model.condition(),
+            "optimizers": self.optimizers.state(),
+            "schedulers": self.schedulers.state(),
+            "precision": self.precision.state(),
+            "average": self.average.state(self.model.parameters()),
+        }
+        return State(weights, rest, frozen)
+
+    def restore(self, state: State, settings: Mapping[str, Any]) -> None:
+        changed = {k for k, v in self.settings.items() if k in settings and settings[k] != v}
+        for name in ("learner", "optimizer"):
+            if settings.get(name) != self.settings[name]:
+                raise UsageError(
+                    f"The checkpoint's {name} was {settings.get(name)!r} and is now "
+                    f"{self.settings[name]!r}. To take only its weights, write "
+                    "start_from=treadle.weights(path)."
+                )
+        layout = {"optimized parameters", "frozen parameters", "modules in evaluation mode"}
+        replay = "optimized parameters" in changed or any(
+            name.startswith(("learning rate", "scheduler", "max_lr", "min_lr", "swa_lr"))
+            for name in changed
+        )
+        self.model.load(state.weights)
+        self.model.load_condition(state.rest["model"], flags=changed.isdisjoint(layout))
+        self.average.restore(state.rest["average"], self.model.parameters())
+        self.optimizers.restore(state.rest["optimizers"], changed, fresh_rates=replay)
+        if replay:
+            self.schedulers.replay(state.rest["schedulers"], same_kinds="scheduler" not in changed)
+        else:
+            self.schedulers.restore(state.rest["schedulers"])
+        self.precision.restore(state.rest["precision"])
+        self.note_how_it_is_left()
+
+
+def _is_dense(value: torch.Tensor) -> bool:
+    return value.layout == torch.strided and value.numel() > 0

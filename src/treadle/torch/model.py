@@ -1,0 +1,177 @@
+"""A model's weights under its own names, whatever wraps it."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from treadle.errors import UsageError
+
+_MOST_LISTED = 5
+_WAY_OUT = "Build the model as it was, or use a new directory with no start_from."
+
+
+class Model:
+    """Names leave out `torch.compile` and DDP, so a checkpoint loads with or without them."""
+
+    def __init__(self, module: Any) -> None:
+        if not isinstance(module, nn.Module):
+            raise UsageError(
+                f"The model must be a torch.nn.Module, not a {type(module).__name__}. Write "
+                "Learner(model, optimizer, loss_fn). Put several models in an nn.ModuleDict."
+            )
+        # Gradients are reduced by the learner, so DDP's own reduction must not run.
+        self.module: nn.Module = (
+            module.module if type(module) is DistributedDataParallel else module
+        )
+        if any(map(nn.parameter.is_lazy, self.module.parameters())):
+            raise UsageError("The model has lazy layers. Call it once on a batch before training.")
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    def train_if_wholly_evaluating(self) -> None:
+        if not self.module.training and not any(m.training for m in self.module.modules()):
+            self.module.train()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.module.modules()]
+        self.module.eval()
+        try:
+            yield
+        finally:
+            self._set_modes(modes)
+
+    def _set_modes(self, modes: list[tuple[nn.Module, bool]]) -> None:
+        # Through `train`, parents first, because some layers merge weights in evaluation mode.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+
+    def weights(self) -> dict[str, Any]:
+        """The state dict, holding the parameters themselves."""
+        return self._unwrapped(self.module.state_dict(keep_vars=True))
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Each parameter once, in the model's order, under the first name that it has."""
+        names: dict[int, str] = {}
+        for name, value in self.weights().items():
+            names.setdefault(id(value), name)
+        found = self._unwrapped(dict(self.module.named_parameters()))
+        return {names.get(id(value), name): value for name, value in found.items()}
+
+    def _unwrapped(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        inner = []
+        for path, module in self.module.named_modules(remove_duplicate=False):
+            parent = f"{path}." if path else ""
+            if "_orig_mod" in module._modules:
+                inner.append((parent, f"{parent}_orig_mod."))
+            elif isinstance(module, DistributedDataParallel | nn.DataParallel):
+                inner.append((parent, f"{parent}module."))
+
+        def unwrap(name: str) -> str:
+            for parent, prefix in reversed(inner):
+                if f"{name}.".startswith(prefix):
+                    name = (parent + name[len(prefix) :]).rstrip(".")
+            return name
+
+        return {unwrap(name): value for name, value in named.items()}
+
+    def load(self, weights: Mapping[str, Any]) -> None:
+        wrapped = self.module.state_dict(keep_vars=True)
+        own = self._unwrapped(wrapped)
+        # A file holds a tied weight under only one of its names.
+        by_tensor = {id(own[name]): weights[name] for name in own if name in weights}
+        given = {name: weights.get(name, by_tensor.get(id(value))) for name, value in own.items()}
+        missing = [name for name in own if name not in weights and id(own[name]) not in by_tensor]
+        problems = [f"{name} is not stored" for name in missing]
+        problems += [f"{name} is not in the model" for name in weights if name not in own]
+        problems += [
+            f"the shape of {name} was {list(given[name].shape)} and is now {list(value.shape)}"
+            for name, value in own.items()
+            if isinstance(value, nn.Parameter)
+            and name not in missing
+            and given[name].shape != value.shape
+        ]
+        if problems:
+            more = f"; and {len(problems) - _MOST_LISTED} more" * (len(problems) > _MOST_LISTED)
+            listed = "; ".join(problems[:_MOST_LISTED])
+            raise UsageError(f"The stored weights do not fit the model: {listed}{more}. {_WAY_OUT}")
+        self._load_buffers(given)
+        state: Any = OrderedDict(zip(wrapped, given.values(), strict=True))
+        state._metadata = getattr(wrapped, "_metadata", None)
+        self.module.load_state_dict(state)
+
+    def _load_buffers(self, stored: Mapping[str, Any]) -> None:
+        """Set the buffers that `stored` has, also those that have since changed shape."""
+        for name, (module, key) in self._buffer_slots().items():
+            held, value = module._buffers[key], stored.get(name)
+            if value is None:
+                continue
+            if held is not None and held.shape == value.shape and is_writable(held):
+                held.detach().copy_(value)
+            else:
+                module._buffers[key] = value.to(self.device if held is None else held.device)
+
+    def _buffer_slots(self) -> dict[str, tuple[nn.Module, str]]:
+        slots = {
+            f"{path}.{key}".lstrip("."): (module, key)
+            for path, module in self.module.named_modules()
+            for key in module._buffers
+        }
+        return self._unwrapped(slots)
+
+    def condition(self) -> dict[str, Any]:
+        """What handlers and forward passes change that a state dict leaves out."""
+        modules = self._unwrapped(dict(self.module.named_modules()))
+        return {
+            "frozen": [
+                name for name, value in self.parameters().items() if not value.requires_grad
+            ],
+            "evaluating": [name for name, module in modules.items() if not module.training],
+            "buffers": {
+                name: module._buffers[key]
+                for name, (module, key) in self._buffer_slots().items()
+                if key in module._non_persistent_buffers_set
+            },
+        }
+
+    def load_condition(self, stored: Mapping[str, Any], *, flags: bool) -> None:
+        self._load_buffers(stored["buffers"])
+        if flags:
+            frozen, evaluating = set(stored["frozen"]), set(stored["evaluating"])
+            for name, value in self.parameters().items():
+                value.requires_grad_(name not in frozen)
+            modules = self._unwrapped(dict(self.module.named_modules()))
+            self._set_modes([(module, name not in evaluating) for name, module in modules.items()])
+
+
+def is_writable(tensor: torch.Tensor) -> bool:
+    """False for sparse and expanded tensors, which cannot be copied into."""
+    if tensor.layout != torch.strided:
+        return False
+    strides = tensor.stride()
+    return 0 not in strides or all(s or n < 2 for s, n in zip(strides, tensor.shape, strict=True))
+
+
+def fingerprint(tensor: torch.Tensor) -> str:
+    """A text that changes when the values do, at the speed of reading them on their device.
+
+    PyTorch's version counter would be free, but misses `.data.mul_()`, which is how teacher
+    models are updated.
+    """
+    flat = tensor.detach().reshape(-1).view(torch.uint8)
+    flat = flat.clone() if flat.storage_offset() % 8 else flat
+    # An odd width, so that flipping the top bit of every word changes each row's sum.
+    width = 1023
+    whole = len(flat) // (8 * width) * (8 * width)
+    words = flat[:whole].view(torch.int64).view(-1, width)
+    parts = (words.sum(1), words.sum(0), flat[whole:]) if whole else (flat,)
+    return hashlib.sha256(b"".join(part.cpu().numpy().tobytes() for part in parts)).hexdigest()

@@ -1,0 +1,208 @@
+"""A learner's optimizers, with their state stored under their parameters' names."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from treadle import trees
+from treadle.errors import UsageError
+from treadle.torch.model import Model
+
+# These choose how an update is computed, not what it is, and so belong to the launch.
+_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+
+
+class Optimizers:
+    def __init__(self, given: Any, model: Model) -> None:
+        self.all: list[Optimizer] = list(given) if isinstance(given, list | tuple) else [given]
+        if not self.all or not all(isinstance(each, Optimizer) for each in self.all):
+            raise UsageError(
+                "The optimizer must be a torch.optim.Optimizer, or a list of them. Write "
+                "Learner(model, torch.optim.AdamW(model.parameters()), loss_fn)."
+            )
+        self._model = model
+        self._held: list[int] = []
+        self._parameters: list[nn.Parameter] = []
+        self._with_closure = [_needs_closure(optimizer) for optimizer in self.all]
+        held = self._all_held()
+        if len(set(held)) < len(held):
+            raise UsageError("A parameter is given twice. Give each optimizer its own parameters.")
+        if set(held).isdisjoint(model.module.parameters()):
+            raise UsageError(
+                "The optimizer holds none of the model's parameters. Make it from "
+                "model.parameters(), after the model is moved, copied or sharded."
+            )
+
+    def _all_held(self) -> list[nn.Parameter]:
+        return [p for each in self.all for group in each.param_groups for p in group["params"]]
+
+    def parameters(self) -> list[nn.Parameter]:
+        """In the model's order, so that the gradient's norm has the bits of a plain loop's."""
+        held = self._all_held()
+        if (identities := list(map(id, held))) != self._held:
+            members = set(held)
+            self._parameters = [p for p in self.named().values() if p in members]
+            self._held = identities
+        return self._parameters
+
+    def named(self) -> dict[str, nn.Parameter]:
+        """The model's parameters, and then those that only an optimizer holds."""
+        return self._model.parameters() | self.outside()
+
+    def outside(self) -> dict[str, nn.Parameter]:
+        inside = set(self._model.module.parameters())
+        return {f"#{i}": p for i, p in enumerate(p for p in self._all_held() if p not in inside)}
+
+    def learning_rate(self) -> Any:
+        return self.all[0].param_groups[0].get("lr")
+
+    def step(self, closure: Callable[[], Any]) -> None:
+        for optimizer, needs_closure in zip(self.all, self._with_closure, strict=True):
+            if needs_closure:
+                optimizer.step(closure)
+            else:
+                optimizer.step()
+
+    def _label(self, place: int, index: int, key: str) -> str:
+        name = "learning rate (lr)" if key == "lr" else key
+        optimizer = f" of optimizer {place}" if place else ""
+        return f"{name} of group {index}{optimizer}" if index else f"{name}{optimizer}"
+
+    def settings(self) -> dict[str, Any]:
+        names = {parameter: name for name, parameter in self.named().items()}
+        groups = [group for each in self.all for group in each.param_groups]
+        settings: dict[str, Any] = {
+            "optimizer": [type(each).__name__ for each in self.all],
+            "optimized parameters": [summarized(names[p] for p in g["params"]) for g in groups],
+        }
+        for place, optimizer in enumerate(self.all):
+            for index, group in enumerate(optimizer.param_groups):
+                # A scheduler has already moved `lr` to its first step.
+                values = {**group, "lr": group.get("initial_lr", group.get("lr"))}
+                for key in values.keys() - {
+                    "params",
+                    "param_names",
+                    "initial_lr",
+                    *_IMPLEMENTATION,
+                }:
+                    settings[self._label(place, index, key)] = as_setting(values[key])
+        return dict(sorted(settings.items()))
+
+    def state(self) -> dict[str, Any]:
+        names = {parameter: name for name, parameter in self.named().items()}
+        states = []
+        for optimizer in self.all:
+            state = dict(optimizer.state_dict())
+            pairs = zip(state["param_groups"], optimizer.param_groups, strict=True)
+            keys = {
+                index: names[parameter]
+                for packed, group in pairs
+                for index, parameter in zip(packed["params"], group["params"], strict=True)
+            }
+            state["state"] = {keys.get(index, index): v for index, v in state["state"].items()}
+            state["param_groups"] = [
+                {**group, "params": [keys[index] for index in group["params"]]}
+                for group in state["param_groups"]
+            ]
+            states.append(state)
+        return {"optimizers": states, "outside": self.outside()}
+
+    def restore(self, state: Mapping[str, Any], changed: set[str], *, fresh_rates: bool) -> None:
+        """Take up a state. Of the settings, those in `changed` keep their present values.
+
+        With `fresh_rates`, all do, for a schedule that is about to be replayed.
+        """
+        named = self.named()
+        for name in state["outside"].keys() & named.keys():
+            named[name].detach().copy_(state["outside"][name])
+        for place, (optimizer, stored) in enumerate(
+            zip(self.all, state["optimizers"], strict=True)
+        ):
+            own = [dict(group) for group in optimizer.param_groups]
+            if "optimized parameters" in changed:
+                groups = own
+            else:
+                groups = [_resolved(group, named) for group in stored["param_groups"]]
+                for index, group in enumerate(groups):
+                    mine = own[index] if index < len(own) else {}
+                    wins = {k for k in mine if self._label(place, index, k) in changed}
+                    _merge_group(group, mine, set(mine) if fresh_rates else wins, fresh_rates)
+            moments = {named.get(name, name): value for name, value in stored["state"].items()}
+            _load(optimizer, {**stored, "param_groups": groups, "state": moments})
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def _resolved(group: Mapping[str, Any], named: Mapping[str, nn.Parameter]) -> dict[str, Any]:
+    if unknown := [name for name in group["params"] if name not in named]:
+        raise UsageError(
+            f"The stored optimizer holds parameters that the model lacks: {unknown}. Create "
+            "every parameter before the Run, and let handlers only unfreeze and add them."
+        )
+    return {**group, "params": [named[name] for name in group["params"]]}
+
+
+def _merge_group(group: dict[str, Any], own: dict[str, Any], wins: set[str], fresh: bool) -> None:
+    if fresh and "initial_lr" in group:
+        group["lr"] = group.pop("initial_lr")
+    for key, value in own.items():
+        if key != "params" and (key in wins or key in _IMPLEMENTATION or key not in group):
+            group[key] = value
+        elif isinstance(value, torch.Tensor) and isinstance(group[key], torch.Tensor):
+            group[key] = group[key].to(value.device)
+
+
+def _load(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Load a state whose groups and moments are keyed by the parameters themselves."""
+    groups, moments = state["param_groups"], state["state"]
+    del optimizer.param_groups[len(groups) :]
+    for own, group in zip(optimizer.param_groups, groups, strict=False):
+        own["params"][:] = group["params"]
+    for group in groups[len(optimizer.param_groups) :]:
+        names = group.get("param_names")
+        params = list(zip(names, group["params"], strict=True)) if names else list(group["params"])
+        optimizer.add_param_group({"params": params, "lr": group.get("lr")})
+    indices = {p: i for i, p in enumerate(p for group in groups for p in group["params"])}
+    kept = {key: value for key, value in moments.items() if key in indices or isinstance(key, str)}
+    optimizer.load_state_dict(
+        {
+            **state,
+            "param_groups": [{**g, "params": [indices[p] for p in g["params"]]} for g in groups],
+            "state": {indices.get(key, key): value for key, value in kept.items()},
+        }
+    )
+    for parameter in indices.keys() & moments.keys():
+        _undo_casts(optimizer.state[parameter], moments[parameter], parameter)
+
+
+def _undo_casts(loaded: dict[Any, Any], stored: Mapping[Any, Any], parameter: torch.Tensor) -> None:
+    """`load_state_dict` casts all state to the parameter's dtype, and mangles strings."""
+    for key, value in stored.items():
+        if isinstance(value, str):
+            loaded[key] = value
+        elif isinstance(value, torch.Tensor) and key != "step" and key in loaded:
+            dense = value.layout == torch.strided
+            if dense and value.shape == parameter.shape and not parameter.is_contiguous():
+                loaded[key] = torch.empty_like(parameter, dtype=value.dtype).detach().copy_(value)
+            elif loaded[key].dtype != value.dtype:
+                loaded[key] = value.to(loaded[key].device)
+
+
+def as_setting(value: Any) -> Any:
+    """A copy that compares with `==`."""
+    return trees.map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, value)
+
+
+def summarized(names: Iterable[str]) -> str:
+    """A short text that differs for different names."""
+    listed = list(names)
+    checksum = hashlib.sha256("\n".join(listed).encode()).hexdigest()[:8]
+    return f"{len(listed)} from {listed[0]} ({checksum})" if listed else "none"

@@ -1,0 +1,62 @@
+"""Mixed precision, and the loss scaling that fp16 needs."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from treadle.errors import UsageError
+
+_DTYPES: dict[Any, torch.dtype | None] = {
+    None: None, "fp32": None, torch.float32: None,
+    "bf16": torch.bfloat16, torch.bfloat16: torch.bfloat16,
+    "fp16": torch.float16, torch.float16: torch.float16,
+}  # fmt: skip
+
+
+class Precision:
+    def __init__(self, given: Any, device: torch.device) -> None:
+        if not isinstance(given, str | torch.dtype | None) or given not in _DTYPES:
+            raise UsageError(f"precision must be 'bf16', 'fp16' or None, not {given!r}.")
+        self.dtype = _DTYPES[given]
+        self._scaler = torch.GradScaler(device.type) if self.dtype == torch.float16 else None
+        self.weight_per_sample = 1.0
+        """Under fp16, about what a sample weighs, so that one loss scale suits every step."""
+
+    @property
+    def scales(self) -> bool:
+        return self._scaler is not None
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
+        return nullcontext() if self.dtype is None else torch.autocast(device.type, self.dtype)
+
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self._scaler is None else self._scaler.scale(loss.float())
+
+    def unscale(self, optimizers: Sequence[Optimizer], device: torch.device) -> float | None:
+        """Unscale the gradients, move the scale on, and return the one that was used."""
+        if self._scaler is None:
+            return None
+        # The scaler starts at its first loss, and this process may have had none.
+        self._scaler.scale(torch.ones((), device=device))
+        scale = self._scaler.get_scale()
+        for optimizer in optimizers:
+            self._scaler.unscale_(optimizer)
+        self._scaler.update()
+        return scale
+
+    def weighed(self, weight_per_sample: float) -> None:
+        if self._scaler is not None:
+            self.weight_per_sample = weight_per_sample
+
+    def state(self) -> dict[str, Any] | None:
+        if self._scaler is None:
+            return None
+        return {"scaler": self._scaler.state_dict(), "weight_per_sample": self.weight_per_sample}
+
+    def restore(self, state: Mapping[str, Any] | None) -> None:
+        if self._scaler is not None and state is not None:
+            self._scaler.load_state_dict(state["scaler"])
+            self.weight_per_sample = state["weight_per_sample"]
