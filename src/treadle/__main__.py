@@ -1,0 +1,3 @@
+from treadle.cli.main import app
+
+app(prog_name="treadle")

@@ -1,0 +1,36 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from treadle.errors import TreadleError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """One training loop that can be killed at any moment and ends with the same bits."""
+
+
+@app.command()
+def demo(
+    directory: Annotated[
+        Path | None, typer.Option(help="Keep the runs here. By default they are deleted.")
+    ] = None,
+) -> None:
+    """Train on handwritten digits, then kill the same run, resume it and compare the weights."""
+    if not all(importlib.util.find_spec(name) for name in ("torch", "sklearn")):
+        typer.echo("The demo needs PyTorch and scikit-learn: install the `demo` extra.", err=True)
+        raise typer.Exit(2)
+    from treadle.cli.demo import show
+
+    try:
+        same = show(directory)
+    except TreadleError as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(2) from None
+    raise typer.Exit(0 if same else 1)

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+# Tests talk to nothing but this machine.
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1"
+)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+pytest.register_assert_rewrite("support")
+
+from hypothesis import settings  # noqa: E402
+
+from support.processes import Launcher  # noqa: E402
+
+settings.register_profile("treadle", derandomize=True, deadline=None, database=None)
+settings.load_profile("treadle")
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts scripts as real processes, and kills those that a test leaves running."""
+    launcher = Launcher(tmp_path)
+    yield launcher
+    launcher.kill_all()

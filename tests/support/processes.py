@@ -1,0 +1,92 @@
+"""Real child processes, forked from a server that has already imported PyTorch."""
+
+import contextlib
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+TIMEOUT = 120
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "treadle.torch", "filelock"])
+
+
+class Child:
+    def __init__(self, process, stem):
+        self.process, self.pid, self._stem = process, process.pid, stem
+
+    @property
+    def stdout(self):
+        return _text(self._stem.with_suffix(".out"))
+
+    @property
+    def stderr(self):
+        return _text(self._stem.with_suffix(".err"))
+
+    def wait(self, timeout=TIMEOUT):
+        """The exit status, negative for a signal. A hang fails the test."""
+        self.process.join(timeout)
+        assert self.process.exitcode is not None, f"The child hangs.\n{self.stderr}"
+        return self.process.exitcode
+
+    def succeeds(self):
+        assert self.wait() == 0, self.stderr
+        return self
+
+    def wait_for_output(self, text):
+        wait_until(lambda: text in self.stdout or not self.process.is_alive())
+        assert text in self.stdout, self.stderr
+
+
+class Launcher:
+    def __init__(self, folder):
+        self._folder = folder
+        self._children = []
+
+    def __call__(self, script, *arguments, env=None):
+        """Run a path, or a script's text, as `__main__` in a process group of its own."""
+        stem = self._folder / f"child-{len(self._children)}"
+        if not isinstance(script, Path):
+            stem.with_suffix(".py").write_text(textwrap.dedent(script))
+            script = stem.with_suffix(".py")
+        argv = [str(script), *map(str, arguments)]
+        process = _context.Process(target=_main, args=(argv, stem, env or {}))
+        process.start()
+        self._children.append(Child(process, stem))
+        return self._children[-1]
+
+    def kill_all(self):
+        for child in self._children:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.process.kill()
+            child.process.join()
+
+
+def wait_until(condition, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.01)
+
+
+def _text(path):
+    return path.read_text() if path.exists() else ""
+
+
+def _main(argv, stem, env):
+    os.setsid()
+    os.chdir(stem.parent)
+    os.environ.update({name: str(value) for name, value in env.items()})
+    for descriptor, suffix in ((1, ".out"), (2, ".err")):
+        os.dup2(os.open(stem.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.argv = argv
+    sys.path.insert(0, str(Path(argv[0]).parent))
+    runpy.run_path(argv[0], run_name="__main__")
