@@ -1,5 +1,6 @@
 """Progress on the console."""
 
+import math
 import os
 import sys
 import time
@@ -46,6 +47,8 @@ class Console(Sink):
     def start(self, stretch: Stretch) -> None:
         self._stretch = stretch
         self._started = time.perf_counter()
+        # The first step is shown at once.
+        self._shown = -math.inf
         file = self._file or sys.stderr
         terminal = file.isatty() and os.environ.get("TERM") != "dumb"
         if self._format == "bar" or (self._format == "auto" and terminal):

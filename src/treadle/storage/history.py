@@ -29,13 +29,15 @@ def history(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
             f"{folder} holds no run. Pass the path that was given as Run(directory=)."
         ) from None
     rows: list[dict[str, Any]] = []
-    # What follows the last line break is a row still being written, or cut short by a kill.
-    lines = content.removeprefix(b"\xef\xbb\xbf").split(b"\n")[:-1]
+    lines = content.removeprefix(b"\xef\xbb\xbf").split(b"\n")
     for number, line in enumerate(lines, start=1):
         try:
             if line.strip():
                 rows.append(_row(line))
         except (ValueError, AttributeError):
+            # After the last line break may come a row still being written, or cut by a kill.
+            if number == len(lines):
+                break
             raise StorageError(
                 f"Line {number} of {folder / NAME} is not a row of history. Mend or delete it."
             ) from None

@@ -40,7 +40,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
         if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
             leaf = _from_numpy(np.asarray(leaf))
         if isinstance(leaf, torch.Tensor | PackedSequence):
-            return leaf.to(device=device, non_blocking=non_blocking)
+            movable: Any = leaf
+            return movable.to(device, non_blocking=non_blocking)
         return leaf
 
     return trees.map_leaves(move, batch, (torch.Tensor, np.ndarray, PackedSequence))

@@ -1,0 +1,121 @@
+import pytest
+import torch
+
+import treadle
+
+from support import compare
+from support.models import Counter, noisy, one_variable
+
+
+@pytest.mark.parametrize(
+    ("filters", "steps"),
+    [
+        ({"every": 3}, [3, 6, 9]),
+        ({"once": 4}, [4]),
+        ({"after": 7}, [8, 9, 10]),
+        ({"before": 3}, [1, 2]),
+        ({"every": 2, "after": 4, "before": 9}, [6, 8]),
+        ({"when": lambda run: run.step in (2, 7)}, [2, 7]),
+    ],
+)
+def test_filters(filters, steps):
+    run, _ = one_variable()
+    seen = []
+    run.on("step", **filters)(lambda run: seen.append(run.step))
+    run.train(10)
+    assert seen == steps
+
+
+def test_events_come_in_order_and_the_checkpoint_is_on_disk_for_its_handler(tmp_path):
+    run, _ = noisy(tmp_path)
+    seen = []
+    for name in ("end", "checkpoint", "validation", "epoch", "step", "epoch_start", "start"):
+        run.on(name)(lambda run, name=name: seen.append((name, run.step)))
+    run.on("checkpoint")(lambda run: seen.append(compare.saved_steps(tmp_path)[-1]))
+    run.fit(steps=5, checkpoint=treadle.every(epochs=1))
+    assert seen == [
+        *[("start", 0), ("epoch_start", 0), ("step", 1), ("step", 2), ("step", 3), ("step", 4)],
+        *[("epoch", 4), ("validation", 4), ("checkpoint", 4), 4, ("epoch_start", 4), ("step", 5)],
+        *[("validation", 5), ("checkpoint", 5), 5, ("end", 5)],
+    ]
+
+
+def test_handlers_run_in_the_order_added_until_removed():
+    run, _ = one_variable()
+    seen = []
+    first = run.on("step", "mine")(lambda run: seen.append("a"))
+    run.on("step")(lambda run: seen.append("b"))
+    run.train(1)
+    run.emit("mine")
+    run.off(first)
+    run.train(1)
+    run.emit("mine")
+    assert seen == ["a", "b", "a", "b"]
+
+
+def test_counts_survive_a_resume(tmp_path):
+    seen = []
+    for steps in (4, 12, 24):
+        run, _ = noisy(tmp_path)
+        run.on("step")(lambda run: run.emit("tick"))
+        for name, every in (("epoch", 5), ("validation", 2), ("tick", 10), ("end", 3)):
+            run.on(name, every=every)(lambda run, name=name: seen.append((name, run.step)))
+        run.fit(steps=steps)
+    assert seen == [
+        *[("validation", 8), ("tick", 10), ("validation", 16), ("tick", 20), ("epoch", 20)],
+        *[("validation", 24), ("end", 24)],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("slip", "meant"),
+    [("steps", "step"), ("Epoch", "epoch"), ("epoch_end", "epoch"), ("valdation", "validation")],
+)
+def test_a_slip_for_a_built_in_event_names_the_right_one(slip, meant):
+    with pytest.raises(treadle.UsageError, match=f"Did you mean '{meant}'"):
+        one_variable()[0].on(slip)
+
+
+def test_names_of_ones_own_are_allowed():
+    run, _ = one_variable()
+    seen = []
+    names = ["restart", "substep", "sample", "spike", "backward_done"]
+    run.on(*names)(seen.append)
+    for name in names:
+        run.emit(name)
+    assert len(seen) == len(names)
+
+
+@pytest.mark.parametrize("event", ["step", "validation"])
+def test_a_checkpoint_from_a_handler_neither_skips_nor_repeats_the_rest(tmp_path, event):
+    def launch(directory, crash):
+        def plateau(optimizer):
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 0)
+            return {"scheduler": treadle.on_metric(scheduler, "valid/samples")}
+
+        run, _ = noisy(directory, learner=plateau)
+        calls = run.track("calls", Counter([]))
+
+        @run.on(event, when=lambda run: run.step == 8)
+        def save(run):
+            run.checkpoint()
+            if crash:
+                raise ConnectionError
+
+        for name in ("step", "epoch", "validation"):
+            run.on(name)(lambda run, name=name: calls.value.append((name, run.step)))
+        run.fit(epochs=3)
+        return calls.value
+
+    with pytest.raises(ConnectionError):
+        launch(tmp_path / "broken", crash=True)
+    assert launch(tmp_path / "broken", crash=False) == launch(tmp_path / "whole", crash=False)
+    compare.assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_what_a_handler_logs_joins_its_steps_row(tmp_path):
+    run, _ = one_variable(directory=tmp_path)
+    run.on("step", every=2)(lambda run: treadle.log("twice", 2 * run.metrics["train/loss"]))
+    run.train(3)
+    rows = treadle.history(tmp_path)
+    assert [row.get("train/twice") for row in rows] == [None, 2 * rows[1]["train/loss"], None]
