@@ -3,6 +3,7 @@
 from treadle.alternate import Alternate
 from treadle.best import maximize, minimize
 from treadle.data.batches import Batches
+from treadle.data.tokens import TokenBatches
 from treadle.errors import StepError, StorageError, TreadleError, TreadleWarning, UsageError
 from treadle.fitting.cadence import every
 from treadle.function import Function
@@ -43,6 +44,7 @@ __all__ = [
     "StorageError",
     "Sum",
     "Throughput",
+    "TokenBatches",
     "Train",
     "TreadleError",
     "TreadleWarning",

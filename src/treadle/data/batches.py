@@ -1,7 +1,6 @@
 """Batches of a fixed number of samples."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from treadle import frameworks
 from treadle.data import order
 from treadle.data.indexed import Indexed, Plan
 from treadle.data.order import Indices, Order
-from treadle.data.samples import Collate
+from treadle.data.samples import Collate, digest
 from treadle.data.source import PerEpoch, Position, Reading, cut, flag
 from treadle.errors import UsageError, optional_whole_number, whole_number
 
@@ -124,11 +123,6 @@ class _Even:
     def micro_batches(self, offset: int) -> list[Indices]:
         indices = self._order(offset, self.advance(offset, 1))
         return [indices[part] for part in cut(len(indices), self.micro_batch_size, self.split)]
-
-
-def digest(array: NDArray[Any]) -> str:
-    """A short checksum, to tell whether a large setting has changed."""
-    return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:12]
 
 
 def _cumulative(weights: Any) -> NDArray[np.float64]:

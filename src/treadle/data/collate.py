@@ -60,7 +60,8 @@ def _check_alike(properties: list[Any], what: str) -> None:
         if other != properties[0]:
             raise UsageError(
                 f"Samples with the {what} {properties[0]} and {other} cannot be stacked. "
-                "Pass collate=, a function that pads a list of samples into a batch."
+                "Pass collate=, a function that pads a list of samples into a batch. For "
+                "sequences of tokens, write collate=functools.partial(treadle.text.pad, value=0)."
             )
 
 

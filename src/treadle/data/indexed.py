@@ -10,10 +10,10 @@ from typing import Any, Protocol
 from treadle import frameworks
 from treadle.data.collate import samples_in
 from treadle.data.order import Indices
-from treadle.data.samples import Collate, Samples, is_indexed
+from treadle.data.samples import Collate, Samples, checked_collate, is_indexed
 from treadle.data.source import Drawn, Position, Reading, Source
 from treadle.data.workers import PREFETCH, Workers
-from treadle.errors import UsageError, whole_number
+from treadle.errors import whole_number
 from treadle.learner import MicroBatch
 from treadle.seeds import Seeds, generators_kept
 
@@ -35,11 +35,9 @@ class Indexed(Source):
     """Loads the steps that a subclass plans."""
 
     def __init__(self, data: Any, collate: Collate | None, workers: int, *, batched: bool) -> None:
-        if collate is not None and not callable(collate):
-            raise UsageError(f"collate must be a function of a list of samples, not {collate!r}.")
         self._workers = whole_number("workers", workers, least=0)
         self._batched = batched
-        self._wrap = functools.partial(Samples, collate=collate, batched=batched)
+        self._wrap = functools.partial(Samples, collate=checked_collate(collate), batched=batched)
         self._data_fn = data if callable(data) and not is_indexed(data) else None
         self._latest = None if self._data_fn else (0, self._wrap(data))
 
@@ -68,9 +66,7 @@ class Indexed(Source):
         return self._latest[1]
 
     def _length(self, position: Position, reading: Reading) -> int:
-        """The length of the data that the latest step used. The next epoch's may not exist."""
-        epoch = position.epoch if position.offset else max(position.epoch - 1, 0)
-        return len(self._data(epoch, reading))
+        return len(self._data(latest_epoch(position), reading))
 
     def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
         samples = self._data(start.epoch, reading)
@@ -116,6 +112,11 @@ _MOST_EPOCHS_COUNTED = 20_000
 
 _Task = tuple[Indices, int]
 _Planned = tuple[list[_Task], list[Indices], Position]
+
+
+def latest_epoch(position: Position) -> int:
+    """The epoch of the latest step. The next epoch's data may not exist."""
+    return position.epoch if position.offset else max(position.epoch - 1, 0)
 
 
 def _planned(plan: Plan, start: Position, reading: Reading) -> Iterator[_Planned]:

@@ -30,11 +30,16 @@ def in_order(start: int, stop: int) -> Indices:
     return np.arange(start, stop, dtype=np.int64)
 
 
+def ranked(key: int, length: int) -> Indices:
+    """A permutation of `range(length)`, all at once: the places, sorted by their hashes."""
+    return np.argsort(hashed(key, in_order(0, length))).astype(np.int64, copy=False)
+
+
 def shuffled(key: int, length: int) -> Order:
     """A permutation of `range(length)` that needs the same memory at any length."""
     if length <= _BLOCK:
         # A Feistel network mixes poorly on a small domain, where sorting is cheap.
-        whole = np.argsort(hashed(key, in_order(0, length))).astype(np.int64)
+        whole = ranked(key, length)
         return lambda start, stop: whole[start:stop]
     return _in_blocks(lambda places: _permuted(key, length, places), length)
 

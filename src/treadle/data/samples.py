@@ -1,9 +1,11 @@
 """Fetching samples by index from arrays and datasets."""
 
+import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle import frameworks
 from treadle.data.collate import collate as default_collate
@@ -110,6 +112,17 @@ def _length(data: Any) -> int:
             "dataset has, or must be a tuple or dict of arrays. For an iterable use treadle.Stream."
         )
     return len(data)
+
+
+def checked_collate(collate: Any) -> Collate | None:
+    if collate is None or callable(collate):
+        return cast(Collate | None, collate)
+    raise UsageError(f"collate must be a function of a list of samples, not {collate!r}.")
+
+
+def digest(array: NDArray[Any]) -> str:
+    """A short checksum, to tell whether a large setting has changed."""
+    return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:12]
 
 
 def is_indexed(data: Any) -> bool:

@@ -6,8 +6,9 @@ import numpy as np
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader
 
-from treadle.data.batches import Batches, digest
+from treadle.data.batches import Batches
 from treadle.data.order import Order
+from treadle.data.samples import digest
 from treadle.data.source import Position, Reading, Source
 from treadle.errors import UsageError, warn
 

@@ -1,0 +1,104 @@
+"""The samples' lengths, and the micro-batches that a token budget makes of them."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle import frameworks
+from treadle.data import order
+from treadle.data.order import Indices
+from treadle.data.packing import pack
+from treadle.data.samples import digest
+from treadle.errors import UsageError, counted
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What one micro-batch may hold."""
+
+    max_tokens: int
+    max_samples: int | None
+    multiple_of: int
+    max_length: int | None
+    skip_long: bool
+
+    @property
+    def longest(self) -> int:
+        return min(self.max_tokens, self.max_length or self.max_tokens)
+
+    @property
+    def limit(self) -> str:
+        """The setting that bounds a sample's length, as the user wrote it."""
+        name = "max_length" if self.longest == self.max_length else "max_tokens"
+        return f"{name}={self.longest}"
+
+    def sizes(self, lengths: Indices) -> Indices:
+        """The sizes of the micro-batches of samples in this order. One too long is alone."""
+        room = np.maximum(lengths, 1)
+        np.floor_divide(self.max_tokens, room, out=room)
+        np.minimum(room, self.max_samples or self.max_tokens, out=room)
+        room[lengths > self.longest] = 1
+        return pack(room, self.multiple_of)
+
+
+class Lengths:
+    """Checked lengths. The micro-batches' sizes are the same in each epoch, so they are kept."""
+
+    def __init__(self, given: Any, budget: Budget) -> None:
+        self._values = _checked(given)
+        self._budget = budget
+        self._fits = self._values <= budget.longest
+        self.too_long = len(self) - int(self._fits.sum())
+        if self.too_long and not budget.skip_long:
+            index = int(self._fits.argmin())
+            raise UsageError(
+                f"Sample {index} has length {self._values[index]}, over {budget.limit} "
+                f"({counted(self.too_long, 'sample')} in all). Raise the limit, truncate the "
+                "samples, or pass skip_long=True to train without them."
+            )
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(self._values)
+
+    @functools.cached_property
+    def sizes_of_all(self) -> Indices:
+        """For every sample in data order, those too long included."""
+        return self._budget.sizes(self._values)
+
+    @functools.cached_property
+    def sizes_in_order(self) -> Indices:
+        return self._budget.sizes(self._values[self._fits]) if self.too_long else self.sizes_of_all
+
+    @functools.cached_property
+    def sizes_by_length(self) -> Indices:
+        return self._budget.sizes(np.sort(self._values)[: len(self) - self.too_long])
+
+    def in_order(self) -> Indices:
+        """The samples that fit."""
+        return np.flatnonzero(self._fits)
+
+    def by_length(self, key: int) -> Indices:
+        """The samples that fit, shortest first, with ties in an order computed from `key`."""
+        mixed = order.ranked(key, len(self))
+        # NumPy's stable sort takes linear time on integers of up to 16 bits.
+        narrow = self._values.astype(np.min_scalar_type(self._values.max()))
+        return mixed[np.argsort(narrow[mixed], kind="stable")[: len(self) - self.too_long]]
+
+
+def _checked(given: Any) -> Indices:
+    values = frameworks.to_numpy(given)
+    if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
+        raise UsageError(
+            f"lengths must be one whole number per sample, and this {type(given).__name__} has "
+            f"shape {values.shape} and type {values.dtype}. Write [len(s) for s in data]."
+        )
+    if values.size and values.min() < 0:
+        index = int(values.argmin())
+        raise UsageError(f"Sample {index} has length {values[index]}. A length is 0 or more.")
+    return values.astype(np.int64)

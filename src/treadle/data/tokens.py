@@ -1,0 +1,214 @@
+"""Micro-batches under a token budget."""
+
+import functools
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle.data import order
+from treadle.data.indexed import Indexed, Plan, latest_epoch
+from treadle.data.lengths import Budget, Lengths
+from treadle.data.order import Indices
+from treadle.data.samples import Collate
+from treadle.data.source import Drawn, PerEpoch, Position, Reading, flag
+from treadle.errors import UsageError, counted, optional_whole_number, whole_number
+from treadle.seeds import Seeds, generators_kept
+
+
+class TokenBatches(Indexed):
+    """Steps of `accumulate` micro-batches, each of at most `max_tokens` tokens with its padding.
+
+    `data` is as for `Batches`, and `lengths` has each sample's length. Where `data` is a function
+    of the epoch, `lengths` may be one too. `collate` pads a list of samples into a batch.
+
+    A micro-batch has at most `max_samples` samples, and a multiple of `multiple_of` if that many
+    fit. A shuffled epoch puts similar lengths together, and any other keeps the data's order.
+    `accumulate` and `shuffle` also take a list with one value per epoch, whose last repeats.
+
+    A sample over `max_length` or `max_tokens` is an error. With `skip_long`, training leaves it
+    out. Validation keeps the data's order and every sample: one that is too long goes alone.
+
+    `same_process` makes the micro-batches once, and keeps each on one process in every epoch.
+    Steps still hold the same samples on any number of processes, but which part of the data a
+    process reads changes with that number.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        lengths: Any,
+        max_tokens: int,
+        *,
+        max_samples: int | None = None,
+        multiple_of: int = 1,
+        accumulate: int | Sequence[int] = 1,
+        max_length: int | None = None,
+        skip_long: bool = False,
+        shuffle: bool | Sequence[bool] = True,
+        same_process: bool = False,
+        collate: Collate | None = None,
+        workers: int = 0,
+    ) -> None:
+        self._budget = Budget(
+            whole_number("max_tokens", max_tokens),
+            optional_whole_number("max_samples", max_samples),
+            whole_number("multiple_of", multiple_of),
+            optional_whole_number("max_length", max_length),
+            flag("skip_long", skip_long),
+        )
+        self._accumulate = PerEpoch("accumulate", accumulate, whole_number)
+        self._shuffle = PerEpoch("shuffle", shuffle, flag)
+        self._same_process = flag("same_process", same_process)
+        super().__init__(data, collate, workers, batched=False)
+        if same_process and (self._data_fn or len(self._accumulate.values) > 1):
+            raise UsageError(
+                "same_process=True needs the same data and the same accumulate in every epoch. "
+                "Pass one data set and one number, or drop same_process."
+            )
+        if callable(lengths) and self._data_fn is None:
+            raise UsageError(
+                "lengths may be a function of the epoch only where data is one. Pass one number "
+                "per sample, as in [len(s) for s in data]."
+            )
+        self._lengths_fn = lengths if callable(lengths) else None
+        self._measured = None if self._lengths_fn else (0, Lengths(lengths, self._budget))
+        self._planned: tuple[int, Plan] | None = None
+        self._noted: set[tuple[str, bool]] = set()
+        if self._data_fn is None:
+            self._lengths(0, Reading(Seeds(0)))
+
+    def _lengths(self, epoch: int, reading: Reading) -> Lengths:
+        if self._lengths_fn is not None:
+            key = reading.seeds.derive("data", epoch)
+            if self._measured is None or self._measured[0] != key:
+                # Seeded like the data's function, so that the two can make the same draws.
+                with generators_kept():
+                    reading.seeds.apply("data", epoch)
+                    self._measured = (key, Lengths(self._lengths_fn(epoch), self._budget))
+        assert self._measured is not None
+        lengths, count = self._measured[1], len(self._data(epoch, reading))
+        if len(lengths) != count:
+            advice = ", from a function of the epoch like the data's" if self._data_fn else ""
+            raise UsageError(
+                f"lengths has {len(lengths)} values for {count} samples. Give one per "
+                f"sample{advice}."
+            )
+        return lengths
+
+    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+        lengths = self._lengths(start.epoch, reading)
+        if lengths.too_long and (lengths.digest, reading.training) not in self._noted:
+            self._noted.add((lengths.digest, reading.training))
+            which = f"{counted(lengths.too_long, 'sample')} over {self._budget.limit}"
+            reading.note(
+                f"Training skips {which}, of {len(lengths):,}."
+                if reading.training
+                else f"Validation drops nothing, so it gives {which} a micro-batch each."
+            )
+        yield from super()._read(start, reading)
+
+    def _plan(self, epoch: int, reading: Reading) -> Plan:
+        if not reading.training:
+            lengths = self._lengths(epoch, reading)
+            everything = functools.partial(order.in_order, 0, len(lengths))
+            return _Packed(lengths.sizes_of_all, reading.processes, everything, _unmoved)
+        # Sorting is too slow to repeat for each workload of an epoch.
+        key = reading.seeds.key("shuffle", epoch)
+        if self._planned is None or self._planned[0] != key:
+            self._planned = (key, self._training_plan(epoch, reading))
+        return self._planned[1]
+
+    def _training_plan(self, epoch: int, reading: Reading) -> Plan:
+        lengths, seeds = self._lengths(epoch, reading), reading.seeds
+        if lengths.too_long == len(lengths):
+            raise UsageError(
+                f"skip_long=True leaves nothing: every sample is over {self._budget.limit}. "
+                "Raise the limit, or truncate the samples."
+            )
+        accumulate, key = self._accumulate[epoch], seeds.key("shuffle", epoch)
+        by_length = all(self._shuffle.values) if self._same_process else self._shuffle[epoch]
+        arrange: Callable[[int], Indices] = _unmoved
+        if self._shuffle[epoch] and self._same_process:
+            deal = seeds.key("deal") if by_length else None
+            arrange = functools.partial(_in_lanes, deal, key, accumulate)
+        elif self._shuffle[epoch]:
+            arrange = functools.partial(order.ranked, key)
+        if not by_length:
+            return _Packed(lengths.sizes_in_order, accumulate, lengths.in_order, arrange)
+        ties = seeds.key("ties", 0 if self._same_process else epoch)
+        samples = functools.partial(lengths.by_length, ties)
+        return _Packed(lengths.sizes_by_length, accumulate, samples, arrange)
+
+    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+        return {
+            "data source": "TokenBatches",
+            "data length": self._length(position, reading),
+            "checksum of the lengths": self._lengths(latest_epoch(position), reading).digest,
+            "max_tokens": self._budget.max_tokens,
+            "max_samples": self._budget.max_samples,
+            "multiple_of": self._budget.multiple_of,
+            "max_length": self._budget.max_length,
+            "accumulate": self._accumulate.setting(),
+            "shuffle": self._shuffle.setting(),
+            "same_process": self._same_process,
+        }
+
+    def _micro_batching(self) -> int | None:
+        return self._budget.max_tokens
+
+
+def _unmoved(count: int) -> Indices:
+    return order.in_order(0, count)
+
+
+def _in_lanes(deal: int | None, key: int, lanes: int, count: int) -> Indices:
+    """A shuffle in which each micro-batch keeps its place within a step, and so its process.
+
+    A short last step is shared out differently, so it keeps its micro-batches.
+    """
+    dealt = _unmoved(count) if deal is None else order.ranked(deal, count)
+    whole = count - count % lanes
+    steps = dealt[:whole].reshape(-1, lanes)
+    moved = np.take_along_axis(steps, np.argsort(order.hashed(key, steps), axis=0), axis=0)
+    return np.concatenate([moved.ravel(), dealt[whole:]])
+
+
+@dataclass
+class _Packed:
+    """`make_samples()` cut into `sizes`, and those micro-batches put in order by `arrange`."""
+
+    sizes: Indices
+    accumulate: int
+    make_samples: Callable[[], Indices]
+    arrange: Callable[[int], Indices]
+
+    @functools.cached_property
+    def _samples(self) -> Indices:
+        return self.make_samples()
+
+    @functools.cached_property
+    def _places(self) -> tuple[Indices, Indices]:
+        """Where each micro-batch ends: in the epoch, and among `_samples`."""
+        turns = self.arrange(len(self.sizes))
+        return np.cumsum(self.sizes[turns]), np.cumsum(self.sizes)[turns]
+
+    def _done(self, offset: int) -> int:
+        return int(np.searchsorted(self._places[0], offset, side="right")) if offset else 0
+
+    def steps_from(self, offset: int) -> int:
+        return -(-(len(self.sizes) - self._done(offset)) // self.accumulate)
+
+    def advance(self, offset: int, steps: int) -> int:
+        done = min(self._done(offset) + steps * self.accumulate, len(self.sizes))
+        return int(self._places[0][done - 1]) if steps else offset
+
+    def micro_batches(self, offset: int) -> list[Indices]:
+        first, found = self._done(offset), []
+        ends, stops = (each[first : first + self.accumulate].tolist() for each in self._places)
+        # An offset reached under other settings may lie inside the first. The rest of it is taken.
+        for end, stop in zip(ends, stops, strict=True):
+            found.append(self._samples[stop - (end - offset) : stop])
+            offset = end
+        return found
