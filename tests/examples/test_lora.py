@@ -4,11 +4,8 @@ import signal
 import sys
 from pathlib import Path
 
-import huggingface_hub
-import peft
 import pytest
 import torch
-import transformers
 
 from support.compare import assert_same_run, checkpoints, rows
 from support.processes import wait_until
@@ -21,6 +18,8 @@ ADAPTER = "adapter/adapter_model.safetensors"
 
 @pytest.fixture(scope="module")
 def example():
+    import huggingface_hub  # Here, as the others are, so that collecting the tests stays quick.
+
     names = runpy.run_path(str(SCRIPT))
     try:
         huggingface_hub.hf_hub_download(names["BASE"], "model.safetensors")
@@ -77,6 +76,9 @@ def test_the_base_is_on_disk_once(unbroken):
 
 
 def test_the_result_loads_and_gives_the_reported_loss_per_token(example, unbroken):
+    import peft
+    import transformers
+
     model = peft.AutoPeftModelForCausalLM.from_pretrained(unbroken / "adapter")
     tokenizer = transformers.AutoTokenizer.from_pretrained(unbroken / "adapter")
     samples = list(example["paragraphs"](tokenizer, small=True)["test"]["input_ids"])
