@@ -3,6 +3,7 @@
 from treadle.alternate import Alternate
 from treadle.best import maximize, minimize
 from treadle.data.batches import Batches
+from treadle.data.stream import Stream
 from treadle.data.tokens import TokenBatches
 from treadle.errors import StepError, StorageError, TreadleError, TreadleWarning, UsageError
 from treadle.fitting.cadence import every
@@ -42,6 +43,7 @@ __all__ = [
     "StepError",
     "Stop",
     "StorageError",
+    "Stream",
     "Sum",
     "Throughput",
     "TokenBatches",

@@ -85,14 +85,21 @@ class Lengths:
 
     def by_length(self, key: int) -> Indices:
         """The samples that fit, shortest first, with ties in an order computed from `key`."""
-        mixed = order.ranked(key, len(self))
         # NumPy's stable sort takes linear time on integers of up to 16 bits.
         narrow = self._values.astype(np.min_scalar_type(self._values.max()))
-        return mixed[np.argsort(narrow[mixed], kind="stable")[: len(self) - self.too_long]]
+        samples = np.argsort(narrow, kind="stable")[: len(self) - self.too_long]
+        # Each length is sorted by itself, which stays within the processor's cache.
+        for ties in np.split(samples, np.flatnonzero(np.diff(narrow[samples])) + 1):
+            ties[:] = ties[np.argsort(order.hashed(key, ties))]
+        return samples
 
 
 def _checked(given: Any) -> Indices:
-    values = frameworks.to_numpy(given)
+    try:
+        values = frameworks.to_numpy(given)
+    except ValueError:
+        # Ragged: probably the samples themselves.
+        values = np.empty(len(given), dtype=object)
     if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
         raise UsageError(
             f"lengths must be one whole number per sample, and this {type(given).__name__} has "

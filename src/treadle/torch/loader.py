@@ -10,6 +10,7 @@ from treadle.data.batches import Batches
 from treadle.data.order import Order
 from treadle.data.samples import digest
 from treadle.data.source import Position, Reading, Source
+from treadle.data.stream import Stream
 from treadle.errors import UsageError, warn
 
 
@@ -20,7 +21,7 @@ def read_loader(loader: DataLoader[Any]) -> Source:
             "itself. Do any other set-up in the dataset, on first use."
         )
     if isinstance(loader.dataset, torch_data.IterableDataset):
-        raise UsageError("A DataLoader over an IterableDataset cannot be resumed.")
+        return _as_stream(loader)
     sampler, size, drop_last = loader.sampler, loader.batch_size, loader.drop_last
     if (batcher := loader.batch_sampler) is not None:
         if type(batcher) is not torch_data.BatchSampler:
@@ -36,6 +37,18 @@ def read_loader(loader: DataLoader[Any]) -> Source:
         "workers": loader.num_workers,
     }
     return _by_sampler(loader.dataset, size, sampler, options)
+
+
+def _as_stream(loader: DataLoader[Any]) -> Source:
+    # `get_worker_info()` is None in our workers, so a dataset that shards itself by it gives all
+    # its samples. Letting it shard would make the steps depend on the number of workers.
+    kind = _WholeBatches if loader.drop_last else Stream
+    return kind(
+        loader.dataset,
+        batch_size=loader.batch_size,
+        collate=loader.collate_fn,
+        workers=loader.num_workers,
+    )
 
 
 def _by_sampler(dataset: Any, size: int | None, sampler: Any, options: dict[str, Any]) -> Source:
@@ -64,6 +77,12 @@ def _refused(what: str) -> UsageError:
         "treadle.Batches(dataset, batch_size), with shuffle= or weights=. For ready-made batches, "
         "pass a dataset of them with batch_size=None."
     )
+
+
+class _WholeBatches(Stream):
+    """A stream that trains without its short last batch."""
+
+    _drop_last = True
 
 
 class _Draws(Batches):
