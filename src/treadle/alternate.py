@@ -35,6 +35,10 @@ class Alternate(Learner):
             self._repeat[name] = whole_number(f"repeat[{name!r}]", count)
         self._torn = False
 
+    @property
+    def sharded(self) -> bool:
+        return any(learner.sharded for learner in self._learners.values())
+
     def step(self, step: Step) -> Sequence[Update]:
         self._check_whole()
         updates = []

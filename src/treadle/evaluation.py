@@ -9,6 +9,7 @@ from treadle.data.source import Position, Reading, Source
 from treadle.errors import UsageError
 from treadle.group import Group
 from treadle.learner import TOKEN_RATE, Learner, Report
+from treadle.metrics.aggregation import aggregate
 from treadle.metrics.reducers import Sum
 from treadle.metrics.tally import Tally
 from treadle.metrics.throughput import Stopwatch
@@ -41,11 +42,15 @@ def evaluate(
         closing(source._read(Position(), reading)) as steps,
     ):
         for number, drawn in enumerate(steps, start=1):
-            for micro_batch in drawn.micro_batches:
+            own, fillers = reading.dealt(drawn)
+            for micro_batch in own:
                 report = measure(micro_batch, reading.seeds)
                 if all(key != "samples" for key, _ in report):
                     report = [*report, ("samples", Sum(micro_batch.samples))]
                 waiting.append((micro_batch.position, report))
+            for filler in fillers:
+                with aggregate(isolated=True):
+                    measure(filler, reading.seeds)
             if number % _STEPS_PER_MERGE == 0:
                 _merge(waiting, tally, group)
             if interrupted():

@@ -64,6 +64,18 @@ class Executor:
             return self._checkpoint(workload)
 
     @contextmanager
+    def best_weights(self) -> Iterator[None]:
+        if self.session.active:
+            self.saver.wait()
+        before = self.borrowed
+        with self.saver.learner.holding(self.saver.best_weights()):
+            self.borrowed = True
+            try:
+                yield
+            finally:
+                self.borrowed = before
+
+    @contextmanager
     def aside(self) -> Iterator[None]:
         """Around work that must leave no mark on training: not its time, nor its generators."""
         with self.ledger.aside(), generators_kept():

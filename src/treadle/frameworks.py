@@ -7,7 +7,7 @@ A framework's adapter is loaded only once the program has imported that framewor
 import functools
 import importlib
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
@@ -15,6 +15,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle import trees
 from treadle.group import Group
 
 _ADAPTERS = {"torch": "treadle.torch.adapter"}
@@ -27,6 +28,19 @@ class Raw:
     dtype: str
     shape: tuple[int, ...]
     bytes: NDArray[np.uint8]
+
+
+class Unread:
+    """A stored array. `region(offset, shape)` reads a box of it, as the framework's array."""
+
+    def __init__(
+        self, shape: tuple[int, ...], region: Callable[[Sequence[int], Sequence[int]], Any]
+    ) -> None:
+        self.shape = shape
+        self.region = region
+
+    def whole(self) -> Any:
+        return self.region((0,) * len(self.shape), self.shape)
 
 
 class Framework(Protocol):
@@ -83,6 +97,9 @@ class Framework(Protocol):
     def identity(self, array: Any) -> Hashable:
         """Equal for arrays that are the same memory, such as tied weights."""
 
+    def parts(self, array: Any) -> list[tuple[tuple[int, ...], Any]] | None:
+        """For a sharded array, the parts that this process stores, each after its offset."""
+
     def to_raw(self, array: Any, reuse: NDArray[np.uint8] | None) -> Raw:
         """Copy an array's bytes, into `reuse` if that has the right size."""
 
@@ -124,6 +141,11 @@ def is_array(value: Any) -> bool:
 def to_numpy(value: Any) -> NDArray[Any]:
     framework = owner(value)
     return np.asarray(value) if framework is None else framework.to_numpy(value)
+
+
+def read_whole(tree: Any) -> Any:
+    """`tree` with every `Unread` in it read."""
+    return trees.map_leaves(lambda leaf: leaf.whole() if isinstance(leaf, Unread) else leaf, tree)
 
 
 def group() -> Group:

@@ -1,7 +1,7 @@
 """The processes that train together, as the core sees them."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from treadle.errors import TreadleError
 
@@ -25,18 +25,33 @@ class Group:
         """Start to join the bits of all processes. The result is a function that waits for them."""
         return lambda: flags
 
+    def add_up(self, numbers: list[float]) -> list[float]:
+        """The sums over all processes."""
+        return numbers
+
+    def second(self) -> "Group":
+        """The same processes on a channel of their own, for another thread."""
+        return self
+
+    def everywhere(self, fn: Callable[[], T]) -> list[T]:
+        """Call `fn` on every process. If a file operation fails on one, raise its error on all."""
+        outcome: tuple[Any, Exception | None]
+        try:
+            outcome = (fn(), None)
+        except (TreadleError, OSError) as error:
+            outcome = (None, error)
+        outcomes: list[tuple[Any, Exception | None]] = self.gather(outcome)
+        for _, failure in outcomes:
+            if failure is not None:
+                raise failure
+        return [result for result, _ in outcomes]
+
     def from_main(self, fn: Callable[[], T]) -> T:
         """Call `fn` on the main process, and return its result or raise its error on all."""
-        if self.size == 1:
-            return fn()
-        outcome: tuple[Any, TreadleError | None] = (None, None)
-        if self.rank == 0:
-            try:
-                outcome = (fn(), None)
-            except TreadleError as error:
-                outcome = (None, error)
-        result: T
-        result, failure = self.gather(outcome)[0]
-        if failure is not None:
-            raise failure
-        return result
+        result: Any = self.everywhere(lambda: None if self.rank else fn())[0]
+        return cast(T, result)
+
+
+def share_of(count: int, rank: int, size: int) -> range:
+    """A process's micro-batches: neighbours stay together, and the main one has the first."""
+    return range(-(-rank * count // size), -(-(rank + 1) * count // size))

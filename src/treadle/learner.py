@@ -50,7 +50,8 @@ class Step:
 
     `micro_batches` are this process's share, which may be empty. `count` and `size` are the
     micro-batches and the samples on all processes. `last_turn` is False while `Alternate` has
-    further updates to make with the same learner and batch.
+    further updates to make with the same learner and batch. A sharded learner also gets
+    `fillers`: passes to make, and count for nothing, so that all processes make equally many.
     """
 
     number: int
@@ -60,6 +61,7 @@ class Step:
     ends_epoch: bool
     seeds: Seeds
     last_turn: bool = True
+    fillers: Sequence[MicroBatch] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +108,15 @@ Evaluator = Callable[[MicroBatch, Seeds], Report]
 
 class Learner(ABC):
     """The only part of a run that knows a framework. Two methods are required."""
+
+    @property
+    def sharded(self) -> bool:
+        """Whether each process holds only a part of the state.
+
+        All processes then make equally many passes and write their parts of a checkpoint, and
+        stored arrays arrive unread, so that each can read its own part.
+        """
+        return False
 
     @abstractmethod
     def step(self, step: Step) -> Sequence[Update]:

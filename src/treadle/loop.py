@@ -68,13 +68,13 @@ class Loop:
             entry = self._learn(drawn)
             progress.step, progress.position = entry.step, drawn.after
             self.ledger.add(entry)
-            self._call_handlers(entry)
+            watched = self._call_handlers(entry)
             if self.ledger.due():
                 self.ledger.publish()
             self.check_storage()
             if time.monotonic() >= deadline:
                 self.requests.ask(TIME_UP)
-            interrupted = self.requests.poll()
+            interrupted = self.requests.agree() if watched else self.requests.poll()
             if workload.when is not None and workload.when(run):
                 break
         return True
@@ -95,8 +95,9 @@ class Loop:
         number = self.progress.step + 1
         ends_epoch = drawn.after.epoch != self.progress.epoch
         size = sum(map(len, drawn.indices))
-        seeds = self.feed.reading.seeds
-        step = Step(number, drawn.micro_batches, len(drawn.indices), size, ends_epoch, seeds)
+        reading, count = self.feed.reading, len(drawn.indices)
+        own, fillers = reading.dealt(drawn)
+        step = Step(number, own, count, size, ends_epoch, reading.seeds, fillers=fillers)
         try:
             with Capture() as capture:
                 updates = self.learner.step(step)
@@ -105,18 +106,20 @@ class Loop:
         except Exception as error:
             error.add_note(f"It was raised in step {number}, on {_samples(drawn)}.")
             raise
-        samples = sum(micro_batch.samples for micro_batch in drawn.micro_batches)
+        samples = sum(micro_batch.samples for micro_batch in own)
         return Entry(number, drawn.after.epoch, ends_epoch, samples, updates, capture.release())
 
-    def _call_handlers(self, entry: Entry) -> None:
+    def _call_handlers(self, entry: Entry) -> bool:
+        """Say whether a handler may have run, whose requests then take effect at this step."""
         occurrences = [("step", entry.step)]
         if entry.ends_epoch:
             occurrences.append(("epoch", entry.epoch))
-        self._settle_if_watched(occurrences)
+        watched = self._settle_if_watched(occurrences)
         with Capture() as capture:
             self.events.fire(occurrences)
         if capture.logged:
             self.ledger.annotate(capture.release())
+        return watched
 
     def _watched_anywhere(self) -> dict[str, list[Filter]]:
         names = ("epoch_start", "step", "epoch")

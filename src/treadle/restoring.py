@@ -14,7 +14,7 @@ from treadle.errors import StorageError, UsageError, warn
 from treadle.learner import State
 from treadle.saving import Saver
 from treadle.storage import files, manifest, tensors
-from treadle.storage.checkpoint import StoredCheckpoint, as_array
+from treadle.storage.checkpoint import StoredCheckpoint, from_parts
 from treadle.storage.directory import Rejected, RunDirectory
 
 
@@ -115,14 +115,16 @@ class Restorer:
         self.note(f"Carrying on from {stored.path} at step {progress.step:,}.")
 
     def _load(self, stored: StoredCheckpoint, settings: Mapping[str, Any]) -> None:
-        state = State(stored.read("weights"), stored.read("learner"))
+        lazily = self.saver.learner.sharded
+        state = State(stored.read("weights", lazily=lazily), stored.read("learner", lazily=lazily))
         self.saver.learner.restore(state, settings["learner"])
         for name, part in self.saver.parts.items():
             part.load_state_dict(stored.read(name))
 
     def _weights(self, path: Path) -> Mapping[str, Any]:
+        lazily = self.saver.learner.sharded
         if not path.is_file():
-            stored: Mapping[str, Any] = self._find(path).read("weights")
+            stored: Mapping[str, Any] = self._find(path).read("weights", lazily=lazily)
             return stored
         try:
             arrays = tensors.read(path)
@@ -131,7 +133,12 @@ class Restorer:
                 f"{error}. Save the weights with safetensors: Treadle reads no pickle."
             ) from None
         kind = next((framework.NAME for framework in frameworks.loaded()), "numpy")
-        return {name: as_array(raw, kind) for name, raw in arrays.items()}
+        return {
+            name: from_parts(
+                [([0] * len(raw.shape), raw)], raw.shape, raw.dtype, kind, lazily=lazily
+            )
+            for name, raw in arrays.items()
+        }
 
     def _find(self, path: Path) -> StoredCheckpoint:
         return self._seen_by_all(self.saver.group.from_main(lambda: _sound_checkpoint(path)))

@@ -1,8 +1,8 @@
 """`Run`, the front door."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -207,16 +207,9 @@ class Run:
         with self._executor.aside(), self._learner.working():
             return self._executor.validator.evaluate(source, name, fn=fn)
 
-    @contextmanager
-    def best_weights(self) -> Iterator[None]:
+    def best_weights(self) -> AbstractContextManager[None]:
         """The model holds the best checkpoint's weights inside the block, and its own after it."""
-        executor, before = self._executor, self._executor.borrowed
-        with self._learner.holding(executor.saver.best_weights()):
-            executor.borrowed = True
-            try:
-                yield
-            finally:
-                executor.borrowed = before
+        return self._executor.best_weights()
 
     def execute(self, workloads: Iterable[Workload]) -> None:
         """Do a list of workloads, or those of a generator, which is sent each one's reply."""

@@ -78,18 +78,22 @@ class Saver:
         path = own or self._checkpoint_path(self.progress.step)
         saved = Saved(self.progress.step, path, self.group.gather(uuid.uuid4().hex)[0])
         best = self.memory.best_step
-        taken = self._snapshot(saved, directory) if self.group.rank == 0 else None
+        writers = self.group.second() if self.learner.sharded else Group()
+        if self.group.rank < writers.size:
+            taken = self._snapshot(saved, directory, writers)
 
-        def write(go_on: Callable[[], None]) -> None:
-            assert taken is not None
-            with files.explained(f"write the checkpoint {path}"):
-                if directory is None:
-                    commit.write(taken, path, {}, go_on)
-                else:
-                    directory.add(taken, saved.step, best, go_on)
-                    directory.write_status(status)
+            def write(go_on: Callable[[], None]) -> None:
+                def before_commit() -> dict[str, Any]:
+                    go_on()
+                    return directory.before_commit(taken) if directory else {}
 
-        if taken is not None:
+                with files.explained(f"write the checkpoint {path}"):
+                    commit.write(taken, path, writers, before_commit)
+                    if directory is not None and writers.rank == 0:
+                        go_on()
+                        directory.clean_up(best)
+                        directory.write_status(status)
+
             self.background.start(write)
         if directory is not None:
             self.mark_saved()
@@ -97,7 +101,9 @@ class Saver:
             self.wait()
         return saved
 
-    def _snapshot(self, saved: Saved, directory: RunDirectory | None) -> snapshot.Snapshot:
+    def _snapshot(
+        self, saved: Saved, directory: RunDirectory | None, writers: Group
+    ) -> snapshot.Snapshot:
         state = self.learner.state()
         fields = {
             "id": saved.id,
@@ -110,7 +116,7 @@ class Saver:
             "learner": state.rest,
         }
         frozen, on_disk = (state.frozen, directory.frozen) if directory else ({}, {})
-        return snapshot.take(fields, state.weights, frozen, self._buffers, on_disk)
+        return snapshot.take(fields, state.weights, frozen, self._buffers, on_disk, writers)
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""
@@ -123,7 +129,7 @@ class Saver:
     def wait(self) -> None:
         """Return when the last save is on disk. Every process must call it."""
         try:
-            self.group.from_main(self.background.wait)
+            self.group.everywhere(self.background.wait)
         except BaseException:
             self._saved = None
             raise
@@ -158,13 +164,13 @@ class Saver:
             )
         if self._in_memory is not None and self._in_memory[0] == step:
             return self._in_memory[1]
-        self.background.wait()
         if (path := self.best_path()) is None:
             raise StorageError(
                 f"The best weights, of step {step}, have no checkpoint: it was deleted, or an "
                 "earlier launch ran with checkpoint=None."
             )
-        weights: Mapping[str, Any] = StoredCheckpoint(path).verify().read("weights")
+        stored = StoredCheckpoint(path).verify()
+        weights: Mapping[str, Any] = stored.read("weights", lazily=self.learner.sharded)
         return weights
 
     def _checkpoint_path(self, step: int) -> Path:

@@ -155,7 +155,7 @@ def test_training_goes_on_during_a_slow_save_which_holds_its_own_step(tmp_path, 
         from support.models import noisy
 
         trained = threading.Event()
-        sys.addaudithook(lambda event, a: event == "os.mkdir" and "step-" in a[0] and trained.wait())
+        sys.addaudithook(lambda name, a: name == "os.mkdir" and "step-" in a[0] and trained.wait())
         run, _ = noisy(sys.argv[1])
         run.on("step", once=7)(lambda run: trained.set())
         run.fit(steps=8, checkpoint=treadle.every(steps=4))

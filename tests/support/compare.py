@@ -3,7 +3,9 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
+from safetensors.torch import load_file
 
 import treadle
 
@@ -38,6 +40,17 @@ def contents(directory):
 
 def assert_same_weights(first, second):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def newest_weights(directory):
+    return load_file(checkpoints(directory)[-1] / "model.safetensors")
+
+
+def assert_close_runs(first, second, tolerance=1e-5):
+    """The same history, but for rounding."""
+    assert len(rows(first)) == len(rows(second)) > 0
+    for one, other in zip(rows(first), rows(second), strict=True):
+        assert one == pytest.approx(other, rel=tolerance, abs=tolerance, nan_ok=True)
 
 
 def assert_same_run(first, second):

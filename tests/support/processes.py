@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import runpy
 import signal
+import socket
 import sys
 import textwrap
 import time
@@ -13,7 +14,9 @@ from pathlib import Path
 TIMEOUT = 120
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "treadle.torch", "filelock"])
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.fsdp", "treadle.torch", "filelock"]
+)
 
 
 class Child:
@@ -60,12 +63,30 @@ class Launcher:
         self._children.append(Child(process, stem))
         return self._children[-1]
 
+    def group(self, size, script, *arguments):
+        """Start the processes of one job, with the variables that `torchrun` would set."""
+        shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        return [self(script, *arguments, env={**shared, "RANK": rank}) for rank in range(size)]
+
+    def job(self, size, script, *arguments):
+        """Run a job to its end, and return what each process printed."""
+        children = self.group(size, script, *arguments)
+        statuses = [child.wait() for child in children]
+        assert not any(statuses), "\n".join(child.stderr for child in children)
+        return [child.stdout for child in children]
+
     def kill_all(self):
         for child in self._children:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
             child.process.kill()
             child.process.join()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def wait_until(condition, timeout=TIMEOUT):

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from treadle import frameworks
 from treadle.errors import UsageError
+from treadle.group import share_of
 from treadle.learner import MicroBatch
 from treadle.seeds import Seeds
 
@@ -37,16 +38,28 @@ class Reading:
     processes: int = 1
     split: int = 1
     note: Callable[[str], None] = lambda text: None
+    lockstep: bool = False
+    """Whether every process must make as many passes as the others."""
 
     def share(self, count: int, before: int) -> range:
-        """Which of a step's `count` micro-batches are this process's, with `before` done so far."""
+        """Which of a step's `count` micro-batches to load, with `before` done so far.
+
+        In lockstep, a process that has none of its own loads the first as a filler.
+        """
+        return self.own(count, before) or range(1 if self.lockstep else 0)
+
+    def own(self, count: int, before: int) -> range:
         if self.training:
-            # Neighbours stay together, and the main process always has the first.
-            start, stop = (
-                -(-rank * count // self.processes) for rank in (self.rank, self.rank + 1)
-            )
-            return range(start, stop)
+            return share_of(count, self.rank, self.processes)
         return range((self.rank - before) % self.processes, count, self.processes)
+
+    def dealt(self, drawn: "Drawn") -> tuple[Sequence[MicroBatch], Sequence[MicroBatch]]:
+        """This process's own micro-batches, and the fillers that keep it in step with the rest."""
+        if not self.lockstep:
+            return drawn.micro_batches, ()
+        count = len(drawn.indices)
+        own = drawn.micro_batches if self.own(count, drawn.after.micro_batches - count) else []
+        return own, [drawn.micro_batches[0]] * (-(-count // self.processes) - len(own))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """Reading a checkpoint, after checking every byte of it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from treadle import frameworks
 from treadle.errors import StorageError
-from treadle.frameworks import Raw
-from treadle.storage import files, manifest, tensors
+from treadle.frameworks import Raw, Unread
+from treadle.storage import files, manifest, shards, tensors
 from treadle.storage.encoding import decode
 from treadle.storage.manifest import Damaged
 
@@ -33,25 +34,44 @@ class StoredCheckpoint:
                 raise Damaged(f"{path} does not match its checksum")
         return self
 
-    def read(self, field: str) -> Any:
-        """A field of the manifest, with its arrays loaded."""
+    def read(self, field: str, *, lazily: bool = False) -> Any:
+        """A field of the manifest, with its arrays loaded or, `lazily`, left `Unread`."""
         try:
-            return decode(self.fields[field], self._load)
+            return decode(self.fields[field], lambda reference: self._load(reference, lazily))
         except ImportError as error:
             raise StorageError(
                 f"{self.path} holds arrays of a framework that is not installed: {error}."
             ) from error
 
-    def _load(self, reference: dict[str, Any]) -> Any:
-        file = reference["file"]
+    def _load(self, reference: dict[str, Any], lazily: bool) -> Any:
+        shape, dtype, kind = tuple(reference["shape"]), reference["dtype"], reference["kind"]
+        whole = [{**reference, "offset": [0] * len(shape)}]
+        places = whole if reference["file"] else self.fields["shards"].get(reference["key"], [])
+        parts = [(p["offset"], Raw(dtype, tuple(p["shape"]), self._bytes(p))) for p in places]
+        return from_parts(parts, shape, dtype, kind, lazily=lazily)
+
+    def _bytes(self, place: dict[str, Any]) -> Any:
+        file = place["file"]
         if file not in self._arrays:
             self._arrays[file] = tensors.read(manifest.locate(self.path, file))
-        stored = self._arrays[file][reference["key"]]
-        raw = Raw(reference["dtype"], tuple(reference["shape"]), stored.bytes)
-        return as_array(raw, reference["kind"])
+        return self._arrays[file][place["key"]].bytes
 
 
-def as_array(raw: Raw, kind: str) -> Any:
+def from_parts(
+    parts: Sequence[shards.Part], shape: tuple[int, ...], dtype: str, kind: str, *, lazily: bool
+) -> Any:
+    """The array that these parts make up. `lazily`, one that could be sharded is left unread."""
+
+    def read(offset: Sequence[int], size: Sequence[int]) -> Any:
+        if len(parts) == 1 and parts[0][1].shape == tuple(size):
+            return _as_array(parts[0][1], kind)
+        return _as_array(shards.region(parts, offset, size, dtype), kind)
+
+    unread = Unread(shape, read)
+    return unread if lazily and shape and kind != "numpy" else unread.whole()
+
+
+def _as_array(raw: Raw, kind: str) -> Any:
     """A framework's array, or NumPy's, that owns a copy of the bytes."""
     if kind != "numpy":
         return frameworks.named(kind).from_raw(raw)

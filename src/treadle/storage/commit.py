@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import UsageError
+from treadle.group import Group
 from treadle.storage import files, manifest, tensors
 from treadle.storage.snapshot import Snapshot
 
@@ -41,33 +42,42 @@ def _is_checkpoint(path: Path) -> bool:
 
 
 def write(
-    snapshot: Snapshot,
-    path: Path,
-    shared_files: Mapping[str, Any],
-    before_commit: Callable[[], None],
+    snapshot: Snapshot, path: Path, group: Group, before_commit: Callable[[], Mapping[str, Any]]
 ) -> None:
-    """Write the snapshot to `path`. A checkpoint that is there stays until the new one is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    clear_leftovers(path.parent, path.name)
-    partial = hidden(path)
-    partial.mkdir()
-    try:
-        listed = dict(shared_files)
-        for name, arrays in snapshot.files.items():
-            if name != snapshot.frozen:
-                listed[name] = write_arrays(partial / name, arrays)
-        (partial / manifest.NAME).write_bytes(
-            manifest.to_bytes({**snapshot.fields, "files": listed})
-        )
+    """Write the snapshot to `path`. A checkpoint that is there stays until the new one is whole.
+
+    Each process of `group` writes its own files, and then the main one commits them all.
+    `before_commit` returns the manifest's entries for files outside the checkpoint.
+    """
+
+    def prepare() -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        clear_leftovers(path.parent, path.name)
+        (partial := hidden(path)).mkdir()
+        return partial
+
+    def write_own() -> dict[str, Any]:
+        own = (name for name in snapshot.files if name != snapshot.frozen)
+        return {name: write_arrays(partial / name, snapshot.files[name]) for name in own}
+
+    def commit() -> None:
+        listed = {name: entry for own in written for name, entry in own.items()}
+        fields = {**snapshot.fields, "files": {**before_commit(), **listed}}
+        (partial / manifest.NAME).write_bytes(manifest.to_bytes(fields))
         files.sync(partial / manifest.NAME)
         files.sync(partial)
-        before_commit()
         if path.exists():
             os.rename(path, hidden(path, "replaced"))
         os.rename(partial, path)
         files.sync(path.parent)
+
+    partial = group.from_main(prepare)
+    try:
+        written = group.everywhere(write_own)
+        group.from_main(commit)
     finally:
-        clear_leftovers(path.parent, path.name)
+        if group.rank == 0:
+            clear_leftovers(path.parent, path.name)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -134,20 +134,15 @@ class RunDirectory:
         listed = found.fields["files"] if found else {}
         self.frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
 
-    def add(
-        self, snapshot: Snapshot, step: int, best: int | None, go_on: Callable[[], None]
-    ) -> None:
-        """Write a checkpoint, and only then delete those that are no longer wanted."""
+    def before_commit(self, snapshot: Snapshot) -> dict[str, Any]:
+        """Put on the disk what a new checkpoint refers to, and return the shared files' entries."""
         name = snapshot.frozen
         if name is not None and name not in self.frozen:
             self.frozen = {name: self._write_frozen(self.path / name, snapshot.files[name])}
-        # The checkpoint records the history's length, so that much must be on the disk first.
+        # The checkpoint records the history's length.
         self.history.sync()
         files.sync(self.path)
-        shared = {} if name is None else {name: self.frozen[name]}
-        commit.write(snapshot, self.checkpoint_path(step), shared, go_on)
-        go_on()
-        self.clean_up(best)
+        return {} if name is None else {name: self.frozen[name]}
 
     def _write_frozen(self, path: Path, arrays: dict[str, Any]) -> dict[str, Any]:
         partial = commit.hidden(path)

@@ -99,7 +99,8 @@ def decode(tree: Any, load: Callable[[dict[str, Any]], Any]) -> Any:
     if tag == "deque":
         return deque(content, tree["maxlen"])
     if tag == "parts":
-        return frameworks.named(tree["kind"]).put_together(tree["tag"], content)
+        parts = frameworks.read_whole(content)
+        return frameworks.named(tree["kind"]).put_together(tree["tag"], parts)
     return _FROM_CONTENT[tag](content)
 
 

@@ -14,7 +14,7 @@ MODEL = "model.safetensors"
 STATE = "state.safetensors"
 FROZEN = "frozen"
 
-OWN_FILE = re.compile(r"manifest\.json|(model|state)\.safetensors")
+OWN_FILE = re.compile(r"manifest\.json|(model|state|shard-\d{5})\.safetensors")
 FROZEN_FILE = re.compile(r"frozen/[0-9a-f]{32}\.safetensors")
 
 _MARK = b' "checksum": '
@@ -22,6 +22,10 @@ _MARK = b' "checksum": '
 
 class Damaged(StorageError):
     """A checkpoint's files are not as they were written."""
+
+
+def shard_file(rank: int) -> str:
+    return f"shard-{rank:05d}.safetensors"
 
 
 def to_bytes(fields: dict[str, Any]) -> bytes:

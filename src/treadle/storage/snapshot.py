@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import itertools
 import json
+import math
 from collections import defaultdict
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
@@ -12,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import frameworks
+from treadle.errors import UsageError
 from treadle.frameworks import Raw
+from treadle.group import Group
 from treadle.storage import manifest
 from treadle.storage.encoding import encode
 
@@ -46,11 +50,15 @@ def take(
     weights: Mapping[str, Any],
     frozen: Mapping[str, str],
     buffers: Buffers,
-    on_disk: Container[str] = (),
+    on_disk: Container[str],
+    group: Group,
 ) -> Snapshot:
-    """Copy `fields` and `weights`. Frozen weights whose file is `on_disk` are only referred to."""
+    """Copy `fields` and `weights`. Frozen weights whose file is `on_disk` are only referred to.
+
+    Each process of `group` copies its parts of sharded arrays, and the main one all the rest.
+    """
     shared = frozen_file(weights, frozen)
-    copier = _Copier(buffers, on_disk)
+    copier = _Copier(buffers, on_disk, group.rank)
     encoded_weights = {}
     for name, value in weights.items():
         file = shared if shared and name in frozen else manifest.MODEL
@@ -65,20 +73,35 @@ def take(
         if file != shared
         for key, raw in arrays.items()
     )
-    files = {manifest.MODEL: {}, **copier.files}
-    return Snapshot({**encoded, "weights": encoded_weights}, files, shared)
+    shards: dict[str, list[Any]] = defaultdict(list)
+    for key, part in (pair for own in group.gather(copier.parts) for pair in own):
+        shards[key].append(part)
+    for key, size in copier.sharded_sizes.items():
+        if sum(math.prod(part["shape"]) for part in shards[key]) != size:
+            raise UsageError(
+                "A sharded array is in the state of a run whose learner is not sharded, so only "
+                "a part of it would be saved. Put its module inside the learner's model."
+            )
+    files = dict(copier.files) if group.rank else {manifest.MODEL: {}, **copier.files}
+    return Snapshot({**encoded, "weights": encoded_weights, "shards": shards}, files, shared)
 
 
 class _Copier:
-    def __init__(self, buffers: Buffers, on_disk: Container[str]) -> None:
+    def __init__(self, buffers: Buffers, on_disk: Container[str], rank: int) -> None:
         self.files: dict[str, dict[str, Raw]] = defaultdict(dict)
+        self.parts: list[tuple[str, dict[str, Any]]] = []
+        self.sharded_sizes: dict[str, int] = {}
         self._buffers = buffers
         self._on_disk = on_disk
+        self._rank = rank
         self._tied: dict[Hashable, tuple[Any, dict[str, Any]]] = {}
         self._keys: set[str] = set()
+        self._counters = (itertools.count(), itertools.count())
 
     def state(self, array: Any) -> dict[str, Any]:
-        return self._copy(manifest.STATE, str(len(self.files[manifest.STATE])), array)
+        # Counted apart, so that sharded arrays get the same keys on every process.
+        sharded = _parts(array) is not None
+        return self._copy(manifest.STATE, "#" * sharded + str(next(self._counters[sharded])), array)
 
     def weight(self, file: str, name: str, array: Any) -> dict[str, Any]:
         framework = frameworks.owner(array)
@@ -93,18 +116,34 @@ class _Copier:
         return self._tied[identity][1]
 
     def _copy(self, file: str, key: str, array: Any) -> dict[str, Any]:
-        framework = frameworks.owner(array)
-        if file not in self._on_disk:
-            to_raw = framework.to_raw if framework else _to_raw
-            self.files[file][key] = to_raw(array, self._buffers.pop((file, key), None))
+        framework, parts = frameworks.owner(array), _parts(array)
+        for number, (offset, part) in enumerate(parts or ()):
+            own_file, own_key = manifest.shard_file(self._rank), key + f"@{number}" * bool(number)
+            self._put(own_file, own_key, part)
+            place = {"file": own_file, "key": own_key, "offset": [*offset], "shape": [*part.shape]}
+            self.parts.append((key, place))
+        if parts is not None:
+            self.sharded_sizes[key] = math.prod(array.shape)
+        elif self._rank == 0 and file not in self._on_disk:
+            self._put(file, key, array)
         return {
             "$": "array",
-            "file": file,
+            "file": file if parts is None else None,
             "key": key,
             "kind": framework.NAME if framework else "numpy",
             "dtype": _dtype_name(array),
             "shape": list(array.shape),
         }
+
+    def _put(self, file: str, key: str, array: Any) -> None:
+        framework = frameworks.owner(array)
+        to_raw = framework.to_raw if framework else _to_raw
+        self.files[file][key] = to_raw(array, self._buffers.pop((file, key), None))
+
+
+def _parts(array: Any) -> list[tuple[tuple[int, ...], Any]] | None:
+    framework = frameworks.owner(array)
+    return framework.parts(array) if framework else None
 
 
 def _dtype_name(array: Any) -> str:

@@ -11,9 +11,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from treadle.frameworks import Raw
 from treadle.group import Group
+from treadle.torch import sharding
 from treadle.torch.devices import accelerator_in_use
 from treadle.torch.exactness import one_thread as one_thread
 from treadle.torch.loader import read_loader
+from treadle.torch.parallel.control import processes
 
 NAME = "torch"
 ARRAY = torch.Tensor
@@ -62,7 +64,7 @@ def environment() -> dict[str, Any]:
 
 
 def group() -> Group | None:
-    return None
+    return processes()
 
 
 def source(data: Any) -> Any:
@@ -95,7 +97,16 @@ def stack(arrays: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def identity(array: torch.Tensor) -> Hashable:
+    if sharding.is_sharded(array):
+        return id(array)  # Addresses differ between processes, and an empty part has none.
     return array.data_ptr(), array.device, array.dtype, array.shape, array.stride()
+
+
+def parts(array: torch.Tensor) -> list[tuple[tuple[int, ...], Any]] | None:
+    if not sharding.is_sharded(array):
+        return None
+    part, offset = sharding.part(array)
+    return [] if part is None else [(offset, part)]
 
 
 def to_raw(array: torch.Tensor, reuse: NDArray[np.uint8] | None) -> Raw:

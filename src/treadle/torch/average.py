@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle.torch.sharding import local
+
 
 class Average:
     """A parameter's average starts at the value that it has before its first update."""
@@ -24,8 +26,9 @@ class Average:
 
     def update(self) -> None:
         if self.decay is not None and self._averages:
-            current = [p.detach().to(average.dtype) for p, average in self._averages.items()]
-            torch._foreach_lerp_(list(self._averages.values()), current, 1 - self.decay)
+            averages = [local(average) for average in self._averages.values()]
+            current = [local(p.detach()).to(average.dtype) for p, average in self._averages.items()]
+            torch._foreach_lerp_(averages, current, 1 - self.decay)
 
     def forget(self) -> None:
         self._averages = {}

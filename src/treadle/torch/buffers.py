@@ -16,17 +16,36 @@ class Buffers:
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
         modules = dict.fromkeys(module for model in models for module in model.modules())
-        self.slots = [(module._buffers, key) for module in modules for key in module._buffers]
+        self._slots = [(module, key) for module in modules for key in module._buffers]
+
+    def tensors(self) -> list[torch.Tensor | None]:
+        return [module._buffers.get(key) for module, key in self._slots]
+
+    def put(self, place: int, tensor: torch.Tensor | None) -> None:
+        module, key = self._slots[place]
+        module._buffers[key] = tensor
+
+    def may_be_cache(self, place: int) -> bool:
+        """Whether the buffer is outside the state dict.
+
+        If such a one changes size it is a cache, such as rotary tables grown for a longer input.
+        Its module remembers the new size elsewhere, so it must not be taken back.
+        """
+        module, key = self._slots[place]
+        return key in module._non_persistent_buffers_set
 
     def save(self) -> Saved:
-        tensors = [held.get(key) for held, key in self.slots]
         return [
-            (t, t.detach().clone() if t is not None and is_writable(t) else None) for t in tensors
+            (t, t.detach().clone() if t is not None and is_writable(t) else None)
+            for t in self.tensors()
         ]
 
     def restore(self, saved: Saved) -> None:
-        for (held, key), (tensor, values) in zip(self.slots, saved, strict=True):
-            held[key] = tensor
+        for place, (now, (tensor, values)) in enumerate(zip(self.tensors(), saved, strict=True)):
+            resized = getattr(now, "shape", None) != getattr(values, "shape", None)
+            if resized and self.may_be_cache(place):
+                continue
+            self.put(place, tensor)
             if tensor is not None and values is not None:
                 if tensor.shape != values.shape:
                     tensor.resize_(values.shape)

@@ -8,16 +8,34 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from treadle import trees
+from treadle.errors import UsageError
+from treadle.torch.parallel.control import processes
 
 _PID = os.getpid()
 _BUILT_FOR = torch.accelerator.current_accelerator()
 
 
 def setup() -> torch.device:
-    """This process's device: its accelerator if it has one, else the CPU."""
-    if _BUILT_FOR is None or not torch.accelerator.is_available():
-        return torch.device("cpu")
-    return torch.device(_BUILT_FOR.type, torch.accelerator.current_device_index())
+    """This process's device. Under `torchrun`, this also joins the process group.
+
+    The device is the accelerator of the process's local rank, or else the CPU.
+    """
+    device = torch.device("cpu")
+    if _BUILT_FOR is not None and torch.accelerator.is_available():
+        if "LOCAL_RANK" in os.environ and _BUILT_FOR.type != "mps":
+            _choose_device(int(os.environ["LOCAL_RANK"]))
+        device = torch.device(_BUILT_FOR.type, torch.accelerator.current_device_index())
+    processes()
+    return device
+
+
+def _choose_device(local_rank: int) -> None:
+    if local_rank >= (count := torch.accelerator.device_count()):
+        raise UsageError(
+            f"Process {local_rank} of this machine has no device: there are {count}. "
+            f"Start torchrun with --nproc-per-node {count}."
+        )
+    torch.accelerator.set_device_index(local_rank)
 
 
 def accelerator_in_use() -> Any:

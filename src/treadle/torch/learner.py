@@ -22,6 +22,8 @@ from treadle.torch.buffers import Buffers, Saved
 from treadle.torch.memory import Memory
 from treadle.torch.model import Model
 from treadle.torch.optimizers import Optimizers
+from treadle.torch.parallel import replicas
+from treadle.torch.parallel.checks import check_model
 from treadle.torch.passes import Passed, Passes
 from treadle.torch.precision import Precision
 from treadle.torch.schedulers import Schedulers
@@ -80,23 +82,27 @@ class Learner(core.Learner):
         options = compile if isinstance(compile, Mapping) else {} if compile else None
         called = self._model.module
         called = called if options is None else torch.compile(called, **options)  # type: ignore[assignment]
-        self._passes = Passes(called, loss_fn, self._precision)
-        self._setup = Setup(Group(), False, (), lambda text: None)
-        self._buffers = Buffers([self._model.module])
-        self._borrowed = self._torn = False
+        alone, buffers = Setup(Group(), False, (), lambda text: None), Buffers([self._model.module])
+        self._passes = Passes(called, loss_fn, self._precision, alone, buffers, self.sharded)
+        self._borrowed = self._torn = self._working = False
+
+    @property
+    def sharded(self) -> bool:
+        return self._model.sharded
 
     def step(self, step: Step) -> Sequence[Update]:
         self._check_whole()
         self._model.train_if_wholly_evaluating()
+        self._model.reshard()
         parameters = self._optimizers.parameters()
-        start = self._buffers.save()
+        start = self._passes.buffers.save()
         rate = self._optimizers.learning_rate()
         metrics: dict[str, Metric] = {} if rate is None else {"lr": Last(rate)}
         try:
             passed = self._gradient(step, parameters, start)
             sound = self._check_and_clip(passed, parameters, metrics)
         except BaseException:
-            self._buffers.restore(start)
+            self._passes.buffers.restore(start)
             raise
         self._torn = True
         step.seeds.apply("update", step.number)
@@ -106,7 +112,7 @@ class Learner(core.Learner):
             self._optimizers.step(self._closure(step, parameters, start, passed))
             self._average.update()
         else:
-            self._buffers.restore(start)
+            self._passes.buffers.restore(start)
         if step.last_turn:
             self._schedulers.after_step(ends_epoch=step.ends_epoch)
         self._torn = False
@@ -117,7 +123,7 @@ class Learner(core.Learner):
         for parameter in parameters:
             parameter.grad = None
         with torch.enable_grad():
-            return self._passes.run(step, parameters, self._buffers, start, self._model.device)
+            return self._passes.run(step, parameters, start, self._model.device)
 
     def _check_and_clip(
         self, passed: Passed, parameters: list[nn.Parameter], metrics: dict[str, Metric]
@@ -136,9 +142,9 @@ class Learner(core.Learner):
             return False
         if all(parameter.grad is None for parameter in parameters):
             raise UsageError("The loss depends on none of the optimizer's parameters. Check both.")
-        if (scale := self._precision.unscale(self._optimizers.all, self._model.device)) is not None:
+        if (scale := self._precision.unscale(parameters, self._model.device)) is not None:
             metrics["loss_scale"] = Last(scale)
-        norm, value = gradients.norm_of(parameters)
+        norm, value = gradients.norm_of(parameters, sharded=self.sharded)
         metrics["grad_norm"] = Mean(value, 1)
         if not math.isfinite(value):
             # Overflow is how loss scaling finds its level, so under fp16 it is never an error.
@@ -163,13 +169,15 @@ class Learner(core.Learner):
             if unused:
                 passed = unused.pop()
             else:
-                kept = self._buffers.save()
-                self._buffers.restore(start)
+                kept = self._passes.buffers.save()
+                self._passes.buffers.restore(start)
                 passed = self._gradient(step, parameters, start)
                 self._check_and_clip(passed, parameters, {})
-                self._buffers.restore(kept)
+                self._passes.buffers.restore(kept)
             mine = [loss.item() * (weight / passed.weight) for loss, weight in passed.losses]
-            return float(sum(term for terms in self._setup.group.gather(mine) for term in terms))
+            return float(
+                sum(term for terms in self._passes.setup.group.gather(mine) for term in terms)
+            )
 
         return closure
 
@@ -186,6 +194,7 @@ class Learner(core.Learner):
 
         with ExitStack() as stack:
             stack.callback(buffers.restore, buffers.save())
+            self._model.reshard()
             if not self._borrowed:
                 stack.enter_context(self._average.swapped_in())
             stack.enter_context(self._model.evaluating())
@@ -199,16 +208,31 @@ class Learner(core.Learner):
             for name in self._eval_fn.keys() - {*setup.validation_sets, "test"} if unserved else ():
                 sets = choices(name, setup.validation_sets)
                 raise UsageError(f"eval_fn names no validation set {name!r}. {sets}")
-        self._setup = setup
+        check_model(self._model, setup)
+        if setup.exact and "out_of_memory" in self._skip:
+            setup.note("Skipping on out_of_memory depends on the machine, and so voids exact=True.")
+        if setup.group.size > 1:
+            # As DDP does, for a script that did not seed its initial weights.
+            parameters = self._optimizers.named().values()
+            replicas.copy_from_main([*parameters, *self._model.module.buffers()])
+        self._passes.setup = setup
 
     @contextmanager
     def working(self) -> Iterator[None]:
+        if self._working:
+            yield
+            return
         # A loss may run a peer's model, whose buffers are then this step's too.
-        peers = [peer._model.module for peer in self._setup.peers if isinstance(peer, Learner)]
-        self._buffers = Buffers([self._model.module, *peers])
+        peers = [
+            peer._model.module for peer in self._passes.setup.peers if isinstance(peer, Learner)
+        ]
+        self._passes.buffers = Buffers([self._model.module, *peers])
         with ExitStack() as stack:
+            self._working = True
+            stack.callback(setattr, self, "_working", False)
             stack.callback(self._memory.note_how_it_is_left)
-            if self._setup.exact:
+            stack.callback(self._passes.close)
+            if self._passes.setup.exact:
                 stack.enter_context(exactness.deterministic())
             yield
 

@@ -1,5 +1,6 @@
 """What a PyTorch learner saves, and how it comes back."""
 
+import functools
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,9 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle import trees
 from treadle.errors import UsageError
+from treadle.frameworks import read_whole
 from treadle.learner import State
 from treadle.storage.encoding import check_storable
+from treadle.torch import sharding
 from treadle.torch.average import Average
 from treadle.torch.model import Model, fingerprint
 from treadle.torch.optimizers import Optimizers, summarized
@@ -88,6 +92,7 @@ class Memory:
             name.startswith(("learning rate", "scheduler", "max_lr", "min_lr", "swa_lr"))
             for name in changed
         )
+        state = State(state.weights, self._read(state.rest))
         self.model.load(state.weights)
         self.model.load_condition(state.rest["model"], flags=changed.isdisjoint(layout))
         self.average.restore(state.rest["average"], self.model.parameters())
@@ -98,6 +103,19 @@ class Memory:
             self.schedulers.restore(state.rest["schedulers"])
         self.precision.restore(state.rest["precision"])
         self.note_how_it_is_left()
+
+    def _read(self, rest: Any) -> Any:
+        """Read what is still unread: of a sharded parameter's state, only this process's part."""
+        named = self.optimizers.named()
+        by_name = [
+            *rest["average"].values(),
+            *(o["state"] for o in rest["optimizers"]["optimizers"]),
+        ]
+        for values in by_name if self.model.sharded else ():
+            for name in values.keys() & named.keys():
+                read = functools.partial(sharding.read_like, model=named[name])
+                values[name] = trees.map_leaves(read, values[name])
+        return read_whole(rest)
 
 
 def _is_dense(value: torch.Tensor) -> bool:

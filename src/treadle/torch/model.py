@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from treadle.errors import UsageError
+from treadle.frameworks import read_whole
+from treadle.torch import sharding
 
 _MOST_LISTED = 5
 _WAY_OUT = "Build the model as it was, or use a new directory with no start_from."
@@ -31,6 +33,14 @@ class Model:
         )
         if any(map(nn.parameter.is_lazy, self.module.parameters())):
             raise UsageError("The model has lazy layers. Call it once on a batch before training.")
+        self._fsdp = sharding.fsdp_modules(self.module)
+        self.sharded = bool(self._fsdp)
+        self.reshard()
+
+    def reshard(self) -> None:
+        """After a forward pass with no backward pass, FSDP shows gathered parameters."""
+        for module in self._fsdp:
+            module.reshard()
 
     @property
     def device(self) -> torch.device:
@@ -48,6 +58,7 @@ class Model:
             yield
         finally:
             self._set_modes(modes)
+            self.reshard()
 
     def _set_modes(self, modes: list[tuple[nn.Module, bool]]) -> None:
         # Through `train`, parents first, because some layers merge weights in evaluation mode.
@@ -57,6 +68,7 @@ class Model:
 
     def weights(self) -> dict[str, Any]:
         """The state dict, holding the parameters themselves."""
+        self.reshard()
         return self._unwrapped(self.module.state_dict(keep_vars=True))
 
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -85,6 +97,7 @@ class Model:
         return {unwrap(name): value for name, value in named.items()}
 
     def load(self, weights: Mapping[str, Any]) -> None:
+        self.reshard()
         wrapped = self.module.state_dict(keep_vars=True)
         own = self._unwrapped(wrapped)
         # A file holds a tied weight under only one of its names.
@@ -98,12 +111,13 @@ class Model:
             for name, value in own.items()
             if isinstance(value, nn.Parameter)
             and name not in missing
-            and given[name].shape != value.shape
+            and tuple(given[name].shape) != tuple(value.shape)
         ]
         if problems:
             more = f"; and {len(problems) - _MOST_LISTED} more" * (len(problems) > _MOST_LISTED)
             listed = "; ".join(problems[:_MOST_LISTED])
             raise UsageError(f"The stored weights do not fit the model: {listed}{more}. {_WAY_OUT}")
+        given = {name: read_whole(sharding.read_like(v, own[name])) for name, v in given.items()}
         self._load_buffers(given)
         state: Any = OrderedDict(zip(wrapped, given.values(), strict=True))
         state._metadata = getattr(wrapped, "_metadata", None)

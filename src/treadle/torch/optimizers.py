@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from treadle import trees
 from treadle.errors import UsageError
 from treadle.torch.model import Model
+from treadle.torch.sharding import is_sharded
 
 # These choose how an update is computed, not what it is, and so belong to the launch.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
@@ -55,6 +56,7 @@ class Optimizers:
         return self._model.parameters() | self.outside()
 
     def outside(self) -> dict[str, nn.Parameter]:
+        self._model.reshard()
         inside = set(self._model.module.parameters())
         return {f"#{i}": p for i, p in enumerate(p for p in self._all_held() if p not in inside)}
 
@@ -189,7 +191,7 @@ def _undo_casts(loaded: dict[Any, Any], stored: Mapping[Any, Any], parameter: to
         if isinstance(value, str):
             loaded[key] = value
         elif isinstance(value, torch.Tensor) and key != "step" and key in loaded:
-            dense = value.layout == torch.strided
+            dense = value.layout == torch.strided and not is_sharded(value)
             if dense and value.shape == parameter.shape and not parameter.is_contiguous():
                 loaded[key] = torch.empty_like(parameter, dtype=value.dtype).detach().copy_(value)
             elif loaded[key].dtype != value.dtype:

@@ -9,31 +9,46 @@ import torch
 from torch import nn
 
 from treadle.errors import UsageError
-from treadle.learner import Loss, MicroBatch, Report, Step, measure
+from treadle.group import share_of
+from treadle.learner import Loss, MicroBatch, Report, Setup, Step, measure
+from treadle.metrics.aggregation import aggregate
 from treadle.seeds import Seeds
-from treadle.torch import gradients
+from treadle.torch import gradients, sharding
 from treadle.torch.buffers import Buffers, Saved
 from treadle.torch.devices import to_device
+from treadle.torch.parallel import replicas
+from treadle.torch.parallel.ordered import Ordered
+from treadle.torch.parallel.overlapped import Overlapped
 from treadle.torch.precision import Precision
+from treadle.torch.summing import Summing
 
 
 @dataclass
 class Passed:
-    """What the passes found. `weight` and `out_of_memory` are of the whole step."""
+    """What the passes found. `weights`, one per micro-batch, and `out_of_memory` are everyone's."""
 
+    weights: list[float]
     reports: list[Report] = field(default_factory=list)
     losses: list[tuple[torch.Tensor, float]] = field(default_factory=list)
-    weight: float = 0.0
     out_of_memory: BaseException | None = None
+
+    @property
+    def weight(self) -> float:
+        return math.fsum(self.weights)
 
 
 @dataclass
 class Passes:
-    """Leaves the weighted mean of the micro-batches' gradients in the parameters."""
+    """Leaves the weighted mean of all micro-batches' gradients in the parameters."""
 
     model: Any
     loss_fn: Callable[[Any, Any], Any]
     precision: Precision
+    setup: Setup
+    buffers: Buffers
+    sharded: bool
+    _summing: Summing = field(default_factory=lambda: Summing([]))
+    _summing_for: list[int] | None = None
 
     def call(
         self, fn: Callable[[Any, Any], Any], micro_batch: MicroBatch, seeds: Seeds, device: Any
@@ -43,41 +58,104 @@ class Passes:
             return measure(lambda: fn(self.model, batch), micro_batch, seeds)
 
     def run(
-        self,
-        step: Step,
-        parameters: Sequence[nn.Parameter],
-        buffers: Buffers,
-        start: Saved,
-        device: torch.device,
+        self, step: Step, parameters: Sequence[nn.Parameter], start: Saved, device: torch.device
     ) -> Passed:
         """Each micro-batch starts from the buffers in `start`, and the first one's are kept."""
-        passed, first = Passed(), None
+        self._choose_summing(parameters)
+        self._summing.begin(step.count)
+        passed = Passed([0.0] * step.count)
         # The step's weight is known only at its end. Until then, divide by a guess at it.
         guess = step.size * self.precision.weight_per_sample
-        for micro_batch in step.micro_batches:
-            try:
-                loss, weight = self._forward(micro_batch, step.seeds, device, passed)
-                if weight:  # A mean over nothing is NaN, and NaN times 0 is NaN.
-                    share = loss if step.count == 1 else loss * (weight / guess)
-                    self.precision.scaled(share).backward()
-            except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                # The traceback holds the activations.
-                passed.out_of_memory = error.with_traceback(None)
-                return passed
-            if step.count > 1:
-                first = buffers.save() if first is None and weight else first
-                buffers.restore(start)
-        if first is not None:
-            buffers.restore(first)
-        if step.count > 1 and passed.weight not in (0, guess):
-            gradients.scale(parameters, guess / passed.weight)
+        try:
+            self._own_share(step, passed, guess, start, device)
+        except (MemoryError, RuntimeError) as error:
+            # With sharded parameters the others wait inside the pass that this one has left.
+            if self.sharded or not is_out_of_memory(error):
+                raise
+            # The traceback holds the activations.
+            passed.out_of_memory = error.with_traceback(None)
+        self._join(passed)
+        if passed.out_of_memory is None and passed.weight:
+            factor = 1 if step.count == 1 else guess / passed.weight
+            if factor != 1:
+                gradients.scale(parameters, factor)
+            if self.sharded:
+                # FSDP has taken the mean over the processes, where the sum is wanted.
+                gradients.scale([*filter(sharding.is_sharded, parameters)], self.setup.group.size)
         return passed
 
+    def _own_share(
+        self, step: Step, passed: Passed, guess: float, start: Saved, device: torch.device
+    ) -> None:
+        first = None
+        several = len(step.micro_batches) + len(step.fillers) > 1
+        for micro_batch in step.micro_batches:
+            loss, weight, report = self._forward(micro_batch, step.seeds, device)
+            passed.reports.append(report)
+            passed.weights[micro_batch.index] = weight
+            if weight:  # A mean over nothing is NaN, and NaN times 0 is NaN.
+                passed.losses.append((loss.detach(), weight))
+                self._summing.before_backward(last=micro_batch is step.micro_batches[-1])
+                share = loss if step.count == 1 else loss * (weight / guess)
+                self.precision.scaled(share).backward()
+            elif self.sharded:
+                _keep_in_step(loss)
+            self._summing.after_backward(micro_batch.index)
+            if several:
+                first = self.buffers.save() if first is None and weight else first
+                self.buffers.restore(start)
+        for filler in step.fillers:
+            with aggregate(isolated=True):
+                _keep_in_step(self._forward(filler, step.seeds, device)[0])
+            self.buffers.restore(start)
+        if first is not None:
+            self.buffers.restore(first)
+
+    def _join(self, passed: Passed) -> None:
+        """Finish the sum, and learn what the other processes found."""
+        group, count = self.setup.group, len(passed.weights)
+        numbers = self._summing.send()
+        if group.size > 1:
+            sizes = replicas.size_checks(self.buffers)
+            failed = float(passed.out_of_memory is not None)
+            failures, *totals = group.add_up([failed, *passed.weights, *sizes, *numbers])
+            passed.weights, totals = totals[:count], totals[count:]
+            sizes, numbers = totals[: len(sizes)], totals[len(sizes) :]
+            if failures and passed.out_of_memory is None:
+                passed.out_of_memory = MemoryError("on another process")
+            if sizes and not failures and passed.weight:
+                first = next(index for index, weight in enumerate(passed.weights) if weight)
+                owner = next(
+                    r for r in range(group.size) if first in share_of(count, r, group.size)
+                )
+                replicas.share_buffers(self.buffers, owner, sizes, group)
+        if passed.out_of_memory is None:
+            self._summing.finish(numbers)
+        else:
+            self._summing.abandon()
+
+    def _choose_summing(self, parameters: Sequence[nn.Parameter]) -> None:
+        group = self.setup.group
+        if group.size == 1 and not self.setup.exact:
+            return
+        whole = [p for p in parameters if p.requires_grad and not sharding.is_sharded(p)]
+        if (identities := list(map(id, whole))) != self._summing_for:
+            self.close()
+            # FSDP's own collectives could come in another order among ours on each process.
+            self._summing = (
+                Ordered(whole, group)
+                if self.setup.exact
+                else Overlapped(whole, overlap=not self.sharded)
+            )
+            self._summing_for = identities
+
+    def close(self) -> None:
+        self._summing.close()
+        self._summing, self._summing_for = Summing([]), None
+
     def _forward(
-        self, micro_batch: MicroBatch, seeds: Seeds, device: torch.device, passed: Passed
-    ) -> tuple[torch.Tensor, float]:
+        self, micro_batch: MicroBatch, seeds: Seeds, device: torch.device
+    ) -> tuple[torch.Tensor, float, Report]:
         loss, report = self.call(self.loss_fn, micro_batch, seeds, device)
         if loss is None:
             raise UsageError(
@@ -87,16 +165,17 @@ class Passes:
         weight = float(loss.weight)
         if not 0 <= weight < math.inf:
             raise UsageError(f"The loss's weight must be a count, 0 or more, not {weight}.")
-        if weight and not getattr(loss.value, "requires_grad", False):
+        if (weight or self.sharded) and not getattr(loss.value, "requires_grad", False):
             raise UsageError(
                 "The loss has no gradient. Return the tensor that the model computed, without "
                 ".item(), .detach() or no_grad, and check that some parameter is not frozen."
             )
-        passed.reports.append(report)
-        passed.weight += weight
-        if weight:
-            passed.losses.append((loss.value.detach(), weight))
-        return loss.value, weight
+        return loss.value, weight, report
+
+
+def _keep_in_step(loss: torch.Tensor) -> None:
+    with sharding.adding_nothing(loss):
+        loss.backward()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from treadle.errors import UsageError
+from treadle.torch.sharding import is_sharded
 
 _DTYPES: dict[Any, torch.dtype | None] = {
     None: None, "fp32": None, torch.float32: None,
@@ -35,15 +36,18 @@ class Precision:
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self._scaler is None else self._scaler.scale(loss.float())
 
-    def unscale(self, optimizers: Sequence[Optimizer], device: torch.device) -> float | None:
+    def unscale(self, parameters: Sequence[torch.Tensor], device: torch.device) -> float | None:
         """Unscale the gradients, move the scale on, and return the one that was used."""
         if self._scaler is None:
             return None
         # The scaler starts at its first loss, and this process may have had none.
         self._scaler.scale(torch.ones((), device=device))
         scale = self._scaler.get_scale()
-        for optimizer in optimizers:
-            self._scaler.unscale_(optimizer)
+        # The scaler reads only `param_groups`, and cannot take sharded and whole ones together.
+        kinds = [[p for p in parameters if is_sharded(p) == kind] for kind in (False, True)]
+        holders: list[Any] = [SimpleNamespace(param_groups=[{"params": kind}]) for kind in kinds]
+        for holder in holders:
+            self._scaler.unscale_(holder)
         self._scaler.update()
         return scale
 

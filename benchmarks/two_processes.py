@@ -1,0 +1,103 @@
+"""A step on two processes: Treadle, with and without `exact=True`, against a plain DDP loop.
+
+    torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/two_processes.py
+
+All three train the same transformer on the same micro-batches, in interleaved rounds. Treadle
+runs with a directory and its history.
+"""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import treadle
+import treadle.torch
+
+VOCABULARY, LENGTH, WIDTH, MICRO_BATCH = 256, 128, 128, 8
+
+
+def build(device):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), encoder, nn.Linear(WIDTH, VOCABULARY))
+    return model.to(device), torch.optim.AdamW(model.parameters())
+
+
+def loss_fn(model, tokens):
+    return nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def plain_loop(tokens, accumulate, device):
+    model, optimizer = build(device)
+    model = DistributedDataParallel(model)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            for left in reversed(range(accumulate)):
+                batch = tokens[torch.randint(len(tokens), (MICRO_BATCH,))].to(device)
+                with model.no_sync() if left else contextlib.nullcontext():
+                    (loss_fn(model, batch) / accumulate).backward()
+            optimizer.step()
+
+    return train
+
+
+def treadle_run(tokens, accumulate, device, directory, *, exact):
+    size = MICRO_BATCH * accumulate * dist.get_world_size()
+    data = treadle.Batches(tokens, size, micro_batch_size=MICRO_BATCH, drop_last=True)
+    learner = treadle.torch.Learner(*build(device), loss_fn)
+    return treadle.Run(learner, data, directory=directory, exact=exact, sinks=[]).train
+
+
+def seconds(train, steps, device):
+    dist.barrier()
+    started = time.perf_counter()
+    train(steps)
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    dist.barrier()
+    return time.perf_counter() - started
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=10, help="steps in a round")
+    parser.add_argument("--accumulate", type=int, default=1, help="micro-batches per process")
+    options = parser.parse_args()
+    device = treadle.torch.setup()
+    tokens = torch.randint(VOCABULARY, (4096, LENGTH + 1), generator=torch.Generator())
+    with tempfile.TemporaryDirectory() as scratch:
+        shared = [scratch]
+        dist.broadcast_object_list(shared)
+        common = (tokens, options.accumulate, device)
+        loops = {
+            "DDP loop": plain_loop(*common),
+            "Treadle": treadle_run(*common, f"{shared[0]}/plain", exact=False),
+            "Treadle, exact": treadle_run(*common, f"{shared[0]}/exact", exact=True),
+        }
+        for train in loops.values():
+            train(3)
+        times = {name: [] for name in loops}
+        for turn in range(options.rounds):
+            names = list(loops)
+            for name in names[turn % 3 :] + names[: turn % 3]:
+                times[name].append(seconds(loops[name], options.steps, device))
+    for name, own in times.items() if dist.get_rank() == 0 else ():
+        ratios = [a / b for a, b in zip(own, times["DDP loop"], strict=True)]
+        low, median, high = statistics.quantiles(ratios, n=4)
+        step = 1000 * statistics.median(own) / options.steps
+        print(f"{name:15} {step:6.1f} ms a step  {median:.3f}x  (quartiles {low:.3f}, {high:.3f})")
+
+
+if __name__ == "__main__":
+    main()

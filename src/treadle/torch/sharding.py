@@ -1,0 +1,84 @@
+"""Parameters that FSDP2 has sharded. Each is a DTensor, of which a process holds one part."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.frameworks import Unread
+
+
+def is_sharded(value: Any) -> bool:
+    # By attribute, because importing DTensor takes a second.
+    return isinstance(value, torch.Tensor) and hasattr(value, "device_mesh")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This process's part, which shares the tensor's memory. A plain tensor is its own part."""
+    part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def copies(tensor: Any) -> int:
+    """How many processes hold the same part of a sharded tensor."""
+    pairs = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in pairs if placement.is_replicate())
+
+
+def part(tensor: Any) -> tuple[torch.Tensor | None, tuple[int, ...]]:
+    """The part that this process stores, if any, and where it begins in the whole."""
+    places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+    first_copy = all(place == 0 for place, placement in places if placement.is_replicate())
+    mine = local(tensor)
+    return mine if first_copy and mine.numel() else None, _offset(tensor)
+
+
+def _offset(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.__create_chunk_list__()[0].offsets)
+
+
+def read_like(stored: Any, model: Any) -> Any:
+    """Read a stored array: only this process's part, if `model` is sharded and has its shape."""
+    if not isinstance(stored, Unread):
+        return stored
+    if not is_sharded(model) or stored.shape != tuple(model.shape):
+        return stored.whole()
+    from torch.distributed.tensor import DTensor
+
+    mine = stored.region(_offset(model), tuple(local(model).shape)).to(model.device)
+    return DTensor.from_local(
+        mine, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    )
+
+
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
+
+
+@contextmanager
+def adding_nothing(loss: torch.Tensor) -> Iterator[None]:
+    """Make the backward pass of `loss` run in full and give zeros, even if `loss` is NaN.
+
+    FSDP needs every process in every pass. Scaling by 0 would not do: the gradient of a mean over
+    nothing is 0 / 0. So each operation is handed zeros, whatever the one after it made.
+    """
+
+    def zeros(gradients: Any) -> Any:
+        return tuple(None if g is None else torch.zeros_like(g) for g in gradients)
+
+    hooks: dict[Any, Any] = {}
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in hooks:
+            hooks[node] = node.register_prehook(zeros)
+            waiting += [before for before, _ in node.next_functions]
+    try:
+        yield
+    finally:
+        for hook in hooks.values():
+            hook.remove()
