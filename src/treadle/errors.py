@@ -17,7 +17,7 @@ class UsageError(TreadleError, ValueError):
 
 
 class StorageError(TreadleError, OSError):
-    """A run directory or a checkpoint cannot be read or written."""
+    """A run directory, a checkpoint or a data file cannot be read or written."""
 
 
 class StepError(TreadleError, RuntimeError):

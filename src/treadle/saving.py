@@ -115,7 +115,7 @@ class Saver:
             **{name: part.state_dict() for name, part in self.parts.items()},
             "learner": state.rest,
         }
-        frozen, on_disk = (state.frozen, directory.frozen) if directory else ({}, {})
+        frozen, on_disk = (state.frozen, directory.frozen_on_disk()) if directory else ({}, {})
         return snapshot.take(fields, state.weights, frozen, self._buffers, on_disk, writers)
 
     def check(self) -> None:

@@ -134,15 +134,22 @@ class RunDirectory:
         listed = found.fields["files"] if found else {}
         self.frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
 
+    def frozen_on_disk(self) -> dict[str, Any]:
+        """The shared files that a new checkpoint need not write again."""
+        self.frozen = {name: e for name, e in self.frozen.items() if (self.path / name).is_file()}
+        return self.frozen
+
     def before_commit(self, snapshot: Snapshot) -> dict[str, Any]:
         """Put on the disk what a new checkpoint refers to, and return the shared files' entries."""
         name = snapshot.frozen
-        if name is not None and name not in self.frozen:
+        if name is None:
+            self.frozen = {}
+        elif name not in self.frozen:
             self.frozen = {name: self._write_frozen(self.path / name, snapshot.files[name])}
         # The checkpoint records the history's length.
         self.history.sync()
         files.sync(self.path)
-        return {} if name is None else {name: self.frozen[name]}
+        return self.frozen
 
     def _write_frozen(self, path: Path, arrays: dict[str, Any]) -> dict[str, Any]:
         partial = commit.hidden(path)

@@ -64,5 +64,7 @@ def locate(checkpoint: Path, name: str) -> Path:
     if OWN_FILE.fullmatch(name):
         return checkpoint / name
     if FROZEN_FILE.fullmatch(name):
-        return checkpoint.resolve().parent.parent / name
+        # Either `checkpoints`, or the path to this one checkpoint, may be a link.
+        beside = checkpoint.parent.parent / name
+        return beside if beside.is_file() else checkpoint.resolve().parent.parent / name
     raise Damaged(f"{checkpoint / NAME} lists the unknown file {name!r}")
