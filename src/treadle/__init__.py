@@ -5,6 +5,7 @@ from treadle.best import maximize, minimize
 from treadle.data.batches import Batches
 from treadle.data.stream import Stream
 from treadle.data.tokens import TokenBatches
+from treadle.diagnostics import Diagnostics
 from treadle.errors import StepError, StorageError, TreadleError, TreadleWarning, UsageError
 from treadle.fitting.cadence import every
 from treadle.function import Function
@@ -29,6 +30,7 @@ __all__ = [
     "Checkpoint",
     "Collect",
     "Console",
+    "Diagnostics",
     "Function",
     "Last",
     "Loss",

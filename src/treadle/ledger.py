@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle import frameworks
+from treadle.diagnostics.readings import Readings
 from treadle.errors import StepError, UsageError
 from treadle.group import Group
 from treadle.learner import Report, Update
 from treadle.metrics.metric import Metric
-from treadle.metrics.reducers import Sum, rebuilt
+from treadle.metrics.reducers import Last, Sum, rebuilt
 from treadle.metrics.tally import Tally
 from treadle.metrics.throughput import Rate, Stopwatch
 from treadle.metrics.values import Values, scalars
@@ -132,7 +133,7 @@ class Ledger:
         skips = [bool(update.skipped) for update in entry.updates]
         for place, (update, skipped) in enumerate(zip(entry.updates, skips, strict=True)):
             report = [pair for _, reports in shares for pair in reports[place]]
-            _extend(report, update.metrics.items())
+            _extend(report, (p for p in update.metrics.items() if not isinstance(p[1], Readings)))
             if update.prefix:
                 report.append(("skipped", Sum(int(skipped))))
             for name, metric in report:
@@ -154,6 +155,9 @@ class Ledger:
         if self._summary is not None:
             self._summary.per_step.append(Values())
         self._record(values, kept)
+        for update, skipped in zip(entry.updates, skips, strict=True):
+            if not skipped:
+                self._record_diagnostics(update)
         if entry.ends_epoch:
             self.last_epoch, self._epoch = scalars(self._epoch.compute()), Tally()
             head = {"step": entry.step, "epoch": entry.epoch}
@@ -171,6 +175,15 @@ class Ledger:
                 self._epoch.add(name, metric)
         if self._summary is not None:
             self._summary.per_step[-1].update(values)
+
+    def _record_diagnostics(self, update: Update) -> None:
+        """There are hundreds, so they pass by the tallies. A workload's reply has the latest."""
+        for key, readings in update.metrics.items():
+            if isinstance(readings, Readings):
+                values = {f"{key}/{update.prefix}{n}": v for n, v in readings.compute().items()}
+                self._record(values, Tally())
+                if self._summary is not None:
+                    self._summary.tally.metrics |= {name: Last(v) for name, v in values.items()}
 
     def annotate(self, logged: Report) -> None:
         """Add what a handler logged to the row of the step that it was called for."""
