@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -216,3 +217,29 @@ def test_validation_draws_the_same_numbers_every_time():
     first = run.validate().metrics
     run.train(3)
     assert run.validate().metrics == first
+
+
+def counting(items, **limits):
+    valid = treadle.Batches([1], 1)
+    stream = treadle.Stream(lambda epoch: itertools.islice(itertools.count(), items), batch_size=1)
+    return treadle.Run(lambda batch: {}, stream, valid, sinks=[]).fit(**limits)
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [({"steps": 5}, "5 steps.*validation"), ({"steps": 1200}, "1,000 steps.*validation")],
+)
+def test_an_endless_stream_is_not_left_unvalidated_in_silence(limits, message):
+    with pytest.warns(treadle.TreadleWarning, match=message) as warned:
+        assert counting(None, **limits).metrics["valid/samples"] == 1
+    assert len(warned) == 1
+
+
+def test_an_epoch_limit_on_an_endless_stream_warns():
+    # The tests turn this warning into an error, which is what ends the run.
+    with pytest.raises(treadle.TreadleWarning, match="holds up epochs=1"):
+        counting(None, epochs=1, validate=every(steps=500))
+
+
+def test_a_stream_that_ends_or_a_cadence_in_steps_gives_no_warning():
+    assert counting(3, steps=5).step == counting(None, steps=5, validate=every(steps=2)).step == 5

@@ -3,6 +3,7 @@
 from treadle.best import Best
 from treadle.errors import UsageError
 from treadle.executor import Executor
+from treadle.fitting.endless import EpochWatch
 from treadle.fitting.options import Fitted, Options
 from treadle.fitting.plan import Plan, Stream
 from treadle.metrics.values import scalars
@@ -22,8 +23,10 @@ def fit(executor: Executor, options: Options) -> Fitted:
         raise UsageError("This run is already working. Call fit outside handlers and plans.")
     saver, note = executor.saver, executor.session.sinks.note
     memory, progress = saver.memory, saver.progress
+    endless = executor.loop.feed.source._may_be_endless() and saver.group.rank == 0
+    watch = EpochWatch(options, progress, may_be_endless=endless)
     plan = Plan(
-        options, memory, progress, saver.learner, saver, executor.requests, saver.group, note
+        options, memory, progress, saver.learner, saver, executor.requests, saver.group, note, watch
     )
 
     def workloads() -> Stream:

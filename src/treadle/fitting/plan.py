@@ -9,6 +9,7 @@ from typing import Any
 from treadle.best import Standing
 from treadle.errors import UsageError
 from treadle.fit_memory import FitMemory
+from treadle.fitting.endless import EpochWatch
 from treadle.fitting.options import Options, Reason
 from treadle.group import Group
 from treadle.learner import Learner
@@ -33,6 +34,7 @@ class Plan:
     requests: Requests
     group: Group
     note: Callable[[str], None]
+    epoch_watch: EpochWatch
     reason: Reason = "paused"
     _best_unsaved: bool = False
     _saved_for: tuple[int, Reason | None] | None = None
@@ -46,6 +48,7 @@ class Plan:
     def workloads(self) -> Stream:
         """Returning before the end is a pause, for which the executor saves."""
         self._take_up_memory()
+        self.epoch_watch.announce(self.note)
         while not self._leaving():
             reason = self._reason()
             if reason is None and self._seconds_left() <= 0 < self.progress.step - self._first_step:
@@ -60,6 +63,7 @@ class Plan:
                 self._saved_at = self._now()
             elif reason is not None:
                 self.reason = reason
+                self.epoch_watch.check(finished=True)
                 return
             else:
                 yield self._train()
@@ -138,6 +142,7 @@ class Plan:
         return Train(until=until, when=self._something_is_due, seconds=seconds, report=False)
 
     def _something_is_due(self, run: Any) -> bool:
+        self.epoch_watch.check()
         if self.progress.at_epoch_end and any(c.due(self.progress) for c in self.options.cadences):
             return True
         return self._reason() is not None

@@ -1,0 +1,37 @@
+"""Warning of cadences and limits that wait for an epoch which may never end."""
+
+from collections.abc import Callable
+
+from treadle.errors import counted, warn
+from treadle.fitting.options import Options
+from treadle.progress import Progress
+
+_STEPS_BEFORE_WARNING = 1000
+
+
+class EpochWatch:
+    """Nothing shows that a stream is endless, so this goes by how long its first epoch lasts."""
+
+    def __init__(self, options: Options, progress: Progress, *, may_be_endless: bool) -> None:
+        self._progress = progress
+        self._first_step = progress.step
+        unvalidated = any(cadence.steps is None for cadence in options.validate.values())
+        unlimited = options.epochs is not None and options.steps is None
+        waiting = ["validation"] * unvalidated + [f"epochs={options.epochs}"] * unlimited
+        self._waiting = " and ".join(waiting) if may_be_endless else ""
+
+    def announce(self, note: Callable[[str], None]) -> None:
+        if self._waiting and not self._progress.epoch:
+            note(f"Counting in epochs ({self._waiting}) needs a stream that ends.")
+
+    def check(self, *, finished: bool = False) -> None:
+        """Warn once, if the first epoch has gone on for long or has outlasted the run."""
+        step = self._progress.step
+        overdue = step >= _STEPS_BEFORE_WARNING or (finished and step > self._first_step)
+        if self._waiting and overdue and not self._progress.epoch:
+            waiting, self._waiting = self._waiting, ""
+            warn(
+                f"The stream's first epoch has not ended in {counted(step, 'step')}, which holds "
+                f"up {waiting}. If the stream is endless, write "
+                "fit(steps=..., validate=treadle.every(steps=...))."
+            )
