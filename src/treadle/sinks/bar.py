@@ -38,10 +38,14 @@ class Bar:
         self._live.update(line, refresh=True)
 
     def print(self, head: str, pairs: list[tuple[str, str]]) -> None:
-        line = Text(head)
+        """A finished line. One too long for the terminal breaks between its metrics."""
+        lines = [Text(head)]
         for name, value in pairs:
-            line.append(f"  {name} ", "dim").append(value, "cyan")
-        self._console.print(line, soft_wrap=True)
+            cell = Text.assemble((f"  {name} ", "dim"), (value, "cyan"))
+            if lines[-1].cell_len + cell.cell_len > self._console.width:
+                lines.append(Text(" " * len(head)))
+            lines[-1].append(cell)
+        self._console.print(*lines, sep="\n", soft_wrap=True)
 
     def close(self) -> None:
         self._live.stop()
