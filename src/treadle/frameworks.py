@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from treadle import trees
 from treadle.group import Group
 
-_ADAPTERS = {"torch": "treadle.torch.adapter"}
+_ADAPTERS = {"torch": "treadle.torch.adapter", "jax": "treadle.jax.adapter"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class Framework(Protocol):
     """What an adapter module provides."""
 
     NAME: str
-    ARRAY: type
+    ARRAY: type | tuple[type, ...]
 
     def seed(self, value: int) -> None:
         """Seed this process's generators. Called several times a step."""
@@ -83,7 +83,7 @@ class Framework(Protocol):
         """A copy on the same device, free of any gradient graph."""
 
     def to_host(self, array: Any) -> Any:
-        """The array in host memory, still of the framework's type."""
+        """The array in host memory, of the type that suits a user's reducer."""
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         """The array's values, widened if NumPy lacks its type."""
@@ -150,7 +150,8 @@ def read_whole(tree: Any) -> Any:
 
 def group() -> Group:
     """The processes that train together."""
-    return next((found for each in loaded() if (found := each.group())), Group())
+    # PyTorch comes last: asking it joins a group, where JAX has one only if the program made it.
+    return next((found for each in reversed(loaded()) if (found := each.group())), Group())
 
 
 def synchronize() -> None:

@@ -1,9 +1,10 @@
 """The processes that train together, as the core sees them."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, UsageError
 
 T = TypeVar("T")
 
@@ -50,6 +51,23 @@ class Group:
         """Call `fn` on the main process, and return its result or raise its error on all."""
         result: Any = self.everywhere(lambda: None if self.rank else fn())[0]
         return cast(T, result)
+
+
+def pickled(value: Any) -> bytes:
+    """A value on its way to the run's other processes."""
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        pass  # A metric may hold a lambda, or be of a class defined inside a function.
+    import cloudpickle  # It comes with the extra of each back end that has several processes.
+
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except (pickle.PicklingError, TypeError) as error:
+        raise UsageError(
+            f"A metric cannot be sent to the other processes: {error}. Define its function or "
+            "class at the top level of the script, and keep only values in it."
+        ) from error
 
 
 def share_of(count: int, rank: int, size: int) -> range:

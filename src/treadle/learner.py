@@ -155,6 +155,10 @@ class Learner(ABC):
         """All that a checkpoint must hold."""
         return State()
 
+    def _saved(self) -> State:
+        """`state()`, also of a learner whose users know `state` as something else."""
+        return self.state()
+
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:  # noqa: B027
         """Take up a state that was saved under `settings`. Where they differ, one's own win."""
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -40,7 +41,10 @@ class Workers:
         for _ in range(count):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, fn, os.getpid()), daemon=True)
-            process.start()
+            with warnings.catch_warnings():
+                # JAX warns of every fork. Its adapter keeps a worker from needing its threads.
+                warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
+                process.start()
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)

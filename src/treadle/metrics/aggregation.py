@@ -104,6 +104,30 @@ def aggregate(name: str | None = None, *, isolated: bool = False) -> Iterator[Ag
         _listeners.reset(token)
 
 
+class _Diverted(list[tuple[str, Metric]]):
+    def _hear(self, name: str, metric: Metric) -> None:
+        self.append((name, metric))
+
+
+@contextmanager
+def diverted() -> Iterator[list[tuple[str, Metric]]]:
+    """List what the enclosing aggregates would hear, while a compiler traces a function."""
+    heard = _Diverted()
+    token = _listeners.set((heard,))
+    try:
+        yield heard
+    finally:
+        _listeners.reset(token)
+
+
+def pass_on(logged: list[tuple[str, Metric]]) -> None:
+    """Tell the enclosing aggregates what a compiled function has logged."""
+    if logged:
+        with Capture() as capture:
+            capture.logged = logged
+        capture.release()
+
+
 class Capture:
     """Takes what is logged during a part of a step, in place of any enclosing capture.
 

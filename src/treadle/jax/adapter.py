@@ -1,0 +1,163 @@
+"""JAX's arrays, as `treadle.frameworks.Framework` describes them.
+
+Other libraries import JAX in programs that never use it, so nothing here starts a back end
+unless it is handed one of JAX's arrays.
+"""
+
+import os
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.xla_bridge import backends_are_initialized
+from numpy.typing import NDArray
+
+from treadle import trees
+from treadle.errors import UsageError
+from treadle.frameworks import Raw
+from treadle.group import Group
+from treadle.jax.control import processes
+from treadle.jax.layout import is_key
+from treadle.jax.placement import is_spread
+
+NAME = "jax"
+ARRAY = (jax.Array, jax.core.Tracer)
+
+in_flight: deque[jax.Array] = deque(maxlen=1)
+"""A result of the latest step. JAX can wait for an array, and not for a device."""
+
+_started_in: int | None = None
+
+
+def _note_fork() -> None:
+    global _started_in
+    if _started_in is None and backends_are_initialized():
+        _started_in = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_note_fork)
+
+
+def seed(value: int) -> None:
+    """JAX has no global generator."""
+
+
+seed_everything = seed
+
+
+def generators_kept() -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+no_gradients = generators_kept
+
+
+def one_thread() -> AbstractContextManager[None]:
+    return nullcontext() if _started_in in (None, os.getpid()) else _refusing_work()
+
+
+@contextmanager
+def _refusing_work() -> Iterator[None]:
+    """A forked process lacks JAX's threads, and would wait for them for ever."""
+    try:
+        with jax.transfer_guard("disallow_explicit"):
+            yield
+    except Exception as error:
+        if "Disallowed" not in str(error):
+            raise
+        raise UsageError(
+            "A loader worker cannot compute with JAX. Keep the dataset in NumPy arrays and load "
+            "it with NumPy, move this work into loss_fn, or use workers=0."
+        ) from error
+
+
+def synchronize() -> None:
+    while in_flight:
+        in_flight.pop().block_until_ready()
+
+
+def environment() -> dict[str, Any]:
+    return {}  # The learner reports it, so that a run that does not use JAX records none.
+
+
+def group() -> Group | None:
+    return processes()
+
+
+def source(data: Any) -> Any:
+    return None
+
+
+def columns(data: Any) -> Any:
+    # On the host, taking rows compiles nothing and is safe in a worker.
+    if not isinstance(data, tuple | dict):
+        return None
+    given = data.values() if isinstance(data, dict) else data
+    if not any(isinstance(column, jax.Array) for column in given):
+        return None
+    return trees.map_leaves(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, data)
+
+
+def hold(array: jax.Array) -> jax.Array:
+    # An array never changes, but a step may be given its memory.
+    return array if isinstance(array, jax.core.Tracer) else array.copy()
+
+
+def to_host(array: jax.Array) -> Any:
+    # As NumPy's, with which users' reducers compile nothing.
+    return array if is_key(array) or is_spread(array) else to_numpy(array)
+
+
+def to_numpy(array: jax.Array) -> NDArray[Any]:
+    values = np.array(array)
+    native = issubclass(values.dtype.type, np.number | np.bool_)
+    return values if native else values.astype(np.float32)
+
+
+def take(array: jax.Array, indices: NDArray[np.int64]) -> NDArray[Any]:
+    return np.asarray(array)[indices]
+
+
+def stack(arrays: Sequence[jax.Array]) -> NDArray[Any]:
+    return np.stack([np.asarray(array) for array in arrays])
+
+
+def identity(array: jax.Array) -> Hashable:
+    return id(array)
+
+
+def parts(array: jax.Array) -> list[tuple[tuple[int, ...], Any]] | None:
+    if not is_spread(array):
+        return None
+    return [
+        (tuple(axis.start or 0 for axis in shard.index), shard.data)
+        for shard in array.addressable_shards
+        if shard.replica_id == 0
+    ]
+
+
+def to_raw(array: jax.Array, reuse: NDArray[np.uint8] | None) -> Raw:
+    fits = reuse is not None and reuse.nbytes == array.nbytes
+    memory = reuse if fits and reuse is not None else np.empty(array.nbytes, np.uint8)
+    memory.view(array.dtype).reshape(array.shape)[...] = np.asarray(array)
+    return Raw(array.dtype.name, array.shape, memory)
+
+
+def from_raw(raw: Raw) -> jax.Array:
+    return jnp.asarray(raw.bytes.copy().view(jnp.dtype(raw.dtype)).reshape(raw.shape))
+
+
+def take_apart(value: Any) -> tuple[str, Any] | None:
+    if not is_key(value):
+        return None
+    return "key", [str(jax.random.key_impl(value)), jax.random.key_data(value)]
+
+
+def put_together(tag: str, parts: Any) -> Any:
+    implementation, words = parts
+    return jax.random.wrap_key_data(words, impl=implementation)

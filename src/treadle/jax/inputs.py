@@ -1,0 +1,121 @@
+"""A micro-batch as the arguments of a compiled function."""
+
+import dataclasses
+import enum
+import numbers
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import numpy as np
+
+from treadle import frameworks
+from treadle.errors import UsageError
+from treadle.learner import MicroBatch
+from treadle.seeds import Seeds
+
+_WORD = 0xFFFFFFFF
+
+
+class Inputs(NamedTuple):
+    """`form` is compiled in, `arrays` and `words` go to the device, and `passing` goes round it.
+
+    `words` are the seed's two, the micro-batch's position, and its number of samples.
+    """
+
+    form: Hashable
+    arrays: list[Any]
+    words: Any
+    passing: list[Any]
+
+
+def inputs_of(micro_batch: MicroBatch, seeds: Seeds) -> Inputs:
+    arrays: list[Any] = []
+    passing: list[Any] = []
+    form = _form(micro_batch.data, arrays, passing)
+    seed = seeds.key("forward", micro_batch.position >> 32)
+    words = (seed >> 32, seed & _WORD, micro_batch.position & _WORD, micro_batch.samples)
+    return Inputs(form, arrays, np.array(words, np.uint32), passing)
+
+
+def key_of(words: jax.Array) -> jax.Array:
+    """A micro-batch's random key. The derivation is part of the stored format."""
+    return jax.random.fold_in(jax.random.wrap_key_data(words[:2], impl="threefry2x32"), words[2])
+
+
+def samples_of(words: jax.Array) -> jax.Array:
+    return words[3].astype(np.int32)
+
+
+class Passing:
+    """Stands for a value that a compiled function cannot read, such as a list of strings.
+
+    It can be reported, as in `Collect(batch["id"])`, and is then replaced by the value.
+    """
+
+    def __init__(self, place: int) -> None:
+        self.place = place
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise UsageError(
+            "A compiled function cannot read a batch's strings or objects. Report them whole, as "
+            "in treadle.Collect(batch['id']), or turn them into numbers when loading."
+        )
+
+    __eq__ = __bool__ = __len__ = __iter__ = __getitem__ = __contains__ = _refuse
+
+
+def _form(value: Any, arrays: list[Any], passing: list[Any]) -> Hashable:
+    leaves, structure = jax.tree.flatten(value, is_leaf=_is_texts)
+    return structure, tuple([_leaf_form(leaf, arrays, passing) for leaf in leaves])
+
+
+def _is_texts(value: Any) -> bool:
+    return type(value) is list and bool(value) and _is_text(value[0])
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str | bytes) or (type(value) is list and all(map(_is_text, value)))
+
+
+def _leaf_form(leaf: Any, arrays: list[Any], passing: list[Any]) -> Hashable:
+    if isinstance(leaf, np.ndarray | np.generic):
+        numeric = leaf.dtype.kind not in "OSUTMm"
+    elif isinstance(leaf, str | bool | enum.Enum):
+        return "constant", leaf
+    elif isinstance(leaf, Mapping):
+        return "mapping", _form(dict(leaf), arrays, passing)
+    elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        fields = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
+        return type(leaf), _form(fields, arrays, passing)
+    else:
+        if frameworks.is_array(leaf) and not isinstance(leaf, jax.Array):
+            leaf = frameworks.to_numpy(leaf)
+        numeric = isinstance(leaf, jax.Array | np.ndarray | numbers.Number)
+    if numeric:
+        arrays.append(leaf)
+        return "array", None
+    passing.append(leaf)
+    return "passing", len(passing) - 1
+
+
+def batch_of(form: Any, arrays: Iterator[Any]) -> Any:
+    """The batch that `inputs_of` took apart."""
+    structure, leaves = form
+    return jax.tree.unflatten(structure, [_leaf(*leaf, arrays) for leaf in leaves])
+
+
+def _leaf(kind: Any, detail: Any, arrays: Iterator[Any]) -> Any:
+    match kind:
+        case "array":
+            return next(arrays)
+        case "constant":
+            return detail
+        case "passing":
+            return Passing(detail)
+        case "mapping":
+            return batch_of(detail, arrays)
+    instance = object.__new__(kind)
+    for name, value in batch_of(detail, arrays).items():
+        object.__setattr__(instance, name, value)
+    return instance

@@ -1,0 +1,229 @@
+"""The JAX learner."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import jax
+import jaxlib
+
+from treadle import learner as core
+from treadle.diagnostics import Diagnostics, checked
+from treadle.errors import UsageError, check_callable, number, torn
+from treadle.group import Group
+from treadle.jax import adapter, joining
+from treadle.jax.inputs import inputs_of, key_of
+from treadle.jax.memory import Memory, Weights
+from treadle.jax.optimizer import Optax
+from treadle.jax.placement import Placement
+from treadle.jax.programs import Programs
+from treadle.jax.rule import Rule
+from treadle.jax.update import Outcome, Skipped, Verdict
+from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
+from treadle.learner_checks import check_eval_names, checked_ema, checked_skip, not_finite
+from treadle.seeds import Seeds
+
+LossFn = Callable[..., Any]
+
+_CALLERS_OF_STATE = ("treadle.saving", "treadle.alternate")
+
+
+class Learner(core.Learner):
+    """Trains a copy of the pytree `params` with an Optax `optimizer`.
+
+    `loss_fn(params, batch, key)` returns a scalar or a `treadle.Loss`, and is compiled. With
+    `state`, it is `loss_fn(params, state, batch, key)` and returns `(loss, new_state)`. `eval_fn`,
+    or a dict with one per validation set, takes its place when validating, and need not return a
+    state. `ema` is the decay of an average of the parameters, which is then what is validated and
+    saved as the model. With `skip=()`, a gradient that is not finite is an error, and every step
+    waits for the device to find out.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: Any,
+        loss_fn: LossFn,
+        *,
+        eval_fn: LossFn | Mapping[str, LossFn] | None = None,
+        state: Any = None,
+        clip_norm: float | None = None,
+        ema: float | None = None,
+        skip: Sequence[str] = ("nonfinite",),
+        diagnostics: Diagnostics | None = None,
+    ) -> None:
+        self._skip = checked_skip(skip)
+        if "out_of_memory" in self._skip:
+            raise UsageError(
+                "JAX cannot skip on 'out_of_memory': a failed step has already given up the old "
+                "parameters' memory. Leave it out of skip=, and make the micro-batches smaller."
+            )
+        self._clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
+        self._stateful = state is not None
+        self._loss_fn, self._eval_fn = loss_fn, eval_fn
+        self._check_function("loss_fn", loss_fn)
+        for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
+            self._check_function("eval_fn", fn)
+        self._memory = Memory(
+            params, state, self._rule(optimizer), checked_ema(ema), checked(diagnostics), self._name
+        )
+        self._held: Weights | None = None
+        self._traced: Weights | None = None
+        self._exact = False
+        self._compile_for(Setup(Group(), False, (), lambda text: None))
+
+    # A subclass for a library that is built on JAX replaces these three.
+
+    def _rule(self, optimizer: Any) -> Rule:
+        return Optax(optimizer)
+
+    def _key(self, words: jax.Array) -> Any:
+        """Traced: a function's last argument, from the words that `Inputs` describes."""
+        return key_of(words)
+
+    def _name(self, kind: str, path: str) -> str:
+        """The name in `model.safetensors` of a leaf of the "params" or the "state"."""
+        return f"state.{path}" if kind == "state" and path else path or kind
+
+    @property
+    def params(self) -> Any:
+        """A copy of the parameters that train or, inside `best_weights`, of the best ones."""
+        return self._memory.params.tree([*map(adapter.hold, self._shown().params)])
+
+    @property
+    def state(self) -> Any:
+        """A copy of the state that goes with `params`."""
+        # The learner protocol has a method of this name, which these modules call.
+        if sys._getframe(1).f_globals.get("__name__") in _CALLERS_OF_STATE:
+            return self._saved
+        return self._memory.state.tree([*map(adapter.hold, self._shown().state)])
+
+    @property
+    def sharded(self) -> bool:
+        return self._memory.placement.spread
+
+    def step(self, step: Step) -> Sequence[Update]:
+        self._check_whole()
+        peers = [peer._for_passes(peer._memory.training()) for peer in self._peers]
+        with _explained():
+            reports, (numbers, readings) = self._programs.step(step, peers)
+        adapter.in_flight.append(numbers)
+        outcome = Outcome(numbers, self._clip_norm, self._memory.diagnosed(readings))
+        if "nonfinite" not in self._skip and outcome.verdict() == Verdict.NOT_FINITE:
+            raise not_finite()
+        return [Update(reports, outcome, Skipped(outcome))]
+
+    @contextmanager
+    def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
+        self._check_whole()
+        if fn is not None:
+            self._check_function("fn", fn)
+        own = self._eval_fn.get(name) if isinstance(self._eval_fn, Mapping) else self._eval_fn
+        compiled = self._programs.evaluator(fn or own or self._loss_fn)
+        weights, *peers = (
+            each._for_passes(each._held or each._memory.averaged()) for each in (self, *self._peers)
+        )
+
+        def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
+            with _explained():
+                return compiled(weights, peers, inputs_of(micro_batch, seeds))
+
+        yield evaluate
+
+    def join(self, setup: Setup) -> None:
+        check_eval_names(self._eval_fn, setup.validation_sets)
+        joining.check_group(setup.group)
+        memory = self._memory
+        if setup.exact != self._exact:
+            memory.move(Placement(memory.carried.params, exact=setup.exact))
+            self._exact = setup.exact
+        # As on PyTorch, for a script that did not seed its initial weights.
+        if not self.sharded and (main := joining.from_main(memory, setup.group)) is not None:
+            memory.start(memory.read(main), memory.placement)
+        self._compile_for(setup)
+
+    def learning_rate(self) -> float | None:
+        return self._programs.learning_rate()
+
+    def settings(self) -> dict[str, Any]:
+        return self._memory.settings
+
+    def environment(self) -> dict[str, Any]:
+        devices = self._memory.placement.devices
+        return {
+            "jax": jax.__version__,
+            "jaxlib": jaxlib.__version__,
+            "device": devices[0].device_kind,
+            "devices": None if self._exact else len(devices),
+            "cores": None if self._exact else os.cpu_count(),
+            "clip_norm": self._clip_norm,
+        }
+
+    def _saved(self) -> State:
+        self._check_whole()
+        return self._memory.stored()
+
+    def restore(self, state: State, settings: Mapping[str, Any]) -> None:
+        self._memory.restore(state, settings)
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        self._memory.start(self._memory.read(weights), self._memory.placement)
+
+    @contextmanager
+    def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
+        before, self._held = self._held, self._memory.read(weights)
+        try:
+            yield
+        finally:
+            self._held = before
+
+    def _compile_for(self, setup: Setup) -> None:
+        self._peers = [peer for peer in setup.peers if isinstance(peer, Learner)]
+        self._programs = Programs(self._memory, self._call, self._loss_fn, self._clip_norm, setup)
+
+    def _shown(self) -> Weights:
+        self._check_whole()
+        return self._traced or self._held or self._memory.training()
+
+    def _for_passes(self, weights: Weights) -> Weights:
+        return self._memory.placement.for_passes(weights)
+
+    def _call(
+        self, fn: LossFn, own: Weights, peers: Sequence[Weights], batch: Any, words: jax.Array
+    ) -> tuple[Any, Any]:
+        """Traced: a user's function's result, and the new state if it gave one."""
+        params, key = self._memory.params.tree(own.params), self._key(words)
+        with ExitStack() as stack:
+            # A loss may read a peer's `params`, which must not be compiled in as constants.
+            for learner, weights in zip((self, *self._peers), (own, *peers), strict=True):
+                stack.callback(setattr, learner, "_traced", None)
+                learner._traced = weights
+            if not self._stateful:
+                return fn(params, batch, key), None
+            result = fn(params, self._memory.state.tree(own.state), batch, key)
+        paired = isinstance(result, tuple) and len(result) == 2
+        return (result[0], result[1]) if paired else (result, None)
+
+    def _check_function(self, name: str, fn: Any) -> None:
+        arguments = "params, state, batch, key" if self._stateful else "params, batch, key"
+        when = "With state=, " if self._stateful else ""
+        problem = f"{when}{name} must be a function: def {name}({arguments}): ..."
+        check_callable(fn, 4 if self._stateful else 3, problem)
+
+    def _check_whole(self) -> None:
+        if self._memory.carried.params[0].is_deleted():
+            raise torn("a step failed after it had given up the old parameters' memory")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.UnexpectedTracerError as error:
+        error.add_note(
+            "treadle.log cannot reach out of a jit, scan, vmap or checkpoint inside the loss "
+            "function. Return the value from there, and log it outside."
+        )
+        raise

@@ -1,0 +1,108 @@
+"""Which devices hold a learner's arrays, and which compute a micro-batch."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from treadle.errors import UsageError
+from treadle.jax.layout import Arrays
+
+T = TypeVar("T")
+
+_DATA_AXES = ("data", "batch")
+
+
+def is_spread(array: jax.Array) -> bool:
+    """Whether other processes hold parts of the array that this one lacks."""
+    return not (array.is_fully_addressable or array.is_fully_replicated)
+
+
+class Placement:
+    """Follows the user's sharding of the parameters, or else copies them to every local device.
+
+    Passes never span processes, so each is free to have micro-batches of any shape, or none.
+    `whole` is the sharding of an array that has none of its own, and `local` the same for passes.
+    """
+
+    def __init__(self, params: Arrays, *, exact: bool) -> None:
+        several = [array for array in params if len(array.devices()) > 1]
+        self.spread = any(map(is_spread, several))
+        if exact and not all(array.is_fully_replicated for array in several):
+            raise UsageError(
+                "exact=True needs the whole model on every device: sharded parameters are added "
+                "in an order that depends on their number. Leave out exact=True, or the sharding."
+            )
+        own = [array for array in several if self.spread or array.is_fully_addressable]
+        if not all(isinstance(array.sharding, NamedSharding) for array in own):
+            raise UsageError("Shard the parameters with jax.sharding.NamedSharding.")
+        mesh: Any = own[0].sharding.mesh if own else None  # type: ignore[attr-defined]
+        pinned = next((a for a in params if a.committed and len(a.devices()) == 1), None)
+        if mesh is not None:
+            self.devices = list(mesh.local_devices)
+        else:
+            self.devices = jax.local_devices() if pinned is None else list(pinned.devices())
+        self._exact = exact
+        self.local: Sharding
+        if exact or len(self.devices) == 1:
+            self.local = SingleDeviceSharding(self.devices[0])
+        elif mesh is None or self.spread:
+            self.local = NamedSharding(Mesh(np.array(self.devices), "data"), PartitionSpec())
+        else:
+            self.local = NamedSharding(mesh, PartitionSpec())
+        self.whole = NamedSharding(mesh, PartitionSpec()) if self.spread else self.local
+        self._rows = _by_rows(self.local)
+        self._gather = jax.jit(lambda arrays: arrays, out_shardings=self.whole)
+
+    def adopt(self, arrays: T) -> T:
+        """Copies that nobody else holds, each sharded as it was if that is on the right devices."""
+        return cast(T, jax.tree.map(lambda array: self._adopted(array).copy(), arrays))
+
+    def _adopted(self, array: jax.Array) -> jax.Array:
+        if array.sharding.device_set == self.whole.device_set and not array.is_fully_replicated:
+            return array
+        return self.everywhere(array if array.is_fully_addressable else array.addressable_data(0))
+
+    def everywhere(self, array: jax.Array) -> jax.Array:
+        """A value that every process has, as an array that an update can take."""
+        if self.whole.is_fully_addressable:
+            return jax.device_put(array, self.whole)  # type: ignore[no-any-return]
+        copies = [jax.device_put(_on_one(array), device) for device in self.devices]
+        return jax.make_array_from_single_device_arrays(array.shape, self.whole, copies)
+
+    def for_passes(self, tree: T) -> T:
+        """The arrays where this process can compute with them alone. All must call it together."""
+        if not self.spread:
+            return tree
+        return cast(T, jax.device_put(jax.tree.map(_on_one, self._gather(tree)), self.local))
+
+    def lanes(self, count: int) -> Sequence[Any]:
+        """For `exact`, the device of each of `count` micro-batches. None stands for all."""
+        if not self._exact or len(self.devices) == 1:
+            return [None] * count
+        return [self.devices[index % len(self.devices)] for index in range(count)]
+
+    def batch(self, arrays: list[Any], lane: Any = None) -> list[Any]:
+        """The arrays, split over the data axis where their rows divide evenly."""
+        if lane is not None or self._rows is None:
+            # A compiled function moves NumPy's arrays itself, and faster.
+            target = self.local if lane is None else lane
+            return [jax.device_put(a, target) if isinstance(a, jax.Array) else a for a in arrays]
+        rows, parts = self._rows
+        even = [np.ndim(array) and len(array) % parts == 0 for array in arrays]
+        return list(jax.device_put(arrays, [rows if each else self.local for each in even]))
+
+
+def _on_one(array: jax.Array) -> jax.Array:
+    return array.addressable_data(0)
+
+
+def _by_rows(local: Sharding) -> tuple[Sharding, int] | None:
+    if not isinstance(local, NamedSharding):
+        return None
+    axis = next((name for name in _DATA_AXES if name in local.mesh.axis_names), None)
+    if axis is None:
+        return None
+    return NamedSharding(local.mesh, PartitionSpec(axis)), local.mesh.shape[axis]

@@ -1,0 +1,222 @@
+"""The compiled functions of a learner, and the order in which a step calls them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treadle.diagnostics import squared_norm
+from treadle.errors import UsageError
+from treadle.jax import summing
+from treadle.jax.inputs import Inputs, batch_of, inputs_of, samples_of
+from treadle.jax.layout import Arrays
+from treadle.jax.memory import Carried, Memory, Weights
+from treadle.jax.reports import Packed, traced
+from treadle.jax.summing import OverProcesses, Sums
+from treadle.jax.update import Found, update
+from treadle.learner import Report, Setup, Step
+from treadle.pairwise import Tree
+
+Call = Callable[[Any, Weights, Sequence[Weights], Any, jax.Array], tuple[Any, Any]]
+"""(function, own weights, peers' weights, batch, words) -> (its result, the new state or None)."""
+
+_MANY_SHAPES = 32
+_MOST_EVALUATORS = 16
+
+# The thread count changes the bits of a sum, and XLA chooses it by the number of devices.
+_EXACT = {"xla_cpu_multi_thread_eigen": False, "xla_gpu_deterministic_ops": True}
+
+
+class Programs:
+    """One micro-batch on one process is one call. Otherwise passes, sums and update are apart.
+
+    With `exact` they are always apart, so that the same code runs however the work is dealt.
+    """
+
+    def __init__(
+        self, memory: Memory, call: Call, loss_fn: Any, clip_norm: float | None, setup: Setup
+    ) -> None:
+        self._memory, self._call, self._loss_fn, self._setup = memory, call, loss_fn, setup
+        self._update = functools.partial(update, memory, clip_norm)
+        self._traces = 0
+        self._sizing = memory.diagnostics is not None and memory.diagnostics.noise_scale
+        placement = memory.placement
+        homes = jax.tree.map(lambda array: array.sharding, memory.carried)
+        jit = self._jit = functools.partial(
+            jax.jit, compiler_options=_EXACT if setup.exact else None
+        )
+        self._whole_step = jit(
+            self._trace_whole_step,
+            static_argnums=(2, 5),
+            donate_argnums=0,
+            out_shardings=(homes, placement.whole, None),
+        )
+        self._term = jit(self._trace_term, static_argnums=2)
+        self._finish = jit(
+            lambda carried, total, due: self._update(carried, summing.mean(total), due),
+            static_argnums=2,
+            donate_argnums=0,
+            out_shardings=(homes, placement.whole),
+        )
+        self._rate = jit(self._trace_rate, out_shardings=placement.whole)
+        self._evaluators: list[tuple[Any, Any]] = []
+        self._others = None
+        if setup.group.size > 1:
+            self._others = OverProcesses(setup.group, placement.devices[0], exact=setup.exact)
+
+    def step(self, step: Step, peers: Sequence[Weights]) -> tuple[list[Report], Found]:
+        """Move the memory on. Returns each micro-batch's report, and what the update found."""
+        memory = self._memory
+        due = memory.diagnostics is not None and memory.diagnostics.due(step.number)
+        inputs = [inputs_of(micro_batch, step.seeds) for micro_batch in step.micro_batches]
+        if step.count == 1 and self._others is None and not self._setup.exact:
+            form, arrays, words, passing = inputs[0]
+            memory.carried, found, packed = self._whole_step(
+                memory.carried, peers, form, memory.placement.batch(arrays), words, due
+            )
+            return [packed.report(passing)], found
+        reports, total = self._passes(step, inputs, peers)
+        memory.carried, found = self._finish(memory.carried, total, due)
+        return reports, found
+
+    def _passes(
+        self, step: Step, inputs: list[Inputs], peers: Sequence[Weights]
+    ) -> tuple[list[Report], Sums]:
+        placement, exact = self._memory.placement, self._setup.exact
+        weights = placement.for_passes(self._memory.training())
+        lanes = placement.lanes(len(inputs))
+        copies = {
+            lane: (weights, peers) if lane is None else jax.device_put((weights, peers), lane)
+            for lane in set(lanes)
+        }
+        tree: Tree[Sums] = Tree(summing.add)
+        reports = []
+        for micro_batch, own, lane in zip(step.micro_batches, inputs, lanes, strict=True):
+            arrays = placement.batch(own.arrays, lane)
+            term, packed = self._term(
+                *copies[lane], own.form, arrays, own.words, np.float32(step.size)
+            )
+            reports.append(packed.report(own.passing))
+            if self._sizing:
+                sizes = summing.in_column(term.sizes, micro_batch.index, step.count)
+                term = term._replace(sizes=sizes)
+            if lane is not None:
+                term = jax.device_put(term, placement.local)
+            if not exact and tree.nodes:
+                # A running sum holds one gradient, where the tree holds one per level.
+                term = summing.add(tree.total(), term)
+            tree.push(micro_batch.index, 1, term)
+        if self._others is None:
+            return reports, tree.total()
+        total = self._others.total(
+            [sums for *_, sums in tree.nodes],
+            step.count,
+            lambda: summing.nothing(
+                *weights, jnp.zeros((2, step.count), jnp.float32) if self._sizing else None
+            ),
+        )
+        return reports, jax.tree.map(placement.everywhere, total)
+
+    def evaluator(self, fn: Any) -> Callable[[Weights, Sequence[Weights], Inputs], Report]:
+        """`fn`, compiled. The latest few are kept, so that a validation compiles only once."""
+        compiled = next((each for known, each in self._evaluators if known == fn), None)
+        if compiled is None:
+            compiled = self._jit(functools.partial(self._trace_evaluation, fn), static_argnums=2)
+            self._evaluators = [(fn, compiled), *self._evaluators[: _MOST_EVALUATORS - 1]]
+
+        def evaluate(weights: Weights, peers: Sequence[Weights], inputs: Inputs) -> Report:
+            arrays = self._memory.placement.batch(inputs.arrays)
+            packed: Packed = compiled(weights, peers, inputs.form, arrays, inputs.words)
+            return packed.report(inputs.passing)
+
+        return evaluate
+
+    def learning_rate(self) -> float | None:
+        rate = self._rate(self._memory.carried)
+        return None if rate is None else float(rate)
+
+    def _trace_whole_step(
+        self, carried: Carried, peers: Any, form: Any, arrays: Arrays, words: jax.Array, due: bool
+    ) -> tuple[Carried, Found, Packed]:
+        weights = Weights(carried.params, carried.state)
+        one, packed = self._differentiate(weights, peers, form, arrays, words)
+        return *self._update(carried, one, due), packed
+
+    def _trace_term(
+        self, weights: Weights, peers: Any, form: Any, arrays: Arrays, words: jax.Array, size: Any
+    ) -> tuple[Sums, Packed]:
+        one, packed = self._differentiate(weights, peers, form, arrays, words)
+        if self._sizing:
+            square = squared_norm(jax.lax.optimization_barrier(one.gradient))
+            one = one._replace(sizes=jnp.stack([square.astype(jnp.float32), one.weight]))
+        return summing.weighted(one, size), packed
+
+    def _differentiate(
+        self, weights: Weights, peers: Any, form: Any, arrays: Arrays, words: jax.Array
+    ) -> tuple[Sums, Packed]:
+        self._count_trace()
+
+        def forward(params: Arrays) -> tuple[jax.Array, Any]:
+            own = Weights(params, weights.state)
+            loss, packed, state = self._measure(self._loss_fn, own, peers, form, arrays, words)
+            if loss is None:
+                raise UsageError(
+                    "loss_fn must return the loss: a scalar, or "
+                    "treadle.Loss(loss, metrics={...}). It returned a dict or None."
+                )
+            layout = self._memory.state
+            if state is None and layout.names:
+                raise UsageError("With state=, loss_fn must return a pair: (loss, new_state).")
+            state = layout.arrays(state) if layout.names else []
+            return loss.value, (_checked_weight(loss.weight), state, packed)
+
+        (value, (weight, state, packed)), gradient = jax.value_and_grad(forward, has_aux=True)(
+            weights.params
+        )
+        return Sums(gradient, weight, value.astype(jnp.float32), state), packed
+
+    def _trace_evaluation(self, fn: Any, *arguments: Any) -> Packed:
+        return self._measure(fn, *arguments)[1]
+
+    def _measure(
+        self, fn: Any, weights: Weights, peers: Any, form: Any, arrays: Arrays, words: jax.Array
+    ) -> tuple[Any, Packed, Any]:
+        state = None
+
+        def call() -> Any:
+            nonlocal state
+            result, state = self._call(fn, weights, peers, batch_of(form, iter(arrays)), words)
+            return result
+
+        return *traced(call, samples_of(words)), state
+
+    def _trace_rate(self, carried: Carried) -> Any:
+        # A schedule shows its rate only by making an update. The compiler drops the rest of it.
+        memory = self._memory
+        params, before = (
+            memory.params.tree(carried.params),
+            memory.optimizer.tree(carried.optimizer),
+        )
+        _, after = memory.rule.apply(params, before, params, jnp.zeros((), jnp.float32))
+        return memory.rule.rate(before, after)
+
+    def _count_trace(self) -> None:
+        self._traces += 1
+        if self._traces == _MANY_SHAPES:
+            self._setup.note(
+                f"loss_fn has been compiled for {_MANY_SHAPES} kinds of batch. Pad batches to a "
+                "few lengths, as treadle.text.pad(multiple_of=) does, and give TokenBatches "
+                "lengths that are rounded up in the same way."
+            )
+
+
+def _checked_weight(weight: Any) -> jax.Array:
+    """The weight, or NaN for one that only the device can know to be wrong."""
+    if not isinstance(weight, jax.Array) and not 0 <= weight < math.inf:
+        raise UsageError(f"The loss's weight must be a count, 0 or more, not {weight}.")
+    weight = jnp.asarray(weight, jnp.float32)
+    return jnp.where(weight >= 0, weight, jnp.nan)
