@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from treadle import learner as core
+from treadle.diagnostics import Diagnostics
 from treadle.errors import StepError, UsageError, check_callable, choices, number, torn
 from treadle.group import Group
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
@@ -19,6 +20,7 @@ from treadle.seeds import Seeds
 from treadle.torch import exactness, gradients
 from treadle.torch.average import Average
 from treadle.torch.buffers import Buffers, Saved
+from treadle.torch.diagnostics import probe_for
 from treadle.torch.memory import Memory
 from treadle.torch.model import Model
 from treadle.torch.optimizers import Optimizers
@@ -41,7 +43,7 @@ class Learner(core.Learner):
     `loss_fn` when validating. `precision` is `"bf16"` or `"fp16"`. `compile` is True or a dict of
     arguments for `torch.compile`. `ema` is the decay of an average of the weights, which is then
     what is validated and saved as the model. `skip` lists the failures to step over: `"nonfinite"`
-    and `"out_of_memory"`.
+    and `"out_of_memory"`. `diagnostics` is a `treadle.Diagnostics`.
     """
 
     def __init__(
@@ -57,10 +59,8 @@ class Learner(core.Learner):
         compile: bool | Mapping[str, Any] = False,
         ema: float | None = None,
         skip: Sequence[str] = ("nonfinite",),
-        diagnostics: None = None,
+        diagnostics: Diagnostics | None = None,
     ) -> None:
-        if diagnostics is not None:
-            raise UsageError("This version of Treadle has no diagnostics. Leave the argument out.")
         if ema is not None and number("ema", ema, zero=True) >= 1:
             raise UsageError(f"ema is a decay below 1, such as 0.999, not {ema}.")
         self.model, self.optimizer = model, optimizer
@@ -70,8 +70,14 @@ class Learner(core.Learner):
         self._schedulers = Schedulers(scheduler, self._optimizers.all)
         self._precision = Precision(precision, self._model.device)
         self._average = Average(ema)
+        self._probe = probe_for(diagnostics, self._optimizers, self._precision, self.sharded)
         self._memory = Memory(
-            self._model, self._optimizers, self._schedulers, self._precision, self._average
+            self._model,
+            self._optimizers,
+            self._schedulers,
+            self._precision,
+            self._average,
+            self._probe,
         )
         self._clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
         self._skip = _checked_skip(skip)
@@ -83,7 +89,9 @@ class Learner(core.Learner):
         called = self._model.module
         called = called if options is None else torch.compile(called, **options)  # type: ignore[assignment]
         alone, buffers = Setup(Group(), False, (), lambda text: None), Buffers([self._model.module])
-        self._passes = Passes(called, loss_fn, self._precision, alone, buffers, self.sharded)
+        self._passes = Passes(
+            called, loss_fn, self._precision, alone, buffers, self.sharded, self._probe
+        )
         self._borrowed = self._torn = self._working = False
 
     @property
@@ -98,6 +106,7 @@ class Learner(core.Learner):
         start = self._passes.buffers.save()
         rate = self._optimizers.learning_rate()
         metrics: dict[str, Metric] = {} if rate is None else {"lr": Last(rate)}
+        self._probe.begin(step)
         try:
             passed = self._gradient(step, parameters, start)
             sound = self._check_and_clip(passed, parameters, metrics)
@@ -111,6 +120,7 @@ class Learner(core.Learner):
             self._average.include([p for p in parameters if p.grad is not None])
             self._optimizers.step(self._closure(step, parameters, start, passed))
             self._average.update()
+            metrics |= self._probe.after_update()
         else:
             self._passes.buffers.restore(start)
         if step.last_turn:
@@ -154,6 +164,7 @@ class Learner(core.Learner):
                 "The gradient is not finite (NaN or infinity). Lower the learning rate, look at "
                 "these samples, or add 'nonfinite' to skip=."
             )
+        self._probe.before_update(passed.weights)
         if self._clip_norm is not None:
             metrics["clipped"] = Mean(100.0 if value > self._clip_norm else 0.0, 1)
             gradients.clip(parameters, self._clip_norm, norm)
@@ -216,6 +227,7 @@ class Learner(core.Learner):
             parameters = self._optimizers.named().values()
             replicas.copy_from_main([*parameters, *self._model.module.buffers()])
         self._passes.setup = setup
+        self._probe.join(setup)
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from treadle.learner import State
 from treadle.storage.encoding import check_storable
 from treadle.torch import sharding
 from treadle.torch.average import Average
+from treadle.torch.diagnostics import Probe
 from treadle.torch.model import Model, fingerprint
 from treadle.torch.optimizers import Optimizers, summarized
 from treadle.torch.precision import Precision
@@ -35,6 +36,7 @@ class Memory:
     schedulers: Schedulers
     precision: Precision
     average: Average
+    probe: Probe = field(default_factory=Probe)
 
     def __post_init__(self) -> None:
         check_storable(self.model.weights(), "The model's state")
@@ -75,6 +77,7 @@ class Memory:
             "schedulers": self.schedulers.state(),
             "precision": self.precision.state(),
             "average": self.average.state(self.model.parameters()),
+            "diagnostics": self.probe.state(),
         }
         return State(weights, rest, frozen)
 
@@ -92,7 +95,8 @@ class Memory:
             name.startswith(("learning rate", "scheduler", "max_lr", "min_lr", "swa_lr"))
             for name in changed
         )
-        state = State(state.weights, self._read(state.rest))
+        diagnostics = state.rest.get("diagnostics")
+        state = State(state.weights, self._read({**state.rest, "diagnostics": None}))
         self.model.load(state.weights)
         self.model.load_condition(state.rest["model"], flags=changed.isdisjoint(layout))
         self.average.restore(state.rest["average"], self.model.parameters())
@@ -102,6 +106,7 @@ class Memory:
         else:
             self.schedulers.restore(state.rest["schedulers"])
         self.precision.restore(state.rest["precision"])
+        self.probe.restore(diagnostics)
         self.note_how_it_is_left()
 
     def _read(self, rest: Any) -> Any:

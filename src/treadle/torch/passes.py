@@ -16,6 +16,7 @@ from treadle.seeds import Seeds
 from treadle.torch import gradients, sharding
 from treadle.torch.buffers import Buffers, Saved
 from treadle.torch.devices import to_device
+from treadle.torch.diagnostics import Probe
 from treadle.torch.parallel import replicas
 from treadle.torch.parallel.ordered import Ordered
 from treadle.torch.parallel.overlapped import Overlapped
@@ -47,6 +48,7 @@ class Passes:
     setup: Setup
     buffers: Buffers
     sharded: bool
+    probe: Probe = field(default_factory=Probe)
     _summing: Summing = field(default_factory=lambda: Summing([]))
     _summing_for: list[int] | None = None
 
@@ -97,7 +99,8 @@ class Passes:
                 passed.losses.append((loss.detach(), weight))
                 self._summing.before_backward(last=micro_batch is step.micro_batches[-1])
                 share = loss if step.count == 1 else loss * (weight / guess)
-                self.precision.scaled(share).backward()
+                with self.probe.backward(micro_batch.index, weight / guess):
+                    self.precision.scaled(share).backward()
             elif self.sharded:
                 _keep_in_step(loss)
             self._summing.after_backward(micro_batch.index)

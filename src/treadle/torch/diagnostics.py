@@ -1,0 +1,219 @@
+"""Diagnostics inside a PyTorch step. They only read, so nothing here can change a weight."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from treadle.diagnostics import Diagnostics, checked, leaves, measuring
+from treadle.diagnostics.arithmetic import Arrays, PyTorch, arithmetic_for
+from treadle.diagnostics.measuring import Measuring, State
+from treadle.diagnostics.options import NOISE_SCALE
+from treadle.frameworks import read_whole
+from treadle.learner import Setup, Step
+from treadle.metrics.metric import Metric
+from treadle.torch.optimizers import Optimizers
+from treadle.torch.precision import Precision
+from treadle.torch.sharding import copies, is_sharded, local, read_like
+
+
+class Probe:
+    """Measures nothing: the probe of a learner without diagnostics.
+
+    The calls in a step are `begin`, `backward` around each backward pass and, if the step is to be
+    taken, `before_update` and `after_update`.
+    """
+
+    def join(self, setup: Setup) -> None:
+        """Called once by the run."""
+
+    def begin(self, step: Step) -> None:
+        """A step is about to start."""
+
+    def backward(self, index: int, share: float) -> AbstractContextManager[None]:
+        """The micro-batch at `index` adds its gradient, times `share` and the loss scale."""
+        return nullcontext()
+
+    def before_update(self, weights: Sequence[float]) -> None:
+        """The gradient is whole, unscaled and not yet clipped. `weights` are the micro-batches'."""
+
+    def after_update(self) -> dict[str, Metric]:
+        """What to add to the update's metrics."""
+        return {}
+
+    def state(self) -> State | None:
+        return None
+
+    def restore(self, stored: State | None) -> None:
+        """Take up a state, whose arrays may be unread."""
+
+
+def probe_for(given: Any, optimizers: Optimizers, precision: Precision, sharded: bool) -> Probe:
+    diagnostics = checked(given)
+    return Probe() if diagnostics is None else _Watch(diagnostics, optimizers, precision, sharded)
+
+
+class _Watch(Probe):
+    """Follows each of the optimizers' parameters from the first step in which it is not frozen."""
+
+    def __init__(
+        self, diagnostics: Diagnostics, optimizers: Optimizers, precision: Precision, sharded: bool
+    ) -> None:
+        self._diagnostics = diagnostics
+        self._optimizers = optimizers
+        self._precision = precision
+        self._sharded = sharded
+        self._processes = 1
+        self._state: State = {}
+        self._considered: list[tuple[int, bool]] = []
+        self._parameters: list[nn.Parameter] = []
+        self._fields_checked = self._measure = self._estimating = self._waiting = False
+        self._squares: dict[int, torch.Tensor] = {}
+        self._old: Arrays = []
+
+    def join(self, setup: Setup) -> None:
+        self._processes = setup.group.size
+        if self._sharded and self._diagnostics.noise_scale:
+            setup.note(
+                "There is no diagnostics/noise_scale under FSDP2, where no process ever holds one "
+                "micro-batch's gradient. Diagnostics(noise_scale=False) silences this."
+            )
+
+    def begin(self, step: Step) -> None:
+        self._follow_parameters()
+        self._measure = self._diagnostics.due(step.number)
+        self._estimating = step.count > 1 and NOISE_SCALE in self._state
+        self._squares, self._waiting = {}, True
+
+    def _follow_parameters(self) -> None:
+        held = self._optimizers.parameters()
+        if (considered := [(id(p), p.requires_grad) for p in held]) == self._considered:
+            return
+        members, known = set(held), self._state.get("leaves", ())
+        named = {
+            name: parameter
+            for name, parameter in sorted(self._optimizers.named().items())
+            if parameter in members and (parameter.requires_grad or name in known)
+        }
+        self._parameters = list(named.values())
+        if self._parameters:
+            dtype, device = arithmetic_for(self._parameters).dtype, self._parameters[0].device
+            ops = (_Sharded if self._sharded else _InPlace)(torch, dtype, device)
+            self._work = Measuring(self._diagnostics, ops)
+            self._state = self._work.start(named, self._state, accumulating=not self._sharded)
+        self._considered = considered
+
+    def backward(self, index: int, share: float) -> AbstractContextManager[None]:
+        return self._measuring(index, share) if self._estimating else nullcontext()
+
+    @contextmanager
+    def _measuring(self, index: int, share: float) -> Iterator[None]:
+        # Setting the sum so far aside would save this copy, but could change the order of adding.
+        before = {p: p.grad.clone() for p in self._parameters if p.grad is not None}
+        yield
+        added = [_gap(p.grad, before.pop(p, None)) for p in self._parameters if p.grad is not None]
+        if added:
+            square = self._work.ops.squares(added).sum()
+            factor = self._precision.scaled(torch.full_like(square, share))
+            self._squares[index] = square / factor.square()
+
+    def before_update(self, weights: Sequence[float]) -> None:
+        # L-BFGS asks for further gradients, at other weights. Only the first is the step's.
+        if not self._waiting:
+            return
+        ops, micro_batches = self._work.ops, None
+        if self._estimating:
+            squares = ops.vector([self._squares.get(index, 0.0) for index in range(len(weights))])
+            if self._processes > 1:
+                # Each entry is zero on all processes but one, so their number changes no bit.
+                dist.all_reduce(squares)
+            micro_batches = (squares, weights)
+        self._estimating = self._waiting = False
+        # One zero stands for all of an unused parameter's gradient.
+        grads = [local(p).new_zeros(()) if p.grad is None else p.grad for p in self._parameters]
+        self._state = self._work.before(
+            self._state, grads, self._parameters, measure=self._measure, micro_batches=micro_batches
+        )
+        if measuring.needs_changes(self._state, measure=self._measure):
+            self._old = [ops.widened(parameter).clone() for parameter in self._parameters]
+
+    def after_update(self) -> dict[str, Metric]:
+        changes, self._old = self._old, []
+        if changes:
+            # Old minus new takes no further memory, and no norm or variance depends on the sign.
+            new = [local(parameter.detach()) for parameter in self._parameters]
+            torch._foreach_sub_([*map(local, changes)], new)
+        self._state = self._work.after(self._state, changes, self._fields(), measure=self._measure)
+        if not self._measure:
+            return {}
+        return self._diagnostics.report(self._state, self._work.readings(self._state))
+
+    def _fields(self) -> list[Arrays]:
+        summed = "optimizer_sum" in self._state or "optimizer_sumsq" in self._state
+        if not summed or (self._fields_checked and not self._measure):
+            return []
+        found: dict[str, list[torch.Tensor]] = {}
+        for optimizer in self._optimizers.all:
+            for parameter in self._parameters:
+                for field, value in optimizer.state.get(parameter, {}).items():
+                    if isinstance(value, torch.Tensor):
+                        found.setdefault(field, []).append(value)
+        wanted = self._diagnostics.optimizer_fields
+        if not self._fields_checked and all(map(_has_begun, self._optimizers.all)):
+            if missing := [field for field in wanted if field not in found]:
+                raise leaves.no_such_field(missing[0], list(found))
+            self._fields_checked = True
+        return [found.get(field, []) for field in wanted]
+
+    def state(self) -> State:
+        return self._state
+
+    def restore(self, stored: State | None) -> None:
+        state, named = stored or {}, self._optimizers.named()
+        for means in (group["mean"] for key, group in state.items() if key.endswith("_var")):
+            means.update({name: read_like(mean, named.get(name)) for name, mean in means.items()})
+        self._state, self._considered = read_whole(state), []
+
+
+def _gap(gradient: torch.Tensor, before: torch.Tensor | None) -> torch.Tensor:
+    """The difference, of either sign, in the memory of `before` if it is dense."""
+    if before is None:
+        return gradient
+    return gradient - before if before.is_sparse else before.sub_(gradient)
+
+
+def _has_begun(optimizer: torch.optim.Optimizer) -> bool:
+    """An optimizer makes its fields only once one of its parameters has a gradient."""
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+
+
+class _InPlace(PyTorch):
+    """The learner owns its averages, so it can move them where they are."""
+
+    def follow(self, means: Arrays, arrays: Arrays, rate: float) -> tuple[Arrays, Any]:
+        gaps = self.differences(arrays, means)
+        torch._foreach_add_([*map(local, means)], [*map(local, gaps)], alpha=rate)
+        return means, self.squares(gaps)
+
+
+class _Sharded(_InPlace):
+    """Each process works on its own parts, and their sums are added up."""
+
+    def differences(self, first: Arrays, second: Arrays) -> Arrays:
+        # A foreach operation cannot take sharded and whole tensors together.
+        return [self.widened(a) - self.widened(b) for a, b in zip(first, second, strict=True)]
+
+    def sums(self, arrays: Arrays) -> Any:
+        return self._over_processes(super().sums, arrays)
+
+    def squares(self, arrays: Arrays) -> Any:
+        return self._over_processes(super().squares, arrays)
+
+    def _over_processes(self, sums: Callable[[Arrays], Any], arrays: Arrays) -> Any:
+        holders = [copies(a) if is_sharded(a) else dist.get_world_size() for a in arrays]
+        totals = sums([*map(local, arrays)]) / self.vector(holders)
+        dist.all_reduce(totals)
+        return totals
