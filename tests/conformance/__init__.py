@@ -1,0 +1,1 @@
+"""One suite for every learner. `contract.py` says how to add one."""
