@@ -18,7 +18,11 @@ from numpy.typing import NDArray
 from treadle import trees
 from treadle.group import Group
 
-_ADAPTERS = {"torch": "treadle.torch.adapter", "jax": "treadle.jax.adapter"}
+_ADAPTERS = {
+    "torch": "treadle.torch.adapter",
+    "jax": "treadle.jax.adapter",
+    "keras": "treadle.keras.adapter",
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,144 @@
+"""Keras on PyTorch: a `treadle.torch.Learner` whose parameters are the model's own tensors."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import keras
+import torch
+from keras.src.backend.torch.ops.core import get_device
+from torch import nn
+
+import treadle.torch
+from treadle.errors import UsageError
+from treadle.keras.batches import unpack
+from treadle.keras.engine import Engine
+from treadle.keras.optimizer import Optimizer
+from treadle.keras.weights import values
+from treadle.learner import Loss, MicroBatch, Report, Setup, Step, Update, measure
+from treadle.metrics.reducers import Mean
+from treadle.seeds import Seeds
+from treadle.torch import exactness
+from treadle.torch.devices import to_device
+
+
+class _Stepper(torch.optim.Optimizer):
+    """Keras's optimizer, as PyTorch's learner and its diagnostics expect one."""
+
+    def __init__(self, optimizer: Optimizer, parameters: Mapping[str, Any]) -> None:
+        super().__init__(parameters.values(), {"lr": 0.0})
+        self._optimizer = optimizer
+        self.clipped: Any = None
+        for field, variables in optimizer.fields.items():
+            for name in variables.keys() & parameters.keys():
+                self.state[parameters[name]][field] = variables[name].value
+
+    def step(self, closure: Any = None) -> Any:
+        gradients = [parameter.grad for parameter in self.param_groups[0]["params"]]
+        with torch.no_grad():
+            self.clipped = self._optimizer.clipped(gradients)
+            self._optimizer.apply(gradients)
+
+
+class OnTorch(Engine):
+    _work: ExitStack | None = None
+
+    @staticmethod
+    def set_up() -> None:
+        treadle.torch.setup()
+
+    @staticmethod
+    def check(model: Any, setup: Setup) -> None:
+        if model.jit_compile:
+            raise UsageError(
+                "jit_compile=True is not supported on the PyTorch back end. Leave it out of "
+                "compile, or use the JAX back end."
+            )
+        for layer in model._flatten_layers():
+            if isinstance(layer, keras.layers.TorchModuleWrapper):
+                raise UsageError(
+                    f"A torch.nn.Module inside a Keras model is not supported, and {layer.name} "
+                    "is one. Write it as a Keras layer, or train with treadle.torch.Learner."
+                )
+
+    @staticmethod
+    def settings_for(setup: Setup) -> AbstractContextManager[object]:
+        return exactness.deterministic() if setup.exact else nullcontext()
+
+    def start(self, diagnostics: Any, *, predict: bool) -> None:
+        self.rest()
+        self._predict = predict
+        self._parameters, self._frozen = values(self.weights.trainable), values(self.weights.frozen)
+        self._buffers = {name: v.value.detach() for name, v in self.weights.buffers.items()}
+        self._stepper = _Stepper(self.optimizer, self._parameters)
+        holder = _holder(self._parameters, self._buffers)
+        self._learner = treadle.torch.Learner(
+            holder, self._stepper, self._loss, diagnostics=self.diagnostics
+        )
+        self._learner.join(replace(self.setup, peers=()))
+        self._learner._probe.restore(diagnostics)
+
+    def _loss(self, holder: nn.Module, data: Any) -> Loss:
+        # Copies, because the backward pass may need the values that are about to be replaced.
+        rest = self._frozen | {name: buffer.clone() for name, buffer in self._buffers.items()}
+        loss, changed = self.objective.train(
+            self._parameters, rest, data, self._seeds(), self.optimizer.scale(), self._predict
+        )
+        for name, value in changed.items():
+            self._buffers[name].copy_(value.detach())
+        return loss
+
+    def _seeds(self) -> torch.Tensor:
+        # PyTorch's generator has just been given this micro-batch's seed.
+        return torch.from_numpy(self.objective.seeds(torch.initial_seed())).to(get_device())
+
+    def step(self, step: Step) -> Update:
+        if self._work is None:
+            self._work = ExitStack()
+            self._work.enter_context(self._learner.working())
+        self._stepper.param_groups[0]["lr"] = self.optimizer.rate().detach()
+        own = [replace(each, data=unpack(each.data)) for each in step.micro_batches]
+        (update,) = self._learner.step(replace(step, micro_batches=own))
+        if update.skipped or self._stepper.clipped is None:
+            return update
+        return replace(
+            update, metrics={**update.metrics, "clipped": Mean(self._stepper.clipped, 1)}
+        )
+
+    def measure(
+        self, variables: Mapping[str, Any], micro_batch: MicroBatch, seeds: Seeds, *, predict: bool
+    ) -> Report:
+        def evaluate(batch: Any) -> Any:
+            return self.objective.evaluate(values(variables), batch, self._seeds(), predict)
+
+        return self.call(evaluate, replace(micro_batch, data=unpack(micro_batch.data)), seeds)
+
+    def call(self, fn: Callable[[Any], Any], micro_batch: MicroBatch, seeds: Seeds) -> Report:
+        batch = to_device(micro_batch.data, torch.device(get_device()))
+        with torch.no_grad():
+            return measure(lambda: fn(batch), micro_batch, seeds)[1]
+
+    def rest(self) -> None:
+        if self._work is not None:
+            work, self._work = self._work, None
+            work.close()
+
+    def diagnostics_state(self) -> Any:
+        return self._learner._probe.state()
+
+
+def _holder(parameters: Mapping[str, Any], buffers: Mapping[str, Any]) -> nn.Module:
+    """A module that only gives these tensors their names."""
+    root = nn.Module()
+    for name, tensor in {**parameters, **buffers}.items():
+        *path, last = name.split(".")
+        module: Any = root
+        for key in path:
+            module = module._modules.setdefault(key, nn.Module())
+        # Directly, because a weight may be called like a method of every module.
+        (module._parameters if name in parameters else module._buffers)[last] = tensor
+    return root
+
+
+ENGINE = OnTorch

@@ -1,0 +1,166 @@
+"""A compiled model's optimizer, with its state stored under the weights' names."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from treadle.errors import UsageError
+from treadle.keras.weights import Weights, assign
+
+RATE = "learning rate"
+
+
+class Optimizer:
+    """Takes true gradients: loss scaling is undone before they get here.
+
+    `variables` is its state: `momentum/layers.0.kernel`, `iteration` and so on.
+    """
+
+    def __init__(self, compiled: Any, weights: Weights) -> None:
+        self._compiled, self._inner, self._weights = compiled, _inner(compiled), weights
+        self._trainable = list(weights.trainable.values())
+        self.variables: dict[str, Any] = {}
+        self.fields: dict[str, dict[str, Any]] = defaultdict(dict)
+        """The variables that belong to a weight, by their kind and then by its name."""
+        self.scaling: dict[str, Any] = {}
+        if compiled.built:
+            self.build()
+
+    def build(self) -> None:
+        """As late as possible, because some optimizers start from a copy of the weights."""
+        if self.variables:
+            return
+        if not self._compiled.built:
+            self._compiled.build(self._trainable)
+        self._name_variables(self._weights)
+        if (outer := self._compiled) is not self._inner:
+            self.scaling = {"scale": outer.dynamic_scale, "steps": outer.step_counter}
+
+    def _name_variables(self, weights: Weights) -> None:
+        # Keras calls such a variable by its weight's path and its kind.
+        names = {id(variable): name for name, variable in weights.all.items()}
+        owners = defaultdict(list)
+        for variable in self._inner._trainable_variables:
+            owners[variable.path.replace("/", "_")].append(names.get(id(variable)))
+        for place, variable in enumerate(self._inner.variables):
+            words = variable.name.split("_")
+            splits = (("_".join(words[:n]), "_".join(words[n:])) for n in range(len(words), 0, -1))
+            free = (
+                (field, owner)
+                for path, field in splits
+                for owner in owners.get(path, ())
+                if field and owner and f"{field}/{owner}" not in self.variables
+            )
+            if found := next(free, None):
+                field, owner = found
+                self.variables[f"{field}/{owner}"] = self.fields[field][owner] = variable
+            else:
+                own = variable.name in ("iteration", "learning_rate")
+                self.variables[variable.name if own else f"#{place}"] = variable
+
+    def apply(self, gradients: Sequence[Any]) -> None:
+        """Update the trainable weights, whose order the gradients have."""
+        if (factor := self._inner.loss_scale_factor) is not None:
+            gradients = [None if g is None else g * factor for g in gradients]
+        self._inner.apply(list(gradients), self._trainable)
+
+    def rate(self) -> Any:
+        """The learning rate of the next update, as an array."""
+        return ops.convert_to_tensor(self._inner.learning_rate)
+
+    @property
+    def clips(self) -> Any:
+        """The limit of whichever kind of clipping is on, or None."""
+        return self._inner.clipvalue or self._inner.clipnorm or self._inner.global_clipnorm
+
+    def clipped(self, gradients: Sequence[Any]) -> Any:
+        """100 if `apply` will clip these gradients and 0 if not, or None if it never does."""
+        inner = self._inner
+        if not self.clips:
+            return None
+        present = [ops.cast(g, "float32") for g in gradients if g is not None]
+        if inner.clipvalue:
+            size = ops.max(ops.stack([ops.max(ops.abs(g), initial=0) for g in present]))
+        else:
+            squares = ops.stack([ops.sum(ops.square(g)) for g in present])
+            size = ops.sqrt(ops.max(squares) if inner.clipnorm else ops.sum(squares))
+        return ops.cast(size > self.clips, "float32") * 100
+
+    def scale(self) -> Any:
+        """What gradients are multiplied by on their way through the model, or None."""
+        return self.scaling["scale"].value if self.scaling else self._inner.loss_scale_factor
+
+    def move_scale(self, grad_norm: float) -> float:
+        """Follow `LossScaleOptimizer`'s rule after a step, and return the scale that was used."""
+        scale, steps = (variable.numpy().item() for variable in self.scaling.values())
+        finite = math.isfinite(grad_norm)
+        grown = steps + 1 >= self._compiled.dynamic_growth_steps
+        self.scaling["scale"].assign(scale * (0.5 if not finite else 2 if grown else 1))
+        self.scaling["steps"].assign(steps + 1 if finite and not grown else 0)
+        return float(scale)
+
+    def restore(self, variables: Mapping[str, Any], scaling: Mapping[str, Any]) -> None:
+        """Take up what is stored. The rest, such as a newly unfrozen weight's, stays as it is."""
+        assign(self.variables, variables)
+        assign(self.scaling, scaling)
+        for name, average in self.fields.get("average", {}).items():
+            if f"average/{name}" not in variables:
+                average.assign(ops.copy(self._weights.all[name]))
+
+    def averages(self) -> Mapping[str, Any]:
+        """With `use_ema`, the variables that hold the weights' averages, once there are any."""
+        begun = self._inner.use_ema and self._inner.iterations.numpy()
+        return self.fields["average"] if begun else {}
+
+
+def _inner(compiled: Any) -> Any:
+    scaled = isinstance(compiled, keras.optimizers.LossScaleOptimizer)
+    return compiled.inner_optimizer if scaled else compiled
+
+
+def check_optimizer(compiled: Any) -> None:
+    inner = _inner(compiled)
+    if isinstance(inner, keras.optimizers.MultiOptimizer):
+        raise UsageError("MultiOptimizer is not supported. Compile the model with one optimizer.")
+    if inner.gradient_accumulation_steps:
+        raise UsageError(
+            f"gradient_accumulation_steps={inner.gradient_accumulation_steps} is not supported. "
+            "Leave it out, and write treadle.Batches(data, batch_size=the whole step, "
+            "micro_batch_size=one pass)."
+        )
+    rate = inner._learning_rate
+    if callable(rate) and not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        raise UsageError(
+            "A plain function as learning_rate is not supported: a compiled step would call it "
+            "once. Subclass keras.optimizers.schedules.LearningRateSchedule, or set "
+            "model.optimizer.learning_rate in a handler."
+        )
+
+
+def settings_of(compiled: Any) -> dict[str, Any]:
+    inner = _inner(compiled)
+    rate = inner._learning_rate
+    described: float | str
+    if isinstance(rate, keras.Variable):
+        # By way of text, so that a float32 0.1 reads 0.1.
+        described = float(str(rate.numpy()))
+    else:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in _plain(rate).items())
+        described = f"{type(rate).__name__}({arguments})"
+    return {"optimizer": type(inner).__name__, RATE: described, **_plain(inner)}
+
+
+def _plain(holder: Any) -> dict[str, Any]:
+    """The public attributes that are plain values. A custom class may have no `get_config`."""
+    found = {}
+    for name, value in vars(holder).items():
+        listed = isinstance(value, list | tuple)
+        items = list(value) if listed else [value]
+        plain = bool(items) and all(type(v) in (bool, int, float, str, type(None)) for v in items)
+        if plain and name not in ("name", "built") and not name.startswith("_"):
+            found[name] = items if listed else value
+    return found

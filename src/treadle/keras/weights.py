@@ -1,0 +1,119 @@
+"""A model's weights, named by their place in it."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import frameworks
+from treadle.errors import UsageError
+from treadle.group import Group
+from treadle.learner_checks import misfit
+
+
+class Weights:
+    """A name is like `layers.2.kernel`. Keras's own depend on how many layers were made before.
+
+    `buffers` are the weights that a forward pass may change, such as BatchNorm's statistics.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._layers = model._flatten_layers()
+        names: dict[int, tuple[str, Any]] = {}
+        for name, variable in _walk(model, ""):
+            names.setdefault(id(variable), (name, variable))
+        self.all: dict[str, Any] = dict(names.values())
+        trainable = set(map(id, model.trainable_weights))
+        learnable = {id(v) for layer in self._layers for v in layer._trainable_variables}
+        self.trainable = {name: v for name, v in self.all.items() if id(v) in trainable}
+        rest = {name: v for name, v in self.all.items() if id(v) not in trainable}
+        self.frozen = {name: v for name, v in rest.items() if id(v) in learnable}
+        self.buffers = {name: v for name, v in rest.items() if id(v) not in learnable}
+        self._flags = [variable.trainable for variable in self.all.values()]
+        for name, variable in self.trainable.items():
+            if variable.overwrite_with_gradient:
+                raise UsageError(
+                    f"float8 training is not supported: {name} has overwrite_with_gradient. Use "
+                    "the mixed_bfloat16 or mixed_float16 policy."
+                )
+
+    def refrozen(self) -> bool:
+        """Whether a weight has been frozen or unfrozen since."""
+        return self._flags != [variable.trainable for variable in self.all.values()]
+
+    def settings(self) -> dict[str, Any]:
+        frozen = hashlib.sha256("\n".join(self.frozen).encode()).hexdigest()[:8]
+        return {
+            **{f"shape of {name}": list(variable.shape) for name, variable in self.all.items()},
+            "dtype": sorted({variable.dtype for variable in self.all.values()}),
+            "frozen weights": f"{len(self.frozen)} ({frozen})" if self.frozen else "none",
+        }
+
+    def agree(self, group: Group) -> None:
+        """Take the main process's weights, for a script that did not seed its initial ones."""
+        if group.size > 1:
+            arrays = on_host(self.all)
+            if len(set(group.gather(tuple(map(fingerprint, arrays.values()))))) > 1:
+                self.load(group.from_main(lambda: arrays))
+
+    def load(self, stored: Mapping[str, Any]) -> None:
+        problems = [f"{name} is not stored" for name in self.all if name not in stored]
+        problems += [f"{name} is not in the model" for name in stored if name not in self.all]
+        problems += [
+            f"the shape of {name} was {list(stored[name].shape)} and is now {list(variable.shape)}"
+            for name, variable in self.all.items()
+            if name in stored and tuple(stored[name].shape) != tuple(variable.shape)
+        ]
+        if problems:
+            raise misfit(problems)
+        assign(self.all, stored)
+        for layer in self._layers:
+            # It computes with copies of its weights.
+            if isinstance(layer, keras.layers.Normalization) and layer.built:
+                layer.finalize_state()
+
+
+def _walk(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    own = [*layer._trainable_variables, *layer._non_trainable_variables]
+    names = [re.sub(r"^variable_\d+$", "variable", v.name).replace(".", "_") for v in own]
+    for place, (name, variable) in enumerate(zip(names, own, strict=True)):
+        shared = names.count(name) > 1 or name == "layers"
+        yield f"{prefix}{name}_{place}" if shared else prefix + name, variable
+    inner = layer.layers if isinstance(layer, keras.Model) else layer._layers
+    inner = [each for each in inner if not isinstance(each, keras.layers.InputLayer)]
+    for place, each in enumerate(inner):
+        yield from _walk(each, f"{prefix}layers.{place}.")
+
+
+def values(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The back end's own arrays."""
+    return {name: variable.value for name, variable in variables.items()}
+
+
+def on_host(variables: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    """NumPy arrays, which every back end reads. They may share memory with the variables."""
+    return {name: to_numpy(variable.value) for name, variable in variables.items()}
+
+
+def copied(variables: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    return {name: array.copy() for name, array in on_host(variables).items()}
+
+
+def to_numpy(value: Any) -> NDArray[Any]:
+    array = frameworks.to_numpy(value)
+    # NumPy has no bfloat16 of its own, and float32 holds every such number.
+    return array.astype(np.float32) if array.dtype.kind == "V" else array
+
+
+def assign(variables: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
+    for name in variables.keys() & stored.keys():
+        # A copy, because JAX may take over the memory and later write to it.
+        variables[name].assign(to_numpy(stored[name]).copy())
+
+
+def fingerprint(array: NDArray[Any]) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).data).hexdigest()
