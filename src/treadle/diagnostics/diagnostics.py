@@ -77,8 +77,9 @@ class Diagnostics(Options):
         if skipped is True:
             return state
         names = sorted(state["leaves"])
-        before, after = _checked("old", old, names), _checked("new", new, names)
-        given = _checked("grads", grads, names, like=before)
+        before = _checked("old", old, names, {})
+        after = _checked("new", new, names, before)
+        given = _checked("grads", grads, names, before, whole=False)
         ops = arithmetic_for([*before.values(), *given.values(), *trees.leaves(state)])
         olds = [before[name] for name in names]
         gradients = [given[n] if n in given else ops.zeros_like(before[n]) for n in names]
@@ -137,19 +138,19 @@ def _parameters(tree: Any) -> dict[str, Any]:
 
 
 def _checked(
-    what: str, tree: Any, names: list[str], like: Mapping[str, Any] | None = None
+    what: str, tree: Any, names: list[str], like: Mapping[str, Any], *, whole: bool = True
 ) -> dict[str, Any]:
-    """A tree's arrays, which are all of `names` or, given `like`, some with the same shapes."""
+    """A tree's arrays, which must have these names, and the shapes of those in `like`."""
     named = _parameters(tree)
     problems = [f"has {name!r}" for name in sorted(named.keys() - names)]
-    if like is None:
-        problems += [f"lacks {name!r}" for name in names if name not in named]
-    else:
-        problems += [
-            f"has the shape {tuple(array.shape)} for {name!r}"
-            for name, array in named.items()
-            if name in like and None not in array.shape and array.shape != tuple(like[name].shape)
-        ]
+    problems += [f"lacks {name!r}" for name in names if whole and name not in named]
+    # While TensorFlow traces, it may not know a shape, and a sparse gradient of its has none.
+    shapes = {name: tuple(getattr(array, "shape", None) or ()) for name, array in named.items()}
+    problems += [
+        f"has the shape {shape} for {name!r}"
+        for name, shape in shapes.items()
+        if name in like and shape and None not in shape and shape != tuple(like[name].shape)
+    ]
     if problems:
         raise UsageError(
             f"{what} {problems[0]}, unlike the parameters given to init. Pass trees of the same "

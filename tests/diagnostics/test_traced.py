@@ -1,0 +1,24 @@
+"""Diagnostics inside compiled functions, which fail at any read from the device."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.processes import TIMEOUT
+
+
+@pytest.mark.parametrize("library", ["jax", "tensorflow"])
+def test_two_traces_give_numpys_values(library):
+    if importlib.util.find_spec(library) is None:
+        pytest.skip(f"{library} is not installed.")
+    command = [sys.executable, Path(__file__).with_name("traced.py"), library]
+    child = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+    assert child.returncode == 0 and "AutoGraph" not in child.stderr, child.stderr
+    found, expected = json.loads(child.stdout)
+    assert found["traces"] == 2
+    assert found["values"] == [pytest.approx(step, rel=1e-5) for step in expected["values"]]
+    assert len(found["values"][-1]) == 6 * 2 + 5
