@@ -44,17 +44,17 @@ def weighted(model, index):
     return treadle.Loss(((model(index) - 2) ** 2 * weights).sum() / weights.sum(), weights.sum())
 
 
-def awkward(diagnostics, **options):
+def awkward(diagnostics):
     """Steps of the micro-batches 0-1, 2-3, 4-5, 6-7, and then of 8-9 and 10-11."""
     model = Awkward()
     rest = [p for name, p in model.named_parameters() if "table" not in name]
     # With these settings, SGD writes into the gradient.
     nesterov = torch.optim.SGD(rest, 0.01, 0.9, nesterov=True, foreach=True)
     optimizers = [torch.optim.SGD(model.table.parameters(), 0.1), nesterov]
-    options = {"diagnostics": diagnostics, "clip_norm": 0.1, **options}
+    options = {"diagnostics": diagnostics, "clip_norm": 0.1}
     learner = treadle.torch.Learner(model, optimizers, weighted, **options)
     data = treadle.Batches(torch.arange(12), 8, micro_batch_size=2, shuffle=False)
-    return treadle.Run(learner, data, sinks=[]), model
+    return treadle.Run(learner, data, sinks=[]), model, nesterov
 
 
 def gradients_by_hand(model, index):
@@ -69,7 +69,9 @@ def gradients_by_hand(model, index):
 
 
 def test_sparse_tied_unused_and_frozen_parameters_under_two_optimizers_and_clipping():
-    run, model = awkward(Diagnostics(ema=0.5, optimizer_fields=["momentum_buffer"], noise_ema=0))
+    run, model, nesterov = awkward(
+        Diagnostics(ema=0.5, optimizer_fields=["momentum_buffer"], noise_ema=0)
+    )
     means, squares = {}, {}
     for indices in (torch.arange(2, 8), torch.arange(8, 12)):
         parts = [gradients_by_hand(model, index) for index in indices.split(2)]
@@ -95,7 +97,7 @@ def test_sparse_tied_unused_and_frozen_parameters_under_two_optimizers_and_clipp
         assert found["noise_scale"] == pytest.approx(noise, rel=1e-3)
         assert found["grad_norm"] == pytest.approx(math.sqrt(square), rel=1e-5)
         assert run.metrics["train/clipped"] == 100
-        moments = [s["momentum_buffer"].sum() for s in run.learner.optimizer[1].state.values()]
+        moments = [s["momentum_buffer"].sum() for s in nesterov.state.values()]
         assert found["optimizer_sum/momentum_buffer"] == pytest.approx(sum(moments).item())
     leaves = {name.partition("/")[2] for name in found if name.startswith("param_norm/")}
     assert leaves == {"never", "rare", "table.weight", "twice.weight"}
@@ -104,7 +106,7 @@ def test_sparse_tied_unused_and_frozen_parameters_under_two_optimizers_and_clipp
 def test_they_change_no_bit_of_such_a_model():
     models = []
     for diagnostics in (None, Diagnostics(ema=0.9)):
-        run, model = awkward(diagnostics)
+        run, model, _ = awkward(diagnostics)
         run.train(6)
         models.append(model)
     compare.assert_same_weights(*models)
