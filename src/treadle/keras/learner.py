@@ -23,6 +23,7 @@ from treadle.keras.objective import Objective
 from treadle.keras.optimizer import RATE, Optimizer, check_optimizer, settings_of
 from treadle.keras.weights import Weights, assign, copied, fingerprint, on_host, to_numpy
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
+from treadle.metrics.aggregation import diverted
 from treadle.metrics.reducers import Last
 from treadle.seeds import Seeds, generators_kept
 
@@ -74,7 +75,7 @@ class Learner(core.Learner):
         """The engine. If the model has no weights yet, they are made for inputs of this outline."""
         if self._engine is not None:
             return self._engine
-        with generators_kept():
+        with generators_kept(), diverted():
             # The initial weights must not depend on what happens first, training or validation.
             random.setstate(self._random)
             if not _is_built(self.model):

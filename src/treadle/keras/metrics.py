@@ -7,18 +7,19 @@ sums over the data, so adding them up gives the state that one pass over all of 
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import keras
 import numpy as np
-from keras import ops
 from keras.src.backend import compute_output_spec
 
 from treadle import trees
 from treadle.errors import UsageError
 from treadle.keras.batches import symbolic
+from treadle.keras.checks import overrides
 from treadle.keras.weights import to_numpy
+from treadle.metrics.aggregation import diverted
 from treadle.metrics.metric import Builtin, Metric
 from treadle.metrics.reducers import Mean
 from treadle.metrics.values import hold, widened
@@ -76,9 +77,15 @@ class Metrics:
         assert self._number is not None
         self._build_model(outlined[0])
         model, (x, y, sample_weight) = self._model, symbolic(outlined)
-        outputs = compute_output_spec(model, x, training=False)
-        compute_output_spec(model._compute_loss, x, y, outputs, sample_weight, training=False)
-        compute_output_spec(model.compute_metrics, x, y, outputs, sample_weight)
+
+        def measure(x: Any, y: Any, outputs: Any, sample_weight: Any) -> None:
+            if model.loss is not None or overrides(model, "compute_loss"):
+                model._compute_loss(x, y, outputs, sample_weight, training=False)
+            model.compute_metrics(x, y, outputs, sample_weight)
+
+        with diverted():
+            outputs = compute_output_spec(model, x, training=False)
+            compute_output_spec(measure, x, y, outputs, sample_weight)
         for name, metric in self._named():
             if not metric.variables:
                 raise _unmergeable(name, "it has no variables")
@@ -145,10 +152,12 @@ class Metrics:
 
 def _result(metric: Any, sums: list[Any]) -> Any:
     with keras.StatelessScope(list(zip(metric.variables, sums, strict=True))):
-        result = metric.result()
-        if isinstance(result, Mapping):
-            return {key: ops.convert_to_tensor(value) for key, value in result.items()}
-        return ops.convert_to_tensor(result)
+        return read(metric.result())
+
+
+def read(result: Any) -> Any:
+    """`result` with each variable in it replaced by its present value."""
+    return trees.map_leaves(lambda x: x.value if isinstance(x, keras.Variable) else x, result)
 
 
 def _after_reset(metric: Any) -> list[Any]:

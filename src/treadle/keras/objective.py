@@ -16,10 +16,10 @@ from treadle.keras import divisors
 from treadle.keras.adapter import unseeded_from
 from treadle.keras.batches import Batch, outline, unpack
 from treadle.keras.checks import overrides
-from treadle.keras.metrics import Metrics
+from treadle.keras.metrics import Metrics, read
 from treadle.keras.weights import Weights, values
 from treadle.learner import Loss
-from treadle.metrics.aggregation import aggregate
+from treadle.metrics.aggregation import diverted
 from treadle.metrics.collecting import Collect
 from treadle.metrics.metric import Metric
 
@@ -63,7 +63,7 @@ class Objective:
         def update(sums: list[Any] | None) -> list[Any]:
             tensors = keras.tree.map_structure(ops.convert_to_tensor, batch, none_is_leaf=False)
             seeds = ops.convert_to_tensor(self.seeds(0))
-            with aggregate(isolated=True), self._scope(values(self.weights.all), seeds, sums):
+            with diverted(), self._scope(values(self.weights.all), seeds, sums):
                 self._measure(tensors, self._outputs(tensors[0], training=False), training=False)
                 return [variable.value for variable in self._metrics.variables]
 
@@ -155,7 +155,7 @@ class Objective:
             value = model._compute_loss(x, y, outputs, sample_weight, training=training)
         extra = {}
         if self._own_metrics:
-            logs = model.compute_metrics(x, y, outputs, sample_weight)
+            logs = read(model.compute_metrics(x, y, outputs, sample_weight))
             extra = {name: v for name, v in logs.items() if name not in self._metrics.names}
         elif model._compile_metrics is not None:
             model._compile_metrics.update_state(y, outputs, sample_weight)

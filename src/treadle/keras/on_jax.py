@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from treadle import trees
-from treadle.errors import torn
+from treadle.errors import UsageError, torn
 from treadle.group import Group
 from treadle.jax import adapter, joining
 from treadle.jax.inputs import inputs_of, key_of
@@ -99,7 +99,10 @@ class OnJax(Engine):
 
     @staticmethod
     def check(model: Any, setup: Setup) -> None:
-        joining.check_group(setup.group)
+        try:
+            joining.check_group(setup.group)
+        except UsageError as error:
+            raise UsageError(str(error).replace("treadle.jax.", "treadle.keras.")) from None
 
     @staticmethod
     def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
