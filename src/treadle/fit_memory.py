@@ -15,6 +15,8 @@ class FitMemory:
         self.limits: list[Any] | None = None
         """The limits of the `fit` that is running."""
         self.stopped_under: list[Any] | None = None
+        self.ended: list[list[Any]] = []
+        """For each `fit` that ended before its steps or epochs: its limits, and the reason."""
         self.standing: Standing | None = None
         self.validated: dict[str, int] = {}
         self.peak_rate: float | None = None
@@ -22,6 +24,11 @@ class FitMemory:
     def note_stop(self) -> None:
         if self.limits is not None and self._stop_requested():
             self.stopped_under = self.limits
+
+    def start_afresh(self) -> None:
+        """Another run's best checkpoint is not this run's to keep, nor its end this run's."""
+        self.standing = self.stopped_under = self.peak_rate = None
+        self.ended = []
 
     @property
     def best_step(self) -> int | None:
@@ -31,6 +38,7 @@ class FitMemory:
         self.note_stop()
         return {
             "stopped_under": self.stopped_under,
+            "ended": list(self.ended),
             "standing": self.standing and asdict(self.standing),
             "validated": dict(self.validated),
             "peak_rate": self.peak_rate,
@@ -38,6 +46,7 @@ class FitMemory:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.stopped_under = state["stopped_under"]
+        self.ended = state["ended"]
         self.standing = state["standing"] and Standing(**state["standing"])
         self.validated = state["validated"]
         self.peak_rate = state["peak_rate"]

@@ -63,6 +63,8 @@ class Restorer:
             else:
                 self._resume(self._seen_by_all(path), directory)
             # Only now is it certain that the run will go on, so only now may the disk change.
+            if path is None and group.from_main(directory.history.path.exists):
+                self.note(f"{directory.path} has no checkpoint, so the run starts again.")
             group.from_main(lambda: directory.go_back_to(*opened[0]))
         return path is not None
 
@@ -110,8 +112,9 @@ class Restorer:
         if settings["data"] != saver.description.settings(progress.position)["data"]:
             progress.position = feed.source._adopt(progress.position, feed.reading)
             progress.origin = (progress.step, replace(progress.position, cursor=None))
-        # The other run's best checkpoint is not this run's to keep, nor its end this run's.
-        saver.memory.standing = saver.memory.stopped_under = None
+        saver.memory.start_afresh()
+        # A validation that was under way there may have been of other data.
+        saver.parts["validation"].load_state_dict({"open": None})
         self.note(f"Carrying on from {stored.path} at step {progress.step:,}.")
 
     def _load(self, stored: StoredCheckpoint, settings: Mapping[str, Any]) -> None:

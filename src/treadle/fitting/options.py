@@ -1,7 +1,7 @@
 """The arguments of `fit`, checked, and its result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
 from treadle.best import Best, Goal
@@ -40,7 +40,9 @@ class Options:
 
     @property
     def limits(self) -> list[Any]:
-        return [self.epochs, self.steps, self.min_lr, self.patience]
+        """What decides when the run ends."""
+        patience = [*astuple(self.goal)] if self.goal and self.patience else None
+        return [self.epochs, self.steps, self.min_lr, patience]
 
     @property
     def cadences(self) -> list[Cadence]:

@@ -21,6 +21,9 @@ from treadle.workloads import Checkpoint, Train, Validate, Workload
 
 Stream = Generator[Workload, Any, None]
 
+# The step and the epoch show by themselves that their limits have been reached. These do not.
+_EARLY = ("stopped", "patience", "min_lr")
+
 
 @dataclass
 class Plan:
@@ -36,7 +39,6 @@ class Plan:
     note: Callable[[str], None]
     epoch_watch: EpochWatch
     reason: Reason = "paused"
-    _best_unsaved: bool = False
     _saved_for: tuple[int, Reason | None] | None = None
 
     def __post_init__(self) -> None:
@@ -47,6 +49,12 @@ class Plan:
 
     def workloads(self) -> Stream:
         """Returning before the end is a pause, for which the executor saves."""
+        if (earlier := self._ended_earlier()) is not None:
+            # A script may call `fit` several times. One that is over must not disturb the next.
+            if self.options.checkpoint is not None and self.saver.unsaved():
+                yield Checkpoint()
+            self.reason = earlier
+            return
         self._take_up_memory()
         self.epoch_watch.announce(self.note)
         while not self._leaving():
@@ -57,8 +65,10 @@ class Plan:
                 yield from self._validate(due, on_cadence=True)
             elif reason is not None and (rest := self._sets(on_cadence=False)):
                 yield from self._validate(rest, on_cadence=False)
+            elif reason in _EARLY and self._ended_earlier() is None:
+                self.memory.ended.append([self.options.limits, reason])
             elif self._checkpoint_due(reason):
-                self._best_unsaved, self._saved_for = False, (self.progress.step, reason)
+                self._saved_for = (self.progress.step, reason)
                 yield Checkpoint(wait=reason is not None)
                 self._saved_at = self._now()
             elif reason is not None:
@@ -67,6 +77,18 @@ class Plan:
                 return
             else:
                 yield self._train()
+
+    def _ended_earlier(self) -> Reason | None:
+        """Why a `fit` with these limits is over, if the run has finished it or gone past it."""
+        options, progress = self.options, self.progress
+        reason: Reason
+        for limits, reason in self.memory.ended:
+            if limits == options.limits:
+                return reason
+        position = (progress.epoch, progress.position.offset)
+        if options.epochs is not None and position > (options.epochs, 0):
+            return "epochs"
+        return "steps" if options.steps is not None and progress.step > options.steps else None
 
     def _take_up_memory(self) -> None:
         memory, goal = self.memory, self.options.goal
@@ -119,7 +141,7 @@ class Plan:
         if goal is None or standing is None or value is None:
             return
         if standing.consider(goal, reply.step, value, on_cadence=on_cadence):
-            self._best_unsaved, self._saved_for = True, None
+            self._saved_for = None
             if self.options.checkpoint is None:
                 self.saver.keep_in_memory()
 
@@ -130,7 +152,7 @@ class Plan:
             return False
         if not self.saver.unsaved():
             return False
-        if reason is not None or self._best_unsaved:
+        if reason is not None or self.memory.best_step == self.progress.step:
             return True
         trained = self.progress.step > self._first_step
         return trained and (cadence.due(self.progress) or self._seconds_to_checkpoint() <= 0)
