@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.data.source import Reading, Source
-from treadle.description import Description, changes
+from treadle.description import Description, check_same_everywhere
 from treadle.errors import UsageError
 from treadle.events import BUILT_IN, Events
 from treadle.executor import Executor
@@ -45,7 +45,7 @@ def assemble(
     split = 1 if exact else group.size
     reading = Reading(seeds, True, group.rank, group.size, split, sinks.note, learner.sharded)
     _check_data(train, reading, exact=exact)
-    _check_same_everywhere({"seed": seed, "exact": exact, **learner.settings()}, group)
+    check_same_everywhere({"seed": seed, "exact": exact, **learner.settings()}, group)
     learner.join(Setup(group, exact, tuple(valid), sinks.note))
 
     def seed_handlers(name: str, count: int) -> None:
@@ -88,13 +88,3 @@ def _check_data(train: Source, reading: Reading, *, exact: bool) -> None:
         )
     # Counting the first epoch's steps shows settings that leave none.
     train._steps_until(Progress().position, 1, reading)
-
-
-def _check_same_everywhere(settings: dict[str, Any], group: Group) -> None:
-    everyone = group.gather(settings)
-    for rank, own in enumerate(everyone):
-        if differences := changes(everyone[0], own):
-            raise UsageError(
-                f"Every process must build the same run, and going from process 0 to {rank}, "
-                f"{differences}. Do not add the rank to a seed: each micro-batch gets its own."
-            )

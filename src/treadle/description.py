@@ -9,7 +9,9 @@ import numpy as np
 
 from treadle import frameworks
 from treadle.data.source import Position
+from treadle.errors import UsageError
 from treadle.feed import Feed
+from treadle.group import Group
 from treadle.learner import Learner
 
 _MOST_LISTED = 6
@@ -59,3 +61,14 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     ]
     more = [f"and {len(listed) - _MOST_LISTED} more"] if len(listed) > _MOST_LISTED else []
     return "; ".join(listed[:_MOST_LISTED] + more)
+
+
+def check_same_everywhere(settings: Mapping[str, Any], group: Group) -> None:
+    everyone = group.gather(settings)
+    for rank, own in enumerate(everyone):
+        if differences := changes(everyone[0], own):
+            raise UsageError(
+                f"Every process must build the same run, and going from process 0 to {rank}, "
+                f"{differences}. Seed any split of the data, and split neither the data nor the "
+                "seed by rank: Treadle deals out the micro-batches, each with its own seed."
+            )

@@ -6,6 +6,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.data.source import Position
+from treadle.description import check_same_everywhere
 from treadle.errors import UsageError
 from treadle.evaluation import Interrupted
 from treadle.events import Events
@@ -46,6 +48,16 @@ class Executor:
                     self.loop.feed.close()
                     self.saver.release_memory()
 
+    def check_data(self) -> None:
+        """Refuse data that differs between the processes, which would hang or miscount."""
+        loop, validator = self.loop, self.validator
+        if loop.group.size > 1:
+            settings = loop.feed.settings(loop.progress.position)
+            for name, source in validator.sets.items():
+                own = source._settings(Position(), validator.reading)
+                settings |= {f"{key} of {name!r}": value for key, value in own.items()}
+            check_same_everywhere(settings, loop.group)
+
     def train(self, workload: Train) -> Trained:
         with self._launch(self.loop.progress.step + (workload.steps or 0)):
             return self._train(workload)[0]
@@ -65,8 +77,6 @@ class Executor:
 
     @contextmanager
     def best_weights(self) -> Iterator[None]:
-        if self.session.active:
-            self.saver.wait()
         before = self.borrowed
         with self.saver.learner.holding(self.saver.best_weights()):
             self.borrowed = True
@@ -78,6 +88,7 @@ class Executor:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Around work that must leave no mark on training: not its time, nor its generators."""
+        self.loop.record_logged()
         with self.ledger.aside(), generators_kept():
             yield
 

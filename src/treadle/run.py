@@ -78,6 +78,7 @@ class Run:
         self._ledger = self._executor.ledger
         self._events = self._executor.events
         self._resumed = Restorer(self._executor.saver, told.note).restore(start_from)
+        self._executor.check_data()
         if self._resumed:
             self._executor.session.take_up_status()
 

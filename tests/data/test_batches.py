@@ -205,3 +205,15 @@ def test_a_sampler_with_no_equal_is_refused_by_name():
 
     with pytest.raises(treadle.UsageError, match="Bucketed"):
         noisy(train=DataLoader(torch_data.TensorDataset(*points()), sampler=Bucketed(range(22))))
+
+
+def test_any_sized_column_serves_and_a_tuple_of_tuples_is_refused():
+    (batch,), _ = batches_of(Batches((Calling(float), np.arange(8)), 8), 1)
+    assert batch[0].tolist() == batch[1].tolist()
+    with pytest.raises(treadle.UsageError, match="samples or columns"):
+        Batches(((1, 2, 3), (4, 5, 6)), 2)
+
+
+def test_plain_labels_beside_tensors_become_tensors():
+    (batch,), _ = batches_of(Batches([(torch.ones(2), 1)] * 2, 2), 1)
+    assert batch[1].equal(torch.tensor([1, 1]))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treadle import frameworks
 from treadle.data import order
-from treadle.data.indexed import Indexed, Plan
+from treadle.data.indexed import Indexed, Plan, latest_epoch
 from treadle.data.order import Indices, Order
 from treadle.data.samples import Collate, digest
 from treadle.data.source import PerEpoch, Position, Reading, cut, flag
@@ -90,6 +90,7 @@ class Batches(Indexed):
         return {
             "data source": "Batches",
             "data length": self._length(position, reading),
+            "checksum of the split": self._data(latest_epoch(position), reading).split,
             "batch_size": None if self._batched else self._batch_size.setting(),
             "shuffle": self._shuffle.setting(),
             "drop_last": self._drop_last,

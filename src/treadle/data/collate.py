@@ -14,6 +14,22 @@ from treadle.errors import UsageError
 
 def collate(samples: Sequence[Any]) -> Any:
     """Stack arrays and numbers, field by field. Anything else, such as strings, stays a list."""
+    batch = _joined(samples)
+    framework = next(filter(None, map(frameworks.owner, trees.leaves(batch))), None)
+    if framework is None:
+        return batch
+
+    def alike(leaf: Any) -> Any:
+        """Labels beside a framework's arrays become its arrays too."""
+        if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biuf":
+            return leaf
+        content = np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
+        return framework.from_raw(frameworks.Raw(leaf.dtype.name, leaf.shape, content))
+
+    return trees.map_leaves(alike, batch)
+
+
+def _joined(samples: Sequence[Any]) -> Any:
     first = samples[0]
     if frameworks.is_array(first):
         _check_alike([tuple(np.shape(sample)) for sample in samples], "shapes")
@@ -21,11 +37,11 @@ def collate(samples: Sequence[Any]) -> Any:
         return framework.stack(samples) if framework else np.stack(samples)
     if isinstance(first, Mapping):
         _check_alike([set(sample) for sample in samples], "keys")
-        return {key: collate([sample[key] for sample in samples]) for key in first}
+        return {key: _joined([sample[key] for sample in samples]) for key in first}
     if dataclasses.is_dataclass(first) and not isinstance(first, type):
         batch = copy.copy(first)
         for field in dataclasses.fields(first):
-            column = collate([getattr(sample, field.name) for sample in samples])
+            column = _joined([getattr(sample, field.name) for sample in samples])
             object.__setattr__(batch, field.name, column)
         return batch
     if isinstance(first, numbers.Number | np.bool_) or _is_vector(first):
@@ -34,7 +50,7 @@ def collate(samples: Sequence[Any]) -> Any:
         return list(samples)
     if isinstance(first, tuple | list):
         _check_alike([len(sample) for sample in samples], "lengths")
-        columns = [collate(column) for column in zip(*samples, strict=True)]
+        columns = [_joined(column) for column in zip(*samples, strict=True)]
         return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
     return list(samples)
 

@@ -31,6 +31,9 @@ class Samples:
         self._length = _column_length(self._data) if self._columnar else _length(data)
         if not self._length:
             raise UsageError("The data is empty. Pass at least one sample.")
+        # `random_split` gives other samples at each launch, and on each process, unless seeded.
+        subset = type(data).__name__ == "Subset" and hasattr(data, "indices")
+        self.split = digest(frameworks.to_numpy(data.indices).astype(np.int64)) if subset else None
         self.runs_user_code = not self._columnar or collate is not None
 
     def __len__(self) -> int:
@@ -63,7 +66,8 @@ def _is_columnar(data: Any) -> bool:
 
 
 def _is_column(value: Any) -> bool:
-    return isinstance(value, list | range) or frameworks.is_array(value)
+    sized = is_indexed(value) and hasattr(value, "__len__")
+    return sized and not isinstance(value, str | bytes | tuple | Mapping)
 
 
 def _as_column(column: Any) -> Any:
@@ -101,6 +105,11 @@ def _column_length(data: Any) -> int:
 
 
 def _length(data: Any) -> int:
+    if isinstance(data, tuple) and data and all(isinstance(part, tuple) for part in data):
+        raise UsageError(
+            "The data is a tuple of tuples, which could be samples or columns. Pass list(data) "
+            "for samples, or tuple(map(list, data)) for columns."
+        )
     if isinstance(data, Mapping) and any(isinstance(key, str) for key in data):
         raise UsageError(
             f"The data is a mapping whose values are not arrays, with the keys {list(data)}. "

@@ -1,12 +1,15 @@
 """Batches from iterators, which may be endless."""
 
+import hashlib
 import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle import frameworks
+import numpy as np
+
+from treadle import frameworks, trees
 from treadle.data.blocks import Mark, Request
 from treadle.data.collate import collate as default_collate
 from treadle.data.collate import samples_in
@@ -70,7 +73,9 @@ class Stream(Source):
         try:
             if not steps.has_more():
                 raise self._nothing_at(start)
+            compared = reading.processes == 1
             while step := steps.take():
+                compared = compared or _check_same_everywhere(step)
                 drawn = self._drawn(step, start, reading, last=not steps.has_more())
                 try:
                     yield drawn
@@ -237,3 +242,18 @@ def _note_reading_forward(marks: list[Mark], reading: Reading) -> None:
             f"Reading the stream forward, past {counted(behind, 'item')}. To resume at once, give "
             "its iterator state_dict and load_state_dict, and shuffle only with shuffle_buffer."
         )
+
+
+def _check_same_everywhere(step: Taken) -> bool:
+    """Refuse a stream that splits itself by rank, of which a part would go unread."""
+    values = [
+        frameworks.to_numpy(leaf).tobytes() if frameworks.is_array(leaf) else repr(leaf).encode()
+        for leaf in trees.leaves(step.parts)
+        if frameworks.is_array(leaf) or isinstance(leaf, str | bytes | int | float | np.generic)
+    ]
+    if len(set(frameworks.group().gather(hashlib.sha256(b"".join(values)).digest()))) > 1:
+        raise UsageError(
+            "The stream gives different items on different processes. Every process must read "
+            "the whole stream, so do not split it by rank: Treadle deals out the micro-batches."
+        )
+    return True
