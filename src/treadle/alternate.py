@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.errors import UsageError, choices, torn, whole_number
-from treadle.function import as_learner
+from treadle.function import Function, as_learner
 from treadle.learner import Evaluator, Learner, MicroBatch, Report, Setup, State, Step, Update
 from treadle.seeds import Seeds
 
@@ -122,13 +122,15 @@ class Alternate(Learner):
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         for name, learner in self._learners.items():
-            learner.load_weights(_part(weights, name))
+            if not isinstance(learner, Function):
+                learner.load_weights(_part(weights, name))
 
     @contextmanager
     def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
         with ExitStack() as stack:
             for name, learner in self._learners.items():
-                stack.enter_context(learner.holding(_part(weights, name)))
+                if not isinstance(learner, Function):
+                    stack.enter_context(learner.holding(_part(weights, name)))
             yield
 
     def _check_whole(self) -> None:

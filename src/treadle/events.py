@@ -107,14 +107,12 @@ class Events:
         while len(self._owed) > depth:
             debt = self._owed[-1]
             name, count, done = debt
-            prepared = False
             for entry in self._entries.get(name, ())[done:]:
                 debt[2] += 1
                 if not entry.filter.passes(count) or entry not in self._entries[name]:
                     continue
-                if not prepared:
-                    self._prepare(name, count)
-                    prepared = True
+                # For each handler, so that adding one changes no other's random numbers.
+                self._prepare(name, count)
                 if entry.when is None or entry.when(self._subject):
                     entry.handler(self._subject)
             self._owed.pop()

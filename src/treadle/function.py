@@ -31,6 +31,8 @@ class Function(Learner):
     def join(self, setup: Setup) -> None:
         if setup.validation_sets and self._eval_fn is None:
             setup.note(_SHARED)
+        if setup.group.size > 1:
+            setup.note("Each process calls the function on its own share. No update is exchanged.")
 
     def settings(self) -> dict[str, Any]:
         return {"learner": "function"}

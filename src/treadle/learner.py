@@ -162,12 +162,19 @@ class Learner(ABC):
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:  # noqa: B027
         """Take up a state that was saved under `settings`. Where they differ, one's own win."""
 
-    def load_weights(self, weights: Mapping[str, Any]) -> None:  # noqa: B027
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Start from these weights."""
+        raise UsageError(_NO_WEIGHTS)
 
     def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[object]:
         """Hold and evaluate these weights inside the block."""
-        return nullcontext()
+        raise UsageError(_NO_WEIGHTS)
+
+
+_NO_WEIGHTS = (
+    "This learner has no weights of its own: a plain function's state is in tracked objects. "
+    "To get those from a checkpoint, write Run(..., start_from=result.best.path) and track them."
+)
 
 
 def measure(

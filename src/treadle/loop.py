@@ -35,6 +35,7 @@ class Loop:
     check_storage: Callable[[], None]
     active: bool = False
     _announced: bool = False
+    _logged: Capture = field(default_factory=Capture)
     _watched: dict[str, list[Filter]] = field(default_factory=dict)
 
     def train(self, workload: Train, run: Any) -> tuple[Trained, bool]:
@@ -75,9 +76,16 @@ class Loop:
             if time.monotonic() >= deadline:
                 self.requests.ask(TIME_UP)
             interrupted = self.requests.agree() if watched else self.requests.poll()
-            if workload.when is not None and workload.when(run):
+            if self._condition_holds(workload, run):
                 break
         return True
+
+    def _condition_holds(self, workload: Train, run: Any) -> bool:
+        if workload.when is None:
+            return False
+        if workload.report and self.group.size > 1:
+            self.ledger.settle()
+        return bool(workload.when(run))
 
     def _begin_epoch(self) -> bool:
         """Fire `epoch_start` if it is due, and say whether to go on."""
@@ -87,7 +95,9 @@ class Loop:
         occurrences = [("epoch_start", self.progress.epochs_begun)]
         watched = self._settle_if_watched(occurrences)
         self.events.fire(occurrences)
-        return not (watched and self.requests.agree())
+        # Saving for a signal now would put what the handlers changed into the last step's
+        # checkpoint, which may be the best. So the step is made first.
+        return not (watched and self.requests.agree() and self.requests.signal is None)
 
     def _learn(self, drawn: Drawn) -> Entry:
         if not self._announced:
@@ -115,11 +125,18 @@ class Loop:
         if entry.ends_epoch:
             occurrences.append(("epoch", entry.epoch))
         watched = self._settle_if_watched(occurrences)
-        with Capture() as capture:
+        with Capture() as self._logged:
             self.events.fire(occurrences)
-        if capture.logged:
-            self.ledger.annotate(capture.release())
+        self.record_logged()
+        if watched and self.group.size > 1:
+            self._watched = self._watched_anywhere()
         return watched
+
+    def record_logged(self) -> None:
+        """Put what handlers have logged into their step's row, while it is still unwritten."""
+        if self._logged.logged:
+            self.ledger.annotate(self._logged.release())
+            self._logged.logged.clear()
 
     def _watched_anywhere(self) -> dict[str, list[Filter]]:
         names = ("epoch_start", "step", "epoch")

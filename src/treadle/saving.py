@@ -1,5 +1,6 @@
 """Gathering a run's state into a checkpoint."""
 
+import time
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from treadle.storage.background import Background
 from treadle.storage.checkpoint import StoredCheckpoint
 from treadle.storage.directory import RunDirectory
 from treadle.workloads import Saved
+
+_MOST_SECONDS_WAITED = 1800
 
 
 class Part(Protocol):
@@ -42,6 +45,8 @@ class Saver:
     background: Background = field(default_factory=Background)
     _buffers: snapshot.Buffers = field(default_factory=dict)
     _saved: object = None
+    _writing: int | None = None
+    _best_on_disk: int | None = None
     _in_memory: tuple[int, Mapping[str, Any]] | None = None
 
     def unsaved(self) -> bool:
@@ -68,6 +73,10 @@ class Saver:
             self.directory.manages(own) or self.directory.path.is_relative_to(own)
         ):
             raise UsageError(f"{own} belongs to the run. Save to another path, or give none.")
+        if Path.cwd().is_relative_to(own):
+            raise UsageError(
+                f"Saving would replace the working directory {own}. Name a new folder."
+            )
         self.group.from_main(lambda: commit.check_target(own))
         return own
 
@@ -77,7 +86,8 @@ class Saver:
         directory = self.directory if own is None else None
         path = own or self._checkpoint_path(self.progress.step)
         saved = Saved(self.progress.step, path, self.group.gather(uuid.uuid4().hex)[0])
-        best = self.memory.best_step
+        best = self._protected(saving=directory is not None)
+        self._writing = saved.step if directory is not None else None
         writers = self.group.second() if self.learner.sharded else Group()
         if self.group.rank < writers.size:
             taken = self._snapshot(saved, directory, writers)
@@ -100,6 +110,13 @@ class Saver:
         if wait:
             self.wait()
         return saved
+
+    def _protected(self, *, saving: bool) -> int | None:
+        """The best's step. If its save failed, that of the last best that reached the disk."""
+        step = self.memory.best_step
+        if self.best_path() is not None:
+            self._best_on_disk = step
+        return step if saving and step == self.progress.step else self._best_on_disk
 
     def _snapshot(
         self, saved: Saved, directory: RunDirectory | None, writers: Group
@@ -130,6 +147,7 @@ class Saver:
         """Return when the last save is on disk. Every process must call it."""
         try:
             self.group.everywhere(self.background.wait)
+            self._writing = None
         except BaseException:
             self._saved = None
             raise
@@ -138,7 +156,7 @@ class Saver:
         """Finish a clean-up that a kill interrupted."""
         if self.directory is not None and self.group.rank == 0:
             with files.explained(f"clean up {self.directory.path}"):
-                self.directory.clean_up(self.memory.best_step)
+                self.directory.clean_up(self._protected(saving=False))
 
     def release_memory(self) -> None:
         self._buffers.clear()
@@ -164,6 +182,11 @@ class Saver:
             )
         if self._in_memory is not None and self._in_memory[0] == step:
             return self._in_memory[1]
+        # A handler may ask on one process only, so this waits for the save without the others.
+        self.background.wait()
+        deadline = time.monotonic() + (_MOST_SECONDS_WAITED if self._writing == step else 0)
+        while self.best_path() is None and time.monotonic() < deadline and self.group.rank:
+            time.sleep(0.05)
         if (path := self.best_path()) is None:
             raise StorageError(
                 f"The best weights, of step {step}, have no checkpoint: it was deleted, or an "

@@ -88,8 +88,7 @@ class Requests:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _caught(self, number: int, frame: FrameType | None) -> None:
-        # Under a launcher, one Ctrl-C can arrive twice: from the terminal and from the launcher.
-        if number == signal.SIGINT and self._asked & _SIGNAL_BITS[number] and self._group.size == 1:
+        if number == signal.SIGINT and self._asked & _SIGNAL_BITS[number]:
             self.forced = True
             raise KeyboardInterrupt
         self._asked |= _SIGNAL_BITS[number]

@@ -15,7 +15,7 @@ class Train:
 
     It ends early after a step at which `when(run)` is true, or once `seconds` have passed. `when`
     must give the same answer on every process. With `report=False` the reply holds no metrics,
-    so its memory does not grow with the steps.
+    so its memory does not grow with the steps, and on several processes `when` may see old ones.
     """
 
     steps: int | None = None

@@ -107,3 +107,44 @@ def test_a_run_prints_its_split_once_and_warns_of_idle_processes(launch):
     main, *others = (child.succeeds().stderr for child in launch.group(3, script))
     assert "4 samples in 2 micro-batches on 3 processes" in main and "1 of 3 processes" in main
     assert not any("micro-batch" in text for text in others)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("Batches(range(33)[rank::2], 4)", "data length was 17 and is now 16"),
+        ("Stream(range(32)[rank::2], batch_size=4)", "do not split it by rank"),
+    ],
+)
+def test_data_that_is_split_by_rank_is_refused(launch, source, message):
+    script = f"""
+        import os, torch, treadle
+        rank = int(os.environ["RANK"])
+        treadle.Run(lambda batch: {{}}, treadle.{source}).fit(epochs=1)
+    """
+    assert all(child.wait() == 1 and message in child.stderr for child in launch.group(2, script))
+
+
+def test_conditions_see_fresh_metrics_and_one_process_may_hold_the_best_weights(tmp_path, launch):
+    script = """
+        import sys, torch, treadle, treadle.torch
+        from torch.nn.parallel import DistributedDataParallel as DDP
+        from support.models import network, noisy, points
+
+        treadle.torch.setup()
+        model = network()
+        model[1], model[4] = torch.nn.Identity(), DDP(model[4])
+        # The last step of an epoch leaves one process idle, which DDP's own exchange would hang on.
+        run, _ = noisy(sys.argv[1], model=model, train=treadle.Batches(points(13), 6))
+        run.execute([treadle.Train(99, when=lambda run: run.metrics["train/samples"] == 1)])
+        print(run.step)
+
+        @run.on("step", once=5)
+        def export(run):
+            if not run.is_main:
+                with run.best_weights():
+                    print("held")
+
+        run.fit(steps=6, best=treadle.minimize("valid/loss"))
+    """
+    assert launch.job(2, script, tmp_path / "run") == ["3\n", "3\nheld\n"]

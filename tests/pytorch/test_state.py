@@ -166,3 +166,47 @@ def test_the_learner_can_compile_the_model():
         run.train(3)
     assert len(graphs) == 1
     compare.assert_same_weights(runs[0][1], runs[1][1])
+
+
+def test_best_weights_hold_averages_in_a_shared_model_and_parameters_outside_it(tmp_path):
+    def launch():
+        torch.manual_seed(0)
+        pair = nn.ModuleDict({"a": nn.Linear(4, 4), "b": nn.Linear(4, 2)})
+        gain = nn.Parameter(torch.ones(()))
+
+        def learner(parameters, ema):
+            def loss_fn(pair, batch):
+                return nn.functional.cross_entropy(pair.b(pair.a(batch[0])) * gain, batch[1])
+
+            return treadle.torch.Learner(pair, torch.optim.SGD(parameters, 0.5), loss_fn, ema=ema)
+
+        learners = {"a": learner([*pair.a.parameters(), gain], 0.9)}
+        both = treadle.Alternate({**learners, "b": learner(pair.b.parameters(), None)})
+        data = treadle.Batches(points(), 6)
+        return treadle.Run(both, data, data, directory=tmp_path, sinks=[])
+
+    for epochs in (2, 3):
+        run = launch()
+        result = run.fit(epochs=epochs, best=treadle.maximize("valid/a/loss"))
+    with run.best_weights():
+        assert run.validate().metrics["valid/a/loss"] == result.best.value
+    assert result.best.step < 12
+    assert run.validate().metrics["valid/a/loss"] == result.metrics["valid/a/loss"]
+
+
+def test_a_cache_that_a_module_replaces_is_left_alone():
+    class Caching(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2)
+            self.rows = 0
+            self.register_buffer("table", torch.zeros(1), persistent=False)
+
+        def forward(self, x):
+            if len(x) > self.rows:
+                self.rows, self.table = len(x), torch.tensor([float(len(x))])
+            assert self.table == self.rows
+            return super().forward(x)
+
+    run, _ = noisy(model=Caching(), train=treadle.Batches(points(), 12, micro_batch_size=6))
+    assert run.validate().metrics == run.validate().metrics
+    assert run.fit(steps=2).step == 2

@@ -261,3 +261,11 @@ def test_a_plain_function_is_a_learner(tmp_path):
 
     fit(40)
     assert fit(100)["valid/loss"] == pytest.approx(0.998**200, abs=1e-6)
+
+
+def test_under_fp16_accumulating_tokens_needs_no_smaller_scale():
+    scales = [
+        token_run([100] * 4, 4, size, precision="fp16")[0].train(12).metrics["train/loss_scale"]
+        for size in (4, 1)
+    ]
+    assert scales[1] >= scales[0] / 2

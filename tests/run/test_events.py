@@ -119,3 +119,22 @@ def test_what_a_handler_logs_joins_its_steps_row(tmp_path):
     run.train(3)
     rows = treadle.history(tmp_path)
     assert [row.get("train/twice") for row in rows] == [None, 2 * rows[1]["train/loss"], None]
+
+
+def test_what_a_handler_logs_is_kept_when_a_later_one_saves(tmp_path):
+    run, _ = one_variable(directory=tmp_path)
+    run.on("step")(lambda run: treadle.log("mine", 1))
+    run.on("step", every=2)(lambda run: run.checkpoint())
+    run.train(3)
+    assert [row["train/mine"] for row in treadle.history(tmp_path)] == [1, 1, 1]
+
+
+def test_a_watching_handler_changes_no_other_handlers_random_numbers():
+    def drawn(*watchers):
+        run, seen = one_variable()[0], []
+        for handler in (*watchers, lambda run: seen.append(torch.rand(1))):
+            run.on("step")(handler)
+        run.train(2)
+        return seen
+
+    assert drawn() == drawn(lambda run: torch.rand(5))

@@ -243,3 +243,29 @@ def test_an_epoch_limit_on_an_endless_stream_warns():
 
 def test_a_stream_that_ends_or_a_cadence_in_steps_gives_no_warning():
     assert counting(3, steps=5).step == counting(None, steps=5, validate=every(steps=2)).step == 5
+
+
+@pytest.mark.parametrize("first", [{"epochs": 1}, {"best": maximize("valid/samples", 1)}])
+@pytest.mark.parametrize("pause_at", [8, 10, 12, 16])
+def test_a_script_that_calls_fit_twice_resumes_anywhere(tmp_path, first, pause_at):
+    def script(directory, pause_at=10**6):
+        run, _ = noisy(directory, keep=1, learner=plateau)
+        run.fit(**first)
+        run.on("step", once=pause_at)(lambda run: run.pause())
+        return run.fit(epochs=9, best=minimize("valid/samples", patience=2))
+
+    whole = script(tmp_path / "whole")
+    script(tmp_path / "parts", pause_at)
+    for _ in range(2):
+        result = script(tmp_path / "parts")
+        assert (result.step, result.best.step) == (whole.step, whole.best.step)
+        assert result.best.path.is_dir()
+        compare.assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_a_plain_function_has_no_best_weights_to_hold():
+    data = treadle.Batches([1], 1)
+    run = treadle.Run(lambda batch: {"loss": 1}, data, data, sinks=[])
+    run.fit(steps=1, best=minimize("valid/loss"))
+    with pytest.raises(treadle.UsageError, match="start_from"), run.best_weights():
+        pass

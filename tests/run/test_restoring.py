@@ -129,3 +129,32 @@ def test_with_start_from_another_batch_size_goes_on_from_the_samples_consumed(tm
 def test_a_missing_start_from_is_an_error(tmp_path):
     with pytest.raises(treadle.StorageError, match="does not exist"):
         noisy(start_from=tmp_path / "typo")
+
+
+def test_with_start_from_the_scripts_schedule_function_holds_from_the_first_step(tmp_path):
+    def decay(steps):
+        return lambda o: {"scheduler": lr_scheduler.LambdaLR(o, lambda step: 1 - step / steps)}
+
+    assert noisy(tmp_path, learner=decay(4))[0].fit(min_lr=0).step == 4
+    run, _ = noisy(start_from=tmp_path, learner=decay(8))
+    assert run.train(1).metrics["train/lr"] == 0.005 and run.fit(min_lr=0).step == 8
+
+
+def test_a_checkpoint_from_a_validations_handler_does_not_answer_for_other_data(tmp_path):
+    run, _ = noisy()
+    run.on("validation")(lambda run: run.checkpoint(tmp_path / "mine"))
+    run.validate()
+    other, _ = noisy(start_from=tmp_path / "mine", valid=treadle.Batches(Augmented(5), 4))
+    assert other.validate().metrics["valid/samples"] == 5
+
+
+def test_an_unseeded_random_split_is_noticed(tmp_path):
+    def launch(seed):
+        torch.manual_seed(seed)
+        part, _ = torch.utils.data.random_split(Augmented(), [18, 4])
+        return noisy(tmp_path, train=treadle.Batches(part, 6))[0]
+
+    launch(0).fit(steps=1)
+    assert launch(0).resumed
+    with pytest.raises(treadle.UsageError, match="checksum of the split"):
+        launch(1)

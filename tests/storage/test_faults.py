@@ -259,3 +259,16 @@ def test_a_lost_history_is_a_warning(tmp_path):
     saved = load_file(compare.checkpoints(tmp_path)[-1] / FILES[1])
     assert [row["step"] for row in compare.step_rows(tmp_path)] == [5, 6]
     assert saved["0.weight"].equal(model[0].weight)
+
+
+def test_a_best_whose_save_failed_does_not_cost_the_best_before_it(small_disk):
+    run, _ = noisy(small_disk / "run", keep=1)
+    options = {"validate": every(steps=1), "best": treadle.minimize("valid/loss")}
+    run.fit(steps=1, **options)
+    free = os.statvfs(small_disk)
+    (small_disk / "ballast").write_bytes(bytes(free.f_bavail * free.f_frsize - 8192))
+    with pytest.raises(treadle.StorageError, match="No space left"):
+        run.fit(steps=10**6, **options)
+    (small_disk / "ballast").unlink()
+    run.execute([treadle.Train(1), treadle.Checkpoint()])
+    assert compare.saved_steps(small_disk / "run") == [1, run.step]

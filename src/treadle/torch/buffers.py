@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from treadle.torch.model import is_writable
+from treadle.torch.model import is_cache, is_writable
 
 Saved = list[tuple[torch.Tensor | None, torch.Tensor | None]]
 """For each buffer, the tensor in its place and a copy of its values."""
@@ -17,6 +17,7 @@ class Buffers:
     def __init__(self, models: Iterable[nn.Module]) -> None:
         modules = dict.fromkeys(module for model in models for module in model.modules())
         self._slots = [(module, key) for module in modules for key in module._buffers]
+        self._first = self.tensors()
 
     def tensors(self) -> list[torch.Tensor | None]:
         return [module._buffers.get(key) for module, key in self._slots]
@@ -25,25 +26,23 @@ class Buffers:
         module, key = self._slots[place]
         module._buffers[key] = tensor
 
-    def may_be_cache(self, place: int) -> bool:
-        """Whether the buffer is outside the state dict.
-
-        If such a one changes size it is a cache, such as rotary tables grown for a longer input.
-        Its module remembers the new size elsewhere, so it must not be taken back.
-        """
+    def persistent(self, place: int) -> bool:
         module, key = self._slots[place]
-        return key in module._non_persistent_buffers_set
+        return key not in module._non_persistent_buffers_set
+
+    def is_cache(self, place: int) -> bool:
+        module, key = self._slots[place]
+        return not self.persistent(place) and is_cache(module._buffers.get(key), self._first[place])
 
     def save(self) -> Saved:
         return [
-            (t, t.detach().clone() if t is not None and is_writable(t) else None)
-            for t in self.tensors()
+            (t, None if t is None or self.is_cache(i) or not is_writable(t) else t.detach().clone())
+            for i, t in enumerate(self.tensors())
         ]
 
     def restore(self, saved: Saved) -> None:
-        for place, (now, (tensor, values)) in enumerate(zip(self.tensors(), saved, strict=True)):
-            resized = getattr(now, "shape", None) != getattr(values, "shape", None)
-            if resized and self.may_be_cache(place):
+        for place, (tensor, values) in enumerate(saved):
+            if self.is_cache(place):
                 continue
             self.put(place, tensor)
             if tensor is not None and values is not None:

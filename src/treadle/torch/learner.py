@@ -115,8 +115,9 @@ class Learner(core.Learner):
             raise
         self._torn = True
         step.seeds.apply("update", step.number)
-        if sound:
+        if passed.weight and passed.out_of_memory is None:
             self._precision.weighed(passed.weight / step.size)
+        if sound:
             self._average.include([p for p in parameters if p.grad is not None])
             self._optimizers.step(self._closure(step, parameters, start, passed))
             self._average.update()
@@ -235,15 +236,14 @@ class Learner(core.Learner):
             yield
             return
         # A loss may run a peer's model, whose buffers are then this step's too.
-        peers = [
-            peer._model.module for peer in self._passes.setup.peers if isinstance(peer, Learner)
-        ]
+        peers = [peer._model.module for peer in self._peers()]
         self._passes.buffers = Buffers([self._model.module, *peers])
         with ExitStack() as stack:
             self._working = True
             stack.callback(setattr, self, "_working", False)
             stack.callback(self._memory.note_how_it_is_left)
             stack.callback(self._passes.close)
+            stack.enter_context(self._model.ddp_silenced())
             if self._passes.setup.exact:
                 stack.enter_context(exactness.deterministic())
             yield
@@ -277,19 +277,29 @@ class Learner(core.Learner):
         self._torn = False
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
-        self._model.load(weights)
+        self._load_own(weights)
         self._average.forget()
 
     @contextmanager
     def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
-        own, before = hold(self._model.weights()), self._borrowed
+        own, before = hold(self._memory.weights()), self._borrowed
         try:
-            self._model.load(weights)
+            self._load_own(weights)
             self._borrowed = True
             yield
         finally:
-            self._model.load(own)
+            self._load_own(own)
             self._borrowed = before
+
+    def _load_own(self, weights: Mapping[str, Any]) -> None:
+        """In a shared model, what a peer trains is left to that peer, which may have an average."""
+        theirs = {id(p) for peer in self._peers() for p in peer._optimizers.parameters()}
+        theirs -= set(map(id, self._optimizers.parameters()))
+        kept = {name: v.detach() for name, v in self._model.weights().items() if id(v) in theirs}
+        self._memory.load_weights({**weights, **kept})
+
+    def _peers(self) -> list["Learner"]:
+        return [peer for peer in self._passes.setup.peers if isinstance(peer, Learner)]
 
     def _check_whole(self) -> None:
         if self._torn:

@@ -63,9 +63,18 @@ class Memory:
             "ema": self.average.decay,
         }
 
+    def weights(self) -> dict[str, Any]:
+        """The model's, and the parameters that only an optimizer holds, as `#0`, `#1` and so on."""
+        return self.model.weights() | self.optimizers.outside()
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        self.model.load({name: v for name, v in weights.items() if not name.startswith("#")})
+        for name, parameter in self.optimizers.outside().items():
+            if name in weights:
+                parameter.detach().copy_(sharding.read_like(weights[name], parameter))
+
     def state(self) -> State:
-        own = self.model.weights()
-        weights = {name: self.average.of(value) for name, value in own.items()}
+        weights = {name: self.average.of(value) for name, value in self.weights().items()}
         frozen = {
             name: fingerprint(value)
             for name, value in weights.items()
@@ -76,7 +85,7 @@ class Memory:
             "optimizers": self.optimizers.state(),
             "schedulers": self.schedulers.state(),
             "precision": self.precision.state(),
-            "average": self.average.state(self.model.parameters()),
+            "average": self.average.state(self.optimizers.named()),
             "diagnostics": self.probe.state(),
         }
         return State(weights, rest, frozen)
@@ -97,9 +106,9 @@ class Memory:
         )
         diagnostics = state.rest.get("diagnostics")
         state = State(state.weights, self._read({**state.rest, "diagnostics": None}))
-        self.model.load(state.weights)
+        self.load_weights(state.weights)
         self.model.load_condition(state.rest["model"], flags=changed.isdisjoint(layout))
-        self.average.restore(state.rest["average"], self.model.parameters())
+        self.average.restore(state.rest["average"], self.optimizers.named())
         self.optimizers.restore(state.rest["optimizers"], changed, fresh_rates=replay)
         if replay:
             self.schedulers.replay(state.rest["schedulers"], same_kinds="scheduler" not in changed)

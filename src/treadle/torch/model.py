@@ -3,7 +3,7 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from treadle.frameworks import read_whole
 from treadle.torch import sharding
 
 _MOST_LISTED = 5
+_LEAST_CONSTANT_BYTES = 1 << 16
 _WAY_OUT = "Build the model as it was, or use a new directory with no start_from."
 
 
@@ -36,6 +37,24 @@ class Model:
         self._fsdp = sharding.fsdp_modules(self.module)
         self.sharded = bool(self._fsdp)
         self.reshard()
+        for sharded in self._fsdp:
+            # Otherwise processes that used different parameters would add up unrelated gradients.
+            getattr(sharded, "set_reduce_scatter_unused_params", bool)(True)
+        self._first_buffers = {
+            name: (tensor, tensor.clone())
+            for name, tensor in self._buffers_outside_state().items()
+            if tensor is not None and not is_cache(tensor, tensor)
+        }
+
+    @contextmanager
+    def ddp_silenced(self) -> Iterator[None]:
+        """Keep a DDP wrapper inside the model from exchanging anything itself."""
+        with ExitStack() as stack:
+            for module in self.module.modules():
+                if isinstance(module, DistributedDataParallel):
+                    stack.enter_context(module.no_sync())
+                    module.require_forward_param_sync = False
+            yield
 
     def reshard(self) -> None:
         """After a forward pass with no backward pass, FSDP shows gathered parameters."""
@@ -151,11 +170,22 @@ class Model:
             ],
             "evaluating": [name for name, module in modules.items() if not module.training],
             "buffers": {
-                name: module._buffers[key]
-                for name, (module, key) in self._buffer_slots().items()
-                if key in module._non_persistent_buffers_set
+                name: now
+                for name, now in self._buffers_outside_state().items()
+                if now is not None and self._has_moved(name, now)
             },
         }
+
+    def _buffers_outside_state(self) -> dict[str, torch.Tensor | None]:
+        slots = self._buffer_slots().items()
+        return {n: m._buffers[key] for n, (m, key) in slots if key in m._non_persistent_buffers_set}
+
+    def _has_moved(self, name: str, now: torch.Tensor) -> bool:
+        """Constants and caches are the script's to make, and are not stored."""
+        if name not in self._first_buffers:
+            return False
+        tensor, values = self._first_buffers[name]
+        return not is_cache(now, tensor) and not torch.equal(now, values.to(now.device))
 
     def load_condition(self, stored: Mapping[str, Any], *, flags: bool) -> None:
         self._load_buffers(stored["buffers"])
@@ -173,6 +203,16 @@ def is_writable(tensor: torch.Tensor) -> bool:
         return False
     strides = tensor.stride()
     return 0 not in strides or all(s or n < 2 for s, n in zip(strides, tensor.shape, strict=True))
+
+
+def is_cache(now: torch.Tensor | None, first: torch.Tensor | None) -> bool:
+    """Whether a buffer outside the state dict is a constant or a cache, and so to be left alone.
+
+    A module that replaces one, as with rotary tables for a longer input, remembers that elsewhere.
+    """
+    if now is None or not is_writable(now) or now.nbytes >= _LEAST_CONSTANT_BYTES:
+        return True
+    return now.ndim > 0 and now is not first
 
 
 def fingerprint(tensor: torch.Tensor) -> str:

@@ -112,7 +112,7 @@ class Optimizers:
                 for group in state["param_groups"]
             ]
             states.append(state)
-        return {"optimizers": states, "outside": self.outside()}
+        return {"optimizers": states}
 
     def restore(self, state: Mapping[str, Any], changed: set[str], *, fresh_rates: bool) -> None:
         """Take up a state. Of the settings, those in `changed` keep their present values.
@@ -120,8 +120,6 @@ class Optimizers:
         With `fresh_rates`, all do, for a schedule that is about to be replayed.
         """
         named = self.named()
-        for name in state["outside"].keys() & named.keys():
-            named[name].detach().copy_(state["outside"][name])
         for place, (optimizer, stored) in enumerate(
             zip(self.all, state["optimizers"], strict=True)
         ):

@@ -1,11 +1,13 @@
 """Stepping a learner's schedulers, and bringing them back."""
 
+import functools
+import types
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from treadle.errors import UsageError, warn
 from treadle.schedules import Schedule
@@ -81,6 +83,7 @@ class Schedulers:
                     "are not stored, so that group now follows the last one in lr_lambda."
                 )
             schedule.scheduler.load_state_dict(state["schedulers"][place])
+            _follow_new_functions(schedule.scheduler)
 
     def replay(self, state: Mapping[str, Any], *, same_kinds: bool) -> None:
         """Bring fresh schedulers, with their own settings, to where the stored ones stood."""
@@ -144,6 +147,24 @@ def _cover_new_groups(scheduler: Any) -> None:
         rates.extend(group.setdefault("initial_lr", group["lr"]) for group in groups[len(rates) :])
         if functions := getattr(each, "lr_lambdas", None):
             functions.extend([functions[-1]] * (len(groups) - len(functions)))
+
+
+def _follow_new_functions(scheduler: Any) -> None:
+    """Functions are not stored. If the script's now give another rate, that rate holds at once."""
+    if type(scheduler) is not LambdaLR:
+        return
+    rows = zip(
+        scheduler.optimizer.param_groups,
+        scheduler.base_lrs,
+        scheduler.lr_lambdas,
+        scheduler.get_last_lr(),
+        strict=False,
+    )
+    for group, base, fn, stored in rows:
+        # An object with a state of its own must not be called an extra time.
+        stateless = isinstance(fn, types.FunctionType | functools.partial)
+        if stateless and (rate := base * fn(scheduler.last_epoch)) != stored:
+            group["lr"] = rate
 
 
 def _last_functions(scheduler: Any) -> list[int]:

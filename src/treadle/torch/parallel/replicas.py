@@ -20,8 +20,12 @@ def copy_from_main(tensors: Iterable[torch.Tensor]) -> None:
 
 def size_checks(buffers: Buffers) -> list[float]:
     """Numbers whose totals over the processes show which buffers differ in size between them."""
-    sizes = [0 if t is None else t.numel() % _MODULUS + 1 for t in buffers.tensors()]
-    return [float(number) for size in sizes for number in (size, size * size)]
+    numbers: list[float] = []
+    for place, tensor in enumerate(buffers.tensors()):
+        size = 0 if tensor is None else tensor.numel() % _MODULUS + 1
+        # No size has the square 1 and the value 0, so a cache always shows as differing.
+        numbers += (0, 1) if buffers.is_cache(place) else (size, size * size)
+    return numbers
 
 
 def share_buffers(buffers: Buffers, source: int, totals: Sequence[float], group: Group) -> None:
@@ -30,7 +34,7 @@ def share_buffers(buffers: Buffers, source: int, totals: Sequence[float], group:
     for place, tensor in enumerate(buffers.tensors()):
         # The variance is zero only if all sizes are equal.
         if totals[2 * place] ** 2 != group.size * totals[2 * place + 1]:
-            resized += [] if buffers.may_be_cache(place) else [place]
+            resized += [place] if buffers.persistent(place) else []
         elif tensor is not None and is_writable(tensor) and not is_sharded(tensor):
             alike.append(tensor)
     broadcast(alike, source)
