@@ -6,9 +6,11 @@ from typing import Annotated
 
 import typer
 
-from treadle.errors import TreadleError
+from treadle.cli.output import explaining
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 
 @app.callback()
@@ -28,9 +30,20 @@ def demo(
         raise typer.Exit(2)
     from treadle.cli.demo import show
 
-    try:
+    with explaining():
         same = show(directory)
-    except TreadleError as error:
-        typer.echo(str(error), err=True)
-        raise typer.Exit(2) from None
+    raise typer.Exit(0 if same else 1)
+
+
+@app.command()
+def diff(
+    a: Annotated[Path, typer.Argument(help="A run directory.")],
+    b: Annotated[Path, typer.Argument(help="Another run directory.")],
+    as_json: AsJson = False,
+) -> None:
+    """Compare two runs' histories and newest weights. The status is 1 if they differ."""
+    from treadle.cli.diff import show
+
+    with explaining():
+        same = show(a, b, as_json=as_json)
     raise typer.Exit(0 if same else 1)

@@ -43,12 +43,16 @@ class StoredCheckpoint:
                 f"{self.path} holds arrays of a framework that is not installed: {error}."
             ) from error
 
+    def parts(self, reference: dict[str, Any]) -> list[shards.Part]:
+        """The bytes of an array that the manifest refers to, mapped and not yet read."""
+        whole = [{**reference, "offset": [0] * len(reference["shape"])}]
+        places = whole if reference["file"] else self.fields["shards"].get(reference["key"], [])
+        dtype = reference["dtype"]
+        return [(p["offset"], Raw(dtype, tuple(p["shape"]), self._bytes(p))) for p in places]
+
     def _load(self, reference: dict[str, Any], lazily: bool) -> Any:
         shape, dtype, kind = tuple(reference["shape"]), reference["dtype"], reference["kind"]
-        whole = [{**reference, "offset": [0] * len(shape)}]
-        places = whole if reference["file"] else self.fields["shards"].get(reference["key"], [])
-        parts = [(p["offset"], Raw(dtype, tuple(p["shape"]), self._bytes(p))) for p in places]
-        return from_parts(parts, shape, dtype, kind, lazily=lazily)
+        return from_parts(self.parts(reference), shape, dtype, kind, lazily=lazily)
 
     def _bytes(self, place: dict[str, Any]) -> Any:
         file = place["file"]

@@ -1,0 +1,110 @@
+"""Whether two runs are the same, and where they part."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.cli import rows, weights
+from treadle.cli.rows import Row
+from treadle.cli.runs import open_run
+from treadle.cli.weights import Tensor
+
+_CHUNK = 1 << 24
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How two runs differ. Each pair is in the order in which the runs were given."""
+
+    step: int | None
+    """The step of the first row that differs or that only one run has."""
+    metrics: tuple[str, ...]
+    """All names that differ in that row, in its order."""
+    values: tuple[float | None, float | None]
+    """The two values of `metric`, with None for a run that lacks it there."""
+    tensors: tuple[str, ...]
+    """The weights that differ between the newest checkpoints, or that only one has."""
+    checkpoints: tuple[int | None, int | None]
+    """The steps of those checkpoints, with None for a run that has none."""
+
+    @property
+    def metric(self) -> str | None:
+        return self.metrics[0] if self.metrics else None
+
+    @property
+    def same(self) -> bool:
+        return self.step is None and not self.tensors
+
+
+def compare(a: Path, b: Path) -> Comparison:
+    """Compare two runs' histories, `time/` aside, and the weights of their newest checkpoints.
+
+    NaN equals NaN. Weights are compared by name, type, shape and bytes, however they are stored.
+    Changes nothing, and raises `StorageError` for a path that holds no run or a damaged one.
+    """
+    runs = open_run(a), open_run(b)
+    step, one, other = _parting(*(run.history.path for run in runs))
+    metrics = tuple(_differing(one, other))
+    values = (one.get(metrics[0]), other.get(metrics[0])) if metrics else (None, None)
+    first, second = (next(iter(weights.newest(run)), None) for run in runs)
+    ours, theirs = (found.named if found else {} for found in (first, second))
+    tensors = tuple(
+        name
+        for name in ours | theirs
+        if name not in ours or name not in theirs or not _same_weight(ours[name], theirs[name])
+    )
+    saved = (first.step if first else None, second.step if second else None)
+    return Comparison(step, metrics, values, tensors, saved)
+
+
+def _parting(a: Path, b: Path) -> tuple[int | None, Row, Row]:
+    """The first step that differs, with each side's row. One that has no such row gets {}."""
+    for one, other in itertools.zip_longest(rows.forwards(a), rows.forwards(b)):
+        if _place(one) < _place(other):
+            return one["step"], _alone(one), {}
+        if _place(one) > _place(other):
+            return other["step"], {}, _alone(other)
+        if _differing(one, other):
+            return one["step"], one, other
+    return None, {}, {}
+
+
+def _place(row: Row | None) -> tuple[float, bool]:
+    """Where a row belongs in a history: a validation follows its step."""
+    return (math.inf, True) if row is None else (row["step"], not rows.is_step(row))
+
+
+def _alone(row: Row) -> Row:
+    return {name: value for name, value in row.items() if name not in ("step", "epoch")}
+
+
+def _differing(one: Row, other: Row) -> list[str]:
+    names = [
+        name
+        for name in one | other
+        if (x := one.get(name)) != (y := other.get(name))
+        and (x == x or y == y)
+        and not name.startswith("time/")
+    ]
+    # A metric says more about the cause than the epoch does.
+    return sorted(names, key="epoch".__eq__)
+
+
+def _same_weight(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_same_weight(one[k], other[k]) for k in one)
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(_same_weight, one, other))
+    if not isinstance(one, Tensor):
+        return bool(one == other)
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    x, y = one.whole().bytes, other.whole().bytes
+    starts = range(0, len(x), _CHUNK)
+    return all(np.array_equal(x[at : at + _CHUNK], y[at : at + _CHUNK]) for at in starts)

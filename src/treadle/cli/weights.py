@@ -1,0 +1,115 @@
+"""A checkpoint's weights as bytes, with no framework, while a live run may be deleting it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import StorageError
+from treadle.frameworks import Raw
+from treadle.storage import manifest, shards
+from treadle.storage.checkpoint import StoredCheckpoint
+from treadle.storage.directory import RunDirectory
+from treadle.storage.manifest import Damaged
+
+_ATTEMPTS = 10
+
+
+class Vanished(StorageError):
+    """The run deleted or replaced a checkpoint while it was being read."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One array, in the parts that were stored. They stay readable if their files are deleted."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    parts: list[shards.Part]
+
+    def whole(self) -> Raw:
+        if len(self.parts) == 1 and self.parts[0][1].shape == self.shape:
+            return self.parts[0][1]
+        return shards.region(self.parts, [0] * len(self.shape), self.shape, self.dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The model by its own names. Tied names hold the same `Tensor`.
+
+    What is not one dense array, such as a module's extra state, is JSON with tensors inside.
+    """
+
+    step: int
+    named: dict[str, Any]
+
+
+def read(path: Path) -> Weights:
+    """Check every byte of a checkpoint and map its weights. Raises `Damaged` or `Vanished`."""
+    identity = _identity(path)
+    try:
+        stored = StoredCheckpoint(path).verify()
+        seen: dict[Any, Tensor] = {}
+        named = {name: _mapped(w, stored, seen) for name, w in stored.fields["weights"].items()}
+    except (OSError, ValueError, KeyError):
+        _check_unmoved(path, identity)
+        raise
+    _check_unmoved(path, identity)
+    return Weights(stored.fields["step"], named)
+
+
+def newest(run: RunDirectory, count: int = 1) -> list[Weights]:
+    """The weights of the `count` newest checkpoints or of all there are, oldest first."""
+    for _ in range(_ATTEMPTS):
+        try:
+            return [sound(run.checkpoint_path(step)) for step in run.steps()[-count:]]
+        except Vanished:
+            continue
+    raise StorageError(
+        f"The run in {run.path} replaces its checkpoints faster than they can be read. "
+        "Pause it, or give it a larger `keep`."
+    )
+
+
+def sound(path: Path) -> Weights:
+    """As `read`, with advice in the error for damage."""
+    try:
+        return read(path)
+    except Damaged as damage:
+        raise StorageError(
+            f"The checkpoint {path.name} is damaged: {damage}. "
+            "`treadle verify` lists the checkpoints that are sound."
+        ) from None
+
+
+def _mapped(tree: Any, stored: StoredCheckpoint, seen: dict[Any, Tensor]) -> Any:
+    if isinstance(tree, list):
+        return [_mapped(item, stored, seen) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if tree.get("$") != "array":
+        return {key: _mapped(item, stored, seen) for key, item in tree.items()}
+    if (place := (tree["file"], tree["key"])) not in seen:
+        seen[place] = Tensor(tree["dtype"], tuple(tree["shape"]), stored.parts(tree))
+    return seen[place]
+
+
+def _identity(path: Path) -> tuple[int, ...] | None:
+    """What tells this checkpoint from a later one of the same name. None if there is none."""
+    for entry in (path / manifest.NAME, path):
+        try:
+            found = entry.stat()
+        except FileNotFoundError:
+            continue
+        return found.st_ino, found.st_mtime_ns
+    return None
+
+
+def _check_unmoved(path: Path, identity: tuple[int, ...] | None) -> None:
+    # A run renames a checkpoint before deleting any of it, so one still in place is really damaged.
+    if identity is None or _identity(path) != identity:
+        raise Vanished(f"{path} was deleted while it was being read. Try again.")

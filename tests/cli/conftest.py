@@ -1,0 +1,77 @@
+"""Real runs for the commands to read, and a way to call the commands."""
+
+import json
+import shutil
+
+import pytest
+from typer.testing import CliRunner
+
+import treadle
+from treadle.cli.main import app
+
+from support.models import noisy
+from support.processes import Launcher
+
+SHARDED = """
+    import sys, torch, treadle, treadle.torch
+    from torch import nn
+    from torch.distributed.fsdp import fully_shard
+    from support.models import Augmented, noisy
+
+    treadle.torch.setup()
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 7), nn.Linear(7, 7), nn.Linear(7, 2))
+    model[2].weight = model[1].weight
+    fully_shard(model)
+    run, _ = noisy(sys.argv[1], model=model, valid=None)
+    run.fit(steps=2)
+    whole = {name: value.full_tensor() for name, value in model.state_dict().items()}
+    if run.is_main:
+        torch.save(whole, sys.argv[2])
+"""
+
+
+def _refuse(constant):
+    raise AssertionError(f"{constant} is not strict JSON.")
+
+
+class Commands:
+    def __call__(self, *arguments, status=0):
+        """Run a command in this process, and check its exit status."""
+        result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    def json(self, *arguments, status=0):
+        return json.loads(self(*arguments, "--json", status=status).stdout, parse_constant=_refuse)
+
+
+@pytest.fixture(scope="session")
+def cli():
+    return Commands()
+
+
+@pytest.fixture(scope="session")
+def _finished(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("finished") / "run"
+    run, _ = noisy(directory)
+    run.fit(steps=12, checkpoint=treadle.every(steps=4), best=treadle.minimize("valid/loss"))
+    return directory
+
+
+@pytest.fixture
+def finished(_finished, tmp_path):
+    """A run of 12 steps that validated and saved at 4, 8 and 12. The test may change it."""
+    return shutil.copytree(_finished, tmp_path / "finished")
+
+
+@pytest.fixture(scope="session")
+def sharded(tmp_path_factory):
+    """A run with tied weights, sharded over two processes, and a file of its whole state dict."""
+    folder = tmp_path_factory.mktemp("sharded")
+    launcher = Launcher(folder)
+    try:
+        launcher.job(2, SHARDED, folder / "run", folder / "whole.pt")
+    finally:
+        launcher.kill_all()
+    return folder / "run", folder / "whole.pt"
