@@ -75,7 +75,7 @@ def assemble(
     }
     description = Description(seed, exact, feed, learner)
     saver = Saver(directory, learner, parts, progress, memory, description, group)
-    loop = Loop(learner, feed, progress, events, ledger, requests, group, saver.check)
+    loop = Loop(learner, feed, progress, events, ledger, requests, group)
     session = Session(saver, ledger, events, requests, sinks)
     return Executor(run, session, loop, validator, saver, ledger, events, requests)
 

@@ -1,6 +1,7 @@
 """Doing a stream of workloads."""
 
 import inspect
+import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from treadle.evaluation import Interrupted
 from treadle.events import Events
 from treadle.ledger import Ledger
 from treadle.loop import Loop
+from treadle.rehearsal.rehearsal import Rehearsal
 from treadle.saving import Saver
 from treadle.seeds import generators_kept
 from treadle.session import Session
+from treadle.steering import Steering
 from treadle.stopping import Requests
 from treadle.validation import Validator
 from treadle.workloads import Checkpoint, Saved, Stop, Train, Trained, Validate, Validated
@@ -33,7 +36,19 @@ class Executor:
     requests: Requests
     borrowed: bool = False
     """Whether the model holds weights other than the run's own."""
+    rehearsal: Rehearsal | None = None
     _trains_after_stop: int = 0
+
+    def __post_init__(self) -> None:
+        validate = self.validate if self.validator.sets else None
+        self._steering = Steering(self.saver, self.requests, validate, self.checkpoint)
+        self.loop.attend = self._attend
+
+    def _attend(self) -> bool:
+        self.saver.check()
+        if self.rehearsal is not None:
+            self.rehearsal.before_step(self.run)
+        return self._steering.attend()
 
     def execute(self, workloads: Any, *, last_step: int | None = None, fit: bool = False) -> None:
         """With `fit`, a signal may cut a validation short: `fit` knows to redo it."""
@@ -41,6 +56,9 @@ class Executor:
             try:
                 with self._launch(last_step):
                     self._drive(stream, interruptible=fit)
+                    if self.rehearsal is not None and self.loop.progress.step:
+                        self.rehearsal.end(self.run)
+                    self.session.redoing.finish()
             finally:
                 if not self.session.active:
                     self.loop.feed.close()
@@ -125,8 +143,9 @@ class Executor:
                 self._catch_up()
             yield
             self._save_if_leaving()
+            self.saver.wait()
+            self._steering.finish()
             if self.requests.signal is None:
-                self.saver.wait()
                 with generators_kept():
                     self.events.emit("end")
 
@@ -164,7 +183,8 @@ class Executor:
             return self.validator.validate(workload, interrupted)
 
     def _checkpoint(self, workload: Checkpoint) -> Saved:
-        own = self.saver.target(workload.path)
+        # A rehearsal writes nowhere but in its scratch directory.
+        own = self.saver.target(None if self.rehearsal else workload.path)
         with self.aside():
             self.ledger.publish()
             self.session.check_whole()
@@ -174,7 +194,9 @@ class Executor:
             # A handler can expect the files to be there.
             wanted = any(each.passes(number) for each in self.events.filters("checkpoint"))
             wait = workload.wait or any(self.saver.group.gather(wanted))
+            started = time.perf_counter()
             saved = self.saver.save(own, wait=wait, status=status)
+            self.ledger.add_time("saving_seconds", time.perf_counter() - started)
             self.events.fire([("checkpoint", number)])
         return saved
 

@@ -39,6 +39,7 @@ class Entry:
     samples: int
     updates: Sequence[Update]
     logged: Report
+    times: Row = field(default_factory=dict)
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Ledger:
         self._failure: StepError | None = None
         self._watch = Stopwatch()
         self._counted = 0.0
+        self._times: Row = {}
 
     @contextmanager
     def training(self, summary: Summary | None) -> Iterator[None]:
@@ -94,7 +96,12 @@ class Ledger:
             if running:
                 self._watch.start()
 
+    def add_time(self, name: str, amount: float) -> None:
+        """Add to `time/<name>` in the next step's row."""
+        self._times[f"time/{name}"] = self._times.get(f"time/{name}", 0) + amount
+
     def add(self, entry: Entry) -> None:
+        entry.times, self._times = self._times, {}
         self._entries.append(entry)
 
     def due(self) -> bool:
@@ -155,6 +162,7 @@ class Ledger:
         if self._summary is not None:
             self._summary.per_step.append(Values())
         self._record(values, kept)
+        self._unpublished[-1][1].update(entry.times)
         for update, skipped in zip(entry.updates, skips, strict=True):
             if not skipped:
                 self._record_diagnostics(update)
@@ -210,10 +218,11 @@ class Ledger:
                 f"or look at the data with run.samples({step})."
             )
 
-    def add_validation(self, step: int, epoch: int, values: Row) -> None:
+    def add_validation(self, step: int, epoch: int, values: Row, seconds: float) -> None:
         self.settle()
         self.latest.update(values)
-        self._unpublished.append(("validation", {"step": step, "epoch": epoch} | scalars(values)))
+        row = {"step": step, "epoch": epoch, **scalars(values), "time/validation_seconds": seconds}
+        self._unpublished.append(("validation", row))
         self.publish()
 
     def publish(self) -> None:

@@ -23,7 +23,7 @@ _MOST_SAMPLES_NAMED = 64
 
 @dataclass
 class Loop:
-    """Does `Train` workloads. `check_storage` raises the error of a save that has failed."""
+    """Does `Train` workloads. `attend` is called before each step, and says if it did anything."""
 
     learner: Learner
     feed: Feed
@@ -32,7 +32,7 @@ class Loop:
     ledger: Ledger
     requests: Requests
     group: Group
-    check_storage: Callable[[], None]
+    attend: Callable[[], bool] = lambda: False
     active: bool = False
     _announced: bool = False
     _watched: dict[str, list[Filter]] = field(default_factory=dict)
@@ -62,16 +62,17 @@ class Loop:
         deadline = time.monotonic() + (math.inf if workload.seconds is None else workload.seconds)
         interrupted = self.requests.agree()
         while progress.step < target:
+            if self.attend():
+                interrupted = self.requests.agree()
             if interrupted or not self._begin_epoch():
                 return False
-            drawn = self.feed.draw()
+            drawn = self._draw()
             entry = self._learn(drawn)
             progress.step, progress.position = entry.step, drawn.after
             self.ledger.add(entry)
             watched = self._call_handlers(entry)
             if self.ledger.due():
                 self.ledger.publish()
-            self.check_storage()
             if time.monotonic() >= deadline:
                 self.requests.ask(TIME_UP)
             interrupted = self.requests.agree() if watched else self.requests.poll()
@@ -88,6 +89,12 @@ class Loop:
         watched = self._settle_if_watched(occurrences)
         self.events.fire(occurrences)
         return not (watched and self.requests.agree())
+
+    def _draw(self) -> Drawn:
+        started = time.perf_counter()
+        drawn = self.feed.draw()
+        self.ledger.add_time("data_seconds", time.perf_counter() - started)
+        return drawn
 
     def _learn(self, drawn: Drawn) -> Entry:
         if not self._announced:

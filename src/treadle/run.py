@@ -19,6 +19,7 @@ from treadle.fitting.options import Fitted, read_options
 from treadle.function import as_learner
 from treadle.learner import Learner
 from treadle.metrics.values import Values
+from treadle.rehearsal.rehearsal import Rehearsal
 from treadle.restoring import Restorer, Weights
 from treadle.sinks.console import Console
 from treadle.sinks.sink import Sinks, checked
@@ -57,6 +58,8 @@ class Run:
     ) -> None:
         self._learner = as_learner(learner)
         self._directory = None if directory is None else as_path("directory", directory)
+        if (rehearsal := Rehearsal.ordered()) is not None:
+            self._directory, sinks = rehearsal.directory, []
         keep = optional_whole_number("keep", keep)
         self._group = frameworks.group()
         listed = [Console()] if sinks is None else checked(sinks)
@@ -74,12 +77,14 @@ class Run:
             group=self._group,
             tracked=self._tracked,
         )
+        self._executor.rehearsal = rehearsal
         self._progress = self._executor.loop.progress
         self._ledger = self._executor.ledger
         self._events = self._executor.events
         self._resumed = Restorer(self._executor.saver, told.note).restore(start_from)
         if self._resumed:
             self._executor.session.take_up_status()
+        self._executor.session.watch_redoing()
 
     def __repr__(self) -> str:
         return f"<Run at step {self.step}, epoch {self.epoch}, in {self._directory}>"

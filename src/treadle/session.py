@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
-import importlib.metadata
+import math
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from treadle import stopping
 from treadle.errors import torn, warn
 from treadle.events import Events
 from treadle.ledger import Ledger
+from treadle.redoing import Redoing
 from treadle.saving import Saver
 from treadle.sinks.sink import Sinks, Stretch
 from treadle.stopping import Requests
@@ -33,6 +35,8 @@ class Session:
     outcome: str = "idle"
     """What `run.json` will say once the work has ended well."""
     active: bool = False
+    redoing: Redoing = field(default_factory=lambda: Redoing((), print))
+    _stretch: dict[str, Any] = field(default_factory=dict)
 
     @contextmanager
     def working(self, last_step: int | None = None) -> Iterator[None]:
@@ -70,8 +74,9 @@ class Session:
         self.active = True
         stack.enter_context(self.requests.catching_signals())
         stack.enter_context(self.saver.learner.working())
-        self._report("running")
         step = self.saver.progress.step
+        self._stretch = {"last_step": last_step, "started": {"step": step, "time": time.time()}}
+        self._report("running")
         self.sinks.tell("start", Stretch(step, last_step, directory.path if directory else None))
         stack.callback(self.sinks.tell, "end")
 
@@ -93,6 +98,8 @@ class Session:
 
     def status(self, state: str) -> dict[str, Any]:
         progress, directory = self.saver.progress, self.saver.directory
+        best = self.saver.memory.standing
+        found = best is not None and best.value is not None and math.isfinite(best.value)
         return {
             "treadle": version(),
             "format": manifest.FORMAT,
@@ -100,6 +107,8 @@ class Session:
             "step": progress.step,
             "epoch": progress.epoch,
             "restarts": progress.restarts,
+            **self._stretch,
+            "best": {k: getattr(best, k) for k in ("name", "step", "value")} if found else None,
             "saved": directory is not None and bool(directory.steps()),
             "events": {name: self.events.counts[name] for name in _COUNTED_IN_STATUS},
             "settings": self.saver.description.summary(progress.position),
@@ -114,6 +123,14 @@ class Session:
             self.events.counts[name] = max(self.events.counts[name], count)
         if status.get("status") == "finished":
             self.outcome = "finished"
+        self.ledger.add_time("restarts", self.saver.progress.restarts)
+
+    def watch_redoing(self) -> None:
+        """Compare the steps to come with those that were cut from the history."""
+        if self.saver.directory is not None and self.saver.directory.history.dropped:
+            history = self.saver.directory.history
+            self.redoing, history.dropped = Redoing(history.dropped, self.sinks.note), []
+            self.sinks.add(self.redoing)
 
     def _report(self, state: str) -> None:
         if self.saver.directory is not None and self.saver.group.rank == 0:
@@ -122,6 +139,8 @@ class Session:
 
 @functools.cache
 def version() -> str:
+    import importlib.metadata  # Slow to import, and commands that only read never need it.
+
     try:
         return importlib.metadata.version("treadle")
     except importlib.metadata.PackageNotFoundError:

@@ -12,8 +12,8 @@ SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
 )
 
-STOP, PAUSE, TIME_UP = 1, 2, 4
-_SIGNAL_BITS = {number: 8 << place for place, number in enumerate(SIGNALS)}
+STOP, PAUSE, TIME_UP, MAIL = 1, 2, 4, 8
+_SIGNAL_BITS = {number: 16 << place for place, number in enumerate(SIGNALS)}
 
 
 class Requests:
@@ -61,9 +61,13 @@ class Requests:
         return bool(self._agreed & STOP)
 
     @property
+    def mail(self) -> bool:
+        return bool(self._agreed & MAIL)
+
+    @property
     def leaving(self) -> bool:
         """Whether the run is to save and return, for a pause or a signal."""
-        return bool(self._agreed & ~(STOP | TIME_UP))
+        return bool(self._agreed & ~(STOP | TIME_UP | MAIL))
 
     @property
     def signal(self) -> int | None:

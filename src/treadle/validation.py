@@ -1,5 +1,6 @@
 """A run's validation sets, and the `Validate` workload."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -86,8 +87,10 @@ class Validator:
         if self._open and (self._open["step"], self._open["names"]) == (step, names):
             metrics = Values(self._open["metrics"])
         else:
+            started = time.perf_counter()
             metrics = self.measure(workload, interrupted)
-            self.ledger.add_validation(step, self.progress.epoch, metrics)
+            seconds = time.perf_counter() - started
+            self.ledger.add_validation(step, self.progress.epoch, metrics, seconds)
             numbers = dict(scalars(metrics))
             self._open = {"step": step, "names": names, "metrics": numbers, "due": workload.decide}
             self.events.emit("validation")

@@ -49,6 +49,9 @@ class Sinks:
         self._sinks = list(sinks)
         self._failed: set[int] = set()
 
+    def add(self, sink: Sink) -> None:
+        self._sinks.append(sink)
+
     def tell(self, method: str, *arguments: Any) -> None:
         for sink in self._sinks:
             try:

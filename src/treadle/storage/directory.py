@@ -13,11 +13,13 @@ from treadle.errors import StorageError, UsageError, warn
 from treadle.storage import commit, files, manifest
 from treadle.storage.checkpoint import StoredCheckpoint
 from treadle.storage.history import HistoryFile
+from treadle.storage.mailbox import Mailbox
 from treadle.storage.manifest import Damaged
 from treadle.storage.snapshot import Snapshot
 
 STATUS = "run.json"
 
+_LOCK = ".lock"
 _STEP = re.compile(r"step-(\d{9,})")
 
 Rejected = list[tuple[Path, Damaged]]
@@ -29,6 +31,7 @@ class RunDirectory:
     def __init__(self, path: Path, keep: int | None = None) -> None:
         self.path = path
         self.history = HistoryFile(path)
+        self.mailbox = Mailbox(path)
         self.frozen: dict[str, Any] = {}
         """The manifest entries of the shared files that are known to be sound."""
         self._keep = keep
@@ -40,7 +43,8 @@ class RunDirectory:
         """Keep other launches out, and check that none has worked here since this one did."""
         import filelock  # Slow to import, and commands that only read never need it.
 
-        lock = filelock.FileLock(self.path / ".lock", timeout=0, thread_local=False)
+        # `in_use` holds the lock for an instant, which must not turn a launch away.
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0.25, thread_local=False)
         with files.explained(f"use {self.path} as a run directory"):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -62,6 +66,17 @@ class RunDirectory:
                 self._left_as = self._fingerprint()
         finally:
             lock.release()
+
+    def in_use(self) -> bool:
+        """Whether a launch holds the lock. This changes nothing, and needs no right to write."""
+        import fcntl  # Windows lacks it, and nothing else here needs it.
+
+        try:
+            with (self.path / _LOCK).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def _fingerprint(self) -> object:
         history = self.history.path.stat() if self.history.path.exists() else None
@@ -130,6 +145,7 @@ class RunDirectory:
                     f"{aside.name}, and the run goes on from {found and found.path.name}."
                 )
             self._checkpoints.mkdir(exist_ok=True)
+            self.mailbox.clear()
             self.history.cut(found.fields["history_bytes"] if found else 0)
         listed = found.fields["files"] if found else {}
         self.frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}

@@ -1,5 +1,6 @@
 """`metrics.jsonl`: one JSON object per step and per validation."""
 
+import contextlib
 import json
 import math
 import os
@@ -13,6 +14,7 @@ from treadle.storage import files
 
 NAME = "metrics.jsonl"
 
+_MOST_DROPPED_BYTES = 16 << 20
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _encode = json.JSONEncoder(allow_nan=False).encode
 
@@ -66,6 +68,8 @@ class HistoryFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / NAME
         self.length = 0
+        self.dropped: list[Values] = []
+        """The first of the rows that `cut` took away."""
 
     def cut(self, length: int) -> None:
         """Drop the rows that came after a checkpoint which recorded this length."""
@@ -74,8 +78,18 @@ class HistoryFile:
         if kept < length:
             warn(f"{self.path} is not as long as its checkpoint recorded. Some rows are missing.")
         if kept < size:
+            self.dropped = self._rows_from(kept)
             os.truncate(self.path, kept)
         self.length = kept
+
+    def _rows_from(self, start: int) -> list[Values]:
+        rows = []
+        with self.path.open("rb") as file:
+            file.seek(start)
+            for line in file.read(_MOST_DROPPED_BYTES).splitlines():
+                with contextlib.suppress(ValueError, AttributeError):
+                    rows.append(_row(line))
+        return [row for row in rows if "step" in row]
 
     def _end_of_whole_lines(self, end: int) -> int:
         while end:

@@ -1,0 +1,1 @@
+"""The half of `treadle check` that runs inside the user's script."""

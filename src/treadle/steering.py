@@ -1,0 +1,68 @@
+"""Doing what `treadle send` asks, between two steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treadle.metrics.values import scalars
+from treadle.saving import Saver
+from treadle.stopping import MAIL, PAUSE, STOP, Requests
+from treadle.storage.history import as_json
+from treadle.workloads import Checkpoint, Saved, Validate, Validated
+
+
+@dataclass
+class Steering:
+    """The main process reads the mailbox, and all processes act at the same step."""
+
+    saver: Saver
+    requests: Requests
+    validate: Callable[[Validate], Validated] | None
+    checkpoint: Callable[[Checkpoint], Saved]
+    _answered_at_end: list[Path] = field(default_factory=list)
+
+    def attend(self) -> bool:
+        """Do the commands that are waiting, and say whether there were any."""
+        directory, group = self.saver.directory, self.saver.group
+        if directory is None:
+            return False
+        if group.rank == 0 and directory.mailbox.has_mail():
+            self.requests.ask(MAIL)
+            if group.size == 1:
+                self.requests.agree()
+        if not self.requests.mail:
+            return False
+        self.requests.agree()
+        self.requests.withdraw(MAIL)
+        for request in group.from_main(directory.mailbox.take):
+            self._do(request)
+        return True
+
+    def _do(self, request: Path) -> None:
+        match request.suffix[1:]:
+            case "validate" if self.validate is None:
+                self._answer(request, {"error": "This run has no validation set."})
+            case "validate" if self.validate is not None:
+                # Nothing is decided from it, so looking changes no weight.
+                self._answer(request, scalars(self.validate(Validate(decide=False)).metrics))
+            case "checkpoint":
+                self._answer(request, {"path": str(self.checkpoint(Checkpoint()).path)})
+            case command:
+                self.requests.ask(PAUSE if command == "pause" else STOP)
+                self._answered_at_end.append(request)
+
+    def finish(self) -> None:
+        """Answer a pause or a stop, now that the work has ended and its checkpoint is on disk."""
+        directory = self.saver.directory
+        while self._answered_at_end and directory is not None:
+            path = directory.checkpoint_path(self.saver.progress.step)
+            self._answer(
+                self._answered_at_end.pop(), {"path": str(path) if path.is_dir() else None}
+            )
+
+    def _answer(self, request: Path, reply: dict[str, Any]) -> None:
+        directory, progress = self.saver.directory, self.saver.progress
+        if directory is not None and self.saver.group.rank == 0:
+            head = {"step": progress.step, "epoch": progress.epoch}
+            directory.mailbox.answer(request, as_json(head | reply))
