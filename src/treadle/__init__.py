@@ -20,7 +20,10 @@ from treadle.run import Run
 from treadle.schedules import on_metric, per_epoch
 from treadle.seeds import seed
 from treadle.sinks.console import Console
+from treadle.sinks.mlflow import MLflow
 from treadle.sinks.sink import Sink
+from treadle.sinks.tensorboard import TensorBoard
+from treadle.sinks.wandb import WandB
 from treadle.storage.history import history
 from treadle.workloads import Checkpoint, Stop, Train, Validate
 
@@ -34,6 +37,7 @@ __all__ = [
     "Function",
     "Last",
     "Loss",
+    "MLflow",
     "Max",
     "Mean",
     "Metric",
@@ -47,6 +51,7 @@ __all__ = [
     "StorageError",
     "Stream",
     "Sum",
+    "TensorBoard",
     "Throughput",
     "TokenBatches",
     "Train",
@@ -54,6 +59,7 @@ __all__ = [
     "TreadleWarning",
     "UsageError",
     "Validate",
+    "WandB",
     "aggregate",
     "every",
     "history",

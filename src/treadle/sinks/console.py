@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from treadle.errors import UsageError, choices, optional_whole_number
 from treadle.sinks.display import columns, duration, printable, rounded
+from treadle.sinks.notebook import NotebookBar, shell_of
 from treadle.sinks.sink import Sink, Stretch
 from treadle.storage.history import as_json
 
@@ -23,8 +24,8 @@ class Console(Sink):
     """Shows progress on `file`, by default stderr.
 
     `format` is `"bar"`, `"lines"`, `"json"` or `"none"`. The default is a live bar on a terminal
-    and plain lines elsewhere. `every` prints every that many steps. Without it, lines come every
-    10 seconds, and JSON has every row. Validations are always shown.
+    or in a notebook, and plain lines elsewhere. `every` prints every that many steps. Without it,
+    lines come every 10 seconds, and JSON has every row. Validations are always shown.
     """
 
     def __init__(
@@ -39,7 +40,12 @@ class Console(Sink):
         self._format = format
         self._every = optional_whole_number("every", every)
         self._file = file
-        self._bar: Bar | None = None
+        self._bar: Bar | NotebookBar | None = None
+        self._undrawn: Mapping[str, Any] | None = None
+        shell = shell_of(file or sys.stderr) if format in ("auto", "bar") else None
+        if shell is not None:
+            # A notebook shows stderr in the colour of an error.
+            self._bar = NotebookBar(shell, file or sys.stdout)
         self._stretch = Stretch(0, None, None)
         self._started = self._shown = self._epoch_shown = time.perf_counter()
         self._summary: Mapping[str, Any] = {}
@@ -49,6 +55,8 @@ class Console(Sink):
         self._started = time.perf_counter()
         # The first step is shown at once.
         self._shown = -math.inf
+        if isinstance(self._bar, NotebookBar):
+            return
         file = self._file or sys.stderr
         terminal = file.isatty() and os.environ.get("TERM") != "dumb"
         if self._format == "bar" or (self._format == "auto" and terminal):
@@ -72,14 +80,19 @@ class Console(Sink):
         if self._summary and now - self._epoch_shown >= 1:
             self._print_summary()
         due = now - self._shown >= _SECONDS_BETWEEN["bar" if self._bar else "lines"]
+        self._undrawn = row
         if wanted or (due and not self._bar and self._every is None):
             self._shown = now
             self._print(self._head(row), columns(row), f"  {self._pace(row, now)}")
         elif due and self._bar:
             self._shown = now
-            losses = [(n.removeprefix("train/"), v) for n, v in columns(row) if n.endswith("/loss")]
-            tail = "  ".join([*(f"{n} {v}" for n, v in losses), self._pace(row, now)])
-            self._bar.draw(row["step"], self._stretch.last_step, self._head(row), tail)
+            self._draw(self._bar, row, now)
+
+    def _draw(self, bar: "Bar | NotebookBar", row: Mapping[str, Any], now: float) -> None:
+        self._undrawn = None
+        losses = [(n.removeprefix("train/"), v) for n, v in columns(row) if n.endswith("/loss")]
+        tail = "  ".join([*(f"{n} {v}" for n, v in losses), self._pace(row, now)])
+        bar.draw(row["step"], self._stretch.last_step, self._head(row), tail)
 
     def _validation(self, row: Mapping[str, Any]) -> None:
         same_step = self._summary.get("step") == row["step"]
@@ -104,7 +117,11 @@ class Console(Sink):
     def end(self) -> None:
         if self._summary:
             self._print_summary()
-        if self._bar is not None:
+        if isinstance(self._bar, NotebookBar):
+            # This bar stays on the page, so it must show where the work ended.
+            if self._undrawn is not None:
+                self._draw(self._bar, self._undrawn, time.perf_counter())
+        elif self._bar is not None:
             bar, self._bar = self._bar, None
             bar.close()
 

@@ -1,0 +1,176 @@
+"""The process that carries rows to a tracker's server.
+
+A thread would not do: MLflow's client draws from Python's global generator, which would change
+the random numbers of whichever step was under way.
+"""
+
+import hashlib
+import importlib
+import itertools
+import json
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from treadle.sinks.points import Curves, Points, earlier_rows
+from treadle.sinks.spool import Spool
+from treadle.storage.directory import RunDirectory
+from treadle.storage.history import as_json
+
+# Beside rows, the sender adds these to the spool. Each is sent back once it has been dealt with.
+FINISHED = "finished"
+CLOSE = "close"
+
+_IDLE = "idle"
+_POLL_SECONDS = 0.2
+_MOST_ROWS = 500
+_MOST_SECONDS_BETWEEN_TRIES = 60
+
+
+@dataclass(frozen=True)
+class Target:
+    """The run as a tracker knows it. `options` are the sink's."""
+
+    id: str
+    directory: Path | None
+    settings: dict[str, str]
+    options: dict[str, Any]
+
+
+class Connection(Protocol):
+    """One tracker's run, made from a `Target`. After an error it is closed and made again."""
+
+    def add(self, rows: Sequence[Points]) -> None:
+        """Store the points that the tracker does not have yet."""
+
+    def mark(self, status: str) -> None:
+        """Take note of the run's status, in the words of `run.json`."""
+
+    def close(self) -> None:
+        """Send what is waiting, and let go."""
+
+
+class Courier:
+    """Delivers the history up to where the spool begins, and then the spool."""
+
+    def __init__(self, inbox: Spool, replies: Spool) -> None:
+        self._inbox = inbox
+        self._replies = replies
+        self._job = next(inbox.unread())
+        self._directory = self._job["directory"] and Path(self._job["directory"])
+        self._new_id = uuid.uuid4().hex
+
+    def run(self) -> None:
+        """Keep trying until all is delivered, or a try fails after the sender has left."""
+        threading.Thread(target=self._end_when_abandoned, daemon=True).start()
+        for tries in itertools.count():
+            try:
+                self._deliver()
+            except Exception as error:
+                self._replies.add({"problem": f"{type(error).__name__}: {error}"})
+            else:
+                self._replies.add(CLOSE)
+                return
+            if self._sender_left():
+                return
+            again = time.monotonic() + min(2**tries, _MOST_SECONDS_BETWEEN_TRIES)
+            while time.monotonic() < again and not self._sender_left():
+                time.sleep(_POLL_SECONDS)
+
+    def _deliver(self) -> None:
+        messages = self._messages()
+        for first in messages:
+            if isinstance(first, dict):
+                break
+            if first == FINISHED:
+                self._replies.add(FINISHED)
+        else:
+            return
+        with ExitStack() as stack:
+            connection = self._connect(first, stack)
+            curves = Curves()
+            waiting: list[Points] = []
+            for message in itertools.chain([first], messages):
+                is_row = isinstance(message, dict)
+                if is_row and (points := curves.add(message)):
+                    waiting.append(points)
+                if waiting and (not is_row or len(waiting) >= _MOST_ROWS):
+                    connection.add(waiting)
+                    waiting = []
+                if message == FINISHED:
+                    connection.mark(FINISHED)
+                    self._replies.add(FINISHED)
+            connection.mark(self._status().get("status", FINISHED))
+
+    def _messages(self) -> Iterator[Any]:
+        """All of them from the first, with a word whenever there are no more for now."""
+        yield from earlier_rows(self._directory, self._job["history_length"])
+        self._inbox.rewind()
+        while True:
+            last_round = self._sender_left()
+            yield from (message for message in self._inbox.unread() if message != self._job)
+            yield _IDLE
+            if last_round:
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def _connect(self, first_row: dict[str, Any], stack: ExitStack) -> Connection:
+        identity = self._new_id
+        if self._directory is not None:
+            import filelock
+
+            # The courier of a launch that was killed may still be at work.
+            lock = self._directory / f".{self._job['tracker']}.lock"
+            stack.enter_context(filelock.FileLock(lock, timeout=self._job["timeout"]))
+            identity = _identity(self._directory / f"{self._job['tracker']}.json", first_row)
+        settings = self._status().get("settings", {})
+        target = Target(identity, self._directory, settings, self._job["options"])
+        module = importlib.import_module(f"treadle.sinks.{self._job['tracker']}")
+        connection: Connection = module.Connection(target)
+        return stack.enter_context(closing(connection))
+
+    def _status(self) -> dict[str, Any]:
+        return {} if self._directory is None else RunDirectory(self._directory).status()
+
+    def _abandoned(self) -> bool:
+        return bool(os.getppid() != self._job["parent"])
+
+    def _sender_left(self) -> bool:
+        return self._abandoned() or self._inbox.ends_with(CLOSE)
+
+    def _end_when_abandoned(self) -> None:
+        while not self._abandoned():
+            time.sleep(1)
+        time.sleep(self._job["timeout"])
+        os._exit(1)
+
+
+def _identity(path: Path, first_row: dict[str, Any]) -> str:
+    """The run's id in the tracker, which is kept at `path`.
+
+    A run that ends before its first checkpoint starts again from nothing, perhaps with other code.
+    It is the same run only if it begins with the same row.
+    """
+    untimed = {name: value for name, value in first_row.items() if not name.startswith("time/")}
+    beginning = hashlib.sha256(as_json(untimed).encode()).hexdigest()
+    try:
+        kept = json.loads(path.read_bytes())
+        if kept["first_row"] == beginning:
+            return str(kept["id"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        pass  # No usable id, so the tracker gets a new run with the whole history.
+    identity, partial = uuid.uuid4().hex, path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps({"id": identity, "first_row": beginning}) + "\n")
+    os.replace(partial, path)
+    return identity
+
+
+def main() -> None:
+    Courier(*(Spool(int(descriptor)) for descriptor in sys.argv[1:])).run()

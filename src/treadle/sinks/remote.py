@@ -1,0 +1,164 @@
+"""The training process's side of a tracker that may be slow or out of reach."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import TreadleError, UsageError, number, warn
+from treadle.sinks.courier import CLOSE, FINISHED
+from treadle.sinks.points import history_length
+from treadle.sinks.spool import Spool
+from treadle.sinks.tracker import Tracker
+from treadle.stopping import SIGNALS
+from treadle.storage.directory import RunDirectory
+
+_COMMAND = ("-P", "-c", "from treadle.sinks.courier import main; main()")
+
+# A notebook cell that is run again makes a new sink, and the old one must make way.
+_at_work: "weakref.WeakValueDictionary[tuple[str, Path], Remote]" = weakref.WeakValueDictionary()
+
+
+class Remote(Tracker):
+    """Hands rows to a courier, which uses the `Connection` in the module `tracker`."""
+
+    def __init__(self, tracker: str, options: dict[str, Any], timeout: float) -> None:
+        super().__init__()
+        try:
+            self._options = json.loads(json.dumps(options, default=str))
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{type(self).__name__} takes only plain values: {error}.") from None
+        self._tracker = tracker
+        self._timeout = number("timeout", timeout)
+        self._link: _Link | None = None
+        self._finalizer: Any = None
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        self._step = row["step"]
+        if self._link is not None:
+            self._link.rows.add(dict(row))
+            self._link.check()
+
+    def end(self) -> None:
+        super().end()
+        if self._link is None:
+            return
+        # The code after `fit` may look at the tracker. Between stretches nothing waits.
+        if self._directory and RunDirectory(self._directory).status().get("status") == FINISHED:
+            self._link.catch_up()
+        self._link.check()
+
+    def close(self) -> None:
+        """Wait up to `timeout` for the rows to arrive, and end the tracker's run.
+
+        This also happens when the program exits. Further work opens the same run again.
+        """
+        if self._link is not None:
+            self._link = None
+            self._finalizer()
+
+    def _is_open(self) -> bool:
+        return self._link is not None and self._link.alive()
+
+    def _open(self) -> None:
+        self.close()
+        if self._directory is not None:
+            key = (self._tracker, self._directory)
+            if (other := _at_work.get(key)) is not None and other._directory == self._directory:
+                other.close()
+            _at_work[key] = self
+        job = {
+            "tracker": self._tracker,
+            "options": self._options,
+            "directory": self._directory and str(self._directory),
+            "history_length": history_length(self._directory),
+            "timeout": self._timeout,
+            "parent": os.getpid(),
+        }
+        self._link = _Link(type(self).__name__, job)
+        self._finalizer = weakref.finalize(self, self._link.close)
+
+
+class _Link:
+    """A courier, and the spools to and from it."""
+
+    def __init__(self, name: str, job: dict[str, Any]) -> None:
+        self.rows, self._replies = Spool(), Spool()
+        self._name = name
+        self._job = job
+        self._problem: str | None = None
+        self._unanswered = 0
+        self._delivered = False
+        self.rows.add(job)
+        descriptors = (self.rows.descriptor, self._replies.descriptor)
+        # The courier inherits the mask, and so outlasts a signal sent to the whole job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, *_COMMAND, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def check(self) -> None:
+        """Raise if the courier has had trouble."""
+        self._read_replies()
+        if self._problem is not None:
+            raise TreadleError(f"{self._problem} Its rows are kept, and sent once it works.")
+        if not self.alive():
+            raise TreadleError("Its process has ended. The next stretch of work starts another.")
+
+    def catch_up(self) -> None:
+        """Wait until the courier has sent all so far, unless it is known to be failing or slow."""
+        self._read_replies()
+        behind = self._unanswered > 0
+        self.rows.add(FINISHED)
+        self._unanswered += 1
+        deadline = time.monotonic() + (0 if behind else self._job["timeout"])
+        while self._unanswered > 0 and time.monotonic() < deadline:
+            if self._problem is not None or not self.alive():
+                return
+            time.sleep(0.02)
+            self._read_replies()
+
+    def close(self) -> None:
+        # A forked loader worker has a copy of this object.
+        if os.getpid() != self._job["parent"]:
+            return
+        try:
+            self.rows.add(CLOSE)
+            self._process.wait(self._job["timeout"])
+        except subprocess.TimeoutExpired:
+            self._problem = f"it took over {self._job['timeout']:g} seconds (see timeout=)."
+        finally:
+            self._process.kill()
+            self._process.wait()
+            self._read_replies()
+            self.rows.close()
+            self._replies.close()
+        if not self._delivered:
+            advice = " Run the same command again to send them." if self._job["directory"] else ""
+            why = self._problem or "its process ended early."
+            warn(f"The sink {self._name} may not have sent all rows: {why}{advice}")
+
+    def _read_replies(self) -> None:
+        for reply in self._replies.unread():
+            if reply == CLOSE:
+                self._delivered = True
+            elif reply == FINISHED:
+                self._unanswered, self._problem = max(self._unanswered - 1, 0), None
+            else:
+                self._problem = reply["problem"].rstrip(".") + "."
