@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import enum
 import importlib.util
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,44 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs."
 @app.callback()
 def main() -> None:
     """One training loop that can be killed at any moment and ends with the same bits."""
+
+
+class Command(enum.StrEnum):
+    VALIDATE = "validate"
+    CHECKPOINT = "checkpoint"
+    PAUSE = "pause"
+    STOP = "stop"
+
+
+@app.command()
+def send(
+    directory: Annotated[Path, typer.Argument(help="The directory of a live run.")],
+    command: Annotated[Command, typer.Argument(help="What the run is to do.")],
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds to wait for the run to take the command up.")
+    ] = 600,
+    as_json: AsJson = False,
+) -> None:
+    """Have a live run do something at its next step. The status is 1 if it does not."""
+    from treadle.cli.send import show
+
+    with explaining():
+        done = show(directory, command.value, timeout, as_json=as_json)
+    raise typer.Exit(0 if done else 1)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def check(
+    command: Annotated[list[str], typer.Argument(help="After --, as in: -- python train.py")],
+    steps: Annotated[int, typer.Option(min=2, help="How many steps to compare.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """Find out whether a script survives a kill with the same bits. The status is 1 if not."""
+    from treadle.cli.check import show
+
+    with explaining():
+        same = show(command, steps, as_json=as_json)
+    raise typer.Exit(0 if same else 1)
 
 
 @app.command()

@@ -1,0 +1,76 @@
+"""`treadle send`: asking a live run to do something."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from treadle.cli.output import print_json, remark, say
+from treadle.errors import StorageError
+from treadle.sinks.display import columns
+from treadle.storage.directory import RunDirectory
+from treadle.storage.files import explained
+
+_POLL_SECONDS = 0.05
+# A script that calls `run.train` in a loop lets go of the lock between the calls.
+_GRACE_SECONDS = 1.0
+
+_DONE = {"validate": "Validated", "checkpoint": "Saved", "pause": "Paused", "stop": "Stopped"}
+
+
+class _Unanswered(Exception):
+    """The run did not do the command. The message says why."""
+
+
+def show(path: Path, command: str, timeout: float, *, as_json: bool) -> bool:
+    """Send the command, print the reply, and say whether there was one."""
+    try:
+        reply = _send(path, command, timeout)
+    except _Unanswered as reason:
+        remark(str(reason))
+        return False
+    if as_json:
+        print_json({"command": command, **reply})
+    else:
+        say([_as_text(command, reply)])
+    return True
+
+
+def _send(path: Path, command: str, timeout: float) -> dict[str, Any]:
+    """The run's reply. `timeout` bounds the wait for the run to take the command up."""
+    directory = RunDirectory(path)
+    if not directory.status():
+        raise StorageError(f"{path} holds no run. Pass the path that was given as Run(directory=).")
+    with explained(f"write to {path}"):
+        request = directory.mailbox.post(command)
+    try:
+        reply = _wait(directory, request, timeout)
+    finally:
+        directory.mailbox.withdraw(request)
+    if "error" in reply:
+        raise _Unanswered(reply["error"])
+    return reply
+
+
+def _wait(directory: RunDirectory, request: Path, timeout: float) -> dict[str, Any]:
+    started = last_alive = time.monotonic()
+    while (reply := directory.mailbox.collect(request)) is None:
+        now = time.monotonic()
+        last_alive = now if directory.in_use() else last_alive
+        if now - last_alive > _GRACE_SECONDS:
+            raise _Unanswered(
+                f"No run is working in {directory.path}, or it ended before it replied."
+            )
+        if now - started > timeout and directory.mailbox.withdraw(request):
+            raise _Unanswered(
+                f"The run began no step in {timeout:g} s, so the command was withdrawn. "
+                "It may be validating or loading. Raise --timeout to wait longer."
+            )
+        time.sleep(_POLL_SECONDS)
+    return reply
+
+
+def _as_text(command: str, reply: dict[str, Any]) -> str:
+    text = f"{_DONE[command]} at step {reply['step']:,}."
+    if "path" not in reply:
+        return "  ".join([text, *(f"{name} {value}" for name, value in columns(reply))])
+    return f"{text} Checkpoint: {reply['path'] or 'none'}"

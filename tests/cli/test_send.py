@@ -1,0 +1,107 @@
+import json
+import os
+import signal
+
+import pytest
+from typer.testing import CliRunner
+
+from treadle.cli.main import app
+
+from support import compare
+from support.models import noisy
+
+SCRIPT = """
+    import sys, time, torch, treadle
+    from support.models import Augmented, noisy
+
+    def plateau(optimizer):
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        return {"scheduler": treadle.on_metric(scheduler, "valid/samples")}
+
+    data = treadle.Batches(Augmented(24), 6, micro_batch_size=3)
+    run, _ = noisy(sys.argv[1], train=data, learner=plateau, exact=True)
+    run.on("step", once=1)(lambda run: print("training"))
+    print(run.fit(steps=int(sys.argv[2]), validate=None).reason)
+"""
+
+
+def send(*arguments):
+    return CliRunner().invoke(app, ["send", *map(str, arguments)])
+
+
+def reply_to(directory, command):
+    result = send(directory, command, "--json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_live_run_validates_saves_and_pauses_and_no_weight_changes(tmp_path, launch, size):
+    directory = tmp_path / "run"
+    children = launch.group(size, SCRIPT, directory, 10**6)
+    children[0].wait_for_output("training")
+    validated = [reply_to(directory, "validate") for _ in range(2)]
+    assert [reply["valid/samples"] for reply in validated] == [11, 11]
+    saved = reply_to(directory, "checkpoint")
+    assert saved["path"] == str(compare.checkpoints(directory)[-1])
+    result = send(directory, "pause")
+    step = compare.saved_steps(directory)[-1]
+    assert result.stdout.startswith(f"Paused at step {step:,}. Checkpoint: {directory}")
+    assert all(child.succeeds().stdout.endswith("paused\n") for child in children)
+    assert compare.validated_steps(directory) == [reply["step"] for reply in validated]
+    assert os.listdir(directory / "requests") == []
+    for name in ("run", "whole"):
+        launch.job(1, SCRIPT, tmp_path / name, step + 2)
+    assert compare.step_rows(directory) == compare.step_rows(tmp_path / "whole")
+
+
+def test_a_stopped_run_stays_stopped(tmp_path, launch):
+    child = launch(SCRIPT, tmp_path / "run", 10**6)
+    child.wait_for_output("training")
+    reply = reply_to(tmp_path / "run", "stop")
+    assert child.succeeds().stdout.endswith("stopped\n")
+    assert launch(SCRIPT, tmp_path / "run", 10**6).succeeds().stdout == "stopped\n"
+    assert compare.saved_steps(tmp_path / "run") == [reply["step"]]
+
+
+def test_a_command_that_is_not_taken_up_never_reaches_a_later_step_or_launch(tmp_path, launch):
+    directory = tmp_path / "run"
+    child = launch(SCRIPT, directory, 10**6)
+    child.wait_for_output("training")
+    os.kill(child.pid, signal.SIGSTOP)
+    result = send(directory, "stop", "--timeout", 0.1)
+    assert result.exit_code == 1 and "withdrawn" in result.stderr
+    os.kill(child.pid, signal.SIGKILL)
+    child.wait()
+    result = send(directory, "stop")
+    assert result.exit_code == 1 and "No run is working" in result.stderr
+    (directory / "requests" / f"{'0' * 32}.stop").touch()
+    assert launch(SCRIPT, directory, 5).succeeds().stdout.endswith("steps\n")
+
+
+def test_a_run_with_nothing_to_validate_says_so_and_goes_on(tmp_path, launch):
+    script = """
+        import sys, treadle
+        run = treadle.Run(lambda batch: {}, treadle.Batches([1], 1), directory=sys.argv[1])
+        run.on("step", once=1)(lambda run: print("training"))
+        run.fit(steps=10**9)
+    """
+    launch(script, tmp_path / "run").wait_for_output("training")
+    result = send(tmp_path / "run", "validate")
+    assert result.exit_code == 1 and "no validation set" in result.stderr
+    assert reply_to(tmp_path / "run", "pause")["step"] > 0
+
+
+@pytest.mark.parametrize("kind", ["missing", "empty", "foreign", "damaged"])
+def test_a_directory_with_no_live_run_is_left_alone(tmp_path, kind):
+    directory = tmp_path / "run"
+    if kind == "damaged":
+        noisy(directory)[0].fit(steps=1)
+    elif kind != "missing":
+        directory.mkdir()
+    if kind in ("foreign", "damaged"):
+        (directory / "run.json").write_text('{"someone": "else"}' if kind == "foreign" else "{")
+    before = sorted(tmp_path.rglob("*"))
+    result = send(directory, "stop")
+    assert (result.exit_code, sorted(tmp_path.rglob("*"))) == (2, before)
+    assert "holds no run" in result.stderr
