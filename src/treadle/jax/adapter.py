@@ -65,10 +65,10 @@ def one_thread() -> AbstractContextManager[None]:
 def _refusing_work() -> Iterator[None]:
     """A forked process lacks JAX's threads, and would wait for them for ever."""
     try:
-        with jax.transfer_guard("disallow_explicit"):
+        with jax.no_tracing(True), jax.no_execution(True), jax.transfer_guard("disallow_explicit"):
             yield
     except Exception as error:
-        if "Disallowed" not in str(error):
+        if not any(sign in str(error) for sign in ("no_tracing", "no_execution", "Disallowed")):
             raise
         raise UsageError(
             "A loader worker cannot compute with JAX. Keep the dataset in NumPy arrays and load "

@@ -5,6 +5,7 @@ import hashlib
 import os
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from multiprocessing.util import Finalize
 from typing import Any
@@ -93,11 +94,14 @@ def _leave_at_exit() -> None:
     global _leaving
     if _leaving is None and control.processes() is not None:
         # A process that `multiprocessing` started runs its finalizers and not `atexit`'s.
-        _leaving = Finalize(None, _leave, exitpriority=0)
+        failed = threading.Event()
+        _leaving = Finalize(None, _leave, [failed], exitpriority=0)
+        # It starts now, because an interpreter that is shutting down may refuse a new thread.
+        threading.Thread(target=_cut_short, args=[failed], daemon=True).start()
         atexit.register(_leaving)
 
 
-def _leave() -> None:
+def _leave(failed: threading.Event) -> None:
     error = getattr(sys, "last_value", None) or sys.exception()
     if error is None or isinstance(error, SystemExit | KeyboardInterrupt):
         control.say_gone("has ended")
@@ -105,7 +109,11 @@ def _leave() -> None:
         jax.distributed.shutdown()
         return
     control.say_gone(f"failed with {error!r}")
-    # JAX's own exit waits minutes for the others, which may be waiting for this one's gradient.
-    timer = threading.Timer(_GRACE_SECONDS, os._exit, [1])
-    timer.daemon = True
-    timer.start()
+    failed.set()
+
+
+def _cut_short(failed: threading.Event) -> None:
+    """JAX's own exit waits minutes for the others, which may be waiting for this one's gradient."""
+    failed.wait()
+    time.sleep(_GRACE_SECONDS)
+    os._exit(1)

@@ -28,8 +28,8 @@ def path_name(path: Sequence[Any]) -> str:
 class Layout:
     """The structure, shapes and types of a tree, which hold for a whole run.
 
-    A random key is held as its words. A leaf that is not numeric, such as an activation function
-    in an Equinox module, is a part of the structure. `name` turns a leaf's path into its name.
+    A random key is held as its words. A leaf that is not numeric, such as a
+    string, is a part of the structure. `name` turns a leaf's path into its name.
     """
 
     def __init__(self, what: str, tree: Any, name: Callable[[str], str] = str) -> None:

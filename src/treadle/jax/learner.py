@@ -1,6 +1,5 @@
 """The JAX learner."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +16,7 @@ from treadle.jax import adapter, joining
 from treadle.jax.inputs import inputs_of, key_of
 from treadle.jax.memory import Memory, Weights
 from treadle.jax.optimizer import Optax
-from treadle.jax.placement import Placement
+from treadle.jax.placement import Placement, cores
 from treadle.jax.programs import Programs
 from treadle.jax.rule import Rule
 from treadle.jax.update import Outcome, Skipped, Verdict
@@ -139,6 +138,11 @@ class Learner(core.Learner):
         if setup.exact != self._exact:
             memory.move(Placement(memory.carried.params, exact=setup.exact))
             self._exact = setup.exact
+        if setup.exact and (threads := memory.placement.threads() or 0) > cores():
+            setup.note(
+                f"With {threads} CPU devices XLA runs {threads} threads, which changes the bits of "
+                f"long sums. For the same bits on fewer devices, set PJRT_NPROC={threads} there."
+            )
         # As on PyTorch, for a script that did not seed its initial weights.
         if not self.sharded and (main := joining.from_main(memory, setup.group)) is not None:
             memory.start(memory.read(main), memory.placement)
@@ -157,7 +161,7 @@ class Learner(core.Learner):
             "jaxlib": jaxlib.__version__,
             "device": devices[0].device_kind,
             "devices": None if self._exact else len(devices),
-            "cores": None if self._exact else os.cpu_count(),
+            "XLA threads": self._memory.placement.threads(),
             "clip_norm": self._clip_norm,
         }
 

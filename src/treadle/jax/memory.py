@@ -72,7 +72,9 @@ class Memory:
         self.settings = {
             "learner": "JAX",
             **self.rule.settings(first),
-            **{f"the shape of {name}": list(shape) for name, shape in shapes},
+            "ema": self.ema,
+            "dtype": sorted({dtype.name for dtype in self.params.dtypes}),
+            **{f"shape of {name}": list(shape) for name, shape in shapes},
         }
 
     def move(self, placement: Placement) -> None:
@@ -162,10 +164,10 @@ class Memory:
 
 
 def _check_params(params: Layout, state: Layout, given: Any) -> None:
-    if not params.names:
+    if not params.names or len(params.names) != len(jax.tree.leaves(given)):
         raise UsageError(
-            f"params must be a pytree of arrays, and a {type(given).__name__} holds none. Pass "
-            "what the model's init returns, as in model.init(key, x)['params']."
+            f"params must be a pytree of arrays only, and this {type(given).__name__} is not. "
+            "Split them from the model, as model.init(key, x)['params'] or nnx.split(model) does."
         )
     for name, dtype in zip(params.names, params.dtypes, strict=True):
         if not jnp.issubdtype(dtype, jnp.inexact):

@@ -1,5 +1,6 @@
 """An Optax optimizer as the update rule."""
 
+import contextlib
 import inspect
 import numbers
 from collections.abc import Iterator, Mapping
@@ -110,7 +111,15 @@ def _enclosed(value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
         yield from _enclosed(vars(value), seen)
     elif inspect.isfunction(value) and value.__module__.startswith("optax."):
         maker = value.__qualname__.partition(".")[0]
-        yield from _variables(maker, inspect.getclosurevars(value).nonlocals, seen)
+        yield from _variables(maker, _closure(value), seen)
+
+
+def _closure(fn: Any) -> dict[str, Any]:
+    variables = {}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # A variable that was never assigned.
+            variables[name] = cell.cell_contents
+    return variables
 
 
 def _variables(maker: str, variables: Mapping[str, Any], seen: set[int]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Which devices hold a learner's arrays, and which compute a micro-batch."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
@@ -18,6 +19,14 @@ _DATA_AXES = ("data", "batch")
 def is_spread(array: jax.Array) -> bool:
     """Whether other processes hold parts of the array that this one lacks."""
     return not (array.is_fully_addressable or array.is_fully_replicated)
+
+
+def cores() -> int:
+    """How many threads XLA is told that it can use on the CPU."""
+    for name in ("PJRT_NPROC", "NPROC"):
+        if os.environ.get(name, "").isdigit():
+            return int(os.environ[name])
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Placement:
@@ -55,6 +64,12 @@ class Placement:
         self.whole = NamedSharding(mesh, PartitionSpec()) if self.spread else self.local
         self._rows = _by_rows(self.local)
         self._gather = jax.jit(lambda arrays: arrays, out_shardings=self.whole)
+
+    def threads(self) -> int | None:
+        """On the CPU, XLA's threads. They decide the bits of a long sum, and cannot be changed."""
+        if self.devices[0].platform != "cpu":
+            return None
+        return max(cores(), jax.local_device_count("cpu"))
 
     def adopt(self, arrays: T) -> T:
         """Copies that nobody else holds, each sharded as it was if that is on the right devices."""

@@ -27,8 +27,7 @@ Call = Callable[[Any, Weights, Sequence[Weights], Any, jax.Array], tuple[Any, An
 _MANY_SHAPES = 32
 _MOST_EVALUATORS = 16
 
-# The thread count changes the bits of a sum, and XLA chooses it by the number of devices.
-_EXACT = {"xla_cpu_multi_thread_eigen": False, "xla_gpu_deterministic_ops": True}
+_EXACT = {"xla_gpu_deterministic_ops": True}
 
 
 class Programs:
@@ -115,9 +114,7 @@ class Programs:
         total = self._others.total(
             [sums for *_, sums in tree.nodes],
             step.count,
-            lambda: summing.nothing(
-                *weights, jnp.zeros((2, step.count), jnp.float32) if self._sizing else None
-            ),
+            lambda: summing.nothing(*weights, jnp.zeros((2, step.count)) if self._sizing else None),
         )
         return reports, jax.tree.map(placement.everywhere, total)
 
@@ -152,7 +149,7 @@ class Programs:
         one, packed = self._differentiate(weights, peers, form, arrays, words)
         if self._sizing:
             square = squared_norm(jax.lax.optimization_barrier(one.gradient))
-            one = one._replace(sizes=jnp.stack([square.astype(jnp.float32), one.weight]))
+            one = one._replace(sizes=jnp.array([square, one.weight], float))
         return summing.weighted(one, size), packed
 
     def _differentiate(
@@ -171,13 +168,13 @@ class Programs:
             layout = self._memory.state
             if state is None and layout.names:
                 raise UsageError("With state=, loss_fn must return a pair: (loss, new_state).")
-            state = layout.arrays(state) if layout.names else []
+            state = [] if state is None else layout.arrays(state)
             return loss.value, (_checked_weight(loss.weight), state, packed)
 
         (value, (weight, state, packed)), gradient = jax.value_and_grad(forward, has_aux=True)(
             weights.params
         )
-        return Sums(gradient, weight, value.astype(jnp.float32), state), packed
+        return Sums(gradient, weight, value.astype(float), state), packed
 
     def _trace_evaluation(self, fn: Any, *arguments: Any) -> Packed:
         return self._measure(fn, *arguments)[1]
@@ -201,7 +198,7 @@ class Programs:
             memory.params.tree(carried.params),
             memory.optimizer.tree(carried.optimizer),
         )
-        _, after = memory.rule.apply(params, before, params, jnp.zeros((), jnp.float32))
+        _, after = memory.rule.apply(params, before, params, jnp.zeros(()))
         return memory.rule.rate(before, after)
 
     def _count_trace(self) -> None:
@@ -218,5 +215,5 @@ def _checked_weight(weight: Any) -> jax.Array:
     """The weight, or NaN for one that only the device can know to be wrong."""
     if not isinstance(weight, jax.Array) and not 0 <= weight < math.inf:
         raise UsageError(f"The loss's weight must be a count, 0 or more, not {weight}.")
-    weight = jnp.asarray(weight, jnp.float32)
+    weight = jnp.asarray(weight, float)
     return jnp.where(weight >= 0, weight, jnp.nan)

@@ -42,14 +42,14 @@ def weighted(one: Sums, size: jax.Array) -> Sums:
 
     def term(value: jax.Array) -> jax.Array:
         # A mean over nothing is NaN, and NaN times 0 is NaN.
-        return jnp.where(share > 0, wide(value) * share, 0)
+        return jnp.where(share > 0, wide(value) * share.astype(wide(value).dtype), 0)
 
     return Sums([*map(term, one.gradient)], share, term(one.loss), one.state, one.sizes)
 
 
 def mean(total: Sums) -> Sums:
     return total._replace(
-        gradient=[gradient / total.weight for gradient in total.gradient],
+        gradient=[each / total.weight.astype(each.dtype) for each in total.gradient],
         loss=total.loss / total.weight,
     )
 
@@ -75,7 +75,7 @@ def in_column(sizes: jax.Array, index: int, count: int) -> jax.Array:
 
 def nothing(params: Arrays, state: Arrays, sizes: jax.Array | None) -> Sums:
     """The sum of no micro-batches."""
-    zero = jnp.zeros((), jnp.float32)
+    zero = jnp.zeros(())
     return Sums([jnp.zeros_like(wide(p)) for p in params], zero, zero, state, sizes)
 
 
@@ -88,6 +88,10 @@ class OverProcesses:
         self._group, self._device, self._exact = group, device, exact
         self._rows = NamedSharding(mesh, PartitionSpec(_AXIS))
         self._programs: dict[Any, Any] = {}
+        # The first collective connects the processes and soon gives up on a late one, such as one
+        # that is compiling a large model. Here they have just met.
+        meet = jax.jit(jnp.sum, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        meet(self._among_all(jax.device_put(np.zeros(1, np.float32), device))).block_until_ready()
 
     def total(self, own: Sequence[Sums], count: int, empty: Callable[[], Sums]) -> Sums:
         """`own` is this process's sum if it has one or, for `exact`, those of its subtrees."""

@@ -1,0 +1,116 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax_backend.problems import bits, network, noisy, one_variable, plain_loss, points
+from safetensors.flax import load_file
+from safetensors.numpy import save_file
+
+import treadle
+import treadle.jax
+
+from support.compare import assert_same_run, checkpoints, contents
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_run_in_three_launches_has_the_bits_of_one(tmp_path, dtype):
+    data = treadle.Batches(points(18), 6)
+    for name, stops in (("whole", [8]), ("parts", [2, 6, 8])):
+        for steps in stops:
+            run, learner = noisy(tmp_path / name, params=network(dtype=dtype), train=data)
+            run.fit(steps=steps, validate=None)
+    assert run.restarts == 2
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    stored = load_file(checkpoints(tmp_path / "parts")[-1] / "model.safetensors")
+    assert sorted(stored) == ["hidden.b", "hidden.w", "out", "state.mean"]
+    assert stored["out"].dtype == learner.params["out"].dtype == dtype
+
+
+def test_the_average_is_what_is_saved_and_what_the_best_weights_are(tmp_path):
+    run, learner = one_variable(optimizer=optax.sgd(0.25), learner={"ema": 0.5}, directory=tmp_path)
+    best = run.fit(steps=2, validate=treadle.every(steps=1), best=treadle.maximize("valid/loss"))
+    # The weight goes 0, 0.5, 0.75.
+    assert load_file(best.best.path / "model.safetensors")["w"] == 0.25
+    with run.best_weights():
+        assert learner.params["w"] == 0.25
+        assert run.validate().metrics["valid/loss"] == 0.75**2
+    assert learner.params["w"] == 0.75
+
+
+def test_a_key_may_live_in_the_state(tmp_path):
+    def loss_fn(params, state, batch, key):
+        return params["w"], {"key": jax.random.split(state["key"])[0]}
+
+    def launch():
+        params, state = {"w": 0.0}, {"key": jax.random.key(3)}
+        learner = treadle.jax.Learner(params, optax.sgd(0.1), loss_fn, state=state)
+        return treadle.Run(learner, treadle.Batches([1], 1), directory=tmp_path, sinks=[]), learner
+
+    launch()[0].fit(steps=1)
+    _, learner = launch()
+    assert learner.params == {"w": pytest.approx(-0.1)}
+    assert learner.state["key"] == jax.random.split(jax.random.key(3))[0]
+
+
+def test_a_tracked_object_may_hold_arrays_and_keys(tmp_path):
+    class Holder(dict):
+        state_dict, load_state_dict = dict.copy, dict.update
+
+    run, _ = one_variable(directory=tmp_path)
+    run.track("held", Holder(key=jax.random.key(1), half=jnp.ones(2, jnp.bfloat16)))
+    run.fit(steps=1)
+    held = one_variable(directory=tmp_path)[0].track("held", Holder())
+    assert held["key"] == jax.random.key(1)
+    assert bits(held["half"]) == bits(jnp.ones(2, jnp.bfloat16))
+
+
+RATES = {
+    "number": optax.sgd,
+    "schedule": lambda rate: optax.sgd(optax.constant_schedule(rate)),
+    "function": lambda rate: optax.sgd(lambda count: rate),
+    "injected": optax.inject_hyperparams(optax.sgd),
+    "chained": lambda rate: optax.chain(optax.clip(9), optax.inject_hyperparams(optax.sgd)(rate)),
+    "wrapped": lambda rate: optax.MultiSteps(optax.sgd(rate), 1),
+}
+
+
+@pytest.mark.parametrize("make", RATES.values(), ids=RATES)
+def test_another_learning_rate_cannot_resume_and_wins_under_start_from(tmp_path, make):
+    one_variable(optimizer=make(0.1), directory=tmp_path)[0].fit(steps=1, validate=None)
+    before = contents(tmp_path)
+    with pytest.raises(treadle.UsageError, match=r"learning_rate.* was 0.1 and is now 0.25"):
+        one_variable(optimizer=make(0.25), directory=tmp_path)
+    assert contents(tmp_path) == before
+    run, learner = one_variable(optimizer=make(0.25), start_from=tmp_path)
+    run.train(1)
+    assert (run.step, learner.params["w"]) == (2, pytest.approx(0.2 + 0.25 * 2 * 0.8))
+
+
+def small(optimizer=None, params=None, **options):
+    learner = treadle.jax.Learner(params or network(), optimizer or optax.adam(0.1), plain_loss)
+    return treadle.Run(learner, treadle.Batches(points(), 11), sinks=[], **options), learner
+
+
+def test_other_changes_cannot_resume(tmp_path):
+    small(directory=tmp_path)[0].fit(steps=1)
+    for change, message in (
+        ({"optimizer": optax.adam(0.1, b1=0.5)}, "b1 of scale_by_adam was 0.9 and is now 0.5"),
+        ({"optimizer": optax.sgd(0.1)}, "another optimizer"),
+        ({"params": network(width=3)}, r"shape of hidden.b was \[8\] and is now \[3\]"),
+        ({"params": network() | {"more": 1.0}}, "more is not stored"),
+    ):
+        with pytest.raises(treadle.UsageError, match=message):
+            small(directory=tmp_path, **change)
+
+
+def test_weights_alone_start_a_fresh_run(tmp_path):
+    run, trained = small(directory=tmp_path / "run")
+    run.fit(steps=2)
+    run, learner = small(optax.sgd(0.1), start_from=treadle.weights(tmp_path / "run"))
+    assert (run.step, bits(learner.params)) == (0, bits(trained.params))
+    save_file({"w": np.array(3, np.float64)}, tmp_path / "w.safetensors")
+    start = treadle.weights(tmp_path / "w.safetensors")
+    run, learner = one_variable(learner={"ema": 0.9}, start_from=start)
+    assert bits(learner.params) == bits(np.float32(3))
+    assert run.validate().metrics["valid/loss"] == 4
