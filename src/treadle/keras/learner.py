@@ -215,13 +215,14 @@ class Learner(core.Learner):
                     "start_from=treadle.weights(path)."
                 )
         rest = state.rest
-        if rest is None or not rest["optimizer"] or not (self._engine or rest["inputs"]):
+        if rest is not None and self._inputs is None:
+            self._inputs = rest["inputs"]
+        engine = self._engine if self._inputs is None else self._build(self._inputs)
+        if engine is None or rest is None or not rest["optimizer"]:
             # It was saved before the first step, so only its weights can differ from a new run's.
             if state.weights:
                 self.load_weights(state.weights)
             return
-        self._inputs = self._inputs or rest["inputs"]
-        engine = self._build(self._inputs)
         engine.weights.load({**state.weights, **rest["unaveraged"]})
         engine.optimizer.build()
         moments = dict(rest["optimizer"])

@@ -83,8 +83,9 @@ def _walk(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     for place, (name, variable) in enumerate(zip(names, own, strict=True)):
         shared = names.count(name) > 1 or name == "layers"
         yield f"{prefix}{name}_{place}" if shared else prefix + name, variable
-    inner = layer.layers if isinstance(layer, keras.Model) else layer._layers
-    inner = [each for each in inner if not isinstance(each, keras.layers.InputLayer)]
+    listed = [*layer.layers, *layer._layers] if isinstance(layer, keras.Model) else layer._layers
+    unique = {id(each): each for each in listed}.values()
+    inner = [each for each in unique if not isinstance(each, keras.layers.InputLayer)]
     for place, each in enumerate(inner):
         yield from _walk(each, f"{prefix}layers.{place}.")
 
@@ -104,7 +105,9 @@ def copied(variables: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
-    array = frameworks.to_numpy(value)
+    # NumPy can look into the memory of the others' arrays, where an adapter would copy it.
+    owner = frameworks.owner(value)
+    array = owner.to_numpy(value) if owner and owner.NAME == "torch" else np.asarray(value)
     # NumPy has no bfloat16 of its own, and float32 holds every such number.
     return array.astype(np.float32) if array.dtype.kind == "V" else array
 
