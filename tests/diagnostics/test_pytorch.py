@@ -225,7 +225,7 @@ SCRIPT = """
     model = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Dropout(0.1), nn.Linear(7, 1))
     model.unused = nn.Parameter(torch.ones(3))
     if mode == "sharded" and os.environ["WORLD_SIZE"] != "1":
-        fully_shard(model, ignored_params={model[0].bias})
+        fully_shard(model, ignored_params={model[0].bias, model.unused})
 
     def loss_fn(model, batch):
         x, y = batch  # Some micro-batches have weight 0, and a mean of NaN.

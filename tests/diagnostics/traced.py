@@ -39,6 +39,18 @@ def run(array, compile, optimizer_state):
     return {"values": [report.compute() for report in reports], "traces": len(traces)}
 
 
+def norms(params, grads):
+    diagnostics = treadle.Diagnostics(ema=0.5)
+    state = diagnostics.update(diagnostics.init(params), 0.0, grads, params, params)
+    values = diagnostics.summarize(state)
+    return [float(values[f"{group}/a.w"]) for group in ("param_norm", "grad_norm", "grad_var")]
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+
 if sys.argv[1] == "jax":
     import jax
     import optax
@@ -48,8 +60,18 @@ if sys.argv[1] == "jax":
         lambda step: jax.jit(step, static_argnums=7, donate_argnums=0),
         lambda nu: (optax.adam(0.1).init(nu)[0]._replace(nu=nu), optax.EmptyState()),
     )
+    # Flax's variables are boxes like this one.
+    key = jax.tree_util.GetAttrKey("value")
+    jax.tree_util.register_pytree_with_keys(
+        Box, lambda box: ([(key, box.value)], None), lambda _, values: Box(*values)
+    )
+    boxed = [{"a": {"w": Box(jax.numpy.full(4, value))}} for value in (1.0, 3.0)]
+    found["wrapped"] = norms(*boxed)
 else:
+    import keras
     import tensorflow as tf
 
     found = run(tf.constant, tf.function, lambda nu: {"nu": nu})
+    rows = tf.IndexedSlices(tf.constant([2.0, 4.0]), tf.constant([1, 1]), tf.constant([4]))
+    found["wrapped"] = norms({"a": {"w": keras.Variable(np.ones(4, "float32"))}}, {"a.w": rows})
 print(json.dumps([found, run(np.asarray, lambda step: step, lambda nu: {"nu": nu})]))

@@ -125,7 +125,9 @@ class PyTorch(Arithmetic):
     def squares(self, arrays: Arrays) -> Any:
         # A sparse gradient may name a row twice, and its dense form may be very large.
         parts = [a.coalesce().values() if getattr(a, "is_sparse", False) else a for a in arrays]
-        return self.vector(self.xp._foreach_norm([*map(self.widened, parts)])).square()
+        norms = self.xp._foreach_norm([*map(self.widened, parts)])
+        together = all(norm.device == self.device for norm in norms)
+        return self.vector(self.xp.stack(norms) if together else norms).square()
 
     def differences(self, first: Arrays, second: Arrays) -> Arrays:
         return list(self.xp._foreach_sub([*map(self.widened, first)], [*map(self.widened, second)]))

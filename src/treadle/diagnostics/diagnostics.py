@@ -144,7 +144,7 @@ def _checked(
     named = _parameters(tree)
     problems = [f"has {name!r}" for name in sorted(named.keys() - names)]
     problems += [f"lacks {name!r}" for name in names if whole and name not in named]
-    # While TensorFlow traces, it may not know a shape, and a sparse gradient of its has none.
+    # While TensorFlow traces, it may know only a part of a shape, or nothing of it.
     shapes = {name: tuple(getattr(array, "shape", None) or ()) for name, array in named.items()}
     problems += [
         f"has the shape {shape} for {name!r}"

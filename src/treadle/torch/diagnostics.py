@@ -112,13 +112,21 @@ class _Watch(Probe):
     @contextmanager
     def _measuring(self, index: int, share: float) -> Iterator[None]:
         # Setting the sum so far aside would save this copy, but could change the order of adding.
-        before = {p: p.grad.clone() for p in self._parameters if p.grad is not None}
+        held = self._gradients()
+        sparse = {place: held.pop(place).clone() for place in [*held] if held[place].is_sparse}
+        dense = dict(zip(held, _copies([*held.values()]), strict=True))
         yield
-        added = [_gap(p.grad, before.pop(p, None)) for p in self._parameters if p.grad is not None]
-        if added:
+        now = self._gradients()
+        if dense:
+            torch._foreach_sub_([*dense.values()], [now[place] for place in dense])
+        gaps = now | dense | {place: now[place] - before for place, before in sparse.items()}
+        if added := [*gaps.values()]:
             square = self._work.ops.squares(added).sum()
             factor = self._precision.scaled(torch.full_like(square, share))
             self._squares[index] = square / factor.square()
+
+    def _gradients(self) -> dict[int, torch.Tensor]:
+        return {place: g for place, p in enumerate(self._parameters) if (g := p.grad) is not None}
 
     def before_update(self, weights: Sequence[float]) -> None:
         # L-BFGS asks for further gradients, at other weights. Only the first is the step's.
@@ -138,7 +146,7 @@ class _Watch(Probe):
             self._state, grads, self._parameters, measure=self._measure, micro_batches=micro_batches
         )
         if measuring.needs_changes(self._state, measure=self._measure):
-            self._old = [ops.widened(parameter).clone() for parameter in self._parameters]
+            self._old = _copies([*map(ops.widened, self._parameters)])
 
     def after_update(self) -> dict[str, Metric]:
         changes, self._old = self._old, []
@@ -178,11 +186,10 @@ class _Watch(Probe):
         self._state, self._considered = read_whole(state), []
 
 
-def _gap(gradient: torch.Tensor, before: torch.Tensor | None) -> torch.Tensor:
-    """The difference, of either sign, in the memory of `before` if it is dense."""
-    if before is None:
-        return gradient
-    return gradient - before if before.is_sparse else before.sub_(gradient)
+def _copies(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    if not tensors or any(map(is_sharded, tensors)):
+        return [tensor.clone() for tensor in tensors]
+    return torch._foreach_mul(tensors, 1)
 
 
 def _has_begun(optimizer: torch.optim.Optimizer) -> bool:
