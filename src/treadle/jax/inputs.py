@@ -102,7 +102,7 @@ def _leaf_form(leaf: Any, arrays: list[Any], passing: list[Any]) -> Hashable:
 def batch_of(form: Any, arrays: Iterator[Any]) -> Any:
     """The batch that `inputs_of` took apart."""
     structure, leaves = form
-    return jax.tree.unflatten(structure, [_leaf(*leaf, arrays) for leaf in leaves])
+    return jax.tree.unflatten(structure, [_leaf(kind, detail, arrays) for kind, detail in leaves])
 
 
 def _leaf(kind: Any, detail: Any, arrays: Iterator[Any]) -> Any:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
-import jaxlib
+import jaxlib.version
 
 from treadle import learner as core
 from treadle.diagnostics import Diagnostics, checked
@@ -158,7 +158,7 @@ class Learner(core.Learner):
         devices = self._memory.placement.devices
         return {
             "jax": jax.__version__,
-            "jaxlib": jaxlib.__version__,
+            "jaxlib": jaxlib.version.__version__,
             "device": devices[0].device_kind,
             "devices": None if self._exact else len(devices),
             "XLA threads": self._memory.placement.threads(),

@@ -56,13 +56,15 @@ def update(
     readings = None
     if (diagnostics := memory.diagnostics) is not None:
         # Behind the barrier, measuring cannot change how the update is fused, and so its bits.
-        *trees, optimizer = jax.lax.optimization_barrier(
+        grads, start, end, optimizer = jax.lax.optimization_barrier(
             (step.gradient, old.params, new.params, new.optimizer)
         )
         watched = diagnostics.update(
             old.diagnostics,
             step.loss,
-            *map(memory.params.named, trees),
+            memory.params.named(grads),
+            memory.params.named(start),
+            memory.params.named(end),
             memory.optimizer.tree(optimizer),
             measure=due,
             micro_batches=None if step.sizes is None else (step.sizes[0], step.sizes[1]),

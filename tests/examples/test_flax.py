@@ -1,0 +1,35 @@
+from pathlib import Path
+
+import pytest
+
+import treadle
+
+from support.compare import assert_same_run, newest_weights
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+# One process runs all three launches, so that it imports Flax once.
+SCRIPT = """
+    import runpy, sys
+    example = sys.argv[1]
+    for directory, epochs in (("whole", "3"), ("parts", "1"), ("parts", "3")):
+        sys.argv = [example, "--directory", directory, "--epochs", epochs]
+        runpy.run_path(example, run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "mean"),
+    [
+        ("flax_linen.py", "Dense_0.kernel", "state.batch_stats.BatchNorm_0.mean"),
+        ("flax_nnx.py", "hidden.kernel", "state.norm.mean"),
+    ],
+)
+def test_it_learns_and_resumes_to_the_same_bits(launch, tmp_path, name, kernel, mean):
+    child = launch(SCRIPT, EXAMPLES / name, env={"JAX_PLATFORMS": "cpu"}).succeeds()
+    assert "parts at step 23." in child.stderr
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert treadle.history(tmp_path / "whole")[-1]["valid/accuracy"] > 0.8
+    weights = newest_weights(tmp_path / "whole")
+    assert weights[kernel].shape == (64, 128)
+    assert weights[mean].any()
