@@ -52,7 +52,8 @@ def test_accumulation_equals_keras_on_the_whole_batch_with_all_that_was_compiled
     assert [row["train/lr"] for row in found] == pytest.approx([0.1, 0.05, 0.025])
     assert [row["train/clipped"] for row in found] == [100] * 3
     tested = run.evaluate(in_order((X, Y, W), 9))
-    expected = theirs.evaluate(X, Y, sample_weight=W, batch_size=24, verbose=0, return_dict=True)
+    theirs.reset_metrics()
+    expected = theirs.test_on_batch(X, Y, W, return_dict=True)
     hidden = np.tanh(X @ theirs.get_weights()[0] + theirs.get_weights()[1])
     expected["level"] = np.abs(hidden).mean()
     assert {name: tested[f"test/{name}"] for name in expected} == pytest.approx(expected, rel=1e-5)

@@ -18,7 +18,7 @@ from treadle.frameworks import Raw
 NAME = "keras"
 
 _tensorflow = sys.modules["tensorflow"] if keras.backend.backend() == "tensorflow" else None
-ARRAY: type = _tensorflow.Tensor if _tensorflow else type("NoArray", (), {})
+ARRAY: Any = _tensorflow.Tensor if _tensorflow else type("NoArray", (), {})
 
 
 # Keras 2 has none.

@@ -13,6 +13,7 @@ from typing import Any, Self
 import keras
 import numpy as np
 from keras.src.backend import compute_output_spec
+from keras.src.trainers.trainer import BaseTrainer
 
 from treadle import trees
 from treadle.errors import UsageError
@@ -81,7 +82,7 @@ class Metrics:
         def measure(x: Any, y: Any, outputs: Any, sample_weight: Any) -> None:
             if model.loss is not None or overrides(model, "compute_loss"):
                 model._compute_loss(x, y, outputs, sample_weight, training=False)
-            model.compute_metrics(x, y, outputs, sample_weight)
+            compute_metrics(model, x, y, outputs, sample_weight)
 
         with diverted():
             outputs = compute_output_spec(model, x, training=False)
@@ -152,10 +153,22 @@ class Metrics:
 
 def _result(metric: Any, sums: list[Any]) -> Any:
     with keras.StatelessScope(list(zip(metric.variables, sums, strict=True))):
-        return read(metric.result())
+        return _read(metric.result())
 
 
-def read(result: Any) -> Any:
+def compute_metrics(model: Any, *arguments: Any) -> Any:
+    """The model's `compute_metrics`, on this process alone.
+
+    On PyTorch, Keras would add the results over all processes, and wait for those that are idle.
+    """
+    vars(model)["get_metrics_result"] = functools.partial(BaseTrainer.get_metrics_result, model)
+    try:
+        return _read(model.compute_metrics(*arguments))
+    finally:
+        del vars(model)["get_metrics_result"]
+
+
+def _read(result: Any) -> Any:
     """`result` with each variable in it replaced by its present value."""
     return trees.map_leaves(lambda x: x.value if isinstance(x, keras.Variable) else x, result)
 

@@ -16,7 +16,7 @@ from treadle.keras import divisors
 from treadle.keras.adapter import unseeded_from
 from treadle.keras.batches import Batch, outline, unpack
 from treadle.keras.checks import overrides
-from treadle.keras.metrics import Metrics, read
+from treadle.keras.metrics import Metrics, compute_metrics
 from treadle.keras.weights import Weights, values
 from treadle.learner import Loss
 from treadle.metrics.aggregation import diverted
@@ -155,7 +155,7 @@ class Objective:
             value = model._compute_loss(x, y, outputs, sample_weight, training=training)
         extra = {}
         if self._own_metrics:
-            logs = read(model.compute_metrics(x, y, outputs, sample_weight))
+            logs = compute_metrics(model, x, y, outputs, sample_weight)
             extra = {name: v for name, v in logs.items() if name not in self._metrics.names}
         elif model._compile_metrics is not None:
             model._compile_metrics.update_state(y, outputs, sample_weight)

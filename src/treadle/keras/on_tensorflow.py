@@ -114,7 +114,9 @@ class OnTensorFlow(Engine):
         if self.diagnostics is not None:
             due = self.diagnostics.due(step.number)
             several = (
-                (tf.stack(passed.squares), np.float32(passed.weights)) if passed.squares else None
+                (tf.stack(passed.squares), np.array(passed.weights, np.float32))
+                if passed.squares
+                else None
             )
             self._watched, readings = self._watch(
                 self._watched, passed.gradient, factor, old, several, due
