@@ -1,5 +1,7 @@
 """Merging metrics by name."""
 
+import importlib
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,13 +23,21 @@ def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
         yield name, value._reported()
     elif is_scalar(value):
         yield name, Mean(value)
+    elif _from_torchmetrics(value):
+        yield from importlib.import_module("treadle.torch.torchmetrics").take(name, value)
     elif isinstance(value, Mapping) and all(
-        isinstance(item, Metric) or is_scalar(item) for item in value.values()
+        isinstance(item, Metric) or is_scalar(item) or _from_torchmetrics(item)
+        for item in value.values()
     ):
         for key, item in value.items():
             yield from as_metrics(f"{name}/{key}", item)
     elif value is not None:
         yield name, Collect(value)
+
+
+def _from_torchmetrics(value: Any) -> bool:
+    library = sys.modules.get("torchmetrics")
+    return library is not None and isinstance(value, (library.Metric, library.MetricCollection))
 
 
 class Tally:

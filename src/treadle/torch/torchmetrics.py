@@ -1,0 +1,202 @@
+"""TorchMetrics objects as metrics that merge.
+
+Reporting an object takes its state and resets it. States are then joined as TorchMetrics joins
+those of several processes, and the value is computed by a copy that never syncs.
+"""
+
+import copy
+import inspect
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import torch
+import torchmetrics
+from torch import nn
+from torchmetrics.utilities import data as reductions
+from torchmetrics.wrappers import MinMaxMetric, Running
+
+from treadle.errors import UsageError, warn
+from treadle.metrics.metric import Builtin, Metric
+from treadle.metrics.values import hold, to_host
+
+# States that are joined at once, so that they take the same memory however many there were.
+_FOLDS: dict[Any, Any] = {
+    reductions.dim_zero_sum: torch.add,
+    reductions.dim_zero_max: torch.maximum,
+    reductions.dim_zero_min: torch.minimum,
+}
+
+
+def take(name: str, source: Any) -> list[tuple[str, Metric]]:
+    """What `source` has been updated with since it was last reported. It is left reset."""
+    members = [(name, source)]
+    if isinstance(source, torchmetrics.MetricCollection):
+        members = [(f"{name}/{key}", each) for key, each in source.items(copy_state=False)]
+    taken = [pair for key, member in members for pair in _named(key, member)]
+    # A state made in inference mode could not be updated in training.
+    with torch.inference_mode(False):
+        source.reset()
+    return taken
+
+
+def _named(name: str, source: Any) -> Iterator[tuple[str, Metric]]:
+    parts = _parts(source)
+    for part in parts:
+        keeps_state = getattr(part, "reset_real_features", True) is False
+        if keeps_state or isinstance(part, MinMaxMetric | Running):
+            raise UsageError(
+                f"Metric {name!r}: this {type(part).__name__} remembers earlier batches, so its "
+                "states cannot be merged. Report a plain metric, or the number that it computes."
+            )
+    if not any(part.update_count for part in parts):
+        return
+    states = _States.of(source)
+    # A name must be known before merging, and only computing shows the keys of a dict.
+    returns = str(inspect.signature(type(source).compute).return_annotation).lower()
+    value = states.fetched().value() if "dict" in returns else None
+    if isinstance(value, Mapping):
+        yield from ((f"{name}/{key}", TorchMetric(states, key)) for key in value)
+    else:
+        yield name, TorchMetric(states, None)
+
+
+class TorchMetric(Builtin):
+    """The value of some states, or the entry `key` of it."""
+
+    def __init__(self, states: "_States", key: Any) -> None:
+        self._states = states
+        self._key = key
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(other._states.after(self._states), self._key)
+
+    def compute(self) -> Any:
+        value = self._states.fetched().value()
+        return value[self._key] if self._key is not None and isinstance(value, Mapping) else value
+
+    def _fetched(self) -> Self:
+        return type(self)(self._states.fetched(), self._key)
+
+
+class _States:
+    """The states of a metric and of those inside it, by (part, name), with an empty copy of it.
+
+    A state that is not folded is a list of (updates, value), or a nested pair of such lists, so
+    that a merge costs the same however many came before. Results are remembered, because all the
+    keys of a dict ask for the same ones.
+    """
+
+    def __init__(self, shell: Any, states: dict[tuple[int, str], Any], *, on_host: bool) -> None:
+        self._shell = shell
+        self._states = states
+        self._on_host = on_host
+        self._fetched: _States | None = None
+        self._after: tuple[_States, _States] | None = None
+        self._value: Any = None
+
+    @classmethod
+    def of(cls, source: Any) -> "_States":
+        states: dict[tuple[int, str], Any] = {}
+        for place, part in enumerate(_parts(source)):
+            for name, live in part.metric_state.items():
+                folded = isinstance(live, torch.Tensor) and part._reductions[name] in _FOLDS
+                states[place, name] = hold(live) if folded else [(part.update_count, hold(live))]
+        return cls(_emptied(source, {}), states, on_host=False)
+
+    def fetched(self) -> "_States":
+        if self._on_host:
+            return self
+        if self._fetched is None:
+            # The shell is this object's alone, and goes to other processes with it.
+            for part in _parts(self._shell):
+                own = {k: v for k, v in vars(part).items() if isinstance(v, torch.Tensor)}
+                vars(part).update(
+                    to_host(own),
+                    _defaults=to_host(part._defaults),
+                    _buffers=to_host(dict(part._buffers)),
+                    _device=torch.device("cpu"),
+                )
+            self._fetched = _States(self._shell, to_host(self._states), on_host=True)
+        return self._fetched
+
+    def after(self, earlier: "_States") -> "_States":
+        if self._after is None or self._after[0] is not earlier:
+            self._after = earlier, self._joined_to(earlier)
+        return self._after[1]
+
+    def _joined_to(self, earlier: "_States") -> "_States":
+        kinds = [type(each._shell).__name__ for each in (earlier, self)]
+        if kinds[0] != kinds[1] or earlier._states.keys() != self._states.keys():
+            raise UsageError(
+                f"A {kinds[0]} cannot be merged with a {kinds[1]}. "
+                "Report a name with the same metric every time."
+            )
+        parts, states = _parts(self._shell), {}
+        for (place, name), second in self._states.items():
+            first, part = earlier._states[place, name], parts[place]
+            joined: Any = (first, second)
+            if isinstance(second, torch.Tensor):
+                fold, start = _FOLDS[part._reductions[name]], part._defaults[name]
+                # Both sums began from the state's default, which must count once.
+                again = fold is torch.add and start.any()
+                joined = fold(first, second - start if again else second)
+            states[place, name] = joined
+        return _States(self._shell, states, on_host=True)
+
+    def value(self) -> Any:
+        if self._value is None:
+            metric = _emptied(self._shell, {})
+            parts = _parts(metric)
+            for (place, name), state in self._states.items():
+                vars(parts[place])[name] = _whole(state, parts[place]._reductions[name])
+            try:
+                self._value = metric.compute()
+            except ValueError as error:
+                # One step may hold too few samples, as for R², and that must not end a run.
+                warn(f"{type(metric).__name__} could not be computed, and is NaN: {error}")
+                self._value = math.nan
+        return self._value
+
+
+def _parts(metric: nn.Module) -> list[Any]:
+    """A metric, and those that it wraps."""
+    return [module for module in metric.modules() if isinstance(module, torchmetrics.Metric)]
+
+
+def _emptied(module: Any, copies: dict[int, Any]) -> Any:
+    """A copy with no state, that does not sync. It shares any network inside the metric."""
+    if module is None or not _parts(module):
+        return module
+    if id(module) not in copies:
+        twin = copies[id(module)] = copy.copy(module)
+        vars(twin)["_modules"] = {k: _emptied(m, copies) for k, m in module._modules.items()}
+        if isinstance(module, torchmetrics.Metric):
+            vars(twin).update(dict.fromkeys(module._defaults))
+            vars(twin).update(_to_sync=False, _computed=None, _forward_cache=None, _update_count=1)
+            vars(twin).update(process_group=None, dist_sync_fn=None)
+    return copies[id(module)]
+
+
+def _whole(state: Any, reduce: Any) -> Any:
+    """One state from all that were kept. It is a copy, since `compute` may change it."""
+    if isinstance(state, torch.Tensor):
+        return state.clone()
+    kept, waiting = [], [state]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, tuple):
+            waiting.extend(reversed(node))
+        else:
+            kept.extend(node)
+    updates, values = zip(*kept, strict=True)
+    if isinstance(values[0], list):
+        return hold([item for value in values for item in value])
+    if len(values) == 1:
+        return hold(values[0])
+    if reduce is reductions.dim_zero_cat:
+        return reduce(list(values))
+    if reduce is reductions.dim_zero_mean:
+        return sum(n * value for n, value in zip(updates, values, strict=True)) / sum(updates)
+    stacked = torch.stack(values)
+    return stacked if reduce is None else reduce(stacked)
