@@ -11,6 +11,7 @@ from treadle.cli.output import explaining
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+RunOrCheckpoint = Annotated[Path, typer.Argument(help="A run directory, or one checkpoint.")]
 
 
 @app.callback()
@@ -36,6 +37,21 @@ def demo(
 
 
 @app.command()
+def status(
+    directory: Annotated[Path, typer.Argument(help="A run directory.")],
+    watch: Annotated[bool, typer.Option("--watch", help="Follow the run until it ends.")] = False,
+    interval: Annotated[float, typer.Option(help="Seconds between looks, with --watch.")] = 2,
+    as_json: AsJson = False,
+) -> None:
+    """Say how a run is going. The status is 1 if it is dead or has failed."""
+    from treadle.cli.status import follow, show
+
+    with explaining():
+        well = follow(directory, interval, as_json) if watch else show(directory, as_json)
+    raise typer.Exit(0 if well else 1)
+
+
+@app.command()
 def diff(
     a: Annotated[Path, typer.Argument(help="A run directory.")],
     b: Annotated[Path, typer.Argument(help="Another run directory.")],
@@ -47,3 +63,33 @@ def diff(
     with explaining():
         same = show(a, b, as_json=as_json)
     raise typer.Exit(0 if same else 1)
+
+
+@app.command()
+def verify(directory: RunOrCheckpoint, as_json: AsJson = False) -> None:
+    """Check every byte of every checkpoint. The status is 1 if any is damaged, or none exists."""
+    from treadle.cli.verify import show
+
+    with explaining():
+        sound = show(directory, as_json=as_json)
+    raise typer.Exit(0 if sound else 1)
+
+
+@app.command()
+def export(
+    directory: RunOrCheckpoint,
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A .safetensors file for weights, .csv for history."),
+    ],
+    best: Annotated[bool, typer.Option("--best", help="Take the best checkpoint.")] = False,
+    average: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Average the N newest checkpoints.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the newest weights as plain safetensors, or the history as CSV."""
+    from treadle.cli.export import write
+
+    with explaining():
+        write(directory, output, best=best, average=average, as_json=as_json)

@@ -59,14 +59,14 @@ def forwards(path: Path) -> Iterator[Row]:
             )
 
 
-def tail(path: Path, size: int) -> Iterator[Row | None]:
-    """The rows in the last `size` bytes, newest first, with None for a damaged line."""
+def tail(path: Path, size: int) -> list[bytes]:
+    """The whole lines in the last `size` bytes, newest first."""
     if not path.exists():
-        return
+        return []
     with path.open("rb") as file:
         start = file.seek(max(0, os.fstat(file.fileno()).st_size - size))
-        *lines, rest = file.read(size).split(b"\n")
-    if (row := parse(rest)) is not None:
-        yield row
+        lines = file.read(size).split(b"\n")
+    if parse(lines[-1]) is None:
+        lines.pop()
     # Unless it begins the file, the first line is only the end of one.
-    yield from (parse(line) for line in reversed(lines[bool(start) :]) if line.strip())
+    return [line for line in reversed(lines[bool(start) :]) if line]

@@ -1,10 +1,13 @@
 """Finding a run, or a checkpoint, at a path that a user typed."""
 
 from pathlib import Path
+from typing import Any
 
 from treadle.errors import StorageError
 from treadle.storage import manifest
 from treadle.storage.directory import STATUS, RunDirectory
+from treadle.storage.encoding import decode
+from treadle.storage.manifest import Damaged
 
 
 def open_run(path: Path) -> RunDirectory:
@@ -35,3 +38,16 @@ def is_checkpoint(path: Path) -> bool:
         pass
     named = path.parent.name == "checkpoints" and RunDirectory(path.parent.parent).manages(path)
     return named and (path / manifest.MODEL).is_file()
+
+
+def newest_state(run: RunDirectory, *fields: str) -> dict[str, Any]:
+    """These fields of the newest manifest, without their arrays. Empty if it is damaged."""
+    while steps := run.steps():
+        try:
+            found = manifest.read(run.checkpoint_path(steps[-1]))
+        except Damaged:
+            if run.steps()[-1:] == steps[-1:]:
+                break
+        else:
+            return {field: decode(found[field], lambda array: None) for field in fields}
+    return {}

@@ -1,6 +1,6 @@
 """A checkpoint's weights as bytes, with no framework, while a live run may be deleting it."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from treadle.storage.checkpoint import StoredCheckpoint
 from treadle.storage.directory import RunDirectory
 from treadle.storage.manifest import Damaged
 
-_ATTEMPTS = 10
+ATTEMPTS = 10
 
 
 class Vanished(StorageError):
@@ -32,10 +32,6 @@ class Tensor:
             return self.parts[0][1]
         return shards.region(self.parts, [0] * len(self.shape), self.shape, self.dtype)
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
 
 @dataclass(frozen=True)
 class Weights:
@@ -48,11 +44,14 @@ class Weights:
     named: dict[str, Any]
 
 
-def read(path: Path) -> Weights:
-    """Check every byte of a checkpoint and map its weights. Raises `Damaged` or `Vanished`."""
+def read(path: Path, shared: dict[str, Any] | None = None) -> Weights:
+    """Check every byte of a checkpoint and map its weights. Raises `Damaged` or `Vanished`.
+
+    Give one dict as `shared` for checkpoints of one run, and its frozen weights are checked once.
+    """
     identity = _identity(path)
     try:
-        stored = StoredCheckpoint(path).verify()
+        stored = StoredCheckpoint(path).verify(shared)
         seen: dict[Any, Tensor] = {}
         named = {name: _mapped(w, stored, seen) for name, w in stored.fields["weights"].items()}
     except (OSError, ValueError, KeyError):
@@ -62,28 +61,31 @@ def read(path: Path) -> Weights:
     return Weights(stored.fields["step"], named)
 
 
-def newest(run: RunDirectory, count: int = 1) -> list[Weights]:
-    """The weights of the `count` newest checkpoints or of all there are, oldest first."""
-    for _ in range(_ATTEMPTS):
+def chosen(choose: Callable[[], list[Path]]) -> list[Weights]:
+    """The weights of the checkpoints that `choose` names. It is asked again if one vanishes."""
+    shared: dict[str, Any] = {}
+    for _ in range(ATTEMPTS):
         try:
-            return [sound(run.checkpoint_path(step)) for step in run.steps()[-count:]]
+            return [read(path, shared) for path in choose()]
         except Vanished:
             continue
-    raise StorageError(
-        f"The run in {run.path} replaces its checkpoints faster than they can be read. "
+        except Damaged as damage:
+            raise StorageError(
+                f"A checkpoint is damaged: {damage}. `treadle verify` lists those that are sound."
+            ) from None
+    raise too_fast()
+
+
+def newest(run: RunDirectory, count: int = 1) -> list[Weights]:
+    """The weights of the `count` newest checkpoints or of all there are, oldest first."""
+    return chosen(lambda: [run.checkpoint_path(step) for step in run.steps()[-count:]])
+
+
+def too_fast() -> StorageError:
+    return StorageError(
+        "The run deletes its checkpoints faster than they can be read. "
         "Pause it, or give it a larger `keep`."
     )
-
-
-def sound(path: Path) -> Weights:
-    """As `read`, with advice in the error for damage."""
-    try:
-        return read(path)
-    except Damaged as damage:
-        raise StorageError(
-            f"The checkpoint {path.name} is damaged: {damage}. "
-            "`treadle verify` lists the checkpoints that are sound."
-        ) from None
 
 
 def _mapped(tree: Any, stored: StoredCheckpoint, seen: dict[Any, Tensor]) -> Any:

@@ -22,16 +22,22 @@ class StoredCheckpoint:
         self.fields = manifest.read(path)
         self._arrays: dict[str, dict[str, Raw]] = {}
 
-    def verify(self) -> "StoredCheckpoint":
-        """Raise `Damaged`, naming the file, unless each has the recorded size and checksum."""
+    def verify(self, sound: dict[str, Any] | None = None) -> "StoredCheckpoint":
+        """Raise `Damaged`, naming the file, unless each has the recorded size and checksum.
+
+        `sound` remembers the files that one run's checkpoints share, so that each is read once.
+        """
+        sound = {} if sound is None else sound
         for name, recorded in self.fields["files"].items():
             path = manifest.locate(self.path, name)
             if not path.is_file():
                 raise Damaged(f"{path} is missing")
             if (size := path.stat().st_size) != recorded["size"]:
                 raise Damaged(f"{path} has {size} bytes instead of {recorded['size']}")
-            if files.describe(path) != recorded:
+            if sound.get(name) != recorded and files.describe(path) != recorded:
                 raise Damaged(f"{path} does not match its checksum")
+            if manifest.FROZEN_FILE.fullmatch(name):
+                sound[name] = recorded
         return self
 
     def read(self, field: str, *, lazily: bool = False) -> Any:

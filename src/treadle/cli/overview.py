@@ -1,0 +1,142 @@
+"""How a run stands, from `run.json`, the newest manifest and the end of the history."""
+
+import itertools
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.cli import rows
+from treadle.cli.rows import Row
+from treadle.cli.runs import newest_state
+from treadle.storage.directory import STATUS, RunDirectory
+
+_TAIL_BYTES = 1 << 23
+_RECENT_ROWS = 100
+_NUMBER = (int, float)
+
+
+@dataclass(frozen=True)
+class Overview:
+    """What is not known is None."""
+
+    status: str
+    """As in `run.json`, or `dead` for a launch that was killed, or `unknown`."""
+    step: int
+    last_step: int | None
+    epoch: int
+    restarts: int
+    steps_per_second: float | None
+    seconds_left: float | None
+    updated: float | None
+    """The Unix time of the last write."""
+    metrics: dict[str, float]
+    measured_at: dict[str, int]
+    """The step of each metric, if the end of the history has it."""
+    best: dict[str, Any] | None
+    checkpoints: list[int]
+    problems: list[str]
+
+    @property
+    def well(self) -> bool:
+        return self.status not in ("dead", "failed", "unknown")
+
+
+def overview(run: RunDirectory) -> Overview:
+    """Takes the same time however long the history is."""
+    state, said = _state(run)
+    saved = newest_state(run, "step", "epoch", "progress", "metrics", "fit")
+    recent, damaged = _recent(run)
+    problems = [
+        *[f"{STATUS} is missing or damaged."] * (not said),
+        *["The newest checkpoint's manifest is damaged."] * (not saved and bool(run.steps())),
+        *["The history has damaged lines."] * damaged,
+    ]
+    place = max([*recent[:1], said, saved], key=lambda source: _field(source, "step", int) or 0)
+    step, last_step = _field(place, "step", int) or 0, _field(said, "last_step", int)
+    metrics, measured_at = _latest(recent, saved)
+    updated, speed = _updated(run), _speed(recent)
+    pace = _pace(_field(said, "started", dict) or {}, step, updated) or speed
+    timed = state == "running" and last_step is not None and pace
+    return Overview(
+        status=state,
+        step=step,
+        last_step=last_step,
+        epoch=_field(place, "epoch", int) or 0,
+        restarts=_field(said or saved.get("progress", {}), "restarts", int) or 0,
+        steps_per_second=speed,
+        seconds_left=max(0, last_step - step) / pace if timed and pace else None,
+        updated=updated,
+        metrics=metrics,
+        measured_at=measured_at,
+        best=_best(said.get("best")) or _best(saved.get("fit", {}).get("standing")),
+        checkpoints=run.steps(),
+        problems=problems,
+    )
+
+
+def _state(run: RunDirectory) -> tuple[str, dict[str, Any]]:
+    said = run.status()
+    if said.get("status", "running") == "running":
+        if run.in_use():
+            return "running", said
+        # A launch that ended well just now wrote its status before it let go of the lock.
+        said = run.status()
+    state = _field(said, "status", str) or "unknown"
+    return "dead" if state == "running" and not run.in_use() else state, said
+
+
+def _recent(run: RunDirectory) -> tuple[list[Row], bool]:
+    """The last rows and the validations before them, newest first, and whether any is damaged."""
+    lines = rows.tail(run.history.path, _TAIL_BYTES)
+    validations = (line for line in lines[_RECENT_ROWS:] if b'"train/samples"' not in line)
+    wanted = [*lines[:_RECENT_ROWS], *itertools.islice(validations, _RECENT_ROWS)]
+    parsed = [rows.parse(line) for line in wanted if line.strip()]
+    return [row for row in parsed if row is not None], None in parsed
+
+
+def _latest(recent: list[Row], saved: dict[str, Any]) -> tuple[dict[str, float], dict[str, int]]:
+    # A validation may lie far back in the history, but every checkpoint holds the latest.
+    values, steps = dict(saved.get("metrics", {}).get("latest", {})), {}
+    for row in reversed(recent):
+        values.update(row)
+        steps.update(dict.fromkeys(row, row["step"]))
+    names = [n for n in values if n not in ("step", "epoch") and not n.startswith("time/")]
+    return {n: values[n] for n in names}, {n: steps[n] for n in names if n in steps}
+
+
+def _speed(recent: list[Row]) -> float | None:
+    rates = [rate for row in recent if 0 < (rate := row.get("time/steps_per_second", 0)) < math.inf]
+    return len(rates) / sum(1 / rate for rate in rates) if rates else None
+
+
+def _pace(started: dict[str, Any], step: int, updated: float | None) -> float | None:
+    """Steps a second by the clock, which counts validating and saving too."""
+    first, when = _field(started, "step", int), _field(started, "time", _NUMBER)
+    if first is None or when is None or updated is None or step <= first or not updated > when:
+        return None
+    return float((step - first) / (updated - when))
+
+
+def _updated(run: RunDirectory) -> float | None:
+    paths = (run.history.path, run.path / STATUS)
+    written = max((path.stat().st_mtime for path in paths if path.exists()), default=None)
+    # A file server's clock may run ahead of this one.
+    return written and min(written, time.time())
+
+
+def _best(found: Any) -> dict[str, Any] | None:
+    if not isinstance(found, dict):
+        return None
+    name, step = _field(found, "name", str), _field(found, "step", int)
+    try:
+        best = {"name": name, "step": step, "value": float(found["value"])}
+    except (KeyError, TypeError, ValueError):
+        return None
+    return None if None in (name, step) else best
+
+
+def _field(source: dict[str, Any], name: str, kind: Any) -> Any:
+    """`run.json` has no checksum, so a value of the wrong type counts as absent."""
+    value = source.get(name)
+    return value if isinstance(value, kind) else None

@@ -1,0 +1,106 @@
+"""`treadle status`: how a run is going, once or until it ends."""
+
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from treadle.cli import output
+from treadle.cli.overview import Overview, overview
+from treadle.cli.runs import open_run
+from treadle.errors import UsageError
+from treadle.sinks.display import columns, duration, printable, rounded
+
+_MEANINGS = {
+    "dead": "dead: it was killed. Run the same command again to resume",
+    "failed": "failed: it raised an error. See the script's output",
+    "paused": "paused: run the same command again to go on",
+}
+_LONGEST_INTERVAL = 86_400
+
+
+def show(directory: Path, as_json: bool) -> bool:
+    """Print the run's status, and say whether all is well with it."""
+    found = overview(open_run(directory))
+    _print(found, directory, as_json)
+    return found.well
+
+
+def follow(directory: Path, interval: float, as_json: bool) -> bool:
+    """As `show`, until the run ends. A terminal is redrawn, and a pipe gets each change."""
+    if not 0 < interval <= _LONGEST_INTERVAL:
+        raise UsageError(f"--interval must be above 0 seconds and at most a day, not {interval}.")
+    looks = _looks(directory, interval)
+    if sys.stdout.isatty() and not as_json:
+        return _redraw(looks, directory).well
+    previous = None
+    for found in looks:
+        if (mark := (found.status, found.updated, found.checkpoints)) != previous:
+            if previous is not None and not as_json:
+                output.say([""])
+            _print(found, directory, as_json)
+        previous = mark
+    return found.well
+
+
+def _looks(directory: Path, interval: float) -> Iterator[Overview]:
+    previous = None
+    while True:
+        yield (found := overview(open_run(directory)))
+        # A script that does its workloads one by one is idle for a moment between them.
+        between = found.status == "idle" and found.updated != previous
+        if found.status != "running" and not between:
+            return
+        previous = found.updated
+        time.sleep(interval)
+
+
+def _redraw(looks: Iterator[Overview], directory: Path) -> Overview:
+    from rich.live import Live  # Slow to import, and only a terminal needs it.
+    from rich.text import Text
+
+    with Live(auto_refresh=False) as live:
+        for found in looks:
+            live.update(Text("\n".join(map(output.shown, _lines(found, directory)))), refresh=True)
+    return found
+
+
+def _print(found: Overview, directory: Path, as_json: bool) -> None:
+    if as_json:
+        output.print_json(asdict(found))
+    else:
+        output.say(_lines(found, directory))
+
+
+def _lines(found: Overview, directory: Path) -> list[str]:
+    pairs = [("Run", str(directory)), *_facts(found), *(("Problem", p) for p in found.problems)]
+    if metrics := list(_metrics(found)):
+        pairs += [("", ""), *metrics]
+    width = max(len(name) for name, _ in pairs)
+    return [f"{name:<{width}}  {value}".rstrip() for name, value in pairs]
+
+
+def _facts(found: Overview) -> Iterator[tuple[str, str]]:
+    yield "Status", _MEANINGS.get(found.status, found.status)
+    of = f" of {found.last_step:,} ({found.step / found.last_step:.0%})" if found.last_step else ""
+    yield "Step", f"{found.step:,}{of}"
+    yield "Epochs done", f"{found.epoch:,}"
+    if found.steps_per_second is not None:
+        yield "Speed", f"{rounded(found.steps_per_second)} steps/s"
+    if found.status == "running":
+        yield "Time left", "unknown" if found.seconds_left is None else duration(found.seconds_left)
+    if found.updated is not None:
+        yield "Last write", f"{duration(max(0, time.time() - found.updated))} ago"
+    yield "Restarts", f"{found.restarts:,}"
+    newest_first = (str(step) for step in reversed(found.checkpoints))
+    yield "Checkpoints", output.listed(newest_first) or "none"
+    if best := found.best:
+        yield "Best", f"{best['name']} {rounded(best['value'])} at step {best['step']:,}"
+
+
+def _metrics(found: Overview) -> Iterator[tuple[str, str]]:
+    steps = {printable(name): step for name, step in found.measured_at.items()}
+    for name, value in columns(found.metrics):
+        step = steps.get(name, found.step)
+        yield name, value if step == found.step else f"{value} at step {step:,}"

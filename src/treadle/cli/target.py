@@ -1,0 +1,59 @@
+"""An output file that appears whole or not at all, and never in place of a run's own."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from treadle.cli.runs import is_checkpoint
+from treadle.errors import StorageError, TreadleError, UsageError
+from treadle.storage import commit, files, history, manifest
+from treadle.storage.directory import STATUS
+
+_OWN_FILES = (STATUS, history.NAME, ".lock")
+_OWN_FOLDERS = ("checkpoints", manifest.FROZEN)
+
+
+def checked(path: Path) -> Path:
+    """Where writing to `path` would land. Raises `UsageError` if nothing may be written there."""
+    real = Path(os.path.realpath(path))
+    if real.exists() and not real.is_file():
+        raise UsageError(f"{path} is not a plain file. Give -o the name of a file to write.")
+    # Either side of a link may be the run's.
+    if _belongs_to_a_run(real) or _belongs_to_a_run(Path(os.path.abspath(path))):
+        raise UsageError(f"{path} would be among a run's own files. Write to another path.")
+    return real
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[Path]:
+    """A hidden path to fill, which replaces `target` unless the block raises."""
+    partial = commit.hidden(target)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            files.sync(partial)
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except TreadleError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"Could not write {target}: {error.strerror or error}. "
+            "Check that its folder has room and that you may write to it."
+        ) from error
+
+
+def _belongs_to_a_run(path: Path) -> bool:
+    if is_checkpoint(path.parent):
+        return True
+    own = [path] * (path.name in _OWN_FILES)
+    own += [folder for folder in (path, *path.parents) if folder.name in _OWN_FOLDERS]
+    return any(_looks_like_a_run(entry.parent) for entry in own)
+
+
+def _looks_like_a_run(folder: Path) -> bool:
+    """Looser than `open_run`, so that what is left of a damaged run is safe too."""
+    return (folder / STATUS).is_file() or any(map(is_checkpoint, folder.glob("checkpoints/*")))

@@ -1,0 +1,89 @@
+"""`treadle verify`: whether every checkpoint is as it was written."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.cli import output, weights
+from treadle.cli.runs import is_checkpoint, newest_state, open_run
+from treadle.errors import counted
+from treadle.storage.directory import RunDirectory
+from treadle.storage.manifest import Damaged
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    damage: str | None
+
+
+def show(path: Path, *, as_json: bool) -> bool:
+    """Check a run's checkpoints, or just one, print the verdicts, and say whether all are sound."""
+    if is_checkpoint(path):
+        verdicts, problems, aside = [_verdict(path, {})], [], []
+    else:
+        run = open_run(path)
+        verdicts = _verdicts(run)
+        problems = list(_problems(run, verdicts))
+        aside = sorted(entry.name for entry in path.glob("checkpoints/damaged-*"))
+    sound = not problems and not any(verdict.damage for verdict in verdicts)
+    if as_json:
+        listed = [{**asdict(verdict), "sound": verdict.damage is None} for verdict in verdicts]
+        output.print_json(
+            {"sound": sound, "checkpoints": listed, "problems": problems, "set_aside": aside}
+        )
+    else:
+        output.say([*_lines(verdicts, aside), *problems])
+    return sound
+
+
+def _verdict(path: Path, shared: dict[str, Any]) -> Verdict:
+    try:
+        weights.read(path, shared)
+    except Damaged as damage:
+        return Verdict(path.name, str(damage))
+    return Verdict(path.name, None)
+
+
+def _verdicts(run: RunDirectory) -> list[Verdict]:
+    """A checkpoint that a live run deletes meanwhile is left out."""
+    shared: dict[str, Any] = {}
+    for _ in range(weights.ATTEMPTS):
+        steps, verdicts = run.steps(), []
+        for step in steps:
+            try:
+                verdicts.append(_verdict(run.checkpoint_path(step), shared))
+            except weights.Vanished:
+                continue
+        if verdicts or not steps:
+            return verdicts
+    raise weights.too_fast()
+
+
+def _problems(run: RunDirectory, verdicts: list[Verdict]) -> Iterator[str]:
+    if not verdicts:
+        gone = run.status().get("saved")
+        yield "The run had checkpoints, and they are gone." if gone else "There is no checkpoint."
+    # In this order, because a live run's history grows before its next checkpoint appears.
+    recorded = newest_state(run, "history_bytes").get("history_bytes", 0)
+    history = run.history.path
+    if (size := history.stat().st_size if history.exists() else 0) < recorded:
+        yield (
+            f"{history} has {size:,} bytes, and the newest checkpoint recorded {recorded:,}. "
+            "The run can resume, but rows are missing."
+        )
+
+
+def _lines(verdicts: list[Verdict], aside: list[str]) -> Iterator[str]:
+    for verdict in verdicts:
+        yield f"{verdict.name}  {f'DAMAGED: {verdict.damage}' if verdict.damage else 'sound'}"
+    for name in aside:
+        yield f"{name}  set aside by an earlier launch, and not checked"
+    sound = [verdict.name for verdict in verdicts if not verdict.damage]
+    if len(sound) < len(verdicts):
+        advice = f"The newest sound one is {sound[-1]}" if sound else "Bring one back from a backup"
+        damaged = len(verdicts) - len(sound)
+        yield f"Damaged: {damaged} of {counted(len(verdicts), 'checkpoint')}. {advice}."
+    elif verdicts:
+        yield f"No damage in {counted(len(verdicts), 'checkpoint')}."
