@@ -47,7 +47,7 @@ class MLflow(Remote):
         if tracking_uri is None and imported is not None and imported.is_tracking_uri_set():
             tracking_uri = imported.get_tracking_uri()
         options = {
-            "uri": tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"),
+            "uri": tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or None,
             "experiment": experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default",
             "name": name,
             "params": dict(params or {}),
@@ -66,7 +66,9 @@ class Connection:
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
-        uri = target.options["uri"] or (target.directory and _own_store(target.directory))
+        uri = target.options["uri"]
+        if uri is None and target.directory is not None:
+            uri = _own_store(target.directory)
         self._client: Any = MlflowClient(uri)
         run = self._find_or_create(target)
         self._id, self._status = run.info.run_id, run.info.status

@@ -20,7 +20,8 @@ class Spool:
             else os.fdopen(descriptor, "r+b", buffering=0)
         )
         self.descriptor = self._file.fileno()
-        self.rewind()
+        self._position = 0
+        self._partial = b""
 
     def add(self, message: Any) -> None:
         line = json.dumps(message).encode() + b"\n"
@@ -41,8 +42,7 @@ class Spool:
         return os.pread(self.descriptor, len(line), start) == line
 
     def rewind(self) -> None:
-        self._position = 0
-        self._partial = b""
+        self._position, self._partial = 0, b""
 
     def close(self) -> None:
         self._file.close()

@@ -60,7 +60,7 @@ class Connection:
             options.setdefault("dir", str(target.directory))
         options["config"] = target.settings | options["config"]
         # The console and the code that W&B would record are the courier's, not the user's.
-        own = {"console": "off", "quiet": True, "save_code": False}
+        own: dict[str, Any] = {"console": "off", "quiet": True, "save_code": False}
         options["settings"] = wandb.Settings(**own | (options.get("settings") or {}))
         self._run: Any = wandb.init(id=target.id, resume="allow", reinit="create_new", **options)
         self._exit_code = 1

@@ -1,0 +1,290 @@
+"""Each tracker is read back with its own reader."""
+
+import json
+import math
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import types
+from collections import defaultdict
+
+import filelock
+import numpy as np
+import pytest
+
+import treadle
+from treadle.sinks import wandb
+from treadle.sinks.courier import Target
+from treadle.sinks.points import Points
+
+from support.processes import Launcher
+
+SCRIPT = """
+import contextlib, os, pathlib, random, signal, sqlite3, sys, time
+import numpy as np, treadle
+
+directory, kill_at = pathlib.Path(sys.argv[1]), int(sys.argv[2])
+
+def measure(batch):
+    return {"loss": batch.mean() + random.random(), "top@1": 1}
+
+def sent(step):
+    with contextlib.suppress(sqlite3.Error):
+        store = sqlite3.connect(f"file:{directory}/mlflow.db?mode=ro", uri=True)
+        rows = store.execute("select 1 from metrics where step = ?", [step]).fetchall()
+        return rows and list(directory.glob("wandb/offline-run-*/*.wandb"))
+
+data = treadle.Batches(np.arange(32.0), batch_size=4)
+sinks = [
+    treadle.TensorBoard(),
+    treadle.MLflow(experiment="tests", params={"width": 8}, timeout=100),
+    treadle.WandB("tests", config={"width": 8}, timeout=100),
+]
+learner = treadle.Function(measure, eval_fn=measure)
+run = treadle.Run(learner, data, valid=data, directory=directory, sinks=sinks)
+
+@run.on("step", when=lambda run: run.step == kill_at)
+def kill(run):
+    while kill_at == 17 and not sent(15):
+        time.sleep(0.1)
+    os.killpg(0, signal.SIGKILL)
+
+@run.on("checkpoint")
+def wait_for_the_files(run):
+    pass
+
+run.fit(steps=30, validate=treadle.every(steps=5), checkpoint=treadle.every(steps=10))
+"""
+
+
+@pytest.fixture(scope="module")
+def survivor(tmp_path_factory, offline):
+    """A run that was killed with the trackers ahead of its checkpoint, then behind, then moved."""
+    folder = tmp_path_factory.mktemp("killed")
+    launch = Launcher(folder)
+    try:
+        for step in (17, 22):
+            child = launch(SCRIPT, folder / "run", step, env=offline)
+            assert child.wait() == -signal.SIGKILL, child.stderr
+        moved = (folder / "run").rename(folder / "moved")
+        assert "TreadleWarning" not in launch(SCRIPT, moved, 0, env=offline).succeeds().stderr
+    finally:
+        launch.kill_all()
+    assert [step for step, _ in curves(moved)["train/loss"]] == list(range(1, 31))
+    assert [step for step, _ in curves(moved)["valid/loss"]] == list(range(5, 31, 5))
+    return moved
+
+
+def curves(directory, kind=float):
+    found = defaultdict(list)
+    for row in treadle.history(directory):
+        for name in ("train/loss", "valid/loss"):
+            if name in row:
+                found[name].append((row["step"], kind(row[name])))
+    return dict(found)
+
+
+def tensorboard_reader(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return EventAccumulator(str(folder)).Reload()
+
+
+def tensorboard_curves(reader):
+    names = {"train/loss", "valid/loss"} & set(reader.Tags()["scalars"])
+    return {name: [(event.step, event.value) for event in reader.Scalars(name)] for name in names}
+
+
+def leet(*arguments):
+    command = [sys.executable, "-m", "wandb", "leet", *map(str, arguments)]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def wandb_curves(directory):
+    (folder,) = directory.glob("wandb/offline-run-*")
+    answer = leet("history", folder, "--keys", "train/loss,valid/loss", "--limit", 1000)
+    found = defaultdict(list)
+    for row in answer["rows"]:
+        for name in {"train/loss", "valid/loss"} & set(row):
+            found[name].append((row[answer["axes"][name]], row[name]))
+    return dict(found)
+
+
+def small_run(directory, *sinks, shift=0):
+    def measure(batch):
+        return {"loss": batch.mean() + random.random() + shift}
+
+    data = treadle.Batches(np.arange(32.0), batch_size=4)
+    learner = treadle.Function(measure, eval_fn=measure)
+    return treadle.Run(learner, data, valid=data, directory=directory, sinks=list(sinks))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tensorboard_reads_without_tensorflow():
+    """TensorBoard's own switch. Its reader would otherwise spend seconds importing TensorFlow."""
+    with pytest.MonkeyPatch.context() as patch:
+        name = "tensorboard.compat.notf"
+        patch.setitem(sys.modules, name, types.ModuleType(name))
+        yield
+
+
+def test_tensorboard_has_every_step_once_after_kills_and_a_move(survivor):
+    shown = tensorboard_curves(tensorboard_reader(survivor / "tensorboard"))
+    assert shown == curves(survivor, np.float32)
+
+
+def test_mlflow_has_every_step_once_in_one_run_after_kills_and_a_move(survivor):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{survivor}/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("tests").experiment_id])
+    for name, expected in curves(survivor).items():
+        points = client.get_metric_history(run.info.run_id, name)
+        assert sorted((point.step, point.value) for point in points) == expected
+    assert (run.info.status, run.info.run_name) == ("FINISHED", "run")
+    assert (run.data.params["width"], run.data.params["seed"]) == ("8", "0")
+    assert run.data.metrics["train/top_1"] == 1
+
+
+def test_wandb_has_every_step_once_in_one_run_after_kills_and_a_move(survivor):
+    assert wandb_curves(survivor) == curves(survivor)
+
+
+def test_wandb_online_gets_only_the_rows_that_the_server_lacks(monkeypatch):
+    logged = []
+    # The server has step 10's own row, number 1000, and not its validation.
+    resumed = types.SimpleNamespace(
+        step=1001,
+        offline=False,
+        define_metric=lambda *_, **__: None,
+        log=lambda values, **_: logged.append(values),
+    )
+    library = types.SimpleNamespace(init=lambda **_: resumed, Settings=dict)
+    monkeypatch.setitem(sys.modules, "wandb", library)
+    rows = [Points(9, 0, {"a": 1}), Points(10, 0, {"a": 2}), Points(10, 1, {"b": 3})]
+    wandb.Connection(Target("id", None, {}, {"config": {}})).add([*rows, Points(11, 0, {"a": 4})])
+    assert logged == [{"step": 10, "b": 3}, {"step": 11, "a": 4}]
+
+
+def test_a_tracker_that_is_held_up_warns_and_gets_its_rows_later(tmp_path):
+    sink = treadle.WandB(timeout=0.2)
+    run = small_run(tmp_path, sink)
+    with filelock.FileLock(tmp_path / ".wandb.lock"), pytest.warns(treadle.TreadleWarning) as seen:
+        assert run.fit(steps=4).step == 4
+        sink.close()
+    assert "WandB may not have sent all rows" in str(seen[-1].message)
+    sink = treadle.WandB(timeout=100)
+    small_run(tmp_path, sink).fit(steps=4)
+    sink.close()
+    assert wandb_curves(tmp_path) == curves(tmp_path)
+
+
+def test_a_trackers_error_is_a_warning_and_training_goes_on(tmp_path):
+    sink = treadle.WandB(no_such_option=1, timeout=100)
+    with pytest.warns(treadle.TreadleWarning, match="WandB failed.*no_such_option"):
+        assert small_run(tmp_path, sink).fit(steps=4).step == 4
+    with pytest.warns(treadle.TreadleWarning, match="may not have sent all rows.*no_such_option"):
+        sink.close()
+
+
+def test_a_run_that_starts_again_with_other_numbers_is_a_new_run_in_the_tracker(tmp_path):
+    for shift in (0, 1):
+        sink = treadle.WandB(timeout=100)
+        run = small_run(tmp_path, sink, shift=shift)
+        for _ in range(3):
+            run.train(2)
+        sink.close()
+    folders = list(tmp_path.glob("wandb/offline-run-*"))
+    assert len({folder.name.rpartition("-")[2] for folder in folders}) == len(folders) == 2
+
+
+def test_sigterm_to_the_whole_job_still_lets_the_rows_be_sent(launch, tmp_path, offline):
+    script = """
+    import os, signal, numpy as np, treadle
+    data, sink = treadle.Batches(np.arange(32.0), 4), treadle.WandB(timeout=100)
+    run = treadle.Run(lambda batch: {"loss": batch.mean()}, data, directory="run", sinks=[sink])
+    run.on("step", once=3)(lambda run: os.killpg(0, signal.SIGTERM))
+    try:
+        run.fit(steps=10)
+    finally:
+        sink.close()
+    """
+    assert launch(script, env=offline).wait() == 128 + signal.SIGTERM
+    assert wandb_curves(tmp_path / "run") == curves(tmp_path / "run") != {}
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_tensorboard_that_is_watching_forgets_the_steps_that_are_redone(tmp_path, elsewhere):
+    folder = tmp_path / ("events" if elsewhere else "run/tensorboard")
+    first = small_run(tmp_path / "run", treadle.TensorBoard(folder))
+    first.execute([treadle.Train(3), treadle.Checkpoint(), treadle.Validate(), treadle.Train(4)])
+    watching = tensorboard_reader(folder)
+    assert len(watching.Scalars("train/loss")) == 7
+    small_run(tmp_path / "run", treadle.TensorBoard(folder), shift=1).execute(
+        [treadle.Validate(), treadle.Train(2)]
+    )
+    for reader in (watching.Reload(), tensorboard_reader(folder)):
+        assert tensorboard_curves(reader) == curves(tmp_path / "run", np.float32)
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 0.99, None])
+def test_the_history_makes_up_what_the_event_files_have_lost(tmp_path, kept):
+    small_run(tmp_path, treadle.TensorBoard()).fit(steps=10)
+    (path,) = tmp_path.glob("tensorboard/*")
+    if kept is None:
+        shutil.rmtree(path.parent)
+    else:
+        path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    small_run(tmp_path, treadle.TensorBoard()).fit(steps=12)
+    assert tensorboard_curves(tensorboard_reader(path.parent)) == curves(tmp_path, np.float32)
+
+
+def test_many_stretches_share_one_event_file_and_a_step_has_one_point(tmp_path):
+    run = small_run(tmp_path, treadle.TensorBoard(), shift=math.inf)
+    for _ in range(3):
+        run.train(1), run.validate(), run.validate()
+    (path,) = tmp_path.glob("tensorboard/*")
+    points = [(step, math.inf) for step in (1, 2, 3)]
+    assert tensorboard_curves(tensorboard_reader(path.parent))["valid/loss"] == points
+
+
+def test_tensorboard_with_nowhere_to_write_says_so():
+    with pytest.warns(treadle.TreadleWarning, match="nowhere to write"):
+        assert small_run(None, treadle.TensorBoard()).train(2).step == 2
+
+
+def test_tensorboard_needs_no_framework_and_the_other_libraries_stay_unloaded(tmp_path):
+    script = """
+import sys, treadle
+sys.modules.update(torch=None, tensorflow=None)
+treadle.MLflow(), treadle.WandB()
+data, sinks = treadle.Batches([1, 2], 2), [treadle.TensorBoard()]
+treadle.Run(lambda b: {"loss": b.mean()}, data, directory="run", sinks=sinks).train(1)
+assert not {"mlflow", "wandb"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    reader = tensorboard_reader(tmp_path / "run/tensorboard")
+    assert tensorboard_curves(reader) == {"train/loss": [(1, 1.5)]}
+
+
+@pytest.mark.parametrize("sink", ["TensorBoard", "MLflow", "WandB"])
+def test_a_missing_library_names_its_extra(sink, monkeypatch):
+    monkeypatch.setitem(sys.modules, sink.lower(), None)
+    with pytest.raises(ModuleNotFoundError, match=f"`{sink.lower()}` extra"):
+        getattr(treadle, sink)()
+
+
+@pytest.mark.parametrize(
+    ("sink", "options", "message"),
+    [
+        (treadle.WandB, {"resume": "must"}, "sets resume= itself"),
+        (treadle.WandB, {"config": [1]}, "config must be a dict"),
+        (treadle.MLflow, {"params": {(1, 2): 3}}, "only plain values"),
+        (treadle.MLflow, {"timeout": 0}, "timeout must be a number"),
+    ],
+)
+def test_wrong_arguments_are_refused_at_once(sink, options, message):
+    with pytest.raises(treadle.UsageError, match=message):
+        sink(**options)
