@@ -52,6 +52,19 @@ def status(
 
 
 @app.command()
+def report(
+    directories: Annotated[list[Path], typer.Argument(help="One or more run directories.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
+    as_json: AsJson = False,
+) -> None:
+    """Draw runs' curves, diagnostics and time in one HTML file that works offline."""
+    from treadle.cli.report import write
+
+    with explaining():
+        write(directories, output, as_json=as_json)
+
+
+@app.command()
 def diff(
     a: Annotated[Path, typer.Argument(help="A run directory.")],
     b: Annotated[Path, typer.Argument(help="Another run directory.")],

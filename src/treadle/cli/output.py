@@ -45,8 +45,15 @@ def shown(text: str) -> str:
 
 
 def print_json(data: Any) -> None:
+    typer.echo(as_json(data))
+
+
+def as_json(data: Any) -> str:
     """One line of strict JSON. Numbers that it lacks are strings, as in the history."""
-    typer.echo(json.dumps(_strict(data), allow_nan=False))
+    try:
+        return json.dumps(data, allow_nan=False)
+    except ValueError:
+        return json.dumps(_strict(data), allow_nan=False)
 
 
 def _strict(data: Any) -> Any:
