@@ -135,6 +135,13 @@ def test_a_metric_that_remembers_earlier_batches_is_refused():
         run_with(lambda scores, labels: {"m": updated(running, scores)}).train(1)
 
 
+def test_a_metric_that_torchmetrics_merges_wrongly_is_refused():
+    with pytest.raises(treadle.UsageError, match="Report MeanSquaredError"):
+        run_with(lambda *batch: {"m": updated(tm.NormalizedRootMeanSquaredError(), *batch)}).train(
+            1
+        )
+
+
 def test_one_name_cannot_have_two_kinds_of_metric():
     kinds = iter([BinaryF1Score, BinaryRecall])
     with pytest.raises(treadle.UsageError, match="BinaryF1Score cannot be merged with a BinaryRec"):

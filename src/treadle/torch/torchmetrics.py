@@ -49,6 +49,12 @@ def _named(name: str, source: Any) -> Iterator[tuple[str, Metric]]:
                 f"Metric {name!r}: this {type(part).__name__} remembers earlier batches, so its "
                 "states cannot be merged. Report a plain metric, or the number that it computes."
             )
+        # Its way of joining states is wrong for more than two, sometimes without an error.
+        if type(part).__name__ == "NormalizedRootMeanSquaredError":
+            raise UsageError(
+                f"Metric {name!r}: TorchMetrics cannot merge a {type(part).__name__}'s states. "
+                "Report MeanSquaredError(squared=False), and divide it by the targets' scale."
+            )
     if not any(part.update_count for part in parts):
         return
     states = _States.of(source)
