@@ -19,7 +19,7 @@ from treadle.sinks import wandb
 from treadle.sinks.courier import Target
 from treadle.sinks.points import Points
 
-from support.processes import Launcher
+from support.processes import TIMEOUT, Launcher, wait_until
 
 SCRIPT = """
 import contextlib, os, pathlib, random, signal, sqlite3, sys, time
@@ -213,6 +213,20 @@ def test_sigterm_to_the_whole_job_still_lets_the_rows_be_sent(launch, tmp_path, 
     """
     assert launch(script, env=offline).wait() == 128 + signal.SIGTERM
     assert wandb_curves(tmp_path / "run") == curves(tmp_path / "run") != {}
+
+
+def test_when_only_the_trainer_is_killed_its_rows_are_still_sent(launch, tmp_path, offline):
+    script = """
+    import os, signal, numpy as np, treadle
+    data, sink = treadle.Batches(np.arange(32.0), 4), treadle.WandB(timeout=100)
+    run = treadle.Run(lambda batch: {"loss": batch.mean()}, data, directory="run", sinks=[sink])
+    run.train(3)
+    os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert launch(script, env=offline).wait() == -signal.SIGKILL
+    wait_until((tmp_path / "run/wandb.json").exists)
+    with filelock.FileLock(tmp_path / "run/.wandb.lock", timeout=TIMEOUT):
+        assert wandb_curves(tmp_path / "run") == curves(tmp_path / "run") != {}
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])
