@@ -20,9 +20,9 @@ def read(history: Path) -> tuple[dict[str, Curve], int]:
     # Rows with the same names make a table, which NumPy cuts into columns.
     tables: dict[tuple[str, ...], list[float]] = defaultdict(list)
     held = damaged = 0
-    for block in rows.blocks(history):
-        for line in block:
-            if (row := rows.parse(line)) is None:
+    for lines in rows.blocks(history):
+        for line, row in zip(lines, rows.parse_all(lines), strict=True):
+            if row is None:
                 damaged += bool(line.strip())
                 continue
             tables[tuple(row)].extend(row.values())

@@ -1,5 +1,7 @@
 """Reading a history that may be huge and still growing, from its start or from its end."""
 
+import contextlib
+import itertools
 import json
 import math
 import os
@@ -27,6 +29,17 @@ def parse(line: bytes) -> Row | None:
     return row if type(row.get("step")) is int else None
 
 
+def parse_all(lines: list[bytes]) -> list[Row | None]:
+    """As `parse` on each line. One call to the decoder is faster, if all are plain rows."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        found: list[Any] = json.loads(b"[%b]" % b",".join(lines))
+        kinds = set(map(type, itertools.chain.from_iterable(map(dict.values, found))))
+        plain = kinds <= {int, float} and all(type(row["step"]) is int for row in found)
+        if plain and len(found) == len(lines):
+            return found
+    return [parse(line) for line in lines]
+
+
 def is_step(row: Row) -> bool:
     """Whether the row is a step's, rather than a validation's."""
     return "train/samples" in row
@@ -49,9 +62,9 @@ def blocks(path: Path) -> Iterator[list[bytes]]:
 
 def forwards(path: Path) -> Iterator[Row]:
     """The rows in order, in constant memory. A damaged line raises `StorageError`."""
-    lines = (line for block in blocks(path) for line in block)
-    for number, line in enumerate(lines, start=1):
-        if (row := parse(line)) is not None:
+    pairs = (pair for lines in blocks(path) for pair in zip(lines, parse_all(lines), strict=True))
+    for number, (line, row) in enumerate(pairs, start=1):
+        if row is not None:
             yield row
         elif line.strip():
             raise StorageError(

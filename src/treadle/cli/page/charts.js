@@ -129,7 +129,11 @@ function curveTraces(run, curve) {
 function curvesFigure(members) {
   const shown = members.filter(([run]) => !view.hidden.has(run));
   const traces = shown.flatMap(([run, curve]) => curveTraces(run, curve));
-  const log = view.log && traces.some(({ meta, y }) => meta === "values" && y.some((v) => v > 0));
+  const values = traces.flatMap(({ meta, y }) => (meta === "values" ? y : []));
+  const log = view.log && values.some((value) => value > 0);
+  // Plotly pads a constant by 1 each way, which makes a learning rate look like 0.
+  const flat = !log && values[0] && values.every((value) => value === values[0]);
+  const around = [-0.5, 0.5].map((share) => values[0] + share * Math.abs(values[0]));
   // Many lines would hide the curve, and each restart has a mark as well.
   const few = shown.filter(([run]) => run.resumed.count <= 20);
   const shapes = few.flatMap(([run]) => run.resumed.steps.map((step) => ({
@@ -140,7 +144,8 @@ function curvesFigure(members) {
     shapes,
     hovermode: "x",
     yaxis: {
-      type: log ? "log" : "linear", autorange: true, fixedrange: true, automargin: true,
+      ...(flat ? { range: around } : { autorange: true }),
+      type: log ? "log" : "linear", fixedrange: true, automargin: true,
       gridcolor: "#eef0f3", zeroline: false, exponentformat: "e", minorloglabels: "complete",
       ticklabelstandoff: 4,
     },
