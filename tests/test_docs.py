@@ -34,7 +34,7 @@ def test_the_readmes_program_learns_and_then_has_nothing_left_to_do_on_two_proce
 def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        text = (page.parent / path if path else page).read_text()
+        text = (page.parent / path if path else page).read_text(errors="replace")
         headings = [re.sub(r"[^\w -]", "", h) for h in re.findall(r"^#+ (.*)", text, re.M)]
         assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
 

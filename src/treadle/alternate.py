@@ -101,9 +101,9 @@ class Alternate(Learner):
     def environment(self) -> dict[str, Any]:
         return _joined({name: each.environment() for name, each in self._learners.items()})
 
-    def state(self) -> State:
+    def snapshot(self) -> State:
         self._check_whole()
-        states = {name: learner.state() for name, learner in self._learners.items()}
+        states = {name: learner.snapshot() for name, learner in self._learners.items()}
         return State(
             _joined({name: state.weights for name, state in states.items()}),
             {name: state.rest for name, state in states.items()},

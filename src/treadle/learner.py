@@ -151,13 +151,9 @@ class Learner(ABC):
         """Settings that may change between launches, though the bits then differ."""
         return {}
 
-    def state(self) -> State:
+    def snapshot(self) -> State:
         """All that a checkpoint must hold."""
         return State()
-
-    def _saved(self) -> State:
-        """`state()`, also of a learner whose users know `state` as something else."""
-        return self.state()
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:  # noqa: B027
         """Take up a state that was saved under `settings`. Where they differ, one's own win."""

@@ -121,7 +121,7 @@ class Saver:
     def _snapshot(
         self, saved: Saved, directory: RunDirectory | None, writers: Group
     ) -> snapshot.Snapshot:
-        state = self.learner.state()
+        state = self.learner.snapshot()
         fields = {
             "id": saved.id,
             "step": saved.step,
@@ -163,7 +163,7 @@ class Saver:
 
     def keep_in_memory(self) -> None:
         """Hold a copy of the weights, for a best that gets no checkpoint."""
-        weights = self.learner.state().weights
+        weights = self.learner.snapshot().weights
         self._in_memory = (self.progress.step, {k: to_host(hold(v)) for k, v in weights.items()})
 
     def best_path(self) -> Path | None:

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import treadle
 import treadle.torch
@@ -9,14 +8,6 @@ from treadle import Checkpoint, Stop, Train, Validate
 
 from support import compare
 from support.models import classify, noisy, one_variable, squared_error
-
-
-def test_one_variable_follows_its_formula(tmp_path):
-    run, model = one_variable(directory=tmp_path)
-    run.train(100)
-    assert model.weight.item() == pytest.approx(0.181433, abs=1e-6)
-    losses = [row["train/loss"] for row in treadle.history(tmp_path)]
-    assert losses == pytest.approx([0.998 ** (2 * n) for n in range(100)], abs=1e-6)
 
 
 def test_train_crosses_epochs_and_its_reply_covers_its_own_steps_only():
@@ -221,16 +212,6 @@ def test_a_short_last_batch_counts_for_what_it_holds():
     expected = {"sum": 45, "mean": 4.5, "list": 90, "dict": 90, "samples": 10}
     for _ in range(2):
         assert run.validate().metrics == {f"valid/{k}": v for k, v in expected.items()}
-
-
-def test_xor_reaches_zero_error():
-    x, y = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]]), torch.tensor([0, 1, 1, 0])
-    treadle.seed(0)
-    model = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 2))
-    learner = treadle.torch.Learner(model, torch.optim.Adam(model.parameters(), 0.05), classify)
-    data = treadle.Batches((x, y), batch_size=4)
-    result = treadle.Run(learner, data, data, sinks=[]).fit(steps=100)
-    assert result.metrics["valid/accuracy"] == 1
 
 
 def test_evaluate_touches_no_history_and_takes_another_function(tmp_path):

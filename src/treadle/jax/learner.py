@@ -1,6 +1,5 @@
 """The JAX learner."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -25,8 +24,6 @@ from treadle.learner_checks import check_eval_names, checked_ema, checked_skip, 
 from treadle.seeds import Seeds
 
 LossFn = Callable[..., Any]
-
-_CALLERS_OF_STATE = ("treadle.saving", "treadle.alternate")
 
 
 class Learner(core.Learner):
@@ -94,9 +91,6 @@ class Learner(core.Learner):
     @property
     def state(self) -> Any:
         """A copy of the state that goes with `params`."""
-        # The learner protocol has a method of this name, which these modules call.
-        if sys._getframe(1).f_globals.get("__name__") in _CALLERS_OF_STATE:
-            return self._saved
         return self._memory.state.tree([*map(adapter.hold, self._shown().state)])
 
     @property
@@ -165,7 +159,7 @@ class Learner(core.Learner):
             "clip_norm": self._clip_norm,
         }
 
-    def _saved(self) -> State:
+    def snapshot(self) -> State:
         self._check_whole()
         return self._memory.stored()
 

@@ -191,7 +191,7 @@ class Learner(core.Learner):
             "run_eagerly": bool(self.model.run_eagerly),
         }
 
-    def state(self) -> State:
+    def snapshot(self) -> State:
         if (engine := self._engine) is None:
             return State({name: to_numpy(value) for name, value in self._waiting.items()})
         shown, own = self._shown(engine), engine.weights.all

@@ -10,9 +10,10 @@ from torch import nn
 
 from treadle import learner as core
 from treadle.diagnostics import Diagnostics
-from treadle.errors import StepError, UsageError, check_callable, choices, number, torn
+from treadle.errors import StepError, UsageError, check_callable, number, torn
 from treadle.group import Group
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
+from treadle.learner_checks import check_eval_names, checked_ema, checked_skip, not_finite
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Last, Mean
 from treadle.metrics.values import hold
@@ -31,8 +32,6 @@ from treadle.torch.precision import Precision
 from treadle.torch.schedulers import Schedulers
 
 LossFn = Callable[[Any, Any], Any]
-
-_SKIPPABLE = ("nonfinite", "out_of_memory")
 
 
 class Learner(core.Learner):
@@ -61,15 +60,13 @@ class Learner(core.Learner):
         skip: Sequence[str] = ("nonfinite",),
         diagnostics: Diagnostics | None = None,
     ) -> None:
-        if ema is not None and number("ema", ema, zero=True) >= 1:
-            raise UsageError(f"ema is a decay below 1, such as 0.999, not {ema}.")
         self.model, self.optimizer = model, optimizer
         self._model = Model(model)
         self._model.train_if_wholly_evaluating()
         self._optimizers = Optimizers(optimizer, self._model)
         self._schedulers = Schedulers(scheduler, self._optimizers.all)
         self._precision = Precision(precision, self._model.device)
-        self._average = Average(ema)
+        self._average = Average(checked_ema(ema))
         self._probe = probe_for(diagnostics, self._optimizers, self._precision, self.sharded)
         self._memory = Memory(
             self._model,
@@ -80,7 +77,7 @@ class Learner(core.Learner):
             self._probe,
         )
         self._clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
-        self._skip = _checked_skip(skip)
+        self._skip = checked_skip(skip)
         self._eval_fn = eval_fn
         for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
             _check_function("eval_fn", fn)
@@ -161,10 +158,7 @@ class Learner(core.Learner):
             # Overflow is how loss scaling finds its level, so under fp16 it is never an error.
             if "nonfinite" in self._skip or self._precision.scales:
                 return False
-            raise StepError(
-                "The gradient is not finite (NaN or infinity). Lower the learning rate, look at "
-                "these samples, or add 'nonfinite' to skip=."
-            )
+            raise not_finite()
         self._probe.before_update(passed.weights)
         if self._clip_norm is not None:
             metrics["clipped"] = Mean(100.0 if value > self._clip_norm else 0.0, 1)
@@ -215,11 +209,7 @@ class Learner(core.Learner):
 
     def join(self, setup: Setup) -> None:
         self._schedulers.check_names(setup.validation_sets)
-        if isinstance(self._eval_fn, Mapping):
-            unserved = [name for name in setup.validation_sets if name not in self._eval_fn]
-            for name in self._eval_fn.keys() - {*setup.validation_sets, "test"} if unserved else ():
-                sets = choices(name, setup.validation_sets)
-                raise UsageError(f"eval_fn names no validation set {name!r}. {sets}")
+        check_eval_names(self._eval_fn, setup.validation_sets)
         check_model(self._model, setup)
         if setup.exact and "out_of_memory" in self._skip:
             setup.note("Skipping on out_of_memory depends on the machine, and so voids exact=True.")
@@ -268,7 +258,7 @@ class Learner(core.Learner):
             "fused": [bool(each.defaults.get("fused")) for each in self._optimizers.all],
         }
 
-    def state(self) -> State:
+    def snapshot(self) -> State:
         self._check_whole()
         return self._memory.state()
 
@@ -304,16 +294,6 @@ class Learner(core.Learner):
     def _check_whole(self) -> None:
         if self._torn:
             raise torn("its optimizer or scheduler failed part-way through a step")
-
-
-def _checked_skip(skip: Any) -> tuple[str, ...]:
-    names = (skip,) if isinstance(skip, str) else skip or ()
-    if not isinstance(names, list | tuple | set | frozenset):
-        raise UsageError(f"skip must list failures, as in skip=('nonfinite',), not {skip!r}.")
-    for name in names:
-        if name not in _SKIPPABLE:
-            raise UsageError(f"skip has no failure {name!r}. {choices(name, _SKIPPABLE)}")
-    return tuple(names)
 
 
 def _check_function(name: str, fn: Any) -> None:

@@ -12,11 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from treadle.errors import UsageError
 from treadle.frameworks import read_whole
+from treadle.learner_checks import misfit
 from treadle.torch import sharding
 
-_MOST_LISTED = 5
 _LEAST_CONSTANT_BYTES = 1 << 16
-_WAY_OUT = "Build the model as it was, or use a new directory with no start_from."
 
 
 class Model:
@@ -133,9 +132,7 @@ class Model:
             and tuple(given[name].shape) != tuple(value.shape)
         ]
         if problems:
-            more = f"; and {len(problems) - _MOST_LISTED} more" * (len(problems) > _MOST_LISTED)
-            listed = "; ".join(problems[:_MOST_LISTED])
-            raise UsageError(f"The stored weights do not fit the model: {listed}{more}. {_WAY_OUT}")
+            raise misfit(problems)
         given = {name: read_whole(sharding.read_like(v, own[name])) for name, v in given.items()}
         self._load_buffers(given)
         state: Any = OrderedDict(zip(wrapped, given.values(), strict=True))

@@ -4,12 +4,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
-from treadle.errors import UsageError
-from treadle.group import Group
+from treadle.group import Group, pickled
 from treadle.torch.parallel.joining import join
 
 T = TypeVar("T")
@@ -59,7 +57,7 @@ class Processes(Group):
         return wait
 
     def gather(self, value: T) -> list[T]:
-        body = _pickled(value)
+        body = pickled(value)
         message = len(body).to_bytes(8, "little") + body
         messages = self._exchange(message[:_FIRST_BYTES], _FIRST_BYTES)
         ends = [8 + int.from_bytes(each[:8], "little") for each in messages]
@@ -77,17 +75,3 @@ class Processes(Group):
         everyone = [torch.empty_like(mine) for _ in range(self.size)]
         dist.all_gather(everyone, mine, self._channel)
         return [each.numpy().tobytes() for each in everyone]
-
-
-def _pickled(value: Any) -> bytes:
-    try:
-        return pickle.dumps(value)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        pass  # A metric may hold a lambda, or be of a class defined inside a function.
-    try:
-        return bytes(cloudpickle.dumps(value))
-    except (pickle.PicklingError, TypeError) as error:
-        raise UsageError(
-            f"A metric cannot be sent to the other processes: {error}. Define its function or "
-            "class at the top level of the script, and keep only values in it."
-        ) from error

@@ -1,0 +1,73 @@
+"""The names of the package `treadle`."""
+
+from treadle.alternate import Alternate
+from treadle.best import maximize, minimize
+from treadle.data.batches import Batches
+from treadle.data.stream import Stream
+from treadle.data.tokens import TokenBatches
+from treadle.diagnostics import Diagnostics
+from treadle.errors import StepError, StorageError, TreadleError, TreadleWarning, UsageError
+from treadle.fitting.cadence import every
+from treadle.function import Function
+from treadle.learner import Loss
+from treadle.metrics.aggregation import aggregate, log
+from treadle.metrics.collecting import Collect, Reduce
+from treadle.metrics.metric import Metric
+from treadle.metrics.reducers import Last, Max, Mean, Min, Sum
+from treadle.metrics.throughput import Rate, Throughput
+from treadle.restoring import weights
+from treadle.run import Run
+from treadle.schedules import on_metric, per_epoch
+from treadle.seeds import seed
+from treadle.sinks.console import Console
+from treadle.sinks.mlflow import MLflow
+from treadle.sinks.sink import Sink
+from treadle.sinks.tensorboard import TensorBoard
+from treadle.sinks.wandb import WandB
+from treadle.storage.history import history
+from treadle.workloads import Checkpoint, Stop, Train, Validate
+
+__all__ = [
+    "Alternate",
+    "Batches",
+    "Checkpoint",
+    "Collect",
+    "Console",
+    "Diagnostics",
+    "Function",
+    "Last",
+    "Loss",
+    "MLflow",
+    "Max",
+    "Mean",
+    "Metric",
+    "Min",
+    "Rate",
+    "Reduce",
+    "Run",
+    "Sink",
+    "StepError",
+    "Stop",
+    "StorageError",
+    "Stream",
+    "Sum",
+    "TensorBoard",
+    "Throughput",
+    "TokenBatches",
+    "Train",
+    "TreadleError",
+    "TreadleWarning",
+    "UsageError",
+    "Validate",
+    "WandB",
+    "aggregate",
+    "every",
+    "history",
+    "log",
+    "maximize",
+    "minimize",
+    "on_metric",
+    "per_epoch",
+    "seed",
+    "weights",
+]
