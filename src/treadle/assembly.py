@@ -18,8 +18,8 @@ from treadle.loop import Loop
 from treadle.progress import Progress
 from treadle.saving import Part, Saver
 from treadle.seeds import Seeds
-from treadle.session import Session
 from treadle.sinks.sink import Sinks
+from treadle.stint import Stint
 from treadle.stopping import Requests
 from treadle.storage.directory import RunDirectory
 from treadle.tracking import Tracked
@@ -76,8 +76,8 @@ def assemble(
     description = Description(seed, exact, feed, learner)
     saver = Saver(directory, learner, parts, progress, memory, description, group)
     loop = Loop(learner, feed, progress, events, ledger, requests, group)
-    session = Session(saver, ledger, events, requests, sinks)
-    return Executor(run, session, loop, validator, saver, ledger, events, requests)
+    stint = Stint(saver, ledger, events, requests, sinks)
+    return Executor(run, stint, loop, validator, saver, ledger, events, requests)
 
 
 def _check_data(train: Source, reading: Reading, *, exact: bool) -> None:

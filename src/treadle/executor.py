@@ -17,8 +17,8 @@ from treadle.loop import Loop
 from treadle.rehearsal.rehearsal import Rehearsal
 from treadle.saving import Saver
 from treadle.seeds import generators_kept
-from treadle.session import Session
 from treadle.steering import Steering
+from treadle.stint import Stint
 from treadle.stopping import Requests
 from treadle.validation import Validator
 from treadle.workloads import Checkpoint, Saved, Stop, Train, Trained, Validate, Validated
@@ -29,7 +29,7 @@ class Executor:
     """Gives each workload its reply, and saves and leaves when a pause or a signal asks."""
 
     run: Any
-    session: Session
+    stint: Stint
     loop: Loop
     validator: Validator
     saver: Saver
@@ -60,9 +60,9 @@ class Executor:
                     self._drive(stream, interruptible=fit)
                     if self.rehearsal is not None and self.loop.progress.step:
                         self.rehearsal.end(self.run)
-                    self.session.redoing.finish()
+                    self.stint.redoing.finish()
             finally:
-                if not self.session.active:
+                if not self.stint.active:
                     self.loop.feed.close()
                     self.saver.release_memory()
 
@@ -142,12 +142,12 @@ class Executor:
     def _launch(self, last_step: int | None) -> Iterator[None]:
         """Around work that may train, which has a `start` and an `end`."""
         self._check_own_weights()
-        if self.session.active:
+        if self.stint.active:
             yield
             return
-        with self.session.working(last_step):
+        with self.stint.working(last_step):
             self._trains_after_stop = 0
-            self.session.outcome = "idle"
+            self.stint.outcome = "idle"
             self.saver.clean_up()
             with generators_kept():
                 self.events.emit("start")
@@ -162,8 +162,8 @@ class Executor:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        outermost = not self.session.active
-        with self.session.working():
+        outermost = not self.stint.active
+        with self.stint.working():
             yield
             if outermost:
                 self._save_if_leaving()
@@ -198,10 +198,10 @@ class Executor:
         own = self.saver.target(None if self.rehearsal else workload.path)
         with self.aside():
             self.ledger.publish()
-            self.session.check_whole()
+            self.stint.check_whole()
             self.requests.agree()
             number = self.events.count("checkpoint")
-            status = self.session.status("running") | {"saved": True}
+            status = self.stint.status("running") | {"saved": True}
             # A handler can expect the files to be there.
             wanted = any(each.passes(number) for each in self.events.filters("checkpoint"))
             wait = workload.wait or any(self.saver.group.gather(wanted))
@@ -221,7 +221,7 @@ class Executor:
         self.saver.wait()
         why = "Paused" if self.requests.signal is None else "Interrupted"
         kept = "Run the same command to go on" if stored else "With no directory, nothing is saved"
-        self.session.sinks.note(f"{why} at step {step:,}. {kept}.")
+        self.stint.sinks.note(f"{why} at step {step:,}. {kept}.")
 
     def _check_own_weights(self) -> None:
         if self.borrowed:

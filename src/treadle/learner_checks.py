@@ -33,6 +33,16 @@ def check_eval_names(eval_fn: Any, validation_sets: Sequence[str]) -> None:
             raise UsageError(f"eval_fn names no validation set {name!r}. {sets}")
 
 
+def check_same_kind(stored: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """Refuse the state of another learner or optimizer, given the settings of both."""
+    for name in ("learner", "optimizer"):
+        if stored.get(name) != own[name]:
+            raise UsageError(
+                f"The checkpoint's {name} was {stored.get(name)!r} and is now {own[name]!r}. "
+                "To take only its weights, write start_from=treadle.weights(path)."
+            )
+
+
 def not_finite() -> StepError:
     return StepError(
         "The gradient is not finite (NaN or infinity). Lower the learning rate, look at "

@@ -84,8 +84,8 @@ class Run:
         self._resumed = Restorer(self._executor.saver, told.note).restore(start_from)
         self._executor.check_data()
         if self._resumed:
-            self._executor.session.take_up_status()
-        self._executor.session.watch_redoing()
+            self._executor.stint.take_up_status()
+        self._executor.stint.watch_redoing()
 
     def __repr__(self) -> str:
         return f"<Run at step {self.step}, epoch {self.epoch}, in {self._directory}>"

@@ -19,9 +19,9 @@ _WHY = {
 
 
 def fit(executor: Executor, options: Options) -> Fitted:
-    if executor.session.active:
+    if executor.stint.active:
         raise UsageError("This run is already working. Call fit outside handlers and plans.")
-    saver, note = executor.saver, executor.session.sinks.note
+    saver, note = executor.saver, executor.stint.sinks.note
     memory, progress = saver.memory, saver.progress
     endless = executor.loop.feed.source._may_be_endless() and saver.group.rank == 0
     watch = EpochWatch(options, progress, may_be_endless=endless)
@@ -33,7 +33,7 @@ def fit(executor: Executor, options: Options) -> Fitted:
         before = (progress.step, dict(memory.validated))
         yield from plan.workloads()
         if plan.reason != "paused":
-            executor.session.outcome = "finished"
+            executor.stint.outcome = "finished"
             idle = before == (progress.step, memory.validated)
             note(_ending(plan, idle=idle))
 

@@ -17,7 +17,6 @@ from treadle.jax.memory import Memory, Weights
 from treadle.jax.optimizer import Optax
 from treadle.jax.placement import Placement, cores
 from treadle.jax.programs import Programs
-from treadle.jax.rule import Rule
 from treadle.jax.update import Outcome, Skipped, Verdict
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
 from treadle.learner_checks import check_eval_names, checked_ema, checked_skip, not_finite
@@ -63,25 +62,12 @@ class Learner(core.Learner):
         for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
             self._check_function("eval_fn", fn)
         self._memory = Memory(
-            params, state, self._rule(optimizer), checked_ema(ema), checked(diagnostics), self._name
+            params, state, Optax(optimizer), checked_ema(ema), checked(diagnostics), _stored_name
         )
         self._held: Weights | None = None
         self._traced: Weights | None = None
         self._exact = False
         self._compile_for(Setup(Group(), False, (), lambda text: None))
-
-    # A subclass for a library that is built on JAX replaces these three.
-
-    def _rule(self, optimizer: Any) -> Rule:
-        return Optax(optimizer)
-
-    def _key(self, words: jax.Array) -> Any:
-        """Traced: a function's last argument, from the words that `Inputs` describes."""
-        return key_of(words)
-
-    def _name(self, kind: str, path: str) -> str:
-        """The name in `model.safetensors` of a leaf of the "params" or the "state"."""
-        return f"state.{path}" if kind == "state" and path else path or kind
 
     @property
     def params(self) -> Any:
@@ -192,7 +178,7 @@ class Learner(core.Learner):
         self, fn: LossFn, own: Weights, peers: Sequence[Weights], batch: Any, words: jax.Array
     ) -> tuple[Any, Any]:
         """Traced: a user's function's result, and the new state if it gave one."""
-        params, key = self._memory.params.tree(own.params), self._key(words)
+        params, key = self._memory.params.tree(own.params), key_of(words)
         with ExitStack() as stack:
             # A loss may read a peer's `params`, which must not be compiled in as constants.
             for learner, weights in zip((self, *self._peers), (own, *peers), strict=True):
@@ -213,6 +199,11 @@ class Learner(core.Learner):
     def _check_whole(self) -> None:
         if self._memory.carried.params[0].is_deleted():
             raise torn("a step failed after it had given up the old parameters' memory")
+
+
+def _stored_name(kind: str, path: str) -> str:
+    """The name in `model.safetensors` of a leaf of the "params" or the "state"."""
+    return f"state.{path}" if kind == "state" and path else path or kind
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from treadle.keras.objective import Objective
 from treadle.keras.optimizer import RATE, Optimizer, check_optimizer, settings_of
 from treadle.keras.weights import Weights, assign, copied, fingerprint, on_host, to_numpy
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
+from treadle.learner_checks import check_same_kind
 from treadle.metrics.aggregation import diverted
 from treadle.metrics.reducers import Last
 from treadle.seeds import Seeds, generators_kept
@@ -207,13 +208,7 @@ class Learner(core.Learner):
         return State(weights, rest, frozen)
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
-        for name in ("learner", "optimizer"):
-            if settings.get(name) != self._settings[name]:
-                raise UsageError(
-                    f"The checkpoint's {name} was {settings.get(name)!r} and is now "
-                    f"{self._settings[name]!r}. To take only its weights, write "
-                    "start_from=treadle.weights(path)."
-                )
+        check_same_kind(settings, self._settings)
         rest = state.rest
         if rest is not None and self._inputs is None:
             self._inputs = rest["inputs"]

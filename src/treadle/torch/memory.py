@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from treadle import trees
-from treadle.errors import UsageError
 from treadle.frameworks import read_whole
 from treadle.learner import State
+from treadle.learner_checks import check_same_kind
 from treadle.storage.encoding import check_storable
 from treadle.torch import sharding
 from treadle.torch.average import Average
@@ -92,13 +92,7 @@ class Memory:
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
         changed = {k for k, v in self.settings.items() if k in settings and settings[k] != v}
-        for name in ("learner", "optimizer"):
-            if settings.get(name) != self.settings[name]:
-                raise UsageError(
-                    f"The checkpoint's {name} was {settings.get(name)!r} and is now "
-                    f"{self.settings[name]!r}. To take only its weights, write "
-                    "start_from=treadle.weights(path)."
-                )
+        check_same_kind(settings, self.settings)
         layout = {"optimized parameters", "frozen parameters", "modules in evaluation mode"}
         replay = "optimized parameters" in changed or any(
             name.startswith(("learning rate", "scheduler", "max_lr", "min_lr", "swa_lr"))

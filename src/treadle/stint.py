@@ -24,7 +24,7 @@ _COUNTED_IN_STATUS = ("start", "end")
 
 
 @dataclass
-class Session:
+class Stint:
     """Entered by every piece of work. Only the outermost entry does anything."""
 
     saver: Saver
