@@ -97,7 +97,8 @@ def _recent(run: RunDirectory) -> tuple[list[Row], bool]:
 
 def _latest(recent: list[Row], saved: dict[str, Any]) -> tuple[dict[str, float], dict[str, int]]:
     # A validation may lie far back in the history, but every checkpoint holds the latest.
-    values, steps = dict(saved.get("metrics", {}).get("latest", {})), {}
+    values = dict(saved.get("metrics", {}).get("latest", {}))
+    steps: dict[str, Any] = {}
     for row in reversed(recent):
         values.update(row)
         steps.update(dict.fromkeys(row, row["step"]))

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from treadle.best import Standing
 from treadle.errors import UsageError
@@ -81,10 +81,9 @@ class Plan:
     def _ended_earlier(self) -> Reason | None:
         """Why a `fit` with these limits is over, if the run has finished it or gone past it."""
         options, progress = self.options, self.progress
-        reason: Reason
         for limits, reason in self.memory.ended:
             if limits == options.limits:
-                return reason
+                return cast(Reason, reason)
         position = (progress.epoch, progress.position.offset)
         if options.epochs is not None and position > (options.epochs, 0):
             return "epochs"

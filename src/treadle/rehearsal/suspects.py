@@ -71,7 +71,7 @@ def _inside(name: str, value: Any, users: bool) -> Iterator[_Found]:
     elif isinstance(value, functools.partial):
         yield from ((name, part, users) for part in (value.func, value.args, value.keywords))
     elif not isinstance(value, type | types.ModuleType | types.FunctionType):
-        own = _is_users_class(type(value))
+        own = _is_users_module(type(value).__module__)
         for key, item in getattr(value, "__dict__", {}).items():
             # These belong to a PyTorch module, and are saved.
             saved = key in ("_parameters", "_buffers", "_modules")
@@ -97,7 +97,7 @@ def _describe(value: Any) -> tuple[str, Any] | None:
     if isinstance(value, np.random.RandomState):
         _, words, *rest = value.get_state()
         return "generator", (np.asarray(words).tobytes(), rest)
-    if isinstance(value, getattr(sys.modules.get("torch"), "Generator", ())):
+    if type(value) is getattr(sys.modules.get("torch"), "Generator", None):
         return "generator", value.get_state().numpy().tobytes()
     if isinstance(value, int | itertools.count) and not isinstance(value, bool):
         return "counter", value
@@ -122,6 +122,6 @@ def _is_users(filename: str) -> bool:
 
 
 @functools.cache
-def _is_users_class(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind.__module__ == "__main__" or (file is not None and _is_users(file))
+def _is_users_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or (file is not None and _is_users(file))
