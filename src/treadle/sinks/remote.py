@@ -8,6 +8,7 @@ import sys
 import time
 import weakref
 from collections.abc import Mapping
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,8 @@ class Remote(Tracker):
             "parent": os.getpid(),
         }
         self._link = _Link(type(self).__name__, job)
-        self._finalizer = weakref.finalize(self, self._link.close)
+        # Unlike `atexit`, this also runs at the end of a process that `multiprocessing` started.
+        self._finalizer = Finalize(self, self._link.close, exitpriority=10)
 
 
 class _Link:
@@ -135,9 +137,6 @@ class _Link:
             self._read_replies()
 
     def close(self) -> None:
-        # A forked loader worker has a copy of this object.
-        if os.getpid() != self._job["parent"]:
-            return
         try:
             self.rows.add(CLOSE)
             self._process.wait(self._job["timeout"])
