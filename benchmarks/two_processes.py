@@ -70,8 +70,8 @@ def seconds(train, steps, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--steps", type=int, default=10, help="steps in a round")
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=20, help="steps in a round")
     parser.add_argument("--accumulate", type=int, default=1, help="micro-batches per process")
     options = parser.parse_args()
     device = treadle.torch.setup()
