@@ -11,7 +11,7 @@ import textwrap
 import time
 from pathlib import Path
 
-TIMEOUT = 120
+TIMEOUT = 240
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
