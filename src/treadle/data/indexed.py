@@ -3,9 +3,9 @@
 import functools
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from treadle import frameworks
 from treadle.data.collate import samples_in
@@ -16,6 +16,8 @@ from treadle.data.workers import PREFETCH, Workers
 from treadle.errors import whole_number
 from treadle.learner import MicroBatch
 from treadle.seeds import Seeds, generators_kept
+
+T = TypeVar("T")
 
 
 class Plan(Protocol):
@@ -57,11 +59,8 @@ class Indexed(Source):
 
     def _data(self, epoch: int, reading: Reading) -> Samples:
         if self._data_fn is not None:
-            key = reading.seeds.derive("data", epoch)
-            if self._latest is None or self._latest[0] != key:
-                with generators_kept():
-                    reading.seeds.apply("data", epoch)
-                    self._latest = (key, self._wrap(self._data_fn(epoch)))
+            make, wrap = self._data_fn, self._wrap
+            self._latest = for_epoch(self._latest, lambda: wrap(make(epoch)), epoch, reading)
         assert self._latest is not None
         return self._latest[1]
 
@@ -112,6 +111,21 @@ _MOST_EPOCHS_COUNTED = 20_000
 
 _Task = tuple[Indices, int]
 _Planned = tuple[list[_Task], list[Indices], Position]
+
+
+def for_epoch(
+    held: tuple[int, T] | None, make: Callable[[], T], epoch: int, reading: Reading
+) -> tuple[int, T]:
+    """`held` if it was made for this epoch and seed, and else what `make` gives, with its key.
+
+    All functions of the epoch are seeded alike, so the data's and the lengths' draw the same.
+    """
+    key = reading.seeds.derive("data", epoch)
+    if held is not None and held[0] == key:
+        return held
+    with generators_kept():
+        reading.seeds.apply("data", epoch)
+        return key, make()
 
 
 def latest_epoch(position: Position) -> int:

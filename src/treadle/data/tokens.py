@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from treadle.data import order
-from treadle.data.indexed import Indexed, Plan, latest_epoch
+from treadle.data.indexed import Indexed, Plan, for_epoch, latest_epoch
 from treadle.data.lengths import Budget, Lengths
 from treadle.data.order import Indices
 from treadle.data.samples import Collate
 from treadle.data.source import Drawn, PerEpoch, Position, Reading, flag
 from treadle.errors import UsageError, counted, optional_whole_number, whole_number
-from treadle.seeds import Seeds, generators_kept
+from treadle.seeds import Seeds
 
 
 class TokenBatches(Indexed):
@@ -81,12 +81,10 @@ class TokenBatches(Indexed):
 
     def _lengths(self, epoch: int, reading: Reading) -> Lengths:
         if self._lengths_fn is not None:
-            key = reading.seeds.derive("data", epoch)
-            if self._measured is None or self._measured[0] != key:
-                # Seeded like the data's function, so that the two can make the same draws.
-                with generators_kept():
-                    reading.seeds.apply("data", epoch)
-                    self._measured = (key, Lengths(self._lengths_fn(epoch), self._budget))
+            make, budget = self._lengths_fn, self._budget
+            self._measured = for_epoch(
+                self._measured, lambda: Lengths(make(epoch), budget), epoch, reading
+            )
         assert self._measured is not None
         lengths, count = self._measured[1], len(self._data(epoch, reading))
         if len(lengths) != count:

@@ -41,19 +41,13 @@ class RunDirectory:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other launches out, and check that none has worked here since this one did."""
-        import filelock  # Slow to import, and commands that only read never need it.
-
-        # `in_use` holds the lock for an instant, which must not turn a launch away.
-        lock = filelock.FileLock(self.path / _LOCK, timeout=0.25, thread_local=False)
+        busy = (
+            f"{self.path} is locked: another run is already working in it. "
+            "Wait for that one, stop it, or use another directory."
+        )
         with files.explained(f"use {self.path} as a run directory"):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise StorageError(
-                    f"{self.path} is locked: another run is already working in it. "
-                    "Wait for that one, stop it, or use another directory."
-                ) from None
+            # `in_use` holds the lock for an instant, which must not turn a launch away.
+            release = files.take_lock(self.path / _LOCK, busy, timeout=0.25)
         try:
             if self._left_as not in (None, self._fingerprint()):
                 raise StorageError(
@@ -65,7 +59,7 @@ class RunDirectory:
             finally:
                 self._left_as = self._fingerprint()
         finally:
-            lock.release()
+            release()
 
     def in_use(self) -> bool:
         """Whether a launch holds the lock. This changes nothing, and needs no right to write."""

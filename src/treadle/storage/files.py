@@ -3,7 +3,7 @@
 import errno
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,19 @@ def describe(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
         return {"size": file.tell(), "sha256": checksum}
+
+
+def take_lock(path: Path, busy: str, *, timeout: float = 0) -> Callable[[], None]:
+    """Take the lock at `path`, or raise `busy`. Returns the function that releases it."""
+    import filelock  # Slow to import, and whoever only reads never needs it.
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path, timeout=timeout, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise StorageError(busy) from None
+    return lock.release
 
 
 @contextmanager

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from treadle import frameworks
-from treadle.errors import StorageError, UsageError
+from treadle.errors import UsageError
 from treadle.storage import files
+from treadle.storage.files import take_lock
 from treadle.text import token_index
 from treadle.text.failures import writing
 from treadle.text.token_file import TokenFile
@@ -119,22 +120,16 @@ def _code(dtype: Any, path: Path) -> int:
 @contextmanager
 def _alone(index_path: Path) -> Iterator[None]:
     """Two writers could leave one's tokens beside the other's index."""
-    import filelock  # Slow to import, and readers never need it.
-
-    lock = filelock.FileLock(index_path.with_name(f".{index_path.name}.lock"), timeout=0)
+    busy = (
+        f"Another writer is making {index_path}. Write token files from one process, "
+        "before training starts."
+    )
     with writing(index_path):
-        index_path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise StorageError(
-                f"Another writer is making {index_path}. Write token files from one process, "
-                "before training starts."
-            ) from None
+        release = take_lock(index_path.with_name(f".{index_path.name}.lock"), busy)
     try:
         yield
     finally:
-        lock.release()
+        release()
 
 
 @contextmanager
