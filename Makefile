@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench compare gpu-check
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/treadle demo
@@ -16,6 +16,18 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# ARGS names rows or trainers, as in: make bench ARGS="digits --quick"
+bench: $(VENV)/bench.stamp
+	$(BIN)/python -m benchmarks $(ARGS)
+
+compare: $(VENV)/bench.stamp
+	$(BIN)/python -m benchmarks.correctness $(ARGS)
+
+# This one installs nothing: it uses the frameworks that $(PYTHON) has.
+DEVICE ?= cuda
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu --device $(DEVICE) $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -25,4 +37,8 @@ $(VENV)/demo.stamp: pyproject.toml constraints-dev.txt | $(BIN)/python
 
 $(VENV)/dev.stamp: pyproject.toml constraints-dev.txt requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[all]"
+	touch $@
+
+$(VENV)/bench.stamp: pyproject.toml constraints-dev.txt benchmarks/requirements.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -r benchmarks/requirements.txt -e ".[demo,jax,tensorflow]"
 	touch $@

@@ -1,0 +1,16 @@
+"""The rows of the speed table. Each module's `measure(quick)` yields `Times` and `Target`s."""
+
+ROWS = {
+    "digits": ("against_trainers", {"KERAS_BACKEND": "torch"}),
+    "fastest": ("fastest", {}),
+    "jax": ("on_jax", {"KERAS_BACKEND": "jax"}),
+    "keras-jax": ("on_keras", {"KERAS_BACKEND": "jax"}),
+    "keras-torch": ("on_keras", {"KERAS_BACKEND": "torch"}),
+    "keras-tensorflow": ("on_keras", {"KERAS_BACKEND": "tensorflow"}),
+    "transformer": ("transformer", {}),
+    "diagnostics": ("diagnostics", {}),
+    "checkpoint": ("checkpoint", {}),
+    "million": ("million", {}),
+    "import": ("importing", {}),
+}
+"""By name, the module and what it needs in its environment."""

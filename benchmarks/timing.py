@@ -1,0 +1,90 @@
+"""Interleaved rounds, and what is made of their times."""
+
+import gc
+import statistics
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import RESULTS
+
+
+class Spread(NamedTuple):
+    low: float
+    median: float
+    high: float
+
+    @classmethod
+    def of(cls, values):
+        """The median, between its quartiles."""
+        if len(values) == 1:
+            return cls(*values * 3)
+        return cls(*statistics.quantiles(values, n=4, method="inclusive"))
+
+    def __str__(self):
+        return f"{self.median:.3f}× ({self.low:.3f} to {self.high:.3f})"
+
+
+@dataclass(frozen=True)
+class Target:
+    work: str
+    wanted: str
+    measured: str
+    met: bool
+
+
+@dataclass(frozen=True)
+class Times:
+    """Each loop's seconds in each round, or None where it sat out. The first is the baseline."""
+
+    title: str
+    seconds: dict[str, list[float | None]]
+
+    def taken(self, name):
+        return [each for each in self.seconds[name] if each is not None]
+
+    def ratio(self, name, to=None):
+        """Taken within each round, which cancels the machine's slow drifts."""
+        pairs = zip(self.seconds[name], self.seconds[to or next(iter(self.seconds))], strict=True)
+        return Spread.of([own / other for own, other in pairs if own and other])
+
+    def at_most(self, limit, work, name="Treadle", to=None):
+        ratio = self.ratio(name, to)
+        return Target(work, f"at most {limit:.2f}×", str(ratio), ratio.median <= limit)
+
+    def ahead_of(self, rivals, work, name="Treadle"):
+        best = max(rivals, key=lambda rival: self.ratio(name, rival).median)
+        ratio = self.ratio(name, best)
+        return Target(work, "under 1×", f"{ratio} of {best}", ratio.median < 1)
+
+
+def interleave(measures, rounds, *, slow=()):
+    """Each function's result in each round. Those named `slow` go in every third round only."""
+    names = list(measures)
+    results = {name: [None] * rounds for name in names}
+    for turn in range(rounds):
+        playing = [name for name in names if name not in slow or turn % 3 == 0]
+        # No loop always goes first, or always after the same other.
+        first = turn // 2 % len(playing)
+        order = playing[first:] + playing[:first]
+        for name in reversed(order) if turn % 2 else order:
+            gc.collect()
+            results[name][turn] = measures[name]()
+    return results
+
+
+def seconds(work, *arguments):
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
+
+
+@contextmanager
+def scratch():
+    """An empty folder on the checkout's disk. The system's temporary one may be in memory."""
+    RESULTS.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=RESULTS) as folder:
+        yield Path(folder)
