@@ -6,7 +6,7 @@ from typing import Any
 from treadle.errors import StorageError
 from treadle.storage import manifest
 from treadle.storage.directory import STATUS, RunDirectory
-from treadle.storage.encoding import decode
+from treadle.storage.encoding import outline
 from treadle.storage.manifest import Damaged
 
 
@@ -49,5 +49,5 @@ def newest_state(run: RunDirectory, *fields: str) -> dict[str, Any]:
             if run.steps()[-1:] == steps[-1:]:
                 break
         else:
-            return {field: decode(found[field], lambda array: None) for field in fields}
+            return {field: outline(found[field]) for field in fields}
     return {}

@@ -2,22 +2,27 @@
 
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import StorageError
+from treadle.errors import StorageError, UsageError
+from treadle.storage import schema, untrusted
 
 FORMAT = 1
 NAME = "manifest.json"
 MODEL = "model.safetensors"
 STATE = "state.safetensors"
 FROZEN = "frozen"
+MOST_BYTES = 256 << 20
 
 OWN_FILE = re.compile(r"manifest\.json|(model|state|shard-\d{5})\.safetensors")
 FROZEN_FILE = re.compile(r"frozen/[0-9a-f]{32}\.safetensors")
 
 _MARK = b' "checksum": '
+_VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*(\d{1,20})')
+_HEAD_BYTES = 64
 
 
 class Damaged(StorageError):
@@ -31,8 +36,21 @@ def shard_file(rank: int) -> str:
 def to_bytes(fields: dict[str, Any]) -> bytes:
     """One line per field, and last the SHA-256 of all that comes before it."""
     entries = {"format": FORMAT, **fields}.items()
-    lines = [f' "{name}": {json.dumps(value, allow_nan=False)},\n' for name, value in entries]
-    return _sealed(("{\n" + "".join(lines)).encode())
+    try:
+        lines = {name: json.dumps(value, allow_nan=False) for name, value in entries}
+        body = "".join(f' "{name}": {line},\n' for name, line in lines.items())
+        content = _sealed(f"{{\n{body}".encode())
+        if len(content) > MOST_BYTES:
+            largest = max(lines, key=lambda name: len(lines[name]))
+            raise ValueError(f"{_too_large(len(content))}, with {largest!r} as its largest part")
+        # What could not be read back must fail now, while the older checkpoints are still there.
+        _check(untrusted.loads(content))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"The run's state cannot be saved, because its manifest could not be read back: "
+            f"{error}. Keep long or deeply nested state in flat arrays, which go to another file."
+        ) from None
+    return content
 
 
 def _sealed(body: bytes) -> bytes:
@@ -40,31 +58,60 @@ def _sealed(body: bytes) -> bytes:
 
 
 def read(checkpoint: Path) -> dict[str, Any]:
-    path = checkpoint / NAME
+    """The manifest's fields, once they are known to have the form that `schema` describes."""
+    path = untrusted.plain_file(checkpoint / NAME)
     try:
-        content = path.read_bytes()
-        fields: dict[str, Any] = json.loads(content)
-        version = int(fields["format"])
+        with path.open("rb") as file:
+            # A later format may have other limits and another checksum, so this comes first.
+            if version := _VERSION.match(file.read(_HEAD_BYTES)):
+                check_version(int(version[1]), checkpoint)
+            if (size := file.seek(0, os.SEEK_END)) > MOST_BYTES:
+                raise Damaged(f"{path} is refused, as {_too_large(size)}")
+            file.seek(0)
+            content = file.read(size)
     except FileNotFoundError:
         raise Damaged(f"{path} is missing") from None
-    except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
-        raise Damaged(f"{path} is not a whole manifest") from None
-    if version > FORMAT:
-        raise StorageError(
-            f"{checkpoint} has format version {version}, and this Treadle reads up to {FORMAT}. "
-            "Upgrade Treadle."
-        )
+    try:
+        fields: dict[str, Any] = untrusted.loads(content)
+    except ValueError as error:
+        raise Damaged(f"{path} is not a whole manifest: {error}") from None
+    check_version(fields.get("format") if isinstance(fields, dict) else None, checkpoint)
     if content != _sealed(content.rpartition(_MARK)[0]):
         raise Damaged(f"{path} does not match its checksum")
+    try:
+        _check(fields)
+    except schema.Misfit as misfit:
+        raise Damaged(f"{path} is not as Treadle writes it: {misfit}") from None
     return fields
+
+
+def check_version(version: object, where: object) -> None:
+    """A newer format is no damage, so its error must make nothing fall back or be set aside."""
+    if isinstance(version, int) and version > FORMAT:
+        raise StorageError(
+            f"{where} has format version {version}, and this Treadle reads up to {FORMAT}. "
+            "Upgrade Treadle."
+        )
+
+
+def _check(fields: dict[str, Any]) -> None:
+    schema.check(fields)
+    for name in fields["files"]:
+        if name == NAME or not (OWN_FILE.fullmatch(name) or FROZEN_FILE.fullmatch(name)):
+            raise schema.Misfit(f"it lists the unknown file {name!r}")
+
+
+def _too_large(size: int) -> str:
+    return f"it has {size:,} bytes, and the limit is {MOST_BYTES >> 20} MiB"
 
 
 def locate(checkpoint: Path, name: str) -> Path:
     """Where a file that the manifest lists lies. No name can lead out of the run directory."""
     if OWN_FILE.fullmatch(name):
-        return checkpoint / name
+        return untrusted.plain_file(checkpoint / name)
     if FROZEN_FILE.fullmatch(name):
         # Either `checkpoints`, or the path to this one checkpoint, may be a link.
         beside = checkpoint.parent.parent / name
-        return beside if beside.is_file() else checkpoint.resolve().parent.parent / name
+        found = beside if beside.is_file() else checkpoint.resolve().parent.parent / name
+        return untrusted.plain_file(found)
     raise Damaged(f"{checkpoint / NAME} lists the unknown file {name!r}")
