@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench compare gpu-check
+.PHONY: demo test lint bench compare gpu-check soak
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/treadle demo
 
 test: lint
 	$(BIN)/pytest -n 2
+
+soak: $(VENV)/dev.stamp
+	PYTHONPATH=tests $(BIN)/python -m soak
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Killing runs at random moments: `make soak`."""

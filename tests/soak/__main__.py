@@ -1,0 +1,78 @@
+"""Kill runs with SIGKILL at random moments, and check that they end as unbroken ones do.
+
+Two thirds of the kills are of runs with exact=True, which are relaunched on 1 to 3 processes. The
+rest are of runs with the defaults.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from soak.moments import PHASES
+
+# The back ends that must trace or compile at every launch get fewer.
+KILLS = {"torch": 700, "jax": 120, "keras-torch": 100, "keras-jax": 40, "keras-tensorflow": 40}
+COLUMNS = ("kills", *PHASES, "resizes", "runs")
+
+
+def soak(back_end, kills, seed, epochs, folder):
+    """The counts for one back end, which needs an interpreter of its own."""
+    folder.mkdir()
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
+        "KERAS_BACKEND": back_end.rpartition("-")[2],
+        "CUDA_VISIBLE_DEVICES": "",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    command = [sys.executable, "-m", "soak.killer", *map(str, (back_end, kills, seed, epochs))]
+    done = subprocess.run([*command, folder], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{done.stderr}\nThe soak failed on {back_end}. Its runs are in {folder}.")
+    counts = Counter(json.loads(done.stdout.splitlines()[-1]))
+    counts["kills"] = sum(counts[phase] for phase in PHASES)
+    return counts
+
+
+def print_row(*cells):
+    print(f"| {cells[0]:16} |", *(f"{cell:>10} |" for cell in cells[1:]), flush=True)
+
+
+def processor_seconds():
+    return round(os.times().children_user + os.times().children_system)
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m soak", description=__doc__)
+    parser.add_argument("shares", nargs="*", metavar="BACK_END=KILLS", help=f"default: {KILLS}")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--epochs", type=int, default=12, help="the length of each run")
+    options = parser.parse_args()
+    shares = dict(share.split("=") for share in options.shares) or KILLS
+    if unknown := shares.keys() - KILLS.keys():
+        parser.error(f"{', '.join(unknown)}: the back ends are {', '.join(KILLS)}")
+    folder, started, total = Path(tempfile.mkdtemp(prefix="soak-")), time.monotonic(), Counter()
+    print_row("back end", *COLUMNS, "CPU s")
+    for back_end, kills in shares.items():
+        before = processor_seconds()
+        counts = soak(back_end, kills, options.seed, options.epochs, folder / back_end)
+        print_row(back_end, *(counts[name] for name in COLUMNS), processor_seconds() - before)
+        total += counts
+    print_row("all", *(total[name] for name in COLUMNS), processor_seconds())
+    print(f"Every run ended as the unbroken one did, in {time.monotonic() - started:.0f} s.")
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()
