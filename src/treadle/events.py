@@ -85,6 +85,9 @@ class Events:
             )
         self._entries = kept
 
+    def has_handlers(self, name: str) -> bool:
+        return bool(self._entries.get(name))
+
     def filters(self, name: str) -> list[Filter]:
         return [entry.filter for entry in self._entries.get(name, ())]
 

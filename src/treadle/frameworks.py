@@ -122,9 +122,15 @@ def named(name: str) -> Framework:
     return cast(Framework, importlib.import_module(_ADAPTERS[name]))
 
 
-def loaded() -> list[Framework]:
+def loaded() -> Sequence[Framework]:
     """The adapters of the frameworks that the program has imported."""
-    return [named(name) for name in _ADAPTERS if sys.modules.get(name) is not None]
+    return _adapters_of(*map(sys.modules.get, _ADAPTERS))
+
+
+@functools.cache
+def _adapters_of(*modules: object) -> Sequence[Framework]:
+    pairs = zip(_ADAPTERS, modules, strict=True)
+    return tuple(named(name) for name, module in pairs if module is not None)
 
 
 def owner(value: Any) -> Framework | None:

@@ -34,7 +34,8 @@ class Loss:
     metrics: Mapping[str, Any] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+# The next three are made at every step, and a frozen dataclass takes three times as long to make.
+@dataclass(slots=True)
 class MicroBatch:
     """Loaded data. `index` is its place in the step, and `position` its place in the run."""
 
@@ -44,7 +45,7 @@ class MicroBatch:
     position: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Step:
     """One step's work for this process.
 
@@ -64,7 +65,7 @@ class Step:
     fillers: Sequence[MicroBatch] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Update:
     """What a learner did in a step.
 
@@ -183,6 +184,8 @@ def measure(
     seeds.apply("forward", micro_batch.position)
     with Capture() as capture:
         result = call()
+    if not capture.logged and getattr(result, "ndim", None) == 0:
+        return Loss(result, micro_batch.samples), [("loss", Mean(result, micro_batch.samples))]
     loss, given = _parts(result)
     weight = micro_batch.samples if loss is None or loss.weight is None else hold(loss.weight)
     report = [

@@ -12,9 +12,10 @@ from treadle.events import Events, Filter
 from treadle.feed import Feed
 from treadle.group import Group
 from treadle.learner import Learner, Step
-from treadle.ledger import Entry, Ledger, Summary
+from treadle.ledger import Ledger, Summary
 from treadle.metrics.aggregation import Capture
 from treadle.progress import Progress
+from treadle.settling import Entry
 from treadle.stopping import TIME_UP, Requests
 from treadle.workloads import Train, Trained
 
@@ -60,21 +61,21 @@ class Loop:
     def _steps(self, workload: Train, run: Any) -> bool:
         progress = self.progress
         target = _target(workload, progress.step)
-        deadline = time.monotonic() + (math.inf if workload.seconds is None else workload.seconds)
+        seconds = math.inf if workload.seconds is None else workload.seconds
+        deadline = time.perf_counter() + seconds
         interrupted = self.requests.agree()
         while progress.step < target:
             if self.attend():
                 interrupted = self.requests.agree()
             if interrupted or not self._begin_epoch():
                 return False
-            drawn = self._draw()
-            entry = self._learn(drawn)
-            progress.step, progress.position = entry.step, drawn.after
+            entry = self._step()
             self.ledger.add(entry)
             watched = self._call_handlers(entry)
-            if self.ledger.due():
+            now = time.perf_counter()
+            if self.ledger.due(now):
                 self.ledger.publish()
-            if time.monotonic() >= deadline:
+            if now >= deadline:
                 self.requests.ask(TIME_UP)
             interrupted = self.requests.agree() if watched else self.requests.poll()
             if self._condition_holds(workload, run):
@@ -90,7 +91,7 @@ class Loop:
 
     def _begin_epoch(self) -> bool:
         """Fire `epoch_start` if it is due, and say whether to go on."""
-        if self.progress.epochs_begun > self.progress.epoch:
+        if self.progress.epochs_begun > self.progress.position.epoch:
             return True
         self.progress.epochs_begun = self.progress.epoch + 1
         occurrences = [("epoch_start", self.progress.epochs_begun)]
@@ -100,21 +101,19 @@ class Loop:
         # checkpoint, which may be the best. So the step is made first.
         return not (watched and self.requests.agree() and self.requests.signal is None)
 
-    def _draw(self) -> Drawn:
+    def _step(self) -> Entry:
+        """Load the next step, learn from it, and move the run on."""
+        progress, reading = self.progress, self.feed.reading
         started = time.perf_counter()
         drawn = self.feed.draw()
-        self.ledger.add_time("data_seconds", time.perf_counter() - started)
-        return drawn
-
-    def _learn(self, drawn: Drawn) -> Entry:
+        times = {"time/data_seconds": time.perf_counter() - started}
         if not self._announced:
             self._announce(drawn)
-        number = self.progress.step + 1
-        ends_epoch = drawn.after.epoch != self.progress.epoch
-        size = sum(map(len, drawn.indices))
-        reading, count = self.feed.reading, len(drawn.indices)
+        number, epoch = progress.step + 1, drawn.after.epoch
+        ends_epoch = epoch != progress.position.epoch
+        count, size = len(drawn.indices), sum(map(len, drawn.indices))
         own, fillers = reading.dealt(drawn)
-        step = Step(number, own, count, size, ends_epoch, reading.seeds, fillers=fillers)
+        step = Step(number, own, count, size, ends_epoch, reading.seeds, True, fillers)
         try:
             with Capture() as capture:
                 updates = self.learner.step(step)
@@ -123,11 +122,15 @@ class Loop:
         except Exception as error:
             error.add_note(f"It was raised in step {number}, on {_samples(drawn)}.")
             raise
-        samples = sum(micro_batch.samples for micro_batch in own)
-        return Entry(number, drawn.after.epoch, ends_epoch, samples, updates, capture.release())
+        progress.step, progress.position = number, drawn.after
+        samples = sum([micro_batch.samples for micro_batch in own])
+        logged = capture.release() if capture.logged else capture.logged
+        return Entry(number, epoch, ends_epoch, samples, updates, logged, times)
 
     def _call_handlers(self, entry: Entry) -> bool:
         """Say whether a handler may have run, whose requests then take effect at this step."""
+        if not (entry.ends_epoch or self._watched["step"] or self.events.has_handlers("step")):
+            return False
         occurrences = [("step", entry.step)]
         if entry.ends_epoch:
             occurrences.append(("epoch", entry.epoch))

@@ -1,6 +1,7 @@
 """Sources over indexed data, where any step can be computed without those before it."""
 
 import functools
+import itertools
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -69,7 +70,7 @@ class Indexed(Source):
 
     def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
         samples = self._data(start.epoch, reading)
-        steps = _planned(self._plan(start.epoch, reading), start, reading)
+        steps = _in_bursts(_planned(self._plan(start.epoch, reading), start, reading))
         load = functools.partial(_load, samples, reading.seeds)
         if self._workers:
             yield from _prefetched(steps, load, self._workers, self._assemble)
@@ -108,6 +109,7 @@ class Indexed(Source):
 
 
 _MOST_EPOCHS_COUNTED = 20_000
+_STEPS_PER_BURST = 32
 
 _Task = tuple[Indices, int]
 _Planned = tuple[list[_Task], list[Indices], Position]
@@ -141,6 +143,12 @@ def _planned(plan: Plan, start: Position, reading: Reading) -> Iterator[_Planned
         offset, before = plan.advance(offset, 1), before + len(indices)
         epoch, kept = (start.epoch, offset) if left else (start.epoch + 1, 0)
         yield tasks, indices, Position(epoch, kept, before)
+
+
+def _in_bursts(steps: Iterator[_Planned]) -> Iterator[_Planned]:
+    """A step empties the processor's caches, so planning many at once is several times cheaper."""
+    while burst := list(itertools.islice(steps, _STEPS_PER_BURST)):
+        yield from burst
 
 
 def _load(samples: Samples, seeds: Seeds, task: _Task) -> Any:

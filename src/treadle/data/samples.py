@@ -1,5 +1,6 @@
 """Fetching samples by index from arrays and datasets."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -36,6 +37,10 @@ class Samples:
         self.split = digest(frameworks.to_numpy(data.indices).astype(np.int64)) if subset else None
         self.runs_user_code = not self._columnar or collate is not None
 
+    @functools.cached_property
+    def _gather(self) -> Callable[[Indices], Any]:
+        return _gatherer(self._data)
+
     def __len__(self) -> int:
         return self._length
 
@@ -44,7 +49,7 @@ class Samples:
             item = self._item(int(indices[0]))
             return item if self._collate is None else self._collate(item)
         if not self.runs_user_code:
-            return _map_columns(lambda column: _rows(column, indices), self._data)
+            return self._gather(indices)
         if not self._columnar and callable(many := getattr(self._data, "__getitems__", None)):
             items = many(indices.tolist())
         else:
@@ -84,12 +89,19 @@ def _map_columns(fn: Callable[[Any], Any], data: Any) -> Any:
     return fn(data)
 
 
-def _rows(column: Any, indices: Indices) -> Any:
-    if framework := frameworks.owner(column):
-        return framework.take(column, indices)
-    if isinstance(column, np.ndarray):
-        return np.asarray(column[indices])
-    return default_collate([column[index] for index in indices.tolist()])
+def _gatherer(data: Any) -> Callable[[Indices], Any]:
+    """A function that takes rows of every column. How is decided here, and not at every step."""
+    if isinstance(data, Mapping):
+        named = {name: _gatherer(column) for name, column in data.items()}
+        return lambda indices: {name: gather(indices) for name, gather in named.items()}
+    if isinstance(data, tuple):
+        parts, make = [_gatherer(column) for column in data], getattr(data, "_make", tuple)
+        return lambda indices: make([gather(indices) for gather in parts])
+    if framework := frameworks.owner(data):
+        return functools.partial(framework.take, data)
+    if isinstance(data, np.ndarray):
+        return lambda indices: np.asarray(data[indices])
+    return lambda indices: default_collate([data[index] for index in indices.tolist()])
 
 
 def _column_length(data: Any) -> int:

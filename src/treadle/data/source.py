@@ -62,7 +62,7 @@ class Reading:
         return own, [drawn.micro_batches[0]] * (-(-count // self.processes) - len(own))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Drawn:
     """A loaded step: this process's micro-batches, and the samples of everyone's."""
 

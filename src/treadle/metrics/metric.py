@@ -2,11 +2,11 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from treadle.errors import UsageError
-from treadle.metrics.values import hold, plain, to_host
+from treadle.metrics.values import Place, hold, plain, to_host
 
 
 class Metric(ABC):
@@ -39,6 +39,10 @@ class Metric(ABC):
         """This metric, once the weight of its micro-batch's loss is known."""
         return self
 
+    def _places(self) -> Sequence[Place]:
+        """Where it holds scalars that may be read from the device along with others."""
+        return ()
+
     def _fetched(self) -> Self:
         """This metric with its values in host memory."""
         return self._converted(to_host)
@@ -46,6 +50,10 @@ class Metric(ABC):
     def _private(self) -> Self:
         """A metric that one tally may merge into without changing it for others."""
         return copy.deepcopy(self)
+
+    def _merged_at_once(self, metrics: Sequence[Self]) -> Self | None:
+        """What merging these fetched metrics in turn gives, if there is a faster way to it."""
+        return None
 
     def _timed(self, seconds: float) -> Self | None:
         """This metric over `seconds` of work, or None if it does not depend on the clock."""
@@ -94,6 +102,9 @@ class Mapped(Metric):
 
     def _weighted(self, weight: Any) -> "Mapped":
         return Mapped(self._inner._weighted(weight), self._fn)
+
+    def _places(self) -> Sequence[Place]:
+        return self._inner._places()
 
     def _fetched(self) -> "Mapped":
         return Mapped(self._inner._fetched(), self._fn)

@@ -1,7 +1,7 @@
 """The reducers whose result is a number."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from treadle import trees
 from treadle.errors import UsageError
 from treadle.metrics.metric import Builtin, Mapped, Metric
-from treadle.metrics.values import elements, hold, is_scalar, plain, to_host, widened
+from treadle.metrics.values import NUMBER, Place, elements, hold, is_scalar, plain, to_host, widened
 
 
 class Mean(Builtin):
@@ -31,14 +31,23 @@ class Mean(Builtin):
         return mean
 
     def merge(self, other: Self) -> Self:
-        first, second = self._fetched(), other._fetched()
-        assert first._total is not None and second._total is not None
-        total, weight = first._total + second._total, first._weight + second._weight
-        return self._of(total / weight if weight else math.nan, weight, total)
+        return self._merged_at_once([self._fetched(), other._fetched()])
 
     def compute(self) -> float:
-        value: float = self._fetched()._value
+        value: float = (self._fetched() if self._total is None else self)._value
         return value
+
+    def _merged_at_once(self, metrics: Sequence[Self]) -> Self:
+        # Not with `sum`, whose rounding depends on the version of Python and on the grouping.
+        total: Any = metrics[0]._total
+        weight = metrics[0]._weight
+        for metric in metrics[1:]:
+            total += metric._total
+            weight += metric._weight
+        return self._of(total / weight if weight else math.nan, weight, total)
+
+    def _places(self) -> Sequence[Place]:
+        return (self, "_value"), (self, "_weight")
 
     def _weighted(self, weight: Any) -> Self:
         if self._weight is not None or not is_scalar(self._value):
@@ -110,15 +119,18 @@ class _Fold(Builtin):
 
     def compute(self) -> Any:
         value = self._value
-        if type(value) in (int, float):
+        if type(value) in NUMBER:
             return value
         if self._elementwise:
             return trees.map_leaves(lambda leaf: plain(widened(leaf)), value)
         values = elements(value)
         return self._operation.reduce(values).item() if values.size else self._empty
 
+    def _places(self) -> Sequence[Place]:
+        return ((self, "_value"),)
+
     def _fetched(self) -> Self:
-        if type(self._value) in (int, float):
+        if type(self._value) in NUMBER:
             return self
         return type(self)(self.compute(), elementwise=self._elementwise)
 
@@ -134,6 +146,10 @@ class Sum(_Fold):
 
     def _join(self, first: Any, second: Any) -> Any:
         return first + second
+
+    def _merged_at_once(self, metrics: Sequence[Self]) -> Self | None:
+        values = [metric._value for metric in metrics]
+        return type(self)(sum(values)) if set(map(type, values)) == {int} else None
 
 
 class Min(_Fold):
@@ -160,13 +176,22 @@ class Last(Builtin):
         return other
 
     def compute(self) -> Any:
-        return plain(self._value) if is_scalar(self._value) else to_host(self._value)
+        value = self._value
+        if type(value) in NUMBER:
+            return value
+        return plain(value) if is_scalar(value) else to_host(value)
+
+    def _merged_at_once(self, metrics: Sequence[Self]) -> Self:
+        return metrics[-1]
+
+    def _places(self) -> Sequence[Place]:
+        return ((self, "_value"),)
 
     def _fetched(self) -> Self:
-        return self if type(self._value) in (int, float) else type(self)(self.compute())
+        return self if type(self._value) in NUMBER else type(self)(self.compute())
 
     def _stored(self) -> list[Any] | None:
-        return ["last", self._value] if isinstance(self._value, int | float) else None
+        return ["last", self._value] if isinstance(self._value, NUMBER) else None
 
 
 def rebuilt(stored: list[Any]) -> Metric:

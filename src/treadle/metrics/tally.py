@@ -2,7 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from treadle.errors import UsageError
@@ -10,6 +11,8 @@ from treadle.metrics.collecting import Collect
 from treadle.metrics.metric import Metric, merged
 from treadle.metrics.reducers import Mean
 from treadle.metrics.values import Values, is_scalar, plain
+
+Metrics = dict[str, Metric]
 
 
 def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
@@ -43,8 +46,10 @@ def _from_torchmetrics(value: Any) -> bool:
 class Tally:
     """The merge, by name, of the metrics added so far. They must be on the host."""
 
+    __slots__ = ("metrics",)
+
     def __init__(self) -> None:
-        self.metrics: dict[str, Metric] = {}
+        self.metrics: Metrics = {}
 
     def add(self, name: str, metric: Metric) -> None:
         held = self.metrics.get(name)
@@ -53,5 +58,25 @@ class Tally:
         except UsageError as error:
             raise UsageError(f"Metric {name!r}: {error}") from None
 
+    def add_all(self, steps: Iterable[Metrics], *, storable_only: bool = False) -> None:
+        """As `add` for each in turn, but a name at a time, which is faster."""
+        columns: dict[str, list[Metric]] = defaultdict(list)
+        for metrics in steps:
+            for name, metric in metrics.items():
+                if not storable_only or metric._stored() is not None:
+                    columns[name].append(metric)
+        for name, column in columns.items():
+            whole = [self.metrics[name], *column] if name in self.metrics else column
+            alike = len(whole) > 1 and len(set(map(type, whole))) == 1
+            if alike and (result := whole[0]._merged_at_once(whole)) is not None:
+                self.metrics[name] = result
+            else:
+                for metric in column:
+                    self.add(name, metric)
+
     def compute(self) -> Values:
-        return Values({name: plain(metric.compute()) for name, metric in self.metrics.items()})
+        return Values(computed(self.metrics))
+
+
+def computed(metrics: Metrics) -> dict[str, Any]:
+    return {name: plain(metric.compute()) for name, metric in metrics.items()}

@@ -2,12 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from treadle import frameworks
 from treadle.metrics.metric import Builtin
-from treadle.metrics.values import hold
+from treadle.metrics.values import Place, hold
 
 
 class Rate(Builtin):
@@ -28,6 +28,9 @@ class Rate(Builtin):
 
     def compute(self) -> float:
         return float(self._count) / self._seconds if self._seconds else math.nan
+
+    def _places(self) -> Sequence[Place]:
+        return ((self, "_count"),)
 
     def _fetched(self) -> Self:
         return self._timed(self._seconds)

@@ -1,6 +1,7 @@
 """Moving a metric's value off the gradient graph and, later, off the device."""
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,11 @@ from numpy.typing import NDArray
 
 from treadle import frameworks, trees
 from treadle.errors import UsageError, choices
+
+NUMBER = (float, int)
+
+Place = tuple[Any, str]
+"""An object, and the name of its attribute that may hold a scalar on a device."""
 
 
 class Values(dict[str, Any]):
@@ -19,7 +25,7 @@ class Values(dict[str, Any]):
 
 def hold(value: Any) -> Any:
     """A copy that later steps cannot change and that keeps no graph alive. Never waits."""
-    if value is None or type(value) in (int, float):
+    if value is None or type(value) in NUMBER:
         return value
     framework = frameworks.owner(value)
     return framework.hold(value) if framework else trees.map_leaves(_hold_leaf, value)
@@ -41,8 +47,23 @@ def to_host(value: Any) -> Any:
     return trees.map_leaves(move, value)
 
 
+def read_together(places: Iterable[Place]) -> None:
+    """Replace scalars on a device by their numbers, with one wait in place of one each."""
+    found: dict[Any, list[tuple[Any, str, Any]]] = {}
+    for holder, name in places:
+        value = getattr(holder, name)
+        if type(value) not in NUMBER and (framework := frameworks.owner(value)) and not value.ndim:
+            found.setdefault(framework, []).append((holder, name, value))
+    for framework, held in found.items():
+        if (read := getattr(framework, "numbers", None)) is not None:
+            for (holder, name, _), number in zip(held, read([h[2] for h in held]), strict=True):
+                setattr(holder, name, number)
+
+
 def is_scalar(value: Any) -> bool:
-    return getattr(value, "ndim", None) == 0 or isinstance(value, numbers.Real)
+    if type(value) in NUMBER or getattr(value, "ndim", None) == 0:
+        return True
+    return isinstance(value, numbers.Real)
 
 
 def plain(value: Any) -> Any:
@@ -52,7 +73,7 @@ def plain(value: Any) -> Any:
 
 def scalars(metrics: dict[str, Any]) -> Values:
     """The metrics that are single numbers."""
-    return Values({name: v for name, v in metrics.items() if isinstance(v, int | float)})
+    return Values({name: v for name, v in metrics.items() if isinstance(v, NUMBER)})
 
 
 def widened(value: Any) -> NDArray[Any]:

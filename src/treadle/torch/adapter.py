@@ -1,5 +1,6 @@
 """PyTorch's arrays and generators, as `treadle.frameworks.Framework` describes them."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -83,13 +84,27 @@ def to_host(array: torch.Tensor) -> torch.Tensor:
     return array.cpu()
 
 
+def numbers(scalars: Sequence[torch.Tensor]) -> list[Any]:
+    kinds: dict[object, list[int]] = defaultdict(list)
+    for place, scalar in enumerate(scalars):
+        kinds[scalar.dtype, scalar.device].append(place)
+    read: list[Any] = [None] * len(scalars)
+    for places in kinds.values():
+        together = torch.stack([sharding.local(scalars[place]) for place in places])
+        for place, number in zip(places, together.tolist(), strict=True):
+            read[place] = number
+    return read
+
+
 def to_numpy(array: torch.Tensor) -> NDArray[Any]:
     narrow = array.is_floating_point() and array.dtype not in _NUMPY_FLOATS
     return (array.float() if narrow else array).numpy(force=True)
 
 
 def take(array: torch.Tensor, indices: NDArray[np.int64]) -> torch.Tensor:
-    return array.index_select(0, torch.from_numpy(indices).to(array.device))
+    rows = torch.from_numpy(indices)
+    # A blocking copy would wait for all that the device has yet to do.
+    return array.index_select(0, rows if array.is_cpu else rows.to(array.device, non_blocking=True))
 
 
 def stack(arrays: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -145,7 +160,10 @@ def put_together(tag: str, parts: Any) -> Any:
         coo = torch.sparse_coo_tensor(
             indices, values, shape, is_coalesced=coalesced, check_invariants=True
         )
-        return coo if layout == "sparse_coo" else coo.to_sparse(layout=getattr(torch, layout))
+        if layout == "sparse_coo":
+            return coo
+        # Not `getattr`, with which a stored name could make PyTorch import one of its modules.
+        return coo.to_sparse(layout=vars(torch)[layout])
     if tag == "dtype":
         return _dtype(parts)
     return torch.device(parts) if tag == "device" else torch.Size(parts)
