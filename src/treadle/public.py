@@ -7,6 +7,9 @@ from treadle.data.stream import Stream
 from treadle.data.tokens import TokenBatches
 from treadle.diagnostics import Diagnostics
 from treadle.errors import StepError, StorageError, TreadleError, TreadleWarning, UsageError
+from treadle.experiments.cross_validation import cross_validate
+from treadle.experiments.folds import Fold
+from treadle.experiments.results import CrossValidated
 from treadle.fitting.cadence import every
 from treadle.function import Function
 from treadle.learner import Loss
@@ -33,7 +36,9 @@ __all__ = [
     "Checkpoint",
     "Collect",
     "Console",
+    "CrossValidated",
     "Diagnostics",
+    "Fold",
     "Function",
     "Last",
     "Loss",
@@ -61,6 +66,7 @@ __all__ = [
     "Validate",
     "WandB",
     "aggregate",
+    "cross_validate",
     "every",
     "history",
     "log",

@@ -1,0 +1,53 @@
+"""The program of a process that runs folds for `pool`."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+
+import cloudpickle
+
+from treadle.experiments import parcel
+from treadle.experiments.attempt import attempt
+from treadle.group import Group
+
+
+def serve(pipe: Connection, parent: int) -> None:
+    """Answer each fold with `(result, None)` or `(None, error)`, until the pipe closes."""
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    train_fold = None
+    try:
+        preparation = pipe.recv()
+        while True:
+            fold = pipe.recv()
+            try:
+                if train_fold is None:
+                    train_fold, preparation = parcel.unwrap(preparation), None
+                answer = pickle.dumps((attempt(train_fold, fold, Group()), None))
+            except BaseException as error:
+                answer = _failure(error)
+            sys.stdout.flush()
+            pipe.send_bytes(answer)
+    except (EOFError, OSError, KeyboardInterrupt):
+        return
+
+
+def _die_with(parent: int) -> None:
+    """An orphan would go on training, and hold its fold's lock against the next launch."""
+    while os.getppid() == parent:
+        time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _failure(error: BaseException) -> bytes:
+    trace = "".join(traceback.format_exception(error))
+    try:
+        portable = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        portable = RuntimeError(f"{type(error).__name__}: {error}")
+    portable.add_note(f"The worker's traceback:\n{trace}")
+    return bytes(cloudpickle.dumps((None, portable)))
