@@ -1,7 +1,8 @@
-"""One job at a time on a second thread."""
+"""Work on a second thread: one job at a time, or one again and again."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class Abandoned(Exception):
@@ -51,3 +52,21 @@ class Background:
     def abandon(self) -> None:
         self._abandoned.set()
         self._thread = None
+
+
+@contextmanager
+def repeating(seconds: float, job: Callable[[], None]) -> Iterator[None]:
+    """Call `job` with pauses of `seconds` during the block. Leaving waits for a call under way."""
+    ended = threading.Event()
+
+    def run() -> None:
+        while not ended.wait(seconds):
+            job()
+
+    thread = threading.Thread(target=run, name="treadle-upkeep", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

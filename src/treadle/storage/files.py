@@ -3,21 +3,73 @@
 import errno
 import hashlib
 import os
+import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from treadle.addresses import as_place
 from treadle.errors import StorageError, UsageError
+
+_PLAIN = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 def as_path(name: str, value: Any) -> Path:
-    """An absolute path, so that a later change of working directory has no effect."""
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise UsageError(f"{name} must be a path, not {value!r}.")
-    if "://" in os.fspath(value):
-        raise UsageError(f"{name} must be a path on a mounted file system, not {value!r}.")
-    return Path(os.path.abspath(os.path.expanduser(value)))
+    """As `as_place`, for what cannot be in an object store."""
+    place = as_place(name, value)
+    if not isinstance(place, Path):
+        raise UsageError(f"{name} must be a path on a mounted file system, not {place!r}.")
+    return place
+
+
+def refuse_link(path: Path) -> None:
+    """A run directory may be someone else's, and a link in it could lead to any file of ours."""
+    if path.is_symlink():
+        raise StorageError(
+            f"{path} is a symbolic link, which Treadle does not follow inside a run. "
+            "Put what it points to in its place, or remove it."
+        )
+
+
+def open_plain(path: Path, mode: str = "rb") -> IO[bytes]:
+    """Open a file that is not a link, nor a pipe that would keep us waiting."""
+
+    def opener(name: str, flags: int) -> int:
+        descriptor = os.open(name, flags | _PLAIN, 0o666)
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise StorageError(f"{path} is not a plain file. Move it away.")
+        return descriptor
+
+    try:
+        return open(path, mode, opener=opener)
+    except OSError:
+        refuse_link(path)
+        raise
+
+
+def make_folder(path: Path) -> None:
+    """Make a folder and its parents, so that they outlast a power cut with what is put in them."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        # One may have the right to add to a folder and not to read it.
+        with suppress(PermissionError):
+            sync(path.parent)
+
+
+def replace(path: Path, content: bytes, *, lasting: bool = True) -> None:
+    """Replace a file, whole or not at all. Unless `lasting`, a power cut may bring back the old."""
+    make_folder(path.parent)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    with partial.open("xb") as file:
+        file.write(content)
+    sync(partial)
+    os.replace(partial, path)
+    if lasting:
+        sync(path.parent)
 
 
 def sync(path: Path) -> None:
@@ -44,7 +96,8 @@ def take_lock(path: Path, busy: str, *, timeout: float = 0) -> Callable[[], None
     """Take the lock at `path`, or raise `busy`. Returns the function that releases it."""
     import filelock  # Slow to import, and whoever only reads never needs it.
 
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
+    refuse_link(path)
     lock = filelock.FileLock(path, timeout=timeout, thread_local=False)
     try:
         lock.acquire()

@@ -1,0 +1,127 @@
+"""Where something is stored: a path on a disk, or an fsspec address such as `s3://bucket/run`."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from treadle.errors import UsageError
+
+_ADDRESS = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]*://")
+_MANGLED = re.compile(r"(s3a?|gs|gcs|az|abfss?|memory|sftp):/[^/]")
+_LOCAL = re.compile(r"(file|local)://(localhost(?=/))?")
+# A cache would hide what another launch has written.
+_CACHE = re.compile(r"(?:^|(?<=::))(simplecache|filecache|blockcache|cached)(://)?::")
+# A password may hold a slash or an `@`. Digits before a slash are a port.
+_LOGIN = re.compile(r"(?<=://)([^/:]*:(?!\d+/)[^@]*@(?:[^/@]*@)*)|(?<=ttps://)([^/]*@)")
+_QUERY = re.compile(r"\?.*?(?=::|$)")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Origin:
+    """An address as it was given. All that are derived from it share its connections."""
+
+    url: str
+
+    def scrubbed(self, text: str) -> str:
+        """A driver's message, without the credentials that it may quote in pieces."""
+        logins = [match[0] for match in _LOGIN.finditer(self.url)]
+        values = re.findall(r"[?&](?:[^=&]*=)?([^&]*)", "".join(_QUERY.findall(self.url)))
+        pieces = {piece for secret in logins + values for piece in re.split("[:/@]", secret)}
+        for piece in sorted(pieces | set(map(unquote, pieces)), key=len, reverse=True):
+            # A short piece is also a part of ordinary words.
+            edge = "" if len(piece) > 3 else r"\b"
+            text = re.sub(edge + re.escape(piece) + edge, "***", text) if piece else text
+        return text
+
+
+class Address(str):
+    """A place in an object store. `/`, `name` and `parent` work as for a path.
+
+    Its text leaves out any credentials that it was given, so it is safe to print and to store.
+    The object keeps them, and so do those derived from it.
+    """
+
+    origin: Origin
+    route: tuple[str, ...]
+    """The way from the origin to here. Only `parent` adds a `..`."""
+
+    def __new__(cls, origin: Origin, route: tuple[str, ...] = ()) -> "Address":
+        before, path, after = _around_path(without_credentials(origin.url))
+        self = super().__new__(cls, before + follow(path, route) + after)
+        self.origin, self.route = origin, route
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Address, (self.origin, self.route)
+
+    def __truediv__(self, name: str) -> "Address":
+        parts = tuple(name.split("/"))
+        if not all(map(is_plain_name, parts)):
+            raise UsageError(f"{name!r} is not a name inside {self}. Join plain names only.")
+        return Address(self.origin, self.route + parts)
+
+    @property
+    def name(self) -> str:
+        return _around_path(self)[1].rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Address":
+        if "/" not in _around_path(self)[1].lstrip("/"):
+            return self
+        below = self.route and self.route[-1] != ".."
+        return Address(self.origin, self.route[:-1] if below else (*self.route, ".."))
+
+
+Place = Path | Address
+
+
+def as_place(name: str, value: Any) -> Place:
+    """An address, or an absolute path, on which a later change of directory has no effect."""
+    place = as_given(name, value)
+    return place if isinstance(place, Address) else Path(os.path.abspath(place.expanduser()))
+
+
+def as_given(name: str, value: Any) -> Place:
+    """As `as_place`, but a relative path stays one. `name` is the argument's, for errors."""
+    if isinstance(value, Address):
+        return value
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str) or not text:
+        raise UsageError(f"{name} must be a path, not {value!r}.")
+    if mangled := _MANGLED.match(text):
+        raise UsageError(
+            f"{name} starts with {mangled[1]}:/, which is what Path makes of {mangled[1]}://. "
+            "Pass the address as a string."
+        )
+    if not _ADDRESS.match(text):
+        return Path(text)
+    text = _CACHE.sub("", text)
+    if local := _LOCAL.match(text):
+        return as_given(name, text[local.end() :])
+    if not _around_path(without_credentials(text))[1]:
+        raise UsageError(f"{name} must name a bucket or a folder, as in s3://bucket/run.")
+    return Address(Origin(text))
+
+
+def without_credentials(url: str) -> str:
+    return _QUERY.sub("", _LOGIN.sub("", url))
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a name, which a store may have listed, stays inside its folder."""
+    return name not in ("", ".", "..") and not re.search(r"[/\\\0]|::", name)
+
+
+def follow(path: str, route: tuple[str, ...]) -> str:
+    for part in route:
+        path = path.rpartition("/")[0] if part == ".." else f"{path}/{part}" if path else part
+    return path
+
+
+def _around_path(url: str) -> tuple[str, str, str]:
+    """The text before the path, the path, and the rest. In a chain, the first path counts."""
+    found = re.search(r"://(?!::)(.*?)/*(?=::|$)", url, re.DOTALL)
+    return (url[: found.start(1)], found[1], url[found.end() :]) if found else (url, "", "")

@@ -1,0 +1,103 @@
+"""Reading, writing and locking small files, alike on a disk and in an object store."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from treadle.addresses import Address, Place
+from treadle.storage import files, objects, scratch
+from treadle.storage.lease import Lease
+
+LOCK = ".lock"
+LEASE = ".lease"
+
+
+def read(file: Place) -> bytes | None:
+    """The content, or None if there is no such file. A symbolic link is refused."""
+    try:
+        if isinstance(file, Address):
+            return objects.read(file)
+        with files.open_plain(file) as opened:
+            return opened.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write(file: Place, content: bytes) -> None:
+    """Replace the file, whole or not at all, and for good. Its folder is made if need be.
+
+    There may be one writer at a time.
+    """
+    if isinstance(file, Address):
+        objects.write(file, content)
+    else:
+        with files.explained(f"write {file}"):
+            files.replace(file, content)
+
+
+def delete(file: Place) -> None:
+    """Delete one file, if it is there."""
+    if isinstance(file, Address):
+        objects.delete(file)
+    else:
+        file.unlink(missing_ok=True)
+
+
+def size(file: Place) -> int | None:
+    """The size of the file, or None if that is not one."""
+    if isinstance(file, Address):
+        return objects.size(file)
+    return file.stat().st_size if file.is_file() else None
+
+
+def modified(file: Place) -> float | None:
+    """The Unix time of the file's last write, if that is known."""
+    if isinstance(file, Address):
+        return objects.modified(file)
+    return file.lstat().st_mtime if file.exists() else None
+
+
+def names(folder: Place) -> list[str]:
+    """What lies directly in the folder, sorted. Empty if there is no such folder."""
+    if isinstance(folder, Address):
+        return sorted(objects.entries(folder))
+    return sorted(os.listdir(folder)) if folder.is_dir() else []
+
+
+def exists(place: Place) -> bool:
+    """In a store, a folder exists only while it holds something."""
+    if isinstance(place, Address):
+        return objects.size(place) is not None or bool(objects.entries(place))
+    return place.exists()
+
+
+@contextmanager
+def on_disk(file: Place) -> Iterator[Path]:
+    """The file itself, or a copy that lasts for the block. What is mapped from it lasts longer."""
+    if isinstance(file, Path):
+        yield file
+        return
+    with scratch.folder() as folder:
+        objects.download(file, folder / "file", objects.size(file) or 0)
+        yield folder / "file"
+
+
+@contextmanager
+def locked(folder: Place, busy: str) -> Iterator[Callable[[], None]]:
+    """Keep other launches out of a folder, or raise `StorageError(busy)`.
+
+    In a store the lock can be lost. The block gets a function that raises if it has been, to call
+    before each write.
+    """
+    if isinstance(folder, Address):
+        with Lease(folder / LEASE, busy) as lease:
+            yield lease.confirm
+        return
+    with files.explained(f"use {folder} as a run directory"):
+        # A reader that tests the lock holds it for an instant, which must not turn a launch away.
+        release = files.take_lock(folder / LOCK, busy, timeout=0.25)
+    try:
+        yield lambda: None
+    finally:
+        release()

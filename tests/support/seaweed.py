@@ -1,0 +1,104 @@
+"""A real S3 server, SeaweedFS, on 127.0.0.1."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import urllib.error
+import urllib.request
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from support.processes import wait_until
+
+KEY, SECRET = "treadle-tests", "not-a-real-secret"
+
+_INSTALLED = Path(__file__).parents[2] / ".seaweedfs/bin"
+_PARTS = ("master", "volume", "filer", "s3")
+
+
+class Seaweed:
+    """It keeps its data in `folder`, and its ports, when it is killed and started again."""
+
+    def __init__(self, folder):
+        pytest.importorskip("s3fs", reason="s3fs is not installed: install the `s3` extra.")
+        self._program = shutil.which("weed", path=f"{_INSTALLED}:{os.environ['PATH']}")
+        if self._program is None:
+            pytest.skip("SeaweedFS (`weed`) is not installed. `.ci/run` installs it.")
+        self._folder = folder
+        names = [f"{part}.port{kind}" for part in _PARTS for kind in ("", ".grpc")]
+        with ExitStack() as stack:
+            probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
+            self._ports = {n: p.getsockname()[1] for n, p in zip(names, probes, strict=True)}
+        self.endpoint = f"http://127.0.0.1:{self._ports['s3.port']}"
+        self.env = {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+        self.process = None
+
+    def start(self):
+        user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
+        user["actions"] = ["Admin", "Read", "Write", "List", "Tagging"]
+        (self._folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+        options = {
+            **self._ports,
+            "dir": ".",
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "master.telemetry": "false",
+            "master.volumeSizeLimitMB": 256,
+            "master.electionTimeout": "200ms",
+            "master.heartbeatInterval": "50ms",
+            "volume.max": 32,
+            "volume.minFreeSpace": "10MiB",
+            "s3": "true",
+            "s3.config": "s3.json",
+            "s3.port.iceberg": 0,
+        }
+        with (self._folder / "log").open("ab") as log:
+            self.process = subprocess.Popen(
+                [self._program, "server", *(f"-{k}={v}" for k, v in options.items())],
+                cwd=self._folder,
+                stdout=log,
+                stderr=log,
+            )
+        wait_until(self._answers)
+        return self
+
+    def _answers(self):
+        assert self.process.poll() is None, (self._folder / "log").read_text()[-3000:]
+        try:
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.endpoint).close()
+        except urllib.error.HTTPError:
+            return True
+        except OSError:
+            return False
+        return True
+
+    def client(self):
+        """A connection of the test's own, with no cache."""
+        import s3fs
+
+        options = {"use_listings_cache": False, "skip_instance_cache": True}
+        return s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=self.endpoint, **options)
+
+    def kill(self):
+        if self.process is not None:
+            self.process.send_signal(signal.SIGKILL)
+            self.process.wait()
+        # It makes these beside its ports, and a kill leaves them.
+        for port in self._ports.values():
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink(missing_ok=True)
