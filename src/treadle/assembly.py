@@ -22,6 +22,7 @@ from treadle.sinks.sink import Sinks
 from treadle.stint import Stint
 from treadle.stopping import Requests
 from treadle.storage.directory import RunDirectory
+from treadle.storage.encoding import check_storable
 from treadle.tracking import Tracked
 from treadle.validation import Validator
 
@@ -44,6 +45,7 @@ def assemble(
     progress, requests = Progress(), Requests(group)
     split = 1 if exact else group.size
     reading = Reading(seeds, True, group.rank, group.size, split, sinks.note, learner.sharded)
+    reading = replace(reading, check_storable=None if directory is None else check_storable)
     _check_data(train, reading, exact=exact)
     check_same_everywhere({"seed": seed, "exact": exact, **learner.settings()}, group)
     learner.join(Setup(group, exact, tuple(valid), sinks.note))

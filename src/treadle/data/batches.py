@@ -13,8 +13,9 @@ from treadle.data import order
 from treadle.data.indexed import Indexed, Plan, latest_epoch
 from treadle.data.order import Indices, Order
 from treadle.data.samples import Collate, digest
+from treadle.data.sizes import Sizes
 from treadle.data.source import PerEpoch, Position, Reading, cut, flag
-from treadle.errors import UsageError, optional_whole_number, whole_number
+from treadle.errors import UsageError
 
 
 class Batches(Indexed):
@@ -42,14 +43,10 @@ class Batches(Indexed):
         collate: Collate | None = None,
         workers: int = 0,
     ) -> None:
-        if batch_size is None and micro_batch_size is not None:
-            raise UsageError("With batch_size=None each item is a batch: drop micro_batch_size.")
-        sizes = 1 if batch_size is None else batch_size
-        self._batch_size = PerEpoch("batch_size", sizes, whole_number)
-        self._micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
+        self._sizes = Sizes(batch_size, micro_batch_size)
         self._shuffle = PerEpoch("shuffle", shuffle, flag)
         self._drop_last = flag("drop_last", drop_last)
-        super().__init__(data, collate, workers, batched=batch_size is None)
+        super().__init__(data, collate, workers, batched=self._sizes.batched)
         self._cumulative = None if weights is None else _cumulative(weights)
         self._weights_digest = None if self._cumulative is None else digest(self._cumulative)
         if self._latest is not None:
@@ -57,7 +54,7 @@ class Batches(Indexed):
 
     def _plan(self, epoch: int, reading: Reading) -> Plan:
         length = self._epoch_length(epoch, reading)
-        size = self._batch_size[epoch if reading.training else 0]
+        size = self._sizes.step[epoch if reading.training else 0]
         drop_last = self._drop_last and reading.training
         if drop_last and length < size:
             raise UsageError(
@@ -65,7 +62,7 @@ class Batches(Indexed):
                 "Lower batch_size, or keep the last batch."
             )
         make_order = functools.partial(self._order, epoch, length, reading)
-        return _Even(length, size, drop_last, self._micro_batch_size, reading.split, make_order)
+        return _Even(length, size, drop_last, self._sizes.micro_batch, reading.split, make_order)
 
     def _epoch_length(self, epoch: int, reading: Reading) -> int:
         length = len(self._data(epoch, reading))
@@ -91,14 +88,14 @@ class Batches(Indexed):
             "data source": "Batches",
             "data length": self._length(position, reading),
             "checksum of the split": self._data(latest_epoch(position), reading).split,
-            "batch_size": None if self._batched else self._batch_size.setting(),
+            "batch_size": self._sizes.setting(),
             "shuffle": self._shuffle.setting(),
             "drop_last": self._drop_last,
             "checksum of the sample weights": self._weights_digest,
         }
 
     def _micro_batching(self) -> int | None:
-        return 1 if self._batched else self._micro_batch_size
+        return self._sizes.micro_batching()
 
 
 @dataclass

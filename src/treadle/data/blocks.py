@@ -1,12 +1,13 @@
 """Reading a shard in blocks, so that a place in it can be stored without any sample."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
 from treadle import frameworks
 from treadle.data import order
-from treadle.data.shard import Opened, Shard
+from treadle.data.opened import Opened
+from treadle.data.shard import Shard
 from treadle.seeds import Seeds
 
 
@@ -51,11 +52,13 @@ class Request:
     seeds: Seeds
     size: int
     shuffle: bool
+    check_storable: Callable[[Any, str], None] | None
 
 
 def read_blocks(request: Request) -> Generator[Block]:
     """The blocks that hold the items after the mark. The last is the one that has `ended`."""
     shard, mark, reader = request.shard, request.mark, object()
+    check = request.check_storable
     try:
         while not mark.ended:
             shard.reader = reader
@@ -67,6 +70,10 @@ def read_blocks(request: Request) -> Generator[Block]:
             while not at.ended and (shard.reader is reader or not opened.shared):
                 block = _read_block(opened, at, request)
                 at = block.after
+                if check is not None:
+                    # At once, since the first save may be hours away.
+                    check(at.state, "The state of a stream's shard")
+                    check = None
                 if at.used > mark.used or at.ended:
                     mark = at
                     yield block

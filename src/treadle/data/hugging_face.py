@@ -1,10 +1,18 @@
-"""What a stream must know of Hugging Face's iterable datasets. It never imports them."""
+"""What a stream must know of Hugging Face's iterable datasets. It never imports them.
+
+They have no public way to be copied or to list their stages, so this reads private attributes.
+`private_copy` checks that those are there.
+"""
 
 import copy
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from treadle.errors import UsageError
+
+_ATTRIBUTES = {"_distributed", "_epoch", "_ex_iterable", "_starting_state_dict"}
+_SHUFFLING = "BufferShuffledExamplesIterable"
 
 
 def is_iterable_dataset(value: Any) -> bool:
@@ -17,7 +25,14 @@ def private_copy(dataset: Any) -> Any:
     A dataset reports the state of whichever iterator was made last, and applies a loaded state
     to every later one.
     """
-    if getattr(dataset, "_distributed", None) is not None:
+    shuffling = hasattr(sys.modules.get("datasets.iterable_dataset"), _SHUFFLING)
+    if not shuffling or _ATTRIBUTES - vars(dataset).keys():
+        raise UsageError(
+            f"Treadle does not know how datasets {sys.modules['datasets'].__version__} keeps its "
+            "state. Upgrade Treadle, or write treadle.Stream(lambda epoch: iter(dataset), ...), "
+            "which resumes by reading forward."
+        )
+    if dataset._distributed is not None:
         raise UsageError(
             "The dataset is split by node, and every process must read the same stream. "
             "Drop split_dataset_by_node: Treadle deals the micro-batches out itself."
@@ -27,6 +42,20 @@ def private_copy(dataset: Any) -> Any:
     stages = _copied(dataset._ex_iterable)
     vars(twin).update(vars(dataset), _ex_iterable=stages, _epoch=0, _starting_state_dict=None)
     return twin
+
+
+def state_loses_samples(dataset: Any) -> bool:
+    """Whether the dataset has a shuffle buffer of its own, which its state leaves out."""
+    return any(type(stage).__name__ == _SHUFFLING for stage in _stages(dataset._ex_iterable))
+
+
+def state_replays(dataset: Any) -> bool:
+    """Whether loading a state runs users' code again, on samples that come before it.
+
+    A batched `map` or `filter` does its last batch again, and a generator starts from its top.
+    """
+    batched = any(getattr(stage, "batched", False) for stage in _stages(dataset._ex_iterable))
+    return batched or dataset.info.builder_name == "generator"
 
 
 def _copied(stage: Any) -> Any:
@@ -39,13 +68,9 @@ def _copied(stage: Any) -> Any:
     return twin
 
 
-def state_loses_samples(dataset: Any) -> bool:
-    """Whether the dataset has a shuffle buffer of its own, which its state leaves out."""
-    waiting = [dataset._ex_iterable]
-    while waiting:
-        stage = waiting.pop()
-        if type(stage).__name__ == "BufferShuffledExamplesIterable":
-            return True
-        waiting += getattr(stage, "ex_iterables", [])
-        waiting += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-    return False
+def _stages(last: Any) -> Iterator[Any]:
+    yield last
+    if hasattr(last, "ex_iterable"):
+        yield from _stages(last.ex_iterable)
+    for each in getattr(last, "ex_iterables", ()):
+        yield from _stages(each)

@@ -1,43 +1,15 @@
 """Opening a stream's shard: at the start of an epoch, or at a saved state."""
 
-import contextlib
 import copy
+import inspect
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from treadle.data import hugging_face
+from treadle.data.opened import Opened, used_up
 from treadle.data.samples import is_indexed
-from treadle.errors import UsageError
-
-REUSE = (
-    "To read it again, for another epoch, validation or Run, pass a function that makes a new "
-    "iterator each time, as in treadle.Stream(lambda epoch: read_samples(), batch_size=32)."
-)
-
-
-@dataclass(frozen=True)
-class Opened:
-    """An iterator, and the object with its `state_dict` if there is one.
-
-    `shared` says that opening the shard again moves this iterator too.
-    """
-
-    iterator: Iterator[Any]
-    keeper: Any
-    shared: bool
-
-    def take(self, count: int) -> list[Any]:
-        # `islice` would call `__iter__` again, and some iterators start afresh there.
-        items = []
-        with contextlib.suppress(StopIteration):
-            for _ in range(count):
-                items.append(next(self.iterator))
-        return items
-
-    def state(self) -> Any:
-        return None if self.keeper is None else copy.deepcopy(self.keeper.state_dict())
+from treadle.errors import UsageError, warn
 
 
 class Shard:
@@ -47,26 +19,32 @@ class Shard:
         self._given = given
         self._rewinds = _keeps_state(given) and not hugging_face.is_iterable_dataset(given)
         self._first_state = copy.deepcopy(given.state_dict()) if self._rewinds else None
+        if self._rewinds:
+            _warn_of_repeated_order(given)
         self._claimed = False
-        self._latest: Any = None
-        self.one_shot = _is_one_shot(given)
+        self._latest: Opened | None = None
+        self.sized = isinstance(given, Sized)
+        self.is_iterator = isinstance(given, Iterator) and not _keeps_state(given)
+        """Whether reading the shard may use it up."""
         self.reader: object = None
         """Whoever opened the shard last."""
 
     def claim(self) -> None:
         """Announce a pass. Called on the loop's process, as a worker uses up only a copy."""
-        if self.one_shot and self._claimed:
-            raise _used_up(self._given)
+        # A class written in Python may start afresh in `__iter__`, which only opening it shows.
+        if self._claimed and self.is_iterator and not inspect.ismethod(self._given.__iter__):
+            raise used_up(self._given)
         self._claimed = True
 
     def open(self, epoch: int, state: Any) -> Opened:
         """Start the epoch, or go on from `state` if that is not None."""
         self.rewind()
         iterable = self._given if _is_iterable(self._given) else self._called(epoch)
-        trusted = True
+        trusted, replays = True, False
         if hugging_face.is_iterable_dataset(iterable):
             iterable = hugging_face.private_copy(iterable)
             trusted = not hugging_face.state_loses_samples(iterable)
+            replays = hugging_face.state_replays(iterable)
         if callable(getattr(iterable, "set_epoch", None)):
             iterable.set_epoch(epoch)
         if trusted and _keeps_state(iterable):
@@ -75,7 +53,8 @@ class Shard:
             if iterator is iterable:
                 # Its `__iter__` may have started afresh.
                 _load(iterable, state)
-            return Opened(iterator, iterable, iterable is self._given)
+            return Opened(iterator, iterable, iterable is self._given, replays)
+        before = _attributes(iterable)
         iterator = iter(iterable)
         if _keeps_state(iterator):
             _load(iterator, state)
@@ -85,7 +64,24 @@ class Shard:
                 f"The checkpoint holds a shard's state, and this {type(iterable).__name__} cannot "
                 "load one. Pass the data that the run had, or start from treadle.weights(...)."
             )
-        return Opened(iterator, None, iterator is self._given)
+        opened = Opened(iterator, None, iterator is self._given)
+        if iterator is iterable:
+            self._check_afresh(opened, before)
+            self._latest = opened
+        return opened
+
+    def _check_afresh(self, opened: Opened, before: dict[str, Any]) -> None:
+        """An iterator that comes a second time must show that it has started afresh.
+
+        If it had ended, it must have items again. If not, `__iter__` must have set an attribute
+        to something other than it was `before`.
+        """
+        last, iterator = self._latest, opened.iterator
+        if last is not None and last.iterator is iterator:
+            moved = any(v is not before.get(name) for name, v in _attributes(iterator).items())
+            if not (last.ended or moved):
+                raise used_up(iterator)
+            opened.owes_items = last.gave_items or last.owes_items
 
     def rewind(self) -> None:
         """Put back the state that the iterable came with, so that no pass depends on another."""
@@ -99,10 +95,6 @@ class Shard:
                 f"A shard's function returned a {type(iterable).__name__}. It must return an "
                 "iterable of the epoch's samples, or yield them."
             )
-        if isinstance(iterable, Iterator):
-            if iterable is self._latest and _is_one_shot(iterable):
-                raise _used_up(iterable)
-            self._latest = iterable
         return iterable
 
 
@@ -136,15 +128,16 @@ def _load(keeper: Any, state: Any) -> None:
         keeper.load_state_dict(copy.deepcopy(state))
 
 
-def _is_one_shot(value: Any) -> bool:
-    if not isinstance(value, Iterator) or _keeps_state(value):
-        return False
-    # A class may start afresh in `__iter__`, unless that names nothing and only returns self.
-    code = getattr(type(value).__iter__, "__code__", None)
-    return code is None or not code.co_names
+def _attributes(value: Any) -> dict[str, Any]:
+    return dict(getattr(value, "__dict__", {}))
 
 
-def _used_up(iterator: Any) -> UsageError:
-    return UsageError(
-        f"The shard is a {type(iterator).__name__}, which can be read once, and has been. {REUSE}"
-    )
+def _warn_of_repeated_order(given: Any) -> None:
+    """As with a `StatefulDataLoader`, whose state holds its sampler's generator."""
+    sampler = type(getattr(given, "sampler", None)).__name__
+    if "Random" in sampler and not hasattr(given, "set_epoch"):
+        kind = type(given).__name__
+        warn(
+            f"The {kind} starts every epoch from the state that it has now, so its {sampler} "
+            f"gives the same order each time. Write treadle.Stream(lambda epoch: {kind}(...), ...)."
+        )

@@ -40,6 +40,8 @@ class Reading:
     note: Callable[[str], None] = lambda text: None
     lockstep: bool = False
     """Whether every process must make as many passes as the others."""
+    check_storable: Callable[[Any, str], None] | None = None
+    """Refuses a state that no checkpoint could hold. None where nothing will be saved."""
 
     def share(self, count: int, before: int) -> range:
         """Which of a step's `count` micro-batches to load, with `before` done so far.

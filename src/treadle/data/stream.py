@@ -14,11 +14,13 @@ from treadle.data.blocks import Mark, Request
 from treadle.data.collate import collate as default_collate
 from treadle.data.collate import samples_in
 from treadle.data.interleaving import Interleaving, Taken, read_cursor
+from treadle.data.opened import REUSE
 from treadle.data.samples import Collate, checked_collate
-from treadle.data.shard import REUSE, shard_of
-from treadle.data.source import Drawn, PerEpoch, Position, Reading, Source, cut
+from treadle.data.shard import shard_of
+from treadle.data.sizes import Sizes
+from treadle.data.source import Drawn, Position, Reading, Source, cut
 from treadle.data.suppliers import Local, Remote
-from treadle.errors import UsageError, counted, optional_whole_number, whole_number
+from treadle.errors import UsageError, counted, whole_number
 from treadle.learner import MicroBatch
 from treadle.seeds import generators_kept
 
@@ -53,18 +55,14 @@ class Stream(Source):
     ) -> None:
         if not shards:
             raise UsageError("A Stream needs a shard: write Stream(samples, batch_size=32).")
-        if batch_size is None and micro_batch_size is not None:
-            raise UsageError("With batch_size=None each item is a batch: drop micro_batch_size.")
-        self._batched = batch_size is None
-        sizes = 1 if batch_size is None else batch_size
-        self._batch_size = PerEpoch("batch_size", sizes, whole_number)
-        self._micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
+        self._sizes = Sizes(batch_size, micro_batch_size)
+        self._batched = self._sizes.batched
         self._shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, least=0)
         self._collate = checked_collate(collate)
         self._workers = whole_number("workers", workers, least=0)
         self._shards = [shard_of(shard) for shard in shards]
         # One shard gives the same samples however they are cut, so it gives a step at a time.
-        self._per_turn = self._micro_batch_size if len(shards) > 1 else None
+        self._per_turn = self._sizes.micro_batch if len(shards) > 1 else None
         self._parked: _Parked | None = None
 
     def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
@@ -104,17 +102,20 @@ class Stream(Source):
     def _open(self, start: Position, reading: Reading) -> Interleaving:
         turn, marks = read_cursor(start.cursor, len(self._shards))
         _note_reading_forward(marks, reading)
-        size = self._batch_size[start.epoch]
+        size = self._sizes.step[start.epoch]
         sizes = [len(range(size)[part]) for part in cut(size, self._per_turn, 1)]
         buffer = self._shuffle_buffer if reading.training else 0
         # Unshuffled, every part ends where a block does, so a resume reads nothing twice.
         block = buffer or math.gcd(*sizes)
+        check = reading.check_storable if reading.training else None
         requests = {}
         for number, (shard, mark) in enumerate(zip(self._shards, marks, strict=True)):
             if not mark.ended:
                 shard.claim()
                 seeds = reading.seeds.child(f"epoch {start.epoch}/shard {number}")
-                requests[number] = Request(shard, mark, start.epoch, seeds, block, bool(buffer))
+                requests[number] = Request(
+                    shard, mark, start.epoch, seeds, block, bool(buffer), check
+                )
         supplier = Remote(requests, self._workers, size) if self._workers else Local(requests)
         drop_last = self._drop_last and reading.training
         return Interleaving(
@@ -137,7 +138,7 @@ class Stream(Source):
         if self._per_turn is not None:
             return parts
         (whole,) = parts
-        return [whole[part] for part in cut(len(whole), self._micro_batch_size, reading.split)]
+        return [whole[part] for part in cut(len(whole), self._sizes.micro_batch, reading.split)]
 
     def _drawn(self, step: Taken, start: Position, reading: Reading, *, last: bool) -> Drawn:
         parts, before = self._cut(step.parts, reading), start.micro_batches
@@ -159,7 +160,7 @@ class Stream(Source):
         return MicroBatch(batch, samples_in(batch), index, at)
 
     def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
-        if any(shard.one_shot for shard in self._shards):
+        if any(shard.is_iterator for shard in self._shards):
             raise UsageError(f"Finding a step's samples would use up a shard's iterator. {REUSE}")
         if start.offset and start.cursor is None:
             raise UsageError(
@@ -199,17 +200,17 @@ class Stream(Source):
         return {
             "data source": "Stream",
             "number of shards": len(self._shards),
-            "batch_size": None if self._batched else self._batch_size.setting(),
+            "batch_size": self._sizes.setting(),
             "micro_batch_size": self._per_turn,
             "shuffle_buffer": self._shuffle_buffer,
             "drop_last": self._drop_last,
         }
 
     def _micro_batching(self) -> int | None:
-        return 1 if self._batched else self._micro_batch_size
+        return self._sizes.micro_batching()
 
     def _may_be_endless(self) -> bool:
-        return True
+        return not all(shard.sized for shard in self._shards)
 
 
 @dataclass(frozen=True)
