@@ -28,6 +28,8 @@ class Alternate(Learner):
         if not named or not learners:
             raise UsageError("Name each learner with one word: Alternate({'d': critic, 'g': gen}).")
         self._learners = {name: as_learner(learner) for name, learner in learners.items()}
+        if not isinstance(repeat, Mapping | None):
+            raise UsageError(f"repeat names its learners, as in repeat={{'d': 5}}. Got {repeat!r}.")
         self._repeat = dict.fromkeys(learners, 1)
         for name, count in (repeat or {}).items():
             if name not in learners:
@@ -121,17 +123,20 @@ class Alternate(Learner):
             learner.restore(own, _part(settings, name))
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
-        for name, learner in self._learners.items():
-            if not isinstance(learner, Function):
-                learner.load_weights(_part(weights, name))
+        for name, learner in self._with_weights().items():
+            learner.load_weights(_part(weights, name))
 
     @contextmanager
     def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
         with ExitStack() as stack:
-            for name, learner in self._learners.items():
-                if not isinstance(learner, Function):
-                    stack.enter_context(learner.holding(_part(weights, name)))
+            for name, learner in self._with_weights().items():
+                stack.enter_context(learner.holding(_part(weights, name)))
             yield
+
+    def _with_weights(self) -> dict[str, Learner]:
+        """The learners that have weights. If none has, all, so that the first says so."""
+        found = {n: each for n, each in self._learners.items() if not isinstance(each, Function)}
+        return found or self._learners
 
     def _check_whole(self) -> None:
         if self._torn:

@@ -6,10 +6,11 @@ from typing import Any
 
 from treadle import frameworks
 from treadle.data.source import Position, Reading, Source
-from treadle.errors import UsageError
+from treadle.errors import UsageError, warn
 from treadle.group import Group
 from treadle.learner import TOKEN_RATE, Learner, Report
 from treadle.metrics.aggregation import aggregate
+from treadle.metrics.collecting import Collect
 from treadle.metrics.reducers import Sum
 from treadle.metrics.tally import Tally
 from treadle.metrics.throughput import Stopwatch
@@ -64,7 +65,23 @@ def evaluate(
             values[f"{name}/{key}"] = plain(metric.compute())
         elif not key.endswith(TOKEN_RATE):
             values[f"time/{name}/{key}"] = plain(timed.compute())
+    if group.rank == 0:
+        _warn_of_boxed_numbers(tally, name)
     return values
+
+
+def _warn_of_boxed_numbers(tally: Tally, name: str) -> None:
+    """Shape (1,) cannot be taken for a mean: it is also that of one sample's prediction."""
+    counted = tally.metrics.get("samples")
+    samples = plain(counted.compute()) if isinstance(counted, Sum) else 0
+    for key, metric in tally.metrics.items():
+        kept = metric._values() if isinstance(metric, Collect) else []
+        boxed = (getattr(v, "shape", None) == (1,) and "float" in str(v.dtype) for v in kept)
+        if 0 < len(kept) < samples and all(boxed):
+            warn(
+                f"{name}/{key} has the shape (1,) in every batch, so it is collected as a "
+                "prediction and stays out of the history. For its mean, report value[0]."
+            )
 
 
 def _merge(waiting: list[tuple[int, Report]], tally: Tally, group: Group) -> None:

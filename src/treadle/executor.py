@@ -197,6 +197,7 @@ class Executor:
         # A rehearsal writes nowhere but in its scratch directory.
         own = self.saver.target(None if self.rehearsal else workload.path)
         with self.aside():
+            self.validator.record()
             self.ledger.publish()
             self.stint.check_whole()
             self.requests.agree()

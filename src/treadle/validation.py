@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.data.source import Reading, Source, as_source
@@ -12,6 +12,8 @@ from treadle.events import Events
 from treadle.group import Group
 from treadle.learner import Learner
 from treadle.ledger import Ledger
+from treadle.metrics.aggregation import Capture
+from treadle.metrics.tally import Tally
 from treadle.metrics.values import Values, scalars
 from treadle.progress import Progress
 from treadle.workloads import Validate, Validated
@@ -51,6 +53,11 @@ def watched_value(
     if name.partition("/")[0] not in sets:
         return None
     numbers = scalars(dict(metrics))
+    if name in metrics and name not in numbers:
+        raise UsageError(
+            f"{watcher} watches {name!r}, which is a {type(metrics[name]).__name__} and not one "
+            "number. Report it as treadle.Mean(value)."
+        )
     if name not in numbers:
         raise UsageError(
             f"{watcher} watches {name!r}, and the validation reports no such number. "
@@ -60,8 +67,27 @@ def watched_value(
 
 
 @dataclass
+class _Unrecorded:
+    """A validation whose row waits for what its handlers log."""
+
+    metrics: Values
+    names: list[str]
+    seconds: float
+    capture: Capture = field(default_factory=Capture)
+
+    def logged(self) -> Values:
+        """A name is put under the first set, unless it starts with one of the sets."""
+        tally = Tally()
+        for name, metric in self.capture.release():
+            named = "/" in name and name.partition("/")[0] in self.names
+            tally.add(name if named else f"{self.names[0]}/{name}", metric._fetched())
+        self.capture.logged.clear()
+        return tally.compute()
+
+
+@dataclass
 class Validator:
-    """Measures, records, calls the handlers, and then lets the learner decide."""
+    """Measures, calls the handlers, records, and then lets the learner decide."""
 
     learner: Learner
     sets: dict[str, Source]
@@ -72,6 +98,7 @@ class Validator:
     ledger: Ledger
     _open: dict[str, Any] | None = None
     """A validation whose handlers are running. One of them may save a checkpoint."""
+    _unrecorded: _Unrecorded | None = None
 
     def measure(self, workload: Validate, interrupted: Callable[[], bool]) -> Values:
         metrics = Values()
@@ -84,19 +111,49 @@ class Validator:
 
     def validate(self, workload: Validate, interrupted: Callable[[], bool]) -> Validated:
         step, names = self.progress.step, self._names(workload)
+        self.record()
         if self._open and (self._open["step"], self._open["names"]) == (step, names):
             metrics = Values(self._open["metrics"])
         else:
             started = time.perf_counter()
             metrics = self.measure(workload, interrupted)
-            seconds = time.perf_counter() - started
-            self.ledger.add_validation(step, self.progress.epoch, metrics, seconds)
+            waiting = _Unrecorded(metrics, names, time.perf_counter() - started)
+            self.ledger.publish()
+            self.ledger.latest.update(metrics)
             numbers = dict(scalars(metrics))
-            self._open = {"step": step, "names": names, "metrics": numbers, "due": workload.decide}
-            self.events.emit("validation")
+            opened = {"step": step, "names": names, "metrics": numbers, "due": workload.decide}
+            self._open = opened
+            self._call_handlers(waiting)
+            # A handler may have validated another set meanwhile.
+            self._open = opened
         self.decide()
         self._open = None
         return Validated(step, metrics)
+
+    def _call_handlers(self, waiting: _Unrecorded) -> None:
+        self._unrecorded = waiting
+        try:
+            with waiting.capture:
+                self.events.emit("validation")
+        except BaseException:
+            # The other processes may not have failed, and would never answer.
+            self.record(alone=True)
+            raise
+        self.record()
+        waiting.capture.release()
+
+    def record(self, *, alone: bool = False) -> None:
+        """Write the row of the validation under way. A handler that saves needs it written."""
+        waiting, self._unrecorded = self._unrecorded, None
+        if waiting is None or self._open is None:
+            return
+        logged = waiting.logged()
+        # The main process's values hold, since all must decide alike.
+        logged = logged if alone else self.group.gather(logged)[0]
+        waiting.metrics.update({k: v for k, v in logged.items() if k not in waiting.metrics})
+        self._open["metrics"] = dict(scalars(waiting.metrics))
+        progress = self.progress
+        self.ledger.add_validation(progress.step, progress.epoch, waiting.metrics, waiting.seconds)
 
     def decide(self) -> None:
         """Show the learner a validation that it has not yet seen."""

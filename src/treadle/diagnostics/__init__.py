@@ -1,6 +1,6 @@
 """Norms, variances and the gradient noise scale, computed on the arrays' own device.
 
-How a back end wires them in, given `diagnostics = checked(diagnostics)` that is not None:
+How a back end wires them in, given a `Diagnostics`:
 
 1. Start with `state = diagnostics.init(params, accumulating=True)`. `params` is any tree of the
    trainable arrays, whose joined keys are their names in `model.safetensors`. A flat dict by those
@@ -37,6 +37,7 @@ How a back end wires them in, given `diagnostics = checked(diagnostics)` that is
    `diagnostics.init(params, stored, accumulating=True)`, which takes up whatever still fits.
 """
 
-from treadle.diagnostics.diagnostics import Diagnostics, checked, squared_norm
+from treadle.diagnostics.diagnostics import Diagnostics, squared_norm
+from treadle.diagnostics.diagnostics import checked as checked
 
-__all__ = ["Diagnostics", "checked", "squared_norm"]
+__all__ = ["Diagnostics", "squared_norm"]
