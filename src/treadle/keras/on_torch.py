@@ -20,7 +20,7 @@ from treadle.learner import Loss, MicroBatch, Report, Setup, Step, Update, measu
 from treadle.metrics.reducers import Mean
 from treadle.seeds import Seeds
 from treadle.torch import exactness
-from treadle.torch.devices import to_device
+from treadle.torch.transfers import to_device
 
 
 class _Stepper(torch.optim.Optimizer):

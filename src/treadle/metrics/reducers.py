@@ -30,6 +30,13 @@ class Mean(Builtin):
         mean._value, mean._weight, mean._total = value, weight, total
         return mean
 
+    @classmethod
+    def _keeping(cls, value: Any, weight: Any) -> Self:
+        """A mean of values that need no copy, because nothing will change them."""
+        mean = cls.__new__(cls)
+        mean._value, mean._weight, mean._total = value, weight, None
+        return mean
+
     def merge(self, other: Self) -> Self:
         return self._merged_at_once([self._fetched(), other._fetched()])
 
@@ -52,9 +59,7 @@ class Mean(Builtin):
     def _weighted(self, weight: Any) -> Self:
         if self._weight is not None or not is_scalar(self._value):
             return self
-        mean = self.__new__(type(self))
-        mean._value, mean._weight, mean._total = self._value, weight, None
-        return mean
+        return self._keeping(self._value, weight)
 
     def _fetched(self) -> Self:
         if self._total is not None:

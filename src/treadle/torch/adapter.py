@@ -17,6 +17,7 @@ from treadle.torch.devices import accelerator_in_use
 from treadle.torch.exactness import one_thread as one_thread
 from treadle.torch.loader import read_loader
 from treadle.torch.parallel.control import processes
+from treadle.torch.transfers import host_memory
 
 NAME = "torch"
 ARRAY = torch.Tensor
@@ -125,8 +126,9 @@ def parts(array: torch.Tensor) -> list[tuple[tuple[int, ...], Any]] | None:
 
 
 def to_raw(array: torch.Tensor, reuse: NDArray[np.uint8] | None) -> Raw:
-    fits = reuse is not None and reuse.nbytes == array.nbytes
-    memory = reuse if fits and reuse is not None else np.empty(array.nbytes, np.uint8)
+    memory = reuse
+    if memory is None or memory.nbytes != array.nbytes:
+        memory = host_memory(array.nbytes, pinned=array.is_cuda)
     if array.nbytes:
         torch.from_numpy(memory).view(array.dtype).view(array.shape).copy_(array.detach())
     return Raw(str(array.dtype).removeprefix("torch."), tuple(array.shape), memory)

@@ -1,6 +1,6 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,18 +17,26 @@ class Average:
         self.decay = decay
         self._averages: dict[nn.Parameter, torch.Tensor] = {}
 
-    def include(self, parameters: Sequence[nn.Parameter]) -> None:
+    def include(self, parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters if self.decay is not None else ():
             if parameter not in self._averages:
                 # In 16 bits, a small step towards the weight would round to nothing.
                 wide = torch.promote_types(parameter.dtype, torch.float32)
                 self._averages[parameter] = parameter.detach().to(wide, copy=True)
 
-    def update(self) -> None:
-        if self.decay is not None and self._averages:
-            averages = [local(average) for average in self._averages.values()]
-            current = [local(p.detach()).to(average.dtype) for p, average in self._averages.items()]
+    def update(self, skip: torch.Tensor | None) -> None:
+        """Move towards the weights, unless `skip`, on the device, is 1."""
+        if self.decay is None or not self._averages:
+            return
+        averages = [local(average) for average in self._averages.values()]
+        current = [local(p.detach()).to(average.dtype) for p, average in self._averages.items()]
+        if skip is None:
             torch._foreach_lerp_(averages, current, 1 - self.decay)
+            return
+        kinds = {(average.device, average.dtype) for average in averages}
+        rates = {kind: (1 - skip).to(*kind) * (1 - self.decay) for kind in kinds}
+        for average, weight in zip(averages, current, strict=True):
+            average.lerp_(weight, rates[average.device, average.dtype])
 
     def forget(self) -> None:
         self._averages = {}

@@ -35,6 +35,8 @@ class Buffers:
         return not self.persistent(place) and is_cache(module._buffers.get(key), self._first[place])
 
     def save(self) -> Saved:
+        if not self._slots:
+            return []
         return [
             (t, None if t is None or self.is_cache(i) or not is_writable(t) else t.detach().clone())
             for i, t in enumerate(self.tensors())
@@ -49,3 +51,21 @@ class Buffers:
                 if tensor.shape != values.shape:
                     tensor.resize_(values.shape)
                 tensor.detach().copy_(values)
+
+    def in_place(self, saved: Saved) -> bool:
+        """Whether only values have changed since, so that the device can put them back."""
+        for place, (tensor, values) in enumerate(saved):
+            module, key = self._slots[place]
+            same = module._buffers.get(key) is tensor
+            fits = tensor is None or values is None or tensor.shape == values.shape
+            if not ((same and fits) or self.is_cache(place)):
+                return False
+        return True
+
+    def restore_if(self, flag: torch.Tensor, saved: Saved) -> None:
+        """`restore` without a wait for `flag`. The buffers must be `in_place`."""
+        wanted = flag.bool()
+        for place, (tensor, values) in enumerate(saved):
+            if tensor is not None and values is not None and not self.is_cache(place):
+                now = tensor.detach()
+                torch.where(wanted.to(now.device), values, now, out=now)

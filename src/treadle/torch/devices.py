@@ -1,13 +1,10 @@
-"""Choosing this process's device, and moving batches to it."""
+"""Choosing this process's device."""
 
 import os
 from typing import Any
 
-import numpy as np
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
-from treadle import trees
 from treadle.errors import UsageError
 from treadle.torch.parallel.control import processes
 
@@ -47,25 +44,3 @@ def accelerator_in_use() -> Any:
         # This is False in a forked loader worker, which must not touch the device.
         return module if module.is_initialized() else None
     return module if module.is_available() and os.getpid() == _PID else None
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """`batch` with its arrays as tensors on `device`. Other values pass through."""
-    # A copy to the host must be finished before it is read.
-    non_blocking = device.type == "cuda"
-
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
-            leaf = _from_numpy(np.asarray(leaf))
-        if isinstance(leaf, torch.Tensor | PackedSequence):
-            movable: Any = leaf
-            return movable.to(device, non_blocking=non_blocking)
-        return leaf
-
-    return trees.map_leaves(move, batch, (torch.Tensor, np.ndarray, PackedSequence))
-
-
-def _from_numpy(array: Any) -> torch.Tensor:
-    if not (array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative):
-        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)

@@ -27,6 +27,8 @@ class Probe:
     taken, `before_update` and `after_update`.
     """
 
+    active = False
+
     def join(self, setup: Setup) -> None:
         """Called once by the run."""
 
@@ -58,6 +60,8 @@ def probe_for(given: Any, optimizers: Optimizers, precision: Precision, sharded:
 
 class _Watch(Probe):
     """Follows each of the optimizers' parameters from the first step in which it is not frozen."""
+
+    active = True
 
     def __init__(
         self, diagnostics: Diagnostics, optimizers: Optimizers, precision: Precision, sharded: bool

@@ -1,28 +1,35 @@
 """The gradient's norm, and clipping."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._utils import _flatten_dense_tensors
 
 from treadle.torch.sharding import copies, is_sharded, local
 
 
-def norm_of(parameters: Sequence[nn.Parameter], *, sharded: bool) -> tuple[torch.Tensor, float]:
-    """The L2 norm on the device and on the host. It is finite if every gradient is."""
-    gradients = [
-        gradient.coalesce().values() if gradient.is_sparse else gradient
-        for parameter in parameters
-        if (gradient := parameter.grad) is not None
-    ]
-    norm = _over_processes(gradients) if sharded else nn.utils.get_total_norm(gradients)
-    if not math.isfinite(value := norm.item()) and not sharded:
-        # The squares may have overflowed, and not the gradients.
-        norm = torch.stack([g.abs().cpu().double().norm() for g in gradients]).norm()
-        value = norm.item()
-    return norm, value
+def norm_of(gradients: Sequence[torch.Tensor], *, sharded: bool, at_once: bool) -> torch.Tensor:
+    """The L2 norm, on the device. `at_once` joins the gradients first, which suits small ones."""
+    dense = _dense(gradients)
+    if sharded:
+        return _over_processes(dense)
+    if at_once:
+        norm: torch.Tensor = torch.linalg.vector_norm(_flatten_dense_tensors(dense))
+        return norm
+    return nn.utils.get_total_norm(dense)
+
+
+def wide_norm_of(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The norm in 64 bits, for when the squares may have overflowed, and not the gradients."""
+    norms = [g.abs().cpu().double().norm() for g in _dense(gradients)]
+    norm: torch.Tensor = torch.stack(norms).norm()
+    return norm
+
+
+def _dense(gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [g.coalesce().values() if g.is_sparse else g for g in gradients]
 
 
 def _over_processes(gradients: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """The PyTorch learner."""
 
-import math
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,17 +10,18 @@ from torch import nn
 
 from treadle import learner as core
 from treadle.diagnostics import Diagnostics
-from treadle.errors import StepError, UsageError, check_callable, number, torn
+from treadle.errors import UsageError, check_callable, number, torn
 from treadle.group import Group
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
-from treadle.learner_checks import check_eval_names, checked_ema, checked_skip, not_finite
-from treadle.metrics.metric import Metric
-from treadle.metrics.reducers import Last, Mean
+from treadle.learner_checks import check_eval_names, checked_ema, checked_skip
+from treadle.metrics.reducers import Last
+from treadle.metrics.tally import Metrics
 from treadle.metrics.values import hold
 from treadle.seeds import Seeds
-from treadle.torch import exactness, gradients
+from treadle.torch import exactness
 from treadle.torch.average import Average
 from treadle.torch.buffers import Buffers, Saved
+from treadle.torch.compiling import Compiled
 from treadle.torch.diagnostics import probe_for
 from treadle.torch.memory import Memory
 from treadle.torch.model import Model
@@ -30,6 +31,7 @@ from treadle.torch.parallel.checks import check_model
 from treadle.torch.passes import Passed, Passes
 from treadle.torch.precision import Precision
 from treadle.torch.schedulers import Schedulers
+from treadle.torch.verdict import Judge
 
 LossFn = Callable[[Any, Any], Any]
 
@@ -76,15 +78,15 @@ class Learner(core.Learner):
             self._average,
             self._probe,
         )
-        self._clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
-        self._skip = checked_skip(skip)
+        limit = None if clip_norm is None else number("clip_norm", clip_norm)
+        self._judge = Judge(
+            self._optimizers, self._precision, self._probe, limit, checked_skip(skip), self.sharded
+        )
         self._eval_fn = eval_fn
         for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
             _check_function("eval_fn", fn)
         _check_function("loss_fn", loss_fn)
-        options = compile if isinstance(compile, Mapping) else {} if compile else None
-        called = self._model.module
-        called = called if options is None else torch.compile(called, **options)  # type: ignore[assignment]
+        called = Compiled(self._model.module, compile)
         alone, buffers = Setup(Group(), False, (), lambda text: None), Buffers([self._model.module])
         self._passes = Passes(
             called, loss_fn, self._precision, alone, buffers, self.sharded, self._probe
@@ -102,90 +104,72 @@ class Learner(core.Learner):
         parameters = self._optimizers.parameters()
         start = self._passes.buffers.save()
         rate = self._optimizers.learning_rate()
-        metrics: dict[str, Metric] = {} if rate is None else {"lr": Last(rate)}
+        metrics: Metrics = {} if rate is None else {"lr": Last(rate)}
         self._probe.begin(step)
         try:
             passed = self._gradient(step, parameters, start)
-            sound = self._check_and_clip(passed, parameters, metrics)
+            may_defer = not start or self._passes.buffers.in_place(start)
+            skipped = self._judge.skips(passed, parameters, metrics, may_defer=may_defer)
         except BaseException:
             self._passes.buffers.restore(start)
             raise
         self._torn = True
-        step.seeds.apply("update", step.number)
-        if passed.weight and passed.out_of_memory is None:
-            self._precision.weighed(passed.weight / step.size)
-        if sound:
-            self._average.include([p for p in parameters if p.grad is not None])
-            self._optimizers.step(self._closure(step, parameters, start, passed))
-            self._average.update()
-            metrics |= self._probe.after_update()
-        else:
+        # Seeding is a tenth of a small step's overhead, and PyTorch's own updates draw nothing.
+        if self._schedulers or not self._optimizers.are_plain():
+            step.seeds.apply("update", step.number)
+        if self._precision.scales and passed.weight and passed.out_of_memory is None:
+            self._precision.weight_per_sample = passed.weight / step.size
+        if skipped is True:
             self._passes.buffers.restore(start)
+        else:
+            closure = functools.partial(self._loss_again, step, parameters, start, [passed])
+            self._update(parameters, start, closure, None if skipped is False else skipped)
+            metrics |= self._probe.after_update()
         if step.last_turn:
             self._schedulers.after_step(ends_epoch=step.ends_epoch)
         self._torn = False
-        return [Update(passed.reports, metrics, skipped=not sound)]
+        return [Update(passed.reports, metrics, skipped)]
 
     def _gradient(self, step: Step, parameters: list[nn.Parameter], start: Saved) -> Passed:
         # Gradients stay in place after a step, for handlers to look at.
         for parameter in parameters:
             parameter.grad = None
+        if torch.is_grad_enabled():
+            return self._passes.run(step, parameters, start, self._model.device)
         with torch.enable_grad():
             return self._passes.run(step, parameters, start, self._model.device)
 
-    def _check_and_clip(
-        self, passed: Passed, parameters: list[nn.Parameter], metrics: dict[str, Metric]
-    ) -> bool:
-        """Make the gradient ready for the optimizer, and say whether the step is to be taken."""
-        if passed.out_of_memory is not None:
-            for parameter in parameters:
-                parameter.grad = None
-            if "out_of_memory" in self._skip:
-                return False
-            raise StepError(
-                f"It ran out of memory ({passed.out_of_memory}). Make the micro-batches smaller, "
-                "or add 'out_of_memory' to skip=."
-            ) from passed.out_of_memory
-        if not passed.weight:
-            return False
-        if all(parameter.grad is None for parameter in parameters):
-            raise UsageError("The loss depends on none of the optimizer's parameters. Check both.")
-        if (scale := self._precision.unscale(parameters, self._model.device)) is not None:
-            metrics["loss_scale"] = Last(scale)
-        norm, value = gradients.norm_of(parameters, sharded=self.sharded)
-        metrics["grad_norm"] = Mean(value, 1)
-        if not math.isfinite(value):
-            # Overflow is how loss scaling finds its level, so under fp16 it is never an error.
-            if "nonfinite" in self._skip or self._precision.scales:
-                return False
-            raise not_finite()
-        self._probe.before_update(passed.weights)
-        if self._clip_norm is not None:
-            metrics["clipped"] = Mean(100.0 if value > self._clip_norm else 0.0, 1)
-            gradients.clip(parameters, self._clip_norm, norm)
-        return True
+    def _update(
+        self,
+        parameters: list[nn.Parameter],
+        start: Saved,
+        closure: Callable[[], float],
+        skip: torch.Tensor | None,
+    ) -> None:
+        """Move the weights and their average. A `skip` of 1, on the device, undoes the step."""
+        if self._average.decay is None:
+            self._optimizers.step(closure, skip)
+        else:
+            self._average.include(p for p in parameters if p.grad is not None)
+            self._optimizers.step(closure, skip)
+            self._average.update(skip)
+        if start and skip is not None:
+            self._passes.buffers.restore_if(skip, start)
 
-    def _closure(
-        self, step: Step, parameters: list[nn.Parameter], start: Saved, first: Passed
-    ) -> Callable[[], float]:
+    def _loss_again(
+        self, step: Step, parameters: list[nn.Parameter], start: Saved, unused: list[Passed]
+    ) -> float:
         """For L-BFGS, which asks for the loss and gradient at several points in one step."""
-        unused = [first]
-
-        def closure() -> float:
-            if unused:
-                passed = unused.pop()
-            else:
-                kept = self._passes.buffers.save()
-                self._passes.buffers.restore(start)
-                passed = self._gradient(step, parameters, start)
-                self._check_and_clip(passed, parameters, {})
-                self._passes.buffers.restore(kept)
-            mine = [loss.item() * (weight / passed.weight) for loss, weight in passed.losses]
-            return float(
-                sum(term for terms in self._passes.setup.group.gather(mine) for term in terms)
-            )
-
-        return closure
+        if unused:
+            passed = unused.pop()
+        else:
+            kept = self._passes.buffers.save()
+            self._passes.buffers.restore(start)
+            passed = self._gradient(step, parameters, start)
+            self._judge.skips(passed, parameters, {}, may_defer=False)
+            self._passes.buffers.restore(kept)
+        mine = [loss.item() * (weight / passed.weight) for loss, weight in passed.losses]
+        return float(sum(term for terms in self._passes.setup.group.gather(mine) for term in terms))
 
     @contextmanager
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
@@ -211,7 +195,7 @@ class Learner(core.Learner):
         self._schedulers.check_names(setup.validation_sets)
         check_eval_names(self._eval_fn, setup.validation_sets)
         check_model(self._model, setup)
-        if setup.exact and "out_of_memory" in self._skip:
+        if setup.exact and "out_of_memory" in self._judge.skip:
             setup.note("Skipping on out_of_memory depends on the machine, and so voids exact=True.")
         if setup.group.size > 1:
             # As DDP does, for a script that did not seed its initial weights.
@@ -253,8 +237,8 @@ class Learner(core.Learner):
         return {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "precision": str(self._precision.dtype),
-            "clip_norm": self._clip_norm,
-            "compile": self._passes.model is not self._model.module,
+            "clip_norm": self._judge.clip_norm,
+            "compile": self._passes.model.on,
             "fused": [bool(each.defaults.get("fused")) for each in self._optimizers.all],
         }
 

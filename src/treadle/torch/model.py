@@ -36,6 +36,8 @@ class Model:
         self._fsdp = sharding.fsdp_modules(self.module)
         self.sharded = bool(self._fsdp)
         self.reshard()
+        # Moving a model keeps its parameter objects, and finding the first takes long.
+        self._first = next(self.module.parameters(), torch.empty(0))
         for sharded in self._fsdp:
             # Otherwise processes that used different parameters would add up unrelated gradients.
             getattr(sharded, "set_reduce_scatter_unused_params", bool)(True)
@@ -62,7 +64,7 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        return next(self.module.parameters()).device
+        return self._first.device
 
     def train_if_wholly_evaluating(self) -> None:
         if not self.module.training and not any(m.training for m in self.module.modules()):

@@ -1,7 +1,6 @@
 """A learner's optimizers, with their state stored under their parameters' names."""
 
 import hashlib
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,9 +12,13 @@ from treadle import trees
 from treadle.errors import UsageError
 from treadle.torch.model import Model
 from treadle.torch.sharding import is_sharded
+from treadle.torch.stepping import Stepper
 
 # These choose how an update is computed, not what it is, and so belong to the launch.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+
+# Up to this many numbers, a copy of them all stays in the processor's cache.
+_SMALL = 1 << 18
 
 
 class Optimizers:
@@ -29,7 +32,9 @@ class Optimizers:
         self._model = model
         self._held: list[int] = []
         self._parameters: list[nn.Parameter] = []
-        self._with_closure = [_needs_closure(optimizer) for optimizer in self.all]
+        self._steppers = [Stepper(optimizer) for optimizer in self.all]
+        self.small = False
+        """Whether the parameters are so few, on a CPU, that calls cost more than arithmetic."""
         held = self._all_held()
         if len(set(held)) < len(held):
             raise UsageError("A parameter is given twice. Give each optimizer its own parameters.")
@@ -49,6 +54,7 @@ class Optimizers:
             members = set(held)
             self._parameters = [p for p in self.named().values() if p in members]
             self._held = identities
+            self.small = _are_small(self._parameters)
         return self._parameters
 
     def named(self) -> dict[str, nn.Parameter]:
@@ -63,12 +69,15 @@ class Optimizers:
     def learning_rate(self) -> Any:
         return self.all[0].param_groups[0].get("lr")
 
-    def step(self, closure: Callable[[], Any]) -> None:
-        for optimizer, needs_closure in zip(self.all, self._with_closure, strict=True):
-            if needs_closure:
-                optimizer.step(closure)
-            else:
-                optimizer.step()
+    def are_plain(self) -> bool:
+        return all(map(Stepper.is_plain, self._steppers))
+
+    def can_skip_on_device(self) -> bool:
+        return all(map(Stepper.can_skip_on_device, self._steppers))
+
+    def step(self, closure: Callable[[], Any], skip: torch.Tensor | None) -> None:
+        for stepper in self._steppers:
+            stepper.step(closure, skip, small=self.small)
 
     def _label(self, place: int, index: int, key: str) -> str:
         name = "learning rate (lr)" if key == "lr" else key
@@ -136,9 +145,10 @@ class Optimizers:
             _load(optimizer, {**stored, "param_groups": groups, "state": moments})
 
 
-def _needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    return closure is not None and closure.default is inspect.Parameter.empty
+def _are_small(parameters: list[nn.Parameter]) -> bool:
+    kinds = {(p.dtype, p.is_cpu and not is_sharded(p)) for p in parameters}
+    alike = kinds in ({(torch.float32, True)}, {(torch.float64, True)})
+    return alike and sum(p.numel() for p in parameters) <= _SMALL
 
 
 def _resolved(group: Mapping[str, Any], named: Mapping[str, nn.Parameter]) -> dict[str, Any]:

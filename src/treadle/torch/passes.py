@@ -1,5 +1,6 @@
 """The forward and backward passes of one step."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,34 +16,37 @@ from treadle.metrics.aggregation import aggregate
 from treadle.seeds import Seeds
 from treadle.torch import gradients, sharding
 from treadle.torch.buffers import Buffers, Saved
-from treadle.torch.devices import to_device
+from treadle.torch.compiling import Compiled
 from treadle.torch.diagnostics import Probe
 from treadle.torch.parallel import replicas
 from treadle.torch.parallel.ordered import Ordered
 from treadle.torch.parallel.overlapped import Overlapped
 from treadle.torch.precision import Precision
 from treadle.torch.summing import Summing
+from treadle.torch.transfers import to_device
 
 
-@dataclass
+@dataclass(slots=True)
 class Passed:
-    """What the passes found. `weights`, one per micro-batch, and `out_of_memory` are everyone's."""
+    """What the passes found. `weights`, one per micro-batch, and `out_of_memory` are everyone's.
+
+    A step's only weight scales nothing. If it is on the device it stays there, as `unread_weight`,
+    and 1 stands in for it.
+    """
 
     weights: list[float]
-    reports: list[Report] = field(default_factory=list)
-    losses: list[tuple[torch.Tensor, float]] = field(default_factory=list)
+    reports: list[Report]
+    losses: list[tuple[torch.Tensor, float]]
+    weight: float = 0.0
+    unread_weight: torch.Tensor | None = None
     out_of_memory: BaseException | None = None
-
-    @property
-    def weight(self) -> float:
-        return math.fsum(self.weights)
 
 
 @dataclass
 class Passes:
     """Leaves the weighted mean of all micro-batches' gradients in the parameters."""
 
-    model: Any
+    model: Compiled
     loss_fn: Callable[[Any, Any], Any]
     precision: Precision
     setup: Setup
@@ -56,26 +60,30 @@ class Passes:
         self, fn: Callable[[Any, Any], Any], micro_batch: MicroBatch, seeds: Seeds, device: Any
     ) -> tuple[Loss | None, Report]:
         batch = to_device(micro_batch.data, device)
-        with self.precision.autocast(device):
-            return measure(lambda: fn(self.model, batch), micro_batch, seeds)
+        called = functools.partial(fn, self.model.for_batch(batch), batch)
+        if self.precision.dtype is None:
+            return measure(called, micro_batch, seeds)
+        with torch.autocast(device.type, self.precision.dtype):
+            return measure(called, micro_batch, seeds)
 
     def run(
         self, step: Step, parameters: Sequence[nn.Parameter], start: Saved, device: torch.device
     ) -> Passed:
         """Each micro-batch starts from the buffers in `start`, and the first one's are kept."""
+        processes, plain = self.setup.group.size, not (self.sharded or self.setup.exact)
+        if step.count > processes or self.setup.peers or not plain:
+            self.model.avoid_graphs()
+        if step.count == processes == 1 and plain:
+            return self._single(step, device)
         self._choose_summing(parameters)
         self._summing.begin(step.count)
-        passed = Passed([0.0] * step.count)
+        passed = Passed([0.0] * step.count, [], [])
         # The step's weight is known only at its end. Until then, divide by a guess at it.
         guess = step.size * self.precision.weight_per_sample
         try:
             self._own_share(step, passed, guess, start, device)
         except (MemoryError, RuntimeError) as error:
-            # With sharded parameters the others wait inside the pass that this one has left.
-            if self.sharded or not is_out_of_memory(error):
-                raise
-            # The traceback holds the activations.
-            passed.out_of_memory = error.with_traceback(None)
+            self._note_out_of_memory(error, passed)
         self._join(passed)
         if passed.out_of_memory is None and passed.weight:
             factor = 1 if step.count == 1 else guess / passed.weight
@@ -86,13 +94,43 @@ class Passes:
                 gradients.scale([*filter(sharding.is_sharded, parameters)], self.setup.group.size)
         return passed
 
+    def _single(self, step: Step, device: torch.device) -> Passed:
+        """One micro-batch in all has nothing to be added to, or weighed against."""
+        passed = Passed([0.0], [], [])
+        try:
+            loss, report = self._forward(step.micro_batches[0], step.seeds, device)
+            passed.reports.append(report)
+            weight = loss.weight
+            if isinstance(weight, torch.Tensor) and self._may_leave_unread(weight, loss.value):
+                passed.unread_weight, weight = weight, 1.0
+            passed.weight = passed.weights[0] = self._checked(weight, loss.value)
+            if passed.weight:
+                passed.losses.append((loss.value, passed.weight))
+                self.precision.scaled(loss.value).backward()
+        except (MemoryError, RuntimeError) as error:
+            self._note_out_of_memory(error, passed)
+        return passed
+
+    def _may_leave_unread(self, weight: torch.Tensor, loss: Any) -> bool:
+        # The gradient of a mean over nothing must not lower the loss scale.
+        differentiable = getattr(loss, "requires_grad", False)
+        return differentiable and weight.device == loss.device and not self.precision.scales
+
+    def _note_out_of_memory(self, error: BaseException, passed: Passed) -> None:
+        # With sharded parameters the others wait inside the pass that this one has left.
+        if self.sharded or not is_out_of_memory(error):
+            raise error
+        # The traceback holds the activations.
+        passed.out_of_memory = error.with_traceback(None)
+
     def _own_share(
         self, step: Step, passed: Passed, guess: float, start: Saved, device: torch.device
     ) -> None:
         first = None
         several = len(step.micro_batches) + len(step.fillers) > 1
         for micro_batch in step.micro_batches:
-            loss, weight, report = self._forward(micro_batch, step.seeds, device)
+            measured, report = self._forward(micro_batch, step.seeds, device)
+            loss, weight = measured.value, self._checked(measured.weight, measured.value)
             passed.reports.append(report)
             passed.weights[micro_batch.index] = weight
             if weight:  # A mean over nothing is NaN, and NaN times 0 is NaN.
@@ -109,7 +147,7 @@ class Passes:
                 self.buffers.restore(start)
         for filler in step.fillers:
             with aggregate(isolated=True):
-                _keep_in_step(self._forward(filler, step.seeds, device)[0])
+                _keep_in_step(self._forward(filler, step.seeds, device)[0].value)
             self.buffers.restore(start)
         if first is not None:
             self.buffers.restore(first)
@@ -118,11 +156,13 @@ class Passes:
         """Finish the sum, and learn what the other processes found."""
         group, count = self.setup.group, len(passed.weights)
         numbers = self._summing.send()
+        passed.weight = math.fsum(passed.weights)
         if group.size > 1:
             sizes = replicas.size_checks(self.buffers)
             failed = float(passed.out_of_memory is not None)
             failures, *totals = group.add_up([failed, *passed.weights, *sizes, *numbers])
             passed.weights, totals = totals[:count], totals[count:]
+            passed.weight = math.fsum(passed.weights)
             sizes, numbers = totals[: len(sizes)], totals[len(sizes) :]
             if failures and passed.out_of_memory is None:
                 passed.out_of_memory = MemoryError("on another process")
@@ -158,22 +198,30 @@ class Passes:
 
     def _forward(
         self, micro_batch: MicroBatch, seeds: Seeds, device: torch.device
-    ) -> tuple[torch.Tensor, float, Report]:
+    ) -> tuple[Loss, Report]:
         loss, report = self.call(self.loss_fn, micro_batch, seeds, device)
         if loss is None:
             raise UsageError(
                 "loss_fn must return the loss: a scalar tensor, or "
                 "treadle.Loss(loss, metrics={...}). It returned a dict or None."
             )
-        weight = float(loss.weight)
-        if not 0 <= weight < math.inf:
-            raise UsageError(f"The loss's weight must be a count, 0 or more, not {weight}.")
-        if (weight or self.sharded) and not getattr(loss.value, "requires_grad", False):
+        return loss, report
+
+    def _checked(self, weight: Any, loss: Any) -> float:
+        """The weight as a number, for a loss that can be learnt from."""
+        number = checked_weight(float(weight))
+        if (number or self.sharded) and not getattr(loss, "requires_grad", False):
             raise UsageError(
                 "The loss has no gradient. Return the tensor that the model computed, without "
                 ".item(), .detach() or no_grad, and check that some parameter is not frozen."
             )
-        return loss.value, weight, report
+        return number
+
+
+def checked_weight(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise UsageError(f"The loss's weight must be a count, 0 or more, not {weight}.")
+    return weight
 
 
 def _keep_in_step(loss: torch.Tensor) -> None:

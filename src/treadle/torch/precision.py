@@ -1,7 +1,6 @@
 """Mixed precision, and the loss scaling that fp16 needs."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,26 +22,18 @@ class Precision:
             raise UsageError(f"precision must be 'bf16', 'fp16' or None, not {given!r}.")
         self.dtype = _DTYPES[given]
         self._scaler = torch.GradScaler(device.type) if self.dtype == torch.float16 else None
+        self.scales = self._scaler is not None
         self.weight_per_sample = 1.0
         """Under fp16, about what a sample weighs, so that one loss scale suits every step."""
-
-    @property
-    def scales(self) -> bool:
-        return self._scaler is not None
-
-    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
-        return nullcontext() if self.dtype is None else torch.autocast(device.type, self.dtype)
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self._scaler is None else self._scaler.scale(loss.float())
 
-    def unscale(self, parameters: Sequence[torch.Tensor], device: torch.device) -> float | None:
+    def unscale(self, parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
         """Unscale the gradients, move the scale on, and return the one that was used."""
-        if self._scaler is None:
-            return None
-        # The scaler starts at its first loss, and this process may have had none.
-        self._scaler.scale(torch.ones((), device=device))
-        scale = self._scaler.get_scale()
+        assert self._scaler is not None
+        # This also starts the scaler on a process that has had no loss, and does not wait.
+        scale = self._scaler.scale(torch.ones((), device=device))
         # The scaler reads only `param_groups`, and cannot take sharded and whole ones together.
         kinds = [[p for p in parameters if is_sharded(p) == kind] for kind in (False, True)]
         holders: list[Any] = [SimpleNamespace(param_groups=[{"params": kind}]) for kind in kinds]
@@ -50,10 +41,6 @@ class Precision:
             self._scaler.unscale_(holder)
         self._scaler.update()
         return scale
-
-    def weighed(self, weight_per_sample: float) -> None:
-        if self._scaler is not None:
-            self.weight_per_sample = weight_per_sample
 
     def state(self) -> dict[str, Any] | None:
         if self._scaler is None:

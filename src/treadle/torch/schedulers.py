@@ -29,6 +29,9 @@ class Schedulers:
         for schedule in self._all:
             _check(schedule, optimizers)
 
+    def __len__(self) -> int:
+        return len(self._all)
+
     def check_names(self, validation_sets: Sequence[str]) -> None:
         for schedule in self._all:
             if schedule.metric is not None:

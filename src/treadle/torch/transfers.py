@@ -1,0 +1,89 @@
+"""Moving batches to the device, and state to the host."""
+
+import functools
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.utils.rnn import PackedSequence
+
+from treadle import trees
+
+_ATOMS = (torch.Tensor, np.ndarray, PackedSequence)
+_LEAST_PINNED_BYTES = 1 << 20
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """`batch` with its arrays as tensors on `device`. Other values pass through."""
+
+    def move(leaf: Any) -> Any:
+        if type(leaf) is torch.Tensor and leaf.device == device:
+            return leaf
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
+            leaf = _from_numpy(np.asarray(leaf))
+        if not isinstance(leaf, torch.Tensor | PackedSequence):
+            return leaf
+        if device.type == "cuda" and _is_dense_on_host(leaf):
+            return _uploaded(leaf, device)
+        movable: Any = leaf
+        # A copy to the host must be finished before it is read.
+        return movable.to(device, non_blocking=device.type == "cuda")
+
+    return trees.map_leaves(move, batch, _ATOMS)
+
+
+def _from_numpy(array: Any) -> torch.Tensor:
+    if not (array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative):
+        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def _is_dense_on_host(leaf: Any) -> bool:
+    if type(leaf) is not torch.Tensor or leaf.is_nested or leaf.requires_grad:
+        return False
+    return leaf.is_cpu and leaf.layout == torch.strided
+
+
+def _uploaded(tensor: Any, device: torch.device) -> torch.Tensor:
+    """The host is ahead of the device, so on a side stream this overlaps the passes before it."""
+    side, computing = _side_stream(device), torch.cuda.current_stream(device)
+    # Always a copy: the loader may use its own memory again while the transfer is under way.
+    pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    with torch.cuda.stream(side):
+        moved = pinned.to(device, non_blocking=True)
+    computing.wait_stream(side)
+    # Its memory belongs to the side stream, which must not use it again too early.
+    moved.record_stream(computing)
+    return moved
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def host_memory(size: int, *, pinned: bool) -> NDArray[np.uint8]:
+    """Memory for a snapshot. A GPU copies into pinned memory several times faster."""
+    if not pinned or size < _LEAST_PINNED_BYTES:
+        return np.empty(size, np.uint8)
+    # PyTorch's own pinned memory is rounded up to a power of two, and never given back.
+    pages = mmap.mmap(-1, size)
+    memory = np.frombuffer(pages, np.uint8)
+    address = memory.ctypes.data
+    if code := int(torch.cuda.cudart().cudaHostRegister(address, size, 1)):
+        raise MemoryError(
+            f"Could not pin {size:,} bytes for a checkpoint (CUDA error {code}). A save needs host "
+            "memory for one copy of the state."
+        )
+    weakref.finalize(memory, _unpin, address, os.getpid(), pages).atexit = False
+    return memory
+
+
+def _unpin(address: int, owner: int, pages: mmap.mmap) -> None:
+    """`pages` is passed so that it stays mapped until then. A loader worker leaves CUDA alone."""
+    if os.getpid() == owner:
+        torch.cuda.cudart().cudaHostUnregister(address)
