@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from treadle.best_weights import BestWeights
+from treadle.contents import Contents, Part
 from treadle.data.source import Reading, Source
 from treadle.description import Description, check_same_everywhere
 from treadle.errors import UsageError
@@ -16,7 +18,8 @@ from treadle.learner import Learner, Setup
 from treadle.ledger import Ledger, Row
 from treadle.loop import Loop
 from treadle.progress import Progress
-from treadle.saving import Part, Saver
+from treadle.reporting import Reporter
+from treadle.saving import Saver
 from treadle.seeds import Seeds
 from treadle.sinks.sink import Sinks
 from treadle.stint import Stint
@@ -76,10 +79,14 @@ def assemble(
         "tracked": tracked,
     }
     description = Description(seed, exact, feed, learner)
-    saver = Saver(directory, learner, parts, progress, memory, description, group)
+    saver = Saver(directory, Contents(learner, parts, progress, memory, description), group)
+    best = BestWeights(directory, learner, memory, saver, group.rank == 0)
+    reporter = Reporter(directory, progress, memory, description, events, group)
     loop = Loop(learner, feed, progress, events, ledger, requests, group)
-    stint = Stint(saver, ledger, events, requests, sinks)
-    return Executor(run, stint, loop, validator, saver, ledger, events, requests)
+    stint = Stint(
+        directory, group, learner, feed, progress, saver, reporter, ledger, requests, sinks
+    )
+    return Executor(run, stint, loop, validator, saver, best, reporter, ledger, events, requests)
 
 
 def _check_data(train: Source, reading: Reading, *, exact: bool) -> None:

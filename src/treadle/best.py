@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
+from treadle.addresses import Place
 from treadle.errors import UsageError, number, optional_whole_number
 
 
@@ -41,11 +41,11 @@ def maximize(name: str, patience: int | None = None, min_delta: float = 0) -> Go
 
 @dataclass(frozen=True)
 class Best:
-    """The best validation so far. `path` is None if its checkpoint is not on disk."""
+    """The best validation so far. `path` is None if its checkpoint is not stored."""
 
     step: int
     value: float
-    path: Path | None
+    path: Place | None
 
 
 @dataclass

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.best_weights import BestWeights
 from treadle.data.source import Position
 from treadle.description import check_same_everywhere
 from treadle.errors import UsageError
@@ -15,6 +16,7 @@ from treadle.events import Events
 from treadle.ledger import Ledger
 from treadle.loop import Loop
 from treadle.rehearsal.rehearsal import Rehearsal
+from treadle.reporting import Reporter
 from treadle.saving import Saver
 from treadle.seeds import generators_kept
 from treadle.steering import Steering
@@ -33,6 +35,8 @@ class Executor:
     loop: Loop
     validator: Validator
     saver: Saver
+    best: BestWeights
+    reporter: Reporter
     ledger: Ledger
     events: Events
     requests: Requests
@@ -43,7 +47,14 @@ class Executor:
 
     def __post_init__(self) -> None:
         validate = self.validate if self.validator.sets else None
-        self._steering = Steering(self.saver, self.requests, validate, self.checkpoint)
+        self._steering = Steering(
+            self.saver.directory,
+            self.loop.progress,
+            self.loop.group,
+            self.requests,
+            validate,
+            self.checkpoint,
+        )
         self.loop.attend = self._attend
 
     def _attend(self) -> bool:
@@ -65,6 +76,12 @@ class Executor:
                 if not self.stint.active:
                     self.loop.feed.close()
                     self.saver.release_memory()
+
+    def take_up(self) -> None:
+        """Go on from the last launch, whose checkpoint has been restored."""
+        self.saver.mark_saved()
+        self.reporter.take_up()
+        self.ledger.add_time("restarts", self.loop.progress.restarts)
 
     def check_data(self) -> None:
         """Refuse data that differs between the processes, which would hang or miscount."""
@@ -96,7 +113,7 @@ class Executor:
     @contextmanager
     def best_weights(self) -> Iterator[None]:
         before = self.borrowed
-        with self.saver.learner.holding(self.saver.best_weights()):
+        with self.loop.learner.holding(self.best.read()):
             self.borrowed = True
             try:
                 yield
@@ -147,7 +164,7 @@ class Executor:
             return
         with self.stint.working(last_step):
             self._trains_after_stop = 0
-            self.stint.outcome = "idle"
+            self.reporter.outcome = "idle"
             self.saver.clean_up()
             with generators_kept():
                 self.events.emit("start")
@@ -202,10 +219,10 @@ class Executor:
             self.stint.check_whole()
             self.requests.agree()
             number = self.events.count("checkpoint")
-            status = self.stint.status("running") | {"saved": True}
+            status = self.reporter.status("running", saved=True)
             # A handler can expect the files to be there.
             wanted = any(each.passes(number) for each in self.events.filters("checkpoint"))
-            wait = workload.wait or any(self.saver.group.gather(wanted))
+            wait = workload.wait or any(self.loop.group.gather(wanted))
             started = time.perf_counter()
             saved = self.saver.save(own, wait=wait, status=status)
             self.ledger.add_time("saving_seconds", time.perf_counter() - started)

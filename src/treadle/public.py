@@ -18,7 +18,6 @@ from treadle.metrics.collecting import Collect, Reduce
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Last, Max, Mean, Min, Sum
 from treadle.metrics.throughput import Rate, Throughput
-from treadle.restoring import weights
 from treadle.run import Run
 from treadle.schedules import on_metric, per_epoch
 from treadle.seeds import seed
@@ -27,6 +26,7 @@ from treadle.sinks.mlflow import MLflow
 from treadle.sinks.sink import Sink
 from treadle.sinks.tensorboard import TensorBoard
 from treadle.sinks.wandb import WandB
+from treadle.starting import weights
 from treadle.storage.history import history
 from treadle.workloads import Checkpoint, Stop, Train, Validate
 

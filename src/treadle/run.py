@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle import frameworks
+from treadle.addresses import Place, as_place
 from treadle.assembly import assemble
 from treadle.best import Goal
 from treadle.data.source import as_source, flag
@@ -20,12 +20,12 @@ from treadle.function import as_learner
 from treadle.learner import Learner
 from treadle.metrics.values import Values
 from treadle.rehearsal.rehearsal import Rehearsal
-from treadle.restoring import Restorer, Weights
+from treadle.restoring import Restorer
 from treadle.sinks.console import Console
 from treadle.sinks.sink import Sinks, checked
+from treadle.starting import Weights
 from treadle.stopping import PAUSE, STOP
 from treadle.storage.directory import RunDirectory
-from treadle.storage.files import as_path
 from treadle.tracking import Tracked
 from treadle.validation import validation_sets
 from treadle.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated, Workload
@@ -41,6 +41,7 @@ class Run:
     `start_from`, else not at all. `valid` is one data source or a dict of named ones. The `keep`
     newest checkpoints and the best are kept, or all with None. `exact` gives the same bits on any
     number of processes. `sinks` lists where progress goes: by default the console.
+    `directory` and `start_from` are paths, or fsspec addresses such as `s3://bucket/run`.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class Run:
         sinks: Iterable[Any] | None = None,
     ) -> None:
         self._learner = as_learner(learner)
-        self._directory = None if directory is None else as_path("directory", directory)
+        self._directory = None if directory is None else as_place("directory", directory)
         if (rehearsal := Rehearsal.ordered()) is not None:
             self._directory, sinks = rehearsal.directory, []
         keep = optional_whole_number("keep", keep)
@@ -65,12 +66,13 @@ class Run:
         listed = [Console()] if sinks is None else checked(sinks)
         told = Sinks(listed if self.is_main else [])
         self._tracked = Tracked()
+        stored = None if self._directory is None else RunDirectory(self._directory, keep)
         self._executor = assemble(
             self,
             learner=self._learner,
             train=as_source(train, "train"),
             valid=validation_sets(valid),
-            directory=None if self._directory is None else RunDirectory(self._directory, keep),
+            directory=stored,
             seed=whole_number("seed", seed, least=0),
             exact=flag("exact", exact),
             sinks=told,
@@ -81,10 +83,11 @@ class Run:
         self._progress = self._executor.loop.progress
         self._ledger = self._executor.ledger
         self._events = self._executor.events
-        self._resumed = Restorer(self._executor.saver, told.note).restore(start_from)
+        restorer = Restorer(stored, self._executor.saver.contents, self._group, told.note)
+        self._resumed = restorer.restore(start_from)
         self._executor.check_data()
         if self._resumed:
-            self._executor.stint.take_up_status()
+            self._executor.take_up()
         self._executor.stint.watch_redoing()
 
     def __repr__(self) -> str:
@@ -116,7 +119,7 @@ class Run:
         return self._group.rank == 0
 
     @property
-    def directory(self) -> Path | None:
+    def directory(self) -> Place | None:
         """Where the run is stored."""
         return self._directory
 
@@ -201,7 +204,7 @@ class Run:
         return self._executor.validate(Validate(*names))
 
     def checkpoint(self, path: str | os.PathLike[str] | None = None) -> Saved:
-        """Save in the run's directory, or at `path`. It is on disk when this returns."""
+        """Save in the run's directory, or at `path`. It is stored when this returns."""
         return self._executor.checkpoint(Checkpoint(path))
 
     def evaluate(self, data: Any, *, name: str = "test", fn: Any = None) -> dict[str, Any]:

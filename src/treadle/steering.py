@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from treadle.group import Group
 from treadle.metrics.values import scalars
-from treadle.saving import Saver
+from treadle.progress import Progress
 from treadle.stopping import MAIL, PAUSE, STOP, Requests
+from treadle.storage.directory import RunDirectory
 from treadle.storage.history import as_json
+from treadle.storage.mailbox import Request
 from treadle.workloads import Checkpoint, Saved, Validate, Validated
 
 
@@ -16,15 +18,17 @@ from treadle.workloads import Checkpoint, Saved, Validate, Validated
 class Steering:
     """The main process reads the mailbox, and all processes act at the same step."""
 
-    saver: Saver
+    directory: RunDirectory | None
+    progress: Progress
+    group: Group
     requests: Requests
     validate: Callable[[Validate], Validated] | None
     checkpoint: Callable[[Checkpoint], Saved]
-    _answered_at_end: list[Path] = field(default_factory=list)
+    _answered_at_end: list[Request] = field(default_factory=list)
 
     def attend(self) -> bool:
         """Do the commands that are waiting, and say whether there were any."""
-        directory, group = self.saver.directory, self.saver.group
+        directory, group = self.directory, self.group
         if directory is None:
             return False
         if group.rank == 0 and directory.mailbox.has_mail():
@@ -39,8 +43,8 @@ class Steering:
             self._do(request)
         return True
 
-    def _do(self, request: Path) -> None:
-        match request.suffix[1:]:
+    def _do(self, request: Request) -> None:
+        match request.command:
             case "validate" if self.validate is None:
                 self._answer(request, {"error": "This run has no validation set."})
             case "validate" if self.validate is not None:
@@ -53,16 +57,12 @@ class Steering:
                 self._answered_at_end.append(request)
 
     def finish(self) -> None:
-        """Answer a pause or a stop, now that the work has ended and its checkpoint is on disk."""
-        directory = self.saver.directory
-        while self._answered_at_end and directory is not None:
-            path = directory.checkpoint_path(self.saver.progress.step)
-            self._answer(
-                self._answered_at_end.pop(), {"path": str(path) if path.is_dir() else None}
-            )
+        """Answer a pause or a stop, now that the work has ended and its checkpoint is stored."""
+        while self._answered_at_end and self.directory is not None:
+            path = self.directory.saved_path(self.progress.step)
+            self._answer(self._answered_at_end.pop(), {"path": path and str(path)})
 
-    def _answer(self, request: Path, reply: dict[str, Any]) -> None:
-        directory, progress = self.saver.directory, self.saver.progress
-        if directory is not None and self.saver.group.rank == 0:
-            head = {"step": progress.step, "epoch": progress.epoch}
-            directory.mailbox.answer(request, as_json(head | reply))
+    def _answer(self, request: Request, reply: dict[str, Any]) -> None:
+        if self.directory is not None and self.group.rank == 0:
+            head = {"step": self.progress.step, "epoch": self.progress.epoch}
+            self.directory.mailbox.answer(request, as_json(head | reply).encode())

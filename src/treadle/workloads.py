@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
 from typing import Any
 
+from treadle.addresses import Place
 from treadle.errors import UsageError, number, optional_whole_number
 
 
@@ -93,7 +93,7 @@ class Saved:
     """The reply to `Checkpoint`. No two saves share an `id`."""
 
     step: int
-    path: Path
+    path: Place
     id: str
 
 

@@ -42,7 +42,7 @@ MISTAKES = [
     (lambda: noisy(valid={"train": treadle.Batches([1], 1)}), "Name the set otherwise"),
     (lambda: noisy(sinks=treadle.Console()), r"\[treadle.Console\(\)\]"),
     (lambda: noisy(keep=0), "keep must be a whole number of at least 1"),
-    (lambda: noisy(directory="s3://bucket/run"), "mounted file system"),
+    (lambda: noisy(directory="s4://bucket/run"), "knows no s4://"),
     (lambda: treadle.Run(network(), treadle.Batches([1], 1)), "treadle.torch.Learner"),
     (lambda: treadle.Batches([], 4), "empty"),
     (lambda: treadle.Batches((np.zeros((0, 2)), np.zeros(0)), 4), "empty"),

@@ -2,16 +2,18 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from treadle.addresses import Address, Place
 from treadle.cli import rows, weights
 from treadle.cli.rows import Row
 from treadle.cli.runs import open_run
 from treadle.cli.weights import Tensor
+from treadle.storage import history
 
 _CHUNK = 1 << 24
 
@@ -40,16 +42,20 @@ class Comparison:
         return self.step is None and not self.tensors
 
 
-def compare(a: Path, b: Path) -> Comparison:
+def compare(a: Place, b: Place) -> Comparison:
     """Compare two runs' histories, `time/` aside, and the weights of their newest checkpoints.
 
     NaN equals NaN. Weights are compared by name, type, shape and bytes, however they are stored.
     Changes nothing, and raises `StorageError` for a path that holds no run or a damaged one.
     """
     runs = open_run(a), open_run(b)
-    step, one, other = _parting(*(run.history.path for run in runs))
+    with history.on_disk(a) as first_file, history.on_disk(b) as second_file:
+        step, one, other = _parting(rows.forwards(first_file, a), rows.forwards(second_file, b))
     metrics = tuple(_differing(one, other))
     values = (one.get(metrics[0]), other.get(metrics[0])) if metrics else (None, None)
+    remote = isinstance(a, Address) or isinstance(b, Address)
+    if remote and (steps := weights.same_files(*runs)):
+        return Comparison(step, metrics, values, (), steps)
     first, second = (next(iter(weights.newest(run)), None) for run in runs)
     ours, theirs = (found.named if found else {} for found in (first, second))
     tensors = tuple(
@@ -61,9 +67,9 @@ def compare(a: Path, b: Path) -> Comparison:
     return Comparison(step, metrics, values, tensors, saved)
 
 
-def _parting(a: Path, b: Path) -> tuple[int | None, Row, Row]:
+def _parting(a: Iterator[Row], b: Iterator[Row]) -> tuple[int | None, Row, Row]:
     """The first step that differs, with each side's row. One that has no such row gets {}."""
-    for one, other in itertools.zip_longest(rows.forwards(a), rows.forwards(b)):
+    for one, other in itertools.zip_longest(a, b):
         if _place(one) < _place(other):
             return one["step"], _alone(one), {}
         if _place(one) > _place(other):

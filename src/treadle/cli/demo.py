@@ -11,7 +11,7 @@ from typing import Any
 
 import treadle
 from treadle.cli import digits
-from treadle.storage import manifest
+from treadle.storage import manifest, places
 from treadle.storage.directory import RunDirectory
 from treadle.storage.files import explained
 
@@ -78,8 +78,8 @@ def _start_and_kill(directory: Path, step: int) -> int:
 
 def _same_file(first: Path, second: Path, name: str) -> bool:
     runs = [RunDirectory(path) for path in (first, second)]
-    one, other = ((run.checkpoint_path(run.steps()[-1]) / name).read_bytes() for run in runs)
-    return one == other
+    one, other = (places.read(run.checkpoint_path(run.steps()[-1]) / name) for run in runs)
+    return one is not None and one == other
 
 
 def _rows(directory: Path) -> list[dict[str, Any]]:

@@ -3,17 +3,18 @@
 from pathlib import Path
 from typing import Any
 
+from treadle.addresses import Place
 from treadle.cli import averaging, output, spreadsheet, target, weights
 from treadle.cli.overview import overview
 from treadle.cli.runs import is_checkpoint, newest_state, open_run
 from treadle.cli.weights import Tensor, Weights
 from treadle.errors import StorageError, UsageError, counted
 from treadle.frameworks import Raw
-from treadle.storage import tensors
+from treadle.storage import history, tensors
 from treadle.storage.directory import RunDirectory
 
 
-def write(source: Path, file: Path, *, best: bool, average: int | None, as_json: bool) -> None:
+def write(source: Place, file: Path, *, best: bool, average: int | None, as_json: bool) -> None:
     """Export from a run or one checkpoint, in the format that the file's suffix names."""
     suffix = file.suffix.lower()
     if suffix not in (".safetensors", ".csv"):
@@ -34,12 +35,12 @@ def write(source: Path, file: Path, *, best: bool, average: int | None, as_json:
 
 
 def _history(run: RunDirectory, file: Path) -> tuple[dict[str, Any], str]:
-    with target.writing(file) as partial:
-        rows, columns = spreadsheet.write(run.history.path, partial)
+    with history.on_disk(run.path) as source, target.writing(file) as partial:
+        rows, columns = spreadsheet.write(source, run.path, partial)
     return {"rows": rows, "columns": columns}, f"{counted(rows, 'row')} of history"
 
 
-def _choose(source: Path, best: bool, average: int | None) -> list[Weights]:
+def _choose(source: Place, best: bool, average: int | None) -> list[Weights]:
     if is_checkpoint(source) and not best and not average:
         return weights.chosen(lambda: [source])
     run = open_run(source)
@@ -56,7 +57,7 @@ def _choose(source: Path, best: bool, average: int | None) -> list[Weights]:
     return found
 
 
-def _best_path(run: RunDirectory) -> Path:
+def _best_path(run: RunDirectory) -> Place:
     while True:
         steps = run.steps()
         # The manifest comes first, because `run.json` may name a best that is still being saved.

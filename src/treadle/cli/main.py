@@ -7,17 +7,23 @@ from typing import Annotated
 
 import typer
 
+from treadle.addresses import Place, as_given
 from treadle.cli.output import explaining
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-RunOrCheckpoint = Annotated[Path, typer.Argument(help="A run directory, or one checkpoint.")]
+# As text, because a `Path` would make `s3:/bucket` of `s3://bucket`.
+RunOrCheckpoint = Annotated[str, typer.Argument(help="A run directory, or one checkpoint.")]
 
 
 @app.callback()
 def main() -> None:
     """One training loop that can be killed at any moment and ends with the same bits."""
+
+
+def _place(text: str) -> Place:
+    return as_given("A run's directory", text)
 
 
 class Command(enum.StrEnum):
@@ -29,7 +35,7 @@ class Command(enum.StrEnum):
 
 @app.command()
 def send(
-    directory: Annotated[Path, typer.Argument(help="The directory of a live run.")],
+    directory: Annotated[str, typer.Argument(help="The directory of a live run.")],
     command: Annotated[Command, typer.Argument(help="What the run is to do.")],
     timeout: Annotated[
         float, typer.Option(min=0, help="Seconds to wait for the run to take the command up.")
@@ -40,7 +46,7 @@ def send(
     from treadle.cli.send import show
 
     with explaining():
-        done = show(directory, command.value, timeout, as_json=as_json)
+        done = show(_place(directory), command.value, timeout, as_json=as_json)
     raise typer.Exit(0 if done else 1)
 
 
@@ -77,7 +83,7 @@ def demo(
 
 @app.command()
 def status(
-    directory: Annotated[Path, typer.Argument(help="A run directory.")],
+    directory: Annotated[str, typer.Argument(help="A run directory.")],
     watch: Annotated[bool, typer.Option("--watch", help="Follow the run until it ends.")] = False,
     interval: Annotated[float, typer.Option(help="Seconds between looks, with --watch.")] = 2,
     as_json: AsJson = False,
@@ -86,13 +92,14 @@ def status(
     from treadle.cli.status import follow, show
 
     with explaining():
-        well = follow(directory, interval, as_json) if watch else show(directory, as_json)
+        place = _place(directory)
+        well = follow(place, interval, as_json) if watch else show(place, as_json)
     raise typer.Exit(0 if well else 1)
 
 
 @app.command()
 def report(
-    directories: Annotated[list[Path], typer.Argument(help="One or more run directories.")],
+    directories: Annotated[list[str], typer.Argument(help="One or more run directories.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
     as_json: AsJson = False,
 ) -> None:
@@ -100,20 +107,20 @@ def report(
     from treadle.cli.report import write
 
     with explaining():
-        write(directories, output, as_json=as_json)
+        write([*map(_place, directories)], output, as_json=as_json)
 
 
 @app.command()
 def diff(
-    a: Annotated[Path, typer.Argument(help="A run directory.")],
-    b: Annotated[Path, typer.Argument(help="Another run directory.")],
+    a: Annotated[str, typer.Argument(help="A run directory.")],
+    b: Annotated[str, typer.Argument(help="Another run directory.")],
     as_json: AsJson = False,
 ) -> None:
     """Compare two runs' histories and newest weights. The status is 1 if they differ."""
     from treadle.cli.diff import show
 
     with explaining():
-        same = show(a, b, as_json=as_json)
+        same = show(_place(a), _place(b), as_json=as_json)
     raise typer.Exit(0 if same else 1)
 
 
@@ -123,7 +130,7 @@ def verify(directory: RunOrCheckpoint, as_json: AsJson = False) -> None:
     from treadle.cli.verify import show
 
     with explaining():
-        sound = show(directory, as_json=as_json)
+        sound = show(_place(directory), as_json=as_json)
     raise typer.Exit(0 if sound else 1)
 
 
@@ -144,4 +151,4 @@ def export(
     from treadle.cli.export import write
 
     with explaining():
-        write(directory, output, best=best, average=average, as_json=as_json)
+        write(_place(directory), output, best=best, average=average, as_json=as_json)

@@ -9,11 +9,16 @@ from typing import Any
 from treadle.cli import rows
 from treadle.cli.rows import Row
 from treadle.cli.runs import newest_state
+from treadle.storage import history, places
 from treadle.storage.directory import STATUS, RunDirectory
 
 _TAIL_BYTES = 1 << 23
+_DOWNLOADED_BYTES = 1 << 18
 _RECENT_ROWS = 100
 _NUMBER = (int, float)
+_NO_TELLING = (
+    "It is running or was killed: its lock cannot be tested from here. See the last write."
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ def overview(run: RunDirectory) -> Overview:
     recent, damaged = _recent(run)
     problems = [
         *[f"{STATUS} is missing or damaged."] * (not said),
+        *[_NO_TELLING] * (state == "unknown" and said.get("status") == "running"),
         *["The newest checkpoint's manifest is damaged."] * (not saved and bool(run.steps())),
         *["The history has damaged lines."] * damaged,
     ]
@@ -83,12 +89,15 @@ def _state(run: RunDirectory) -> tuple[str, dict[str, Any]]:
         # A launch that ended well just now wrote its status before it let go of the lock.
         said = run.status()
     state = _field(said, "status", str) or "unknown"
-    return "dead" if state == "running" and not run.in_use() else state, said
+    if state == "running":
+        state = {True: "running", False: "dead", None: "unknown"}[run.in_use()]
+    return state, said
 
 
 def _recent(run: RunDirectory) -> tuple[list[Row], bool]:
     """The last rows and the validations before them, newest first, and whether any is damaged."""
-    lines = rows.tail(run.history.path, _TAIL_BYTES)
+    with history.on_disk(run.path, last=_DOWNLOADED_BYTES) as file:
+        lines = rows.tail(file, _TAIL_BYTES)
     validations = (line for line in lines[_RECENT_ROWS:] if b'"train/samples"' not in line)
     wanted = [*lines[:_RECENT_ROWS], *itertools.islice(validations, _RECENT_ROWS)]
     parsed = [rows.parse(line) for line in wanted if line.strip()]
@@ -120,8 +129,8 @@ def _pace(started: dict[str, Any], step: int, updated: float | None) -> float | 
 
 
 def _updated(run: RunDirectory) -> float | None:
-    paths = (run.history.path, run.path / STATUS)
-    written = max((path.stat().st_mtime for path in paths if path.exists()), default=None)
+    times = (history.modified(run.path), places.modified(run.path / STATUS))
+    written = max(filter(None, times), default=None)
     # A file server's clock may run ahead of this one.
     return written and min(written, time.time())
 

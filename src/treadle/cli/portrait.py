@@ -14,6 +14,7 @@ from treadle.cli.overview import overview
 from treadle.cli.runs import newest_state
 from treadle.cli.thinning import Curve
 from treadle.errors import counted
+from treadle.storage import history
 from treadle.storage.directory import RunDirectory
 
 _POINTS_PER_CURVE = (1_000, 20_000)
@@ -33,7 +34,8 @@ _NONE = Curve(np.zeros(0, np.int64), np.zeros(0))
 def portrait(run: RunDirectory, name: str, points: int) -> dict[str, Any]:
     """The run's facts and marks, and its curves thinned to about `points` in all."""
     facts = asdict(overview(run))
-    found, damaged = curves.read(run.history.path)
+    with history.on_disk(run.path) as file:
+        found, damaged = curves.read(file)
     if damaged:
         facts["problems"].append(f"Left out: {counted(damaged, 'line')} of the history.")
     layers: dict[str, dict[str, Curve]] = defaultdict(dict)

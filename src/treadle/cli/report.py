@@ -4,6 +4,7 @@ import importlib.resources
 import string
 from pathlib import Path
 
+from treadle.addresses import Place
 from treadle.cli import output, target
 from treadle.cli.portrait import portrait
 from treadle.cli.runs import open_run
@@ -13,10 +14,10 @@ from treadle.errors import UsageError, counted
 _POINTS = 600_000
 
 
-def write(directories: list[Path], file: Path, *, as_json: bool) -> None:
+def write(directories: list[Place], file: Path, *, as_json: bool) -> None:
     """Write one page that lays the runs over each other."""
     real = target.checked(file)
-    runs = {directory.resolve(): open_run(directory) for directory in directories}
+    runs = {_full_name(directory): open_run(directory) for directory in directories}
     library = _library()
     names = _names(list(runs))
     shown = [
@@ -39,6 +40,10 @@ def write(directories: list[Path], file: Path, *, as_json: bool) -> None:
         output.print_json({"file": str(file), "runs": names, "problems": problems})
     else:
         output.say([f"Wrote a report on {counted(len(runs), 'run')} to {file}."])
+
+
+def _full_name(directory: Place) -> Path:
+    return directory.resolve() if isinstance(directory, Path) else Path(directory)
 
 
 def _library() -> str:

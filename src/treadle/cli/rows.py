@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import StorageError
+from treadle.addresses import Place
+from treadle.storage import history
 
 Row = dict[str, Any]
 
@@ -60,16 +61,14 @@ def blocks(path: Path) -> Iterator[list[bytes]]:
         yield [rest]
 
 
-def forwards(path: Path) -> Iterator[Row]:
-    """The rows in order, in constant memory. A damaged line raises `StorageError`."""
+def forwards(path: Path, run: Place) -> Iterator[Row]:
+    """The rows in the file of `run`, in constant memory. A bad line raises `StorageError`."""
     pairs = (pair for lines in blocks(path) for pair in zip(lines, parse_all(lines), strict=True))
     for number, (line, row) in enumerate(pairs, start=1):
         if row is not None:
             yield row
         elif line.strip():
-            raise StorageError(
-                f"Line {number} of {path} is not a row of history. Mend or delete it."
-            )
+            raise history.not_a_row(number, run)
 
 
 def tail(path: Path, size: int) -> list[bytes]:

@@ -1,50 +1,57 @@
 """Finding a run, or a checkpoint, at a path that a user typed."""
 
-from pathlib import Path
+import contextlib
 from typing import Any
 
+from treadle.addresses import Address, Place
 from treadle.errors import StorageError
-from treadle.storage import manifest
+from treadle.storage import manifest, objects, places, site, untrusted, uploads
+from treadle.storage.checkpoint import StoredCheckpoint
 from treadle.storage.directory import STATUS, RunDirectory
 from treadle.storage.encoding import outline
 from treadle.storage.manifest import Damaged
 
+_MANIFEST_START = b'{\n "format": '
 
-def open_run(path: Path) -> RunDirectory:
+
+def open_run(path: Place) -> RunDirectory:
     """The run at `path`, to be read only. Raises `StorageError` if there is none."""
     run = RunDirectory(path)
-    if not path.exists():
-        problem = "does not exist"
-    elif not path.is_dir():
-        problem = "is a file, not a run directory"
+    if not places.is_folder(path):
+        problem = "is a file, not a run directory" if places.exists(path) else "does not exist"
     elif run.status() or any(is_checkpoint(run.checkpoint_path(step)) for step in run.steps()):
         return run
     elif is_checkpoint(path):
         problem = "is one checkpoint, not a run"
-    elif (path / STATUS).exists():
+    elif places.exists(path / STATUS):
         problem = f"holds no run: its {STATUS} is damaged or not Treadle's"
     else:
-        problem = "holds no run" if any(path.iterdir()) else "is empty"
+        problem = "holds no run" if places.names(path) else "is empty"
     raise StorageError(f"{path} {problem}. Pass the path that was given as Run(directory=).")
 
 
-def is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Place) -> bool:
     """Whether `path` was written as a checkpoint, however damaged it is now."""
-    try:
-        with (path / manifest.NAME).open("rb") as file:
-            if file.read(13) == b'{\n "format": ':
-                return True
-    except OSError:
-        pass
-    named = path.parent.name == "checkpoints" and RunDirectory(path.parent.parent).manages(path)
-    return named and (path / manifest.MODEL).is_file()
+    if _start_of_manifest(path) == _MANIFEST_START:
+        return True
+    named = path.parent.name == site.CHECKPOINTS and site.STEP.fullmatch(path.name)
+    return bool(named) and places.size(path / manifest.MODEL) is not None
+
+
+def _start_of_manifest(path: Place) -> bytes:
+    if isinstance(path, Address):
+        file = uploads.home(path) / manifest.NAME
+        return objects.start_of(file, len(_MANIFEST_START)) if objects.size(file) else b""
+    with contextlib.suppress(OSError), untrusted.plain_file(path / manifest.NAME).open("rb") as own:
+        return own.read(len(_MANIFEST_START))
+    return b""
 
 
 def newest_state(run: RunDirectory, *fields: str) -> dict[str, Any]:
     """These fields of the newest manifest, without their arrays. Empty if it is damaged."""
     while steps := run.steps():
         try:
-            found = manifest.read(run.checkpoint_path(steps[-1]))
+            found = StoredCheckpoint(run.checkpoint_path(steps[-1])).fields
         except Damaged:
             if run.steps()[-1:] == steps[-1:]:
                 break

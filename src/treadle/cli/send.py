@@ -1,16 +1,20 @@
 """`treadle send`: asking a live run to do something."""
 
+import contextlib
 import time
-from pathlib import Path
 from typing import Any
 
+from treadle.addresses import Address, Place
 from treadle.cli.output import print_json, remark, say
 from treadle.errors import StorageError
 from treadle.sinks.display import columns
+from treadle.storage import untrusted
 from treadle.storage.directory import RunDirectory
 from treadle.storage.files import explained
+from treadle.storage.mailbox import Request
 
 _POLL_SECONDS = 0.05
+_STORE_POLL_SECONDS = 0.25
 # A script that calls `run.train` in a loop lets go of the lock between the calls.
 _GRACE_SECONDS = 1.0
 
@@ -21,7 +25,7 @@ class _Unanswered(Exception):
     """The run did not do the command. The message says why."""
 
 
-def show(path: Path, command: str, timeout: float, *, as_json: bool) -> bool:
+def show(path: Place, command: str, timeout: float, *, as_json: bool) -> bool:
     """Send the command, print the reply, and say whether there was one."""
     try:
         reply = _send(path, command, timeout)
@@ -35,13 +39,14 @@ def show(path: Path, command: str, timeout: float, *, as_json: bool) -> bool:
     return True
 
 
-def _send(path: Path, command: str, timeout: float) -> dict[str, Any]:
+def _send(path: Place, command: str, timeout: float) -> dict[str, Any]:
     """The run's reply. `timeout` bounds the wait for the run to take the command up."""
     directory = RunDirectory(path)
     if not directory.status():
         raise StorageError(f"{path} holds no run. Pass the path that was given as Run(directory=).")
+    request = Request.new(command)
     with explained(f"write to {path}"):
-        request = directory.mailbox.post(command)
+        directory.mailbox.post(request)
     try:
         reply = _wait(directory, request, timeout)
     finally:
@@ -51,12 +56,15 @@ def _send(path: Path, command: str, timeout: float) -> dict[str, Any]:
     return reply
 
 
-def _wait(directory: RunDirectory, request: Path, timeout: float) -> dict[str, Any]:
+def _wait(directory: RunDirectory, request: Request, timeout: float) -> dict[str, Any]:
     started = last_alive = time.monotonic()
     while (reply := directory.mailbox.collect(request)) is None:
         now = time.monotonic()
-        last_alive = now if directory.in_use() else last_alive
+        last_alive = last_alive if directory.in_use() is False else now
         if now - last_alive > _GRACE_SECONDS:
+            # A slow store may hide a reply that came just before the end.
+            if (reply := directory.mailbox.collect(request)) is not None:
+                break
             raise _Unanswered(
                 f"No run is working in {directory.path}, or it ended before it replied."
             )
@@ -65,8 +73,11 @@ def _wait(directory: RunDirectory, request: Path, timeout: float) -> dict[str, A
                 f"The run began no step in {timeout:g} s, so the command was withdrawn. "
                 "It may be validating or loading. Raise --timeout to wait longer."
             )
-        time.sleep(_POLL_SECONDS)
-    return reply
+        time.sleep(_STORE_POLL_SECONDS if isinstance(directory.path, Address) else _POLL_SECONDS)
+    with contextlib.suppress(ValueError):
+        if isinstance(found := untrusted.loads(reply), dict) and type(found.get("step")) is int:
+            return found
+    raise _Unanswered("The run's reply cannot be read. `treadle status` shows how it stands.")
 
 
 def _as_text(command: str, reply: dict[str, Any]) -> str:

@@ -6,16 +6,17 @@ import json
 import math
 from pathlib import Path
 
+from treadle.addresses import Place
 from treadle.cli import rows
 from treadle.sinks.display import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def write(history: Path, target: Path) -> tuple[int, int]:
+def write(history: Path, run: Place, target: Path) -> tuple[int, int]:
     """Write a line per row and a column per name, and return how many of each there are."""
     names, count = dict.fromkeys(("step", "epoch")), 0
-    for row in rows.forwards(history):
+    for row in rows.forwards(history, run):
         names.update(row)
         count += 1
     written = 0
@@ -24,7 +25,7 @@ def write(history: Path, target: Path) -> tuple[int, int]:
         csv.writer(file, quoting=csv.QUOTE_ALL).writerow(map(_heading, names))
         writer = csv.writer(file)
         # Rows that a live run has added since may have names that the heading lacks.
-        for row in itertools.islice(rows.forwards(history), count):
+        for row in itertools.islice(rows.forwards(history, run), count):
             writer.writerow([_cell(row.get(name)) for name in names])
             written += 1
     return written, len(names)

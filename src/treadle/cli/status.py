@@ -4,8 +4,8 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 
+from treadle.addresses import Place
 from treadle.cli import output
 from treadle.cli.overview import Overview, overview
 from treadle.cli.runs import open_run
@@ -20,14 +20,14 @@ _MEANINGS = {
 _LONGEST_INTERVAL = 86_400
 
 
-def show(directory: Path, as_json: bool) -> bool:
+def show(directory: Place, as_json: bool) -> bool:
     """Print the run's status, and say whether all is well with it."""
     found = overview(open_run(directory))
     _print(found, directory, as_json)
     return found.well
 
 
-def follow(directory: Path, interval: float, as_json: bool) -> bool:
+def follow(directory: Place, interval: float, as_json: bool) -> bool:
     """As `show`, until the run ends. A terminal is redrawn, and a pipe gets each change."""
     if not 0 < interval <= _LONGEST_INTERVAL:
         raise UsageError(f"--interval must be above 0 seconds and at most a day, not {interval}.")
@@ -44,19 +44,20 @@ def follow(directory: Path, interval: float, as_json: bool) -> bool:
     return found.well
 
 
-def _looks(directory: Path, interval: float) -> Iterator[Overview]:
+def _looks(directory: Place, interval: float) -> Iterator[Overview]:
     previous = None
     while True:
         yield (found := overview(open_run(directory)))
         # A script that does its workloads one by one is idle for a moment between them.
-        between = found.status == "idle" and found.updated != previous
+        # One whose lock cannot be tested is taken to live while it writes.
+        between = found.status in ("idle", "unknown") and found.updated != previous
         if found.status != "running" and not between:
             return
         previous = found.updated
         time.sleep(interval)
 
 
-def _redraw(looks: Iterator[Overview], directory: Path) -> Overview:
+def _redraw(looks: Iterator[Overview], directory: Place) -> Overview:
     from rich.live import Live  # Slow to import, and only a terminal needs it.
     from rich.text import Text
 
@@ -66,14 +67,14 @@ def _redraw(looks: Iterator[Overview], directory: Path) -> Overview:
     return found
 
 
-def _print(found: Overview, directory: Path, as_json: bool) -> None:
+def _print(found: Overview, directory: Place, as_json: bool) -> None:
     if as_json:
         output.print_json(asdict(found))
     else:
         output.say(_lines(found, directory))
 
 
-def _lines(found: Overview, directory: Path) -> list[str]:
+def _lines(found: Overview, directory: Place) -> list[str]:
     pairs = [("Run", str(directory)), *_facts(found), *(("Problem", p) for p in found.problems)]
     if metrics := list(_metrics(found)):
         pairs += [("", ""), *metrics]

@@ -1,21 +1,24 @@
 """An output file that appears whole or not at all, and never in place of a run's own."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from treadle.cli.runs import is_checkpoint
 from treadle.errors import StorageError, TreadleError, UsageError
-from treadle.storage import commit, files, history, manifest
+from treadle.storage import commit, files, history, manifest, places, site
 from treadle.storage.directory import STATUS
 
-_OWN_FILES = (STATUS, history.NAME, ".lock")
-_OWN_FOLDERS = ("checkpoints", manifest.FROZEN)
+_OWN_FILES = (STATUS, history.NAME, places.LOCK)
+_OWN_FOLDERS = (site.CHECKPOINTS, manifest.FROZEN)
 
 
 def checked(path: Path) -> Path:
     """Where writing to `path` would land. Raises `UsageError` if nothing may be written there."""
+    if re.match(r"[a-zA-Z][\w+.-]+:/", str(path)):
+        raise UsageError("-o takes a file on a disk, not an address. Write it here, then copy it.")
     real = Path(os.path.realpath(path))
     if real.exists() and not real.is_file():
         raise UsageError(f"{path} is not a plain file. Give -o the name of a file to write.")

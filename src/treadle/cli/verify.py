@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
 
+from treadle.addresses import Place
 from treadle.cli import output, weights
 from treadle.cli.runs import is_checkpoint, newest_state, open_run
 from treadle.errors import counted
+from treadle.storage import history, places, site
+from treadle.storage.checkpoint import Shared
 from treadle.storage.directory import RunDirectory
 from treadle.storage.manifest import Damaged
 
@@ -18,7 +19,7 @@ class Verdict:
     damage: str | None
 
 
-def show(path: Path, *, as_json: bool) -> bool:
+def show(path: Place, *, as_json: bool) -> bool:
     """Check a run's checkpoints, or just one, print the verdicts, and say whether all are sound."""
     if is_checkpoint(path):
         verdicts, problems, aside = [_verdict(path, {})], [], []
@@ -26,7 +27,7 @@ def show(path: Path, *, as_json: bool) -> bool:
         run = open_run(path)
         verdicts = _verdicts(run)
         problems = list(_problems(run, verdicts))
-        aside = sorted(entry.name for entry in path.glob("checkpoints/damaged-*"))
+        aside = [n for n in places.names(path / site.CHECKPOINTS) if n.startswith("damaged-")]
     sound = not problems and not any(verdict.damage for verdict in verdicts)
     if as_json:
         listed = [{**asdict(verdict), "sound": verdict.damage is None} for verdict in verdicts]
@@ -38,9 +39,9 @@ def show(path: Path, *, as_json: bool) -> bool:
     return sound
 
 
-def _verdict(path: Path, shared: dict[str, Any]) -> Verdict:
+def _verdict(path: Place, shared: Shared) -> Verdict:
     try:
-        weights.read(path, shared)
+        weights.read(path, shared, everything=True)
     except Damaged as damage:
         return Verdict(path.name, str(damage))
     return Verdict(path.name, None)
@@ -48,7 +49,7 @@ def _verdict(path: Path, shared: dict[str, Any]) -> Verdict:
 
 def _verdicts(run: RunDirectory) -> list[Verdict]:
     """A checkpoint that a live run deletes meanwhile is left out."""
-    shared: dict[str, Any] = {}
+    shared: Shared = {}
     for _ in range(weights.ATTEMPTS):
         steps, verdicts = run.steps(), []
         for step in steps:
@@ -67,11 +68,10 @@ def _problems(run: RunDirectory, verdicts: list[Verdict]) -> Iterator[str]:
         yield "The run had checkpoints, and they are gone." if gone else "There is no checkpoint."
     # In this order, because a live run's history grows before its next checkpoint appears.
     recorded = newest_state(run, "history_bytes").get("history_bytes", 0)
-    history = run.history.path
-    if (size := history.stat().st_size if history.exists() else 0) < recorded:
+    if (size := history.size(run.path)) < recorded:
         yield (
-            f"{history} has {size:,} bytes, and the newest checkpoint recorded {recorded:,}. "
-            "The run can resume, but rows are missing."
+            f"{run.history.path} has {size:,} bytes, and the newest checkpoint recorded "
+            f"{recorded:,}. The run can resume, but rows are missing."
         )
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from treadle.addresses import Address, Place
 from treadle.errors import StorageError
 from treadle.frameworks import Raw
-from treadle.storage import manifest, shards
-from treadle.storage.checkpoint import StoredCheckpoint
+from treadle.storage import manifest, places, shards, untrusted, uploads
+from treadle.storage.checkpoint import Shared, StoredCheckpoint
 from treadle.storage.directory import RunDirectory
 from treadle.storage.manifest import Damaged
 
@@ -44,26 +44,28 @@ class Weights:
     named: dict[str, Any]
 
 
-def read(path: Path, shared: dict[str, Any] | None = None) -> Weights:
+def read(path: Place, shared: Shared | None = None, *, everything: bool = False) -> Weights:
     """Check every byte of a checkpoint and map its weights. Raises `Damaged` or `Vanished`.
 
     Give one dict as `shared` for checkpoints of one run, and its frozen weights are checked once.
+    From a store only the weights are downloaded and checked, unless `everything` is asked for.
     """
     identity = _identity(path)
     try:
-        stored = StoredCheckpoint(path).verify(shared)
+        stored = StoredCheckpoint(path).verify(shared, needed=None if everything else ["weights"])
         seen: dict[Any, Tensor] = {}
-        named = {name: _mapped(w, stored, seen) for name, w in stored.fields["weights"].items()}
-    except (OSError, ValueError, KeyError):
+        with untrusted.understood(path):
+            named = {name: _mapped(w, stored, seen) for name, w in stored.fields["weights"].items()}
+    except OSError:
         _check_unmoved(path, identity)
         raise
     _check_unmoved(path, identity)
     return Weights(stored.fields["step"], named)
 
 
-def chosen(choose: Callable[[], list[Path]]) -> list[Weights]:
+def chosen(choose: Callable[[], list[Place]]) -> list[Weights]:
     """The weights of the checkpoints that `choose` names. It is asked again if one vanishes."""
-    shared: dict[str, Any] = {}
+    shared: Shared = {}
     for _ in range(ATTEMPTS):
         try:
             return [read(path, shared) for path in choose()]
@@ -79,6 +81,19 @@ def chosen(choose: Callable[[], list[Path]]) -> list[Weights]:
 def newest(run: RunDirectory, count: int = 1) -> list[Weights]:
     """The weights of the `count` newest checkpoints or of all there are, oldest first."""
     return chosen(lambda: [run.checkpoint_path(step) for step in run.steps()[-count:]])
+
+
+def same_files(one: RunDirectory, other: RunDirectory) -> tuple[int, int] | None:
+    """The newest checkpoints' steps, if their manifests alone show that the weights are equal."""
+    found = []
+    for run in (one, other):
+        try:
+            stored = StoredCheckpoint(run.checkpoint_path(run.steps()[-1]))
+        except (IndexError, Damaged):
+            return None
+        layout = stored.fields["weights"], stored.fields["shards"], stored.files_of(["weights"])
+        found.append((stored.fields["step"], layout))
+    return (found[0][0], found[1][0]) if found[0][1] == found[1][1] else None
 
 
 def too_fast() -> StorageError:
@@ -100,8 +115,15 @@ def _mapped(tree: Any, stored: StoredCheckpoint, seen: dict[Any, Tensor]) -> Any
     return seen[place]
 
 
-def _identity(path: Path) -> tuple[int, ...] | None:
+def _identity(path: Place) -> object:
     """What tells this checkpoint from a later one of the same name. None if there is none."""
+    if isinstance(path, Address):
+        file = uploads.home(path) / manifest.NAME
+        if size := places.size(file):
+            return file, size, places.modified(file)
+        # Its manifest is deleted first. Only the run knows whether it is meant to be there.
+        run = RunDirectory(path.parent.parent)
+        return "damaged" if path in map(run.checkpoint_path, run.steps()) else None
     for entry in (path / manifest.NAME, path):
         try:
             found = entry.stat()
@@ -111,7 +133,7 @@ def _identity(path: Path) -> tuple[int, ...] | None:
     return None
 
 
-def _check_unmoved(path: Path, identity: tuple[int, ...] | None) -> None:
+def _check_unmoved(path: Place, identity: object) -> None:
     # A run renames a checkpoint before deleting any of it, so one still in place is really damaged.
     if identity is None or _identity(path) != identity:
         raise Vanished(f"{path} was deleted while it was being read. Try again.")

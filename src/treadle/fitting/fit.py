@@ -21,19 +21,28 @@ _WHY = {
 def fit(executor: Executor, options: Options) -> Fitted:
     if executor.stint.active:
         raise UsageError("This run is already working. Call fit outside handlers and plans.")
-    saver, note = executor.saver, executor.stint.sinks.note
-    memory, progress = saver.memory, saver.progress
-    endless = executor.loop.feed.source._may_be_endless() and saver.group.rank == 0
+    loop, note = executor.loop, executor.stint.sinks.note
+    memory, progress = executor.saver.contents.memory, loop.progress
+    endless = executor.loop.feed.source._may_be_endless() and loop.group.rank == 0
     watch = EpochWatch(options, progress, may_be_endless=endless)
     plan = Plan(
-        options, memory, progress, saver.learner, saver, executor.requests, saver.group, note, watch
+        options,
+        memory,
+        progress,
+        loop.learner,
+        executor.saver,
+        executor.best,
+        executor.requests,
+        loop.group,
+        note,
+        watch,
     )
 
     def workloads() -> Stream:
         before = (progress.step, dict(memory.validated))
         yield from plan.workloads()
         if plan.reason != "paused":
-            executor.stint.outcome = "finished"
+            executor.reporter.outcome = "finished"
             idle = before == (progress.step, memory.validated)
             note(_ending(plan, idle=idle))
 
@@ -44,7 +53,7 @@ def fit(executor: Executor, options: Options) -> Fitted:
         memory.limits = None
     standing, best = memory.standing, None
     if standing is not None and standing.step is not None and standing.value is not None:
-        best = Best(standing.step, standing.value, saver.best_path())
+        best = Best(standing.step, standing.value, executor.best.path())
     metrics = scalars(executor.ledger.latest)
     return Fitted(progress.step, plan.reason != "paused", plan.reason, metrics, best)
 

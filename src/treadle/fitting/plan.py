@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from treadle.best import Standing
+from treadle.best_weights import BestWeights
 from treadle.errors import UsageError
 from treadle.fit_memory import FitMemory
 from treadle.fitting.endless import EpochWatch
@@ -34,6 +35,7 @@ class Plan:
     progress: Progress
     learner: Learner
     saver: Saver
+    best: BestWeights
     requests: Requests
     group: Group
     note: Callable[[str], None]
@@ -142,7 +144,7 @@ class Plan:
         if standing.consider(goal, reply.step, value, on_cadence=on_cadence):
             self._saved_for = None
             if self.options.checkpoint is None:
-                self.saver.keep_in_memory()
+                self.best.keep_in_memory()
 
     def _checkpoint_due(self, reason: Reason | None) -> bool:
         cadence = self.options.checkpoint

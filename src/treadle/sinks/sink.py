@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from treadle.addresses import Place
 from treadle.errors import UsageError, warn
 
 
@@ -14,7 +14,7 @@ class Stretch:
 
     step: int
     last_step: int | None
-    directory: Path | None
+    directory: Place | None
 
 
 class Sink:

@@ -1,49 +1,62 @@
 """Reading a checkpoint, after checking every byte of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from treadle import frameworks
+from treadle.addresses import Address, Place
 from treadle.errors import StorageError
 from treadle.frameworks import Raw, Unread
-from treadle.storage import files, manifest, shards, tensors
-from treadle.storage.encoding import decode
+from treadle.storage import files, manifest, places, shards, tensors, untrusted, uploads
+from treadle.storage.encoding import decode, outline
 from treadle.storage.manifest import Damaged
+
+Shared = dict[tuple[str, str], dict[str, Raw]]
+"""The arrays of frozen files that are known to be sound, by name and checksum."""
 
 
 class StoredCheckpoint:
-    """A checkpoint on disk. Making one reads its manifest only."""
+    """A checkpoint on a disk or in a store. Making one reads its manifest only."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self.path = path
-        self.fields = manifest.read(path)
+        self._home: Place
+        if isinstance(path, Address):
+            self._home = uploads.home(path)
+            self.fields = uploads.read_manifest(self._home)
+        else:
+            self._home, self.fields = path, manifest.read(path)
         self._arrays: dict[str, dict[str, Raw]] = {}
 
-    def verify(self, sound: dict[str, Any] | None = None) -> "StoredCheckpoint":
+    def verify(
+        self, shared: Shared | None = None, *, needed: Collection[str] | None = None
+    ) -> "StoredCheckpoint":
         """Raise `Damaged`, naming the file, unless each has the recorded size and checksum.
 
-        `sound` remembers the files that one run's checkpoints share, so that each is read once.
+        With `shared`, a file that one run's checkpoints share is read once. In a store, checking
+        is downloading, so only the files of the `needed` fields are checked before they are read.
         """
-        sound = {} if sound is None else sound
-        for name, recorded in self.fields["files"].items():
-            path = manifest.locate(self.path, name)
-            if not path.is_file():
-                raise Damaged(f"{path} is missing")
-            if (size := path.stat().st_size) != recorded["size"]:
-                raise Damaged(f"{path} has {size} bytes instead of {recorded['size']}")
-            if sound.get(name) != recorded and files.describe(path) != recorded:
-                raise Damaged(f"{path} does not match its checksum")
-            if manifest.FROZEN_FILE.fullmatch(name):
-                sound[name] = recorded
+        everything = needed is None or isinstance(self.path, Path)
+        for name in self.fields["files"] if everything else self.files_of(needed or ()):
+            self._arrays[name] = self._checked(name, {} if shared is None else shared)
         return self
+
+    def files_of(self, fields: Collection[str]) -> dict[str, Any]:
+        """The manifest's entries for the files that hold these fields' arrays."""
+        references: list[dict[str, Any]] = []
+        for field in fields:
+            outline(self.fields[field], references.append)
+        used = {place["file"] for reference in references for place in self._places(reference)}
+        return {name: entry for name, entry in self.fields["files"].items() if name in used}
 
     def read(self, field: str, *, lazily: bool = False) -> Any:
         """A field of the manifest, with its arrays loaded or, `lazily`, left `Unread`."""
         try:
-            return decode(self.fields[field], lambda reference: self._load(reference, lazily))
+            with untrusted.understood(self.path):
+                return decode(self.fields[field], lambda reference: self._load(reference, lazily))
         except ImportError as error:
             raise StorageError(
                 f"{self.path} holds arrays of a framework that is not installed: {error}."
@@ -51,34 +64,92 @@ class StoredCheckpoint:
 
     def parts(self, reference: dict[str, Any]) -> list[shards.Part]:
         """The bytes of an array that the manifest refers to, mapped and not yet read."""
+        return [self._part(place, reference["dtype"]) for place in self._places(reference)]
+
+    def _places(self, reference: dict[str, Any]) -> list[dict[str, Any]]:
         whole = [{**reference, "offset": [0] * len(reference["shape"])}]
-        places = whole if reference["file"] else self.fields["shards"].get(reference["key"], [])
-        dtype = reference["dtype"]
-        return [(p["offset"], Raw(dtype, tuple(p["shape"]), self._bytes(p))) for p in places]
+        return whole if reference["file"] else self.fields["shards"].get(reference["key"], [])
 
     def _load(self, reference: dict[str, Any], lazily: bool) -> Any:
         shape, dtype, kind = tuple(reference["shape"]), reference["dtype"], reference["kind"]
-        return from_parts(self.parts(reference), shape, dtype, kind, lazily=lazily)
 
-    def _bytes(self, place: dict[str, Any]) -> Any:
-        file = place["file"]
-        if file not in self._arrays:
-            self._arrays[file] = tensors.read(manifest.locate(self.path, file))
-        return self._arrays[file][place["key"]].bytes
+        def parts_in(offset: Sequence[int], size: Sequence[int]) -> list[shards.Part]:
+            # A process then downloads only the shards that it has a use for.
+            wanted = (p for p in self._places(reference) if _overlaps(p, offset, size))
+            return [self._part(place, dtype) for place in wanted]
+
+        return _array(parts_in, shape, dtype, kind, lazily=lazily)
+
+    def _part(self, place: dict[str, Any], dtype: str) -> shards.Part:
+        name = place["file"]
+        if name not in self._arrays:
+            # On a disk, the main process has checked the very file that this one maps.
+            file = self._locate(name)
+            on_disk = isinstance(file, Path)
+            self._arrays[name] = tensors.read(Path(file)) if on_disk else self._checked(name, {})
+        content = self._arrays[name][place["key"]].bytes
+        return place["offset"], Raw(dtype, tuple(place["shape"]), content)
+
+    def _checked(self, name: str, shared: Shared) -> dict[str, Raw]:
+        file, recorded = self._locate(name), self.fields["files"][name]
+        if (size := places.size(file)) is None:
+            raise Damaged(f"{file} is missing")
+        if size != recorded["size"]:
+            raise Damaged(f"{file} has {size} bytes instead of {recorded['size']}")
+        if (key := (name, recorded["sha256"])) in shared:
+            return shared[key]
+        try:
+            with places.on_disk(file) as local:
+                if files.describe(local)["sha256"] != recorded["sha256"]:
+                    raise Damaged(f"{file} does not match its checksum")
+                arrays = tensors.read(local)
+        except FileNotFoundError:
+            raise Damaged(f"{file} is missing") from None
+        except ValueError as error:
+            raise Damaged(f"{file} cannot be read: {error}") from None
+        if manifest.FROZEN_FILE.fullmatch(name):
+            shared[key] = arrays
+        return arrays
+
+    def _locate(self, name: str) -> Place:
+        frozen = manifest.FROZEN_FILE.fullmatch(name)
+        if isinstance(self.path, Path):
+            file = manifest.locate(self.path, name)
+            if frozen:
+                files.refuse_link(file.parent)
+            return file
+        if frozen and self.path.parent.name != "checkpoints":
+            raise Damaged(f"{name} is missing, as {self.path} was copied out of its run")
+        return self.path.parent.parent / name if frozen else self._home / name
 
 
-def from_parts(
-    parts: Sequence[shards.Part], shape: tuple[int, ...], dtype: str, kind: str, *, lazily: bool
+def from_raw(raw: Raw, kind: str, *, lazily: bool) -> Any:
+    """An array of a framework. `lazily`, one that could be sharded is left unread."""
+    whole = [([0] * len(raw.shape), raw)]
+    return _array(lambda offset, size: whole, raw.shape, raw.dtype, kind, lazily=lazily)
+
+
+def _array(
+    parts_in: Callable[[Sequence[int], Sequence[int]], Sequence[shards.Part]],
+    shape: tuple[int, ...],
+    dtype: str,
+    kind: str,
+    *,
+    lazily: bool,
 ) -> Any:
-    """The array that these parts make up. `lazily`, one that could be sharded is left unread."""
-
     def read(offset: Sequence[int], size: Sequence[int]) -> Any:
+        parts = parts_in(offset, size)
         if len(parts) == 1 and parts[0][1].shape == tuple(size):
             return _as_array(parts[0][1], kind)
         return _as_array(shards.region(parts, offset, size, dtype), kind)
 
     unread = Unread(shape, read)
     return unread if lazily and shape and kind != "numpy" else unread.whole()
+
+
+def _overlaps(place: dict[str, Any], offset: Sequence[int], size: Sequence[int]) -> bool:
+    axes = zip(place["offset"], place["shape"], offset, size, strict=True)
+    return all(max(a, b) < min(a + m, b + n) for a, m, b, n in axes)
 
 
 def _as_array(raw: Raw, kind: str) -> Any:

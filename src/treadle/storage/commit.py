@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import UsageError
+from treadle.addresses import is_plain_name
 from treadle.group import Group
 from treadle.storage import files, manifest, tensors
 from treadle.storage.snapshot import Snapshot
@@ -21,24 +21,6 @@ _LEFTOVER = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{12}\.(?P<kind>partial|replaced
 
 def hidden(path: Path, kind: str = "partial") -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.{kind}")
-
-
-def check_target(path: Path) -> None:
-    """Refuse a path where saving would destroy something that is not a checkpoint."""
-    if path.is_dir():
-        names = [entry.name for entry in path.iterdir()]
-        if not any(map(manifest.OWN_FILE.fullmatch, names)) or _is_checkpoint(path):
-            return
-    elif not path.exists():
-        return
-    raise UsageError(f"{path} exists and is not a checkpoint. Save to another path.")
-
-
-def _is_checkpoint(path: Path) -> bool:
-    try:
-        return "files" in manifest.read(path)
-    except manifest.Damaged:
-        return False
 
 
 def write(
@@ -51,7 +33,7 @@ def write(
     """
 
     def prepare() -> Path:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folder(path.parent)
         clear_leftovers(path.parent, path.name)
         (partial := hidden(path)).mkdir()
         return partial
@@ -92,6 +74,8 @@ def remove(path: Path) -> None:
     if not path.is_symlink() and not _foreign(path):
         doomed = hidden(path)
         os.rename(path, doomed)
+        # Or a power cut could bring it back, under its own name, with files missing.
+        files.sync(path.parent)
         shutil.rmtree(doomed)
 
 
@@ -99,15 +83,23 @@ def clear_leftovers(folder: Path, only: str | None = None) -> None:
     """Finish or undo what a kill interrupted in `folder`, for one name or for all."""
     for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
         match = _LEFTOVER.fullmatch(entry.name)
-        if match is None or only not in (None, match["name"]) or not entry.is_dir():
+        if match is None or only not in (None, match["name"]):
+            continue
+        # A name of dots would be this folder's, or its parent's.
+        if entry.is_symlink() or not entry.is_dir() or not is_plain_name(match["name"]):
             continue
         original = folder / match["name"]
         if match["kind"] == "replaced":
             if not original.exists():
                 os.rename(entry, original)
+                files.sync(folder)
                 continue
+            files.refuse_link(original)
+            # The kill may have come before its replacement's name was on the disk.
+            files.sync(folder)
             for foreign in _foreign(entry):
                 os.rename(foreign, original / foreign.name)
+                files.sync(original)
         shutil.rmtree(entry)
 
 

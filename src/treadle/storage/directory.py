@@ -1,104 +1,78 @@
-"""A run directory: its lock, its status and its set of checkpoints."""
+"""A run directory: which checkpoint to resume from, and which to keep."""
 
-import json
-import os
-import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from treadle.addresses import Address, Place
 from treadle.errors import StorageError, UsageError, warn
-from treadle.storage import commit, files, manifest
+from treadle.group import Group
+from treadle.storage import files, history, manifest, places, site, status_file
 from treadle.storage.checkpoint import StoredCheckpoint
-from treadle.storage.history import HistoryFile
-from treadle.storage.mailbox import Mailbox
+from treadle.storage.history import History
+from treadle.storage.in_store import InStore
 from treadle.storage.manifest import Damaged
+from treadle.storage.on_disk import OnDisk
 from treadle.storage.snapshot import Snapshot
 
-STATUS = "run.json"
+STATUS = status_file.NAME
 
-_LOCK = ".lock"
-_STEP = re.compile(r"step-(\d{9,})")
-
-Rejected = list[tuple[Path, Damaged]]
+Rejected = list[tuple[int, Damaged]]
 
 
 class RunDirectory:
-    """Only the main process changes it, and only while it holds the lock."""
+    """On a disk or in an object store. Only the main process changes it, under the lock."""
 
-    def __init__(self, path: Path, keep: int | None = None) -> None:
+    def __init__(self, path: Place, keep: int | None = None) -> None:
+        self._site: site.Site = InStore(path) if isinstance(path, Address) else OnDisk(path)
         self.path = path
-        self.history = HistoryFile(path)
-        self.mailbox = Mailbox(path)
-        self.frozen: dict[str, Any] = {}
+        self.history = History(self._site.log)
+        self.mailbox = self._site.mailbox
+        self._frozen: dict[str, Any] = {}
         """The manifest entries of the shared files that are known to be sound."""
         self._keep = keep
-        self._checkpoints = path / "checkpoints"
-        self._left_as: object = None
+        self._checkpoints = path / site.CHECKPOINTS
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         """Keep other launches out, and check that none has worked here since this one did."""
-        busy = (
-            f"{self.path} is locked: another run is already working in it. "
-            "Wait for that one, stop it, or use another directory."
-        )
-        with files.explained(f"use {self.path} as a run directory"):
-            # `in_use` holds the lock for an instant, which must not turn a launch away.
-            release = files.take_lock(self.path / _LOCK, busy, timeout=0.25)
-        try:
-            if self._left_as not in (None, self._fingerprint()):
-                raise StorageError(
-                    f"{self.path} has changed since this Run last used it. "
-                    "Make a new Run, which will go on from the newest checkpoint."
-                )
-            try:
-                yield
-            finally:
-                self._left_as = self._fingerprint()
-        finally:
-            release()
+        return self._site.locked()
 
-    def in_use(self) -> bool:
-        """Whether a launch holds the lock. This changes nothing, and needs no right to write."""
-        import fcntl  # Windows lacks it, and nothing else here needs it.
+    def in_use(self) -> bool | None:
+        """Whether a launch holds the lock, or None if there is no telling. It changes nothing."""
+        return self._site.in_use()
 
-        try:
-            with (self.path / _LOCK).open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+    def checkpoint_path(self, step: int) -> Place:
+        return self._checkpoints / site.step_name(step)
 
-    def _fingerprint(self) -> object:
-        history = self.history.path.stat() if self.history.path.exists() else None
-        return history and (history.st_size, history.st_mtime_ns), self.steps()[-1:]
+    def saved_path(self, step: int | None) -> Place | None:
+        """The step's checkpoint, if it has one."""
+        return self.checkpoint_path(step) if step is not None and self._site.has(step) else None
 
-    def checkpoint_path(self, step: int) -> Path:
-        return self._checkpoints / f"step-{step:09d}"
-
-    def manages(self, path: Path) -> bool:
-        """Whether `path` is one that the clean-up may delete."""
-        same_folder = path.parent.resolve() == self._checkpoints.resolve()
-        return same_folder and _STEP.fullmatch(path.name) is not None
+    def claims(self, path: Place) -> bool:
+        """Whether `path` holds the whole run, or is one that the clean-up may delete."""
+        if isinstance(path, Path) and isinstance(self._checkpoints, Path):
+            inside = path.parent.resolve() == self._checkpoints.resolve()
+        else:
+            inside = path.parent == self._checkpoints
+        around = f"{self.path}/".startswith(f"{str(path).rstrip('/')}/")
+        return around or (inside and site.STEP.fullmatch(path.name) is not None)
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
-        entries = self._checkpoints.iterdir() if self._checkpoints.is_dir() else ()
-        matches = (_STEP.fullmatch(entry.name) for entry in entries if entry.is_dir())
-        return sorted(int(match[1]) for match in matches if match)
+        return self._site.steps()
 
-    def newest_sound(self) -> tuple[StoredCheckpoint | None, Rejected]:
+    def newest_sound(
+        self, needed: Collection[str] | None = None
+    ) -> tuple[StoredCheckpoint | None, Rejected]:
         """The newest checkpoint that verifies, and the newer ones that do not. Changes nothing."""
         rejected: Rejected = []
         for step in reversed(self.steps()):
-            path = self.checkpoint_path(step)
             try:
-                return StoredCheckpoint(path).verify(), rejected
+                return StoredCheckpoint(self.checkpoint_path(step)).verify(needed=needed), rejected
             except Damaged as damage:
-                rejected.append((path, damage))
+                rejected.append((step, damage))
         if rejected:
             raise StorageError(
                 f"Every checkpoint in {self.path} is damaged: "
@@ -110,18 +84,17 @@ class RunDirectory:
     def open(self) -> tuple[StoredCheckpoint | None, Rejected]:
         """Clear what a kill left behind, and find the checkpoint to resume from."""
         with files.explained(f"read {self.path}"):
-            commit.clear_leftovers(self._checkpoints)
-            commit.clear_leftovers(self.path / manifest.FROZEN)
-            found, rejected = self.newest_sound()
             status = self.status()
+            self._site.clear_leftovers()
+            found, rejected = self.newest_sound()
         if found is None and status.get("saved"):
             raise StorageError(
                 f"The run in {self.path} had checkpoints, and they are gone. Bring them back, "
                 "or delete the directory to start again."
             )
         if found is None and not status:
-            for path in (self.path / STATUS, self.history.path):
-                if path.exists() and path.stat().st_size:
+            for path in (self.path / STATUS, self.path / history.NAME):
+                if places.size(path):
                     raise UsageError(
                         f"{path} is not part of a Treadle run, and a run here would overwrite "
                         "it. Move it, or use another directory."
@@ -131,84 +104,67 @@ class RunDirectory:
     def go_back_to(self, found: StoredCheckpoint | None, rejected: Rejected) -> None:
         """Drop all that came after a checkpoint, or everything if there is none."""
         with files.explained(f"write to {self.path}"):
-            for path, damage in rejected:
-                aside = _unused(path.with_name(f"damaged-{path.name}"))
-                os.rename(path, aside)
+            for step, damage in rejected:
+                aside = self._unused(f"damaged-{site.step_name(step)}")
+                self._site.set_aside(step, aside)
                 warn(
-                    f"The checkpoint {path.name} is damaged: {damage}. It was set aside as "
-                    f"{aside.name}, and the run goes on from {found and found.path.name}."
+                    f"The checkpoint {site.step_name(step)} is damaged: {damage}. It was set aside "
+                    f"as {aside}, and the run goes on from {found and found.path.name}."
                 )
-            self._checkpoints.mkdir(exist_ok=True)
+            if isinstance(self._checkpoints, Path):
+                files.make_folder(self._checkpoints)
             self.mailbox.clear()
             self.history.cut(found.fields["history_bytes"] if found else 0)
         listed = found.fields["files"] if found else {}
-        self.frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
+        self._frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
 
-    def frozen_on_disk(self) -> dict[str, Any]:
+    def _unused(self, name: str) -> str:
+        taken = places.names(self._checkpoints)
+        candidates = (f"{name}-{n}" if n else name for n in itertools.count())
+        return next(candidate for candidate in candidates if candidate not in taken)
+
+    def frozen_stored(self) -> dict[str, Any]:
         """The shared files that a new checkpoint need not write again."""
-        self.frozen = {name: e for name, e in self.frozen.items() if (self.path / name).is_file()}
-        return self.frozen
+        self._frozen = {k: v for k, v in self._frozen.items() if places.size(self.path / k)}
+        return self._frozen
 
-    def before_commit(self, snapshot: Snapshot) -> dict[str, Any]:
-        """Put on the disk what a new checkpoint refers to, and return the shared files' entries."""
-        name = snapshot.frozen
-        if name is None:
-            self.frozen = {}
-        elif name not in self.frozen:
-            self.frozen = {name: self._write_frozen(self.path / name, snapshot.files[name])}
-        # The checkpoint records the history's length.
-        self.history.sync()
-        files.sync(self.path)
-        return self.frozen
+    def write(self, snapshot: Snapshot, step: int, group: Group, go_on: Callable[[], None]) -> None:
+        """Save a checkpoint, and first all that it refers to. `go_on` may raise, to give it up."""
 
-    def _write_frozen(self, path: Path, arrays: dict[str, Any]) -> dict[str, Any]:
-        partial = commit.hidden(path)
-        partial.mkdir(parents=True)
-        try:
-            entry = commit.write_arrays(partial / path.name, arrays)
-            os.replace(partial / path.name, path)
-        finally:
-            shutil.rmtree(partial)
-        files.sync(path.parent)
-        return entry
+        def before_commit() -> dict[str, Any]:
+            go_on()
+            if (name := snapshot.frozen) is None:
+                self._frozen = {}
+            elif name not in self._frozen:
+                self._frozen = {name: self._site.write_frozen(name, snapshot.files[name])}
+            # The checkpoint records the history's length.
+            self._site.log.sync()
+            return self._frozen
+
+        self._site.write(snapshot, step, group, before_commit)
 
     def clean_up(self, best: int | None) -> None:
         """Delete all checkpoints but the newest and the best, and files that none refers to."""
+        self._site.clear_leftovers()
         for step in self.steps()[: -self._keep] if self._keep else ():
             if step != best:
-                commit.remove(self.checkpoint_path(step))
-        shared = [
-            name
-            for path in self.path.glob(f"{manifest.FROZEN}/*")
-            if manifest.FROZEN_FILE.fullmatch(name := f"{manifest.FROZEN}/{path.name}")
-        ]
-        if unused := set(shared) - set(self.frozen):
-            for checkpoint in self._checkpoints.iterdir():
+                self._site.remove(step)
+        shared = (f"{manifest.FROZEN}/{name}" for name in places.names(self.path / manifest.FROZEN))
+        if unused := set(filter(manifest.FROZEN_FILE.fullmatch, shared)) - set(self._frozen):
+            for folder in self._site.folders():
                 try:
-                    unused -= set(manifest.read(checkpoint)["files"])
-                except OSError:
+                    unused -= set(StoredCheckpoint(folder).fields["files"])
+                except Damaged:
                     continue
+                except OSError:
+                    return  # It may refer to any of them.
             for name in unused:
-                (self.path / name).unlink()
+                self._site.remove_frozen(name)
 
     def status(self) -> dict[str, Any]:
-        """What `run.json` says. It only informs, so one that cannot be read counts as empty."""
-        try:
-            status = json.loads((self.path / STATUS).read_bytes())
-        except (FileNotFoundError, ValueError):
-            return {}
-        return status if isinstance(status, dict) and "treadle" in status else {}
+        """What `run.json` says, or nothing if it is missing or damaged."""
+        return status_file.read(self.path)
 
     def write_status(self, status: dict[str, Any]) -> None:
-        partial = self.path / f".{STATUS}.partial"
         with files.explained(f"write to {self.path}"):
-            partial.write_text(json.dumps(status, indent=1) + "\n")
-            if not (self.path / STATUS).exists():
-                # Without this file, a history would pass for someone else's.
-                files.sync(partial)
-            os.replace(partial, self.path / STATUS)
-
-
-def _unused(path: Path) -> Path:
-    candidates = (path.with_name(f"{path.name}-{n}") if n else path for n in range(1 << 30))
-    return next(candidate for candidate in candidates if not candidate.exists())
+            self._site.write_status(status)

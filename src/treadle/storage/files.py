@@ -3,16 +3,13 @@
 import errno
 import hashlib
 import os
-import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from treadle.addresses import as_place
 from treadle.errors import StorageError, UsageError
-
-_PLAIN = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 def as_path(name: str, value: Any) -> Path:
@@ -30,23 +27,6 @@ def refuse_link(path: Path) -> None:
             f"{path} is a symbolic link, which Treadle does not follow inside a run. "
             "Put what it points to in its place, or remove it."
         )
-
-
-def open_plain(path: Path, mode: str = "rb") -> IO[bytes]:
-    """Open a file that is not a link, nor a pipe that would keep us waiting."""
-
-    def opener(name: str, flags: int) -> int:
-        descriptor = os.open(name, flags | _PLAIN, 0o666)
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            os.close(descriptor)
-            raise StorageError(f"{path} is not a plain file. Move it away.")
-        return descriptor
-
-    try:
-        return open(path, mode, opener=opener)
-    except OSError:
-        refuse_link(path)
-        raise
 
 
 def make_folder(path: Path) -> None:

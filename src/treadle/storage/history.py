@@ -1,18 +1,19 @@
-"""`metrics.jsonl`: one JSON object per step and per validation."""
+"""The history: one JSON object per step and per validation."""
 
 import contextlib
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from treadle.addresses import Place, as_place
 from treadle.errors import StorageError, warn
 from treadle.metrics.values import Values
-from treadle.storage import files
+from treadle.storage import places, scratch, segments, status_file, untrusted
 
-NAME = "metrics.jsonl"
+NAME = segments.WHOLE
 
 _MOST_DROPPED_BYTES = 16 << 20
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -21,17 +22,15 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 
 def history(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows of a run's history, in order. Each has `step` and `epoch`. Safe on a live run."""
-    folder = files.as_path("directory", directory)
-    try:
-        content = (folder / NAME).read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        if (folder / "run.json").is_file():
-            return []
+    folder = as_place("directory", directory)
+    with on_disk(folder) as file:
+        content = places.read(file)
+    if not content and places.size(folder / status_file.NAME) is None:
         raise StorageError(
             f"{folder} holds no run. Pass the path that was given as Run(directory=)."
-        ) from None
+        )
     rows: list[dict[str, Any]] = []
-    lines = content.removeprefix(b"\xef\xbb\xbf").split(b"\n")
+    lines = (content or b"").removeprefix(b"\xef\xbb\xbf").split(b"\n")
     for number, line in enumerate(lines, start=1):
         try:
             if line.strip():
@@ -40,14 +39,43 @@ def history(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
             # After the last line break may come a row still being written, or cut by a kill.
             if number == len(lines):
                 break
-            raise StorageError(
-                f"Line {number} of {folder / NAME} is not a row of history. Mend or delete it."
-            ) from None
+            raise not_a_row(number, folder) from None
     return rows
 
 
+def not_a_row(number: int, run: Place) -> StorageError:
+    where = run / NAME if isinstance(run, Path) else f"the history in {run}"
+    return StorageError(f"Line {number} of {where} is not a row of history. Mend or delete it.")
+
+
+@contextlib.contextmanager
+def on_disk(run: Place, last: int | None = None) -> Iterator[Path]:
+    """A run's history as one file, which may not exist. A copy may hold only the `last` bytes."""
+    if isinstance(run, Path):
+        own = untrusted.plain_file(run / NAME)
+        # A run that was copied here from a store has segments until it is resumed.
+        if own.exists() or not segments.listed(run):
+            yield own
+            return
+    with scratch.folder() as folder:
+        with (folder / NAME).open("wb") as file:
+            segments.copy(run, file, last)
+        yield folder / NAME
+
+
+def size(run: Place) -> int:
+    """How many bytes of history are stored."""
+    return sum(each.end - each.start for each in segments.chain(segments.listed(run)))
+
+
+def modified(run: Place) -> float | None:
+    """The Unix time at which the last row was stored."""
+    linked = segments.chain(segments.listed(run))
+    return places.modified(linked[-1].file) if linked else None
+
+
 def _row(line: bytes) -> Values:
-    items = json.loads(line).items()
+    items = untrusted.loads(line).items()
     return Values({name: _NOT_FINITE.get(v, v) if type(v) is str else v for name, v in items})
 
 
@@ -62,56 +90,47 @@ def as_json(row: Mapping[str, Any]) -> str:
         )  # fmt: skip
 
 
-class HistoryFile:
-    """Appends rows, and knows how long the file is."""
+class Log(Protocol):
+    """The history's bytes, on a disk or in a store."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / NAME
-        self.length = 0
+    length: int
+
+    @property
+    def path(self) -> Place: ...
+
+    def cut(self, length: int, most: int) -> tuple[int, bytes]:
+        """Keep `length` bytes. Returns how many of them exist, and about `most` of the rest."""
+
+    def append(self, content: bytes) -> None: ...
+
+    def sync(self) -> None:
+        """Make all that was appended last."""
+
+
+class History:
+    """Appends rows, and cuts them back."""
+
+    def __init__(self, log: Log) -> None:
+        self.path = log.path
         self.dropped: list[Values] = []
         """The first of the rows that `cut` took away."""
+        self._log = log
+
+    @property
+    def length(self) -> int:
+        """In bytes."""
+        return self._log.length
 
     def cut(self, length: int) -> None:
         """Drop the rows that came after a checkpoint which recorded this length."""
-        size = self.path.stat().st_size if self.path.exists() else 0
-        kept = self._end_of_whole_lines(min(size, length))
+        kept, dropped = self._log.cut(length, _MOST_DROPPED_BYTES)
         if kept < length:
             warn(f"{self.path} is not as long as its checkpoint recorded. Some rows are missing.")
-        if kept < size:
-            self.dropped = self._rows_from(kept)
-            os.truncate(self.path, kept)
-        self.length = kept
-
-    def _rows_from(self, start: int) -> list[Values]:
-        rows = []
-        with self.path.open("rb") as file:
-            file.seek(start)
-            for line in file.read(_MOST_DROPPED_BYTES).splitlines():
-                with contextlib.suppress(ValueError, AttributeError):
-                    rows.append(_row(line))
-        return [row for row in rows if "step" in row]
-
-    def _end_of_whole_lines(self, end: int) -> int:
-        while end:
-            start = max(0, end - (1 << 16))
-            with self.path.open("rb") as file:
-                file.seek(start)
-                found = file.read(end - start).rfind(b"\n")
-            if found >= 0:
-                return start + found + 1
-            end = start
-        return 0
+        self.dropped = []
+        for line in dropped.splitlines():
+            with contextlib.suppress(ValueError, AttributeError):
+                if type((row := _row(line)).get("step")) is int:
+                    self.dropped.append(row)
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        content = "".join([as_json(row) + "\n" for row in rows]).encode()
-        with files.explained(f"write to {self.path}"), self.path.open("ab") as file:
-            # A write that failed on a full disk may have left part of a line.
-            if file.tell() > self.length:
-                file.truncate(self.length)
-            file.write(content)
-            file.flush()
-            self.length = os.fstat(file.fileno()).st_size
-
-    def sync(self) -> None:
-        if self.path.exists():
-            files.sync(self.path)
+        self._log.append("".join([as_json(row) + "\n" for row in rows]).encode())

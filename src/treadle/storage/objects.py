@@ -21,6 +21,10 @@ def read(address: Address, size: int = 0) -> bytes:
     return bytes(call("read", address, lambda fs, path: fs.cat_file(path), size))
 
 
+def start_of(address: Address, count: int) -> bytes:
+    return bytes(call("read", address, lambda fs, path: fs.cat_file(path, start=0, end=count)))
+
+
 def download(address: Address, file: Path, size: int) -> None:
     call("download", address, lambda fs, path: fs.get_file(path, str(file)), size)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from treadle.addresses import Address, Place
-from treadle.storage import files, objects, scratch
+from treadle.addresses import Address, Place, is_plain_name
+from treadle.storage import files, objects, scratch, untrusted
 from treadle.storage.lease import Lease
 
 LOCK = ".lock"
@@ -18,8 +18,7 @@ def read(file: Place) -> bytes | None:
     try:
         if isinstance(file, Address):
             return objects.read(file)
-        with files.open_plain(file) as opened:
-            return opened.read()
+        return untrusted.plain_file(file).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -65,10 +64,14 @@ def names(folder: Place) -> list[str]:
     return sorted(os.listdir(folder)) if folder.is_dir() else []
 
 
-def exists(place: Place) -> bool:
+def is_folder(place: Place) -> bool:
     """In a store, a folder exists only while it holds something."""
+    return bool(objects.entries(place)) if isinstance(place, Address) else place.is_dir()
+
+
+def exists(place: Place) -> bool:
     if isinstance(place, Address):
-        return objects.size(place) is not None or bool(objects.entries(place))
+        return objects.size(place) is not None or is_folder(place)
     return place.exists()
 
 
@@ -79,8 +82,9 @@ def on_disk(file: Place) -> Iterator[Path]:
         yield file
         return
     with scratch.folder() as folder:
-        objects.download(file, folder / "file", objects.size(file) or 0)
-        yield folder / "file"
+        copy = folder / (file.name if is_plain_name(file.name) else "copy")
+        objects.download(file, copy, objects.size(file) or 0)
+        yield copy
 
 
 @contextmanager

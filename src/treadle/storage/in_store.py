@@ -1,0 +1,179 @@
+"""A run directory in an object store, which holds all of it: nothing lasts on the local disk."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from treadle.addresses import Address, Place
+from treadle.frameworks import Raw
+from treadle.group import Group
+from treadle.storage import (
+    drivers,
+    lease,
+    manifest,
+    objects,
+    places,
+    segments,
+    site,
+    status_file,
+    uploads,
+)
+from treadle.storage.background import repeating
+from treadle.storage.snapshot import Snapshot
+from treadle.storage.store_mailbox import SECONDS_BETWEEN_LOOKS, StoreMailbox
+
+_SECONDS_BETWEEN_UPLOADS_OF_HISTORY = 10
+
+
+class InStore:
+    """A `Site`. While it holds the lease it remembers the steps, so training asks nothing."""
+
+    def __init__(self, path: Address) -> None:
+        self.log = segments.SegmentedLog(path, self._fence, self._check)
+        self.mailbox = StoreMailbox(path, self._fence)
+        self._path = path
+        self._checkpoints = path / site.CHECKPOINTS
+        self._lease: lease.Lease | None = None
+        self._last_lease: int | None = None
+        self._steps: frozenset[int] = frozenset()
+        self._leftovers: dict[int, list[str]] = {}
+        self._uploads_cut_short = True
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with lease.Lease(self._path / places.LEASE, site.busy(self._path)) as held:
+            steps, self._leftovers = self._scan()
+            if self._last_lease not in (None, held.number - 1):
+                newest = (max(each, default=None) for each in (steps, self._steps))
+                end = segments.end_of(segments.chain(segments.listed(self._path)))
+                if len(set(newest)) > 1 or end != self.log.sent:
+                    raise site.changed(self._path)
+            self._lease, self._last_lease, self._steps = held, held.number, steps
+            try:
+                # Work may come in stretches too short for the thread ever to look.
+                self.mailbox.look()
+                with (
+                    repeating(SECONDS_BETWEEN_LOOKS, self.mailbox.look),
+                    repeating(_SECONDS_BETWEEN_UPLOADS_OF_HISTORY, self._upload_history),
+                ):
+                    yield
+            except BaseException:
+                self._uploads_cut_short = True
+                raise
+            finally:
+                self._lease = None
+
+    def _upload_history(self) -> None:
+        # It only keeps readers up to date. The next checkpoint insists.
+        with contextlib.suppress(OSError), drivers.briefly():
+            self.log.sync()
+
+    def _fence(self) -> None:
+        if (held := self._lease) is None:
+            raise site.changed(self._path)
+        held.confirm()
+
+    def _check(self) -> None:
+        if (held := self._lease) is not None:
+            held.check()
+
+    def in_use(self) -> bool:
+        return lease.is_held(self._path / places.LEASE)
+
+    def steps(self) -> list[int]:
+        return sorted(self._scan()[0] if self._lease is None else self._steps)
+
+    def has(self, step: int) -> bool:
+        if self._lease is None:
+            return uploads.is_committed(uploads.own_objects(self._checkpoint(step)))
+        return step in self._steps
+
+    def folders(self) -> list[Place]:
+        listed = objects.entries(self._checkpoints)
+        return [self._checkpoints / name for name, size in listed.items() if size is None]
+
+    def _scan(self) -> tuple[frozenset[int], dict[int, list[str]]]:
+        """The steps that have a checkpoint, and our objects that are part of none."""
+        found: dict[int, dict[str, int]] = defaultdict(dict)
+        for name, size in objects.tree(self._checkpoints, depth=3).items():
+            folder, _, rest = name.partition("/")
+            if (match := site.STEP.fullmatch(folder)) and uploads.OWN_OBJECT.fullmatch(rest):
+                found[int(match[1])][rest] = size
+        steps = {step for step, sizes in found.items() if uploads.is_committed(sizes)}
+        if newer := {step for step in found if step > max(steps, default=-1)}:
+            # Only one that was once whole has lost its manifest. That is damage, to be told of.
+            status = status_file.read(self._path)
+            steps |= {step for step in newer if not status or step == status.get("newest")}
+        leftovers = {}
+        for step, sizes in found.items():
+            if step not in steps:
+                leftovers[step] = list(sizes)
+            elif sizes.get(manifest.NAME):
+                leftovers[step] = [name for name in sizes if name.startswith(uploads.NEXT)]
+        return frozenset(steps), {step: names for step, names in leftovers.items() if names}
+
+    def clear_leftovers(self) -> None:
+        while self._leftovers:
+            self._delete(*self._leftovers.popitem())
+        if self._uploads_cut_short:
+            self._fence()
+            objects.abort_uploads(self._path, _is_ours)
+            self._uploads_cut_short = False
+
+    def write(
+        self,
+        snapshot: Snapshot,
+        step: int,
+        group: Group,
+        before_commit: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        self._leftovers.pop(step, None)
+        uploads.write(snapshot, self._checkpoint(step), group, before_commit, self._fence)
+        self._steps |= {step}
+
+    def write_frozen(self, name: str, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+        self._fence()
+        return uploads.write_arrays(self._path / name, arrays)
+
+    def remove_frozen(self, name: str) -> None:
+        self._fence()
+        objects.delete(self._path / name)
+
+    def remove(self, step: int) -> None:
+        names = list(objects.tree(self._checkpoint(step), depth=8))
+        if all(map(uploads.OWN_OBJECT.fullmatch, names)):
+            self._steps -= {step}
+            self._delete(step, names)
+
+    def set_aside(self, step: int, name: str) -> None:
+        path = self._checkpoint(step)
+        names = list(uploads.own_objects(path))
+        self._fence()
+        for each in names:
+            with places.on_disk(path / each) as copy:
+                objects.upload(copy, self._checkpoints / name / each)
+        self._steps -= {step}
+        self._delete(step, names)
+
+    def _delete(self, step: int, names: list[str]) -> None:
+        self._fence()
+        uploads.delete(self._checkpoint(step), names)
+        objects.prune(self._checkpoint(step))
+
+    def write_status(self, status: dict[str, Any]) -> None:
+        # A reader who sees that the run has ended must find all its rows.
+        self.log.sync()
+        self._fence()
+        newest = {"newest": max(self._steps, default=None)}
+        objects.write(self._path / status_file.NAME, status_file.to_bytes(status | newest))
+
+    def _checkpoint(self, step: int) -> Address:
+        return self._checkpoints / site.step_name(step)
+
+
+def _is_ours(name: str) -> bool:
+    match name.split("/", 2):
+        case [site.CHECKPOINTS, folder, rest]:
+            return bool(site.STEP.fullmatch(folder) and uploads.OWN_OBJECT.fullmatch(rest))
+    return manifest.FROZEN_FILE.fullmatch(name) is not None

@@ -1,0 +1,156 @@
+"""A growing file in an object store, which cannot append: a chain of objects that never change.
+
+Each is named for the bytes that it holds. Small ones are joined once, so no byte goes up more
+than twice.
+"""
+
+import contextlib
+import re
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from treadle.addresses import Address, Place
+from treadle.errors import StorageError
+from treadle.storage import objects, places, untrusted
+
+WHOLE = "metrics.jsonl"
+"""The file on a disk. A run that was copied into a store has it there, as its first segment."""
+FOLDER = "history"
+
+_NAME = re.compile(r"(\d{15})-(\d{15})\.jsonl")
+_JOINED_COUNT = 32
+_JOINED_BYTES = 1 << 20
+_READERS = 8
+_ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: int
+    end: int
+    file: Place
+    intact: bool = True
+
+
+def listed(run: Place) -> list[Segment]:
+    """All segments, with those that a longer one covers and those that were cut short."""
+    folder, found = run / FOLDER, []
+    if isinstance(folder, Address):
+        sizes = objects.entries(folder)
+    else:
+        names = [] if folder.is_symlink() else filter(_NAME.fullmatch, places.names(folder))
+        sizes = {name: places.size(folder / name) for name in names}
+    for name, size in sizes.items():
+        if size is not None and (match := _NAME.fullmatch(name)):
+            start, end = int(match[1]), int(match[2])
+            found.append(Segment(start, end, folder / name, size == end - start))
+    whole = run / WHOLE
+    if size := places.size(untrusted.plain_file(whole) if isinstance(whole, Path) else whole):
+        found.append(Segment(0, size, whole))
+    return found
+
+
+def chain(segments: Sequence[Segment]) -> list[Segment]:
+    """Those that make up the file, in order."""
+    found: list[Segment] = []
+    for segment in sorted(segments, key=lambda each: (each.start, -each.end)):
+        if segment.intact and segment.start >= end_of(found):
+            found.append(segment)
+    return found
+
+
+def end_of(linked: Sequence[Segment]) -> int:
+    return linked[-1].end if linked else 0
+
+
+def copy(run: Place, file: IO[bytes], last: int | None = None) -> None:
+    """Fill `file` with the whole, or with the segments that hold the `last` bytes."""
+    from concurrent.futures import ThreadPoolExecutor  # Slow to import, for a local run.
+
+    for _ in range(_ATTEMPTS):
+        linked = chain(listed(run))
+        wanted = [each for each in linked if last is None or each.end > end_of(linked) - last]
+        file.seek(0)
+        file.truncate()
+        # A live run deletes segments once it has joined them.
+        with contextlib.suppress(FileNotFoundError), ThreadPoolExecutor(_READERS) as pool:
+            for first in range(0, len(wanted), _READERS):
+                file.writelines(pool.map(_read, wanted[first : first + _READERS]))
+            return
+    raise StorageError(f"The history in {run} keeps changing while it is read. Try again.")
+
+
+def _read(segment: Segment) -> bytes:
+    if isinstance(segment.file, Address):
+        return objects.read(segment.file, segment.end - segment.start)
+    return untrusted.plain_file(segment.file).read_bytes()
+
+
+class SegmentedLog:
+    """A `Log`. `append` only remembers, and `sync` uploads. Two threads may call `sync`."""
+
+    def __init__(self, run: Address, fence: Callable[[], None], check: Callable[[], None]) -> None:
+        """Both functions raise if the run's lock is lost. `fence` asks the store."""
+        self.path = run / FOLDER
+        self.length = 0
+        self.sent = 0
+        self._run = run
+        self._fence = fence
+        self._check = check
+        self._appended: deque[bytes] = deque()
+        self._sending = threading.Lock()
+        self._unjoined = bytearray()
+        self._pieces: list[Segment] = []
+
+    def cut(self, length: int, most: int) -> tuple[int, bytes]:
+        segments = listed(self._run)
+        kept = [each for each in chain(segments) if each.end <= length]
+        dropped = b""
+        for segment in chain(segments)[len(kept) :]:
+            if len(dropped) >= most:
+                break
+            content, inside = _read(segment), max(0, length - segment.start)
+            dropped += content[inside : inside + most]
+            if inside:
+                kept.append(self._write(segment.start, content[:inside]))
+        # From the end, so that a reader never sees a hole.
+        doomed = {each.file for each in segments} - {each.file for each in kept}
+        if doomed:
+            self._fence()
+        for segment in sorted(segments, key=lambda each: -each.start):
+            if segment.file in doomed:
+                places.delete(segment.file)
+        self.length = self.sent = end_of(kept)
+        return sum(each.end - each.start for each in kept), dropped
+
+    def append(self, content: bytes) -> None:
+        self._check()
+        self._appended.append(content)
+        self.length += len(content)
+
+    def sync(self) -> None:
+        with self._sending:
+            while self._appended:
+                self._unjoined += self._appended.popleft()
+            start = self._pieces[0].start if self._pieces else self.sent
+            if self.sent == start + len(self._unjoined):
+                return
+            if len(self._pieces) + 1 < _JOINED_COUNT and len(self._unjoined) < _JOINED_BYTES:
+                self._pieces.append(self._write(self.sent, self._unjoined[self.sent - start :]))
+                self.sent = self._pieces[-1].end
+                return
+            self.sent = self._write(start, self._unjoined).end
+            joined, self._pieces, self._unjoined = self._pieces, [], bytearray()
+            for piece in joined:
+                places.delete(piece.file)
+
+    def _write(self, start: int, content: bytes | bytearray) -> Segment:
+        end = start + len(content)
+        file = self.path / f"{start:015d}-{end:015d}.jsonl"
+        self._fence()
+        objects.write(file, bytes(content))
+        return Segment(start, end, file)

@@ -1,0 +1,88 @@
+"""What a run directory needs from the disk or the store that it lies in."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from treadle.addresses import Place
+from treadle.errors import StorageError
+from treadle.frameworks import Raw
+from treadle.group import Group
+from treadle.storage.history import Log
+from treadle.storage.mailbox import Mailbox
+from treadle.storage.snapshot import Snapshot
+
+CHECKPOINTS = "checkpoints"
+STEP = re.compile(r"step-(\d{9,})")
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:09d}"
+
+
+class Site(Protocol):
+    """The mechanics. What to keep and what to refuse is for `RunDirectory` to say.
+
+    Whatever changes something is for the main process, inside `locked`.
+    """
+
+    @property
+    def log(self) -> Log: ...
+
+    @property
+    def mailbox(self) -> Mailbox: ...
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep other launches out, and check that none has worked here since this one did."""
+
+    def in_use(self) -> bool | None:
+        """Whether a launch holds the lock, or None if there is no telling. It changes nothing."""
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+
+    def has(self, step: int) -> bool:
+        """Whether that step has a checkpoint."""
+
+    def folders(self) -> list[Place]:
+        """All that lies in `checkpoints/` and may hold a manifest."""
+
+    def clear_leftovers(self) -> None:
+        """Finish or undo what a kill or a failure interrupted."""
+
+    def write(
+        self,
+        snapshot: Snapshot,
+        step: int,
+        group: Group,
+        before_commit: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        """Save a checkpoint, as `commit.write` does. Every process of `group` calls it."""
+
+    def write_frozen(self, name: str, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+        """Save a file that checkpoints share, and return its entry for their manifests."""
+
+    def remove_frozen(self, name: str) -> None: ...
+
+    def remove(self, step: int) -> None:
+        """Delete a checkpoint, unless someone has put files of their own in it."""
+
+    def set_aside(self, step: int, name: str) -> None:
+        """Give a damaged checkpoint another name."""
+
+    def write_status(self, status: dict[str, Any]) -> None: ...
+
+
+def busy(path: Place) -> str:
+    return (
+        f"{path} is locked: another run is already working in it. "
+        "Wait for that one, stop it, or use another directory."
+    )
+
+
+def changed(path: Place) -> StorageError:
+    return StorageError(
+        f"{path} has changed since this Run last used it. "
+        "Make a new Run, which will go on from the newest checkpoint."
+    )

@@ -1,0 +1,25 @@
+"""`run.json`. It only informs, so one that cannot be understood counts as empty."""
+
+import json
+from typing import Any
+
+from treadle.addresses import Place
+from treadle.storage import manifest, places, untrusted
+
+NAME = "run.json"
+
+
+def read(run: Place) -> dict[str, Any]:
+    content = places.read(run / NAME)
+    try:
+        status = untrusted.loads(content or b"")
+    except ValueError:
+        return {}
+    if not isinstance(status, dict) or "treadle" not in status:
+        return {}
+    manifest.check_version(status.get("format"), run)
+    return status
+
+
+def to_bytes(status: dict[str, Any]) -> bytes:
+    return (json.dumps(status, indent=1) + "\n").encode()

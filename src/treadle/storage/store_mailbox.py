@@ -1,0 +1,74 @@
+"""The mailbox of a run in an object store."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Callable
+
+from treadle.addresses import Address
+from treadle.storage import drivers, objects, places
+from treadle.storage.mailbox import FOLDER, OURS, Request
+
+SECONDS_BETWEEN_LOOKS = 2
+
+
+class StoreMailbox:
+    """A `Mailbox`. Whoever first creates a request's `.partial`, run or sender, has won it."""
+
+    def __init__(self, directory: Address, fence: Callable[[], None]) -> None:
+        self._folder = directory / FOLDER
+        self._fence = fence
+        self._looked = -float(SECONDS_BETWEEN_LOOKS)
+        self._waiting: list[Request] = []
+
+    def post(self, request: Request) -> None:
+        objects.write(self._folder / request.file(), b"\n")
+
+    def withdraw(self, request: Request) -> bool:
+        if in_time := self._claim(request):
+            objects.delete(self._folder / request.file("partial"))
+        return in_time
+
+    def collect(self, request: Request) -> bytes | None:
+        # It is empty for a moment in a store that writes in place.
+        if reply := places.read(self._folder / request.file("reply")):
+            for kind in ("reply", "partial"):
+                objects.delete(self._folder / request.file(kind))
+        return reply or None
+
+    def look(self) -> None:
+        """Ask the store, for `has_mail`, which must not keep a step waiting."""
+        if (now := time.monotonic()) - self._looked > SECONDS_BETWEEN_LOOKS / 2:
+            self._looked = now
+            with contextlib.suppress(OSError), drivers.briefly():
+                self._waiting = Request.among(objects.entries(self._folder))
+
+    def has_mail(self) -> bool:
+        return bool(self._waiting)
+
+    def take(self) -> list[Request]:
+        waiting, self._waiting, taken = self._waiting, [], []
+        with contextlib.suppress(OSError), drivers.briefly():
+            self._fence()
+            for request in waiting:
+                taken += [request] * self._claim(request)
+        return taken
+
+    def _claim(self, request: Request) -> bool:
+        file, claim = self._folder / request.file(), self._folder / request.file("partial")
+        if objects.size(file) is None or not objects.create(claim, uuid.uuid4().bytes):
+            return False
+        # The other side may have won and cleared its claim in between.
+        won = objects.size(file) is not None
+        objects.delete(file if won else claim)
+        return won
+
+    def answer(self, request: Request, reply: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._fence()
+            objects.write(self._folder / request.file("reply"), reply)
+
+    def clear(self) -> None:
+        for name in filter(OURS.fullmatch, objects.entries(self._folder)):
+            objects.delete(self._folder / name)
+        self._waiting = []

@@ -1,0 +1,134 @@
+"""Making a checkpoint appear in an object store, and disappear, whole or not at all.
+
+A checkpoint exists while its manifest does, so that is written last and deleted first. One that
+replaces another is first put whole in `.next/` inside it, which stands in until it is in place.
+"""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from treadle.addresses import Address
+from treadle.errors import StorageError
+from treadle.frameworks import Raw
+from treadle.group import Group
+from treadle.storage import files, manifest, objects, scratch, tensors
+from treadle.storage.manifest import Damaged
+from treadle.storage.snapshot import Snapshot
+
+NEXT = ".next"
+OWN_OBJECT = re.compile(rf"({re.escape(NEXT)}/)?({manifest.OWN_FILE.pattern})")
+
+
+def is_committed(sizes: Mapping[str, int]) -> bool:
+    """Whether the objects in a folder, by relative path, include a manifest.
+
+    A store that writes in place shows an empty one between opening and filling it.
+    """
+    return bool(sizes.get(manifest.NAME) or sizes.get(f"{NEXT}/{manifest.NAME}"))
+
+
+def home(path: Address) -> Address:
+    """The folder that holds the files of the checkpoint at `path` just now."""
+    stands_in = not objects.size(path / manifest.NAME) and objects.size(path / NEXT / manifest.NAME)
+    return path / NEXT if stands_in else path
+
+
+def read_manifest(folder: Address) -> dict[str, Any]:
+    file = folder / manifest.NAME
+    if (size := objects.size(file)) is None:
+        raise Damaged(f"{file} is missing")
+    if size > manifest.MOST_BYTES:
+        raise Damaged(f"{file} is refused, as it is over {manifest.MOST_BYTES >> 20} MiB")
+    with scratch.folder() as local:
+        try:
+            objects.download(file, local / manifest.NAME, size)
+            return manifest.read(local)
+        except FileNotFoundError:
+            raise Damaged(f"{file} is missing") from None
+        except StorageError as error:
+            text = str(error).replace(str(local / manifest.NAME), file)
+            raise type(error)(text.replace(str(local), folder)) from None
+
+
+def write(
+    snapshot: Snapshot,
+    path: Address,
+    group: Group,
+    before_commit: Callable[[], Mapping[str, Any]],
+    fence: Callable[[], None] = lambda: None,
+) -> None:
+    """As `commit.write`. The main process calls `fence`, which may raise, before each stage."""
+
+    def write_own() -> dict[str, Any]:
+        nonlocal local
+        local = stack.enter_context(scratch.folder())
+        own = (name for name in snapshot.files if name != snapshot.frozen)
+        return {name: _write_local(local / name, snapshot.files[name]) for name in own}
+
+    def is_taken() -> bool:
+        fence()
+        return bool(objects.size(path / manifest.NAME))
+
+    def withdraw(folder: Address) -> None:
+        fence()
+        objects.delete(folder / manifest.NAME)
+
+    def upload_own(folder: Address) -> None:
+        for name in written[group.rank]:
+            objects.upload(local / name, folder / name)
+
+    def commit(folder: Address) -> None:
+        content = manifest.to_bytes({**snapshot.fields, "files": {**before_commit(), **listed}})
+        fence()
+        objects.write(folder / manifest.NAME, content)
+
+    def tidy() -> None:
+        if stale := own_objects(path).keys() - {manifest.NAME, *listed}:
+            fence()
+            delete(path, stale)
+
+    local = Path()
+    with ExitStack() as stack:
+        written = group.everywhere(write_own)
+        listed = {name: entry for own in written for name, entry in own.items()}
+        replacing = group.from_main(is_taken)
+        for folder in (path / NEXT, path) if replacing else (path,):
+            if replacing:
+                group.from_main(partial(withdraw, folder))
+            group.everywhere(partial(upload_own, folder))
+            group.from_main(partial(commit, folder))
+    group.from_main(tidy)
+
+
+def write_arrays(file: Address, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+    """Put a tensor file in the store, and return its entry for the manifest."""
+    with scratch.folder() as local:
+        entry = _write_local(local / file.name, arrays)
+        objects.upload(local / file.name, file)
+    return entry
+
+
+def _write_local(path: Path, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+    with files.explained(f"write to the temporary folder {path.parent.parent}"):
+        tensors.write(path, arrays)
+        return files.describe(path)
+
+
+def own_objects(path: Address) -> dict[str, int]:
+    """The sizes of the objects at `path` that have the names of a checkpoint's."""
+    found = objects.entries(path)
+    if NEXT in found:
+        found |= {f"{NEXT}/{name}": size for name, size in objects.entries(path / NEXT).items()}
+    return {k: size for k, size in found.items() if size is not None and OWN_OBJECT.fullmatch(k)}
+
+
+def delete(path: Address, names: Collection[str]) -> None:
+    """Delete these objects of a checkpoint. The manifests go first."""
+    for name in sorted(names, key=lambda name: (not name.endswith(manifest.NAME), name)):
+        objects.delete(path / name)
+    if any(name.startswith(NEXT) for name in names):
+        objects.prune(path / NEXT)
