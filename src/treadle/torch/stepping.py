@@ -8,6 +8,9 @@ import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+# PyTorch wraps each optimizer's `step` in this, to call hooks and to label it for the profiler.
+_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+
 
 class Stepper:
     def __init__(self, optimizer: Optimizer) -> None:
@@ -23,6 +26,7 @@ class Stepper:
         patched = vars(optimizer).get("step")
         return self._is_known and not (
             (patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"))
+            or getattr(type(optimizer).step, "__code__", None) is not _WRAPPER
             or optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
@@ -44,26 +48,26 @@ class Stepper:
     def step(self, closure: Callable[[], Any], skip: torch.Tensor | None, *, small: bool) -> None:
         """`skip` is 0 or 1 on the device. `small` says that calls cost more than arithmetic."""
         optimizer: Any = self._optimizer
-        if skip is not None:
-            # This is how PyTorch's own GradScaler tells a fused optimizer.
-            optimizer.found_inf = skip
-            try:
+        if not self.is_plain():
+            optimizer.step(*[closure] if self._needs_closure else [])
+            return
+        groups = optimizer.param_groups if small and self._is_adam else ()
+        chosen = [*filter(_leaves_foreach_open, groups)]
+        for group in chosen:
+            group["foreach"] = True
+        # This is how PyTorch's own GradScaler tells a fused optimizer.
+        optimizer.found_inf = skip
+        try:
+            if torch.autograd._profiler_enabled():
                 optimizer.step()
-            finally:
-                del optimizer.found_inf
-        elif small and self._is_adam:
-            chosen = list(filter(_leaves_foreach_open, optimizer.param_groups))
+            else:
+                # With no hook to call, the wrapper only costs a fifteenth of a small step.
+                optimizer._opt_called = True
+                type(optimizer).step.__wrapped__(optimizer)
+        finally:
+            del optimizer.found_inf
             for group in chosen:
-                group["foreach"] = True
-            try:
-                optimizer.step()
-            finally:
-                for group in chosen:
-                    group["foreach"] = None
-        elif self._needs_closure:
-            optimizer.step(closure)
-        else:
-            optimizer.step()
+                group["foreach"] = None
 
 
 def _leaves_foreach_open(group: dict[str, Any]) -> bool:
