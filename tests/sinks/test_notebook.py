@@ -78,3 +78,20 @@ def test_a_metrics_name_stays_text_in_the_bar(cell):
 def test_plain_lines_can_still_be_asked_for(cell):
     outputs = cell("make_run(sinks=[treadle.Console('lines', every=2)]).train(4);")
     assert bars(outputs) == 0 and re.findall(r"step (\d)/4", text(outputs, "stderr")) == ["2", "4"]
+
+
+def test_an_interrupted_cell_saves_puts_the_handlers_back_and_can_be_run_again(cell):
+    code = """
+import signal
+numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+before = list(map(signal.getsignal, numbers))
+run = make_run(directory="interrupted", sinks=[])
+run.on("step", once=3)(lambda run: signal.raise_signal(signal.SIGINT))
+begun = run.step
+try:
+    run.fit(steps=5)
+except KeyboardInterrupt:
+    print("interrupted", end=" ")
+print(begun, run.step, before == list(map(signal.getsignal, numbers)))
+"""
+    assert [text(cell(code)) for _ in range(2)] == ["interrupted 0 3 True\n", "3 5 True\n"]

@@ -13,13 +13,14 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from soak.moments import PHASES
 
 # The back ends that must trace or compile at every launch get fewer.
-KILLS = {"torch": 700, "jax": 120, "keras-torch": 100, "keras-jax": 40, "keras-tensorflow": 40}
-COLUMNS = ("kills", *PHASES, "resizes", "runs")
+KILLS = {"torch": 740, "jax": 100, "keras-torch": 100, "keras-jax": 30, "keras-tensorflow": 30}
+COLUMNS = ("kills", *PHASES, "resizes", "runs", "CPU seconds")
 
 
 def soak(back_end, kills, seed, epochs, folder):
@@ -39,18 +40,15 @@ def soak(back_end, kills, seed, epochs, folder):
     command = [sys.executable, "-m", "soak.killer", *map(str, (back_end, kills, seed, epochs))]
     done = subprocess.run([*command, folder], env=environment, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{done.stderr}\nThe soak failed on {back_end}. Its runs are in {folder}.")
+        print(done.stderr, file=sys.stderr, flush=True)
+        raise RuntimeError(f"The soak failed on {back_end}. Its runs are in {folder}.")
     counts = Counter(json.loads(done.stdout.splitlines()[-1]))
     counts["kills"] = sum(counts[phase] for phase in PHASES)
     return counts
 
 
 def print_row(*cells):
-    print(f"| {cells[0]:16} |", *(f"{cell:>10} |" for cell in cells[1:]), flush=True)
-
-
-def processor_seconds():
-    return round(os.times().children_user + os.times().children_system)
+    print(f"| {cells[0]:16} |", *(f"{cell:>11} |" for cell in cells[1:]), flush=True)
 
 
 def main():
@@ -58,18 +56,22 @@ def main():
     parser.add_argument("shares", nargs="*", metavar="BACK_END=KILLS", help=f"default: {KILLS}")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--epochs", type=int, default=12, help="the length of each run")
+    parser.add_argument("--jobs", type=int, default=2, help="back ends at once")
     options = parser.parse_args()
     shares = dict(share.split("=") for share in options.shares) or KILLS
     if unknown := shares.keys() - KILLS.keys():
         parser.error(f"{', '.join(unknown)}: the back ends are {', '.join(KILLS)}")
     folder, started, total = Path(tempfile.mkdtemp(prefix="soak-")), time.monotonic(), Counter()
-    print_row("back end", *COLUMNS, "CPU s")
-    for back_end, kills in shares.items():
-        before = processor_seconds()
-        counts = soak(back_end, kills, options.seed, options.epochs, folder / back_end)
-        print_row(back_end, *(counts[name] for name in COLUMNS), processor_seconds() - before)
-        total += counts
-    print_row("all", *(total[name] for name in COLUMNS), processor_seconds())
+    print_row("back end", *COLUMNS)
+    with ThreadPoolExecutor(options.jobs) as pool:
+        jobs = {
+            name: pool.submit(soak, name, kills, options.seed, options.epochs, folder / name)
+            for name, kills in shares.items()
+        }
+        for back_end, job in jobs.items():
+            print_row(back_end, *(job.result()[name] for name in COLUMNS))
+            total += job.result()
+    print_row("all", *(total[name] for name in COLUMNS))
     print(f"Every run ended as the unbroken one did, in {time.monotonic() - started:.0f} s.")
     shutil.rmtree(folder)
 

@@ -1,4 +1,7 @@
-"""The run that is killed: tiny, with dropout, BatchNorm, augmentation, a schedule and a best."""
+"""The run that is killed: tiny, with dropout, BatchNorm, augmentation, a schedule and a best.
+
+The runs in `tests/stored` were made with these learners too.
+"""
 
 import random
 
@@ -75,7 +78,7 @@ def on_pytorch():
 
     treadle.torch.setup()
     treadle.seed(0)
-    hidden = [nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Dropout(0.2)]
+    hidden = [nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh(), nn.Dropout(0.2)]
     model = nn.Sequential(*hidden, nn.Linear(6, 1))
     optimizer = torch.optim.AdamW(model.parameters(), 0.02)
     schedulers = [

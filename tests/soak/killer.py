@@ -22,6 +22,7 @@ from pathlib import Path
 import treadle
 from soak import job
 from soak.moments import PHASES, Moment, Watch
+from treadle import frameworks
 
 from support.processes import TIMEOUT, free_port
 
@@ -149,15 +150,17 @@ def assert_same(directory, unbroken):
 def main(back_end, kills, seed, epochs, folder):
     for name in _IMPORTS[back_end]:
         importlib.import_module(name)
-    for name in ("filelock", "importlib.metadata", "treadle.run"):
+    for name in ("filelock", "importlib.metadata", "treadle.public"):
         importlib.import_module(name)
+    frameworks.loaded()
     # The collector would otherwise copy every page of this process into each launch.
     gc.freeze()
     killer = Killer(back_end, seed, int(epochs), Path(folder))
     plain = int(kills) // 3
     killer.soak(int(kills) - plain, exact=True)
     killer.soak(plain, exact=False)
-    print(json.dumps({**killer.landed, **killer.counts}))
+    seconds = round(sum(os.times()[:4]))
+    print(json.dumps({**killer.landed, **killer.counts, "CPU seconds": seconds}))
 
 
 if __name__ == "__main__":
