@@ -46,9 +46,7 @@ def read_splits(splits: Any) -> list[Split]:
         )
     read = [_read_pair(index, pair) for index, pair in enumerate(splits)]
     if not read:
-        raise UsageError(
-            "splits is empty. A generator can be read only once, so call the splitter's split again."
-        )
+        raise UsageError("splits is empty. A generator can be read only once, so call split again.")
     return read
 
 
