@@ -1,4 +1,4 @@
-"""Which form of the model a loss function gets."""
+"""What `compile=` compiles, and for which shapes."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from treadle import trees
+from treadle.errors import UsageError
 
 # A full batch and an epoch's last. With validation's, that leaves half of PyTorch's eight
 # compilations of a function for shapes that vary.
@@ -14,40 +15,56 @@ _FIXED_SHAPES = 2
 
 
 class Compiled:
-    """The model as `compile=` asks for it.
+    """A model or a function, compiled apart for each of the first shapes that it meets.
 
     Left to itself, PyTorch compiles for the first shape, and from the second on uses general
     kernels for all. A resumed run would then use other kernels than an unbroken one, and no CUDA
-    graph would outlast the first epoch. So with True, the first shapes get kernels of their own.
+    graph would outlast the first epoch.
     """
 
-    def __init__(self, module: nn.Module, given: bool | Mapping[str, Any]) -> None:
-        self.on = isinstance(given, Mapping) or bool(given)
-        options = given if isinstance(given, Mapping) else {}
-        self._general: Any = torch.compile(module, **options) if self.on else module
-        self._module = module
-        self._choosing = self.on and not isinstance(given, Mapping)
+    def __init__(self, target: Any, device: torch.device, **arguments: Any) -> None:
+        self._target = target
+        self._arguments = arguments
+        self._general = torch.compile(target, **arguments)
         self._fixed: dict[bool, Any] = {}
         self._shapes: dict[bool, list[Hashable]] = {False: [], True: []}
-        self._graphs = next(module.parameters()).is_cuda
-
-    def avoid_graphs(self) -> None:
-        """A graph overwrites its last results, so gradients must not be kept over two passes."""
-        self._graphs = False
+        self.graphs = device.type == "cuda"
+        """A CUDA graph overwrites its last results, so no gradient may outlast the next pass."""
 
     def for_batch(self, batch: Any) -> Any:
-        if not self._choosing:
-            return self._general
         training = torch.is_grad_enabled()
         known = self._shapes[training]
-        shapes = tuple(getattr(leaf, "shape", None) for leaf in trees.leaves(batch))
-        if shapes not in known:
+        shapes = [getattr(leaf, "shape", None) for leaf in trees.leaves(batch)]
+        if (key := tuple(shapes)) not in known:
             if len(known) == _FIXED_SHAPES:
                 return self._general
-            known.append(shapes)
-        if graphs := self._graphs and training:
+            known.append(key)
+        if graphs := self.graphs and training:
             torch.compiler.cudagraph_mark_step_begin()
         if graphs not in self._fixed:
             mode = "reduce-overhead" if graphs else None
-            self._fixed[graphs] = torch.compile(self._module, dynamic=False, mode=mode)
+            fixed = torch.compile(self._target, dynamic=False, mode=mode, **self._arguments)
+            self._fixed[graphs] = fixed
         return self._fixed[graphs]
+
+
+class Given:
+    """A model that is the same for every batch."""
+
+    graphs = False
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def for_batch(self, batch: Any) -> Any:
+        return self._model
+
+
+def model_for(given: Any, module: nn.Module, device: torch.device) -> Compiled | Given:
+    if isinstance(given, Mapping):
+        return Given(torch.compile(module, **given))
+    if given not in (None, False, True, "step"):
+        raise UsageError(
+            f"compile must be True, 'step' or a dict of arguments for torch.compile, not {given!r}."
+        )
+    return Compiled(module, device) if given else Given(module)

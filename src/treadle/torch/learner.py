@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ from treadle.seeds import Seeds
 from treadle.torch import exactness
 from treadle.torch.average import Average
 from treadle.torch.buffers import Buffers, Saved
-from treadle.torch.compiling import Compiled
+from treadle.torch.compiling import model_for
 from treadle.torch.diagnostics import probe_for
 from treadle.torch.memory import Memory
 from treadle.torch.model import Model
@@ -41,10 +41,11 @@ class Learner(core.Learner):
 
     `optimizer` and `scheduler` may be lists. A scheduler moves after every step, unless wrapped in
     `per_epoch` or `on_metric`. `eval_fn`, or a dict with one per validation set, takes the place of
-    `loss_fn` when validating. `precision` is `"bf16"` or `"fp16"`. `compile` is True or a dict of
-    arguments for `torch.compile`. `ema` is the decay of an average of the weights, which is then
-    what is validated and saved as the model. `skip` lists the failures to step over: `"nonfinite"`
-    and `"out_of_memory"`. `diagnostics` is a `treadle.Diagnostics`.
+    `loss_fn` when validating. `precision` is `"bf16"` or `"fp16"`. `compile` is True, a dict of
+    arguments for `torch.compile`, or `"step"` to compile the loss and its backward pass as one
+    graph. `ema` is the decay of an average of the weights, which is then what is validated and
+    saved as the model. `skip` lists the failures to step over: `"nonfinite"` and
+    `"out_of_memory"`. `diagnostics` is a `treadle.Diagnostics`.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class Learner(core.Learner):
         scheduler: Any = None,
         clip_norm: float | None = None,
         precision: str | torch.dtype | None = None,
-        compile: bool | Mapping[str, Any] = False,
+        compile: bool | Literal["step"] | Mapping[str, Any] = False,
         ema: float | None = None,
         skip: Sequence[str] = ("nonfinite",),
         diagnostics: Diagnostics | None = None,
@@ -86,11 +87,17 @@ class Learner(core.Learner):
         for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
             _check_function("eval_fn", fn)
         _check_function("loss_fn", loss_fn)
-        called = Compiled(self._model.module, compile)
+        called = model_for(compile, self._model.module, self._model.device)
         alone, buffers = Setup(Group(), False, (), lambda text: None), Buffers([self._model.module])
         self._passes = Passes(
             called, loss_fn, self._precision, alone, buffers, self.sharded, self._probe
         )
+        self._compile = True if isinstance(compile, Mapping) else compile or False
+        if compile == "step" and not self._precision.scales:
+            from treadle.torch.one_graph import OneGraph  # The compiler is slow to import.
+
+            module, device = self._model.module, self._model.device
+            self._passes.one_graph = OneGraph(module, loss_fn, self._precision.dtype, device)
         self._borrowed = self._torn = self._working = False
 
     @property
@@ -218,6 +225,8 @@ class Learner(core.Learner):
             stack.callback(self._memory.note_how_it_is_left)
             stack.callback(self._passes.close)
             stack.enter_context(self._model.ddp_silenced())
+            if self._passes.one_graph is not None:
+                stack.enter_context(self._passes.one_graph.working())
             if self._passes.setup.exact:
                 stack.enter_context(exactness.deterministic())
             yield
@@ -238,7 +247,7 @@ class Learner(core.Learner):
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "precision": str(self._precision.dtype),
             "clip_norm": self._judge.clip_norm,
-            "compile": self._passes.model.on,
+            "compile": self._compile,
             "fused": [bool(each.defaults.get("fused")) for each in self._optimizers.all],
         }
 

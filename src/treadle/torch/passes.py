@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from treadle.metrics.aggregation import aggregate
 from treadle.seeds import Seeds
 from treadle.torch import gradients, sharding
 from treadle.torch.buffers import Buffers, Saved
-from treadle.torch.compiling import Compiled
+from treadle.torch.compiling import Compiled, Given
 from treadle.torch.diagnostics import Probe
 from treadle.torch.parallel import replicas
 from treadle.torch.parallel.ordered import Ordered
@@ -24,6 +24,9 @@ from treadle.torch.parallel.overlapped import Overlapped
 from treadle.torch.precision import Precision
 from treadle.torch.summing import Summing
 from treadle.torch.transfers import to_device
+
+if TYPE_CHECKING:
+    from treadle.torch.one_graph import OneGraph
 
 
 @dataclass(slots=True)
@@ -46,13 +49,14 @@ class Passed:
 class Passes:
     """Leaves the weighted mean of all micro-batches' gradients in the parameters."""
 
-    model: Compiled
+    model: Compiled | Given
     loss_fn: Callable[[Any, Any], Any]
     precision: Precision
     setup: Setup
     buffers: Buffers
     sharded: bool
     probe: Probe = field(default_factory=Probe)
+    one_graph: "OneGraph | None" = None
     _summing: Summing = field(default_factory=lambda: Summing([]))
     _summing_for: list[int] | None = None
 
@@ -72,9 +76,9 @@ class Passes:
         """Each micro-batch starts from the buffers in `start`, and the first one's are kept."""
         processes, plain = self.setup.group.size, not (self.sharded or self.setup.exact)
         if step.count > processes or self.setup.peers or not plain:
-            self.model.avoid_graphs()
+            self.model.graphs = False
         if step.count == processes == 1 and plain:
-            return self._single(step, device)
+            return self._single(step, parameters, device)
         self._choose_summing(parameters)
         self._summing.begin(step.count)
         passed = Passed([0.0] * step.count, [], [])
@@ -94,27 +98,45 @@ class Passes:
                 gradients.scale([*filter(sharding.is_sharded, parameters)], self.setup.group.size)
         return passed
 
-    def _single(self, step: Step, device: torch.device) -> Passed:
+    def _single(
+        self, step: Step, parameters: Sequence[nn.Parameter], device: torch.device
+    ) -> Passed:
         """One micro-batch in all has nothing to be added to, or weighed against."""
-        passed = Passed([0.0], [], [])
+        passed, micro_batch = Passed([0.0], [], []), step.micro_batches[0]
         try:
-            loss, report = self._forward(step.micro_batches[0], step.seeds, device)
+            if self.one_graph is None:
+                loss, report = self._forward(micro_batch, step.seeds, device)
+            else:
+                loss, report = self._both(micro_batch, step.seeds, parameters, device)
+            value, weight = loss.value, loss.weight
             passed.reports.append(report)
-            weight = loss.weight
-            if isinstance(weight, torch.Tensor) and self._may_leave_unread(weight, loss.value):
+            if isinstance(weight, torch.Tensor) and self._may_leave_unread(weight, value):
                 passed.unread_weight, weight = weight, 1.0
-            passed.weight = passed.weights[0] = self._checked(weight, loss.value)
+            passed.weight = passed.weights[0] = checked_weight(float(weight))
             if passed.weight:
-                passed.losses.append((loss.value, passed.weight))
-                self.precision.scaled(loss.value).backward()
+                passed.losses.append((value, passed.weight))
+                if self.one_graph is None:
+                    self.precision.scaled(_differentiable(value)).backward()
         except (MemoryError, RuntimeError) as error:
             self._note_out_of_memory(error, passed)
         return passed
 
+    def _both(
+        self, micro_batch: MicroBatch, seeds: Seeds, parameters: Any, device: torch.device
+    ) -> tuple[Loss, Report]:
+        """The forward pass and the backward pass, in one call."""
+        assert self.one_graph is not None
+        self.one_graph.compiled.graphs = self.model.graphs
+        batch = to_device(micro_batch.data, device)
+        called = functools.partial(self.one_graph.run, batch, parameters)
+        loss, report = measure(called, micro_batch, seeds)
+        assert loss is not None
+        return loss, report
+
     def _may_leave_unread(self, weight: torch.Tensor, loss: Any) -> bool:
         # The gradient of a mean over nothing must not lower the loss scale.
-        differentiable = getattr(loss, "requires_grad", False)
-        return differentiable and weight.device == loss.device and not self.precision.scales
+        learnt = self.one_graph is not None or getattr(loss, "requires_grad", False)
+        return learnt and weight.device == loss.device and not self.precision.scales
 
     def _note_out_of_memory(self, error: BaseException, passed: Passed) -> None:
         # With sharded parameters the others wait inside the pass that this one has left.
@@ -130,7 +152,9 @@ class Passes:
         several = len(step.micro_batches) + len(step.fillers) > 1
         for micro_batch in step.micro_batches:
             measured, report = self._forward(micro_batch, step.seeds, device)
-            loss, weight = measured.value, self._checked(measured.weight, measured.value)
+            loss, weight = measured.value, checked_weight(float(measured.weight))
+            if weight or self.sharded:
+                _differentiable(loss)
             passed.reports.append(report)
             passed.weights[micro_batch.index] = weight
             if weight:  # A mean over nothing is NaN, and NaN times 0 is NaN.
@@ -207,15 +231,14 @@ class Passes:
             )
         return loss, report
 
-    def _checked(self, weight: Any, loss: Any) -> float:
-        """The weight as a number, for a loss that can be learnt from."""
-        number = checked_weight(float(weight))
-        if (number or self.sharded) and not getattr(loss, "requires_grad", False):
-            raise UsageError(
-                "The loss has no gradient. Return the tensor that the model computed, without "
-                ".item(), .detach() or no_grad, and check that some parameter is not frozen."
-            )
-        return number
+
+def _differentiable(loss: Any) -> Any:
+    if not getattr(loss, "requires_grad", False):
+        raise UsageError(
+            "The loss has no gradient. Return the tensor that the model computed, without "
+            ".item(), .detach() or no_grad, and check that some parameter is not frozen."
+        )
+    return loss
 
 
 def checked_weight(weight: float) -> float:

@@ -1,0 +1,84 @@
+"""`compile="step"`: the loss and its backward pass as one graph, run without autograd's engine."""
+
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import nn
+
+from treadle import trees
+from treadle.errors import UsageError
+from treadle.learner import Loss
+from treadle.torch.compiling import Compiled
+
+_ADVICE = "Pass compile=True, which compiles the model alone."
+
+
+class OneGraph:
+    def __init__(
+        self,
+        module: nn.Module,
+        loss_fn: Callable[[Any, Any], Any],
+        dtype: torch.dtype | None,
+        device: torch.device,
+    ) -> None:
+        if not hasattr(torch._dynamo.config, "trace_autograd_ops"):
+            raise UsageError(f"compile='step' needs a newer PyTorch than this one. {_ADVICE}")
+        self._context = (module, loss_fn, dtype, device.type)
+        # PyTorch limits the compilations of a code object, so each learner has its own.
+        own = types.FunctionType(_passes.__code__.replace(), globals())
+        # On a CPU, calling the kernels from Python costs a tenth of a small step.
+        options = {"cpp_wrapper": True} if device.type == "cpu" else None
+        self.compiled = Compiled(own, device, fullgraph=True, options=options)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with torch._dynamo.config.patch(trace_autograd_ops=True):
+            yield
+
+    def run(self, batch: Any, parameters: Sequence[nn.Parameter]) -> Any:
+        """Leave the gradients in the parameters, and return what the loss function did."""
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        try:
+            result, gradients = self.compiled.for_batch(batch)(*self._context, batch, trained)
+        except (
+            torch._dynamo.exc.TorchDynamoException,
+            torch._dynamo.exc.FailOnRecompileLimitHit,
+        ) as error:
+            raise UsageError(
+                "compile='step' needs a loss_fn that PyTorch can trace as one graph, the same at "
+                f"every step: no treadle.log, .item() or run.step. The cause is above. {_ADVICE}"
+            ) from error
+        for parameter, gradient in zip(trained, gradients, strict=True):
+            parameter.grad = gradient
+        return result
+
+
+def _passes(
+    module: nn.Module,
+    loss_fn: Callable[[Any, Any], Any],
+    dtype: torch.dtype | None,
+    device_type: str,
+    batch: Any,
+    parameters: list[nn.Parameter],
+) -> tuple[Any, list[torch.Tensor | None]]:
+    with torch.autocast(device_type, dtype, enabled=dtype is not None):
+        result = loss_fn(module, batch)
+    loss = result.value if isinstance(result, Loss) else result
+    found = torch.autograd.grad(loss, parameters, allow_unused=True)
+    # As autograd leaves them: each with memory of its own, laid out like its parameter.
+    gradients = [
+        None if gradient is None else torch.empty_like(parameter).copy_(gradient)
+        for parameter, gradient in zip(parameters, found, strict=True)
+    ]
+    if not isinstance(result, Loss):
+        return loss.detach(), gradients
+    metrics = trees.map_leaves(_detached, result.metrics)
+    return Loss(loss.detach(), _detached(result.weight), metrics), gradients
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
