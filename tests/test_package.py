@@ -45,6 +45,11 @@ def test_it_installs_from_a_git_url(tmp_path):
     assert "demo" in run(tmp_path / "bin/treadle", "--help", env=env)
 
 
+def test_a_submodule_that_was_not_imported_says_how_to(tmp_path):
+    script = "import treadle\ntry: treadle.text\nexcept AttributeError as error: print(error)"
+    assert "Write `import treadle.text`" in run(sys.executable, "-c", script, cwd=tmp_path)
+
+
 def test_the_core_loads_no_framework_and_works_without_one(tmp_path):
     script = """
 import sys, treadle, treadle.text, treadle.protocol

@@ -11,9 +11,10 @@ else:
 
     def __getattr__(name: str) -> object:
         # `from treadle import submodule` asks here first.
-        if name.isidentifier() and importlib.util.find_spec(f"treadle.{name}") is None:
-            public = importlib.import_module("treadle.public")
-            globals().update({each: getattr(public, each) for each in (*public.__all__, "__all__")})
+        if name.isidentifier() and importlib.util.find_spec(f"treadle.{name}") is not None:
+            raise AttributeError(f"treadle.{name} is not loaded. Write `import treadle.{name}`.")
+        public = importlib.import_module("treadle.public")
+        globals().update({each: getattr(public, each) for each in (*public.__all__, "__all__")})
         if name not in globals():
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")
         return globals()[name]
