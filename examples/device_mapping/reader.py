@@ -131,7 +131,7 @@ def _rows(path, needed):
 def _header(path, lines, needed):
     """The line and the delimiter that give the most of the needed names, and all its names."""
     candidates = [
-        (top, delimiter, [n.strip().lower() for n in next(csv.reader([line], delimiter=delimiter))])
+        (top, delimiter, [_name(n) for n in next(csv.reader([line], delimiter=delimiter))])
         for top, line in enumerate(lines[: _MOST_LINES_ABOVE_HEADER + 1] or [""])
         for delimiter in ",;\t|"
     ]
@@ -144,6 +144,10 @@ def _header(path, lines, needed):
     if twice := [name for name in needed if names.count(name) > 1]:
         raise BadData(f"{path} has the column {twice[0]!r} twice. Remove or rename one.")
     return top, delimiter, names
+
+
+def _name(cell):
+    return "_".join(cell.lower().split())
 
 
 def _decimal_mark(rows):
@@ -162,7 +166,7 @@ def _parse(row, numeric, decimal):
     return {
         "benchmark": row["benchmark"].strip(),
         "dataset": row.get("dataset", "").strip(),
-        "src": row["src"],
+        "src": row["src"].replace("\N{NO-BREAK SPACE}", " "),
         "oracle": oracle,
         **{name: _number(name, row[name].strip(), decimal) for name in numeric},
     }
