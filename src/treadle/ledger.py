@@ -12,10 +12,10 @@ from treadle.errors import StepError
 from treadle.group import Group
 from treadle.learner import Report
 from treadle.metrics.reducers import Last, rebuilt
-from treadle.metrics.tally import Metrics, Tally, computed
+from treadle.metrics.tally import Tally
 from treadle.metrics.throughput import Stopwatch
 from treadle.metrics.values import NUMBER, Values, scalars
-from treadle.settling import Entry, Merger, Share, diagnostics_of, fetch, full_name
+from treadle.settling import Block, Entry, blocks, fetch, full_name
 from treadle.settling import Row as Row
 
 MOST_SKIPPED_IN_A_ROW = 25
@@ -49,7 +49,6 @@ class Ledger:
         self._published_at = time.perf_counter()
         self._summary: Summary | None = None
         self._epoch = Tally()
-        self._unmerged: list[Metrics] = []
         self._streaks: dict[str, int] = {}
         self._failure: StepError | None = None
         self._watch = Stopwatch()
@@ -117,48 +116,50 @@ class Ledger:
         everyone = self._group.gather((now - self._counted, mine))
         self._counted = now
         seconds = everyone[0][0] / len(entries)
-        merger = Merger(seconds)
-        for entry, *shares in zip(entries, *(shares for _, shares in everyone), strict=True):
-            self._settle(entry, shares, merger, seconds)
-        self._merge_into_epoch()
+        for block in blocks(entries, [shares for _, shares in everyone], seconds):
+            self._add_rows(block)
+            self._add_to_totals(block, seconds)
+            self._add_to_summaries(block)
         self.lost_rows = False
 
-    def _settle(self, entry: Entry, shares: list[Share], merger: Merger, seconds: float) -> None:
-        values, kept = merger.merge(entry, shares)
-        self._unpublished.append(("step", {"step": entry.step, "epoch": entry.epoch}))
-        self._unmerged.append(kept)
+    def _add_rows(self, block: Block) -> None:
+        for entry, values, readings in zip(
+            block.entries, block.values, block.readings, strict=True
+        ):
+            shown = values if block.numbers else scalars(values)
+            row = {"step": entry.step, "epoch": entry.epoch, **shown, **entry.times, **readings}
+            self._unpublished.append(("step", row))
+            if readings:
+                values |= readings
+                self.latest.update(values)
+        self.latest.update(block.values[-1])
+
+    def _add_to_totals(self, block: Block, seconds: float) -> None:
+        totals, first = self.totals, block.values[0]
+        totals["samples"] += first["train/samples"] * len(block.values)
+        totals["seconds"] += seconds * len(block.values)
+        for values in () if first["train/skipped"] else block.values:
+            loss = values.get("train/loss")
+            if isinstance(loss, NUMBER) and math.isfinite(loss):
+                totals["loss"] += loss
+        for entry in block.entries if first["train/skipped"] else block.entries[:1]:
+            for update in entry.updates:
+                self._count_streak(update.prefix, bool(update.skipped), entry.step)
+
+    def _add_to_summaries(self, block: Block) -> None:
+        for name, column in block.kept.items():
+            if self._summary is not None:
+                self._summary.tally.add_all(name, column)
+            # Only what a checkpoint can hold, so that the epoch's summary survives a resume.
+            self._epoch.add_all(name, [m for m in column if m._stored() is not None])
         if self._summary is not None:
-            self._summary.per_step.append(Values())
-            self._summary.tally.add_all([kept])
-        self._record(values)
-        self._unpublished[-1][1].update(entry.times)
-        self._add_to_totals(computed(kept) if values["train/skipped"] else values, seconds)
-        for update in entry.updates:
-            self._count_streak(update.prefix, bool(update.skipped), entry.step)
-            if not update.skipped and (readings := diagnostics_of(update)):
-                self._record(readings)
-                if self._summary is not None:
-                    self._summary.tally.metrics |= {n: Last(v) for n, v in readings.items()}
-        if entry.ends_epoch:
-            self._merge_into_epoch()
+            self._summary.per_step += map(Values, block.values)
+            latest = {name: v for readings in block.readings for name, v in readings.items()}
+            self._summary.tally.metrics |= {name: Last(v) for name, v in latest.items()}
+        if (last := block.entries[-1]).ends_epoch:
             self.last_epoch, self._epoch = scalars(self._epoch.compute()), Tally()
-            head = {"step": entry.step, "epoch": entry.epoch}
+            head = {"step": last.step, "epoch": last.epoch}
             self._unpublished.append(("epoch", head | self.last_epoch))
-
-    def _merge_into_epoch(self) -> None:
-        """Only what a checkpoint can hold, so that the summary is the same after a resume."""
-        steps, self._unmerged = self._unmerged, []
-        self._epoch.add_all(steps, storable_only=True)
-
-    def _record(self, values: Row) -> None:
-        """Add to the latest step's row."""
-        self.latest.update(values)
-        for kind, row in reversed(self._unpublished):
-            if kind == "step":
-                row.update(scalars(values))
-                break
-        if self._summary is not None:
-            self._summary.per_step[-1].update(values)
 
     def annotate(self, logged: Report) -> None:
         """Add what a handler logged to the row of the step that it was called for."""
@@ -166,14 +167,12 @@ class Ledger:
         tally = Tally()
         for name, metric in logged:
             tally.add(full_name(name, metric), metric._fetched())
-        self._record(tally.compute())
-
-    def _add_to_totals(self, values: Row, seconds: float) -> None:
-        loss = values.get("train/loss")
-        if isinstance(loss, NUMBER) and math.isfinite(loss):
-            self.totals["loss"] += loss
-        self.totals["samples"] += values["train/samples"]
-        self.totals["seconds"] += seconds
+        values = tally.compute()
+        self.latest.update(values)
+        rows = (row for kind, row in reversed(self._unpublished) if kind == "step")
+        next(rows, {}).update(scalars(values))
+        if self._summary is not None:
+            self._summary.per_step[-1].update(values)
 
     def _count_streak(self, prefix: str, skipped: bool, step: int) -> None:
         streak = self._streaks[prefix] = self._streaks.get(prefix, 0) + 1 if skipped else 0

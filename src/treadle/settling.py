@@ -1,6 +1,11 @@
-"""Reading steps' metrics from the device, and merging each step's into its values."""
+"""Reading steps' metrics from the device, and merging each step's into its values.
 
-from collections.abc import Sequence
+Most steps report what the one before did. So steps that are alike are merged together, with one
+column for each metric, and what a name means is decided once for them all.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +14,9 @@ from treadle.errors import UsageError
 from treadle.learner import Report, Update
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Sum
-from treadle.metrics.tally import Metrics, Tally, computed
+from treadle.metrics.tally import Columns, merged_as
 from treadle.metrics.throughput import Rate
-from treadle.metrics.values import Place, read_together
+from treadle.metrics.values import NUMBER, Place, plain, read_together
 
 Row = dict[str, Any]
 Share = tuple[int, list[Report]]
@@ -56,70 +61,130 @@ def fetch(entries: Sequence[Entry]) -> list[Share]:
     ]
 
 
-class Merger:
-    """Merges steps that took `seconds` each."""
+@dataclass
+class Block:
+    """Steps that are alike, within one epoch. `values` and `readings` have a dict for each.
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._own: dict[tuple[int, bool], tuple[Metrics, Row]] = {}
+    `kept` leaves out skipped updates, which no mean includes. `readings` are diagnostics: there
+    are hundreds, so they pass by the tallies. `numbers` says that every value is one.
+    """
 
-    def merge(self, entry: Entry, shares: Sequence[Share]) -> tuple[Row, Metrics]:
-        """The step's values, and its metrics without skipped updates, which no mean includes."""
-        shown, kept = Tally(), Tally()
-        skipped = any(update.skipped for update in entry.updates)
-        for place, update in enumerate(entry.updates):
-            for name, metric in _reported(update, [reports[place] for _, reports in shares]):
-                full = full_name(update.prefix + name, metric)
-                shown.add(full, metric)
-                if skipped and (not update.skipped or name == "skipped"):
-                    kept.add(full, metric)
-        if entry.logged:
-            taken = {name.partition("/")[2] for name in shown.metrics}
-            for name, metric in entry.logged:
-                if name not in taken:
-                    shown.add(full_name(name, metric), metric._fetched())
-        metrics = shown.metrics
-        for name, metric in metrics.items():
-            if name.startswith("time/"):
-                metrics[name] = kept.metrics[name] = metric._timed(self._seconds) or metric
-            elif name in _RESERVED:
-                raise UsageError(
-                    f"Every step reports {name!r} itself. Give your metric another name."
-                )
-        own, own_values = self._own_metrics(sum([samples for samples, _ in shares]), skipped)
-        return computed(metrics) | own_values, (kept.metrics if skipped else metrics) | own
-
-    def _own_metrics(self, samples: int, skipped: bool) -> tuple[Metrics, Row]:
-        if (found := self._own.get((samples, skipped))) is None:
-            metrics: Metrics = {
-                "train/samples": Sum(samples),
-                "train/skipped": Sum(int(skipped)),
-                "time/steps_per_second": Rate._of(1, self._seconds),
-                "time/samples_per_second": Rate._of(samples, self._seconds),
-            }
-            found = self._own[samples, skipped] = metrics, computed(metrics)
-        return found
+    entries: Sequence[Entry]
+    values: list[Row]
+    readings: list[Row]
+    kept: Columns
+    numbers: bool
 
 
-def _reported(update: Update, reports: Sequence[Report]) -> Report:
-    """All processes' metrics, and then the update's own, unless the loss has used their names."""
-    report = [pair for each in reports for pair in each]
-    used = dict(report)
-    for name, metric in update.metrics.items():
-        if name not in used and not isinstance(metric, Readings):
-            report.append((name, metric._fetched()))
-    if update.prefix:
-        report.append(("skipped", Sum(1 if update.skipped else 0)))
-    return report
+@dataclass(slots=True)
+class _Listed:
+    """A step's metrics in one list, and its `form`, which says what each of them is."""
+
+    entry: Entry
+    metrics: list[Metric]
+    form: tuple[Any, ...]
 
 
-def diagnostics_of(update: Update) -> Row:
-    """There are hundreds, so they pass by the tallies."""
-    values: Row = {}
-    for key, readings in update.metrics.items():
-        if isinstance(readings, Readings):
-            values |= {f"{key}/{update.prefix}{n}": v for n, v in readings.compute().items()}
-    return values
+def blocks(
+    entries: Sequence[Entry], shares: Sequence[Sequence[Share]], seconds: float
+) -> Iterator[Block]:
+    """Merge steps that took `seconds` each. `shares` holds what each process fetched."""
+    listed = map(_listed, entries, zip(*shares, strict=True))
+    for _, alike in itertools.groupby(listed, lambda step: step.form):
+        yield _block([*alike], seconds)
+
+
+def _listed(entry: Entry, shares: Sequence[Share]) -> _Listed:
+    metrics: list[Metric] = []
+    updates = []
+    for place, update in enumerate(entry.updates):
+        names = []
+        for _, reports in shares:
+            for name, metric in reports[place]:
+                names.append(name)
+                metrics.append(metric)
+        metrics += update.metrics.values()
+        updates.append((update.prefix, bool(update.skipped), names, [*update.metrics]))
+    logged = []
+    for name, metric in entry.logged:
+        logged.append(name)
+        metrics.append(metric)
+    samples = sum([count for count, _ in shares])
+    return _Listed(entry, metrics, (updates, logged, entry.epoch - entry.ends_epoch, samples))
+
+
+def _block(steps: list[_Listed], seconds: float) -> Block:
+    updates, logged, _, samples = steps[0].form
+    skipped = any(skipped for _, skipped, _, _ in updates)
+    columns = zip(*[step.metrics for step in steps], strict=True)
+    readings: list[Row] = [{} for _ in steps]
+    shown, unskipped = _merged_by_name(updates, logged, columns, readings)
+    timed = {
+        name: [metric._timed(seconds) or metric for metric in column]
+        for name, column in shown.items()
+        if name.startswith("time/")
+    }
+    shown |= timed
+    computed = {name: [plain(m.compute()) for m in column] for name, column in shown.items()}
+    kept = (unskipped if skipped else shown) | timed
+    for name, metric in _own_metrics(shown, samples, skipped, seconds).items():
+        kept[name], computed[name] = [metric] * len(steps), [metric.compute()] * len(steps)
+    values = [dict(zip(computed, row, strict=True)) for row in zip(*computed.values(), strict=True)]
+    numbers = set(map(type, itertools.chain(*computed.values()))) <= set(NUMBER)
+    return Block([step.entry for step in steps], values, readings, kept, numbers)
+
+
+def _merged_by_name(
+    updates: Any, logged: list[str], columns: Iterator[Sequence[Any]], readings: list[Row]
+) -> tuple[Columns, Columns]:
+    """All metrics and, if an update was skipped, those of the others. This fills `readings`.
+
+    A name that the loss function uses wins over the update's own, and both over what was logged.
+    """
+    shown: Columns = {}
+    unskipped: Columns = {}
+    any_skipped = any(skipped for _, skipped, _, _ in updates)
+    for prefix, skipped, reported, own in updates:
+        named = [(name, next(columns)) for name in reported]
+        for name, column in zip(own, columns, strict=False):
+            if isinstance(column[0], Readings):
+                for row, each in zip(readings, () if skipped else column, strict=False):
+                    row |= {f"{name}/{prefix}{n}": v for n, v in each.compute().items()}
+            elif name not in reported:
+                named.append((name, [metric._fetched() for metric in column]))
+        if prefix:
+            named.append(("skipped", [Sum(int(skipped))] * len(readings)))
+        for name, column in named:
+            _add(shown, prefix + name, column)
+            if any_skipped and (not skipped or name == "skipped"):
+                _add(unskipped, prefix + name, column)
+    taken = {name.partition("/")[2] for name in shown}
+    for name, column in zip(logged, columns, strict=True):
+        if name not in taken:
+            _add(shown, name, [metric._fetched() for metric in column])
+    return shown, unskipped
+
+
+def _add(columns: Columns, name: str, column: Sequence[Metric]) -> None:
+    full = full_name(name, column[0])
+    if (held := columns.get(full)) is None:
+        columns[full] = [metric._private() for metric in column]
+    else:
+        columns[full] = [merged_as(full, *pair) for pair in zip(held, column, strict=True)]
+
+
+def _own_metrics(
+    reported: Columns, samples: int, skipped: bool, seconds: float
+) -> dict[str, Metric]:
+    for name in _RESERVED:
+        if name in reported:
+            raise UsageError(f"Every step reports {name!r} itself. Give your metric another name.")
+    return {
+        "train/samples": Sum(samples),
+        "train/skipped": Sum(int(skipped)),
+        "time/steps_per_second": Rate._of(1, seconds),
+        "time/samples_per_second": Rate._of(samples, seconds),
+    }
 
 
 def full_name(name: str, metric: Metric) -> str:

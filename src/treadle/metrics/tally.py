@@ -2,8 +2,7 @@
 
 import importlib
 import sys
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from treadle.errors import UsageError
@@ -13,6 +12,8 @@ from treadle.metrics.reducers import Mean
 from treadle.metrics.values import Values, is_scalar, plain
 
 Metrics = dict[str, Metric]
+Columns = dict[str, list[Metric]]
+"""For each name, its metric at each of some steps."""
 
 
 def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
@@ -46,37 +47,29 @@ def _from_torchmetrics(value: Any) -> bool:
 class Tally:
     """The merge, by name, of the metrics added so far. They must be on the host."""
 
-    __slots__ = ("metrics",)
-
     def __init__(self) -> None:
         self.metrics: Metrics = {}
 
     def add(self, name: str, metric: Metric) -> None:
         held = self.metrics.get(name)
-        try:
-            self.metrics[name] = metric._private() if held is None else merged(held, metric)
-        except UsageError as error:
-            raise UsageError(f"Metric {name!r}: {error}") from None
+        self.metrics[name] = metric._private() if held is None else merged_as(name, held, metric)
 
-    def add_all(self, steps: Iterable[Metrics], *, storable_only: bool = False) -> None:
-        """As `add` for each in turn, but a name at a time, which is faster."""
-        columns: dict[str, list[Metric]] = defaultdict(list)
-        for metrics in steps:
-            for name, metric in metrics.items():
-                if not storable_only or metric._stored() is not None:
-                    columns[name].append(metric)
-        for name, column in columns.items():
-            whole = [self.metrics[name], *column] if name in self.metrics else column
-            alike = len(whole) > 1 and len(set(map(type, whole))) == 1
-            if alike and (result := whole[0]._merged_at_once(whole)) is not None:
-                self.metrics[name] = result
-            else:
-                for metric in column:
-                    self.add(name, metric)
+    def add_all(self, name: str, column: list[Metric]) -> None:
+        """As `add` for each in turn."""
+        whole = [self.metrics[name], *column] if name in self.metrics else column
+        alike = len(whole) > 1 and len(set(map(type, whole))) == 1
+        if alike and (result := whole[0]._merged_at_once(whole)) is not None:
+            self.metrics[name] = result
+        else:
+            for metric in column:
+                self.add(name, metric)
 
     def compute(self) -> Values:
-        return Values(computed(self.metrics))
+        return Values({name: plain(metric.compute()) for name, metric in self.metrics.items()})
 
 
-def computed(metrics: Metrics) -> dict[str, Any]:
-    return {name: plain(metric.compute()) for name, metric in metrics.items()}
+def merged_as(name: str, first: Metric, second: Metric) -> Metric:
+    try:
+        return merged(first, second)
+    except UsageError as error:
+        raise UsageError(f"Metric {name!r}: {error}") from None

@@ -33,6 +33,7 @@ class OneGraph:
         # On a CPU, calling the kernels from Python costs a tenth of a small step.
         options = {"cpp_wrapper": True} if device.type == "cpu" else None
         self.compiled = Compiled(own, device, fullgraph=True, options=options)
+        self.norm = torch.zeros(())
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -40,10 +41,11 @@ class OneGraph:
             yield
 
     def run(self, batch: Any, parameters: Sequence[nn.Parameter]) -> Any:
-        """Leave the gradients in the parameters, and return what the loss function did."""
+        """Set the parameters' gradients and `norm`, and return what the loss function did."""
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         try:
-            result, gradients = self.compiled.for_batch(batch)(*self._context, batch, trained)
+            passes = self.compiled.for_batch(batch)
+            result, gradients, self.norm = passes(*self._context, batch, trained)
         except (
             torch._dynamo.exc.TorchDynamoException,
             torch._dynamo.exc.FailOnRecompileLimitHit,
@@ -52,6 +54,9 @@ class OneGraph:
                 "compile='step' needs a loss_fn that PyTorch can trace as one graph, the same at "
                 f"every step: no treadle.log, .item() or run.step. The cause is above. {_ADVICE}"
             ) from error
+        if self.compiled.graphs:
+            # The norm is read later, when the graph has run again.
+            self.norm = self.norm.clone()
         for parameter, gradient in zip(trained, gradients, strict=True):
             parameter.grad = gradient
         return result
@@ -64,7 +69,7 @@ def _passes(
     device_type: str,
     batch: Any,
     parameters: list[nn.Parameter],
-) -> tuple[Any, list[torch.Tensor | None]]:
+) -> tuple[Any, list[torch.Tensor | None], torch.Tensor]:
     with torch.autocast(device_type, dtype, enabled=dtype is not None):
         result = loss_fn(module, batch)
     loss = result.value if isinstance(result, Loss) else result
@@ -74,10 +79,12 @@ def _passes(
         None if gradient is None else torch.empty_like(parameter).copy_(gradient)
         for parameter, gradient in zip(parameters, found, strict=True)
     ]
+    norms = [torch.linalg.vector_norm(g) for g in gradients if g is not None]
+    norm = torch.linalg.vector_norm(torch.stack(norms))
     if not isinstance(result, Loss):
-        return loss.detach(), gradients
+        return loss.detach(), gradients, norm
     metrics = trees.map_leaves(_detached, result.metrics)
-    return Loss(loss.detach(), _detached(result.weight), metrics), gradients
+    return Loss(loss.detach(), _detached(result.weight), metrics), gradients, norm
 
 
 def _detached(value: Any) -> Any:

@@ -43,6 +43,8 @@ class Passed:
     weight: float = 0.0
     unread_weight: torch.Tensor | None = None
     out_of_memory: BaseException | None = None
+    norm: torch.Tensor | None = None
+    """The gradient's norm, if the passes have found it on the way."""
 
 
 @dataclass
@@ -108,6 +110,7 @@ class Passes:
                 loss, report = self._forward(micro_batch, step.seeds, device)
             else:
                 loss, report = self._both(micro_batch, step.seeds, parameters, device)
+                passed.norm = self.one_graph.norm
             value, weight = loss.value, loss.weight
             passed.reports.append(report)
             if isinstance(weight, torch.Tensor) and self._may_leave_unread(weight, value):

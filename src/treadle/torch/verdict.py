@@ -46,9 +46,10 @@ class Judge:
             raise UsageError("The loss depends on none of the optimizer's parameters. Check both.")
         if self.precision.scales:
             metrics["loss_scale"] = Last(self.precision.unscale(parameters, held[0].device))
-        # A norm that clips must have the bits of a plain loop's.
-        at_once = self.optimizers.small and self.clip_norm is None
-        norm = gradients.norm_of(held, sharded=self.sharded, at_once=at_once)
+        if (norm := passed.norm) is None:
+            # A norm that clips must have the bits of a plain loop's.
+            at_once = self.optimizers.small and self.clip_norm is None
+            norm = gradients.norm_of(held, sharded=self.sharded, at_once=at_once)
         if may_defer and self._can_defer(norm):
             return self._on_device(norm, passed.unread_weight, parameters, metrics)
         return self._on_host(norm, held, passed, parameters, metrics)
