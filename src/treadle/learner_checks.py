@@ -36,9 +36,9 @@ def check_eval_names(eval_fn: Any, validation_sets: Sequence[str]) -> None:
 def check_same_kind(stored: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     """Refuse the state of another learner or optimizer, given the settings of both."""
     for name in ("learner", "optimizer"):
-        if stored.get(name) != own[name]:
+        if stored.get(name) != own.get(name):
             raise UsageError(
-                f"The checkpoint's {name} was {stored.get(name)!r} and is now {own[name]!r}. "
+                f"The checkpoint's {name} was {stored.get(name)!r} and is now {own.get(name)!r}. "
                 "To take only its weights, write start_from=treadle.weights(path)."
             )
 
@@ -48,6 +48,17 @@ def not_finite() -> StepError:
         "The gradient is not finite (NaN or infinity). Lower the learning rate, look at "
         "these samples, or add 'nonfinite' to skip=."
     )
+
+
+def differences(stored: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    """How stored arrays differ from a learner's own, in their names and shapes."""
+    problems = [f"{name} is not stored" for name in own if name not in stored]
+    problems += [f"{name} is only in what is stored" for name in stored if name not in own]
+    return problems + [
+        f"the shape of {name} was {list(stored[name].shape)} and is now {list(array.shape)}"
+        for name, array in own.items()
+        if name in stored and tuple(stored[name].shape) != tuple(array.shape)
+    ]
 
 
 def misfit(problems: Sequence[str]) -> UsageError:

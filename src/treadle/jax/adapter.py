@@ -5,7 +5,6 @@ unless it is handed one of JAX's arrays.
 """
 
 import os
-from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -20,15 +19,13 @@ from treadle import trees
 from treadle.errors import UsageError
 from treadle.frameworks import Raw
 from treadle.group import Group
+from treadle.jax import flight
 from treadle.jax.control import processes
 from treadle.jax.layout import is_key
 from treadle.jax.placement import is_spread
 
 NAME = "jax"
 ARRAY = (jax.Array, jax.core.Tracer)
-
-in_flight: deque[jax.Array] = deque(maxlen=1)
-"""A result of the latest step. JAX can wait for an array, and not for a device."""
 
 _started_in: int | None = None
 
@@ -76,9 +73,7 @@ def _refusing_work() -> Iterator[None]:
         ) from error
 
 
-def synchronize() -> None:
-    while in_flight:
-        in_flight.pop().block_until_ready()
+synchronize = flight.land
 
 
 def environment() -> dict[str, Any]:

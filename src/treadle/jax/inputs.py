@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import numbers
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -20,7 +21,8 @@ _WORD = 0xFFFFFFFF
 class Inputs(NamedTuple):
     """`form` is compiled in, `arrays` and `words` go to the device, and `passing` goes round it.
 
-    `words` are the seed's two, the micro-batch's position, and its number of samples.
+    `words` are the seed's two, the micro-batch's position, and its number of samples. That number
+    is also the first of `passing`.
     """
 
     form: Hashable
@@ -30,12 +32,16 @@ class Inputs(NamedTuple):
 
 
 def inputs_of(micro_batch: MicroBatch, seeds: Seeds) -> Inputs:
+    data, position, samples = micro_batch.data, micro_batch.position, micro_batch.samples
     arrays: list[Any] = []
-    passing: list[Any] = []
-    form = _form(micro_batch.data, arrays, passing)
-    seed = seeds.key("forward", micro_batch.position >> 32)
-    words = (seed >> 32, seed & _WORD, micro_batch.position & _WORD, micro_batch.samples)
-    return Inputs(form, arrays, np.array(words, np.uint32), passing)
+    passing: list[Any] = [samples]
+    words = np.array((*_seed(seeds, position >> 32), position & _WORD, samples), np.uint32)
+    return Inputs(_form(data, arrays, passing), arrays, words, passing)
+
+
+@functools.lru_cache(maxsize=8)
+def _seed(seeds: Seeds, era: int) -> tuple[int, int]:
+    return divmod(seeds.key("forward", era), 1 << 32)
 
 
 def key_of(words: jax.Array) -> jax.Array:
@@ -66,7 +72,7 @@ class Passing:
 
 
 def _form(value: Any, arrays: list[Any], passing: list[Any]) -> Hashable:
-    leaves, structure = jax.tree.flatten(value, is_leaf=_is_texts)
+    leaves, structure = jax.tree_util.default_registry.flatten(value, _is_texts)
     return structure, tuple([_leaf_form(leaf, arrays, passing) for leaf in leaves])
 
 
@@ -79,7 +85,7 @@ def _is_text(value: Any) -> bool:
 
 
 def _leaf_form(leaf: Any, arrays: list[Any], passing: list[Any]) -> Hashable:
-    if isinstance(leaf, np.ndarray | np.generic):
+    if isinstance(leaf, (np.ndarray, np.generic)):
         numeric = leaf.dtype.kind not in "OSUTMm"
     elif isinstance(leaf, str | bool | enum.Enum):
         return "constant", leaf

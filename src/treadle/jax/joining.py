@@ -80,8 +80,7 @@ def from_main(memory: Memory, group: Group) -> Mapping[str, Any] | None:
     """The main process's weights, if any process has others."""
     if group.size == 1:
         return None
-    params, state = memory.training()
-    named = memory.params.named(params) | memory.state.named(state)
+    named = memory.named(memory.training())
     digest = hashlib.sha256()
     for array in named.values():
         digest.update(np.asarray(array).tobytes())

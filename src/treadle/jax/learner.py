@@ -9,20 +9,24 @@ import jaxlib.version
 
 from treadle import learner as core
 from treadle.diagnostics import Diagnostics, checked
-from treadle.errors import UsageError, check_callable, number, torn
+from treadle.errors import UsageError, check_callable, number
 from treadle.group import Group
-from treadle.jax import adapter, joining
+from treadle.jax import adapter, joining, storing
 from treadle.jax.inputs import inputs_of, key_of
 from treadle.jax.memory import Memory, Weights
 from treadle.jax.optimizer import Optax
 from treadle.jax.placement import Placement, cores
 from treadle.jax.programs import Programs
-from treadle.jax.update import Outcome, Skipped, Verdict
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
 from treadle.learner_checks import check_eval_names, checked_ema, checked_skip, not_finite
 from treadle.seeds import Seeds
 
 LossFn = Callable[..., Any]
+
+_LOG_OUTSIDE = (
+    "treadle.log cannot reach out of a jit, scan, vmap or checkpoint inside the loss function. "
+    "Return the value from there, and log it outside."
+)
 
 
 class Learner(core.Learner):
@@ -64,6 +68,8 @@ class Learner(core.Learner):
         self._memory = Memory(
             params, state, Optax(optimizer), checked_ema(ema), checked(diagnostics), _stored_name
         )
+        self._settings = storing.settings_of(self._memory)
+        self._fingerprints: dict[str, str] | None = None
         self._held: Weights | None = None
         self._traced: Weights | None = None
         self._exact = False
@@ -84,19 +90,20 @@ class Learner(core.Learner):
         return self._memory.placement.spread
 
     def step(self, step: Step) -> Sequence[Update]:
-        self._check_whole()
         peers = [peer._for_passes(peer._memory.training()) for peer in self._peers]
-        with _explained():
-            reports, (numbers, readings) = self._programs.step(step, peers)
-        adapter.in_flight.append(numbers)
-        outcome = Outcome(numbers, self._clip_norm, self._memory.diagnosed(readings))
-        if "nonfinite" not in self._skip and outcome.verdict() == Verdict.NOT_FINITE:
+        try:
+            update = self._programs.step(step, peers)
+        except jax.errors.UnexpectedTracerError as error:
+            error.add_note(_LOG_OUTSIDE)
+            raise
+        # A step with no weight is skipped too, and has no norm.
+        if "nonfinite" not in self._skip and update.skipped and "grad_norm" in update.metrics:
             raise not_finite()
-        return [Update(reports, outcome, Skipped(outcome))]
+        return [update]
 
     @contextmanager
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
-        self._check_whole()
+        self._memory.check_whole()
         if fn is not None:
             self._check_function("fn", fn)
         own = self._eval_fn.get(name) if isinstance(self._eval_fn, Mapping) else self._eval_fn
@@ -106,8 +113,11 @@ class Learner(core.Learner):
         )
 
         def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
-            with _explained():
+            try:
                 return compiled(weights, peers, inputs_of(micro_batch, seeds))
+            except jax.errors.UnexpectedTracerError as error:
+                error.add_note(_LOG_OUTSIDE)
+                raise
 
         yield evaluate
 
@@ -125,14 +135,14 @@ class Learner(core.Learner):
             )
         # As on PyTorch, for a script that did not seed its initial weights.
         if not self.sharded and (main := joining.from_main(memory, setup.group)) is not None:
-            memory.start(memory.read(main), memory.placement)
+            self.load_weights(main)
         self._compile_for(setup)
 
     def learning_rate(self) -> float | None:
         return self._programs.learning_rate()
 
     def settings(self) -> dict[str, Any]:
-        return self._memory.settings
+        return self._settings
 
     def environment(self) -> dict[str, Any]:
         devices = self._memory.placement.devices
@@ -146,18 +156,22 @@ class Learner(core.Learner):
         }
 
     def snapshot(self) -> State:
-        self._check_whole()
-        return self._memory.stored()
+        self._memory.check_whole()
+        if self._fingerprints is None:
+            self._fingerprints = storing.fingerprints(self._memory)
+        return storing.stored(self._memory, self._fingerprints)
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
-        self._memory.restore(state, settings)
+        self._fingerprints = None
+        storing.restore(self._memory, state, settings, self._settings)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
-        self._memory.start(self._memory.read(weights), self._memory.placement)
+        self._fingerprints = None
+        self._memory.start(storing.read(self._memory, weights), self._memory.placement)
 
     @contextmanager
     def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
-        before, self._held = self._held, self._memory.read(weights)
+        before, self._held = self._held, storing.read(self._memory, weights)
         try:
             yield
         finally:
@@ -166,9 +180,11 @@ class Learner(core.Learner):
     def _compile_for(self, setup: Setup) -> None:
         self._peers = [peer for peer in setup.peers if isinstance(peer, Learner)]
         self._programs = Programs(self._memory, self._call, self._loss_fn, self._clip_norm, setup)
+        if not setup.peers:
+            self._programs.group_small_steps()
 
     def _shown(self) -> Weights:
-        self._check_whole()
+        self._memory.check_whole()
         return self._traced or self._held or self._memory.training()
 
     def _for_passes(self, weights: Weights) -> Weights:
@@ -196,23 +212,7 @@ class Learner(core.Learner):
         problem = f"{when}{name} must be a function: def {name}({arguments}): ..."
         check_callable(fn, 4 if self._stateful else 3, problem)
 
-    def _check_whole(self) -> None:
-        if self._memory.carried.params[0].is_deleted():
-            raise torn("a step failed after it had given up the old parameters' memory")
-
 
 def _stored_name(kind: str, path: str) -> str:
     """The name in `model.safetensors` of a leaf of the "params" or the "state"."""
     return f"state.{path}" if kind == "state" and path else path or kind
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.UnexpectedTracerError as error:
-        error.add_note(
-            "treadle.log cannot reach out of a jit, scan, vmap or checkpoint inside the loss "
-            "function. Return the value from there, and log it outside."
-        )
-        raise

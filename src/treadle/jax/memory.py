@@ -1,21 +1,17 @@
-"""The arrays that a learner carries from step to step, and their way into a checkpoint."""
+"""The arrays that a learner carries from step to step."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from treadle import frameworks
 from treadle.diagnostics import Diagnostics
-from treadle.errors import UsageError
-from treadle.frameworks import Unread
+from treadle.errors import UsageError, torn
 from treadle.jax.layout import Arrays, Layout
-from treadle.jax.placement import Placement
+from treadle.jax.placement import Placement, copied
 from treadle.jax.rule import Rule
-from treadle.learner import State
-from treadle.learner_checks import misfit
 from treadle.metrics.metric import Metric
 
 
@@ -39,6 +35,11 @@ class Weights(NamedTuple):
 class Memory:
     """`name(kind, path)` is the name of a leaf of the "params" or the "state"."""
 
+    behind: Callable[[], None] | None = None
+    """Makes the steps that are staged on the host, if there are any."""
+    lost_steps = False
+    """Whether that failed."""
+
     def __init__(
         self,
         params: Any,
@@ -61,41 +62,49 @@ class Memory:
         params = placement.adopt(weights.params)
         first = self.rule.init(self.params.tree(params))
         self.optimizer = Layout("The optimizer's state", first)
+        self.frozen = self.rule.frozen(first, self.params.tree(params))
         self.carried = Carried(
             params,
             placement.adopt(weights.state),
             placement.adopt(self.optimizer.arrays(first)),
-            self._first_average(params),
-            self._first_diagnostics(params, None),
+            self.first_average(params),
+            self.first_diagnostics(params, None),
         )
-        shapes = zip(self.params.names, self.params.shapes, strict=True)
-        self.settings = {
-            "learner": "JAX",
-            **self.rule.settings(first),
-            "ema": self.ema,
-            "dtype": sorted({dtype.name for dtype in self.params.dtypes}),
-            **{f"shape of {name}": list(shape) for name, shape in shapes},
-        }
+
+    @property
+    def carried(self) -> Carried:
+        """The arrays after every step so far."""
+        if self.behind is not None:
+            self.behind()
+        return self._carried
+
+    @carried.setter
+    def carried(self, carried: Carried) -> None:
+        assert self.behind is None
+        self._carried, self.lost_steps = carried, False
+
+    def check_whole(self) -> None:
+        if self.carried.params[0].is_deleted() or self.lost_steps:
+            raise torn("a step failed after it had given up the old parameters' memory")
 
     def move(self, placement: Placement) -> None:
-        self.placement, self.carried = placement, placement.adopt(self.carried)
+        self.carried, self.placement = placement.adopt(self.carried), placement
 
-    def _first_diagnostics(self, params: Arrays, stored: Any) -> Any:
+    def first_diagnostics(self, params: Arrays, stored: Any) -> Any:
         if self.diagnostics is None:
             return None
         named, stored = self.params.named(params), frameworks.read_whole(stored)
         return self.placement.adopt(self.diagnostics.init(named, stored, accumulating=True))
 
-    def diagnosed(self, readings: jax.Array | None) -> Mapping[str, Metric]:
-        if self.diagnostics is None or readings is None:
-            return {}
-        return self.diagnostics.report(self.carried.diagnostics, readings)
+    def diagnosed(self, readings: Any) -> Mapping[str, Metric]:
+        assert self.diagnostics is not None
+        return self.diagnostics.report(self._carried.diagnostics, readings)
 
-    def _first_average(self, params: Arrays) -> Arrays:
+    def first_average(self, params: Arrays) -> Arrays:
         if self.ema is None:
             return []
         # In 16 bits, a small step towards the weight would round to nothing.
-        return [p.astype(jnp.promote_types(p.dtype, jnp.float32)).copy() for p in params]
+        return [copied(p.astype(jnp.promote_types(p.dtype, jnp.float32))) for p in params]
 
     def training(self) -> Weights:
         return Weights(self.carried.params, self.carried.state)
@@ -107,60 +116,8 @@ class Memory:
         pairs = zip(self.carried.average, self.params.dtypes, strict=True)
         return Weights([average.astype(dtype) for average, dtype in pairs], self.carried.state)
 
-    def stored(self) -> State:
-        carried, weights = self.carried, self.averaged()
-        averages = self.params.named(carried.average) if carried.average else {}
-        rest = {
-            "optimizer": self.optimizer.named(carried.optimizer),
-            "diagnostics": carried.diagnostics,
-            # The averages are saved as the model's weights.
-            "training": self.params.named(carried.params) if averages else {},
-            "wide": {
-                name: average
-                for (name, average), param in zip(averages.items(), carried.params, strict=False)
-                if average.dtype != param.dtype
-            },
-        }
-        return State(self.params.named(weights.params) | self.state.named(weights.state), rest)
-
-    def read(self, stored: Mapping[str, Any]) -> Weights:
-        """Stored weights, with the types and the sharding of the learner's own."""
-        own = self.params.named(self.carried.params) | self.state.named(self.carried.state)
-        if problems := _differences(stored, own):
-            raise misfit(problems)
-        arrays = [_like(stored[name], array) for name, array in own.items()]
-        return Weights(arrays[: len(self.params.names)], arrays[len(self.params.names) :])
-
-    def restore(self, state: State, settings: Mapping[str, Any]) -> None:
-        if settings.get("learner") != self.settings["learner"]:
-            raise UsageError(
-                f"The checkpoint is of a {settings.get('learner')} learner. To take only its "
-                "weights, write start_from=treadle.weights(path)."
-            )
-        weights, rest = self.read(state.weights), state.rest
-        params, average = weights.params, self._first_average(weights.params)
-        if rest["training"]:
-            params = [_like(rest["training"][n], p) for n, p in self.params.named(params).items()]
-        for place, name in enumerate(self.params.names if average else ()):
-            if name in rest["wide"]:
-                average[place] = _like(rest["wide"][name], average[place])
-        optimizer = self._optimizer_state(rest["optimizer"], settings)
-        diagnostics = self._first_diagnostics(params, rest["diagnostics"])
-        self.carried = Carried(params, weights.state, optimizer, average, diagnostics)
-
-    def _optimizer_state(self, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Arrays:
-        own = self.optimizer.named(self.carried.optimizer)
-        if problems := _differences(stored, own):
-            raise UsageError(
-                f"The stored state is of another optimizer: {problems[0]}. Put the optimizer "
-                "back, or use a new directory with start_from=treadle.weights(path)."
-            )
-        arrays = [_like(stored[name], array) for name, array in own.items()]
-        if settings == self.settings:
-            return arrays
-        first = self.rule.init(self.params.tree(self.carried.params))
-        state = self.rule.overruled(self.optimizer.tree(arrays), first, settings)
-        return self.placement.adopt(self.optimizer.arrays(state))
+    def named(self, weights: Weights) -> dict[str, jax.Array]:
+        return self.params.named(weights.params) | self.state.named(weights.state)
 
 
 def _check_params(params: Layout, state: Layout, given: Any) -> None:
@@ -177,30 +134,3 @@ def _check_params(params: Layout, state: Layout, given: Any) -> None:
             )
         if name in state.names:
             raise UsageError(f"A parameter and a part of the state are both {name!r}. Rename one.")
-
-
-def _differences(stored: Mapping[str, Any], own: Mapping[str, jax.Array]) -> list[str]:
-    problems = [f"{name} is not stored" for name in own if name not in stored]
-    problems += [f"{name} is only in what is stored" for name in stored if name not in own]
-    return problems + [
-        f"the shape of {name} was {list(stored[name].shape)} and is now {list(array.shape)}"
-        for name, array in own.items()
-        if name in stored and tuple(stored[name].shape) != array.shape
-    ]
-
-
-def _like(stored: Any, own: jax.Array) -> jax.Array:
-    """A copy of `stored` with the type and sharding of `own`. Only this process's part is read."""
-    if isinstance(stored, jax.Array) and not stored.is_fully_addressable:
-        return stored.copy()
-    whole = None if isinstance(stored, Unread) else frameworks.to_numpy(stored)
-
-    def part(index: Any) -> Any:
-        if whole is not None:
-            return np.array(whole[index], own.dtype)
-        ranges = [range(length)[axis] for axis, length in zip(index, own.shape, strict=True)]
-        box = stored.region([each.start for each in ranges], [len(each) for each in ranges])
-        return np.array(frameworks.to_numpy(box), own.dtype)
-
-    # The copy is in JAX's own memory, which it can give to a step.
-    return jax.make_array_from_callback(own.shape, own.sharding, part).copy()

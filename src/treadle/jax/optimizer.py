@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from treadle.errors import UsageError
-from treadle.jax.layout import path_name
+from treadle.jax.layout import Arrays, Layout, path_name
 from treadle.jax.rule import Rule
 
 _RATE = "learning_rate"
@@ -35,6 +36,28 @@ class Optax(Rule):
         return self._optimizer.init(params)
 
     def apply(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
+        updates, state = self._update(gradient, state, params, loss)
+        return self._add(params, updates), state
+
+    def frozen(self, state: Any, params: Any) -> set[int]:
+        # However `set_to_zero` is wrapped, its update is a constant in the traced program.
+        layout = Layout("The optimizer's state", state)
+
+        def updates(params: Any, arrays: Arrays, loss: Any) -> Any:
+            return self._update(params, layout.tree(arrays), params, loss)[0]
+
+        jaxpr = jax.make_jaxpr(updates)(params, layout.arrays(state), np.float32(0)).jaxpr
+        filled = {
+            equation.outvars[0]: equation.invars[0]
+            for equation in jaxpr.eqns
+            if equation.primitive.name == "broadcast_in_dim"
+        }
+        if len(jaxpr.outvars) != len(jax.tree.leaves(params)):
+            return set()
+        values = (out if isinstance(out, Literal) else filled.get(out) for out in jaxpr.outvars)
+        return {n for n, v in enumerate(values) if isinstance(v, Literal) and not np.any(v.val)}
+
+    def _update(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
         extra = {"value": loss} if self._takes_loss else {}
         try:
             updates, state = self._optimizer.update(gradient, state, params, **extra)
@@ -45,7 +68,7 @@ class Optax(Rule):
                 "An optimizer gets the gradient, the parameters and the loss's value, so one with "
                 f"a line search is not supported: {error}. For L-BFGS, pass linesearch=None."
             ) from error
-        return self._add(params, updates), state
+        return updates, state
 
     def rate(self, before: Any, after: Any) -> Any:
         rates = [value for _, name, value in _injected(after) if name == _RATE]

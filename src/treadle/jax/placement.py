@@ -21,6 +21,14 @@ def is_spread(array: jax.Array) -> bool:
     return not (array.is_fully_addressable or array.is_fully_replicated)
 
 
+def copied(array: jax.Array) -> jax.Array:
+    """A copy in JAX's own memory, which it can give to a step."""
+    if len(array.devices()) > 1:
+        return array.copy()
+    # Unlike `copy`, this compiles nothing.
+    return cast(jax.Array, jax.device_put(array, may_alias=False))
+
+
 def cores() -> int:
     """How many threads XLA is told that it can use on the CPU."""
     for name in ("PJRT_NPROC", "NPROC"):
@@ -53,6 +61,7 @@ class Placement:
             self.devices = list(mesh.local_devices)
         else:
             self.devices = jax.local_devices() if pinned is None else list(pinned.devices())
+        self.accelerated = self.devices[0].platform != "cpu"
         self._exact = exact
         self.local: Sharding
         if exact or len(self.devices) == 1:
@@ -67,13 +76,11 @@ class Placement:
 
     def threads(self) -> int | None:
         """On the CPU, XLA's threads. They decide the bits of a long sum, and cannot be changed."""
-        if self.devices[0].platform != "cpu":
-            return None
-        return max(cores(), jax.local_device_count("cpu"))
+        return None if self.accelerated else max(cores(), jax.local_device_count("cpu"))
 
     def adopt(self, arrays: T) -> T:
         """Copies that nobody else holds, each sharded as it was if that is on the right devices."""
-        return cast(T, jax.tree.map(lambda array: self._adopted(array).copy(), arrays))
+        return cast(T, jax.tree.map(lambda array: copied(self._adopted(array)), arrays))
 
     def _adopted(self, array: jax.Array) -> jax.Array:
         if array.sharding.device_set == self.whole.device_set and not array.is_fully_replicated:

@@ -11,14 +11,15 @@ import numpy as np
 
 from treadle.diagnostics import squared_norm
 from treadle.errors import UsageError
-from treadle.jax import summing
-from treadle.jax.inputs import Inputs, batch_of, inputs_of, samples_of
+from treadle.jax import flight, outcome, summing
+from treadle.jax.grouping import Grouper
+from treadle.jax.inputs import Inputs, batch_of, inputs_of
 from treadle.jax.layout import Arrays
 from treadle.jax.memory import Carried, Memory, Weights
 from treadle.jax.reports import Packed, traced
 from treadle.jax.summing import OverProcesses, Sums
 from treadle.jax.update import Found, update
-from treadle.learner import Report, Setup, Step
+from treadle.learner import Report, Setup, Step, Update
 from treadle.pairwise import Tree
 
 Call = Callable[[Any, Weights, Sequence[Weights], Any, jax.Array], tuple[Any, Any]]
@@ -63,28 +64,41 @@ class Programs:
         )
         self._rate = jit(self._trace_rate, out_shardings=placement.whole)
         self._evaluators: list[tuple[Any, Any]] = []
+        self._grouper: Grouper | None = None
         self._others = None
         if setup.group.size > 1:
             self._others = OverProcesses(setup.group, placement.devices[0], exact=setup.exact)
 
-    def step(self, step: Step, peers: Sequence[Weights]) -> tuple[list[Report], Found]:
-        """Move the memory on. Returns each micro-batch's report, and what the update found."""
+    def group_small_steps(self) -> None:
+        """For an owner that reaches the arrays only through the memory, and has no peers."""
+        if Grouper.suits(self._memory):
+            inner = jax.jit(self._trace_whole_step, static_argnums=(2, 5), inline=True)
+            self._grouper = Grouper(self._memory, inner)
+
+    def step(self, step: Step, peers: Sequence[Weights]) -> Update:
+        """Move the memory on. Nothing waits for the device until the update is looked at."""
         memory = self._memory
         due = memory.diagnostics is not None and memory.diagnostics.due(step.number)
         inputs = [inputs_of(micro_batch, step.seeds) for micro_batch in step.micro_batches]
-        if step.count == 1 and self._others is None and not self._setup.exact:
-            form, arrays, words, passing = inputs[0]
-            memory.carried, found, packed = self._whole_step(
+        whole = step.count == 1 and self._others is None and not self._setup.exact
+        if whole and self._grouper and (staged := self._grouper.stage(step.number, inputs[0], due)):
+            return staged
+        memory.check_whole()
+        if whole:
+            form, arrays, words, _ = inputs[0]
+            memory.carried, found, *packs = self._whole_step(
                 memory.carried, peers, form, memory.placement.batch(arrays), words, due
             )
-            return [packed.report(passing)], found
-        reports, total = self._passes(step, inputs, peers)
-        memory.carried, found = self._finish(memory.carried, total, due)
-        return reports, found
+        else:
+            packs, total = self._passes(step, inputs, peers)
+            memory.carried, found = self._finish(memory.carried, total, due)
+        flight.sent(found.arrays[0])
+        passed = [(packed, own.passing) for packed, own in zip(packs, inputs, strict=True)]
+        return outcome.of_one_step(memory, step.number, found, passed)
 
     def _passes(
         self, step: Step, inputs: list[Inputs], peers: Sequence[Weights]
-    ) -> tuple[list[Report], Sums]:
+    ) -> tuple[list[Packed], Sums]:
         placement, exact = self._memory.placement, self._setup.exact
         weights = placement.for_passes(self._memory.training())
         lanes = placement.lanes(len(inputs))
@@ -93,13 +107,13 @@ class Programs:
             for lane in set(lanes)
         }
         tree: Tree[Sums] = Tree(summing.add)
-        reports = []
+        packs = []
         for micro_batch, own, lane in zip(step.micro_batches, inputs, lanes, strict=True):
             arrays = placement.batch(own.arrays, lane)
             term, packed = self._term(
                 *copies[lane], own.form, arrays, own.words, np.float32(step.size)
             )
-            reports.append(packed.report(own.passing))
+            packs.append(packed)
             if self._sizing:
                 sizes = summing.in_column(term.sizes, micro_batch.index, step.count)
                 term = term._replace(sizes=sizes)
@@ -110,13 +124,13 @@ class Programs:
                 term = summing.add(tree.total(), term)
             tree.push(micro_batch.index, 1, term)
         if self._others is None:
-            return reports, tree.total()
+            return packs, tree.total()
         total = self._others.total(
             [sums for *_, sums in tree.nodes],
             step.count,
             lambda: summing.nothing(*weights, jnp.zeros((2, step.count)) if self._sizing else None),
         )
-        return reports, jax.tree.map(placement.everywhere, total)
+        return packs, jax.tree.map(placement.everywhere, total)
 
     def evaluator(self, fn: Any) -> Callable[[Weights, Sequence[Weights], Inputs], Report]:
         """`fn`, compiled. The latest few are kept, so that a validation compiles only once."""
@@ -128,7 +142,9 @@ class Programs:
         def evaluate(weights: Weights, peers: Sequence[Weights], inputs: Inputs) -> Report:
             arrays = self._memory.placement.batch(inputs.arrays)
             packed: Packed = compiled(weights, peers, inputs.form, arrays, inputs.words)
-            return packed.report(inputs.passing)
+            report = packed.report(packed.arrays, inputs.passing)
+            packed.pattern.announce([report])
+            return report
 
         return evaluate
 
@@ -189,7 +205,7 @@ class Programs:
             result, state = self._call(fn, weights, peers, batch_of(form, iter(arrays)), words)
             return result
 
-        return *traced(call, samples_of(words)), state
+        return *traced(call, words), state
 
     def _trace_rate(self, carried: Carried) -> Any:
         # A schedule shows its rate only by making an update. The compiler drops the rest of it.

@@ -1,19 +1,14 @@
-"""One update, decided on the device, and what the host later reads of it."""
+"""One update, decided on the device."""
 
 import enum
-import functools
-from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from treadle.errors import UsageError
 from treadle.jax.layout import Arrays
 from treadle.jax.memory import Carried, Memory
 from treadle.jax.summing import Sums, wide
-from treadle.metrics.metric import Metric
-from treadle.metrics.reducers import Last, Mean
 
 # A power of two that brings the square of any finite 32-bit number into range.
 _SHRINK = 2.0**-80
@@ -26,8 +21,13 @@ class Verdict(enum.IntEnum):
     BAD_WEIGHT = 3
 
 
-Found = tuple[jax.Array, jax.Array | None]
-"""The numbers that `Outcome` reads, and the readings of diagnostics if any were due."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Found:
+    """`arrays` are a vector of the numbers that `names` lists, and any diagnostics that are due."""
+
+    arrays: Arrays
+    names: tuple[str, ...] = field(metadata={"static": True})
 
 
 def update(
@@ -35,25 +35,26 @@ def update(
 ) -> tuple[Carried, Found]:
     """Traced: the arrays after a step with this mean gradient. Diagnostics measure if `due`."""
     gradient = step.gradient
-    norm = _norm(gradient)
-    verdict = jnp.where(jnp.isfinite(norm), Verdict.SOUND, Verdict.NOT_FINITE)
-    verdict = jnp.where(step.weight == 0, Verdict.WEIGHTLESS, verdict)
-    verdict = jnp.where(jnp.isfinite(step.weight), verdict, Verdict.BAD_WEIGHT)
+    norm, verdict = _judged(gradient, step.weight, branching=not memory.placement.accelerated)
     if clip_norm is not None:
         factor = jnp.minimum(1, clip_norm / (norm + 1e-6))
         gradient = [wide(each) * factor for each in gradient]
     gradient = [each.astype(p.dtype) for each, p in zip(gradient, old.params, strict=True)]
-    before = memory.optimizer.tree(old.optimizer)
-    moved, after = memory.rule.apply(
-        memory.params.tree(gradient), before, memory.params.tree(old.params), step.loss
-    )
+    before, tree = memory.optimizer.tree(old.optimizer), memory.params.tree(gradient)
+    clipped = memory.rule.clipped(tree) if clip_norm is None else 100 * (norm > clip_norm)
+    moved, after = memory.rule.apply(tree, before, memory.params.tree(old.params), step.loss)
     params = memory.params.arrays(moved)
     average = [
         mean + (1 - (memory.ema or 0)) * (wide(param) - mean)
         for mean, param in zip(old.average, params, strict=False)
     ]
+    for place in memory.frozen:
+        # Even adding zero could change a bit, that of -0.0.
+        params[place] = old.params[place]
+        if average:
+            average[place] = old.average[place]
     new = Carried(params, step.state, memory.optimizer.arrays(after), average, old.diagnostics)
-    readings = None
+    readings = []
     if (diagnostics := memory.diagnostics) is not None:
         # Behind the barrier, measuring cannot change how the update is fused, and so its bits.
         grads, start, end, optimizer = jax.lax.optimization_barrier(
@@ -70,70 +71,36 @@ def update(
             micro_batches=None if step.sizes is None else (step.sizes[0], step.sizes[1]),
         )
         new = new._replace(diagnostics=watched)
-        readings = diagnostics.readings(watched) if due else None
-    kept = jax.tree.map(lambda a, b: jnp.where(verdict == Verdict.SOUND, a, b), new, old)
+        readings = [diagnostics.readings(watched)] if due else []
+    sound = verdict == Verdict.SOUND
+    kept = jax.tree.map(lambda a, b: a if a is b else jnp.where(sound, a, b), new, old)
     rate = memory.rule.rate(before, after)
-    numbers = [verdict, norm] if rate is None else [verdict, norm, rate]
-    return kept, (jnp.stack([jnp.asarray(each, norm.dtype) for each in numbers]), readings)
+    numbers = {"verdict": verdict, "grad_norm": norm, "lr": rate, "clipped": clipped}
+    given = {name: jnp.asarray(n, norm.dtype) for name, n in numbers.items() if n is not None}
+    return kept, Found([jnp.stack([*given.values()]), *readings], tuple(given))
 
 
-def _norm(gradient: Arrays) -> jax.Array:
-    """The L2 norm. It is finite if every element is, though their squares may not be."""
+def _judged(gradient: Arrays, weight: jax.Array, *, branching: bool) -> tuple[jax.Array, jax.Array]:
+    """The L2 norm, which is finite if every element is though their squares are not, and a verdict.
+
+    `branching` saves a pass over the gradient. On a GPU, a branch would wait for its condition.
+    """
 
     def scaled_by(factor: float) -> jax.Array:
         return jnp.sqrt(sum(jnp.sum(jnp.abs(wide(each) * factor) ** 2) for each in gradient))
 
+    def with_verdict(norm: jax.Array) -> tuple[jax.Array, jax.Array]:
+        verdict = jnp.where(jnp.isfinite(norm), Verdict.SOUND, Verdict.NOT_FINITE)
+        verdict = jnp.where(weight == 0, Verdict.WEIGHTLESS, verdict)
+        return norm, jnp.where(jnp.isfinite(weight), verdict, Verdict.BAD_WEIGHT)
+
     plain = scaled_by(1)
-    return jnp.where(jnp.isfinite(plain), plain, scaled_by(_SHRINK) / _SHRINK)
-
-
-class Outcome(Mapping[str, Metric]):
-    """An update's metrics. Which there are depends on its verdict, so looking waits for it."""
-
-    def __init__(
-        self, numbers: jax.Array, clip_norm: float | None, diagnosed: Mapping[str, Metric]
-    ) -> None:
-        self._on_device = numbers
-        self._clip_norm = clip_norm
-        self._diagnosed = diagnosed
-
-    @functools.cached_property
-    def _numbers(self) -> list[float]:
-        numbers: list[float] = np.asarray(self._on_device).tolist()
-        return numbers
-
-    def verdict(self) -> Verdict:
-        if self._numbers[0] == Verdict.BAD_WEIGHT:
-            raise UsageError(
-                "The loss's weight must be a count, 0 or more, and was negative or not finite."
-            )
-        return Verdict(int(self._numbers[0]))
-
-    @functools.cached_property
-    def _metrics(self) -> dict[str, Metric]:
-        verdict, (_, norm, *rate) = self.verdict(), self._numbers
-        metrics: dict[str, Metric] = {"lr": Last(rate[0])} if rate else {}
-        if verdict != Verdict.WEIGHTLESS:
-            metrics["grad_norm"] = Mean(norm, 1)
-        if verdict == Verdict.SOUND and self._clip_norm is not None:
-            metrics["clipped"] = Mean(100.0 if norm > self._clip_norm else 0.0, 1)
-        return {**metrics, **self._diagnosed}
-
-    def __getitem__(self, name: str) -> Metric:
-        return self._metrics[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._metrics)
-
-    def __len__(self) -> int:
-        return len(self._metrics)
-
-
-class Skipped:
-    """True if the update was skipped. Asking waits for it."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        self._outcome = outcome
-
-    def __bool__(self) -> bool:
-        return self._outcome.verdict() != Verdict.SOUND
+    if not branching:
+        return with_verdict(jnp.where(jnp.isfinite(plain), plain, scaled_by(_SHRINK) / _SHRINK))
+    # A verdict outside the branches would be worked out again in the kernel of every array.
+    judged: tuple[jax.Array, jax.Array] = jax.lax.cond(
+        jnp.isfinite(plain),
+        lambda: with_verdict(plain),
+        lambda: with_verdict(scaled_by(_SHRINK) / _SHRINK),
+    )
+    return judged

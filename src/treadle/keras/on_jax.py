@@ -1,7 +1,7 @@
 """Keras on JAX: the compiled programs of `treadle.jax`, on the arrays in the model's variables."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -12,43 +12,40 @@ import keras
 import numpy as np
 
 from treadle import trees
-from treadle.errors import UsageError, torn
+from treadle.errors import UsageError
 from treadle.group import Group
-from treadle.jax import adapter, joining
+from treadle.jax import joining
 from treadle.jax.inputs import inputs_of, key_of
 from treadle.jax.memory import Memory, Weights
 from treadle.jax.placement import Placement
 from treadle.jax.programs import Programs
 from treadle.jax.rule import Rule
-from treadle.jax.update import Outcome, Skipped
 from treadle.keras.batches import unpack
 from treadle.keras.engine import Engine
 from treadle.keras.optimizer import Optimizer
 from treadle.keras.weights import values
 from treadle.learner import MicroBatch, Report, Setup, Step, Update, measure
-from treadle.metrics.metric import Metric
-from treadle.metrics.reducers import Mean
 from treadle.seeds import Seeds
 
 
 class _Rule(Rule):
-    """The state is the optimizer's variables by kind and weight, and whether it last clipped."""
+    """The state is the optimizer's variables by kind and weight."""
 
     def __init__(self, optimizer: Optimizer, trainable: Mapping[str, Any]) -> None:
         self._optimizer, self._trainable = optimizer, trainable
         alone = {name: v for name, v in optimizer.variables.items() if "/" not in name}
-        self.variables = {**optimizer.fields, **alone, "clipped": keras.Variable(0.0)}
+        self.variables = {**optimizer.fields, **alone}
 
     def init(self, params: Any) -> Any:
         return jax.tree.map(lambda variable: variable.value, self.variables)
 
     def apply(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
-        ordered = [gradient[name] for name in self._trainable]
         with _holding((self._trainable, self.variables), (params, state)):
-            if (clipped := self._optimizer.clipped(ordered)) is not None:
-                self.variables["clipped"].assign(clipped)
-            self._optimizer.apply(ordered)
+            self._optimizer.apply([gradient[name] for name in self._trainable])
             return values(self._trainable), self.init(params)
+
+    def clipped(self, gradient: Any) -> Any:
+        return self._optimizer.clipped([gradient[name] for name in self._trainable])
 
     def rate(self, before: Any, after: Any) -> Any:
         with _holding(self.variables, before):
@@ -58,27 +55,6 @@ class _Rule(Rule):
 def _holding(variables: Any, arrays: Any) -> Any:
     pairs = zip(jax.tree.leaves(variables), jax.tree.leaves(arrays), strict=True)
     return keras.StatelessScope(list(pairs))
-
-
-class _WithClipped(Mapping[str, Metric]):
-    """As an `Outcome`, it waits for the device only when it is read."""
-
-    def __init__(self, outcome: Outcome, clipped: jax.Array) -> None:
-        self._outcome, self._clipped = outcome, clipped
-
-    @functools.cached_property
-    def _metrics(self) -> dict[str, Metric]:
-        more = {} if Skipped(self._outcome) else {"clipped": Mean(float(self._clipped), 1)}
-        return {**self._outcome, **more}
-
-    def __getitem__(self, name: str) -> Metric:
-        return self._metrics[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._metrics)
-
-    def __len__(self) -> int:
-        return len(self._metrics)
 
 
 class OnJax(Engine):
@@ -112,14 +88,13 @@ class OnJax(Engine):
         self._predict = predict
         self._compile(self.setup)
         memory = self._memory
-        watched = memory._first_diagnostics(memory.carried.params, diagnostics)
+        watched = memory.first_diagnostics(memory.carried.params, diagnostics)
         memory.carried = memory.carried._replace(diagnostics=watched)
         self._hand_back()
 
     def _compile(self, setup: Setup) -> Programs:
         weights = self.weights
         rule = _Rule(self.optimizer, weights.trainable)
-        self._clipped = rule.variables["clipped"]
         self._variables = [
             jax.tree.leaves(each) for each in (weights.trainable, weights.buffers, rule.variables)
         ]
@@ -139,15 +114,9 @@ class OnJax(Engine):
         self._take_up()
         own = [replace(each, data=unpack(each.data)) for each in step.micro_batches]
         with self._compiling():
-            reports, (numbers, readings) = self._programs.step(
-                replace(step, micro_batches=own), [self._constants()]
-            )
+            update = self._programs.step(replace(step, micro_batches=own), [self._constants()])
         self._hand_back()
-        adapter.in_flight.append(numbers)
-        outcome = Outcome(numbers, None, self._memory.diagnosed(readings))
-        if not self.optimizer.clips:
-            return Update(reports, outcome, Skipped(outcome))
-        return Update(reports, _WithClipped(outcome, self._clipped.value.copy()), Skipped(outcome))
+        return update
 
     def _take_up(self) -> None:
         """Carry on from whatever has been assigned to the variables since the last step."""
@@ -156,8 +125,6 @@ class OnJax(Engine):
             for place, variable in enumerate(variables):
                 if variable._value is not arrays[place]:
                     (arrays[place],) = memory.placement.adopt([variable._value])
-        if memory.carried.params[0].is_deleted():
-            raise torn("a step failed after it had given up the old weights' memory")
 
     def _hand_back(self) -> None:
         for variables, arrays in zip(self._variables, self._memory.carried, strict=False):
@@ -189,9 +156,8 @@ class OnJax(Engine):
             numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
             return jnp.asarray(leaf) if numeric else leaf
 
-        return measure(lambda: fn(trees.map_leaves(convert, micro_batch.data)), micro_batch, seeds)[
-            1
-        ]
+        batch = trees.map_leaves(convert, micro_batch.data)
+        return measure(lambda: fn(batch), micro_batch, seeds)[1]
 
     def _call(
         self, fn: Any, own: Weights, peers: Sequence[Weights], batch: Any, words: jax.Array

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from treadle import frameworks
 from treadle.errors import UsageError
 from treadle.group import Group
-from treadle.learner_checks import misfit
+from treadle.learner_checks import differences, misfit
 
 
 class Weights:
@@ -61,14 +61,7 @@ class Weights:
                 self.load(group.from_main(lambda: arrays))
 
     def load(self, stored: Mapping[str, Any]) -> None:
-        problems = [f"{name} is not stored" for name in self.all if name not in stored]
-        problems += [f"{name} is not in the model" for name in stored if name not in self.all]
-        problems += [
-            f"the shape of {name} was {list(stored[name].shape)} and is now {list(variable.shape)}"
-            for name, variable in self.all.items()
-            if name in stored and tuple(stored[name].shape) != tuple(variable.shape)
-        ]
-        if problems:
+        if problems := differences(stored, self.all):
             raise misfit(problems)
         assign(self.all, stored)
         for layer in self._layers:
