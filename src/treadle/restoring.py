@@ -62,7 +62,9 @@ class Restorer:
         with untrusted.understood(stored.path):
             position = Position(**stored.read("progress")["position"])
         now = description.settings(position)
-        if differences := "; ".join(filter(None, (changes(settings[k], now[k]) for k in now))):
+        with untrusted.understood(stored.path):
+            differences = "; ".join(filter(None, (changes(settings[k], now[k]) for k in now)))
+        if differences:
             raise UsageError(
                 f"The run in {path} cannot resume with other settings: {differences}. "
                 f"Put them back, or use a new directory. To carry on from this run there, add "
@@ -72,7 +74,9 @@ class Restorer:
         self.note(f"Resumed {path} at step {self.contents.progress.step:,}.")
         with self.contents.learner.working():
             old, new = stored.read("environment"), description.environment()
-        if differences := changes(old, new):
+        with untrusted.understood(stored.path):
+            differences = changes(old, new)
+        if differences:
             self.note(f"The bits may differ from an unbroken run's: {differences}.")
 
     def _start(self, start_from: Weights | Place | None) -> None:

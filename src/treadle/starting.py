@@ -11,7 +11,7 @@ from treadle.addresses import Address, Place, as_place
 from treadle.errors import StorageError, UsageError, warn
 from treadle.group import Group
 from treadle.learner import Learner
-from treadle.storage import checkpoint, manifest, places, tensors, uploads
+from treadle.storage import checkpoint, manifest, places, status_file, tensors, uploads
 from treadle.storage.checkpoint import StoredCheckpoint
 from treadle.storage.directory import RunDirectory
 
@@ -97,6 +97,7 @@ def _sound_checkpoint(path: Place, needed: Collection[str] | None) -> StoredChec
             return StoredCheckpoint(path).verify(needed=needed)
         except manifest.Damaged as damage:
             raise StorageError(f"The checkpoint is damaged: {damage}. Use another.") from None
+    status_file.read(path)  # A newer format may keep its checkpoints elsewhere.
     found, rejected = RunDirectory(path).newest_sound(needed)
     if found is None:
         problem = "holds no checkpoint" if places.exists(path) else "does not exist"

@@ -141,7 +141,7 @@ def _best(found: Any) -> dict[str, Any] | None:
     name, step = _field(found, "name", str), _field(found, "step", int)
     try:
         best = {"name": name, "step": step, "value": float(found["value"])}
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         return None
     return None if None in (name, step) else best
 
@@ -149,4 +149,5 @@ def _best(found: Any) -> dict[str, Any] | None:
 def _field(source: dict[str, Any], name: str, kind: Any) -> Any:
     """`run.json` has no checksum, so a value of the wrong type counts as absent."""
     value = source.get(name)
-    return value if isinstance(value, kind) else None
+    huge = isinstance(value, int) and abs(value) >= 1 << 63
+    return value if isinstance(value, kind) and not huge else None

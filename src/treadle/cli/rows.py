@@ -16,12 +16,13 @@ Row = dict[str, Any]
 
 _BLOCK = 1 << 18
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_DIGITS = bytes.maketrans(b"123456789", b"000000000")
 
 
 def parse(line: bytes) -> Row | None:
     """The row on a line, or None unless it is an object with a step and only numbers."""
     try:
-        row: Row = json.loads(line)
+        row: Row = _loads(line)
         for name, value in row.items():
             if not isinstance(value, int | float):
                 row[name] = _NOT_FINITE[value]
@@ -33,12 +34,18 @@ def parse(line: bytes) -> Row | None:
 def parse_all(lines: list[bytes]) -> list[Row | None]:
     """As `parse` on each line. One call to the decoder is faster, if all are plain rows."""
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-        found: list[Any] = json.loads(b"[%b]" % b",".join(lines))
+        found: list[Any] = _loads(b"[%b]" % b",".join(lines))
         kinds = set(map(type, itertools.chain.from_iterable(map(dict.values, found))))
         plain = kinds <= {int, float} and all(type(row["step"]) is int for row in found)
         if plain and len(found) == len(lines):
             return found
     return [parse(line) for line in lines]
+
+
+def _loads(content: bytes) -> Any:
+    if b"0" * 309 in content.translate(_DIGITS):
+        raise ValueError("A number is too large for a float.")
+    return json.loads(content)
 
 
 def is_step(row: Row) -> bool:

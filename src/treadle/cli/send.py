@@ -1,10 +1,12 @@
 """`treadle send`: asking a live run to do something."""
 
 import contextlib
+import json
 import time
 from typing import Any
 
 from treadle.addresses import Address, Place
+from treadle.cli import rows
 from treadle.cli.output import print_json, remark, say
 from treadle.errors import StorageError
 from treadle.sinks.display import columns
@@ -76,7 +78,9 @@ def _wait(directory: RunDirectory, request: Request, timeout: float) -> dict[str
         time.sleep(_STORE_POLL_SECONDS if isinstance(directory.path, Address) else _POLL_SECONDS)
     with contextlib.suppress(ValueError):
         if isinstance(found := untrusted.loads(reply), dict) and type(found.get("step")) is int:
-            return found
+            numbers = {k: v for k, v in found.items() if k not in ("path", "error")}
+            if rows.parse(json.dumps(numbers).encode()) is not None:
+                return found
     raise _Unanswered("The run's reply cannot be read. `treadle status` shows how it stands.")
 
 

@@ -87,8 +87,12 @@ class StoredCheckpoint:
             file = self._locate(name)
             on_disk = isinstance(file, Path)
             self._arrays[name] = tensors.read(Path(file)) if on_disk else self._checked(name, {})
-        content = self._arrays[name][place["key"]].bytes
-        return place["offset"], Raw(dtype, tuple(place["shape"]), content)
+        if (raw := tensors.pick(self._arrays[name], place["key"], dtype, place["shape"])) is None:
+            raise Damaged(
+                f"{self._locate(name)} has no array {place['key']!r} of {dtype} in the shape "
+                f"{place['shape']}, as its manifest says"
+            )
+        return place["offset"], raw
 
     def _checked(self, name: str, shared: Shared) -> dict[str, Raw]:
         file, recorded = self._locate(name), self.fields["files"][name]

@@ -38,11 +38,12 @@ def to_bytes(fields: dict[str, Any]) -> bytes:
     entries = {"format": FORMAT, **fields}.items()
     try:
         lines = {name: json.dumps(value, allow_nan=False) for name, value in entries}
-        body = "".join(f' "{name}": {line},\n' for name, line in lines.items())
-        content = _sealed(f"{{\n{body}".encode())
-        if len(content) > MOST_BYTES:
+        if (size := sum(map(len, lines.values()))) <= MOST_BYTES:
+            body = "".join(f' "{name}": {line},\n' for name, line in lines.items())
+            size = len(content := _sealed(f"{{\n{body}".encode()))
+        if size > MOST_BYTES:
             largest = max(lines, key=lambda name: len(lines[name]))
-            raise ValueError(f"{_too_large(len(content))}, with {largest!r} as its largest part")
+            raise ValueError(f"{_too_large(size)}, with {largest!r} as its largest part")
         # What could not be read back must fail now, while the older checkpoints are still there.
         _check(untrusted.loads(content))
     except (ValueError, RecursionError) as error:

@@ -7,9 +7,12 @@ from treadle.addresses import Place
 from treadle.storage import manifest, places, untrusted
 
 NAME = "run.json"
+MOST_BYTES = 16 << 20
 
 
 def read(run: Place) -> dict[str, Any]:
+    if (places.size(run / NAME) or 0) > MOST_BYTES:
+        return {}
     content = places.read(run / NAME)
     try:
         status = untrusted.loads(content or b"")

@@ -1,9 +1,10 @@
 """Safetensors files of raw arrays, which need no framework to write or read."""
 
 import json
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -64,3 +65,14 @@ def read(path: Path) -> dict[str, Raw]:
         )
         for key, entry in header.items()
     }
+
+
+def pick(arrays: Mapping[str, Raw], key: str, dtype: str, shape: Sequence[int]) -> Raw | None:
+    """The array that `write` was given, or None unless the file has one of this description."""
+    if (found := arrays.get(key)) is None:
+        return None
+    if dtype in _KNOWN:
+        return found if (found.dtype, found.shape) == (dtype, tuple(shape)) else None
+    count, size = math.prod(shape), found.bytes.nbytes
+    fits = size >= count and size % count == 0 if count else size == 0
+    return Raw(dtype, tuple(shape), found.bytes) if fits and found.dtype == "uint8" else None
