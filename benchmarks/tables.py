@@ -2,6 +2,7 @@
 
 import statistics
 
+from benchmarks.correctness import TRAINERS
 from benchmarks.timing import Target, Times
 
 
@@ -32,8 +33,30 @@ def targets_table(targets):
     return table(("Work", "Target", "Measured", "Met"), rows)
 
 
-def markdown(findings):
+def speed(findings):
     """The targets in one table, and then the times behind them."""
     targets = [each for each in findings if isinstance(each, Target)]
     times = [each for each in findings if isinstance(each, Times)]
     return "\n\n".join([targets_table(targets), *map(times_table, times)])
+
+
+def correctness(stored):
+    """A table without opt-ins and one with them, and then what those were."""
+    cells = {label: stored[name]["cells"] for name, label in TRAINERS.items() if name in stored}
+    titles = list(next(iter(cells.values())))
+
+    def row(title, setup):
+        outcomes = [own[title][setup] for own in cells.values()]
+        return [title, *(f"✓ {text}" if passed else f"✗ {text}" for passed, text in outcomes)]
+
+    grids = [
+        table((heading, *cells), [row(title, setup) for title in titles])
+        for setup, heading in (("plain", "Without opt-ins"), ("careful", "With opt-ins"))
+    ]
+    opt_ins = [
+        (label, title, cell["opt_in"])
+        for label, own in cells.items()
+        for title, cell in own.items()
+        if cell["opt_in"]
+    ]
+    return "\n\n".join([*grids, table(("Trainer", "Check", "Opt-in"), opt_ins)])

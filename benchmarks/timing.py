@@ -6,6 +6,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +81,13 @@ def seconds(work, *arguments):
     started = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - started
+
+
+def in_stretches(title, loops, steps, rounds):
+    """The times of loops that each go on where they stopped, after one stretch to warm up."""
+    measures = {name: partial(seconds, train, steps) for name, train in loops.items()}
+    interleave(measures, 1)
+    return Times(f"{title}, {steps} step{'s' * (steps > 1)}", interleave(measures, rounds))
 
 
 @contextmanager

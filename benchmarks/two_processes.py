@@ -1,6 +1,6 @@
 """A step on two processes: Treadle, with and without `exact=True`, against a plain DDP loop.
 
-    torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/two_processes.py
+    torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.two_processes
 
 All three train the same transformer on the same micro-batches, in interleaved rounds. Treadle
 runs with a directory and its history.
@@ -8,9 +8,7 @@ runs with a directory and its history.
 
 import argparse
 import contextlib
-import statistics
 import tempfile
-import time
 
 import torch
 import torch.distributed as dist
@@ -19,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import treadle
 import treadle.torch
+from benchmarks import tables
+from benchmarks.timing import in_stretches
 
 VOCABULARY, LENGTH, WIDTH, MICRO_BATCH = 256, 128, 128, 8
 
@@ -58,14 +58,16 @@ def treadle_run(tokens, accumulate, device, directory, *, exact):
     return treadle.Run(learner, data, directory=directory, exact=exact, sinks=[]).train
 
 
-def seconds(train, steps, device):
-    dist.barrier()
-    started = time.perf_counter()
-    train(steps)
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    dist.barrier()
-    return time.perf_counter() - started
+def to_the_end(train, device):
+    """A stretch lasts until every process and its device are done."""
+
+    def train_and_wait(steps):
+        train(steps)
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+        dist.barrier()
+
+    return train_and_wait
 
 
 def main():
@@ -85,18 +87,10 @@ def main():
             "Treadle": treadle_run(*common, f"{shared[0]}/plain", exact=False),
             "Treadle, exact": treadle_run(*common, f"{shared[0]}/exact", exact=True),
         }
-        for train in loops.values():
-            train(3)
-        times = {name: [] for name in loops}
-        for turn in range(options.rounds):
-            names = list(loops)
-            for name in names[turn % 3 :] + names[: turn % 3]:
-                times[name].append(seconds(loops[name], options.steps, device))
-    for name, own in times.items() if dist.get_rank() == 0 else ():
-        ratios = [a / b for a, b in zip(own, times["DDP loop"], strict=True)]
-        low, median, high = statistics.quantiles(ratios, n=4)
-        step = 1000 * statistics.median(own) / options.steps
-        print(f"{name:15} {step:6.1f} ms a step  {median:.3f}x  (quartiles {low:.3f}, {high:.3f})")
+        loops = {name: to_the_end(train, device) for name, train in loops.items()}
+        times = in_stretches("Two processes", loops, options.steps, options.rounds)
+    if dist.get_rank() == 0:
+        print(tables.times_table(times))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """What diagnostics at every step add to the language-model example."""
 
 import treadle
-from benchmarks.speed.transformer import FULL, SMALL, in_stretches, make_run
-from benchmarks.timing import scratch
+from benchmarks.speed.transformer import FULL, SMALL, make_run
+from benchmarks.timing import in_stretches, scratch
 
 SETTINGS = {
     "No diagnostics": None,

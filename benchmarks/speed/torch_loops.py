@@ -17,18 +17,20 @@ def loss_fn(model, batch):
     return nn.functional.cross_entropy(model(images), labels)
 
 
+def model_and_optimizer(**adam):
+    torch.manual_seed(0)
+    layers = [each for pair in pairwise(digits.WIDTHS) for each in (nn.Linear(*pair), nn.ReLU())]
+    model = nn.Sequential(*layers[:-1])
+    return model, torch.optim.Adam(model.parameters(), lr=digits.RATE, **adam)
+
+
 def timed(loop, epochs, **adam):
     """Seconds for the whole of a training, from making the model on."""
 
     def train(directory):
-        torch.manual_seed(0)
-        layers = [
-            each for pair in pairwise(digits.WIDTHS) for each in (nn.Linear(*pair), nn.ReLU())
-        ]
-        model = nn.Sequential(*layers[:-1])
-        optimizer = torch.optim.Adam(model.parameters(), lr=digits.RATE, **adam)
+        model, optimizer = model_and_optimizer(**adam)
         loop(model, optimizer, epochs, directory)
-        digits.check_steps(optimizer.state[layers[0].weight]["step"], epochs)
+        digits.check_steps(optimizer.state[model[0].weight]["step"], epochs)
 
     with scratch() as directory:
         return seconds(train, directory)
@@ -42,6 +44,6 @@ def bare(model, optimizer, epochs, directory, loss_fn=loss_fn):
             optimizer.step()
 
 
-def with_treadle(model, optimizer, epochs, directory, **options):
-    learner = treadle.torch.Learner(model, optimizer, loss_fn, **options)
+def with_treadle(model, optimizer, epochs, directory):
+    learner = treadle.torch.Learner(model, optimizer, loss_fn)
     digits.fitter(learner, directory, (IMAGES, LABELS))(epochs)

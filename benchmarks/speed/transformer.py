@@ -7,7 +7,7 @@ import torch
 
 import treadle
 import treadle.torch
-from benchmarks.timing import Times, interleave, scratch, seconds
+from benchmarks.timing import Times, in_stretches, interleave, scratch, seconds
 from examples import language_model as example
 
 SMALL = example.SMALL
@@ -60,13 +60,6 @@ def bare(size, plan):
             scheduler.step()
 
     return train
-
-
-def in_stretches(title, loops, steps, rounds):
-    """The times of loops that each go on where they stopped, after one stretch to warm up."""
-    measures = {name: partial(seconds, train, steps) for name, train in loops.items()}
-    interleave(measures, 1)
-    return Times(f"{title}, {steps} steps", interleave(measures, rounds))
 
 
 def whole_small_run(steps, rounds):

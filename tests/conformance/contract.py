@@ -10,9 +10,11 @@ Every file in `adapters/` is one. Name it so that it hides no package, as in `on
     def build(problem: Problem) -> Built
         A new learner each time, with default settings but for those in `problem`.
 
-One variant runs with `pytest tests/conformance -k keras-jax`.
+One variant runs with `pytest tests/conformance -k keras-jax`. With `TREADLE_TEST_DEVICE=cuda` the
+suite runs on a GPU, as it does in `make gpu-check`.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,6 +22,8 @@ from typing import Any, Literal
 import numpy as np
 
 import treadle
+
+DEVICE = os.environ.get("TREADLE_TEST_DEVICE", "cpu")
 
 Layers = Sequence[tuple[np.ndarray, np.ndarray | None]]
 """Each dense layer's kernel, of shape (inputs, outputs), and its bias if it has one."""

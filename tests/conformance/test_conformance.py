@@ -1,7 +1,6 @@
 """Every case on every learner. A variant starts two processes, of which one is killed."""
 
 import contextlib
-import signal
 
 import pytest
 
@@ -21,10 +20,6 @@ def worker(variant, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(variant, worker, name, tmp_path):
-    if name == "a_killed_run_resumes_to_the_same_bits":
-        with contextlib.closing(Worker(variant, tmp_path / "log")) as victim:
-            outcome = victim.run("be_killed", tmp_path)
-            assert victim.process.returncode == -signal.SIGKILL, outcome
-    if failure := worker.run(name, tmp_path):
+def test_case(worker, name, tmp_path):
+    if failure := worker.run_case(name, tmp_path):
         pytest.fail(failure, pytrace=False)

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import importlib
 import os
+import signal
 import subprocess
 import sys
 import traceback
@@ -13,10 +14,21 @@ from pathlib import Path
 
 import treadle
 from conformance import cases
+from conformance.contract import DEVICE
 
 TIMEOUT = 240
 
 _HERE = Path(__file__).parent
+# The cases' tolerances are for all 32 bits, which TF32 would cut, and some ask for equal bits.
+_ON_A_GPU = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+    "JAX_PLATFORMS": "cuda,cpu",
+    "KERAS_TORCH_DEVICE": "cuda",
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "TF_DETERMINISTIC_OPS": "1",
+    "XLA_FLAGS": "--xla_gpu_deterministic_ops=true",
+}
 
 
 def variants():
@@ -33,7 +45,8 @@ def variants():
 class Worker:
     def __init__(self, variant, log):
         adapter, environment = variants()[variant]
-        self._log = log
+        environment |= _ON_A_GPU if DEVICE == "cuda" else {}
+        self._variant, self._log = variant, log
         self._connection, theirs = Pipe()
         paths = os.pathsep.join(filter(None, [str(_HERE.parent), os.environ.get("PYTHONPATH")]))
         with theirs, log.open("w") as output:
@@ -44,6 +57,15 @@ class Worker:
                 stdout=output,
                 stderr=output,
             )
+
+    def run_case(self, name, folder):
+        """Like `run`, after what a second process must do first."""
+        if name == "a_killed_run_resumes_to_the_same_bits":
+            with contextlib.closing(Worker(self._variant, folder / "log")) as victim:
+                outcome = victim.run("be_killed", folder)
+                if victim.process.returncode != -signal.SIGKILL:
+                    return f"The process was not killed.\n{outcome}"
+        return self.run(name, folder)
 
     def run(self, name, folder):
         """None if that function of `cases` returns, or else what went wrong."""

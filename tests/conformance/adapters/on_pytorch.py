@@ -5,7 +5,7 @@ from torch import nn
 
 import treadle
 import treadle.torch
-from conformance.contract import Built
+from conformance.contract import DEVICE, Built
 
 VARIANTS = {"pytorch": {}}
 SECOND_MOMENT = "exp_avg_sq"
@@ -23,6 +23,7 @@ def build(problem):
         if bias is not None:
             layer.bias.detach().copy_(torch.from_numpy(bias))
         model.append(layer)
+    model.to(DEVICE)
 
     def loss_fn(model, batch):
         x, y, *mask = batch
@@ -43,4 +44,4 @@ def build(problem):
 
 
 def _copy(tensor):
-    return None if tensor is None else tensor.detach().numpy().copy()
+    return None if tensor is None else tensor.detach().cpu().numpy().copy()

@@ -1,0 +1,14 @@
+"""What `make gpu-check` runs. It needs PyTorch and Treadle's own dependencies, and nothing else."""
+
+
+class NotRun(Exception):
+    """A check lacks something optional."""
+
+
+class Failed(Exception):
+    """A check found something wrong."""
+
+
+def expect(condition, problem):
+    if not condition:
+        raise Failed(problem)
