@@ -55,13 +55,19 @@ def attempt(name, check, device):
 def main():
     parser = parts.parser("benchmarks.gpu", __doc__, PARTS)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument(
+        "--learner", help="the conformance suite for this one only, as in keras-jax"
+    )
     options = parser.parse_args()
     device, wanted = options.device, options.names or PARTS
     prepare(device)
     from benchmarks.gpu import gpt2, resuming, suites
 
+    if options.learner not in (None, *suites.VARIANTS):
+        parser.error(f"--learner must be one of {', '.join(suites.VARIANTS)}.")
+    learners = [options.learner] if options.learner else suites.VARIANTS
     checks = {
-        **{f"conformance {each}": partial(suites.conformance, each) for each in suites.VARIANTS},
+        **{f"conformance {each}": partial(suites.conformance, each) for each in learners},
         "resume": resuming.kill_and_resume,
         "fp16": resuming.fp16_overflow,
         "tests": suites.gpu_tests,
