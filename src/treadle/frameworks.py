@@ -117,6 +117,9 @@ class Framework(Protocol):
         """The reverse of `take_apart`."""
 
 
+_OWNERS: dict[type, Framework] = {}
+
+
 @functools.cache
 def named(name: str) -> Framework:
     return cast(Framework, importlib.import_module(_ADAPTERS[name]))
@@ -136,12 +139,16 @@ def _adapters_of(*modules: object) -> Sequence[Framework]:
 def owner(value: Any) -> Framework | None:
     """The framework whose array `value` is."""
     kind: type = type(value)
-    return _owner_of(kind)
+    # A plain dict comes first, because PyTorch's compiler can trace a reducer through it.
+    return _OWNERS.get(kind) or _owner_of(kind)
 
 
 @functools.lru_cache(maxsize=256)
 def _owner_of(kind: type) -> Framework | None:
-    return next((each for each in loaded() if issubclass(kind, each.ARRAY)), None)
+    found = next((each for each in loaded() if issubclass(kind, each.ARRAY)), None)
+    if found is not None:
+        _OWNERS[kind] = found
+    return found
 
 
 def is_array(value: Any) -> bool:

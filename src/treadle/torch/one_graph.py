@@ -9,7 +9,7 @@ import torch
 import torch._dynamo
 from torch import nn
 
-from treadle import trees
+from treadle import frameworks, trees
 from treadle.errors import UsageError
 from treadle.learner import Loss
 from treadle.torch.compiling import Compiled
@@ -34,6 +34,9 @@ class OneGraph:
         options = {"cpp_wrapper": True} if device.type == "cpu" else None
         self.compiled = Compiled(own, device, fullgraph=True, options=options)
         self.norm = torch.zeros(())
+        # A reducer in the loss function asks this, and a first answer cannot be traced.
+        frameworks.owner(self.norm)
+        frameworks.owner(nn.Parameter(self.norm))
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -52,7 +55,8 @@ class OneGraph:
         ) as error:
             raise UsageError(
                 "compile='step' needs a loss_fn that PyTorch can trace as one graph, the same at "
-                f"every step: no treadle.log, .item() or run.step. The cause is above. {_ADVICE}"
+                "every step: no treadle.log, .item() or run.step, and only detached values in "
+                f"reducers. The cause is above. {_ADVICE}"
             ) from error
         if self.compiled.graphs:
             # The norm is read later, when the graph has run again.

@@ -1,0 +1,86 @@
+"""The ways in which a step is made cheaper must not show."""
+
+import functools
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import treadle
+import treadle.torch
+
+from support.compare import assert_same_weights
+from support.models import points, squared_error
+
+
+def regression(dtype=torch.float32):
+    torch.manual_seed(0)
+    # Odd sizes, so that kernels meet elements beyond their last whole vector.
+    model = nn.Sequential(nn.Linear(4, 37), nn.Tanh(), nn.Linear(37, 3)).to(dtype)
+    x = points(8)[0].to(dtype)
+    return model, (x, x[:, :3].sin())
+
+
+def make_run(model, optimizer, data, loss_fn=squared_error, **options):
+    learner = treadle.torch.Learner(model, optimizer, loss_fn, **options)
+    return treadle.Run(learner, treadle.Batches(data, 8, shuffle=False), sinks=[])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"weight_decay": 0.1, "amsgrad": True, "maximize": True}, {"lr": torch.tensor(0.01)}],
+)
+def test_adam_has_the_bits_of_its_default_form_and_keeps_its_settings(dtype, kind, settings):
+    (ours, data), (plain, _) = regression(dtype), regression(dtype)
+    optimizer, own = kind(ours.parameters(), **settings), kind(plain.parameters(), **settings)
+    make_run(ours, optimizer, data).train(20)
+    for _ in range(20):
+        own.zero_grad()
+        squared_error(plain, data).backward()
+        own.step()
+    assert_same_weights(ours, plain)
+    assert optimizer.state_dict()["param_groups"] == own.state_dict()["param_groups"]
+
+
+@pytest.mark.parametrize("way", ["hook", "global hook", "object", "class"])
+def test_code_added_to_an_optimizer_runs_with_the_seeds_of_the_update(way, monkeypatch, request):
+    drawn = []
+
+    def draws(micro_batch_size):
+        model, data = regression()
+        optimizer = torch.optim.Adam(model.parameters())
+        if way == "hook":
+            optimizer.register_step_post_hook(lambda *_: drawn.append(random.random()))
+        elif way == "object":
+            optimizer.step = lambda: drawn.append(random.random())
+        learner = treadle.torch.Learner(model, optimizer, squared_error)
+        batches = treadle.Batches(data, 8, micro_batch_size=micro_batch_size)
+        treadle.Run(learner, batches, sinks=[]).train(2)
+
+    if way == "global hook":
+        register = register_optimizer_step_pre_hook
+        request.addfinalizer(register(lambda *_: drawn.append(random.random())).remove)
+    elif way == "class":
+        torch.optim.Adam(regression()[0].parameters())
+        plain = torch.optim.Adam.step
+
+        @functools.wraps(plain)
+        def step(self):
+            drawn.append(random.random())
+
+        monkeypatch.setattr(torch.optim.Adam, "step", step)
+    draws(8)
+    draws(2)
+    assert len(drawn) == 4 and drawn[:2] == drawn[2:]
+
+
+def test_the_profiler_still_sees_the_optimizer():
+    model, data = regression()
+    run = make_run(model, torch.optim.Adam(model.parameters()), data)
+    with torch.profiler.profile() as profile:
+        run.train(1)
+    assert "Optimizer.step#Adam.step" in {event.name for event in profile.events()}
