@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.best_weights import BestWeights
 from treadle.contents import Contents, Part
-from treadle.data.source import Reading, Source
+from treadle.data.source import Position, Reading, Source
 from treadle.description import Description, check_same_everywhere
 from treadle.errors import UsageError
 from treadle.events import BUILT_IN, Events
@@ -87,6 +87,17 @@ def assemble(
         directory, group, learner, feed, progress, saver, reporter, ledger, requests, sinks
     )
     return Executor(run, stint, loop, validator, saver, best, reporter, ledger, events, requests)
+
+
+def check_same_data(executor: Executor) -> None:
+    """Refuse data that differs between the processes, which would hang or miscount."""
+    loop, validator = executor.loop, executor.validator
+    if loop.group.size > 1:
+        settings = loop.feed.settings(loop.progress.position)
+        for name, source in validator.sets.items():
+            own = source._settings(Position(), validator.reading)
+            settings |= {f"{key} of {name!r}": value for key, value in own.items()}
+        check_same_everywhere(settings, loop.group)
 
 
 def _check_data(train: Source, reading: Reading, *, exact: bool) -> None:

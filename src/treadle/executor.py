@@ -1,15 +1,14 @@
-"""Doing a stream of workloads."""
+"""Doing workloads."""
 
-import inspect
+import functools
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from treadle.best_weights import BestWeights
-from treadle.data.source import Position
-from treadle.description import check_same_everywhere
+from treadle.driving import as_stream, drive
 from treadle.errors import UsageError
 from treadle.evaluation import Interrupted
 from treadle.events import Events
@@ -23,7 +22,7 @@ from treadle.steering import Steering
 from treadle.stint import Stint
 from treadle.stopping import Requests
 from treadle.validation import Validator
-from treadle.workloads import Checkpoint, Saved, Stop, Train, Trained, Validate, Validated
+from treadle.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated
 
 
 @dataclass
@@ -65,10 +64,10 @@ class Executor:
 
     def execute(self, workloads: Any, *, last_step: int | None = None, fit: bool = False) -> None:
         """With `fit`, a signal may cut a validation short: `fit` knows to redo it."""
-        with closing(_as_generator(workloads)) as stream:
+        with closing(as_stream(workloads)) as stream:
             try:
                 with self._launch(last_step):
-                    self._drive(stream, interruptible=fit)
+                    drive(stream, functools.partial(self._do, interruptible=fit))
                     if self.rehearsal is not None and self.loop.progress.step:
                         self.rehearsal.end(self.run)
                     self.stint.redoing.finish()
@@ -82,16 +81,6 @@ class Executor:
         self.saver.mark_saved()
         self.reporter.take_up()
         self.ledger.add_time("restarts", self.loop.progress.restarts)
-
-    def check_data(self) -> None:
-        """Refuse data that differs between the processes, which would hang or miscount."""
-        loop, validator = self.loop, self.validator
-        if loop.group.size > 1:
-            settings = loop.feed.settings(loop.progress.position)
-            for name, source in validator.sets.items():
-                own = source._settings(Position(), validator.reading)
-                settings |= {f"{key} of {name!r}": value for key, value in own.items()}
-            check_same_everywhere(settings, loop.group)
 
     def train(self, workload: Train) -> Trained:
         with self._launch(self.loop.progress.step + (workload.steps or 0)):
@@ -127,33 +116,17 @@ class Executor:
         with self.ledger.aside(), generators_kept():
             yield
 
-    def _drive(self, stream: Generator[Any, Any, Any], *, interruptible: bool) -> None:
-        reply: Any = None
-        while True:
-            try:
-                workload = stream.send(reply)
-            except StopIteration:
-                return
-            match workload:
-                case Train():
-                    reply, complete = self._train(workload)
-                    # A stream sees only whole workloads, so it acts as in an unbroken run.
-                    if self.requests.leaving and not complete:
-                        return
-                case Validate():
-                    try:
-                        reply = self._validate(workload, interruptible=interruptible)
-                    except Interrupted:
-                        return
-                case Checkpoint():
-                    reply = self._checkpoint(workload)
-                case Stop():
-                    return
-                case _:
-                    raise UsageError(
-                        f"{workload!r} is not a workload. Yield treadle.Train(steps), "
-                        "Validate(), Checkpoint() or Stop()."
-                    )
+    def _do(self, workload: Train | Validate | Checkpoint, *, interruptible: bool) -> Any:
+        """The reply, or None if a pause or a signal has cut the work short."""
+        if isinstance(workload, Train):
+            reply, complete = self._train(workload)
+            return None if self.requests.leaving and not complete else reply
+        if isinstance(workload, Checkpoint):
+            return self._checkpoint(workload)
+        try:
+            return self._validate(workload, interruptible=interruptible)
+        except Interrupted:
+            return None
 
     @contextmanager
     def _launch(self, last_step: int | None) -> Iterator[None]:
@@ -246,16 +219,3 @@ class Executor:
             raise UsageError(
                 "Inside best_weights() a run can only evaluate. Leave the block first."
             )
-
-
-def _as_generator(workloads: Any) -> Generator[Any, Any, Any]:
-    if isinstance(workloads, Generator):
-        return workloads
-    if isinstance(workloads, Iterable):
-        return (workload for workload in workloads)
-    hint = (
-        "Call it: execute(plan(run))" if inspect.isfunction(workloads) else "Write execute([...])"
-    )
-    raise UsageError(
-        f"execute takes a generator or a list of workloads, not {workloads!r}. {hint}."
-    )

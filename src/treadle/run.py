@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from treadle import frameworks
 from treadle.addresses import Place, as_place
-from treadle.assembly import assemble
+from treadle.assembly import assemble, check_same_data
 from treadle.best import Goal
 from treadle.data.source import as_source, flag
 from treadle.errors import UsageError, optional_whole_number, whole_number
@@ -85,7 +85,7 @@ class Run:
         self._events = self._executor.events
         restorer = Restorer(stored, self._executor.saver.contents, self._group, told.note)
         self._resumed = restorer.restore(start_from)
-        self._executor.check_data()
+        check_same_data(self._executor)
         if self._resumed:
             self._executor.take_up()
         self._executor.stint.watch_redoing()
