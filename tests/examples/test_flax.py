@@ -5,6 +5,7 @@ import pytest
 import treadle
 
 from support.compare import assert_same_run, newest_weights
+from support.compiling import QUICK_ENVIRONMENT
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -26,7 +27,8 @@ SCRIPT = """
     ],
 )
 def test_it_learns_and_resumes_to_the_same_bits(launch, tmp_path, name, kernel, mean):
-    child = launch(SCRIPT, EXAMPLES / name, env={"JAX_PLATFORMS": "cpu"}).succeeds()
+    env = {"JAX_PLATFORMS": "cpu", **QUICK_ENVIRONMENT}
+    child = launch(SCRIPT, EXAMPLES / name, env=env).succeeds()
     assert "parts at step 23." in child.stderr
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     assert treadle.history(tmp_path / "whole")[-1]["valid/accuracy"] > 0.8

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from support.compiling import QUICK
+
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
@@ -12,6 +14,23 @@ def compiled(tmp_path_factory):
         "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
         "jax_persistent_cache_min_compile_time_secs": 0,
     }
+
+
+@pytest.fixture
+def optimized():
+    """For a test of bits that XLA's optimizations could change."""
+
+
+@pytest.fixture(autouse=True)
+def compile_quickly(request, monkeypatch):
+    from jax._src import compiler
+
+    def options(*arguments, env_options_overrides=None, usual=compiler.get_compile_options, **more):
+        overrides = QUICK | (env_options_overrides or {})
+        return usual(*arguments, env_options_overrides=overrides, **more)
+
+    if "optimized" not in request.fixturenames:
+        monkeypatch.setattr(compiler, "get_compile_options", options)
 
 
 @pytest.fixture(autouse=True)

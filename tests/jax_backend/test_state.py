@@ -114,3 +114,38 @@ def test_weights_alone_start_a_fresh_run(tmp_path):
     run, learner = one_variable(learner={"ema": 0.9}, start_from=start)
     assert bits(learner.params) == bits(np.float32(3))
     assert run.validate().metrics["valid/loss"] == 4
+
+
+FREEZING = {
+    "partition": optax.multi_transform(
+        {"on": optax.sgd(0.1), "off": optax.set_to_zero()}, {"base": "off", "w": "on"}
+    ),
+    "chain": optax.chain(optax.sgd(0.1), optax.freeze({"base": True, "w": False})),
+}
+
+
+def partly_frozen(directory, optimizer, first=-0.0, **options):
+    params = {"base": np.full(1 << 14, first, np.float32), "w": 0.0}
+    learner = treadle.jax.Learner(
+        params, optimizer, lambda p, batch, key: p["base"].sum() + p["w"], **options
+    )
+    return treadle.Run(learner, treadle.Batches([1], 1), directory=directory, sinks=[]), learner
+
+
+@pytest.mark.parametrize(("name", "ema"), [("partition", None), ("chain", 0.5)])
+def test_parameters_that_optax_sets_to_zero_are_stored_once(tmp_path, name, ema):
+    for steps, first in ((2, -0.0), (3, 7.0)):
+        run, learner = partly_frozen(tmp_path, FREEZING[name], first, ema=ema)
+        run.fit(steps=steps, checkpoint=treadle.every(steps=1))
+    assert bits(learner.params["base"]) == bits(np.full(1 << 14, -0.0, np.float32))
+    assert learner.params["w"] == pytest.approx(-0.3)
+    large = [file for file in tmp_path.rglob("*.safetensors") if file.stat().st_size > 1 << 16]
+    assert [file.parent.name for file in large] == ["frozen"]
+
+
+def test_a_parameter_that_is_only_masked_out_moves_and_is_in_every_checkpoint(tmp_path):
+    # `masked` leaves the other updates as they are, which is the gradient.
+    optimizer = optax.masked(optax.sgd(0.1), {"base": False, "w": True})
+    run, _ = partly_frozen(tmp_path, optimizer)
+    run.fit(steps=2)
+    assert set(load_file(checkpoints(tmp_path)[-1] / "model.safetensors")["base"].tolist()) == {2}

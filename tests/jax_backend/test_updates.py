@@ -28,7 +28,7 @@ def linear(params, batch, key):
     ],
     ids=["momentum", "adamw", "bfloat16"],
 )
-def test_one_micro_batch_gives_the_bits_of_a_hand_written_loop(optimizer, dtype):
+def test_one_micro_batch_gives_the_bits_of_a_hand_written_loop(optimizer, dtype, optimized):
     x, y = points(64)
     params = jax.tree.map(jnp.asarray, network(width=32, dtype=dtype))
     learner = treadle.jax.Learner(params, optimizer, plain_loss)
@@ -156,11 +156,11 @@ def test_alternating_learners_see_each_others_latest_parameters():
     assert run.metrics["valid/follower/loss"] == 0.75**2 / 2
 
 
-def test_diagnostics_change_no_bit_of_a_step_of_one_micro_batch():
+def test_diagnostics_change_no_bit_of_a_step_of_one_micro_batch(optimized):
     diagnostics = treadle.Diagnostics(ema=0.5, optimizer_fields=["nu"])
     outcomes = []
     for options in ({}, {"diagnostics": diagnostics}):
-        run, learner = noisy(learner=options)
+        run, learner = noisy(learner=options, train=treadle.Batches(points(18), 6))
         run.train(12)
         outcomes.append(bits((learner.params, learner.state)))
     assert outcomes[0] == outcomes[1]

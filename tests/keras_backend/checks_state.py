@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops, optimizers
-from keras_backend.models import X, Y, assert_weights, classifier, history, in_order, start
+from keras_backend.models import BACKEND, X, Y, assert_weights, classifier, history, in_order, start
 from safetensors.numpy import load_file
 
 import treadle
@@ -15,7 +15,7 @@ class Shaky(layers.Layer):
 
     def __init__(self):
         super().__init__()
-        self.seeds = keras.random.SeedGenerator() if keras.config.backend() == "jax" else None
+        self.seeds = keras.random.SeedGenerator() if BACKEND == "jax" else None
 
     def call(self, x):
         return x + 0.1 * keras.random.normal(ops.shape(x), seed=self.seeds)
@@ -85,6 +85,35 @@ def test_what_a_handler_assigns_is_what_trains_and_resumes(tmp_path):
     start(again, directory=tmp_path).fit(steps=3)
     assert [row["train/lr"] for row in history(tmp_path)] == [0.5, 0, 0]
     assert_weights(again, ones)
+
+
+def test_looking_and_assigning_among_many_small_steps_acts_at_the_right_step(monkeypatch):
+    """On JAX, the steps before a handler may still be staged on the host."""
+    if BACKEND == "jax":
+        monkeypatch.setattr("treadle.jax.grouping._MOST_SECONDS", 1e6)
+    treadle.seed(0)
+    fixed, moving = (layers.Dense(1, None, False, "ones", trainable=flag) for flag in (False, True))
+    model = keras.Sequential([keras.Input((1,)), fixed, moving])
+    # The loss is the output, so each step takes the fixed weight from the other.
+    model.compile(optimizers.SGD(1.0), lambda y, output: output)
+    run, seen = start(model, in_order((np.ones((40, 1)),) * 2, 1)), []
+    run.on("step", once=13)(lambda run: seen.append(moving.kernel.numpy().item()))
+    run.on("step", once=20)(lambda run: fixed.kernel.assign([[2.0]]))
+    run.on("step", once=27)(lambda run: moving.kernel.assign_add([[100.0]]))
+    run.train(30)
+    assert [*seen, moving.kernel.numpy().item()] == [1 - 13, 1 - 20 - 2 * 10 + 100]
+    assert type(moving.kernel) is type(fixed.kernel)
+
+
+def test_alternating_models_that_share_a_layer_see_each_others_updates():
+    x = keras.Input((1,))
+    shared = layers.Dense(1, None, False, "ones")
+    models = {name: keras.Model(x, shared(x)) for name in "ab"}
+    for rate, model in enumerate(models.values(), 1):
+        model.compile(optimizers.SGD(float(rate)), lambda y, output: output)
+    both = treadle.Alternate({name: treadle.keras.Learner(m) for name, m in models.items()})
+    treadle.Run(both, in_order((np.ones((4, 1)),) * 2, 1), sinks=[]).train(4)
+    assert shared.kernel.numpy().item() == 1 - 4 * (1 + 2)
 
 
 def test_averages_are_validated_and_saved_while_training_goes_on_from_the_weights(tmp_path):

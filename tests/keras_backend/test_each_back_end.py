@@ -12,6 +12,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from support.compiling import QUICK_ENVIRONMENT
+
 FILES = sorted(Path(__file__).parent.glob("checks_*.py"))
 NAMES = [name for file in FILES for name in re.findall(r"^def (test_\w+)", file.read_text(), re.M)]
 
@@ -22,9 +24,10 @@ pytestmark = pytest.mark.timeout(600)
 def outcomes(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     options = ["-q", "--noconftest", "-p", "no:cacheprovider", f"--basetemp={folder / 'tmp'}"]
+    quick = QUICK_ENVIRONMENT if request.param == "jax" else {}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options, f"--junitxml={folder / 'report.xml'}", *FILES],
-        env={**os.environ, "KERAS_BACKEND": request.param},
+        env={**os.environ, **quick, "KERAS_BACKEND": request.param},
         capture_output=True,
         text=True,
         timeout=580,

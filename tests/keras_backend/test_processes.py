@@ -7,9 +7,11 @@ import sys
 import pytest
 
 from support.compare import assert_close_runs, assert_same_run, rows
+from support.compiling import QUICK_ENVIRONMENT
 
-SCRIPT = """
-import os, sys
+SCRIPT = f"import os; os.environ.update({QUICK_ENVIRONMENT})"
+SCRIPT += """
+import sys
 os.environ["KERAS_BACKEND"], folder = sys.argv[1:3]
 import keras, numpy as np, treadle, treadle.keras
 from keras import layers

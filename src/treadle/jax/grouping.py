@@ -5,9 +5,8 @@ Only the number of turns does, and that is an argument, so it cannot change a bi
 """
 
 import functools
-import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,18 +16,21 @@ from jax.extend.core import Jaxpr, subjaxprs
 
 from treadle.jax import flight, outcome
 from treadle.jax.inputs import Inputs
-from treadle.jax.memory import Carried, Memory
+from treadle.jax.layout import Arrays
+from treadle.jax.memory import Carried, Memory, Weights
 from treadle.jax.reports import Packed
 from treadle.jax.update import Found
 from treadle.learner import Update
 
-_MOST_STEPS = 32
+_MOST_STEPS = 64
 _FEWEST_STEPS = 4
 _MOST_SECONDS = 0.05
 _MOST_STAGED_BYTES = 1 << 20
 
 # Beyond this, the update alone takes far longer than the host needs to ask for it.
 _MOST_PARAMETERS = 1 << 20
+
+Peers = Sequence[Weights]
 
 
 class _Kind(NamedTuple):
@@ -43,8 +45,8 @@ class _Kind(NamedTuple):
 class _Group:
     """Steps of one kind, in a row. `rows` has their batches' arrays and, last, their words."""
 
-    def __init__(self, kind: _Kind, first: int) -> None:
-        self.kind, self.first, self.count = kind, first, 0
+    def __init__(self, kind: _Kind, peers: Peers, first: int) -> None:
+        self.kind, self.peers, self.first, self.count = kind, peers, first, 0
         self.rows = [np.empty(each.shape, each.dtype) for each in kind.rows]
         self.begun = time.perf_counter()
         self.results: tuple[Found, Packed] | None = None
@@ -53,7 +55,9 @@ class _Group:
     def on_host(self) -> list[Any]:
         assert self.results is not None
         arrays = [array for part in self.results for array in part.arrays]
-        return outcome.fetched(arrays, self.first, self.first + self.count - 1)
+        whole = outcome.fetched(arrays, self.first, self.first + self.count - 1)
+        # A step's metrics are views, which would keep the unused rows alive.
+        return [rows[: self.count].copy() for rows in whole]
 
 
 class Grouper:
@@ -64,7 +68,7 @@ class Grouper:
 
     def __init__(self, memory: Memory, whole_step: Any) -> None:
         self._memory, self._whole_step = memory, whole_step
-        self._loop = jax.jit(self._trace_loop, static_argnums=(1, 2), donate_argnums=0)
+        self._loop = jax.jit(self._trace_loop, static_argnums=(2, 3), donate_argnums=0)
         self._kinds: dict[Any, _Kind | None] = {}
         self._open: _Group | None = None
         self._limit = 1
@@ -72,18 +76,19 @@ class Grouper:
     @staticmethod
     def suits(memory: Memory) -> bool:
         # On a GPU, the host would have to read the loop's condition at every turn.
-        placement = memory.placement
-        small = sum(map(math.prod, memory.params.shapes)) <= _MOST_PARAMETERS
-        return small and len(placement.devices) == 1 and not placement.accelerated
+        return len(memory.placement.devices) == 1 and not memory.placement.accelerated
 
-    def stage(self, number: int, inputs: Inputs, due: bool) -> Update | None:
-        """The step's update, or None if it has to be made by itself."""
-        if (kind := self._kind_of(inputs, due)) is None:
+    def stage(self, number: int, peers: Peers, inputs: Inputs, due: bool) -> Update | None:
+        """The step's update, or None if it has to be made by itself.
+
+        Steps are grouped only while `peers` is empty, or the same object.
+        """
+        if (kind := self._kind_of(peers, inputs, due)) is None:
             return None
         group = self._open
-        if group is None or group.kind is not kind:
+        if group is None or group.kind is not kind or (peers and group.peers is not peers):
             self._memory.check_whole()
-            group = self._open = _Group(kind, number)
+            group = self._open = _Group(kind, peers, number)
             self._memory.behind = self._send
             flight.own.unsent.add(self._send)
         row = group.count
@@ -95,7 +100,7 @@ class Grouper:
         read = functools.partial(self._read, group, row, inputs.passing)
         return outcome.deferred(read, (kind.packed,))
 
-    def _kind_of(self, inputs: Inputs, due: bool) -> _Kind | None:
+    def _kind_of(self, peers: Peers, inputs: Inputs, due: bool) -> _Kind | None:
         if jax.config.jax_disable_jit or jax.config.jax_debug_nans:
             return None
         key = [inputs.form, due]
@@ -107,37 +112,42 @@ class Grouper:
             return self._kinds[tuple(key)]
         except KeyError:
             pass
-        kind = self._kinds[tuple(key)] = self._new_kind(inputs, due)
+        kind = self._kinds[tuple(key)] = self._new_kind(peers, inputs, due)
         return kind
 
-    def _new_kind(self, inputs: Inputs, due: bool) -> _Kind | None:
+    def _new_kind(self, peers: Peers, inputs: Inputs, due: bool) -> _Kind | None:
         """Tracing now raises a mistake in the loss function in the step that meets it."""
-        arguments = (self._memory.carried, [], inputs.form, inputs.arrays, inputs.words, due)
-        traced = self._whole_step.trace(*arguments)
+        carried = self._memory.carried
+        if sum(map(np.size, jax.tree.leaves((carried.params, peers)))) > _MOST_PARAMETERS:
+            return None
+        form, arrays, words, _ = inputs
+        traced = self._whole_step.trace(carried, peers, form, arrays, words, due)
         _, found, packed = traced.out_info
-        given = [jax.typeof(array) for array in (*inputs.arrays, inputs.words)]
+        given = [jax.typeof(array) for array in (*arrays, words)]
         size = sum(a.size * a.dtype.itemsize for a in (*given, *found.arrays, *packed.arrays))
         room = min(_MOST_STEPS, _MOST_STAGED_BYTES // size)
         if room < _FEWEST_STEPS or not _may_loop(traced.jaxpr.jaxpr):
             return None
         rows = [jax.ShapeDtypeStruct((room, *each.shape), each.dtype) for each in given]
-        return _Kind(inputs.form, due, Packed([], packed.pattern, packed.places), rows)
+        return _Kind(form, due, Packed([], packed.pattern, packed.places), rows)
 
     def _send(self, *, full: bool = False) -> None:
         group, memory = self._open, self._memory
         assert group is not None
         self._open = memory.behind = None
         flight.own.unsent.discard(self._send)
-        kind, rows, group.rows = group.kind, group.rows, []
+        kind, peers, rows = group.kind, group.peers, group.rows
+        group.peers, group.rows = (), []
         try:
             # Whoever reads the parameters may be inside a function that is being traced.
             with jax.core.eval_context():
                 memory.carried, group.results = self._loop(
-                    memory.carried, kind.form, kind.due, rows, np.int32(group.count)
+                    memory.carried, peers, kind.form, kind.due, rows, np.int32(group.count)
                 )
         except BaseException as error:
             memory.lost_steps = True
-            error.add_note(outcome.whose(group.first, group.first + group.count - 1))
+            if isinstance(error, Exception):
+                error.add_note(outcome.whose(group.first, group.first + group.count - 1))
             raise
         if flight.sent(group.results[0].arrays[0]) and full:
             pace = (time.perf_counter() - group.begun) / group.count
@@ -155,11 +165,11 @@ class Grouper:
         )
 
     def _trace_loop(
-        self, carried: Carried, form: Any, due: bool, rows: list[jax.Array], count: jax.Array
+        self, carried: Carried, peers: Peers, form: Any, due: bool, rows: Arrays, count: jax.Array
     ) -> tuple[Carried, tuple[Found, Packed]]:
         def step(carried: Carried, row: Any) -> tuple[Carried, Any]:
             *arrays, words = (_row_of(each, row) for each in rows)
-            carried, *results = self._whole_step(carried, [], form, arrays, words, due)
+            carried, *results = self._whole_step(carried, peers, form, arrays, words, due)
             return carried, tuple(results)
 
         def turn(row: jax.Array, before: tuple[Carried, Any]) -> tuple[Carried, Any]:

@@ -70,7 +70,7 @@ class Programs:
             self._others = OverProcesses(setup.group, placement.devices[0], exact=setup.exact)
 
     def group_small_steps(self) -> None:
-        """For an owner that reaches the arrays only through the memory, and has no peers."""
+        """For an owner that reaches the arrays only through the memory."""
         if Grouper.suits(self._memory):
             inner = jax.jit(self._trace_whole_step, static_argnums=(2, 5), inline=True)
             self._grouper = Grouper(self._memory, inner)
@@ -81,8 +81,10 @@ class Programs:
         due = memory.diagnostics is not None and memory.diagnostics.due(step.number)
         inputs = [inputs_of(micro_batch, step.seeds) for micro_batch in step.micro_batches]
         whole = step.count == 1 and self._others is None and not self._setup.exact
-        if whole and self._grouper and (staged := self._grouper.stage(step.number, inputs[0], due)):
-            return staged
+        if whole and self._grouper is not None:
+            staged = self._grouper.stage(step.number, peers, inputs[0], due)
+            if staged is not None:
+                return staged
         memory.check_whole()
         if whole:
             form, arrays, words, _ = inputs[0]

@@ -1,5 +1,6 @@
 """Reading a batch as Keras does."""
 
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -7,6 +8,7 @@ import numpy as np
 
 from treadle import frameworks, trees
 from treadle.errors import UsageError
+from treadle.learner import Step
 
 Batch = tuple[Any, Any, Any]
 """The inputs, the targets and the sample weights. The last two may be None."""
@@ -22,6 +24,11 @@ def unpack(data: Any) -> Batch:
         )
     x, y, sample_weight = (*map(_arrays, parts), None, None)[:3]
     return x, y, sample_weight
+
+
+def unpacked(step: Step) -> Step:
+    own = [replace(each, data=unpack(each.data)) for each in step.micro_batches]
+    return replace(step, micro_batches=own)
 
 
 def _arrays(part: Any) -> Any:

@@ -1,16 +1,66 @@
-"""Carrying metrics out of a TensorFlow graph."""
+"""TensorFlow's graphs: calling them cheaply, and carrying metrics out of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from treadle import tracing
+from treadle import tracing, trees
 from treadle.errors import UsageError
 from treadle.keras.adapter import to_numpy
 from treadle.learner import Loss, Report
 
 _STATEFUL_RANDOM = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
+
+
+class Graph:
+    """`tf.function(fn)`, for arguments that are tensors or None in dicts and tuples.
+
+    It finds its graph by a plain key. `tf.function`'s own search takes several times as long as
+    a small model's step.
+    """
+
+    def __init__(self, fn: Callable[..., Any], *, jit_compile: bool | None = None) -> None:
+        self._fn, self._jit_compile = fn, jit_compile
+        self._graphs: dict[Any, Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        tensors: list[Any] = []
+        key = _taken_apart(arguments, tensors)
+        if key not in self._graphs:
+            self._graphs[key] = self._traced(arguments, tensors)
+        graph = self._graphs[key]
+        return graph._call_flat(tensors, graph.captured_inputs)
+
+    def _traced(self, arguments: Any, tensors: list[Any]) -> Any:
+        def flat(*given: Any) -> Any:
+            return self._fn(*_put_together(arguments, iter(given)))
+
+        function = tf.function(flat, autograph=False, jit_compile=self._jit_compile)
+        return function.get_concrete_function(*[tf.TensorSpec(t.shape, t.dtype) for t in tensors])
+
+
+def _taken_apart(tree: Any, tensors: list[Any]) -> Any:
+    """What a graph depends on. The tensors are added to the list."""
+    if isinstance(tree, tuple | list):
+        return tuple([_taken_apart(item, tensors) for item in tree])
+    if isinstance(tree, dict):
+        return "dict", *tree, _taken_apart([*tree.values()], tensors)
+    if tree is None:
+        return None
+    if isinstance(tree, tf.Tensor):
+        tensors.append(tree)
+        return tree.dtype, *tree.shape
+    # A sparse or ragged tensor.
+    parts = tf.nest.flatten(tree, expand_composites=True)
+    return tf.type_spec_from_value(tree), _taken_apart(parts, tensors)
+
+
+def _put_together(tree: Any, tensors: Iterator[Any]) -> Any:
+    def replaced(leaf: Any) -> Any:
+        return tf.nest.map_structure(lambda _: next(tensors), leaf, expand_composites=True)
+
+    return trees.map_leaves(lambda leaf: None if leaf is None else replaced(leaf), tree)
 
 
 class Program:

@@ -1,8 +1,9 @@
 """Keras on JAX: the compiled programs of `treadle.jax`, on the arrays in the model's variables."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +21,10 @@ from treadle.jax.memory import Memory, Weights
 from treadle.jax.placement import Placement
 from treadle.jax.programs import Programs
 from treadle.jax.rule import Rule
-from treadle.keras.batches import unpack
+from treadle.keras.batches import unpack, unpacked
 from treadle.keras.engine import Engine
 from treadle.keras.optimizer import Optimizer
+from treadle.keras.views import viewing
 from treadle.keras.weights import values
 from treadle.learner import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.seeds import Seeds
@@ -68,6 +70,8 @@ class OnJax(Engine):
             predict: functools.partial(self._evaluate, predict) for predict in (False, True)
         }
         self._programs: Programs | None = None
+        self._views: ExitStack | None = None
+        self._peers = [Weights([], [])]
 
     @staticmethod
     def set_up() -> None:
@@ -85,12 +89,17 @@ class OnJax(Engine):
         return jax.jit(fn)
 
     def start(self, diagnostics: Any, *, predict: bool) -> None:
+        self.rest()
         self._predict = predict
-        self._compile(self.setup)
+        programs = self._compile(self.setup)
+        if not self.setup.peers:
+            programs.group_small_steps()
         memory = self._memory
         watched = memory.first_diagnostics(memory.carried.params, diagnostics)
         memory.carried = memory.carried._replace(diagnostics=watched)
-        self._hand_back()
+        for variables, arrays in zip(self._variables, memory.carried, strict=False):
+            for variable, array in zip(variables, arrays, strict=True):
+                variable._value = array
 
     def _compile(self, setup: Setup) -> Programs:
         weights = self.weights
@@ -111,29 +120,36 @@ class OnJax(Engine):
 
     def step(self, step: Step) -> Update:
         assert self._programs is not None
-        self._take_up()
-        own = [replace(each, data=unpack(each.data)) for each in step.micro_batches]
-        with self._compiling():
-            update = self._programs.step(replace(step, micro_batches=own), [self._constants()])
-        self._hand_back()
-        return update
+        if self._views is None:
+            self._views = self._viewed()
+        try:
+            with self._compiling():
+                return self._programs.step(unpacked(step), self._constants())
+        finally:
+            if self.setup.peers:  # They may train the same variables.
+                self.rest()
 
-    def _take_up(self) -> None:
-        """Carry on from whatever has been assigned to the variables since the last step."""
+    def _viewed(self) -> ExitStack:
         memory = self._memory
-        for variables, arrays in zip(self._variables, memory.carried, strict=False):
-            for place, variable in enumerate(variables):
-                if variable._value is not arrays[place]:
-                    (arrays[place],) = memory.placement.adopt([variable._value])
+        with ExitStack() as stack:
+            for field, variables in enumerate(self._variables):
+                arrays = functools.partial(lambda field: memory.carried[field], field)
+                stack.enter_context(viewing(variables, arrays, memory.placement.adopt))
+            return stack.pop_all()
 
-    def _hand_back(self) -> None:
-        for variables, arrays in zip(self._variables, self._memory.carried, strict=False):
-            for variable, array in zip(variables, arrays, strict=True):
-                variable._value = array
+    def rest(self) -> None:
+        if self._views is not None:
+            views, self._views = self._views, None
+            views.close()
 
-    def _constants(self) -> Weights:
+    def _constants(self) -> list[Weights]:
+        """The same list for as long as nothing has been assigned to them."""
         frozen = [variable._value for variable in self.weights.frozen.values()]
-        return Weights(frozen, [] if (scale := self.optimizer.scale()) is None else [scale])
+        scale = [] if (value := self.optimizer.scale()) is None else [value]
+        now, before = [*frozen, *scale], [*self._peers[0].params, *self._peers[0].state]
+        if len(now) != len(before) or not all(map(operator.is_, now, before)):
+            self._peers = [Weights(frozen, scale)]
+        return self._peers
 
     def _compiling(self) -> AbstractContextManager[object]:
         return jax.disable_jit() if self._eager else nullcontext()
@@ -148,7 +164,7 @@ class OnJax(Engine):
         inputs = inputs_of(replace(micro_batch, data=unpack(micro_batch.data)), seeds)
         with self._compiling():
             return programs.evaluator(self._evaluations[predict])(
-                weights, [self._constants()], inputs
+                weights, self._constants(), inputs
             )
 
     def call(self, fn: Callable[[Any], Any], micro_batch: MicroBatch, seeds: Seeds) -> Report:

@@ -18,7 +18,7 @@ from treadle.diagnostics import squared_norm
 from treadle.errors import UsageError
 from treadle.keras.batches import outline, unpack
 from treadle.keras.engine import Engine
-from treadle.keras.graphs import Program
+from treadle.keras.graphs import Graph, Program
 from treadle.keras.weights import values
 from treadle.learner import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.metric import Metric
@@ -79,15 +79,12 @@ class OnTensorFlow(Engine):
     def _as_compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` in the way that the model's `compile` asks for."""
         model = self.objective.model
-        if model.run_eagerly:
-            return fn
-        graph: Callable[..., Any] = tf.function(fn, autograph=False, jit_compile=model.jit_compile)
-        return graph
+        return fn if model.run_eagerly else Graph(fn, jit_compile=model.jit_compile)
 
     def start(self, diagnostics: Any, *, predict: bool) -> None:
         self._predict = predict
         self._update = self._as_compiled(self._trace_update)
-        self._add, self._square = self.compiled(_added), self.compiled(squared_norm)
+        self._add, self._square = Graph(_added), Graph(squared_norm)
         self._watched = None
         if self.diagnostics is not None:
             trainable = values(self.weights.trainable)
@@ -104,7 +101,8 @@ class OnTensorFlow(Engine):
         trainable = self.weights.trainable if self.diagnostics else {}
         old = {name: tf.identity(variable.value) for name, variable in trainable.items()}
         factor = np.float32(passed.factor)
-        numbers = self._update(passed.gradient, None if factor == 1 else factor, passed.buffers)
+        scaling = None if factor == 1 else tf.constant(factor)
+        numbers = self._update(passed.gradient, scaling, passed.buffers)
         rate, norm, *clipped = numbers.numpy().tolist()
         metrics: dict[str, Metric] = {"lr": Last(rate), "grad_norm": Mean(norm, 1)}
         if not math.isfinite(norm):
@@ -137,7 +135,7 @@ class OnTensorFlow(Engine):
             if step.count == 1:
                 passed.gradient = gradient
             elif weight:  # A mean over nothing is NaN, and NaN times 0 is NaN.
-                share = np.float32(weight / step.size)
+                share = tf.constant(np.float32(weight / step.size))
                 passed.gradient = self._add(passed.gradient, gradient, share)
             if estimating:
                 passed.squares.append(self._square(gradient))

@@ -12,7 +12,7 @@ from torch import nn
 
 import treadle.torch
 from treadle.errors import UsageError
-from treadle.keras.batches import unpack
+from treadle.keras.batches import unpack, unpacked
 from treadle.keras.engine import Engine
 from treadle.keras.optimizer import Optimizer
 from treadle.keras.weights import values
@@ -98,8 +98,7 @@ class OnTorch(Engine):
             self._work = ExitStack()
             self._work.enter_context(self._learner.working())
         self._stepper.param_groups[0]["lr"] = self.optimizer.rate().detach()
-        own = [replace(each, data=unpack(each.data)) for each in step.micro_batches]
-        (update,) = self._learner.step(replace(step, micro_batches=own))
+        (update,) = self._learner.step(unpacked(step))
         if update.skipped or self._stepper.clipped is None:
             return update
         return replace(
