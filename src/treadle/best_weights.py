@@ -34,7 +34,7 @@ class BestWeights:
         self._in_memory = (self.memory.best_step, {k: to_host(hold(v)) for k, v in weights.items()})
 
     def path(self) -> Place | None:
-        return self.directory and self.directory.saved_path(self.memory.best_step)
+        return self.directory.saved_path(self.memory.best_step) if self.directory else None
 
     def read(self) -> Mapping[str, Any]:
         step = self.memory.best_step

@@ -1,14 +1,12 @@
 """Real runs for the commands to read, and a way to call the commands."""
 
-import json
 import shutil
 
 import pytest
-from typer.testing import CliRunner
 
 import treadle
-from treadle.cli.main import app
 
+from support.commands import Commands
 from support.models import noisy
 from support.processes import Launcher
 
@@ -29,21 +27,6 @@ SHARDED = """
     if run.is_main:
         torch.save(whole, sys.argv[2])
 """
-
-
-def _refuse(constant):
-    raise AssertionError(f"{constant} is not strict JSON.")
-
-
-class Commands:
-    def __call__(self, *arguments, status=0):
-        """Run a command in this process, and check its exit status."""
-        result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result
-
-    def json(self, *arguments, status=0):
-        return json.loads(self(*arguments, "--json", status=status).stdout, parse_constant=_refuse)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """`treadle status`."""
 
+import errno
 import json
 import os
 import signal
@@ -149,3 +150,14 @@ def test_watching_in_a_terminal_takes_no_name_for_markup(finished, capsys, monke
 def test_an_interval_must_be_a_time(cli, finished, interval):
     refused = cli("status", finished, "--watch", "--interval", interval, status=2)
     assert "--interval must be above 0" in refused.stderr
+
+
+def test_without_flock_a_running_run_is_not_called_dead(cli, finished, monkeypatch):
+    def unsupported(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    said = json.loads((finished / "run.json").read_text())
+    (finished / "run.json").write_text(json.dumps(said | {"status": "running"}))
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    found = cli.json("status", finished, status=1)
+    assert found["status"] == "unknown" and "lock cannot be tested" in found["problems"][0]

@@ -1,11 +1,13 @@
 """What a new Run finds, and takes."""
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch.optim import lr_scheduler
 
 import treadle
+from treadle.protocol import State
 
 from support import compare
 from support.models import Augmented, Counter, network, noisy
@@ -158,3 +160,18 @@ def test_an_unseeded_random_split_is_noticed(tmp_path):
     assert launch(0).resumed
     with pytest.raises(treadle.UsageError, match="checksum of the split"):
         launch(1)
+
+
+def test_a_bare_file_is_read_as_the_learners_own_arrays_whatever_else_is_imported(tmp_path):
+    class Plain(treadle.Function):
+        def snapshot(self):
+            return State({"w": np.zeros(2)})
+
+        def load_weights(self, weights):
+            loaded.update(weights)
+
+    loaded = {}
+    save_file({"w": torch.ones(2, dtype=torch.float64)}, tmp_path / "w.safetensors")
+    start = treadle.weights(tmp_path / "w.safetensors")
+    treadle.Run(Plain(dict), treadle.Batches([1], 1), start_from=start, sinks=[])
+    assert type(loaded["w"]) is np.ndarray and loaded["w"].tolist() == [1, 1]

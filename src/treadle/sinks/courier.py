@@ -19,8 +19,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from treadle.addresses import Place, as_place
 from treadle.sinks.points import Curves, Points, earlier_rows
 from treadle.sinks.spool import Spool
+from treadle.storage import places
 from treadle.storage.directory import RunDirectory
 from treadle.storage.history import as_json
 
@@ -39,7 +41,7 @@ class Target:
     """The run as a tracker knows it. `options` are the sink's."""
 
     id: str
-    directory: Path | None
+    directory: Place | None
     settings: dict[str, str]
     options: dict[str, Any]
 
@@ -64,7 +66,8 @@ class Courier:
         self._inbox = inbox
         self._replies = replies
         self._job = next(inbox.unread())
-        self._directory = self._job["directory"] and Path(self._job["directory"])
+        given = self._job["directory"]
+        self._directory = as_place("directory", given) if given else None
         self._new_id = uuid.uuid4().hex
 
     def run(self) -> None:
@@ -123,12 +126,13 @@ class Courier:
 
     def _connect(self, first_row: dict[str, Any], stack: ExitStack) -> Connection:
         identity = self._new_id
-        if self._directory is not None:
+        if isinstance(self._directory, Path):
             import filelock
 
             # The courier of a launch that was killed may still be at work.
             lock = self._directory / f".{self._job['tracker']}.lock"
             stack.enter_context(filelock.FileLock(lock, timeout=self._job["timeout"]))
+        if self._directory is not None:
             identity = _identity(self._directory / f"{self._job['tracker']}.json", first_row)
         settings = self._status().get("settings", {})
         target = Target(identity, self._directory, settings, self._job["options"])
@@ -152,7 +156,7 @@ class Courier:
         os._exit(1)
 
 
-def _identity(path: Path, first_row: dict[str, Any]) -> str:
+def _identity(path: Place, first_row: dict[str, Any]) -> str:
     """The run's id in the tracker, which is kept at `path`.
 
     A run that ends before its first checkpoint starts again from nothing, perhaps with other code.
@@ -161,14 +165,13 @@ def _identity(path: Path, first_row: dict[str, Any]) -> str:
     untimed = {name: value for name, value in first_row.items() if not name.startswith("time/")}
     beginning = hashlib.sha256(as_json(untimed).encode()).hexdigest()
     try:
-        kept = json.loads(path.read_bytes())
+        kept = json.loads(places.read(path) or b"")
         if kept["first_row"] == beginning:
             return str(kept["id"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         pass  # No usable id, so the tracker gets a new run with the whole history.
-    identity, partial = uuid.uuid4().hex, path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps({"id": identity, "first_row": beginning}) + "\n")
-    os.replace(partial, path)
+    identity = uuid.uuid4().hex
+    places.write(path, f"{json.dumps({'id': identity, 'first_row': beginning})}\n".encode())
     return identity
 
 

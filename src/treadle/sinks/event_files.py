@@ -4,7 +4,7 @@ import io
 import os
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -26,10 +26,39 @@ def begin(folder: Path, step: int) -> Path:
     # Files are read in the order of their names, and this machine's clock may be behind.
     stamp = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in _files(folder))])
     path = folder / _NAME.format(stamp)
-    version = Event(wall_time=time.time(), file_version="brain.Event:2")
-    start = Event(wall_time=time.time(), step=step, session_log=SessionLog(status=SessionLog.START))
-    path.write_bytes(_record(version) + _record(start))
+    path.write_bytes(head(step))
     return path
+
+
+def head(step: int | None) -> bytes:
+    """How a file begins. With a `step`, a reader forgets what it has seen from there on."""
+    version = _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
+    if step is None:
+        return version
+    start = Event(wall_time=time.time(), step=step, session_log=SessionLog(status=SessionLog.START))
+    return version + _record(start)
+
+
+class EventFile:
+    """Appends events to a new file in `folder`. `since` is the first step wanted."""
+
+    def __init__(self, folder: Path, step: int, *, ours: bool) -> None:
+        """Events from `step` on are deleted if they are `ours`, and are otherwise superseded."""
+        # The last step is written again: the files and the history may differ in its validations.
+        self.since = min(step, last_step(folder))
+        if ours:
+            cut(folder, self.since)
+        self.path = begin(folder, self.since)
+
+    def add(self, rows: Iterable[Points]) -> None:
+        with self.path.open("ab") as file:
+            file.writelines(map(record, rows))
+
+    def flush(self) -> None:
+        """Each `add` has written its own."""
+
+    def is_there(self) -> bool:
+        return self.path.exists()
 
 
 def record(points: Points) -> bytes:
@@ -57,7 +86,8 @@ def cut(folder: Path, step: int) -> None:
 
 
 def _files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(_NAME.format("[0-9]*")))
+    # Cutting a link would cut whatever it points to.
+    return sorted(path for path in folder.glob(_NAME.format("[0-9]*")) if not path.is_symlink())
 
 
 def _record(event: Event) -> bytes:

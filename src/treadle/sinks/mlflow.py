@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from treadle.addresses import Address
 from treadle.errors import UsageError
 from treadle.sinks.courier import Target
 from treadle.sinks.points import Points
@@ -67,7 +68,11 @@ class Connection:
         from mlflow.entities import Param
 
         uri = target.options["uri"]
-        if uri is None and target.directory is not None:
+        if uri is None and isinstance(target.directory, Address):
+            raise UsageError(
+                "MLflow's database cannot be in an object store. Pass MLflow(tracking_uri)."
+            )
+        if uri is None and isinstance(target.directory, Path):
             uri = _own_store(target.directory)
         self._client: Any = MlflowClient(uri)
         run = self._find_or_create(target)

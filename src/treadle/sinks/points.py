@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from treadle.addresses import Place
 from treadle.storage import history
 
 _STEP = re.compile(rb'\{"step": (\d+)')
@@ -42,18 +42,16 @@ class Curves:
         return Points(self._step, self._rows - 1, values)
 
 
-def history_length(directory: Path | None) -> int:
+def history_length(directory: Place | None) -> int:
     """How many bytes of history there are."""
-    if directory is None or not (directory / history.NAME).exists():
-        return 0
-    return (directory / history.NAME).stat().st_size
+    return 0 if directory is None else history.size(directory)
 
 
-def earlier_rows(directory: Path | None, length: int, since: int = 0) -> Iterator[dict[str, Any]]:
+def earlier_rows(directory: Place | None, length: int, since: int = 0) -> Iterator[dict[str, Any]]:
     """The rows in the history's first `length` bytes, from step `since`, one at a time."""
     if directory is None or not length:
         return
-    with (directory / history.NAME).open("rb") as file:
+    with history.on_disk(directory) as path, path.open("rb") as file:
         for line in file:
             length -= len(line)
             if length < 0 or not line.endswith(b"\n"):

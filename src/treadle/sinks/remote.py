@@ -9,9 +9,9 @@ import time
 import weakref
 from collections.abc import Mapping
 from multiprocessing.util import Finalize
-from pathlib import Path
 from typing import Any
 
+from treadle.addresses import Place
 from treadle.errors import TreadleError, UsageError, number, warn
 from treadle.sinks.courier import CLOSE, FINISHED
 from treadle.sinks.points import history_length
@@ -23,7 +23,7 @@ from treadle.storage.directory import RunDirectory
 _COMMAND = ("-P", "-c", "from treadle.sinks.courier import main; main()")
 
 # A notebook cell that is run again makes a new sink, and the old one must make way.
-_at_work: "weakref.WeakValueDictionary[tuple[str, Path], Remote]" = weakref.WeakValueDictionary()
+_at_work: "weakref.WeakValueDictionary[tuple[str, Place], Remote]" = weakref.WeakValueDictionary()
 
 
 class Remote(Tracker):

@@ -1,11 +1,13 @@
 """What the sinks for experiment trackers share."""
 
+import contextlib
 import importlib.util
 from abc import ABC, abstractmethod
-from pathlib import Path
 
+from treadle.addresses import Place
 from treadle.sinks.points import history_length
 from treadle.sinks.sink import Sink, Stretch
+from treadle.storage import drivers
 
 
 def require(sink: str, module: str, extra: str) -> None:
@@ -25,9 +27,9 @@ class Tracker(Sink, ABC):
     """
 
     def __init__(self) -> None:
-        self._directory: Path | None = None
+        self._directory: Place | None = None
         self._step = 0
-        self._left_at: tuple[Path | None, int, int] | None = None
+        self._left_at: tuple[Place | None, int, int] | None = None
 
     def start(self, stretch: Stretch) -> None:
         left_at, self._left_at = self._left_at, None
@@ -36,9 +38,11 @@ class Tracker(Sink, ABC):
             self._open()
 
     def end(self) -> None:
-        self._left_at = self._place()
+        # The work may have ended because its store has failed.
+        with contextlib.suppress(OSError), drivers.briefly():
+            self._left_at = self._place()
 
-    def _place(self) -> tuple[Path | None, int, int]:
+    def _place(self) -> tuple[Place | None, int, int]:
         return self._directory, self._step, history_length(self._directory)
 
     @abstractmethod

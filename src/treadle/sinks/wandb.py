@@ -57,6 +57,7 @@ class Connection:
         options = dict(target.options)
         if target.directory is not None:
             options["name"] = options["name"] or target.directory.name
+        if isinstance(target.directory, Path):
             options.setdefault("dir", str(target.directory))
         options["config"] = target.settings | options["config"]
         # The console and the code that W&B would record are the courier's, not the user's.

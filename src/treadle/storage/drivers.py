@@ -26,7 +26,8 @@ _BYTES_PER_TIMEOUT = 8 << 20
 _PAUSES = (0.25, 0.5, 1, 2, 4)
 _FINAL = (PermissionError, NotImplementedError, TypeError, ValueError, ImportError)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "google.auth", "azure")
+# Only these: another driver may share its package with code that is meant to draw seeded numbers.
+_CLIENTS = ("s3fs.", "botocore.", "aiobotocore.", "aiohttp.", "gcsfs.", "google.auth.", "azure.")
 
 _brief = contextvars.ContextVar("brief", default=False)
 
@@ -191,9 +192,7 @@ def _connect(url: str) -> tuple[Any, str]:
     filesystem, root = _fsspec().url_to_fs(url, skip_instance_cache=True)
     if hasattr(filesystem, "dircache"):
         filesystem.dircache.use_listings_cache = False
-    kinds = [kind for layer in _layers(filesystem) for kind in type(layer).__mro__]
-    drivers = {kind.__module__.partition(".")[0] for kind in kinds if "." in kind.__module__}
-    _keep_off_the_global_generator((*drivers, *_CLIENTS))
+    _keep_clients_off_the_global_generator()
     return filesystem, root.rstrip("/")
 
 
@@ -203,11 +202,10 @@ def _layers(filesystem: Any) -> Iterator[Any]:
         filesystem = vars(filesystem).get("fs")
 
 
-def _keep_off_the_global_generator(packages: tuple[str, ...]) -> None:
+def _keep_clients_off_the_global_generator() -> None:
     """Clients draw the pause before a retry from `random`, which would change a step's numbers."""
-    prefixes = tuple(f"{package}." for package in packages)
     for name, module in list(sys.modules.items()):
-        if name.startswith(prefixes) and getattr(module, "__dict__", {}).get("random") is random:
+        if name.startswith(_CLIENTS) and getattr(module, "__dict__", {}).get("random") is random:
             vars(module)["random"] = _second_random()
 
 

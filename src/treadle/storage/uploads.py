@@ -62,6 +62,7 @@ def write(
     fence: Callable[[], None] = lambda: None,
 ) -> None:
     """As `commit.write`. The main process calls `fence`, which may raise, before each stage."""
+    local = Path()
 
     def write_own() -> dict[str, Any]:
         nonlocal local
@@ -91,7 +92,6 @@ def write(
             fence()
             delete(path, stale)
 
-    local = Path()
     with ExitStack() as stack:
         written = group.everywhere(write_own)
         listed = {name: entry for own in written for name, entry in own.items()}

@@ -1,0 +1,99 @@
+"""Against a real S3 server."""
+
+import random
+import signal
+
+import fsspec
+import pytest
+
+import treadle
+from treadle.addresses import as_place
+from treadle.storage import objects
+
+from support import compare
+from support.seaweed import Seaweed
+from support.stores import summing
+
+
+def test_a_killed_run_resumes_on_a_machine_with_an_empty_disk(s3, launch, whole, tmp_path, cli):
+    script = """
+        import os, platform, signal, sys, treadle
+        from support.stores import summing
+
+        platform.node = lambda: "a machine that is gone"
+        run, _ = summing(sys.argv[1], keep=1)
+        run.execute([treadle.Train(2), treadle.Checkpoint(), treadle.Train(2)])
+        run.on("step")(lambda run: os.kill(os.getpid(), signal.SIGKILL))
+        run.train(1)
+    """
+    (disk := tmp_path / "disk").mkdir()
+    child = launch(script, s3.address, env={**s3.env, "TMPDIR": disk, "FSSPEC_TREADLE_LEASE": 1})
+    assert child.wait() == -signal.SIGKILL, child.stderr
+    assert not list(disk.iterdir()) and len(treadle.history(s3.address)) == 4
+    run, total = summing(s3.address, keep=1)
+    assert run.step == 2
+    run.fit(steps=8)
+    assert (compare.rows(run.directory), total.value.tolist()) == whole
+    assert [each["name"] for each in cli.json("verify", s3.address)["checkpoints"]] == [
+        "step-000000008"
+    ]
+
+
+def test_the_server_refuses_a_second_creation(s3):
+    address = as_place("directory", s3.address) / "once"
+    assert [objects.create(address, text) for text in (b"a", b"b", b"a")] == [True, False, True]
+
+
+def test_the_parts_of_our_unfinished_uploads_are_dropped_and_no_others(s3):
+    client, prefix = s3.client(), s3.address.removeprefix("s3://bucket/")
+    theirs = [f"{prefix}/data.bin", f"{prefix}-2/checkpoints/step-000000001/model.safetensors"]
+    for key in (f"{prefix}/checkpoints/step-000000001/model.safetensors", *theirs):
+        client.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
+    summing(s3.address)
+    assert sorted(each["Key"] for each in client.list_multipart_uploads("bucket")) == sorted(theirs)
+
+
+def test_wrong_credentials_are_a_clear_error(s3, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistaken")
+    with pytest.raises(treadle.StorageError, match=f"{s3.address}.*Check the credentials"):
+        summing(s3.address)
+
+
+def test_a_server_killed_during_an_upload_costs_no_checkpoint(tmp_path, whole, monkeypatch):
+    server, address = Seaweed(tmp_path), "s3://bucket/run"
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    upload = objects.upload
+
+    def killing(file, target):
+        if target.endswith("step-000000004/state.safetensors"):
+            server.kill()
+            patch.setitem(fsspec.config.conf, "treadle", {"timeout": 1.5})
+        upload(file, target)
+
+    try:
+        server.start().client().mkdir("bucket")
+        run, _ = summing(address, keep=1)
+        run.fit(steps=2)
+        with monkeypatch.context() as patch:
+            patch.setattr(objects, "upload", killing)
+            with pytest.raises(treadle.StorageError, match="000004/state.*Check the network"):
+                run.execute([treadle.Train(2), treadle.Checkpoint()])
+        server.start()
+        run, total = summing(address, keep=1)
+        assert run.step == 2
+        run.fit(steps=8)
+        assert (compare.rows(address), total.value.tolist()) == whole
+        found = server.client().find("bucket/run/checkpoints")
+        assert {name.split("/")[3] for name in found} == {"step-000000008"}
+    finally:
+        server.kill()
+
+
+def test_a_clients_pause_before_a_retry_draws_no_number_from_a_step(s3):
+    from botocore.retryhandler import delay_exponential
+
+    summing(s3.address)
+    before = random.getstate()
+    assert delay_exponential("rand", 2, 1) != delay_exponential("rand", 2, 1)
+    assert random.getstate() == before
