@@ -1,5 +1,6 @@
 """The ways in which a step is made cheaper must not show."""
 
+import copy
 import functools
 import random
 
@@ -84,3 +85,65 @@ def test_the_profiler_still_sees_the_optimizer():
     with torch.profiler.profile() as profile:
         run.train(1)
     assert "Optimizer.step#Adam.step" in {event.name for event in profile.events()}
+
+
+def clear_state(model, optimizer):
+    optimizer.state.clear()
+
+
+def reload_state(model, optimizer):
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+
+def halve_a_moment(model, optimizer):
+    optimizer.state[model[0].bias]["exp_avg"].mul_(0.5)
+
+
+def step_a_part_by_hand(model, optimizer):
+    model[0].bias.grad = None
+    optimizer.step()
+
+
+def freeze_a_layer(model, optimizer):
+    model[0].requires_grad_(False)
+
+
+def replace_a_weight(model, optimizer):
+    model[0].weight.data = model[0].weight.data.T.contiguous().T / 2
+
+
+def change_settings(model, optimizer):
+    optimizer.param_groups[1].update(lr=0.1, betas=(0.5, 0.9))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        clear_state,
+        reload_state,
+        halve_a_moment,
+        step_a_part_by_hand,
+        freeze_a_layer,
+        replace_a_weight,
+        change_settings,
+    ],
+)
+def test_what_a_handler_does_to_adam_acts_as_in_a_plain_loop(change):
+    def parts():
+        model, data = regression()
+        groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.01}]
+        return model, torch.optim.AdamW(groups), data
+
+    (ours, optimizer, data), (plain, own, _) = parts(), parts()
+    run = make_run(ours, optimizer, data)
+    run.on("step", once=4)(lambda run: change(ours, optimizer))
+    run.train(8)
+    for step in range(1, 9):
+        own.zero_grad()
+        squared_error(plain, data).backward()
+        own.step()
+        if step == 4:
+            change(plain, own)
+    assert_same_weights(ours, plain)
+    states = [each.state_dict()["state"] for each in (optimizer, own)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)

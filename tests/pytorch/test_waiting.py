@@ -1,6 +1,7 @@
 """Reading a tensor's value waits for a GPU. The same reads are made on a CPU, and counted here."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -17,14 +18,12 @@ READS = {"item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__", "
 
 
 class Reads(TorchFunctionMode):
-    def __init__(self, optimizer):
-        super().__init__()
-        self.count, self._state = 0, optimizer.state
+    count = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if getattr(func, "__name__", "") in READS:
             # An optimizer that is not fused keeps its step counts on the host.
-            self.count += all(args[0] is not own.get("step") for own in self._state.values())
+            self.count += "torch/optim/" not in sys._getframe(1).f_code.co_filename
         return func(*args, **kwargs or {})
 
 
@@ -53,7 +52,7 @@ def make(loss_fn, *, kind=torch.optim.AdamW, fused=True, data=None, directory=No
     return treadle.Run(learner, data, directory=directory, sinks=[]), model, optimizer
 
 
-def reads_in_steps(run, optimizer):
+def reads_in_steps(run):
     """The reads made in each of the steps 2 to 10, and those made between them."""
     learner, inside = run._executor.loop.learner, []
     plain = learner.step
@@ -66,7 +65,7 @@ def reads_in_steps(run, optimizer):
 
     run.train(1)
     learner.step = counted
-    with Reads(optimizer) as reads:
+    with Reads() as reads:
         run.train(9)
     return inside, reads.count - sum(inside)
 
@@ -86,20 +85,20 @@ def test_a_step_reads_nothing_if_fused_and_otherwise_once(loss_fn, micro, option
     run, _, optimizer = make(loss_fn, fused=fused, data=data, **options)
     while not optimizer.state:  # Under fp16 the first steps overflow.
         run.train(1)
-    assert reads_in_steps(run, optimizer)[0] == [expected] * 9
+    assert reads_in_steps(run)[0] == [expected] * 9
 
 
 def test_accumulating_reads_each_weight_that_is_on_the_device():
     data = treadle.Batches(points(24), 6, micro_batch_size=2)
-    run, _, optimizer = make(by_tokens, data=data)
-    assert reads_in_steps(run, optimizer)[0] == [3] * 9
+    run, _, _ = make(by_tokens, data=data)
+    assert reads_in_steps(run)[0] == [3] * 9
 
 
 def test_the_metrics_of_many_steps_are_read_together(monkeypatch):
     monkeypatch.setattr("treadle.ledger._MOST_SECONDS", math.inf)
-    run, _, optimizer = make(by_samples)
+    run, _, _ = make(by_samples)
     # One read for the floats, and one for the integers.
-    assert reads_in_steps(run, optimizer)[1] == 2
+    assert reads_in_steps(run)[1] == 2
 
 
 def spoiled(value, step):

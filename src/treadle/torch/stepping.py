@@ -8,6 +8,8 @@ import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from treadle.torch.packing import Packing, step_unwrapped
+
 # PyTorch wraps each optimizer's `step` in this, to call hooks and to label it for the profiler.
 _WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
@@ -19,6 +21,7 @@ class Stepper:
         self._needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         self._is_adam = type(optimizer) in (Adam, AdamW)
         self._is_known = self._is_adam or type(optimizer) is SGD
+        self._packing = Packing(optimizer)
 
     def is_plain(self) -> bool:
         """Whether a step runs no code but PyTorch's, and so draws no random number."""
@@ -51,19 +54,19 @@ class Stepper:
         if not self.is_plain():
             optimizer.step(*[closure] if self._needs_closure else [])
             return
-        groups = optimizer.param_groups if small and self._is_adam else ()
+        # The scheduler's check of the order of calls is in a wrapper that is left out below.
+        optimizer._opt_called = True
+        profiled = torch.autograd._profiler_enabled()
+        groups = optimizer.param_groups if small and self._is_adam else []
         chosen = [*filter(_leaves_foreach_open, groups)]
+        if chosen and len(chosen) == len(groups) and not profiled and self._packing.step():
+            return
         for group in chosen:
             group["foreach"] = True
         # This is how PyTorch's own GradScaler tells a fused optimizer.
         optimizer.found_inf = skip
         try:
-            if torch.autograd._profiler_enabled():
-                optimizer.step()
-            else:
-                # With no hook to call, the wrapper only costs a fifteenth of a small step.
-                optimizer._opt_called = True
-                type(optimizer).step.__wrapped__(optimizer)
+            optimizer.step() if profiled else step_unwrapped(optimizer)
         finally:
             del optimizer.found_inf
             for group in chosen:
