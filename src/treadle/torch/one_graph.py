@@ -73,7 +73,7 @@ def _passes(
     device_type: str,
     batch: Any,
     parameters: list[nn.Parameter],
-) -> tuple[Any, list[torch.Tensor | None], torch.Tensor]:
+) -> tuple[Any, Sequence[torch.Tensor | None], torch.Tensor]:
     with torch.autocast(device_type, dtype, enabled=dtype is not None):
         result = loss_fn(module, batch)
     loss = result.value if isinstance(result, Loss) else result

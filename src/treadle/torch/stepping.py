@@ -56,7 +56,7 @@ class Stepper:
             return
         # The scheduler's check of the order of calls is in a wrapper that is left out below.
         optimizer._opt_called = True
-        profiled = torch.autograd._profiler_enabled()
+        profiled = torch._C._autograd._profiler_enabled()
         groups = optimizer.param_groups if small and self._is_adam else []
         chosen = [*filter(_leaves_foreach_open, groups)]
         if chosen and len(chosen) == len(groups) and not profiled and self._packing.step():
