@@ -15,15 +15,15 @@ import torch
 import treadle
 import treadle.torch
 
-LAST_STEP = 3
+LAST_STEP = 4
 RUN, OWN = "new/parents/run", "other/parents/own"
 
 
 def launch(disk, **options):
-    """Its frozen weights are large enough for a file of their own."""
+    """Its base, once frozen, is large enough for a file of its own."""
     model = torch.nn.Linear(1, 1)
     torch.nn.init.ones_(model.weight), torch.nn.init.ones_(model.bias)
-    model.base = torch.nn.Parameter(torch.ones(1 << 14), requires_grad=False)
+    model.base = torch.nn.Parameter(torch.ones(1 << 14))
     optimizer = torch.optim.SGD([model.weight, model.bias], 0.1, momentum=0.9)
     learner = treadle.torch.Learner(model, optimizer, lambda model, x: model(x).square().mean())
     data = treadle.Batches(np.ones((4, 1), np.float32), 2)
@@ -81,6 +81,9 @@ def main(disk, output):
     os.fsync, os.fdatasync = recorder.wrap(os.fsync), recorder.wrap(os.fdatasync)
     run, model = launch(disk)
     run.train(1)
+    recorder.promised[RUN] = run.checkpoint().step
+    run.train(1)
+    model.base.requires_grad_(False)
     recorder.promised[RUN] = run.checkpoint().step
     # The next save makes another frozen file, and its clean-up deletes the first.
     run.train(1)

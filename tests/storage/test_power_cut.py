@@ -17,11 +17,22 @@ from treadle.storage.checkpoint import StoredCheckpoint
 from support import compare
 from support.models import noisy
 
+
+def latest_change_only(possible):
+    """A file system need not keep the order of the changes to one folder."""
+    if isinstance(possible[0], bytes) or len(possible) == 1:
+        return possible[-1]
+    before, after = possible[-2:]
+    kept = {name: inode for name, inode in possible[0].items() if name not in before.keys() - after}
+    return kept | dict(after.items() - before.items())
+
+
 _draw = random.Random(0)
 SURVIVORS = {
     "only what was synced": lambda possible: possible[0],
     "all names, and only synced bytes": lambda possible: possible[-isinstance(possible[0], dict)],
     "everything, as a kill does": lambda possible: possible[-1],
+    "only the latest change to each folder": latest_change_only,
     "anything": _draw.choice,
 }
 
@@ -60,15 +71,15 @@ def test_whatever_a_power_cut_leaves_resumes_with_all_that_was_saved(tmp_path, i
             StoredCheckpoint(checkpoint).verify()
         run, model = recorder.launch(disk)
         assert (run.step, run.resumed) >= (promised.get(RUN, 0), RUN in promised)
-        assert model.base[0] == max(1, run.step)
+        assert model.base[0] == 1 + (run.step == 3)
         steps.add(run.step)
         run.train(LAST_STEP - run.step)
         assert compare.rows(disk / RUN) == compare.rows(tmp_path / "whole" / RUN)
         # Between the two renames of a replacement, it is whole under its hidden name.
         if OWN in promised and not list((disk / OWN).parent.glob(".*.replaced")):
-            assert recorder.launch(disk, directory=None, start_from=disk / OWN)[0].step == 2
+            assert recorder.launch(disk, directory=None, start_from=disk / OWN)[0].step == 3
         shutil.rmtree(disk)
-    assert steps == {0, 1, 2}
+    assert steps == {0, 1, 2, 3}
 
 
 @pytest.fixture(scope="module")
