@@ -42,45 +42,48 @@ def network(inputs, outputs):
     return nn.Sequential(*hidden, nn.Linear(64, outputs))
 
 
-def make_learner(steps):
+def make_run(steps, directory):
+    treadle.seed(0)
     discriminator, generator = network(2, 1), network(NOISE, 2)
 
     def fakes(real):
         return generator(torch.randn(len(real), NOISE))
 
+    def judged(points):
+        # Noise that fades lets the discriminator point to far modes, which would else be dropped.
+        blur = max(0, 1 - run.step / (0.6 * steps))
+        return discriminator(points + blur * torch.randn_like(points))
+
     def discriminator_loss(discriminator, real):
         fake = fakes(real).detach()
-        return (softplus(-discriminator(real)) + softplus(discriminator(fake))).mean()
+        return (softplus(-judged(real)) + softplus(judged(fake))).mean()
 
     def generator_loss(generator, real):
-        return softplus(-discriminator(fakes(real))).mean()
+        return softplus(-judged(fakes(real))).mean()
 
     def learner(model, loss_fn, **options):
         optimizer = torch.optim.Adam(model.parameters(), lr=3e-3, betas=(0.5, 0.9), fused=True)
         decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, steps)
         return treadle.torch.Learner(model, optimizer, loss_fn, scheduler=decay, **options)
 
-    return treadle.Alternate(
+    both = treadle.Alternate(
         {
             "d": learner(discriminator, discriminator_loss),
             "g": learner(generator, generator_loss, eval_fn=lambda _, real: quality(fakes(real))),
         }
     )
+    train, valid = treadle.Batches(ring(25_600), 128), treadle.Batches(ring(4000), 1000)
+    run = treadle.Run(both, train, valid, directory=directory)
+    return run
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--directory", default="runs/gan")
-    parser.add_argument("--steps", type=int, default=2000, help="the total for the run")
+    parser.add_argument("--steps", type=int, default=3000, help="the total for the run")
     args = parser.parse_args()
 
-    treadle.seed(0)
-    run = treadle.Run(
-        make_learner(args.steps),
-        train=treadle.Batches(ring(25_600), batch_size=128),
-        valid=treadle.Batches(ring(4000), batch_size=1000),
-        directory=args.directory,
-    )
+    run = make_run(args.steps, args.directory)
     often = treadle.every(steps=500)
     metrics = run.fit(steps=args.steps, validate=often, checkpoint=often).metrics
     print(
