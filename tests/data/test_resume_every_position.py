@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
 import treadle.text
@@ -121,12 +122,16 @@ ARRAYS = (np.arange(11), torch.arange(11.0))
 SOURCES = {
     "arrays": partial(Batches, ARRAYS, 4),
     "dataset": partial(Batches, Dataset(), 4, micro_batch_size=3),
+    "dataset as a column": partial(Batches, (Dataset(), np.arange(11)), 4),
     "drop_last": partial(Batches, Dataset(), 3, drop_last=True),
     "weights": partial(Batches, Dataset(), 4, weights=np.arange(11)),
     "lists": partial(Batches, Dataset(), [6, 3], shuffle=[False, True]),
     "function": partial(Batches, lambda epoch: Dataset(7 + 2 * epoch, 100 * epoch), 4),
     "ready-made": partial(Batches, [np.arange(size) for size in (1, 2, 3)], None),
     "loader": lambda workers: DataLoader(Dataset(), 4, shuffle=True, num_workers=workers),
+    "stateful loader": lambda workers: StatefulDataLoader(
+        Dataset(), 4, shuffle=True, num_workers=workers
+    ),
     "tokens": tokens(accumulate=2),
     "tokens, lists": tokens(accumulate=[3, 2], shuffle=[False, True], max_length=5, skip_long=True),
     "tokens, same process": tokens(accumulate=2, same_process=True),

@@ -35,7 +35,7 @@ class Samples:
         # `random_split` gives other samples at each launch, and on each process, unless seeded.
         subset = type(data).__name__ == "Subset" and hasattr(data, "indices")
         self.split = digest(frameworks.to_numpy(data.indices).astype(np.int64)) if subset else None
-        self.runs_user_code = not self._columnar or collate is not None
+        self.runs_user_code = collate is not None or not (self._columnar and _is_inert(self._data))
 
     @functools.cached_property
     def _gather(self) -> Callable[[Indices], Any]:
@@ -48,7 +48,7 @@ class Samples:
         if self._batched:
             item = self._item(int(indices[0]))
             return item if self._collate is None else self._collate(item)
-        if not self.runs_user_code:
+        if self._columnar and self._collate is None:
             return self._gather(indices)
         if not self._columnar and callable(many := getattr(self._data, "__getitems__", None)):
             items = many(indices.tolist())
@@ -68,6 +68,13 @@ def _is_columnar(data: Any) -> bool:
     if isinstance(data, Mapping):
         return all(_is_column(column) or _is_columnar(column) for column in data.values())
     return frameworks.is_array(data) or hasattr(data, "iloc")
+
+
+def _is_inert(data: Any) -> bool:
+    """Whether indexing every column runs no code of the user's. A dataset may be a column."""
+    if isinstance(data, tuple | Mapping):
+        return all(map(_is_inert, data.values() if isinstance(data, Mapping) else data))
+    return frameworks.is_array(data) or type(data) in (list, range)
 
 
 def _is_column(value: Any) -> bool:

@@ -24,10 +24,10 @@ def read_loader(loader: DataLoader[Any]) -> Source:
         return _as_stream(loader)
     sampler, size, drop_last = loader.sampler, loader.batch_size, loader.drop_last
     if (batcher := loader.batch_sampler) is not None:
-        if type(batcher) is not torch_data.BatchSampler:
+        if _kind(batcher) is not torch_data.BatchSampler:
             raise _refused(f"batch sampler {type(batcher).__name__}")
         sampler, size, drop_last = batcher.sampler, batcher.batch_size, batcher.drop_last
-    if type(sampler) is torch_data.DistributedSampler and size is not None:
+    if _kind(sampler) is torch_data.DistributedSampler and size is not None:
         size *= sampler.num_replicas
     stock = (torch_data.default_collate, torch_data.default_convert)
     indexable = type(loader.dataset) is torch_data.TensorDataset and loader.collate_fn in stock
@@ -52,7 +52,7 @@ def _as_stream(loader: DataLoader[Any]) -> Source:
 
 
 def _by_sampler(dataset: Any, size: int | None, sampler: Any, options: dict[str, Any]) -> Source:
-    kind = type(sampler)
+    kind = _kind(sampler)
     if kind is torch_data.SubsetRandomSampler:
         return _Subset(dataset, size, sampler.indices, **options)
     if kind is torch_data.DistributedSampler:
@@ -69,6 +69,14 @@ def _by_sampler(dataset: Any, size: int | None, sampler: Any, options: dict[str,
         return Batches(dataset, size, shuffle=False, **options)
     stock = kind.__module__.startswith("torch.")
     raise _refused(f"sampler {kind.__name__}{', with these options,' if stock else ''}")
+
+
+def _kind(sampler: Any) -> Any:
+    """TorchData's samplers are PyTorch's with a state, for which a run has no need."""
+    kind = type(sampler)
+    if kind.__module__ != "torchdata.stateful_dataloader.sampler":
+        return kind
+    return getattr(torch_data, kind.__name__.removeprefix("Stateful"), kind)
 
 
 def _refused(what: str) -> UsageError:
