@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from benchmarks import ON_ONE_THREAD, parts
 from benchmarks.gpu import Failed, NotRun
 
-NEEDED = ["torch", "numpy", "safetensors", "filelock", "rich"]
+NEEDED = ["torch", "numpy", "safetensors", "filelock", "rich", "cloudpickle", "fsspec"]
 PARTS = ["conformance", "resume", "fp16", "tests", "benchmark"]
 
 
