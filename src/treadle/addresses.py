@@ -12,8 +12,8 @@ from treadle.errors import UsageError
 _ADDRESS = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]*://")
 _MANGLED = re.compile(r"(s3a?|gs|gcs|az|abfss?|memory|sftp):/[^/]")
 _LOCAL = re.compile(r"(file|local)://(localhost(?=/))?")
-# A cache would hide what another launch has written.
-_CACHE = re.compile(r"(?:^|(?<=::))(simplecache|filecache|blockcache|cached)(://)?::")
+# A cache would hide what another launch has written, and a bare `dir::` repeats the path.
+_LEFT_OUT = re.compile(r"(?:^|(?<=::))(simplecache|filecache|blockcache|cached|dir)(://)?::")
 # A password may hold a slash or an `@`. Digits before a slash are a port.
 _LOGIN = re.compile(r"(?<=://)([^/:]*:(?!\d+/)[^@]*@(?:[^/@]*@)*)|(?<=ttps://)([^/]*@)")
 _QUERY = re.compile(r"\?.*?(?=::|$)")
@@ -98,7 +98,7 @@ def as_given(name: str, value: Any) -> Place:
         )
     if not _ADDRESS.match(text):
         return Path(text)
-    text = _CACHE.sub("", text)
+    text = _LEFT_OUT.sub("", text)
     if local := _LOCAL.match(text):
         return as_given(name, text[local.end() :])
     if not _around_path(without_credentials(text))[1]:
