@@ -47,7 +47,7 @@ def draw(times, path):
             axes.annotate(f"{median:.2f}×", (high, place), **beside)
         axes.set_yticks(range(len(ratios)), [name.replace("`", "") for _, name in ratios])
         axes.set_xlabel(f"{times.title}: time against a bare loop's, with quartiles")
-        axes.margins(x=0.1)
+        axes.margins(x=0.16)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
