@@ -38,10 +38,5 @@ def loss_fn(model, batch):
     )
 
 
-def eval_fn(model, batch):
-    p_gpu = model(batch["inputs"])[0].sigmoid().mean(0)
-    return {
-        "accuracy": ((p_gpu > 0.5) == batch["gpu"]).float().mean(),
-        "brier": (p_gpu - batch["gpu"]).square().mean(),
-        "p_gpu": treadle.Collect(p_gpu),
-    }
+def eval_fn(model, inputs):
+    return {"p_gpu": treadle.Collect(model(inputs)[0].sigmoid().mean(0))}

@@ -1,10 +1,11 @@
-"""The improved model: an ensemble whose settings each fold chooses among its own training rows."""
+"""The improved model: networks and trees, set up by each fold on its own training rows."""
 
 import ensemble
 import features
 import numpy as np
 import splitting
 import torch
+from sklearn.ensemble import ExtraTreesRegressor
 
 import treadle
 import treadle.torch
@@ -19,23 +20,41 @@ CANDIDATES = {
     "fine-none": {"bins": 64, "source": 0.0},
 }
 """How many bins each number is cut into, and the weight of the source among the inputs."""
+SHARES = (0.5, 0.0)
+"""The weight of the trees in the answer."""
 
 
 def train_fold(fold, kernels, *, epochs, grouped):
-    """Give each test row's probability of the GPU, and say which candidate was chosen."""
+    """Give each test row's probability of the GPU, and say what was chosen."""
     groups = kernels.group[fold.train] if grouped else np.arange(len(fold.train))
-    chosen = next(iter(CANDIDATES))
+    chosen, share = next(iter(CANDIDATES)), SHARES[0]
     if len(set(groups)) >= INNER_FOLDS:  # Otherwise there is too little to choose by.
         inner = splitting.split(kernels.gpu[fold.train], groups if grouped else None, INNER_FOLDS)
         train, valid = (fold.train[rows] for rows in inner[0])
-        tried = _fit(fold, "tried", kernels, train, valid, CANDIDATES, epochs)
-        chosen = min(tried, key=lambda name: tried[name]["test/brier"])
-    final = _fit(fold, "final", kernels, fold.train, fold.test, [chosen], epochs)
-    return {**final[chosen], "chosen": chosen}
+        networks, trees = _fit(fold, "tried", kernels, train, valid, CANDIDATES, epochs)
+
+        def error(name, share):
+            return np.mean((_blend(networks[name], trees, share) - kernels.gpu[valid]) ** 2)
+
+        chosen = min(CANDIDATES, key=lambda name: error(name, 0))
+        share = min(SHARES, key=lambda share: error(chosen, share))
+    networks, trees = _fit(fold, "final", kernels, fold.train, fold.test, [chosen], epochs)
+    p_gpu = _blend(networks[chosen], trees, share)
+    return {
+        "test/accuracy": np.mean((p_gpu > 0.5) == kernels.gpu[fold.test]),
+        "test/p_gpu": p_gpu,
+        "test/p_networks": networks[chosen],
+        "chosen": chosen,
+        "share": share,
+    }
+
+
+def _blend(networks, trees, share):
+    return (1 - share) * networks + share * trees
 
 
 def _fit(fold, stage, kernels, train, test, candidates, epochs):
-    """Train each candidate on `train`, and measure it on `test`."""
+    """Train on `train`, and give each candidate's probabilities on `test`, and the trees'."""
     numbers = features.numbers(kernels)
     scaled, bag = features.scaled(numbers, train), features.bag(kernels, train)
     gpu = kernels.gpu.astype(np.float32)
@@ -59,6 +78,11 @@ def _fit(fold, stage, kernels, train, test, candidates, epochs):
         directory = fold.directory / f"{stage}-{name}"
         run = treadle.Run(learner, data, directory=directory, seed=fold.seed, keep=1, sinks=[])
         run.fit(epochs=epochs)
-        return run.evaluate(treadle.Batches({"inputs": inputs[test], "gpu": gpu[test]}, BATCH))
+        return run.evaluate(treadle.Batches(inputs[test], BATCH))["test/p_gpu"]
 
-    return {name: fit(name, **CANDIDATES[name]) for name in candidates}
+    columns = np.hstack([scaled, bag[:, :8]])
+    # On targets of 0 and 1 a regressor splits as a classifier does, and it accepts one class.
+    trees = ExtraTreesRegressor(200, max_features=0.5, random_state=fold.seed)
+    trees.fit(columns[train], gpu[train])
+    networks = {name: fit(name, **CANDIDATES[name]) for name in candidates}
+    return networks, trees.predict(columns[test])

@@ -16,7 +16,11 @@ STATIC_CHOICE = {"amd": "CPU", "nvidia": "GPU"}
 def choices(platform, kernels, predicted):
     """Whether each way to choose picks the GPU, by row: static, each model's, and the oracle."""
     static = np.full(len(kernels.gpu), STATIC_CHOICE[platform] == "GPU")
-    models = {name: result.predictions["test/p_gpu"] > 0.5 for name, result in predicted.items()}
+    models = {}
+    for name, result in predicted.items():
+        if "test/p_networks" in result.predictions:  # The improved model without its trees.
+            models["networks"] = result.predictions["test/p_networks"] > 0.5
+        models[name] = result.predictions["test/p_gpu"] > 0.5
     return {"static": static, **models, "oracle": kernels.gpu}
 
 

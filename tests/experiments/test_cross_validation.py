@@ -2,6 +2,7 @@
 
 import json
 import random
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -106,7 +107,12 @@ def test_an_error_comes_at_once_and_a_rerun_draws_what_an_unbroken_one_would(tmp
     assert resumed.folds == whole.folds and min(whole.std.values()) > 0
 
 
-def test_a_paused_fold_is_not_taken_for_finished(tmp_path):
+@pytest.fixture(params=["disk", "store"])
+def directory(request, tmp_path):
+    return tmp_path if request.param == "disk" else f"memory://{uuid.uuid4().hex}/folds"
+
+
+def test_a_paused_fold_is_not_taken_for_finished(directory):
     def train_fold(fold):
         data = treadle.Batches(X[fold.train], 2)
         run = treadle.Run(lambda batch: {}, data, directory=fold.directory / "inner", sinks=[])
@@ -115,8 +121,9 @@ def test_a_paused_fold_is_not_taken_for_finished(tmp_path):
         return {"step": run.fit(steps=5).step}
 
     with pytest.raises(treadle.TreadleError, match="Fold 1 has not finished.*paused at step 2"):
-        treadle.cross_validate(train_fold, SPLITS, directory=tmp_path)
-    assert treadle.cross_validate(train_fold, SPLITS, directory=tmp_path).folds == [{"step": 5}] * 3
+        treadle.cross_validate(train_fold, SPLITS, directory=directory)
+    for fn in (train_fold, never):
+        assert treadle.cross_validate(fn, SPLITS, directory=directory).folds == [{"step": 5}] * 3
 
 
 @pytest.mark.parametrize(
@@ -135,12 +142,12 @@ def test_a_directory_serves_one_experiment(tmp_path, splits, seed, message):
     assert treadle.cross_validate(never, SPLITS, directory=tmp_path).mean["score"] == 5 / 3
 
 
-def test_a_second_launch_is_refused(tmp_path):
+def test_a_second_launch_is_refused(directory):
     def second(fold):
-        return treadle.cross_validate(never, SPLITS, directory=tmp_path)
+        return treadle.cross_validate(never, SPLITS, directory=directory)
 
     with pytest.raises(treadle.StorageError, match="Another cross-validation"):
-        treadle.cross_validate(second, SPLITS, directory=tmp_path)
+        treadle.cross_validate(second, SPLITS, directory=directory)
 
 
 def test_a_damaged_result_is_made_again_and_a_damaged_plan_is_named(tmp_path):

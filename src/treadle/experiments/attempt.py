@@ -1,24 +1,29 @@
 """Running one fold, in whichever process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from treadle import seeds
+from treadle.addresses import Place
 from treadle.errors import TreadleError
 from treadle.experiments import packing
 from treadle.experiments.folds import Fold
 from treadle.group import Group
-from treadle.storage import files
-from treadle.storage.directory import STATUS, RunDirectory
+from treadle.storage import files, places, status_file
 
 TrainFold = Callable[[Fold], Any]
+
+_LEVELS = 3
+"""How far below a fold's directory its runs are looked for."""
 
 
 def attempt(train_fold: TrainFold, fold: Fold, group: Group) -> bytes:
     """The fold's packed result. Raises unless the fold has finished."""
-    with files.explained(f"make {fold.directory}"):
-        fold.directory.mkdir(parents=True, exist_ok=True)
+    if isinstance(fold.directory, Path):
+        with files.explained(f"make {fold.directory}"):
+            fold.directory.mkdir(parents=True, exist_ok=True)
     # What a fold draws must not depend on the folds that this process ran before it.
     with seeds.generators_kept():
         seeds.seed(fold.seed)
@@ -34,11 +39,18 @@ def attempt(train_fold: TrainFold, fold: Fold, group: Group) -> bytes:
 
 def _check_not_paused(fold: Fold) -> None:
     """`fit` returns at a pause, and what the fold measures after it is of a half-trained model."""
-    for path in sorted(fold.directory.rglob(STATUS)):
-        status = RunDirectory(path.parent).status()
+    for run, status in _runs(fold.directory, _LEVELS):
         if status.get("status") == "paused":
             raise TreadleError(
-                f"Fold {fold.index} has not finished: the run in {path.parent} paused at step "
+                f"Fold {fold.index} has not finished: the run in {run} paused at step "
                 f"{status.get('step')}. Run the same command again to go on. To end a fold early "
                 "for good, call run.stop()."
             )
+
+
+def _runs(folder: Place, levels: int) -> Iterator[tuple[Place, dict[str, Any]]]:
+    if status := status_file.read(folder):
+        yield folder, status
+    elif levels:
+        for name in places.names(folder):
+            yield from _runs(folder / name, levels - 1)

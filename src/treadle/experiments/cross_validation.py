@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from treadle import frameworks
+from treadle.addresses import as_place
 from treadle.errors import UsageError, check_callable, whole_number
 from treadle.experiments.attempt import TrainFold, attempt
 from treadle.experiments.folds import Fold, Split, describe, read_splits, seed_of
@@ -13,7 +14,6 @@ from treadle.experiments.logbook import Logbook
 from treadle.experiments.results import CrossValidated
 from treadle.group import Group
 from treadle.rehearsal.rehearsal import Rehearsal
-from treadle.storage.files import as_path
 
 
 def cross_validate(
@@ -33,7 +33,7 @@ def cross_validate(
     check_callable(
         train_fold, 1, f"train_fold must be a function of one argument, the fold: {train_fold!r}."
     )
-    path, pairs = as_path("directory", directory), read_splits(splits)
+    path, pairs = as_place("directory", directory), read_splits(splits)
     jobs, seed = whole_number("jobs", jobs), whole_number("seed", seed, least=0)
     if (rehearsal := Rehearsal.ordered()) is not None:
         path, jobs = rehearsal.directory, 1

@@ -3,13 +3,13 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle import frameworks
+from treadle.addresses import Place
 from treadle.errors import UsageError
 from treadle.seeds import Seeds
 
@@ -29,7 +29,7 @@ class Fold:
     train: Indices
     test: Indices
     seed: int
-    directory: Path
+    directory: Place
 
 
 def seed_of(seed: int, index: int) -> int:

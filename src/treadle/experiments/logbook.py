@@ -1,60 +1,56 @@
 """What a cross-validation keeps in its directory."""
 
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
+from treadle.addresses import Place
 from treadle.errors import StorageError, UsageError, counted, warn
 from treadle.experiments import packing
 from treadle.experiments.folds import Split, describe
 from treadle.metrics.values import Values
-from treadle.storage import files
+from treadle.storage import files, places, untrusted
 
 PLAN = "folds.json"
 RESULT = "fold-result.npz"
-_LOCK = ".folds.lock"
+_FORMAT = 1
 
 
 class Logbook:
     """The splits that a directory was made for, and each finished fold's result."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self.path = path
+        self._confirm_lock: Callable[[], None] = lambda: None
 
-    def fold_directory(self, index: int) -> Path:
+    def fold_directory(self, index: int) -> Place:
         return self.path / f"fold-{index:02d}"
 
     @contextmanager
     def claimed(self, splits: Sequence[Split], seed: int) -> Iterator[None]:
         """Hold the directory, which must be new or made for these splits."""
-        with files.explained(f"use {self.path}"):
-            release = files.take_lock(
-                self.path / _LOCK,
-                f"Another cross-validation is working in {self.path}. Wait for it to end, or use "
-                "another directory.",
-            )
-        try:
+        busy = (
+            f"Another cross-validation is working in {self.path}. Wait for it to end, or use "
+            "another directory."
+        )
+        with places.locked(self.path, busy) as self._confirm_lock:
             with files.explained(f"use {self.path}"):
-                self._agree({"format": 1, "seed": seed, "splits": [*map(describe, splits)]})
+                self._agree({"format": _FORMAT, "seed": seed, "splits": [*map(describe, splits)]})
             yield
-        finally:
-            release()
 
     def _agree(self, plan: dict[str, Any]) -> None:
         path = self.path / PLAN
-        if not path.exists():
-            if self.fold_directory(0).joinpath(RESULT).exists():
+        if (stored := places.read(path)) is None:
+            if self.results(len(plan["splits"])):
                 raise StorageError(
                     f"{path} is missing, so nothing tells which splits the results beside it are "
                     "for. Put it back, or use another directory."
                 )
-            _write(path, json.dumps(plan, indent=1).encode())
+            places.write(path, json.dumps(plan, indent=1).encode())
             return
         try:
-            difference = _difference(json.loads(path.read_bytes()), plan)
+            difference = _difference(untrusted.loads(stored), plan)
         except (ValueError, LookupError, TypeError) as error:
             raise StorageError(
                 f"{path} is damaged: {error!r}. Put a copy back, or use another directory."
@@ -69,22 +65,23 @@ class Logbook:
     def _result(self, index: int) -> Values | None:
         path = self.fold_directory(index) / RESULT
         with files.explained(f"read {path}"):
-            try:
-                return packing.unpack(path.read_bytes())
-            except FileNotFoundError:
-                return None
-            except ValueError as error:
-                warn(f"{path} is damaged ({error}), so fold {index} runs again.")
-                return None
+            stored = places.read(path)
+        try:
+            return None if stored is None else packing.unpack(stored)
+        except ValueError as error:
+            warn(f"{path} is damaged ({error}), so fold {index} runs again.")
+            return None
 
     def keep(self, index: int, packed: bytes) -> Values:
         """Store a result. It is returned as a later launch would read it."""
-        with files.explained(f"store the result of fold {index}"):
-            _write(self.fold_directory(index) / RESULT, packed)
+        self._confirm_lock()
+        places.write(self.fold_directory(index) / RESULT, packed)
         return packing.unpack(packed)
 
 
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    if old["format"] != new["format"]:
+        return f"format {old['format']!r}, from a newer Treadle. Upgrade, or use another directory."
     if old["seed"] != new["seed"]:
         return f"seed={old['seed']}, not {new['seed']}. Pass that seed, or use another directory."
     if old["splits"] == new["splits"]:
@@ -99,13 +96,3 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
         f"other splits: {how}. Use another directory, or pass the same splits. A splitter that "
         "shuffles needs a fixed random_state."
     )
-
-
-def _write(path: Path, content: bytes) -> None:
-    # Only the lock's holder writes, so one name serves, and a kill's leftover is written over.
-    partial = path.with_name(f".{path.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial.write_bytes(content)
-    files.sync(partial)
-    os.replace(partial, path)
-    files.sync(path.parent)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from treadle import frameworks
 from treadle.errors import UsageError
 from treadle.metrics.values import Values, plain
+from treadle.storage import untrusted
 from treadle.storage.encoding import decode, encode
 
 
@@ -37,7 +38,10 @@ def unpack(content: bytes) -> Values:
     """The reverse of `pack`. Raises ValueError if the bytes are damaged."""
     try:
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-            tree = json.loads(arrays["result"].tobytes())
+            # `pack` compresses nothing, and what is compressed could fill the memory.
+            if any(entry.compress_type for entry in arrays.zip.infolist()):
+                raise ValueError("it is compressed")
+            tree = untrusted.loads(arrays["result"].tobytes())
             return Values(decode(tree, lambda reference: arrays[reference["key"]]))
     except Exception as error:  # Damage to a ZIP file surfaces as errors of many types.
         raise ValueError(str(error)) from error
