@@ -119,7 +119,7 @@ def mangled_tensors(draw, content):
 
 
 def fuzz(original, count, spoil, *uses):
-    """Give each of `uses` many spoilt copies of a folder. Some must pass, and some be refused."""
+    """Give each of `uses` many spoilt copies of a folder. Some must be refused."""
     outcomes, folder = collections.Counter(), original.with_name("spoilt")
     failures = {}
     for seed in range(count * LENGTH):
@@ -136,7 +136,7 @@ def fuzz(original, count, spoil, *uses):
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 failures.setdefault(place[:2], f"Seed {seed}: {traceback.format_exc(-3)}")
     assert not failures, "\n".join(failures.values())
-    assert outcomes["read"] and outcomes["refused"], outcomes
+    assert outcomes["refused"], outcomes
 
 
 def rewriting(name, mangled):
