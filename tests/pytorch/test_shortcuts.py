@@ -108,6 +108,10 @@ def freeze_a_layer(model, optimizer):
     model[0].requires_grad_(False)
 
 
+def unfreeze_a_bias(model, optimizer):
+    model[2].bias.requires_grad_(True)
+
+
 def replace_a_weight(model, optimizer):
     model[0].weight.data = model[0].weight.data.T.contiguous().T / 2
 
@@ -124,6 +128,7 @@ def change_settings(model, optimizer):
         halve_a_moment,
         step_a_part_by_hand,
         freeze_a_layer,
+        unfreeze_a_bias,
         replace_a_weight,
         change_settings,
     ],
@@ -131,6 +136,7 @@ def change_settings(model, optimizer):
 def test_what_a_handler_does_to_adam_acts_as_in_a_plain_loop(change):
     def parts():
         model, data = regression()
+        model[2].bias.requires_grad_(False)
         groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.01}]
         return model, torch.optim.AdamW(groups), data
 

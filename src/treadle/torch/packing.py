@@ -71,7 +71,9 @@ class _Pack:
         """Whether these are its parameters, and nobody else has replaced or moved their state."""
         state = self._owner.state
         held = [id(value) for each in parameters for value in state.get(each, {}).values()]
-        return held == self._identities and self._counts._version == self._version
+        # A parameter that has only just begun to move has no state.
+        same = held == self._identities and len(parameters) == len(self._parameters)
+        return same and self._counts._version == self._version
 
     def step(self, group: dict[str, Any]) -> None:
         parameters, second = self._parameters, self._second
