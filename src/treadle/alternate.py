@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from treadle.errors import UsageError, choices, torn, whole_number
+from treadle.arguments import whole_number
+from treadle.errors import UsageError, choices, torn
 from treadle.function import Function, as_learner
 from treadle.learner import Evaluator, Learner, MicroBatch, Report, Setup, State, Step, Update
 from treadle.seeds import Seeds

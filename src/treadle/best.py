@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from treadle.addresses import Place
-from treadle.errors import UsageError, number, optional_whole_number
+from treadle.arguments import number, optional_whole_number
+from treadle.errors import UsageError
 
 
 @dataclass(frozen=True)

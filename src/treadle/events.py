@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.errors import UsageError, check_callable, optional_whole_number
+from treadle.arguments import check_callable, optional_whole_number
+from treadle.errors import UsageError
 
 BUILT_IN = ("start", "epoch_start", "step", "epoch", "validation", "checkpoint", "end")
 

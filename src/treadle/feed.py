@@ -3,8 +3,9 @@
 from collections.abc import Generator
 from typing import Any
 
+from treadle.arguments import whole_number
 from treadle.data.source import Drawn, Position, Reading, Source
-from treadle.errors import UsageError, counted, whole_number
+from treadle.errors import UsageError, counted
 from treadle.progress import Progress
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.errors import StepError, UsageError, choices, number
+from treadle.arguments import number
+from treadle.errors import StepError, UsageError, choices
 
 _SKIPPABLE = ("nonfinite", "out_of_memory")
 _MOST_LISTED = 5

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from treadle import frameworks
 from treadle.addresses import Place, as_place
+from treadle.arguments import optional_whole_number, whole_number
 from treadle.assembly import assemble, check_same_data
 from treadle.best import Goal
 from treadle.data.source import as_source, flag
-from treadle.errors import UsageError, optional_whole_number, whole_number
+from treadle.errors import UsageError
 from treadle.evaluation import check_set_name
 from treadle.events import BUILT_IN, Filter, check_name
 from treadle.fitting.cadence import EACH_EPOCH, FIVE_MINUTES, Cadence

@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from treadle import frameworks
-from treadle.errors import UsageError, whole_number
+from treadle.arguments import whole_number
+from treadle.errors import UsageError
 
 _WORD = 0xFFFFFFFF
 

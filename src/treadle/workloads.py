@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from treadle.addresses import Place
-from treadle.errors import UsageError, number, optional_whole_number
+from treadle.arguments import number, optional_whole_number
+from treadle.errors import UsageError
 
 
 @dataclass(frozen=True)

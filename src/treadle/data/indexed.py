@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from treadle import frameworks
+from treadle.arguments import whole_number
 from treadle.data.collate import samples_in
 from treadle.data.order import Indices
 from treadle.data.samples import Collate, Samples, checked_collate, is_indexed
 from treadle.data.source import Drawn, Position, Reading, Source
 from treadle.data.workers import PREFETCH, Workers
-from treadle.errors import whole_number
 from treadle.learner import MicroBatch
 from treadle.seeds import Seeds, generators_kept
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from treadle.arguments import optional_whole_number, whole_number
 from treadle.data.source import PerEpoch
-from treadle.errors import UsageError, optional_whole_number, whole_number
+from treadle.errors import UsageError
 
 
 class Sizes:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle import frameworks, trees
+from treadle.arguments import whole_number
 from treadle.data.blocks import Mark, Request
 from treadle.data.collate import collate as default_collate
 from treadle.data.collate import samples_in
@@ -20,7 +21,7 @@ from treadle.data.shard import shard_of
 from treadle.data.sizes import Sizes
 from treadle.data.source import Drawn, Position, Reading, Source, cut
 from treadle.data.suppliers import Local, Remote
-from treadle.errors import UsageError, counted, whole_number
+from treadle.errors import UsageError, counted
 from treadle.learner import MicroBatch
 from treadle.seeds import generators_kept
 

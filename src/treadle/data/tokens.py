@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from treadle.arguments import optional_whole_number, whole_number
 from treadle.data import order
 from treadle.data.indexed import Indexed, Plan, for_epoch, latest_epoch
 from treadle.data.lengths import Budget, Lengths
 from treadle.data.order import Indices
 from treadle.data.samples import Collate
 from treadle.data.source import Drawn, PerEpoch, Position, Reading, flag
-from treadle.errors import UsageError, counted, optional_whole_number, whole_number
+from treadle.errors import UsageError, counted
 from treadle.seeds import Seeds
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 
-from treadle.errors import UsageError, number, whole_number
+from treadle.arguments import number, whole_number
+from treadle.errors import UsageError
 
 NOISE_SCALE = "noise_scale"
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from treadle import frameworks
 from treadle.addresses import as_place
-from treadle.errors import UsageError, check_callable, whole_number
+from treadle.arguments import check_callable, whole_number
+from treadle.errors import UsageError
 from treadle.experiments.attempt import TrainFold, attempt
 from treadle.experiments.folds import Fold, Split, describe, read_splits, seed_of
 from treadle.experiments.logbook import Logbook

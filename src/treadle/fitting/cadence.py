@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.errors import UsageError, choices, number, optional_whole_number
+from treadle.arguments import number, optional_whole_number
+from treadle.errors import UsageError, choices
 from treadle.progress import Progress
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
+from treadle.arguments import number, optional_whole_number
 from treadle.best import Best, Goal
-from treadle.errors import UsageError, number, optional_whole_number
+from treadle.errors import UsageError
 from treadle.fitting import cadence
 from treadle.fitting.cadence import Cadence
 from treadle.validation import check_watched

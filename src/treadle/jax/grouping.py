@@ -101,7 +101,8 @@ class Grouper:
         return outcome.deferred(read, (kind.packed,))
 
     def _kind_of(self, peers: Peers, inputs: Inputs, due: bool) -> _Kind | None:
-        if jax.config.jax_disable_jit or jax.config.jax_debug_nans:
+        config: Any = jax.config
+        if config.jax_disable_jit or config.jax_debug_nans:
             return None
         key = [inputs.form, due]
         for array in inputs.arrays:
@@ -184,7 +185,10 @@ class Grouper:
 
 
 def _row_of(rows: jax.Array, row: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(rows, row, keepdims=False, allow_negative_indices=False)
+    one: jax.Array = jax.lax.dynamic_index_in_dim(
+        rows, row, keepdims=False, allow_negative_indices=False
+    )
+    return one
 
 
 def _may_loop(jaxpr: Jaxpr) -> bool:

@@ -8,8 +8,9 @@ import jax
 import jaxlib.version
 
 from treadle import learner as core
+from treadle.arguments import check_callable, number
 from treadle.diagnostics import Diagnostics, checked
-from treadle.errors import UsageError, check_callable, number
+from treadle.errors import UsageError
 from treadle.group import Group
 from treadle.jax import adapter, joining, storing
 from treadle.jax.inputs import inputs_of, key_of

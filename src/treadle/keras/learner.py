@@ -11,8 +11,9 @@ from keras.src.backend import compute_output_spec
 
 from treadle import learner as core
 from treadle import trees
+from treadle.arguments import check_callable
 from treadle.diagnostics import Diagnostics, checked
-from treadle.errors import UsageError, check_callable
+from treadle.errors import UsageError
 from treadle.group import Group
 from treadle.keras import batches, divisors
 from treadle.keras.backends import engine_class

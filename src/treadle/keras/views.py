@@ -23,7 +23,8 @@ def viewing(
     before = [(type(each), vars(each).get("_treadle_view")) for each in variables]
     for place, variable in enumerate(variables):
         variable._treadle_view = (arrays, place, adopt)
-        variable.__class__ = _view_of(type(variable))
+        kind: type = type(variable)
+        variable.__class__ = _view_of(kind)
     try:
         yield
     finally:

@@ -7,7 +7,8 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, TextIO
 
-from treadle.errors import UsageError, choices, optional_whole_number
+from treadle.arguments import optional_whole_number
+from treadle.errors import UsageError, choices
 from treadle.sinks.display import columns, duration, printable, rounded
 from treadle.sinks.notebook import NotebookBar, shell_of
 from treadle.sinks.sink import Sink, Stretch

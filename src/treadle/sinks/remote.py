@@ -12,7 +12,8 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from treadle.addresses import Place
-from treadle.errors import TreadleError, UsageError, number, warn
+from treadle.arguments import number
+from treadle.errors import TreadleError, UsageError, warn
 from treadle.sinks.courier import CLOSE, FINISHED
 from treadle.sinks.points import history_length
 from treadle.sinks.spool import Spool

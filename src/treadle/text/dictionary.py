@@ -8,7 +8,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.errors import StorageError, UsageError, choices, whole_number
+from treadle.arguments import whole_number
+from treadle.errors import StorageError, UsageError, choices
 from treadle.storage import commit, files
 from treadle.text import dictionary_formats as formats
 from treadle.text.dictionary_formats import FORMATS, Entry

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import frameworks
-from treadle.errors import UsageError, whole_number
+from treadle.arguments import whole_number
+from treadle.errors import UsageError
 
 T = TypeVar("T")
 

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from treadle import learner as core
+from treadle.arguments import check_callable, number
 from treadle.diagnostics import Diagnostics
-from treadle.errors import UsageError, check_callable, number, torn
+from treadle.errors import UsageError, torn
 from treadle.group import Group
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
 from treadle.learner_checks import check_eval_names, checked_ema, checked_skip

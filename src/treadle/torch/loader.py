@@ -14,7 +14,7 @@ from treadle.data.stream import Stream
 from treadle.errors import UsageError, warn
 
 
-def read_loader(loader: DataLoader[Any]) -> Source:
+def read_loader(loader: Any) -> Source:
     if loader.worker_init_fn is not None:
         warn(
             "The DataLoader's worker_init_fn is not called. Treadle seeds each micro-batch "
