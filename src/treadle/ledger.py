@@ -46,7 +46,7 @@ class Ledger:
         self._publish = publish
         self._entries: list[Entry] = []
         self._unpublished: list[tuple[str, Row]] = []
-        self._published_at = time.perf_counter()
+        self._published_at = time.monotonic()
         self._summary: Summary | None = None
         self._epoch = Tally()
         self._streaks: dict[str, int] = {}
@@ -92,7 +92,7 @@ class Ledger:
             self._skipped |= update.skipped is True
 
     def due(self, now: float) -> bool:
-        """Whether to publish, at this `perf_counter` time. All processes give the same answer."""
+        """Whether to publish, at this `monotonic` time. All processes give the same answer."""
         if self._skipped or self._failure is not None:
             return True
         if len(self._entries) + len(self._unpublished) >= _MOST_STEPS:
@@ -193,7 +193,7 @@ class Ledger:
 
     def publish(self) -> None:
         self.settle()
-        self._published_at = time.perf_counter()
+        self._published_at = time.monotonic()
         if self._unpublished:
             self._publish(self._unpublished)
             self._unpublished = []

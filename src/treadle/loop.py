@@ -62,7 +62,7 @@ class Loop:
         progress = self.progress
         target = _target(workload, progress.step)
         seconds = math.inf if workload.seconds is None else workload.seconds
-        deadline = time.perf_counter() + seconds
+        deadline = time.monotonic() + seconds
         interrupted = self.requests.agree()
         while progress.step < target:
             if self.attend():
@@ -72,7 +72,7 @@ class Loop:
             entry = self._step()
             self.ledger.add(entry)
             watched = self._call_handlers(entry)
-            now = time.perf_counter()
+            now = time.monotonic()
             if self.ledger.due(now):
                 self.ledger.publish()
             if now >= deadline:

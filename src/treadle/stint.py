@@ -53,7 +53,10 @@ class Stint:
                 except BaseException:
                     self._fail()
                     raise
-                self.reporter.report("paused" if self.requests.leaving else self.reporter.outcome)
+                if self.requests.leaving:
+                    # A validation or a save that follows must not make the run look finished.
+                    self.reporter.outcome = "paused"
+                self.reporter.report(self.reporter.outcome)
             number = self.requests.signal_here
         finally:
             self.active = False

@@ -118,7 +118,8 @@ def test_a_paused_fold_is_not_taken_for_finished(directory):
         run = treadle.Run(lambda batch: {}, data, directory=fold.directory / "inner", sinks=[])
         if fold.index == 1:
             run.on("step", once=2)(lambda run: run.pause())
-        return {"step": run.fit(steps=5).step}
+        run.fit(steps=5)
+        return {"step": run.checkpoint().step}
 
     with pytest.raises(treadle.TreadleError, match="Fold 1 has not finished.*paused at step 2"):
         treadle.cross_validate(train_fold, SPLITS, directory=directory)
