@@ -54,7 +54,7 @@ def draw(times, path):
 
 
 def complete(name, wanted):
-    """The stored results, if none is missing. Part of a table must not replace the whole."""
+    """The stored results, if none that is wanted is missing. A part must not replace the whole."""
     stored = results.read(name)
     if missing := [each for each in wanted if each not in stored]:
         print(f"Left the {name} tables as they are. There are no results for {', '.join(missing)}.")
@@ -66,15 +66,21 @@ def complete(name, wanted):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="leave the docs as they are")
-    quick = parser.parse_args().quick
+    parser.add_argument("--partial", action="store_true", help="name the rows that are missing")
+    options = parser.parse_args()
+    quick = options.quick
     page, target = PAGE.read_text(), RESULTS / PAGE.name if quick else PAGE
     target.parent.mkdir(exist_ok=True)
-    if stored := complete("speed-quick" if quick else "speed", ROWS):
-        rows = {name: results.decode(stored[name]["findings"]) for name in ROWS}
+    if stored := complete(
+        "speed-quick" if quick else "speed", ["digits"] if options.partial else ROWS
+    ):
+        rows = {name: results.decode(stored[name]["findings"]) for name in ROWS if name in stored}
         draw(rows["digits"][0], target.with_suffix(".svg"))
         chart = "![Each trainer's time on the digits, as a ratio to a bare loop's](speed.svg)"
         findings = [each for own in rows.values() for each in own]
-        text = "\n\n".join([chart, measured_on(stored), tables.speed(findings)])
+        missing = ", ".join(f"`{name}`" for name in ROWS if name not in rows)
+        where = measured_on(stored) + f" These rows have no figures yet: {missing}." * bool(missing)
+        text = "\n\n".join([chart, where, tables.speed(findings)])
         page = replaced(page, "speed", text)
     if stored := complete("correctness", TRAINERS):
         page = replaced(
