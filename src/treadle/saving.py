@@ -1,7 +1,8 @@
 """Saving checkpoints while training goes on."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,6 +91,7 @@ class Saver:
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""
+        # This runs before every step, where a context manager would cost too much.
         try:
             self._background.check()
         except BaseException:
@@ -98,17 +100,19 @@ class Saver:
 
     def wait(self) -> None:
         """Return when the last save is stored. Every process must call it."""
-        try:
+        with self._unsaved_on_failure():
             self.group.everywhere(self._background.wait)
-            self.writing = None
-        except BaseException:
-            self._saved = None
-            raise
+        self.writing = None
 
     def wait_alone(self) -> None:
         """Wait for this process's part in the last save, with no word to the others."""
-        try:
+        with self._unsaved_on_failure():
             self._background.wait()
+
+    @contextmanager
+    def _unsaved_on_failure(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self._saved = None
             raise

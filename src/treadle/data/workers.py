@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
@@ -19,7 +18,7 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from treadle import frameworks
-from treadle.errors import StepError
+from treadle.errors import StepError, portable
 from treadle.stopping import SIGNALS
 
 PREFETCH = 2
@@ -113,10 +112,6 @@ def _answer(fn: Callable[[Any], Any], task: Any) -> bytes:
     try:
         return bytes(ForkingPickler.dumps((fn(task), None)))
     except Exception as error:
-        trace = "".join(traceback.format_exception(error))
-        try:
-            portable = pickle.loads(pickle.dumps(error))
-        except Exception:
-            portable = RuntimeError(f"{type(error).__name__}: {error}")
-        portable.add_note(f"It was raised in a loader worker:\n{trace}")
-        return pickle.dumps((None, portable))
+        return pickle.dumps(
+            (None, portable(error, pickle.dumps, "It was raised in a loader worker"))
+        )

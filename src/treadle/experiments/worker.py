@@ -6,11 +6,11 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from multiprocessing.connection import Connection
 
 import cloudpickle
 
+from treadle.errors import portable
 from treadle.experiments import parcel
 from treadle.experiments.attempt import attempt
 from treadle.group import Group
@@ -44,10 +44,5 @@ def _die_with(parent: int) -> None:
 
 
 def _failure(error: BaseException) -> bytes:
-    trace = "".join(traceback.format_exception(error))
-    try:
-        portable = pickle.loads(cloudpickle.dumps(error))
-    except Exception:
-        portable = RuntimeError(f"{type(error).__name__}: {error}")
-    portable.add_note(f"The worker's traceback:\n{trace}")
-    return bytes(cloudpickle.dumps((None, portable)))
+    copy = portable(error, cloudpickle.dumps, "The worker's traceback")
+    return bytes(cloudpickle.dumps((None, copy)))

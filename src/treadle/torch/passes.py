@@ -40,11 +40,14 @@ class Passed:
     weights: list[float]
     reports: list[Report]
     losses: list[tuple[torch.Tensor, float]]
-    weight: float = 0.0
     unread_weight: torch.Tensor | None = None
     out_of_memory: BaseException | None = None
     norm: torch.Tensor | None = None
     """The gradient's norm, if the passes have found it on the way."""
+
+    @property
+    def weight(self) -> float:
+        return math.fsum(self.weights)
 
 
 @dataclass
@@ -115,7 +118,7 @@ class Passes:
             passed.reports.append(report)
             if isinstance(weight, torch.Tensor) and self._may_leave_unread(weight, value):
                 passed.unread_weight, weight = weight, 1.0
-            passed.weight = passed.weights[0] = checked_weight(float(weight))
+            passed.weights[0] = checked_weight(float(weight))
             if passed.weight:
                 passed.losses.append((value, passed.weight))
                 if self.one_graph is None:
@@ -183,13 +186,11 @@ class Passes:
         """Finish the sum, and learn what the other processes found."""
         group, count = self.setup.group, len(passed.weights)
         numbers = self._summing.send()
-        passed.weight = math.fsum(passed.weights)
         if group.size > 1:
             sizes = replicas.size_checks(self.buffers)
             failed = float(passed.out_of_memory is not None)
             failures, *totals = group.add_up([failed, *passed.weights, *sizes, *numbers])
             passed.weights, totals = totals[:count], totals[count:]
-            passed.weight = math.fsum(passed.weights)
             sizes, numbers = totals[: len(sizes)], totals[len(sizes) :]
             if failures and passed.out_of_memory is None:
                 passed.out_of_memory = MemoryError("on another process")
