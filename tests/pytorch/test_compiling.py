@@ -75,6 +75,17 @@ def test_one_graph_trains_as_autograd_does_and_resumes(tmp_path, loss_fn):
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
+@pytest.mark.parametrize("way", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_one_graph_gives_way_to_a_hook_on_a_gradient(way, monkeypatch):
+    # Unlike the plain graph, this back end traces the backward pass, as the default one does.
+    compile = functools.partial(torch.compile, backend="aot_eager")
+    monkeypatch.setattr(torch, "compile", compile)
+    model, calls = nn.Linear(4, 2), []
+    getattr(model.bias, way)(calls.append)
+    noisy(model=model, valid=None, learner={"compile": "step"})[0].train(2)
+    assert len(calls) == 2
+
+
 def test_a_loss_that_is_not_one_graph_is_told_what_to_use():
     def loss_fn(model, batch):
         loss = classify(model, batch).value

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import sys
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def test_adam_has_the_bits_of_its_default_form_and_keeps_its_settings(dtype, kin
     assert optimizer.state_dict()["param_groups"] == own.state_dict()["param_groups"]
 
 
-@pytest.mark.parametrize("way", ["hook", "global hook", "object", "class"])
+@pytest.mark.parametrize("way", ["hook", "global hook", "object", "wrapper", "class"])
 def test_code_added_to_an_optimizer_runs_with_the_seeds_of_the_update(way, monkeypatch, request):
     drawn = []
 
@@ -58,6 +59,9 @@ def test_code_added_to_an_optimizer_runs_with_the_seeds_of_the_update(way, monke
             optimizer.register_step_post_hook(lambda *_: drawn.append(random.random()))
         elif way == "object":
             optimizer.step = lambda: drawn.append(random.random())
+        elif way == "wrapper":
+            torch.optim.lr_scheduler.ConstantLR(optimizer)
+            optimizer.step = functools.wraps(optimizer.step)(lambda: drawn.append(random.random()))
         learner = treadle.torch.Learner(model, optimizer, squared_error)
         batches = treadle.Batches(data, 8, micro_batch_size=micro_batch_size)
         treadle.Run(learner, batches, sinks=[]).train(2)
@@ -85,6 +89,31 @@ def test_the_profiler_still_sees_the_optimizer():
     with torch.profiler.profile() as profile:
         run.train(1)
     assert "Optimizer.step#Adam.step" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize(
+    "name", ["torch._foreach_copy_", "torch.optim.optimizer._global_optimizer_pre_hooks"]
+)
+def test_adam_is_not_packed_where_pytorch_lacks_a_private_name(name, monkeypatch):
+    model, data = regression()
+    optimizer = torch.optim.Adam(model.parameters())
+    with monkeypatch.context() as patch:
+        owner, _, attribute = name.rpartition(".")
+        patch.delattr(sys.modules[owner], attribute)
+        run = make_run(model, optimizer, data)
+    run.train(3)
+    assert len({s["exp_avg"].untyped_storage().data_ptr() for s in optimizer.state.values()}) == 4
+
+
+def test_a_moment_that_the_script_holds_stays_the_optimizers():
+    model, data = regression()
+    optimizer = torch.optim.Adam(model.parameters())
+    run = make_run(model, optimizer, data)
+    run.train(1)
+    moment = optimizer.state[model[0].bias]["exp_avg"]
+    run.train(3)
+    assert len({s["exp_avg"].untyped_storage().data_ptr() for s in optimizer.state.values()}) == 1
+    assert optimizer.state[model[0].bias]["exp_avg"] is moment
 
 
 def clear_state(model, optimizer):
@@ -116,6 +145,24 @@ def replace_a_weight(model, optimizer):
     model[0].weight.data = model[0].weight.data.T.contiguous().T / 2
 
 
+def replace_a_parameter_and_keep_its_state(model, optimizer):
+    old, model[0].bias = model[0].bias, nn.Parameter(model[0].bias.detach() / 2)
+    optimizer.param_groups[0]["params"][1] = model[0].bias
+    optimizer.state[model[0].bias] = optimizer.state.pop(old)
+
+
+def replace_a_moments_data(model, optimizer):
+    optimizer.state[model[0].bias]["exp_avg"].data = torch.zeros(37)
+
+
+def reset_a_count_through_data(model, optimizer):
+    optimizer.state[model[0].bias]["step"].data.zero_()
+
+
+def tie_through_data(model, optimizer):
+    model[0].bias.data = model[0].weight.data.view(-1)[5:42]
+
+
 def change_settings(model, optimizer):
     optimizer.param_groups[1].update(lr=0.1, betas=(0.5, 0.9))
 
@@ -130,6 +177,10 @@ def change_settings(model, optimizer):
         freeze_a_layer,
         unfreeze_a_bias,
         replace_a_weight,
+        replace_a_parameter_and_keep_its_state,
+        replace_a_moments_data,
+        reset_a_count_through_data,
+        tie_through_data,
         change_settings,
     ],
 )

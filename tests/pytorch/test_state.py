@@ -137,6 +137,37 @@ def test_an_unusual_model_and_a_parameter_outside_it(tmp_path):
     assert models[1].first.weight is models[1].second.weight
 
 
+@pytest.mark.parametrize("named", [False, True])
+def test_a_group_set_aside_and_an_unfrozen_parameter_outside_the_model_come_back(tmp_path, named):
+    def launch(name):
+        torch.manual_seed(0)
+        model, scale = network(), nn.Parameter(torch.ones(()), requires_grad=False)
+        first, *rest = model.named_parameters() if named else model.parameters()
+        outside = ("scale", scale) if named else scale
+        optimizer = torch.optim.Adam([{"params": [*rest, outside]}, {"params": [first]}])
+        learner = treadle.torch.Learner(model, optimizer, lambda m, b: classify(m, b).value * scale)
+        run = treadle.Run(
+            learner, treadle.Batches(points(), 6), directory=tmp_path / name, sinks=[]
+        )
+        run.on("step", once=2)(lambda run: (optimizer.param_groups.pop(), scale.requires_grad_()))
+        run.on("step", once=6)(lambda run: optimizer.add_param_group({"params": [first]}))
+        return run
+
+    for name, stop in [("parts", 4), ("parts", 5), ("parts", 9), ("whole", 9)]:
+        launch(name).fit(steps=stop)
+    compare.assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_weights_tied_through_their_data_resume(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model[1].weight.data = model[0].weight.data
+        optimizer = torch.optim.AdamW(model.parameters())
+        return treadle.torch.Learner(model, optimizer, classify), [model, optimizer]
+
+    assert_resumes(tmp_path, build)
+
+
 @pytest.mark.parametrize("compiled_first", [True, False])
 def test_a_checkpoint_loads_with_or_without_compile(tmp_path, compiled_first):
     def launch(name, compiled, steps):

@@ -53,7 +53,7 @@ def make(loss_fn, *, kind=torch.optim.AdamW, fused=True, data=None, directory=No
 
 
 def reads_in_steps(run):
-    """The reads made in each of the steps 2 to 10, and those made between them."""
+    """The reads made in each of nine steps after the first two, and those made between them."""
     learner, inside = run._executor.loop.learner, []
     plain = learner.step
 
@@ -63,7 +63,7 @@ def reads_in_steps(run):
         inside.append(reads.count - before)
         return updates
 
-    run.train(1)
+    run.train(2)
     learner.step = counted
     with Reads() as reads:
         run.train(9)

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._utils import _flatten_dense_tensors
 
 from treadle.torch.sharding import copies, is_sharded, local
+
+# One call, where the public way takes one for each tensor.
+_joined = getattr(torch._C._nn, "flatten_dense_tensors", None) or (
+    lambda tensors: torch.cat([tensor.reshape(-1) for tensor in tensors])
+)
 
 
 def norm_of(gradients: Sequence[torch.Tensor], *, sharded: bool, at_once: bool) -> torch.Tensor:
@@ -16,7 +20,7 @@ def norm_of(gradients: Sequence[torch.Tensor], *, sharded: bool, at_once: bool) 
     if sharded:
         return _over_processes(dense)
     if at_once:
-        norm: torch.Tensor = torch.linalg.vector_norm(_flatten_dense_tensors(dense))
+        norm: torch.Tensor = torch.linalg.vector_norm(_joined(dense))
         return norm
     return nn.utils.get_total_norm(dense)
 

@@ -116,14 +116,15 @@ class Learner(core.Learner):
         self._probe.begin(step)
         try:
             passed = self._gradient(step, parameters, start)
-            may_defer = not start or self._passes.buffers.in_place(start)
+            plain = self._optimizers.are_plain()
+            may_defer = plain and (not start or self._passes.buffers.in_place(start))
             skipped = self._judge.skips(passed, parameters, metrics, may_defer=may_defer)
         except BaseException:
             self._passes.buffers.restore(start)
             raise
         self._torn = True
         # Seeding is a tenth of a small step's overhead, and PyTorch's own updates draw nothing.
-        if self._schedulers or not self._optimizers.are_plain():
+        if not plain or self._schedulers:
             step.seeds.apply("update", step.number)
         if self._precision.scales and passed.weight and passed.out_of_memory is None:
             self._precision.weight_per_sample = passed.weight / step.size

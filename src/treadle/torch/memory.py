@@ -51,7 +51,7 @@ class Memory:
 
     def _settings_now(self) -> _Settings:
         parameters = self.model.parameters()
-        condition = self.model.condition()
+        condition = self._condition()
         return {
             "learner": "torch",
             **{f"shape of {name}": list(value.shape) for name, value in parameters.items()},
@@ -62,6 +62,9 @@ class Memory:
             "modules in evaluation mode": summarized(condition["evaluating"]),
             "ema": self.average.decay,
         }
+
+    def _condition(self) -> dict[str, Any]:
+        return self.model.condition(self.optimizers.named())
 
     def weights(self) -> dict[str, Any]:
         """The model's, and the parameters that only an optimizer holds, as `#0`, `#1` and so on."""
@@ -81,7 +84,7 @@ class Memory:
             if type(value) is nn.Parameter and not value.requires_grad and _is_dense(value)
         }
         rest = {
-            "model": self.model.condition(),
+            "model": self._condition(),
             "optimizers": self.optimizers.state(),
             "schedulers": self.schedulers.state(),
             "precision": self.precision.state(),
@@ -101,8 +104,9 @@ class Memory:
         diagnostics = state.rest.get("diagnostics")
         state = State(state.weights, self._read({**state.rest, "diagnostics": None}))
         self.load_weights(state.weights)
-        self.model.load_condition(state.rest["model"], flags=changed.isdisjoint(layout))
-        self.average.restore(state.rest["average"], self.optimizers.named())
+        named = self.optimizers.named()
+        self.model.load_condition(state.rest["model"], named, flags=changed.isdisjoint(layout))
+        self.average.restore(state.rest["average"], named)
         self.optimizers.restore(state.rest["optimizers"], changed, fresh_rates=replay)
         if replay:
             self.schedulers.replay(state.rest["schedulers"], same_kinds="scheduler" not in changed)

@@ -160,13 +160,11 @@ class Model:
         }
         return self._unwrapped(slots)
 
-    def condition(self) -> dict[str, Any]:
+    def condition(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Any]:
         """What handlers and forward passes change that a state dict leaves out."""
         modules = self._unwrapped(dict(self.module.named_modules()))
         return {
-            "frozen": [
-                name for name, value in self.parameters().items() if not value.requires_grad
-            ],
+            "frozen": [name for name, value in parameters.items() if not value.requires_grad],
             "evaluating": [name for name, module in modules.items() if not module.training],
             "buffers": {
                 name: now
@@ -186,11 +184,13 @@ class Model:
         tensor, values = self._first_buffers[name]
         return not is_cache(now, tensor) and not torch.equal(now, values.to(now.device))
 
-    def load_condition(self, stored: Mapping[str, Any], *, flags: bool) -> None:
+    def load_condition(
+        self, stored: Mapping[str, Any], parameters: Mapping[str, nn.Parameter], *, flags: bool
+    ) -> None:
         self._load_buffers(stored["buffers"])
         if flags:
             frozen, evaluating = set(stored["frozen"]), set(stored["evaluating"])
-            for name, value in self.parameters().items():
+            for name, value in parameters.items():
                 value.requires_grad_(name not in frozen)
             modules = self._unwrapped(dict(self.module.named_modules()))
             self._set_modes([(module, name not in evaluating) for name, module in modules.items()])

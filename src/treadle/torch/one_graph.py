@@ -1,5 +1,6 @@
 """`compile="step"`: the loss and its backward pass as one graph, run without autograd's engine."""
 
+import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from treadle.learner import Loss
 from treadle.torch.compiling import Compiled
 
 _ADVICE = "Pass compile=True, which compiles the model alone."
+_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class OneGraph:
@@ -42,6 +44,14 @@ class OneGraph:
     def working(self) -> Iterator[None]:
         with torch._dynamo.config.patch(trace_autograd_ops=True):
             yield
+
+    @staticmethod
+    def suits(parameters: Sequence[Any]) -> bool:
+        """The graph would leave out hooks on the parameters' gradients, and say nothing."""
+        try:
+            return not any(map(any, map(_HOOKS, parameters)))
+        except AttributeError:
+            return False
 
     def run(self, batch: Any, parameters: Sequence[nn.Parameter]) -> Any:
         """Set the parameters' gradients and `norm`, and return what the loss function did."""

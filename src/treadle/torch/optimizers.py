@@ -70,7 +70,8 @@ class Optimizers:
         return self.all[0].param_groups[0].get("lr")
 
     def are_plain(self) -> bool:
-        return all(map(Stepper.is_plain, self._steppers))
+        """Ask this in every step, before the next two. Each optimizer keeps its own answer."""
+        return False not in [*map(Stepper.is_plain, self._steppers)]
 
     def can_skip_on_device(self) -> bool:
         return all(map(Stepper.can_skip_on_device, self._steppers))
@@ -106,22 +107,7 @@ class Optimizers:
 
     def state(self) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self.named().items()}
-        states = []
-        for optimizer in self.all:
-            state = dict(optimizer.state_dict())
-            pairs = zip(state["param_groups"], optimizer.param_groups, strict=True)
-            keys = {
-                index: names[parameter]
-                for packed, group in pairs
-                for index, parameter in zip(packed["params"], group["params"], strict=True)
-            }
-            state["state"] = {keys.get(index, index): v for index, v in state["state"].items()}
-            state["param_groups"] = [
-                {**group, "params": [keys[index] for index in group["params"]]}
-                for group in state["param_groups"]
-            ]
-            states.append(state)
-        return {"optimizers": states}
+        return {"optimizers": [_state_of(optimizer, names) for optimizer in self.all]}
 
     def restore(self, state: Mapping[str, Any], changed: set[str], *, fresh_rates: bool) -> None:
         """Take up a state. Of the settings, those in `changed` keep their present values.
@@ -142,20 +128,56 @@ class Optimizers:
                     wins = {k for k in mine if self._label(place, index, k) in changed}
                     _merge_group(group, mine, set(mine) if fresh_rates else wins, fresh_rates)
             moments = {named.get(name, name): value for name, value in stored["state"].items()}
-            _load(optimizer, {**stored, "param_groups": groups, "state": moments})
+            spare = [] if groups is own else _spare_group(moments, groups)
+            _load(optimizer, {**stored, "param_groups": groups + spare, "state": moments})
+            del optimizer.param_groups[len(groups) :]
 
 
 def _are_small(parameters: list[nn.Parameter]) -> bool:
-    kinds = {(p.dtype, p.is_cpu and not is_sharded(p)) for p in parameters}
+    kinds = {(p.dtype, p.is_cpu and type(p) in (torch.Tensor, nn.Parameter)) for p in parameters}
     alike = kinds in ({(torch.float32, True)}, {(torch.float64, True)})
     return alike and sum(p.numel() for p in parameters) <= _SMALL
+
+
+def _state_of(optimizer: Optimizer, names: Mapping[nn.Parameter, str]) -> dict[str, Any]:
+    groups = optimizer.param_groups
+    count, padded = len(groups), groups + _spare_group(optimizer.state, groups)
+    groups += padded[count:]
+    try:
+        state = dict(optimizer.state_dict())
+    finally:
+        del groups[count:]
+    keys = {
+        index: names.get(parameter)
+        for packed, group in zip(state["param_groups"], padded, strict=True)
+        for index, parameter in zip(packed["params"], group["params"], strict=True)
+    }
+    state["state"] = {keys.get(index, index): v for index, v in state["state"].items()}
+    # A parameter that has left the model too has no name.
+    state["state"].pop(None, None)
+    state["param_groups"] = [
+        {**group, "params": [keys[index] for index in group["params"]]}
+        for group in state["param_groups"][:count]
+    ]
+    return state
+
+
+def _spare_group(state: Mapping[Any, Any], groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """None or one, for parameters that a handler has taken out of theirs and may put back.
+
+    PyTorch neither saves nor loads the state of a parameter that is in no group.
+    """
+    held = {p for group in groups for p in group["params"]}
+    idle = [key for key in state if isinstance(key, torch.Tensor) and key not in held]
+    names = {"param_names": [""] * len(idle)} if "param_names" in groups[0] else {}
+    return [{**groups[0], "params": idle, **names}] if idle else []
 
 
 def _resolved(group: Mapping[str, Any], named: Mapping[str, nn.Parameter]) -> dict[str, Any]:
     if unknown := [name for name in group["params"] if name not in named]:
         raise UsageError(
             f"The stored optimizer holds parameters that the model lacks: {unknown}. Create "
-            "every parameter before the Run, and let handlers only unfreeze and add them."
+            "and tie every parameter before the Run, and let handlers only unfreeze and add them."
         )
     return {**group, "params": [named[name] for name in group["params"]]}
 

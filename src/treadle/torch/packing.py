@@ -1,6 +1,6 @@
 """Giving Adam many small tensors as one. On a CPU its calls cost more than its arithmetic.
 
-PyTorch's own optimizer still does that arithmetic, element by element, so no bit changes.
+PyTorch's own function still does that arithmetic, element by element, so no bit changes.
 """
 
 import functools
@@ -9,84 +9,101 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Adam, Optimizer
+from torch.optim.adam import adam
 
 # Beyond this mean size, copying the weights there and back costs more than it saves.
 _MOST_ELEMENTS_EACH = 8192
 _MOST_TRIES = 8
 
+# What `_Pack.step` passes on, or knows to be off. An Adam with other options is not packed.
+_OPTIONS = {
+    "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize",
+    "foreach", "fused", "capturable", "differentiable",
+}  # fmt: skip
+
 
 class Packing:
-    """Makes an optimizer's steps through packs, where it can."""
+    """Makes an Adam's steps through packs, where it can."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._packs: list[_Pack] = []
-        self._tries = 0
+        known = optimizer.defaults.keys() == _OPTIONS and hasattr(torch, "_foreach_copy_")
+        self._tries_left = _MOST_TRIES if known else 0
 
-    def step(self) -> bool:
-        """Say whether the step was made."""
+    def step(self, moving: list[list[Any]]) -> bool:
+        """Say whether the step was made. `moving` has each group's parameters with a gradient."""
         optimizer, packs = self._optimizer, self._packs
-        groups = optimizer.param_groups
-        moving = [[p for p in group["params"] if p.grad is not None] for group in groups]
-        if len(packs) != len(groups) or not all(map(_Pack.fits, packs, moving)):
+        if len(moving) != len(optimizer.param_groups):
+            return False
+        if len(packs) != len(moving) or not all(map(_Pack.fits, packs, moving)):
             # Where other parameters move at each step, packing them anew would never pay.
-            self._tries += 1
-            if self._tries > _MOST_TRIES or not all(_suits(optimizer, each) for each in moving):
+            self._tries_left -= 1
+            if self._tries_left < 0 or not all(_suits(optimizer, each) for each in moving):
                 return False
             packs = self._packs = [_Pack(optimizer, each) for each in moving]
-        with torch.no_grad():
-            for pack, group in zip(packs, groups, strict=True):
-                pack.step(group)
+        with torch.set_grad_enabled(False):
+            for pack, parameters, group in zip(packs, moving, optimizer.param_groups, strict=True):
+                pack.step(parameters, group)
         return True
 
 
 class _Pack:
-    """One group's parameters, as the only parameter of a second optimizer.
-
-    The first optimizer's state becomes views of the second's, so that it is always up to date.
-    """
+    """One group's state, joined. The optimizer's own tensors become views of it."""
 
     def __init__(self, optimizer: Optimizer, parameters: list[Any]) -> None:
-        self._owner, self._parameters = optimizer, parameters
+        self._owner = optimizer
         self._whole = torch.cat([parameter.detach().flatten() for parameter in parameters])
-        self._whole.grad = torch.empty_like(self._whole)
+        self._gradient = torch.empty_like(self._whole)
         self._weights = _parts(self._whole, parameters)
-        self._inputs = self._weights + _parts(self._whole.grad, parameters)
-        self._second: Any = type(optimizer)([self._whole])  # type: ignore[call-arg]
+        self._inputs = self._weights + _parts(self._gradient, parameters)
         states = [optimizer.state[parameter] for parameter in parameters]
-        joined = self._second.state[self._whole]
-        for key in states[0]:
-            own = [state[key] for state in states]
-            joined[key] = torch.cat([tensor.flatten() for tensor in own])
-            for state, view in zip(states, _parts(joined[key], own), strict=True):
-                state[key] = view
-        self._counts = joined["step"]
-        self._count = joined["step"] = self._counts[0].clone()
-        self._version = self._counts._version
-        # While the views live, no other tensor can have their identities.
-        self._views = [value for state in states for value in state.values()]
-        self._identities = [*map(id, self._views)]
+        joined = self._joined = {key: _join([state[key] for state in states]) for key in states[0]}
+        self._counts, self._count = joined["step"].numpy(), joined["step"][0]
+        # While the joined tensors live, no other can have these addresses.
+        self._addresses = [value.data_ptr() for state in states for value in state.values()]
 
     def fits(self, parameters: list[Any]) -> bool:
-        """Whether these are its parameters, and nobody else has replaced or moved their state."""
+        """Whether these parameters hold its state, and have still made equally many steps."""
         state = self._owner.state
-        held = [id(value) for each in parameters for value in state.get(each, {}).values()]
+        try:
+            held = [value.data_ptr() for each in parameters for value in state[each].values()]
+        except AttributeError:  # A handler has put something else in the state.
+            return False
         # A parameter that has only just begun to move has no state.
-        same = held == self._identities and len(parameters) == len(self._parameters)
-        return same and self._counts._version == self._version
+        same = held == self._addresses and len(parameters) == len(self._weights)
+        return same and len(set(self._counts.tolist())) == 1
 
-    def step(self, group: dict[str, Any]) -> None:
-        parameters, second = self._parameters, self._second
-        second.param_groups[0] = group | {"params": [self._whole], "foreach": False}
+    def step(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        joined, (beta1, beta2) = self._joined, group["betas"]
         torch._foreach_copy_(self._inputs, parameters + [each.grad for each in parameters])
-        step_unwrapped(second)
+        adam(
+            [self._whole],
+            [self._gradient],
+            [joined["exp_avg"]],
+            [joined["exp_avg_sq"]],
+            [joined["max_exp_avg_sq"]] if group["amsgrad"] else [],
+            [self._count],
+            foreach=False,
+            decoupled_weight_decay=group["decoupled_weight_decay"],
+            amsgrad=group["amsgrad"],
+            beta1=beta1,
+            beta2=beta2,
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=group["maximize"],
+        )
         torch._foreach_copy_(parameters, self._weights)
-        self._version = self._counts.copy_(self._count)._version
+        self._counts.fill(self._counts[0])
 
 
-def step_unwrapped(optimizer: Any) -> None:
-    """A step without the wrapper that calls hooks, which costs a fifteenth of a small step."""
-    type(optimizer).step.__wrapped__(optimizer)
+def _join(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """They stay the same objects, so whoever holds one still sees it move."""
+    whole = torch.cat([tensor.flatten() for tensor in tensors])
+    for tensor, part in zip(tensors, _parts(whole, tensors), strict=True):
+        tensor.data = part
+    return whole
 
 
 def _parts(whole: torch.Tensor, like: list[Any]) -> list[torch.Tensor]:
@@ -111,6 +128,7 @@ def _is_ordinary(parameter: nn.Parameter, state: dict[str, Any]) -> bool:
     return "step" in state and all(
         type(each) in (torch.Tensor, nn.Parameter)
         and (each.dtype, each.shape) == (parameter.dtype, parameter.shape)
+        and each.is_cpu
         and each.is_contiguous()
         for each in (parameter, *moments)
     )

@@ -108,20 +108,21 @@ class Passes:
     ) -> Passed:
         """One micro-batch in all has nothing to be added to, or weighed against."""
         passed, micro_batch = Passed([0.0], [], []), step.micro_batches[0]
+        graph = self.one_graph if self.one_graph and self.one_graph.suits(parameters) else None
         try:
-            if self.one_graph is None:
+            if graph is None:
                 loss, report = self._forward(micro_batch, step.seeds, device)
             else:
                 loss, report = self._both(micro_batch, step.seeds, parameters, device)
-                passed.norm = self.one_graph.norm
+                passed.norm = graph.norm
             value, weight = loss.value, loss.weight
             passed.reports.append(report)
-            if isinstance(weight, torch.Tensor) and self._may_leave_unread(weight, value):
+            if isinstance(weight, torch.Tensor) and self._may_leave_unread(weight, value, graph):
                 passed.unread_weight, weight = weight, 1.0
-            passed.weights[0] = checked_weight(float(weight))
-            if passed.weight:
-                passed.losses.append((value, passed.weight))
-                if self.one_graph is None:
+            weight = passed.weights[0] = checked_weight(float(weight))
+            if weight:
+                passed.losses.append((value, weight))
+                if graph is None:
                     self.precision.scaled(_differentiable(value)).backward()
         except (MemoryError, RuntimeError) as error:
             self._note_out_of_memory(error, passed)
@@ -139,9 +140,9 @@ class Passes:
         assert loss is not None
         return loss, report
 
-    def _may_leave_unread(self, weight: torch.Tensor, loss: Any) -> bool:
+    def _may_leave_unread(self, weight: torch.Tensor, loss: Any, graph: "OneGraph | None") -> bool:
         # The gradient of a mean over nothing must not lower the loss scale.
-        learnt = self.one_graph is not None or getattr(loss, "requires_grad", False)
+        learnt = graph is not None or getattr(loss, "requires_grad", False)
         return learnt and weight.device == loss.device and not self.precision.scales
 
     def _note_out_of_memory(self, error: BaseException, passed: Passed) -> None:
