@@ -16,7 +16,7 @@ class FitMemory:
         """The limits of the `fit` that is running."""
         self.stopped_under: list[Any] | None = None
         self.ended: list[list[Any]] = []
-        """For each `fit` that ended before its steps or epochs: its limits, and the reason."""
+        """For each `fit` whose reason the step and the epoch do not show: its limits, and that."""
         self.standing: Standing | None = None
         self.validated: dict[str, int] = {}
         self.peak_rate: float | None = None

@@ -263,6 +263,14 @@ def test_a_script_that_calls_fit_twice_resumes_anywhere(tmp_path, first, pause_a
         compare.assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.parametrize("steps, reason", [(2, "steps"), (8, "epochs"), (9, "epochs")])
+def test_a_fit_that_a_later_one_has_passed_keeps_its_reason(tmp_path, steps, reason):
+    for _ in range(2):
+        run, _ = noisy(tmp_path, valid=None)
+        assert run.fit(epochs=2, steps=steps).reason == reason
+        assert run.fit(epochs=3).step == 12
+
+
 def test_a_plain_function_has_no_best_weights_to_hold():
     data = treadle.Batches([1], 1)
     run = treadle.Run(lambda batch: {"loss": 1}, data, data, sinks=[])

@@ -22,9 +22,6 @@ from treadle.workloads import Checkpoint, Train, Validate, Workload
 
 Stream = Generator[Workload, Any, None]
 
-# The step and the epoch show by themselves that their limits have been reached. These do not.
-_EARLY = ("stopped", "patience", "min_lr")
-
 
 @dataclass
 class Plan:
@@ -67,7 +64,7 @@ class Plan:
                 yield from self._validate(due, on_cadence=True)
             elif reason is not None and (rest := self._sets(on_cadence=False)):
                 yield from self._validate(rest, on_cadence=False)
-            elif reason in _EARLY and self._ended_earlier() is None:
+            elif self._must_remember(reason) and self._ended_earlier() is None:
                 self.memory.ended.append([self.options.limits, reason])
             elif self._checkpoint_due(reason):
                 self._saved_for = (self.progress.step, reason)
@@ -90,6 +87,12 @@ class Plan:
         if options.epochs is not None and position > (options.epochs, 0):
             return "epochs"
         return "steps" if options.steps is not None and progress.step > options.steps else None
+
+    def _must_remember(self, reason: Reason | None) -> bool:
+        """Whether the step and the epoch would not show it, once a later `fit` has moved them."""
+        if reason == "steps":
+            return self.options.epochs is not None
+        return reason not in (None, "epochs")
 
     def _take_up_memory(self) -> None:
         memory, goal = self.memory, self.options.goal
