@@ -70,8 +70,9 @@ class Update:
     """What a learner did in a step.
 
     `reports` has one entry per micro-batch of this process. `metrics` describe the update as a
-    whole and are the same on every process. `skipped` may be a value on the device. `prefix` goes
-    before every metric's name.
+    whole and are the same on every process. `skipped` may be a value on the device. While it has an
+    `is_ready()` that says no, as a JAX array may, the step's row is put off. `prefix` goes before
+    every metric's name.
     """
 
     reports: Sequence[Report]

@@ -15,7 +15,7 @@ from treadle.metrics.reducers import Last, rebuilt
 from treadle.metrics.tally import Tally
 from treadle.metrics.throughput import Stopwatch
 from treadle.metrics.values import NUMBER, Values, scalars
-from treadle.settling import Block, Entry, blocks, fetch, full_name
+from treadle.settling import Block, Entry, blocks, fetch, finished, full_name
 from treadle.settling import Row as Row
 
 MOST_SKIPPED_IN_A_ROW = 25
@@ -45,6 +45,7 @@ class Ledger:
         self._group = group
         self._publish = publish
         self._entries: list[Entry] = []
+        self._passed_over = 0
         self._unpublished: list[tuple[str, Row]] = []
         self._published_at = time.monotonic()
         self._summary: Summary | None = None
@@ -95,7 +96,7 @@ class Ledger:
         """Whether to publish, at this `monotonic` time. All processes give the same answer."""
         if self._skipped or self._failure is not None:
             return True
-        if len(self._entries) + len(self._unpublished) >= _MOST_STEPS:
+        if len(self._entries) - self._passed_over + len(self._unpublished) >= _MOST_STEPS:
             return True
         return now - self._published_at >= _MOST_SECONDS and self._group.size == 1
 
@@ -104,14 +105,19 @@ class Ledger:
         if self._group.size == 1:
             self.settle()
 
-    def settle(self) -> None:
-        if not self._entries:
+    def settle(self, *, wait: bool = True) -> None:
+        """Without `wait`, steps still on the device may be left, so that it does not run dry."""
+        everything = wait or self._skipped or self._group.size > 1
+        count = len(self._entries) if everything else finished(self._entries)
+        entries, self._entries = self._entries[:count], self._entries[count:]
+        self._passed_over = len(self._entries)
+        if not entries:
             return
-        entries, self._entries = self._entries, []
         self.lost_rows, self._skipped = True, False
         mine = fetch(entries)
-        # Work still in flight would otherwise look as if it had taken no time.
-        frameworks.synchronize()
+        if not self._entries:
+            # Work still in flight would otherwise look as if it had taken no time.
+            frameworks.synchronize()
         now = self._watch.read()
         everyone = self._group.gather((now - self._counted, mine))
         self._counted = now
@@ -191,8 +197,8 @@ class Ledger:
         self._unpublished.append(("validation", row))
         self.publish()
 
-    def publish(self) -> None:
-        self.settle()
+    def publish(self, *, wait: bool = True) -> None:
+        self.settle(wait=wait)
         self._published_at = time.monotonic()
         if self._unpublished:
             self._publish(self._unpublished)

@@ -74,7 +74,7 @@ class Loop:
             watched = self._call_handlers(entry)
             now = time.monotonic()
             if self.ledger.due(now):
-                self.ledger.publish()
+                self.ledger.publish(wait=False)
             if now >= deadline:
                 self.requests.ask(TIME_UP)
             interrupted = self.requests.agree() if watched else self.requests.poll()

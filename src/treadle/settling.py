@@ -4,6 +4,7 @@ Most steps report what the one before did. So steps that are alike are merged to
 column for each metric, and what a name means is decided once for them all.
 """
 
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,16 @@ class Entry:
     updates: Sequence[Update]
     logged: Report
     times: Row
+
+
+def finished(entries: Sequence[Entry]) -> int:
+    """How many of the steps the device has finished, as far as it can say without waiting."""
+    return bisect.bisect_left(entries, True, key=_is_unfinished)
+
+
+def _is_unfinished(entry: Entry) -> bool:
+    flags = [update.skipped for update in entry.updates]
+    return any(hasattr(flag, "is_ready") and not flag.is_ready() for flag in flags)
 
 
 def fetch(entries: Sequence[Entry]) -> list[Share]:

@@ -173,3 +173,24 @@ def test_a_run_whose_staged_steps_were_lost_cannot_be_saved(tmp_path, calls):
     with pytest.raises(treadle.UsageError, match="cannot go on or be saved"):
         run.checkpoint()
     assert bits(one_variable(train=ONES, directory=tmp_path)[1].params) == saved
+
+
+def test_rows_are_published_in_order_while_the_device_is_still_at_work(calls, monkeypatch):
+    """This device is always 40 steps behind the host."""
+    run, learner = one_variable(train=ONES)
+    grouper, lags = learner._programs._grouper, []
+    monkeypatch.setattr(
+        grouping._Group, "is_ready", lambda group: group.first + group.count < run.step - 40
+    )
+    publish = run._executor.ledger._publish
+
+    def noting(rows):
+        lags.append((run.step - rows[-1][1]["step"], grouper._open is not None))
+        publish(rows)
+
+    monkeypatch.setattr(run._executor.ledger, "_publish", noting)
+    losses = [row["train/loss"] for row in run.train(390).per_step]
+    assert losses == pytest.approx([0.998 ** (2 * step) for step in range(390)], rel=1e-3)
+    assert len(lags) == 4
+    assert all(lag > 40 and staged for lag, staged in lags[:-1])
+    assert lags[-1] == (0, False)

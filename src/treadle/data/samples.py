@@ -106,6 +106,9 @@ def _gatherer(data: Any) -> Callable[[Indices], Any]:
         return lambda indices: make([gather(indices) for gather in parts])
     if framework := frameworks.owner(data):
         return functools.partial(framework.take, data)
+    # `take` is faster than indexing, but first copies all of an array in any other layout.
+    if type(data) is np.ndarray and data.flags.c_contiguous and data.flags.aligned:
+        return functools.partial(data.take, axis=0)
     if isinstance(data, np.ndarray):
         return lambda indices: np.asarray(data[indices])
     return lambda indices: default_collate([data[index] for index in indices.tolist()])

@@ -51,6 +51,9 @@ class _Group:
         self.begun = time.perf_counter()
         self.results: tuple[Found, Packed] | None = None
 
+    def is_ready(self) -> bool:
+        return self.results is not None and self.results[0].arrays[0].is_ready()
+
     @functools.cached_property
     def on_host(self) -> list[Any]:
         assert self.results is not None
@@ -97,8 +100,10 @@ class Grouper:
         group.count += 1
         if group.count >= min(self._limit, len(group.rows[-1])):
             self._send(full=True)
+        elif time.perf_counter() - group.begun > _MOST_SECONDS:
+            self._send()
         read = functools.partial(self._read, group, row, inputs.passing)
-        return outcome.deferred(read, (kind.packed,))
+        return outcome.deferred(read, group.is_ready, (kind.packed,))
 
     def _kind_of(self, peers: Peers, inputs: Inputs, due: bool) -> _Kind | None:
         config: Any = jax.config

@@ -47,7 +47,7 @@ def of_one_step(
         ]
         return described(memory, number, found.names, own, reports)
 
-    return deferred(read, [packed for packed, _ in packs])
+    return deferred(read, arrays[0].is_ready, [packed for packed, _ in packs])
 
 
 def described(
@@ -55,28 +55,31 @@ def described(
 ) -> Update:
     """A step's update, from the names and the arrays of its `Found`."""
     numbers = dict(zip(names, found[0].tolist(), strict=True))
-    verdict = numbers["verdict"]
-    if verdict == Verdict.BAD_WEIGHT:
+    verdict, norm = numbers["verdict"], numbers["grad_norm"]
+    skipped = verdict != Verdict.SOUND
+    if skipped and verdict == Verdict.BAD_WEIGHT:
         raise UsageError(
             "The loss's weight must be a count, 0 or more, and was negative or not finite in "
             f"step {number}."
         )
     metrics: dict[str, Metric] = {"lr": Last(numbers["lr"])} if "lr" in numbers else {}
-    if verdict != Verdict.WEIGHTLESS:
-        metrics["grad_norm"] = Mean(numbers["grad_norm"], 1)
-    if verdict == Verdict.SOUND and "clipped" in numbers:
+    if not (skipped and verdict == Verdict.WEIGHTLESS):
+        metrics["grad_norm"] = Mean._of(norm, 1.0, norm)
+    if not skipped and "clipped" in numbers:
         metrics["clipped"] = Mean(numbers["clipped"], 1)
     if len(found) > 1:
         metrics |= memory.diagnosed(found[1])
-    return Update(reports, metrics, verdict != Verdict.SOUND)
+    return Update(reports, metrics, skipped)
 
 
-def deferred(read: Callable[[], Update], packs: Sequence[Packed]) -> Update:
+def deferred(
+    read: Callable[[], Update], is_ready: Callable[[], bool], packs: Sequence[Packed]
+) -> Update:
     """An update that calls `read` when a part of it is first looked at.
 
     Even which metrics there are depends on the device's verdict.
     """
-    later = _Later(read)
+    later = _Later(read, is_ready)
     update = later.stand_in = Update(_Reports(later), _Metrics(later), later)
     for place, packed in enumerate(packs):
         packed.pattern.announce(update.reports, place)
@@ -86,11 +89,11 @@ def deferred(read: Callable[[], Update], packs: Sequence[Packed]) -> Update:
 class _Later:
     """True if the update was skipped. Once it is read, `stand_in` gets the plain values."""
 
-    __slots__ = ("_read", "_update", "stand_in")
+    __slots__ = ("_read", "_update", "is_ready", "stand_in")
     stand_in: Update
 
-    def __init__(self, read: Callable[[], Update]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[], Update], is_ready: Callable[[], bool]) -> None:
+        self._read, self.is_ready = read, is_ready
         self._update: Update | None = None
 
     def update(self) -> Update:

@@ -8,10 +8,14 @@ import jax.numpy as jnp
 
 from treadle.jax.layout import Arrays
 from treadle.jax.memory import Carried, Memory
+from treadle.jax.placement import Placement
 from treadle.jax.summing import Sums, wide
 
 # A power of two that brings the square of any finite 32-bit number into range.
 _SHRINK = 2.0**-80
+
+# Up to this many numbers, a CPU copies them into one array faster than it starts a sum of each.
+_SMALL = 1 << 18
 
 
 class Verdict(enum.IntEnum):
@@ -35,7 +39,7 @@ def update(
 ) -> tuple[Carried, Found]:
     """Traced: the arrays after a step with this mean gradient. Diagnostics measure if `due`."""
     gradient = step.gradient
-    norm, verdict = _judged(gradient, step.weight, branching=not memory.placement.accelerated)
+    norm, verdict = _judged(gradient, step.weight, memory.placement)
     if clip_norm is not None:
         factor = jnp.minimum(1, clip_norm / (norm + 1e-6))
         gradient = [wide(each) * factor for each in gradient]
@@ -80,14 +84,20 @@ def update(
     return kept, Found([jnp.stack([*given.values()]), *readings], tuple(given))
 
 
-def _judged(gradient: Arrays, weight: jax.Array, *, branching: bool) -> tuple[jax.Array, jax.Array]:
+def _judged(gradient: Arrays, weight: jax.Array, where: Placement) -> tuple[jax.Array, jax.Array]:
     """The L2 norm, which is finite if every element is though their squares are not, and a verdict.
 
-    `branching` saves a pass over the gradient. On a GPU, a branch would wait for its condition.
+    A branch saves a pass over the gradient. On a GPU, it would wait for its condition.
     """
+    branching = not where.accelerated
+    at_once = branching and len(where.whole.device_set) == 1
+    at_once &= sum(each.size for each in gradient) <= _SMALL
 
     def scaled_by(factor: float) -> jax.Array:
-        return jnp.sqrt(sum(jnp.sum(jnp.abs(wide(each) * factor) ** 2) for each in gradient))
+        parts = [wide(each) for each in gradient]
+        if at_once:
+            parts = [jnp.concatenate([each.ravel() for each in parts])]
+        return jnp.sqrt(sum(jnp.sum(jnp.abs(each * factor) ** 2) for each in parts))
 
     def with_verdict(norm: jax.Array) -> tuple[jax.Array, jax.Array]:
         verdict = jnp.where(jnp.isfinite(norm), Verdict.SOUND, Verdict.NOT_FINITE)

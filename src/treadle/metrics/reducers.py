@@ -54,6 +54,8 @@ class Mean(Builtin):
         return self._of(total / weight if weight else math.nan, weight, total)
 
     def _places(self) -> Sequence[Place]:
+        if self._total is not None:
+            return ()
         return (self, "_value"), (self, "_weight")
 
     def _weighted(self, weight: Any) -> Self:
