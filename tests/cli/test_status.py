@@ -61,6 +61,17 @@ def test_a_run_is_running_until_it_is_killed_and_then_dead(cli, launch, tmp_path
     assert "again to resume" in cli("status", tmp_path / "run", "--watch", status=1).stdout
 
 
+def test_the_best_is_the_newest_checkpoints_if_a_kill_came_before_its_status(cli, tmp_path):
+    run, _ = one_variable(directory=tmp_path)
+    run.fit(steps=1, best=treadle.minimize("valid/loss"))
+    older = (tmp_path / "run.json").read_bytes()
+    run.fit(steps=2, best=treadle.minimize("valid/loss"))
+    (tmp_path / "run.json").write_bytes(older)
+    assert cli.json("status", tmp_path)["best"]["step"] == 2
+    run.fit(steps=3, best=treadle.minimize("valid/loss"), checkpoint=None)
+    assert cli.json("status", tmp_path)["best"]["step"] == 3
+
+
 def test_paused_and_failed_runs_say_so(cli, tmp_path):
     run, _ = one_variable(directory=tmp_path)
     run.on("step", once=2)(lambda run: run.pause())
@@ -141,9 +152,9 @@ def test_watching_prints_each_change_and_ends_with_the_run(cli, tmp_path, monkey
 
 def test_watching_in_a_terminal_takes_no_name_for_markup(finished, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    edit(finished, best={"name": "[bold]x[/nothing]", "step": 4, "value": 1})
+    edit(finished, best={"name": "[bold]x[/nothing]", "step": 12, "value": 1})
     assert status.follow(finished, 1, as_json=False)
-    assert "[bold]x[/nothing] 1 at step 4" in capsys.readouterr().out
+    assert "[bold]x[/nothing] 1 at step 12" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("interval", ["0", "nan", "inf"])

@@ -1,5 +1,6 @@
 """Kills, damage, full disks and second launches."""
 
+import errno
 import itertools
 import os
 import signal
@@ -15,6 +16,7 @@ from treadle import every
 from support import compare
 from support.models import noisy
 from support.processes import wait_until
+from support.stores import summing
 
 FILES = ["manifest.json", "model.safetensors", "state.safetensors"]
 
@@ -210,6 +212,42 @@ def test_saving_to_a_path_replaces_only_a_checkpoint(tmp_path):
     for path in ("mine", "mine/notes.txt"):
         with pytest.raises(treadle.UsageError, match="not a checkpoint"):
             run.checkpoint(tmp_path / path)
+
+
+@pytest.mark.parametrize("path", ["link", "disk", "link/run/checkpoints", "disk/run/frozen"])
+def test_saving_to_a_path_never_moves_a_folder_that_holds_the_runs_checkpoints(tmp_path, path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "disk")
+    with pytest.raises(treadle.UsageError, match="belongs to the run"):
+        summing(tmp_path / "link/run")[0].checkpoint(tmp_path / path)
+
+
+def test_an_old_file_that_a_reader_keeps_open_on_nfs_is_left_for_later(tmp_path, monkeypatch):
+    def busy(path, *, dir_fd=None, unlink=os.unlink):
+        if str(path).endswith("model.safetensors"):
+            raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+        unlink(path, dir_fd=dir_fd)
+
+    run, _ = summing(tmp_path, keep=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", busy)
+        run.execute([treadle.Checkpoint(), treadle.Checkpoint(), treadle.Train(1)] * 2)
+    assert len(os.listdir(tmp_path / "checkpoints")) == 4
+    run.checkpoint()
+    assert os.listdir(tmp_path / "checkpoints") == ["step-000000002"]
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_without_flock_a_refusal_names_the_lock_that_a_kill_may_have_left(tmp_path, monkeypatch):
+    def unsupported(*arguments):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    (tmp_path / ".lock").write_text("1\nanother-machine\n")
+    with pytest.raises(treadle.StorageError, match=r"already working.*delete .*\.lock"):
+        summing(tmp_path)
+    (tmp_path / ".lock").unlink()
+    assert summing(tmp_path)[0].fit(steps=1).step == 1
 
 
 def test_a_second_launch_is_refused_and_a_killed_one_leaves_no_lock(tmp_path, launch):

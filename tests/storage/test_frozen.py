@@ -397,6 +397,8 @@ def test_a_checkpoint_copied_out_of_its_run_names_the_file_that_it_lacks(tmp_pat
     fit(adapted(tmp_path / "run")[0], 2)
     (file,) = shared(tmp_path / "run")
     copied = shutil.copytree(checkpoints(tmp_path / "run")[0], tmp_path / "some" / "where")
+    # Two folders up is no run of its own, so nothing there is opened.
+    shutil.copytree(file.parent, tmp_path / "frozen")
     with pytest.raises(treadle.StorageError, match=f"frozen/{file.name} is missing"):
         restored(copied)
 

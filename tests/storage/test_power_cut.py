@@ -1,5 +1,6 @@
 """A power cut loses what was not synced, and in any order."""
 
+import os
 import pickle
 import random
 import shutil
@@ -16,6 +17,7 @@ from treadle.storage.checkpoint import StoredCheckpoint
 
 from support import compare
 from support.models import noisy
+from support.stores import summing
 
 
 def latest_change_only(possible):
@@ -80,6 +82,18 @@ def test_whatever_a_power_cut_leaves_resumes_with_all_that_was_saved(tmp_path, i
             assert recorder.launch(disk, directory=None, start_from=disk / OWN)[0].step == 3
         shutil.rmtree(disk)
     assert steps == {0, 1, 2, 3}
+
+
+def test_once_a_run_has_a_checkpoint_only_the_next_one_waits_for_the_disk(tmp_path, monkeypatch):
+    run, _ = summing(tmp_path)
+    run.fit(steps=1)
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(os.fstat(file).st_ino))
+    run.train(1)
+    assert not synced
+    new = run.checkpoint().path
+    needed = [*new.iterdir(), new, new.parent, tmp_path / "metrics.jsonl"]
+    assert sorted(synced) == sorted(path.stat().st_ino for path in needed)
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,9 @@ import pytest
 from safetensors.torch import load_file
 
 import treadle
-from treadle.storage import in_store
+from treadle.storage import in_store, store_mailbox
+from treadle.storage.directory import RunDirectory
+from treadle.storage.mailbox import Request
 
 from support import compare, stores
 from support.models import noisy
@@ -103,6 +105,26 @@ def test_a_live_run_shows_its_rows_and_does_what_it_is_sent(store, cli, monkeypa
         run.pause()
         thread.join()
     assert "No run is working" in cli("send", RUN, "stop", status=1).stderr
+    assert not stores.names(store / "run/requests")
+
+
+@pytest.mark.parametrize("failing", [("get", "partial"), ("delete", "checkpoint")])
+def test_a_command_is_done_once_if_the_store_fails_while_it_is_taken(store, monkeypatch, failing):
+    monkeypatch.setattr(store_mailbox, "SECONDS_BETWEEN_LOOKS", 0)
+    run, _ = summing(RUN)
+    faults, saved = [failing], []
+    run.on("checkpoint")(saved.append)
+
+    def once(operation, path):
+        if (operation, path.rpartition(".")[2]) in faults:
+            raise ConnectionResetError(faults.pop())
+
+    monkeypatch.setattr(Strict, "before", staticmethod(once))
+    mailbox, request = RunDirectory(run.directory).mailbox, Request.new("checkpoint")
+    mailbox.post(request)
+    for _ in range(3):
+        run.train(1)
+    assert not faults and len(saved) == 1 and b"step-" in mailbox.collect(request)
     assert not stores.names(store / "run/requests")
 
 

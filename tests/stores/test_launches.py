@@ -5,6 +5,8 @@ import os
 import signal
 import threading
 
+import fsspec
+import numpy as np
 import pytest
 import torch
 
@@ -76,6 +78,27 @@ def test_a_launch_that_loses_its_lease_during_an_upload_commits_nothing(store, m
     with pytest.raises(treadle.StorageError, match="lost its lock"):
         run.execute([treadle.Train(1), treadle.Checkpoint()])
     assert summing(None, start_from=RUN)[0].step == 0 and treadle.history(RUN) == []
+
+
+def test_the_lease_is_renewed_while_a_large_upload_fills_a_clients_connections(store, monkeypatch):
+    put, renewed, waited = Strict.pipe_file, threading.Event(), []
+
+    def with_one_connection(self, path, value, **options):
+        with vars(self).setdefault("connection", threading.Lock()):
+            if path.endswith("state.safetensors"):
+                renewed.clear()
+                waited.append(renewed.wait(10))
+            put(self, path, value, **options)
+            if ".lease" in path:
+                renewed.set()
+
+    monkeypatch.setitem(fsspec.config.conf, "treadle", {"lease": 0.5})
+    monkeypatch.setattr(Strict, "async_impl", True)
+    monkeypatch.setattr(Strict, "pipe_file", with_one_connection)
+    run, total = summing(RUN)
+    total.value = np.zeros(9 << 20, np.uint8)
+    run.checkpoint()
+    assert waited == [True]
 
 
 def test_of_launches_that_start_together_one_gets_the_lock(store, monkeypatch):

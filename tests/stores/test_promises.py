@@ -138,6 +138,7 @@ def test_only_our_own_objects_are_deleted(store):
     names = [
         *("notes.txt", "checkpoints/best.pt", "checkpoints/step-1/model.safetensors", "frozen/a"),
         *(f"{step(0)}/card.md", f"{step(9)}/card.md", "history/b", "requests/c", ".lease/d"),
+        "checkpoints/step-0000000004/manifest.json",
     ]
     for name in [*names, f"{step(9)}/model.safetensors"]:
         Strict().pipe_file(f"run/{name}", name.encode())
@@ -191,13 +192,16 @@ def test_a_resume_does_not_download_the_history_and_warns_of_a_hole_in_it(store,
     assert [row["step"] for row in treadle.history(RUN)] == [1, 3, 4]
 
 
-def test_a_run_can_be_copied_into_a_store_and_out_again(store, tmp_path, whole):
-    plan = [treadle.Train(2), treadle.Checkpoint(), treadle.Train(1)]
+@pytest.mark.parametrize("unsaved", [0, 1])
+@pytest.mark.parametrize("back", ["first", "new"])
+def test_a_run_can_be_copied_into_a_store_and_out_again(store, tmp_path, whole, unsaved, back):
+    plan = [treadle.Train(2), treadle.Checkpoint(), treadle.Train(unsaved)]
     summing(tmp_path / "first")[0].execute(plan)
     shutil.copytree(tmp_path / "first", store / "run")
     summing(RUN)[0].execute(plan)
-    last = shutil.copytree(store / "run", tmp_path / "last")
-    assert compare.rows(last) == whole[0][:5]
+    last = shutil.copytree(store / "run", tmp_path / back, dirs_exist_ok=True)
+    if unsaved and back == "new":
+        assert compare.rows(last) == whole[0][:5]
     run, total = summing(last)
     run.train(4)
     assert (compare.rows(last), total.value.tolist()) == whole

@@ -91,9 +91,11 @@ def test_a_server_killed_during_an_upload_costs_no_checkpoint(tmp_path, whole, m
 
 
 def test_a_clients_pause_before_a_retry_draws_no_number_from_a_step(s3):
+    from botocore.retries.standard import ExponentialBackoff, RetryContext
     from botocore.retryhandler import delay_exponential
 
     summing(s3.address)
     before = random.getstate()
     assert delay_exponential("rand", 2, 1) != delay_exponential("rand", 2, 1)
+    assert len({ExponentialBackoff().delay_amount(RetryContext(1)) for _ in range(2)}) == 2
     assert random.getstate() == before

@@ -64,6 +64,8 @@ def overview(run: RunDirectory) -> Overview:
     updated, speed = _updated(run), _speed(recent)
     pace = _pace(_field(said, "started", dict) or {}, step, updated) or speed
     timed = state == "running" and last_step is not None and pace
+    # A kill can come between a checkpoint and its status, and a best may have no checkpoint.
+    bests = _best(said.get("best")), _best(saved.get("fit", {}).get("standing"))
     return Overview(
         status=state,
         step=step,
@@ -75,7 +77,7 @@ def overview(run: RunDirectory) -> Overview:
         updated=updated,
         metrics=metrics,
         measured_at=measured_at,
-        best=_best(said.get("best")) or _best(saved.get("fit", {}).get("standing")),
+        best=max(filter(None, bests), key=lambda best: best["step"], default=None),
         checkpoints=run.steps(),
         problems=problems,
     )

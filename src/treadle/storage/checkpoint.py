@@ -10,7 +10,7 @@ from treadle import frameworks
 from treadle.addresses import Address, Place
 from treadle.errors import StorageError
 from treadle.frameworks import Raw, Unread
-from treadle.storage import files, manifest, places, shards, tensors, untrusted, uploads
+from treadle.storage import files, manifest, places, shards, site, tensors, untrusted, uploads
 from treadle.storage.encoding import decode, outline
 from treadle.storage.manifest import Damaged
 
@@ -116,15 +116,20 @@ class StoredCheckpoint:
         return arrays
 
     def _locate(self, name: str) -> Place:
-        frozen = manifest.FROZEN_FILE.fullmatch(name)
-        if isinstance(self.path, Path):
-            file = manifest.locate(self.path, name)
-            if frozen:
-                files.refuse_link(file.parent)
-            return file
-        if frozen and self.path.parent.name != "checkpoints":
+        """Where a file lies. Reading the manifest has shown that its name is one of ours."""
+        file = self._shared(name) if manifest.FROZEN_FILE.fullmatch(name) else self._home / name
+        return untrusted.plain_file(file) if isinstance(file, Path) else file
+
+    def _shared(self, name: str) -> Place:
+        # Either `checkpoints`, or the path to this one checkpoint, may be a link.
+        views = [self.path, self.path.resolve()] if isinstance(self.path, Path) else [self.path]
+        found = [v.parent.parent / name for v in views if v.parent.name == site.CHECKPOINTS]
+        if not found:
             raise Damaged(f"{name} is missing, as {self.path} was copied out of its run")
-        return self.path.parent.parent / name if frozen else self._home / name
+        if isinstance(file := found[0], Path):
+            file = file if file.is_file() else Path(found[-1])
+            files.refuse_link(file.parent)
+        return file
 
 
 def from_raw(raw: Raw, kind: str, *, lazily: bool) -> Any:

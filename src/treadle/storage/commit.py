@@ -76,7 +76,7 @@ def remove(path: Path) -> None:
         os.rename(path, doomed)
         # Or a power cut could bring it back, under its own name, with files missing.
         files.sync(path.parent)
-        shutil.rmtree(doomed)
+        _discard(doomed)
 
 
 def clear_leftovers(folder: Path, only: str | None = None) -> None:
@@ -100,7 +100,14 @@ def clear_leftovers(folder: Path, only: str | None = None) -> None:
             for foreign in _foreign(entry):
                 os.rename(foreign, original / foreign.name)
                 files.sync(original)
-        shutil.rmtree(entry)
+            # Once a part of it is gone, it must never be taken for one to bring back.
+            entry = entry.rename(hidden(original))
+        _discard(entry)
+
+
+def _discard(folder: Path) -> None:
+    """NFS keeps a file that a reader has open. That is for the next clean-up, and ends no run."""
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _foreign(checkpoint: Path) -> list[Path]:

@@ -51,13 +51,13 @@ class RunDirectory:
         return self.checkpoint_path(step) if step is not None and self._site.has(step) else None
 
     def claims(self, path: Place) -> bool:
-        """Whether `path` holds the whole run, or is one that the clean-up may delete."""
-        if isinstance(path, Path) and isinstance(self._checkpoints, Path):
-            inside = path.parent.resolve() == self._checkpoints.resolve()
-        else:
-            inside = path.parent == self._checkpoints
-        around = f"{self.path}/".startswith(f"{str(path).rstrip('/')}/")
-        return around or (inside and site.STEP.fullmatch(path.name) is not None)
+        """Whether `path` holds the run's checkpoints, or is one that the clean-up may delete."""
+        own = [self.path, self._checkpoints, self.path / manifest.FROZEN]
+        around = tuple(f"{str(each).rstrip('/')}/" for each in (path, _real(path)))
+        if any(f"{each}/".startswith(around) for each in (*own, *map(_real, own))):
+            return True
+        inside = _real(path.parent) == _real(self._checkpoints)
+        return inside and site.STEP.fullmatch(path.name) is not None
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
@@ -112,7 +112,7 @@ class RunDirectory:
                     f"as {aside}, and the run goes on from {found and found.path.name}."
                 )
             if isinstance(self._checkpoints, Path):
-                files.make_folder(self._checkpoints)
+                self._checkpoints.mkdir(exist_ok=True)
             self.mailbox.clear()
             self.history.cut(found.fields["history_bytes"] if found else 0)
         listed = found.fields["files"] if found else {}
@@ -168,3 +168,7 @@ class RunDirectory:
     def write_status(self, status: dict[str, Any]) -> None:
         with files.explained(f"write to {self.path}"):
             self._site.write_status(status)
+
+
+def _real(place: Place) -> Place:
+    return place.resolve() if isinstance(place, Path) else place

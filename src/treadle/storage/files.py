@@ -6,10 +6,12 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from treadle.addresses import as_place
 from treadle.errors import StorageError, UsageError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def as_path(name: str, value: Any) -> Path:
@@ -39,17 +41,21 @@ def make_folder(path: Path) -> None:
             sync(path.parent)
 
 
-def replace(path: Path, content: bytes, *, lasting: bool = True) -> None:
-    """Replace a file, whole or not at all. Unless `lasting`, a power cut may bring back the old."""
+@contextmanager
+def replacing(path: Path, *, synced: bool = True) -> Iterator[IO[bytes]]:
+    """A file to fill, which then replaces `path`, whole or not at all.
+
+    A power cut may bring back the old one until its folder is synced and, unless the content is
+    `synced`, may leave it blank.
+    """
     make_folder(path.parent)
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
     with partial.open("xb") as file:
-        file.write(content)
-    sync(partial)
+        yield file
+    if synced:
+        sync(partial)
     os.replace(partial, path)
-    if lasting:
-        sync(path.parent)
 
 
 def sync(path: Path) -> None:
@@ -82,8 +88,27 @@ def take_lock(path: Path, busy: str, *, timeout: float = 0) -> Callable[[], None
     try:
         lock.acquire()
     except filelock.Timeout:
+        # Without `flock`, the library takes the file's existence for the lock.
+        if is_locked(path) is None:
+            busy += f" Here a lock can outlast a kill, so if nothing is running, delete {path}."
         raise StorageError(busy) from None
     return lock.release
+
+
+def is_locked(path: Path) -> bool | None:
+    """None if there is no telling. It changes nothing."""
+    try:
+        import fcntl  # Windows lacks it, and nothing else here needs it.
+
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    except (ImportError, OSError):
+        return None
+    return False
 
 
 @contextmanager
@@ -94,10 +119,9 @@ def explained(action: str) -> Iterator[None]:
     except StorageError:
         raise
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = (
             "Free some disk space and run the same command again: older checkpoints are intact"
-            if full
+            if error.errno in NO_ROOM
             else "Check that the path is a directory that you may write to"
         )
         failure = StorageError(f"Could not {action}: {error}. {advice}.")

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from treadle.storage import commit, files, places, segments
+from treadle.storage import files, places, segments
 
 
 class FileLog:
@@ -14,8 +14,7 @@ class FileLog:
         self.length = 0
 
     def cut(self, length: int, most: int) -> tuple[int, bytes]:
-        if not self.path.exists():
-            self._join_segments()
+        self._join_segments()
         size, dropped = places.size(self.path) or 0, b""
         self.length = self._end_of_whole_lines(min(size, length))
         if self.length < size:
@@ -27,14 +26,14 @@ class FileLog:
 
     def _join_segments(self) -> None:
         """Take up the history of a run that was copied here from an object store."""
-        if found := segments.listed(self.path.parent):
-            with (partial := commit.hidden(self.path)).open("xb") as file:
+        if found := segments.pieces(segments.listed(self.path.parent)):
+            with files.replacing(self.path) as file:
                 segments.copy(self.path.parent, file)
-            files.sync(partial)
-            os.replace(partial, self.path)
             files.sync(self.path.parent)
             for segment in found:
                 places.delete(segment.file)
+            # Or a power cut could bring back rows that are about to be cut.
+            files.sync(self.path.parent / segments.FOLDER)
 
     def _end_of_whole_lines(self, end: int) -> int:
         while end:

@@ -104,15 +104,3 @@ def _check(fields: dict[str, Any]) -> None:
 
 def _too_large(size: int) -> str:
     return f"it has {size:,} bytes, and the limit is {MOST_BYTES >> 20} MiB"
-
-
-def locate(checkpoint: Path, name: str) -> Path:
-    """Where a file that the manifest lists lies. No name can lead out of the run directory."""
-    if OWN_FILE.fullmatch(name):
-        return untrusted.plain_file(checkpoint / name)
-    if FROZEN_FILE.fullmatch(name):
-        # Either `checkpoints`, or the path to this one checkpoint, may be a link.
-        beside = checkpoint.parent.parent / name
-        found = beside if beside.is_file() else checkpoint.resolve().parent.parent / name
-        return untrusted.plain_file(found)
-    raise Damaged(f"{checkpoint / NAME} lists the unknown file {name!r}")

@@ -27,6 +27,7 @@ class OnDisk:
         self._checkpoints = path / site.CHECKPOINTS
         self._frozen = path / manifest.FROZEN
         self._left_as: object = None
+        self._entries_synced = False
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -45,19 +46,7 @@ class OnDisk:
         return history and (history.st_size, history.st_mtime_ns), self.steps()[-1:]
 
     def in_use(self) -> bool | None:
-        lock = untrusted.plain_file(self._path / places.LOCK)
-        try:
-            import fcntl  # Windows lacks it, and nothing else here needs it.
-
-            with lock.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            return False
-        except (ImportError, OSError):
-            return None
-        return False
+        return files.is_locked(untrusted.plain_file(self._path / places.LOCK))
 
     def steps(self) -> list[int]:
         found = []
@@ -101,8 +90,11 @@ class OnDisk:
     ) -> None:
         def synced() -> Mapping[str, Any]:
             shared = before_commit()
-            # The history's own entry may be new.
-            files.sync(self._path)
+            # The entries of `checkpoints/` and of the history may be new.
+            if not self._entries_synced:
+                complete = self.log.path.exists()
+                files.sync(self._path)
+                self._entries_synced = complete
             return shared
 
         commit.write(snapshot, self._checkpoint(step), group, synced)
@@ -132,8 +124,12 @@ class OnDisk:
 
     def write_status(self, status: dict[str, Any]) -> None:
         path = self._path / status_file.NAME
-        # Without the first one, a history would pass for someone else's.
-        files.replace(path, status_file.to_bytes(status), lasting=not path.exists())
+        first = not path.exists()
+        # Until there is a checkpoint, only this file tells the history from someone else's.
+        with files.replacing(path, synced=not self.steps()) as file:
+            file.write(status_file.to_bytes(status))
+        if first:
+            files.sync(self._path)
 
     def _checkpoint(self, step: int) -> Path:
         return self._checkpoints / site.step_name(step)

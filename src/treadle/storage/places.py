@@ -32,7 +32,9 @@ def write(file: Place, content: bytes) -> None:
         objects.write(file, content)
     else:
         with files.explained(f"write {file}"):
-            files.replace(file, content)
+            with files.replacing(file) as new:
+                new.write(content)
+            files.sync(file.parent)
 
 
 def delete(file: Place) -> None:

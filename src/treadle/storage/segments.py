@@ -55,7 +55,20 @@ def listed(run: Place) -> list[Segment]:
 
 
 def chain(segments: Sequence[Segment]) -> list[Segment]:
-    """Those that make up the file, in order."""
+    """Those that make up the file, in order.
+
+    Copying a run back to where it came from leaves an outdated `WHOLE` beside its segments.
+    """
+    choices = _linked(segments), _linked(pieces(segments))
+    return max(choices, key=lambda linked: sum(each.end - each.start for each in linked))
+
+
+def pieces(segments: Sequence[Segment]) -> list[Segment]:
+    """Those that were written in a store."""
+    return [each for each in segments if each.file.name != WHOLE]
+
+
+def _linked(segments: Sequence[Segment]) -> list[Segment]:
     found: list[Segment] = []
     for segment in sorted(segments, key=lambda each: (each.start, -each.end)):
         if segment.intact and segment.start >= end_of(found):
@@ -108,9 +121,10 @@ class SegmentedLog:
 
     def cut(self, length: int, most: int) -> tuple[int, bytes]:
         segments = listed(self._run)
-        kept = [each for each in chain(segments) if each.end <= length]
+        linked = chain(segments)
+        kept = [each for each in linked if each.end <= length]
         dropped = b""
-        for segment in chain(segments)[len(kept) :]:
+        for segment in linked[len(kept) :]:
             if len(dropped) >= most:
                 break
             content, inside = _read(segment), max(0, length - segment.start)

@@ -14,7 +14,7 @@ from treadle.storage.mailbox import Mailbox
 from treadle.storage.snapshot import Snapshot
 
 CHECKPOINTS = "checkpoints"
-STEP = re.compile(r"step-(\d{9,})")
+STEP = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
 
 
 def step_name(step: int) -> str:

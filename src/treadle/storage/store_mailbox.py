@@ -20,20 +20,22 @@ class StoreMailbox:
         self._fence = fence
         self._looked = -float(SECONDS_BETWEEN_LOOKS)
         self._waiting: list[Request] = []
+        self._taken: set[Request] = set()
+        # The same at every try, so that a claim whose answer was lost is still this side's.
+        self._mark = uuid.uuid4().bytes
 
     def post(self, request: Request) -> None:
         objects.write(self._folder / request.file(), b"\n")
 
     def withdraw(self, request: Request) -> bool:
         if in_time := self._claim(request):
-            objects.delete(self._folder / request.file("partial"))
+            self._delete(request, request.command, "partial")
         return in_time
 
     def collect(self, request: Request) -> bytes | None:
         # It is empty for a moment in a store that writes in place.
         if reply := places.read(self._folder / request.file("reply")):
-            for kind in ("reply", "partial"):
-                objects.delete(self._folder / request.file(kind))
+            self._delete(request, request.command, "reply", "partial")
         return reply or None
 
     def look(self) -> None:
@@ -41,7 +43,8 @@ class StoreMailbox:
         if (now := time.monotonic()) - self._looked > SECONDS_BETWEEN_LOOKS / 2:
             self._looked = now
             with contextlib.suppress(OSError), drivers.briefly():
-                self._waiting = Request.among(objects.entries(self._folder))
+                found = Request.among(objects.entries(self._folder))
+                self._waiting = [request for request in found if request not in self._taken]
 
     def has_mail(self) -> bool:
         return bool(self._waiting)
@@ -51,17 +54,24 @@ class StoreMailbox:
         with contextlib.suppress(OSError), drivers.briefly():
             self._fence()
             for request in waiting:
-                taken += [request] * self._claim(request)
+                if request not in self._taken and self._claim(request):
+                    taken.append(request)
+                    self._taken.add(request)
+                    self._delete(request, request.command)
         return taken
 
     def _claim(self, request: Request) -> bool:
         file, claim = self._folder / request.file(), self._folder / request.file("partial")
-        if objects.size(file) is None or not objects.create(claim, uuid.uuid4().bytes):
+        if objects.size(file) is None or not objects.create(claim, self._mark):
             return False
         # The other side may have won and cleared its claim in between.
-        won = objects.size(file) is not None
-        objects.delete(file if won else claim)
+        if not (won := objects.size(file) is not None):
+            objects.delete(claim)
         return won
+
+    def _delete(self, request: Request, *kinds: str) -> None:
+        for kind in kinds:
+            objects.delete(self._folder / request.file(kind))
 
     def answer(self, request: Request, reply: bytes) -> None:
         with contextlib.suppress(OSError):

@@ -1,0 +1,126 @@
+"""A process's fsspec file systems: with no cache, and drawing no number from a step's generator."""
+
+import functools
+import importlib.util
+import os
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+from treadle.addresses import Address, Origin, follow
+from treadle.errors import UsageError
+
+T = TypeVar("T")
+
+# Only these: another driver may share its package with code that is meant to draw seeded numbers.
+_CLIENTS = ("s3fs.", "botocore.", "aiobotocore.", "aiohttp.", "gcsfs.", "google.auth.", "azure.")
+
+
+class Pool:
+    """One process's file systems for one origin.
+
+    They are not from fsspec's cache, whose instances hold old listings and old settings.
+    """
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._idle: list[tuple[Any, str]] = []
+
+    def use(self, route: tuple[str, ...], fn: Callable[[Any, str], T]) -> T:
+        try:
+            filesystem, root = self._idle.pop()
+        except IndexError:
+            filesystem, root = _connect(self._url)
+        # Only an asynchronous driver is sure to bear several threads at once.
+        if filesystem.async_impl:
+            self._idle.append((filesystem, root))
+        try:
+            for layer in _layers(filesystem):
+                layer.invalidate_cache()
+            result = fn(filesystem, follow(root, route))
+        except FileNotFoundError:
+            self._give_back(filesystem, root)
+            raise
+        # After any other failure its connection may be broken, so the next try makes a new one.
+        self._give_back(filesystem, root)
+        return result
+
+    def _give_back(self, filesystem: Any, root: str) -> None:
+        if not filesystem.async_impl:
+            self._idle.append((filesystem, root))
+
+
+# By process too: a fork must neither use its parent's connections nor close them.
+_pools: "weakref.WeakKeyDictionary[Origin, dict[tuple[int, bool], Pool]]"
+_pools = weakref.WeakKeyDictionary()
+
+
+def pool(address: Address, *, bulky: bool) -> Pool:
+    """The parts of a `bulky` transfer can fill all its connections, so the lease has others."""
+    own, key = _pools.setdefault(address.origin, {}), (os.getpid(), bulky)
+    if key not in own:
+        # Here, so that the time that importing takes does not count as the store's.
+        for link in address.split("::"):
+            _load_driver(link.partition("://")[0], address)
+    return own.setdefault(key, Pool(address.origin.url))
+
+
+def settings(section: str) -> Any:
+    """A section of fsspec's configuration."""
+    return _fsspec().config.conf.get(section, {})
+
+
+def _load_driver(protocol: str, address: Address) -> None:
+    try:
+        _fsspec().get_filesystem_class(protocol)
+    except ImportError as error:
+        advice = "Install Treadle's `s3` extra" if protocol in ("s3", "s3a") else str(error)
+        raise UsageError(f"{address} needs a driver for {protocol}://. {advice}.") from None
+    except ValueError:
+        raise UsageError(
+            f"fsspec knows no {protocol}://, as in {address}. Check the spelling, or install or "
+            "register its driver."
+        ) from None
+
+
+def _fsspec() -> Any:
+    import fsspec  # A run on a disk never needs it.
+
+    return fsspec
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    filesystem, root = _fsspec().url_to_fs(url, skip_instance_cache=True)
+    if hasattr(filesystem, "dircache"):
+        filesystem.dircache.use_listings_cache = False
+    _keep_clients_off_the_global_generator()
+    return filesystem, root.rstrip("/")
+
+
+def _layers(filesystem: Any) -> Iterator[Any]:
+    while isinstance(filesystem, _fsspec().AbstractFileSystem):
+        yield filesystem
+        filesystem = vars(filesystem).get("fs")
+
+
+def _keep_clients_off_the_global_generator() -> None:
+    """Clients draw the pause before a retry from `random`, which would change a step's numbers."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_CLIENTS) and getattr(module, "__dict__", {}).get("random") is random:
+            second = vars(module)["random"] = _second_random()
+            # botocore's standard retries hold the function itself, as an argument's default.
+            for kind in [each for each in vars(module).values() if isinstance(each, type)]:
+                if defaults := getattr(init := vars(kind).get("__init__"), "__defaults__", None):
+                    own = (second.random if each is random.random else each for each in defaults)
+                    cast(Any, init).__defaults__ = tuple(own)
+
+
+@functools.cache
+def _second_random() -> ModuleType:
+    assert random.__spec__ is not None and random.__spec__.loader is not None
+    module = importlib.util.module_from_spec(random.__spec__)
+    random.__spec__.loader.exec_module(module)
+    return module
