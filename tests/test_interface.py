@@ -18,7 +18,7 @@ import typer.main
 from treadle.cli.main import app
 
 PINNED = Path(__file__).with_name("interface.txt")
-MODULES = ("", ".torch", ".jax", ".keras", ".text", ".protocol")
+MODULES = ("", ".torch", ".jax", ".keras", ".text", ".diagnostics", ".protocol")
 # Other special methods are Python's business, or a dataclass's.
 SPECIAL = ("__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__")
 

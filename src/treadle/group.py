@@ -1,4 +1,4 @@
-"""The processes that train together, as the core sees them."""
+"""The processes that train together."""
 
 import pickle
 from collections.abc import Callable
@@ -10,9 +10,10 @@ T = TypeVar("T")
 
 
 class Group:
-    """A group of one. A back end overrides the exchanges to join several processes.
+    """A run's `size` processes, of which this one is `rank`. Alone, it is a group of one.
 
-    Every process must make the same calls in the same order. None of them uses the device.
+    Every process must make the same calls in the same order. None of them uses the device. A back
+    end overrides the exchanges to join several processes.
     """
 
     rank = 0
@@ -22,7 +23,7 @@ class Group:
         """Every process's value, in order of rank."""
         return [value]
 
-    def post(self, flags: int) -> Callable[[], int]:
+    def _post(self, flags: int) -> Callable[[], int]:
         """Start to join the bits of all processes. The result is a function that waits for them."""
         return lambda: flags
 
@@ -30,11 +31,11 @@ class Group:
         """The sums over all processes."""
         return numbers
 
-    def second(self) -> "Group":
+    def _second(self) -> "Group":
         """The same processes on a channel of their own, for another thread."""
         return self
 
-    def everywhere(self, fn: Callable[[], T]) -> list[T]:
+    def _everywhere(self, fn: Callable[[], T]) -> list[T]:
         """Call `fn` on every process. If a file operation fails on one, raise its error on all."""
         outcome: tuple[Any, Exception | None]
         try:
@@ -49,7 +50,7 @@ class Group:
 
     def from_main(self, fn: Callable[[], T]) -> T:
         """Call `fn` on the main process, and return its result or raise its error on all."""
-        result: Any = self.everywhere(lambda: None if self.rank else fn())[0]
+        result: Any = self._everywhere(lambda: None if self.rank else fn())[0]
         return cast(T, result)
 
 

@@ -17,7 +17,7 @@ from treadle.metrics.aggregation import Capture
 from treadle.progress import Progress
 from treadle.settling import Entry
 from treadle.stopping import TIME_UP, Requests
-from treadle.workloads import Train, Trained
+from treadle.workloads import Leg, Train, Trained
 
 _MOST_SAMPLES_NAMED = 64
 
@@ -49,7 +49,7 @@ class Loop:
         self._watched = self._watched_anywhere()
         self.active = True
         try:
-            with self.ledger.training(summary if workload.report else None):
+            with self.ledger.training(None if isinstance(workload, Leg) else summary):
                 complete = self._steps(workload, run)
         finally:
             self.active = False
@@ -61,7 +61,7 @@ class Loop:
     def _steps(self, workload: Train, run: Any) -> bool:
         progress = self.progress
         target = _target(workload, progress.step)
-        seconds = math.inf if workload.seconds is None else workload.seconds
+        seconds = workload.seconds if isinstance(workload, Leg) else math.inf
         deadline = time.monotonic() + seconds
         interrupted = self.requests.agree()
         while progress.step < target:
@@ -85,7 +85,7 @@ class Loop:
     def _condition_holds(self, workload: Train, run: Any) -> bool:
         if workload.when is None:
             return False
-        if workload.report and self.group.size > 1:
+        if self.group.size > 1 and not isinstance(workload, Leg):
             self.ledger.settle()
         return bool(workload.when(run))
 

@@ -2,7 +2,19 @@
 
 from treadle.best import Best
 from treadle.fitting.options import Fitted
-from treadle.learner import Evaluator, Learner, MicroBatch, Setup, State, Step, Update, measure
+from treadle.group import Group
+from treadle.learner import (
+    Evaluator,
+    Learner,
+    MicroBatch,
+    Report,
+    Setup,
+    State,
+    Step,
+    Update,
+    measure,
+)
+from treadle.seeds import Seeds
 from treadle.sinks.sink import Stretch
 from treadle.workloads import Saved, Trained, Validated
 
@@ -10,9 +22,12 @@ __all__ = [
     "Best",
     "Evaluator",
     "Fitted",
+    "Group",
     "Learner",
     "MicroBatch",
+    "Report",
     "Saved",
+    "Seeds",
     "Setup",
     "State",
     "Step",

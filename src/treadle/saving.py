@@ -52,7 +52,7 @@ class Saver:
         saved = Saved(step, path, self.group.gather(uuid.uuid4().hex)[0])
         best = self._protected(saving=directory is not None)
         self.writing = step if directory is not None else None
-        writers = self.group.second() if self.contents.learner.sharded else Group()
+        writers = self.group._second() if self.contents.learner.sharded else Group()
         if self.group.rank < writers.size:
             taken = self._snapshot(saved, directory, writers)
 
@@ -101,7 +101,7 @@ class Saver:
     def wait(self) -> None:
         """Return when the last save is stored. Every process must call it."""
         with self._unsaved_on_failure():
-            self.group.everywhere(self._background.wait)
+            self.group._everywhere(self._background.wait)
         self.writing = None
 
     def wait_alone(self) -> None:

@@ -77,7 +77,7 @@ def shared(choose: Callable[[], StoredCheckpoint | None], group: Group) -> Store
 
     if (path := group.from_main(choose_path)) is None:
         return None
-    seen = group.everywhere(lambda: chosen is not None or places.exists(path))
+    seen = group._everywhere(lambda: chosen is not None or places.exists(path))
     if not all(seen):
         raise StorageError(
             f"Process {seen.index(False)} cannot see {path}. Put the run in an object store, or "

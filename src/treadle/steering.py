@@ -11,7 +11,7 @@ from treadle.stopping import MAIL, PAUSE, STOP, Requests
 from treadle.storage.directory import RunDirectory
 from treadle.storage.history import as_json
 from treadle.storage.mailbox import Request
-from treadle.workloads import Checkpoint, Saved, Validate, Validated
+from treadle.workloads import Checkpoint, Glance, Saved, Validate, Validated
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Steering:
                 self._answer(request, {"error": "This run has no validation set."})
             case "validate" if self.validate is not None:
                 # Nothing is decided from it, so looking changes no weight.
-                self._answer(request, scalars(self.validate(Validate(decide=False)).metrics))
+                self._answer(request, scalars(self.validate(Glance()).metrics))
             case "checkpoint":
                 self._answer(request, {"path": str(self.checkpoint(Checkpoint()).path)})
             case command:

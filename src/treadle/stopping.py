@@ -36,13 +36,13 @@ class Requests:
             self._agreed = self._asked
         else:
             self._collect()
-            self._posted = self._group.post(self._asked)
+            self._posted = self._group._post(self._asked)
         return bool(self._agreed)
 
     def agree(self) -> bool:
         """Whether anything is requested, by any process, up to now."""
         self._collect()
-        self._agreed |= self._group.post(self._asked)()
+        self._agreed |= self._group._post(self._asked)()
         return bool(self._agreed)
 
     def _collect(self) -> None:

@@ -16,7 +16,7 @@ from treadle.metrics.aggregation import Capture
 from treadle.metrics.tally import Tally
 from treadle.metrics.values import Values, scalars
 from treadle.progress import Progress
-from treadle.workloads import Validate, Validated
+from treadle.workloads import Glance, Validate, Validated
 
 _TAKEN = ("train", "time", "diagnostics")
 
@@ -121,7 +121,8 @@ class Validator:
             self.ledger.publish()
             self.ledger.latest.update(metrics)
             numbers = dict(scalars(metrics))
-            opened = {"step": step, "names": names, "metrics": numbers, "due": workload.decide}
+            due = not isinstance(workload, Glance)
+            opened = {"step": step, "names": names, "metrics": numbers, "due": due}
             self._open = opened
             self._call_handlers(waiting)
             # A handler may have validated another set meanwhile.

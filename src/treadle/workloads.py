@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from treadle.addresses import Place
-from treadle.arguments import number, optional_whole_number
+from treadle.arguments import optional_whole_number
 from treadle.errors import UsageError
 
 
@@ -14,43 +14,50 @@ from treadle.errors import UsageError
 class Train:
     """Do `steps` more steps, or go on `until` the run has done that many.
 
-    It ends early after a step at which `when(run)` is true, or once `seconds` have passed. `when`
-    must give the same answer on every process. With `report=False` the reply holds no metrics,
-    so its memory does not grow with the steps, and on several processes `when` may see old ones.
+    It ends early after a step at which `when(run)` is true, which must be so on every process.
     """
 
     steps: int | None = None
     _: KW_ONLY
     until: int | None = None
     when: Callable[[Any], bool] | None = None
-    seconds: float | None = None
-    report: bool = True
 
     def __post_init__(self) -> None:
         optional_whole_number("steps", self.steps, least=0)
         optional_whole_number("until", self.until, least=0)
-        if self.seconds is not None:
-            number("seconds", self.seconds, zero=True)
         both = self.steps is not None and self.until is not None
-        if both or (self.steps, self.until, self.when, self.seconds) == (None,) * 4:
+        if both or (self.steps, self.until, self.when) == (None,) * 3:
             raise UsageError("Write Train(100) for 100 more steps, or Train(until=100), not both.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leg(Train):
+    """The `Train` of `fit`, which also ends once `seconds` have passed.
+
+    Its reply holds no metrics, so its memory does not grow with the steps, and on several
+    processes `when` may see old ones.
+    """
+
+    seconds: float
 
 
 @dataclass(frozen=True, init=False)
 class Validate:
-    """Validate on the named sets, or on all. With `decide=False` no scheduler sees the result."""
+    """Validate on the named sets, or on all."""
 
     names: tuple[str, ...]
-    decide: bool
 
-    def __init__(self, *names: str, decide: bool = True) -> None:
+    def __init__(self, *names: str) -> None:
         if not all(isinstance(name, str) for name in names):
             raise UsageError(
                 "Validate takes the names of validation sets, as in Validate('valid'). "
                 "For other data use run.evaluate(data)."
             )
         object.__setattr__(self, "names", tuple(dict.fromkeys(names)))
-        object.__setattr__(self, "decide", decide)
+
+
+class Glance(Validate):
+    """A validation off the cadence, whose result no scheduler sees."""
 
 
 @dataclass(frozen=True)

@@ -43,13 +43,13 @@ def test_a_list_is_a_stream_and_stop_ends_it():
     assert run.step == 5
 
 
-def test_train_can_end_on_a_condition_and_report_nothing():
+def test_train_can_end_on_a_condition():
     run, _ = one_variable()
 
     def plan():
-        reply = yield Train(when=lambda run: run.epoch == 2, report=False)
-        assert (reply.step, reply.per_step, reply.metrics) == (32, [], {})
-        assert (yield Train(100, seconds=0)).step == 33
+        reply = yield Train(when=lambda run: run.epoch == 2)
+        assert (reply.step, len(reply.per_step)) == (32, 32)
+        assert (yield Train(100, when=lambda run: True)).step == 33
 
     run.execute(plan())
     assert run.step == 33

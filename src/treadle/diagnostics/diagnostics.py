@@ -100,16 +100,16 @@ class Diagnostics(Options):
     @_traced_as_written
     def summarize(self, state: State) -> dict[str, Any]:
         """Each value as a scalar array, under its name in the history less `diagnostics/`."""
-        values = self.readings(state)
+        values = self._readings(state)
         return {name: values[place] for place, name in enumerate(measuring.names(self, state))}
 
     @_traced_as_written
-    def readings(self, state: State) -> Any:
-        """For a learner: all values in one vector."""
+    def _readings(self, state: State) -> Any:
+        """For a back end: all values in one vector."""
         return Measuring(self, arithmetic_for(trees.leaves(state))).readings(state)
 
-    def report(self, state: State, values: Any) -> dict[str, Metric]:
-        """For a learner: the entry of `Update.metrics` that takes `readings` to the history."""
+    def _report(self, state: State, values: Any) -> dict[str, Metric]:
+        """For a back end: the entry of `Update.metrics` that takes `_readings` to the history."""
         return {KEY: Readings(measuring.names(self, state), values)}
 
 

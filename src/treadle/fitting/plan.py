@@ -18,7 +18,7 @@ from treadle.progress import Progress
 from treadle.saving import Saver
 from treadle.stopping import PAUSE, Requests
 from treadle.validation import watched_value
-from treadle.workloads import Checkpoint, Train, Validate, Workload
+from treadle.workloads import Checkpoint, Glance, Leg, Validate, Workload
 
 Stream = Generator[Workload, Any, None]
 
@@ -138,7 +138,7 @@ class Plan:
         ]
 
     def _validate(self, names: list[str], *, on_cadence: bool) -> Stream:
-        reply = yield Validate(*names, decide=on_cadence)
+        reply = yield Validate(*names) if on_cadence else Glance(*names)
         goal, standing = self.options.goal, self.memory.standing
         value = watched_value(goal.name, reply.metrics, names, "best") if goal else None
         self.memory.validated.update(dict.fromkeys(names, reply.step))
@@ -161,11 +161,11 @@ class Plan:
         trained = self.progress.step > self._first_step
         return trained and (cadence.due(self.progress) or self._seconds_to_checkpoint() <= 0)
 
-    def _train(self) -> Train:
+    def _train(self) -> Leg:
         stops = [cadence.next_step(self.progress.step) for cadence in self.options.cadences]
         until = min((s for s in (*stops, self.options.steps) if s is not None), default=None)
         seconds = max(0.0, min(self._seconds_left(), self._seconds_to_checkpoint()))
-        return Train(until=until, when=self._something_is_due, seconds=seconds, report=False)
+        return Leg(until=until, when=self._something_is_due, seconds=seconds)
 
     def _something_is_due(self, run: Any) -> bool:
         self.epoch_watch.check()

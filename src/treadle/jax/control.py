@@ -48,14 +48,14 @@ class Processes(Group):
         self.rank, self.size = global_state.process_id, global_state.num_processes
         self._name = name
         self._values, self._flags = _Channel(f"{name}/values"), _Channel(f"{name}/flags")
-        self._second: Processes | None = None
+        self._twin: Processes | None = None
 
-    def second(self) -> Group:
-        if self._second is None:
-            self._second = Processes(f"{self._name}/second")
-        return self._second
+    def _second(self) -> Group:
+        if self._twin is None:
+            self._twin = Processes(f"{self._name}/second")
+        return self._twin
 
-    def post(self, flags: int) -> Callable[[], int]:
+    def _post(self, flags: int) -> Callable[[], int]:
         wait = self._flags.send(flags)
         return lambda: functools.reduce(operator.or_, wait())
 

@@ -98,7 +98,7 @@ class Memory:
 
     def diagnosed(self, readings: Any) -> Mapping[str, Metric]:
         assert self.diagnostics is not None
-        return self.diagnostics.report(self._carried.diagnostics, readings)
+        return self.diagnostics._report(self._carried.diagnostics, readings)
 
     def first_average(self, params: Arrays) -> Arrays:
         if self.ema is None:

@@ -75,7 +75,7 @@ def update(
             micro_batches=None if step.sizes is None else (step.sizes[0], step.sizes[1]),
         )
         new = new._replace(diagnostics=watched)
-        readings = [diagnostics.readings(watched)] if due else []
+        readings = [diagnostics._readings(watched)] if due else []
     sound = verdict == Verdict.SOUND
     kept = jax.tree.map(lambda a, b: a if a is b else jnp.where(sound, a, b), new, old)
     rate = memory.rule.rate(before, after)

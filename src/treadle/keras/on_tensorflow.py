@@ -119,7 +119,7 @@ class OnTensorFlow(Engine):
             self._watched, readings = self._watch(
                 self._watched, passed.gradient, factor, old, several, due
             )
-            metrics |= self.diagnostics.report(self._watched, readings.numpy()) if due else {}
+            metrics |= self.diagnostics._report(self._watched, readings.numpy()) if due else {}
         return Update(passed.reports, metrics)
 
     def _passes(self, step: Step) -> _Passed:
@@ -220,7 +220,7 @@ class OnTensorFlow(Engine):
         state = self.diagnostics.update(
             state, None, grads, old, new, fields, measure=due, micro_batches=several
         )
-        return state, self.diagnostics.readings(state) if due else None
+        return state, self.diagnostics._readings(state) if due else None
 
     def diagnostics_state(self) -> Any:
         return self._watched

@@ -55,7 +55,7 @@ def write(
 
     partial = group.from_main(prepare)
     try:
-        written = group.everywhere(write_own)
+        written = group._everywhere(write_own)
         group.from_main(commit)
     finally:
         if group.rank == 0:

@@ -93,13 +93,13 @@ def write(
             delete(path, stale)
 
     with ExitStack() as stack:
-        written = group.everywhere(write_own)
+        written = group._everywhere(write_own)
         listed = {name: entry for own in written for name, entry in own.items()}
         replacing = group.from_main(is_taken)
         for folder in (path / NEXT, path) if replacing else (path,):
             if replacing:
                 group.from_main(partial(withdraw, folder))
-            group.everywhere(partial(upload_own, folder))
+            group._everywhere(partial(upload_own, folder))
             group.from_main(partial(commit, folder))
     group.from_main(tidy)
 

@@ -161,7 +161,7 @@ class _Watch(Probe):
         self._state = self._work.after(self._state, changes, self._fields(), measure=self._measure)
         if not self._measure:
             return {}
-        return self._diagnostics.report(self._state, self._work.readings(self._state))
+        return self._diagnostics._report(self._state, self._work.readings(self._state))
 
     def _fields(self) -> list[Arrays]:
         summed = "optimizer_sum" in self._state or "optimizer_sumsq" in self._state

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class Memory:
     schedulers: Schedulers
     precision: Precision
     average: Average
-    probe: Probe = field(default_factory=Probe)
+    probe: Probe
 
     def __post_init__(self) -> None:
         check_storable(self.model.weights(), "The model's state")

@@ -60,7 +60,7 @@ class Passes:
     setup: Setup
     buffers: Buffers
     sharded: bool
-    probe: Probe = field(default_factory=Probe)
+    probe: Probe
     one_graph: "OneGraph | None" = None
     _summing: Summing = field(default_factory=lambda: Summing([]))
     _summing_for: list[int] | None = None

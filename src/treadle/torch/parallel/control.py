@@ -32,14 +32,14 @@ class Processes(Group):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._channel = dist.new_group(backend="gloo")
-        self._second: Processes | None = None
+        self._twin: Processes | None = None
 
-    def second(self) -> Group:
-        if self._second is None:
-            self._second = Processes()
-        return self._second
+    def _second(self) -> Group:
+        if self._twin is None:
+            self._twin = Processes()
+        return self._twin
 
-    def post(self, flags: int) -> Callable[[], int]:
+    def _post(self, flags: int) -> Callable[[], int]:
         wait = self._reduce(torch.tensor([flags], device="cpu"), dist.ReduceOp.BOR)
         return lambda: int(wait()[0])
 
