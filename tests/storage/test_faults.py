@@ -1,7 +1,6 @@
 """Kills, damage, full disks and second launches."""
 
 import errno
-import itertools
 import os
 import signal
 import subprocess
@@ -28,44 +27,49 @@ def whole(tmp_path_factory):
     return directory
 
 
-def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(tmp_path, launch, whole):
+def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(tmp_path, launch):
     script = """
-        import os, signal, sys, treadle
-        from support.models import noisy
+        import itertools, os, signal, sys, treadle
+        from support.stores import summing
 
-        left = int(sys.argv[2])
+        def attempt(left):
+            def count(event, arguments):
+                nonlocal left
+                if event in ("open", "os.mkdir", "os.chmod", "os.rename", "os.remove", "os.rmdir"):
+                    left -= 1
+                    if left < 0:
+                        os.kill(os.getpid(), signal.SIGKILL)
 
-        def count(event, arguments):
-            global left
-            if event in ("open", "os.mkdir", "os.chmod", "os.rename", "os.remove", "os.rmdir"):
-                left -= 1
-                if left < 0:
-                    os.kill(os.getpid(), signal.SIGKILL)
+            def plan():
+                yield treadle.Train(1)
+                yield treadle.Checkpoint()
+                yield treadle.Train(1)
+                sys.addaudithook(count)
+                yield treadle.Checkpoint()  # a new one, and the clean-up of the old
+                yield treadle.Checkpoint()  # the same step again, which replaces it
+                os._exit(0)
 
-        run, _ = noisy(sys.argv[1], keep=1)
+            summing(str(left), keep=1)[0].execute(plan())
 
-        def plan():
-            yield treadle.Train(1)
-            yield treadle.Checkpoint()
-            yield treadle.Train(1)
-            sys.addaudithook(count)
-            yield treadle.Checkpoint()  # a new one, and the clean-up of the old
-            yield treadle.Checkpoint()  # the same step again, which replaces it
-            os._exit(0)
-
-        run.execute(plan())
+        summing("warm")[0].fit(steps=1)
+        for operation in itertools.count():
+            if not os.fork():
+                attempt(operation)
+            if not (status := os.wait()[1]):
+                break
+            assert status == signal.SIGKILL
+        print(operation)
     """
+    unbroken, expected = summing(tmp_path / "whole")
+    unbroken.fit(steps=8)
     steps = []
-    for operation in itertools.count():
+    for operation in range(int(launch(script).succeeds().stdout)):
         directory = tmp_path / str(operation)
-        child = launch(script, directory, operation)
-        if child.wait() == 0:
-            break
-        assert child.wait() == -signal.SIGKILL, child.stderr
-        run, _ = noisy(directory, keep=1)
+        run, total = summing(directory, keep=1)
         steps.append(run.step)
         run.fit(steps=8)
-        compare.assert_same_run(directory, whole)
+        assert compare.rows(directory) == compare.rows(unbroken.directory)
+        assert total.value.tolist() == expected.value.tolist()
         assert os.listdir(directory / "checkpoints") == ["step-000000008"]
         assert sorted(os.listdir(directory)) == [
             ".lock",

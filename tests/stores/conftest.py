@@ -42,7 +42,7 @@ def _server(tmp_path_factory):
         server.start().client().mkdir("bucket")
         yield server
     finally:
-        server.kill()
+        server.close()
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def s3(_server, monkeypatch, request):
     for name, value in _server.env.items():
         monkeypatch.setenv(name, value)
     _server.address = "s3://bucket/" + re.sub(r"\W", "-", request.node.name)
-    return _server
+    return _server.start()
 
 
 @pytest.fixture(scope="session")

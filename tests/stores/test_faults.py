@@ -1,14 +1,18 @@
 """Kills, and a store that fails, hangs or is slow."""
 
+import asyncio
 import itertools
 import signal
 import threading
 
+import fsspec
 import pytest
+from fsspec.asyn import AsyncFileSystem
 
 import treadle
 from treadle import every
-from treadle.storage import drivers
+from treadle.addresses import as_place
+from treadle.storage import drivers, objects
 
 from support import compare, stores
 from support.stores import Strict, summing
@@ -161,3 +165,21 @@ def test_an_upload_is_given_up_with_a_clear_error_and_the_run_can_go_on(
     run.fit(steps=8)
     assert (compare.rows(RUN), total.value.tolist()) == whole
     assert not stores.names(store / "run/checkpoints/step-000000004")
+
+
+def test_a_write_that_is_given_up_is_cancelled_so_that_it_cannot_land_later(monkeypatch):
+    cancelled = threading.Event()
+
+    class Retrying(AsyncFileSystem):
+        async def _pipe_file(self, path, value, **options):
+            try:
+                await asyncio.sleep(60)
+            except asyncio.CancelledError:
+                cancelled.set()
+                raise
+
+    fsspec.register_implementation("retrying", Retrying, clobber=True)
+    monkeypatch.setitem(fsspec.config.conf, "treadle", {"timeout": 0.5})
+    with pytest.raises(treadle.StorageError, match="did not answer in time"):
+        objects.write(as_place("directory", "retrying://run") / "run.json", b"{}")
+    assert cancelled.wait(10)

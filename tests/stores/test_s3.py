@@ -11,7 +11,6 @@ from treadle.addresses import as_place
 from treadle.storage import objects
 
 from support import compare
-from support.seaweed import Seaweed
 from support.stores import summing
 
 
@@ -59,35 +58,28 @@ def test_wrong_credentials_are_a_clear_error(s3, monkeypatch):
         summing(s3.address)
 
 
-def test_a_server_killed_during_an_upload_costs_no_checkpoint(tmp_path, whole, monkeypatch):
-    server, address = Seaweed(tmp_path), "s3://bucket/run"
-    for name, value in server.env.items():
-        monkeypatch.setenv(name, value)
+def test_a_server_killed_during_an_upload_costs_no_checkpoint(s3, whole, monkeypatch):
     upload = objects.upload
 
     def killing(file, target):
         if target.endswith("step-000000004/state.safetensors"):
-            server.kill()
-            patch.setitem(fsspec.config.conf, "treadle", {"timeout": 1.5})
+            s3.kill()
+            patch.setitem(fsspec.config.conf, "treadle", {"timeout": 0.5})
         upload(file, target)
 
-    try:
-        server.start().client().mkdir("bucket")
-        run, _ = summing(address, keep=1)
-        run.fit(steps=2)
-        with monkeypatch.context() as patch:
-            patch.setattr(objects, "upload", killing)
-            with pytest.raises(treadle.StorageError, match="000004/state.*Check the network"):
-                run.execute([treadle.Train(2), treadle.Checkpoint()])
-        server.start()
-        run, total = summing(address, keep=1)
-        assert run.step == 2
-        run.fit(steps=8)
-        assert (compare.rows(address), total.value.tolist()) == whole
-        found = server.client().find("bucket/run/checkpoints")
-        assert {name.split("/")[3] for name in found} == {"step-000000008"}
-    finally:
-        server.kill()
+    run, _ = summing(s3.address, keep=1)
+    run.fit(steps=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(objects, "upload", killing)
+        with pytest.raises(treadle.StorageError, match="000004/state.*Check the network"):
+            run.execute([treadle.Train(2), treadle.Checkpoint()])
+    s3.start()
+    run, total = summing(s3.address, keep=1)
+    assert run.step == 2
+    run.fit(steps=8)
+    assert (compare.rows(s3.address), total.value.tolist()) == whole
+    found = s3.client().find(f"{s3.address}/checkpoints")
+    assert {name.split("/")[3] for name in found} == {"step-000000008"}
 
 
 def test_a_clients_pause_before_a_retry_draws_no_number_from_a_step(s3):

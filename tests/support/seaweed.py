@@ -22,7 +22,10 @@ _PARTS = ("master", "volume", "filer", "s3")
 
 
 class Seaweed:
-    """It keeps its data in `folder`, and its ports, when it is killed and started again."""
+    """Two processes: the storage, and the S3 server in front of it.
+
+    Tests kill only the second, because the storage takes no write for 15 seconds after a start.
+    """
 
     def __init__(self, folder):
         pytest.importorskip("s3fs", reason="s3fs is not installed: install the `s3` extra.")
@@ -46,41 +49,51 @@ class Seaweed:
             "NO_PROXY": "127.0.0.1",
             "no_proxy": "127.0.0.1",
         }
-        self.process = None
+        self._processes = {}
 
     def start(self):
-        user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
-        user["actions"] = ["Admin", "Read", "Write", "List", "Tagging"]
-        (self._folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-        options = {
-            **self._ports,
-            "dir": ".",
-            "ip": "127.0.0.1",
-            "ip.bind": "127.0.0.1",
-            "master.telemetry": "false",
-            "master.volumeSizeLimitMB": 256,
-            "master.electionTimeout": "200ms",
-            "master.heartbeatInterval": "50ms",
-            "volume.max": 32,
-            "volume.minFreeSpace": "10MiB",
-            "s3": "true",
-            "s3.config": "s3.json",
-            "s3.port.iceberg": 0,
-        }
-        with (self._folder / "log").open("ab") as log:
-            self.process = subprocess.Popen(
-                [self._program, "server", *(f"-{k}={v}" for k, v in options.items())],
-                cwd=self._folder,
-                stdout=log,
-                stderr=log,
-            )
-        wait_until(self._answers)
+        """Start whichever process is not running."""
+        ports = self._ports
+        if "server" not in self._processes:
+            options = {
+                **{name: port for name, port in ports.items() if not name.startswith("s3")},
+                "dir": ".",
+                "ip": "127.0.0.1",
+                "filer": "true",
+                "master.telemetry": "false",
+                "master.volumeSizeLimitMB": 256,
+                "master.electionTimeout": "200ms",
+                "master.heartbeatInterval": "50ms",
+                "volume.max": 32,
+                "volume.minFreeSpace": "10MiB",
+            }
+            self._launch("server", options, ports["filer.port"])
+        if "s3" not in self._processes:
+            user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
+            user["actions"] = ["Admin", "Read", "Write", "List", "Tagging"]
+            (self._folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+            options = {
+                "filer": f"127.0.0.1:{ports['filer.port']}.{ports['filer.port.grpc']}",
+                "port": ports["s3.port"],
+                "port.grpc": ports["s3.port.grpc"],
+                "port.iceberg": 0,
+                "config": "s3.json",
+            }
+            self._launch("s3", options, ports["s3.port"])
         return self
 
-    def _answers(self):
-        assert self.process.poll() is None, (self._folder / "log").read_text()[-3000:]
+    def _launch(self, command, options, port):
+        words = [command, "-ip.bind=127.0.0.1", *(f"-{k}={v}" for k, v in options.items())]
+        with (self._folder / "log").open("ab") as log:
+            process = self._processes[command] = subprocess.Popen(
+                [self._program, *words], cwd=self._folder, stdout=log, stderr=log
+            )
+        wait_until(lambda: self._answers(process, f"http://127.0.0.1:{port}"))
+
+    def _answers(self, process, url):
+        assert process.poll() is None, (self._folder / "log").read_text()[-3000:]
         try:
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.endpoint).close()
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).close()
         except urllib.error.HTTPError:
             return True
         except OSError:
@@ -94,10 +107,14 @@ class Seaweed:
         options = {"use_listings_cache": False, "skip_instance_cache": True}
         return s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=self.endpoint, **options)
 
-    def kill(self):
-        if self.process is not None:
-            self.process.send_signal(signal.SIGKILL)
-            self.process.wait()
+    def kill(self, command="s3"):
+        if (process := self._processes.pop(command, None)) is not None:
+            process.send_signal(signal.SIGKILL)
+            process.wait()
+
+    def close(self):
+        for command in ("s3", "server"):
+            self.kill(command)
         # It makes these beside its ports, and a kill leaves them.
         for port in self._ports.values():
             for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):

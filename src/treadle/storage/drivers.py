@@ -2,6 +2,8 @@
 
 import contextvars
 import errno
+import functools
+import inspect
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -55,9 +57,13 @@ def call(action: str, address: Address, fn: Callable[[Any, str], T], size: int =
     pauses = [] if _brief.get() else list(_PAUSES)
     pool = connections.pool(address, bulky=size > _BYTES_PER_TIMEOUT)
     deadline = time.monotonic() + patience * (1 + size / _BYTES_PER_TIMEOUT)
+
+    def attempt() -> T:
+        return pool.use(address.route, lambda fs, path: fn(_Until(deadline, fs), path))
+
     while True:
         try:
-            return _before(deadline, lambda: pool.use(address.route, fn))
+            return _before(deadline, attempt)
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, "No such object", str(address)) from None
         except Exception as error:
@@ -65,6 +71,26 @@ def call(action: str, address: Address, fn: Callable[[Any, str], T], size: int =
                 # With no cause attached, whose text could hold credentials.
                 raise _explained(action, address, error) from None
         time.sleep(pauses.pop(0))
+
+
+class _Until:
+    """A file system that stops at a deadline.
+
+    A client has retries of its own. Left to them, a write that was given up could land minutes
+    later, on top of what the run has stored since.
+    """
+
+    def __init__(self, deadline: float, filesystem: Any) -> None:
+        self._deadline = deadline
+        self._filesystem = filesystem
+
+    def __getattr__(self, name: str) -> Any:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        found = getattr(self._filesystem, name)
+        # fsspec's wrapper of a coroutine takes this argument for itself, and cancels it in time.
+        wraps_coroutine = inspect.iscoroutinefunction(getattr(found, "__wrapped__", None))
+        return functools.partial(found, timeout=left) if wraps_coroutine else found
 
 
 def _before(deadline: float, fn: Callable[[], T]) -> T:
@@ -81,11 +107,11 @@ def _before(deadline: float, fn: Callable[[], T]) -> T:
     thread = threading.Thread(target=run, name="treadle-store", daemon=True)
     thread.start()
     thread.join(max(0, deadline - time.monotonic()))
-    if errors:
+    if results:
+        return results[0]
+    if errors and not isinstance(errors[0], TimeoutError):
         raise errors[0]
-    if not results:
-        raise TimeoutError("the store did not answer in time")
-    return results[0]
+    raise TimeoutError("the store did not answer in time")
 
 
 def _is_final(error: Exception) -> bool:
