@@ -105,6 +105,9 @@ class Setup:
     peers: Sequence["Learner"] = ()
 
 
+ALONE = Setup(Group(), False, (), lambda text: None)
+"""A learner's setup until a run joins it."""
+
 Evaluator = Callable[[MicroBatch, Seeds], Report]
 
 

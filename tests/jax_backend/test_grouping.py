@@ -93,6 +93,23 @@ def test_a_handler_sees_the_parameters_of_its_own_step_even_while_it_traces(call
     assert seen == pytest.approx([1 - 0.998**step for step in (30, 60, 90)], rel=1e-5)
 
 
+@pytest.mark.parametrize("options", [jax.disable_jit, lambda: jax.threefry_partitionable(False)])
+def test_the_options_of_a_handler_that_reads_do_not_reach_the_waiting_steps(calls, options):
+    def loss_fn(params, batch, key):
+        return params["w"] * jax.random.normal(key, (4,)).sum()
+
+    (plain, alone), (run, learner) = (one_variable(loss_fn, train=ONES) for _ in range(2))
+
+    @run.on("step", every=7)
+    def look(run):
+        with options():
+            assert learner.params["w"].shape == ()
+
+    assert plain.train(30).step == run.train(30).step
+    assert max(calls) > 1
+    assert bits(learner.params) == bits(alone.params)
+
+
 def test_a_batch_is_copied_before_its_loader_writes_to_it_again(calls):
     buffer = np.zeros(1, np.float32)
 
@@ -167,7 +184,8 @@ def test_a_run_whose_staged_steps_were_lost_cannot_be_saved(tmp_path, calls):
     run.train(20)
     saved = bits(learner.params)
     run.checkpoint()
-    learner._programs._grouper._loop = out_of_memory
+    kinds = learner._programs._grouper._kinds
+    kinds |= {key: kind._replace(program=out_of_memory) for key, kind in kinds.items()}
     with pytest.raises(MemoryError, match="steps 21 to 23"):
         run.train(3)
     with pytest.raises(treadle.UsageError, match="cannot go on or be saved"):

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -37,6 +38,10 @@ def land() -> None:
         send()
     while own.results:
         _wait(own.results.popleft())
+
+
+def is_ready(result: Any) -> bool:
+    return bool(result.is_ready())
 
 
 def _wait(result: jax.Array) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.config import trace_context
 from jax.extend.core import Jaxpr, subjaxprs
 
 from treadle.jax import flight, outcome
@@ -34,10 +35,12 @@ Peers = Sequence[Weights]
 
 
 class _Kind(NamedTuple):
-    """Steps that one program makes. `packed` has no arrays, and `rows` is room for a group."""
+    """Steps that one `program` makes. `packed` has no arrays, and `rows` is room for a group.
 
-    form: Any
-    due: bool
+    The program is compiled ahead, so the JAX options of whoever has the steps sent cannot reach it.
+    """
+
+    program: Callable[..., tuple[Carried, tuple[Found, Packed]]]
     packed: Packed
     rows: list[jax.ShapeDtypeStruct]
 
@@ -52,7 +55,7 @@ class _Group:
         self.results: tuple[Found, Packed] | None = None
 
     def is_ready(self) -> bool:
-        return self.results is not None and self.results[0].arrays[0].is_ready()
+        return self.results is not None and flight.is_ready(self.results[0].arrays[0])
 
     @functools.cached_property
     def on_host(self) -> list[Any]:
@@ -109,7 +112,7 @@ class Grouper:
         config: Any = jax.config
         if config.jax_disable_jit or config.jax_debug_nans:
             return None
-        key = [inputs.form, due]
+        key = [inputs.form, due, trace_context()]
         for array in inputs.arrays:
             if not isinstance(array, (np.ndarray, np.generic)):
                 return None
@@ -128,14 +131,17 @@ class Grouper:
             return None
         form, arrays, words, _ = inputs
         traced = self._whole_step.trace(carried, peers, form, arrays, words, due)
-        _, found, packed = traced.out_info
+        packed = traced.out_info[2]
         given = [jax.typeof(array) for array in (*arrays, words)]
-        size = sum(a.size * a.dtype.itemsize for a in (*given, *found.arrays, *packed.arrays))
+        size = sum(a.size * a.dtype.itemsize for a in (*given, *packed.arrays))
         room = min(_MOST_STEPS, _MOST_STAGED_BYTES // size)
-        if room < _FEWEST_STEPS or not _may_loop(traced.jaxpr.jaxpr):
+        # A leaked tracer is one more input. A plain call says so, where ours would only miscount.
+        leaks = len(traced.jaxpr.in_avals) > len(jax.tree.leaves(traced.args_info))
+        if room < _FEWEST_STEPS or leaks or not _may_loop(traced.jaxpr.jaxpr):
             return None
         rows = [jax.ShapeDtypeStruct((room, *each.shape), each.dtype) for each in given]
-        return _Kind(form, due, Packed([], packed.pattern, packed.places), rows)
+        program = self._loop.lower(carried, peers, form, due, rows, np.int32(0)).compile()
+        return _Kind(program, Packed([], packed.pattern, packed.places), rows)
 
     def _send(self, *, full: bool = False) -> None:
         group, memory = self._open, self._memory
@@ -145,10 +151,10 @@ class Grouper:
         kind, peers, rows = group.kind, group.peers, group.rows
         group.peers, group.rows = (), []
         try:
-            # Whoever reads the parameters may be inside a function that is being traced.
-            with jax.core.eval_context():
-                memory.carried, group.results = self._loop(
-                    memory.carried, peers, kind.form, kind.due, rows, np.int32(group.count)
+            # Whoever reads the parameters may be tracing a function, or debugging one.
+            with jax.core.eval_context(), jax.disable_jit(False):
+                memory.carried, group.results = kind.program(
+                    memory.carried, peers, rows, np.int32(group.count)
                 )
         except BaseException as error:
             memory.lost_steps = True

@@ -11,7 +11,6 @@ from treadle import learner as core
 from treadle.arguments import check_callable, number
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
-from treadle.group import Group
 from treadle.jax import adapter, joining, storing
 from treadle.jax.inputs import inputs_of, key_of
 from treadle.jax.memory import Memory, Weights
@@ -74,7 +73,7 @@ class Learner(core.Learner):
         self._held: Weights | None = None
         self._traced: Weights | None = None
         self._exact = False
-        self._compile_for(Setup(Group(), False, (), lambda text: None))
+        self._compile_for(core.ALONE)
 
     @property
     def params(self) -> Any:

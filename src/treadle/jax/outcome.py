@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from treadle.errors import UsageError
+from treadle.jax import flight
 from treadle.jax.adapter import to_host
 from treadle.jax.memory import Memory
 from treadle.jax.reports import Packed
@@ -47,7 +48,7 @@ def of_one_step(
         ]
         return described(memory, number, found.names, own, reports)
 
-    return deferred(read, arrays[0].is_ready, [packed for packed, _ in packs])
+    return deferred(read, lambda: flight.is_ready(arrays[0]), [packed for packed, _ in packs])
 
 
 def described(

@@ -14,7 +14,6 @@ from treadle import trees
 from treadle.arguments import check_callable
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
-from treadle.group import Group
 from treadle.keras import batches, divisors
 from treadle.keras.backends import engine_class
 from treadle.keras.checks import check_model
@@ -53,7 +52,7 @@ class Learner(core.Learner):
         self._diagnostics = checked(diagnostics)
         self._engine_class = engine_class()
         self._metrics = Metrics(model, self._engine_class.compiled, self._build)
-        self._setup = Setup(Group(), False, (), lambda text: None)
+        self._setup = core.ALONE
         self._random = random.getstate()
         self._engine: Engine | None = None
         self._inputs: Any = None

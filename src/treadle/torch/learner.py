@@ -12,7 +12,6 @@ from treadle import learner as core
 from treadle.arguments import check_callable, number
 from treadle.diagnostics import Diagnostics
 from treadle.errors import UsageError, torn
-from treadle.group import Group
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
 from treadle.learner_checks import check_eval_names, checked_ema, checked_skip
 from treadle.metrics.reducers import Last
@@ -89,9 +88,9 @@ class Learner(core.Learner):
             _check_function("eval_fn", fn)
         _check_function("loss_fn", loss_fn)
         called = model_for(compile, self._model.module, self._model.device)
-        alone, buffers = Setup(Group(), False, (), lambda text: None), Buffers([self._model.module])
+        buffers = Buffers([self._model.module])
         self._passes = Passes(
-            called, loss_fn, self._precision, alone, buffers, self.sharded, self._probe
+            called, loss_fn, self._precision, core.ALONE, buffers, self.sharded, self._probe
         )
         self._compile = True if isinstance(compile, Mapping) else compile or False
         if compile == "step" and not self._precision.scales:
