@@ -110,5 +110,7 @@ class Judge:
         self.probe.before_update(passed.weights)
         if self.clip_norm is not None:
             metrics["clipped"] = Mean(100.0 if value > self.clip_norm else 0.0, 1)
-            gradients.clip(parameters, self.clip_norm, norm)
+            # Well under the limit, the factor is exactly 1 in any precision.
+            if value + 1e-6 > 0.95 * self.clip_norm:
+                gradients.clip(parameters, self.clip_norm, norm)
         return False
