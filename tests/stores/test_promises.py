@@ -200,8 +200,7 @@ def test_a_run_can_be_copied_into_a_store_and_out_again(store, tmp_path, whole, 
     shutil.copytree(tmp_path / "first", store / "run")
     summing(RUN)[0].execute(plan)
     last = shutil.copytree(store / "run", tmp_path / back, dirs_exist_ok=True)
-    if unsaved and back == "new":
-        assert compare.rows(last) == whole[0][:5]
+    assert compare.rows(last) == whole[0][: 4 + unsaved]
     run, total = summing(last)
     run.train(4)
     assert (compare.rows(last), total.value.tolist()) == whole

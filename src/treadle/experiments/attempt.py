@@ -23,7 +23,7 @@ def attempt(train_fold: TrainFold, fold: Fold, group: Group) -> bytes:
     """The fold's packed result. Raises unless the fold has finished."""
     if isinstance(fold.directory, Path):
         with files.explained(f"make {fold.directory}"):
-            fold.directory.mkdir(parents=True, exist_ok=True)
+            files.make_folder(fold.directory)
     # What a fold draws must not depend on the folds that this process ran before it.
     with seeds.generators_kept():
         seeds.seed(fold.seed)

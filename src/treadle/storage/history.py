@@ -54,7 +54,7 @@ def on_disk(run: Place, last: int | None = None) -> Iterator[Path]:
     if isinstance(run, Path):
         own = untrusted.plain_file(run / NAME)
         # A run that was copied here from a store has segments until it is resumed.
-        if own.exists() or not segments.listed(run):
+        if not segments.pieces(segments.listed(run)):
             yield own
             return
     with scratch.folder() as folder:
