@@ -66,21 +66,15 @@ def complete(name, wanted):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="leave the docs as they are")
-    parser.add_argument("--partial", action="store_true", help="name the rows that are missing")
-    options = parser.parse_args()
-    quick = options.quick
+    quick = parser.parse_args().quick
     page, target = PAGE.read_text(), RESULTS / PAGE.name if quick else PAGE
     target.parent.mkdir(exist_ok=True)
-    if stored := complete(
-        "speed-quick" if quick else "speed", ["digits"] if options.partial else ROWS
-    ):
-        rows = {name: results.decode(stored[name]["findings"]) for name in ROWS if name in stored}
+    if stored := complete("speed-quick" if quick else "speed", ROWS):
+        rows = {name: results.decode(stored[name]["findings"]) for name in ROWS}
         draw(rows["digits"][0], target.with_suffix(".svg"))
         chart = "![Each trainer's time on the digits, as a ratio to a bare loop's](speed.svg)"
         findings = [each for own in rows.values() for each in own]
-        missing = ", ".join(f"`{name}`" for name in ROWS if name not in rows)
-        where = measured_on(stored) + f" These rows have no figures yet: {missing}." * bool(missing)
-        text = "\n\n".join([chart, where, tables.speed(findings)])
+        text = "\n\n".join([chart, measured_on(stored), tables.speed(findings)])
         page = replaced(page, "speed", text)
     if stored := complete("correctness", TRAINERS):
         page = replaced(

@@ -100,7 +100,7 @@ PEERS = {
 
 
 def measure(quick):
-    epochs, rounds = (2, 2) if quick else (digits.EPOCHS, 7)
+    epochs, rounds = (2, 2) if quick else (digits.EPOCHS, 15)
     loops = OURS | PEERS
     for loop in loops.values():
         loop(1)  # What a library imports at its first use is nobody's time.

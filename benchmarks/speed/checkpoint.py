@@ -31,7 +31,7 @@ def timed(workload):
 
 
 def measure(quick):
-    layers, rounds = (16, 2) if quick else (round(500e6 / LAYER_BYTES), 5)
+    layers, rounds = (16, 2) if quick else (round(500e6 / LAYER_BYTES), 11)
     model = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers))
     # A fused update needs no temporary memory, in which a second copy could hide.
     optimizer = torch.optim.Adam(model.parameters(), fused=True)

@@ -19,7 +19,7 @@ def measure(quick):
                 for label, diagnostics in SETTINGS.items()
             }
             times = in_stretches(
-                f"Diagnostics, {name} transformer", loops, steps, 1 if quick else 9
+                f"Diagnostics, {name} transformer", loops, steps, 1 if quick else 21
             )
         yield times
         yield times.at_most(

@@ -77,7 +77,7 @@ COMPILED = {
 
 
 def measure(quick):
-    epochs, rounds = (2, 2) if quick else (digits.EPOCHS, 5)
+    epochs, rounds = (2, 2) if quick else (digits.EPOCHS, 9)
     loops = {"Bare loop": repeatable(plain)}
     loops |= {name: repeatable(make, fused=True) for name, make in (FUSED | COMPILED).items()}
     if not quick:

@@ -54,7 +54,7 @@ def with_treadle(directory):
 
 
 def measure(quick):
-    epochs, rounds = (2, 1) if quick else (digits.EPOCHS, 5)
+    epochs, rounds = (2, 1) if quick else (digits.EPOCHS, 15)
     peer = f"Keras's {on_keras.GROUPED}"
     loops = {
         "Bare jitted loop": bare,

@@ -80,8 +80,8 @@ def whole_small_run(steps, rounds):
 
 
 def measure(quick):
-    small = whole_small_run(*(10, 2) if quick else (SMALL.steps, 7))
-    steps, rounds = (1, 1) if quick else (2, 9)
+    small = whole_small_run(*(10, 2) if quick else (SMALL.steps, 25))
+    steps, rounds = (1, 1) if quick else (2, 25)
     with scratch() as directory:
         loops = {
             "Bare loop": bare(FULL, planned(FULL, steps * (rounds + 1))),
