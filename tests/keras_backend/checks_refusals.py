@@ -28,6 +28,28 @@ class Largest(keras.metrics.Metric):
         return self.top
 
 
+class LateHead(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = layers.Dense(6), layers.Dense(1)
+
+    def build(self, shape):
+        self.body.build(shape)
+
+    def call(self, x):
+        return self.body(x)
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return ops.mean(self.head(y_pred))
+
+
+def drawing_from_outside():
+    seeds = keras.random.SeedGenerator(1)
+    return classifier(
+        "sgd", layers.Lambda(lambda x: keras.random.dropout(x, 0.5, seed=seeds), (6,))
+    )
+
+
 def compiled(model):
     model.compile("sgd", "mse")
     return model
@@ -54,6 +76,8 @@ REFUSED = {
     "reduction='sum'.*several": lambda: classifier(loss=keras.losses.Huber(reduction="sum")),
     "reduction=None": lambda: classifier(loss=keras.losses.Huber(reduction=None)),
     "'largest' cannot be merged.*'top'": lambda: classifier(metrics=[Largest()]),
+    "SeedGenerator that belongs to no layer": drawing_from_outside,
+    "kernel was made after the model was built": lambda: compiled(LateHead()),
     "assigns to layers.1.kernel": lambda: classifier(
         "sgd", layers.SpectralNormalization(layers.Dense(2))
     ),
@@ -81,12 +105,16 @@ def test_freezing_or_compiling_within_a_run_is_refused_and_a_new_learner_takes_i
     run = start(model)
     run.train(1)
     model.layers[0].trainable = False
-    with pytest.raises(treadle.UsageError, match="changing what is trainable"):
+    with pytest.raises(treadle.UsageError, match="Freezing or unfreezing"):
         run.train(1)
     model.layers[0].trainable = True
-    model.compile("sgd", "mse")
-    with pytest.raises(treadle.UsageError, match="Compiling the model again"):
+    model.optimizer.learning_rate = optimizers.schedules.CosineDecay(0.1, 9)
+    with pytest.raises(treadle.UsageError, match="a new schedule"):
         run.train(1)
+    model.compile("sgd", "mse")
+    for work in (lambda: run.train(1), lambda: run.evaluate(in_order((X, Y)))):
+        with pytest.raises(treadle.UsageError, match="Compiling the model again"):
+            work()
     model.layers[0].trainable = False
     before = model.get_weights()
     start(model).train(1)

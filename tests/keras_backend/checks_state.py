@@ -93,16 +93,33 @@ def test_looking_and_assigning_among_many_small_steps_acts_at_the_right_step(mon
         monkeypatch.setattr("treadle.jax.grouping._MOST_SECONDS", 1e6)
     treadle.seed(0)
     fixed, moving = (layers.Dense(1, None, False, "ones", trainable=flag) for flag in (False, True))
-    model = keras.Sequential([keras.Input((1,)), fixed, moving])
+    base = keras.Sequential([keras.Input((1,)), fixed])
+    model = keras.Sequential([keras.Input((1,)), base, moving])
     # The loss is the output, so each step takes the fixed weight from the other.
     model.compile(optimizers.SGD(1.0), lambda y, output: output)
     run, seen = start(model, in_order((np.ones((40, 1)),) * 2, 1)), []
     run.on("step", once=13)(lambda run: seen.append(moving.kernel.numpy().item()))
+    # It gives away the memory of the weights, which the staged steps have yet to read.
+    run.on("step", once=17)(lambda run: base.predict(np.ones((1, 1)), verbose=0))
     run.on("step", once=20)(lambda run: fixed.kernel.assign([[2.0]]))
     run.on("step", once=27)(lambda run: moving.kernel.assign_add([[100.0]]))
     run.train(30)
     assert [*seen, moving.kernel.numpy().item()] == [1 - 13, 1 - 20 - 2 * 10 + 100]
     assert type(moving.kernel) is type(fixed.kernel)
+
+
+def test_a_layer_that_only_training_calls_is_trained():
+    class Assisted(keras.Model):
+        def build(self, shape):
+            self.main, self.helper = (layers.Dense(1, None, False, "zeros") for _ in "ab")
+
+        def call(self, x, training=False):
+            return self.main(x) + self.helper(x) if training else self.main(x)
+
+    model = Assisted()
+    model.compile(optimizers.SGD(1.0), lambda y, output: output)
+    start(model, in_order((np.ones((1, 1)),) * 2, 1)).train(2)
+    assert [each.item() for each in model.get_weights()] == [-2, -2]
 
 
 def test_alternating_models_that_share_a_layer_see_each_others_updates():
@@ -155,6 +172,13 @@ def test_weights_wait_for_an_unbuilt_model_and_come_before_its_optimizer(tmp_pat
     model = classifier(optimizers.ScheduleFreeAdamW(0.0), built=False)
     start(model, start_from=treadle.weights(file)).train(1)
     assert_weights(model, first, 1e-6)
+
+
+def test_exported_weights_load_into_a_built_model_with_no_run(tmp_path):
+    first, second = classifier(seed=5), classifier()
+    file = start(first).checkpoint(tmp_path / "saved").path / "model.safetensors"
+    treadle.keras.Learner(second).load_weights(load_file(file))
+    assert_weights(second, first)
 
 
 def test_a_run_saved_before_its_first_step_gives_an_unbuilt_model_its_weights(tmp_path):

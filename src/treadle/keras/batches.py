@@ -1,6 +1,5 @@
 """Reading a batch as Keras does."""
 
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -8,7 +7,7 @@ import numpy as np
 
 from treadle import frameworks, trees
 from treadle.errors import UsageError
-from treadle.learner import Step
+from treadle.learner import MicroBatch, Step
 
 Batch = tuple[Any, Any, Any]
 """The inputs, the targets and the sample weights. The last two may be None."""
@@ -27,8 +26,11 @@ def unpack(data: Any) -> Batch:
 
 
 def unpacked(step: Step) -> Step:
-    own = [replace(each, data=unpack(each.data)) for each in step.micro_batches]
-    return replace(step, micro_batches=own)
+    own = [MicroBatch(unpack(m.data), m.samples, m.index, m.position) for m in step.micro_batches]
+    # `dataclasses.replace` takes ten times as long, at every step.
+    return Step(
+        step.number, own, step.count, step.size, step.ends_epoch, step.seeds, step.last_turn
+    )
 
 
 def _arrays(part: Any) -> Any:

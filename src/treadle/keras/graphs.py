@@ -26,7 +26,7 @@ class Graph:
 
     def __call__(self, *arguments: Any) -> Any:
         tensors: list[Any] = []
-        key = _taken_apart(arguments, tensors)
+        key = key_of(arguments, tensors)
         if key not in self._graphs:
             self._graphs[key] = self._traced(arguments, tensors)
         graph = self._graphs[key]
@@ -40,20 +40,20 @@ class Graph:
         return function.get_concrete_function(*[tf.TensorSpec(t.shape, t.dtype) for t in tensors])
 
 
-def _taken_apart(tree: Any, tensors: list[Any]) -> Any:
+def key_of(tree: Any, tensors: list[Any]) -> Any:
     """What a graph depends on. The tensors are added to the list."""
     if isinstance(tree, tuple | list):
-        return tuple([_taken_apart(item, tensors) for item in tree])
+        return tuple([key_of(item, tensors) for item in tree])
     if isinstance(tree, dict):
-        return "dict", *tree, _taken_apart([*tree.values()], tensors)
+        return "dict", *tree, key_of([*tree.values()], tensors)
     if tree is None:
         return None
     if isinstance(tree, tf.Tensor):
         tensors.append(tree)
-        return tree.dtype, *tree.shape
+        return tree.dtype, tree._shape_tuple()
     # A sparse or ragged tensor.
     parts = tf.nest.flatten(tree, expand_composites=True)
-    return tf.type_spec_from_value(tree), _taken_apart(parts, tensors)
+    return tf.type_spec_from_value(tree), key_of(parts, tensors)
 
 
 def _put_together(tree: Any, tensors: Iterator[Any]) -> Any:

@@ -20,8 +20,8 @@ from treadle.keras.checks import check_model
 from treadle.keras.engine import Engine
 from treadle.keras.metrics import Metrics
 from treadle.keras.objective import Objective
-from treadle.keras.optimizer import RATE, Optimizer, check_optimizer, settings_of
-from treadle.keras.weights import Weights, assign, copied, fingerprint, on_host, to_numpy
+from treadle.keras.optimizer import RATE, Optimizer, check_optimizer, rate_holder, settings_of
+from treadle.keras.weights import Weights, assign, copied, fingerprint, is_built, on_host, to_numpy
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
 from treadle.learner_checks import check_same_kind
 from treadle.metrics.aggregation import diverted
@@ -48,6 +48,7 @@ class Learner(core.Learner):
         check_optimizer(model.optimizer)
         self.model = model
         self._compiled_with = (model.optimizer, model._loss_tracker)
+        self._rate_holder = rate_holder(model.optimizer)
         self._predictions = _checked_predictions(predictions)
         self._diagnostics = checked(diagnostics)
         self._engine_class = engine_class()
@@ -61,13 +62,13 @@ class Learner(core.Learner):
         """Weights for a model that is not built yet."""
         self._started = self._borrowed = self._working = False
         self._settings = {"learner": "keras", **settings_of(model.optimizer)}
-        if _is_built(model):
+        if is_built(model):
             self._settings |= Weights(model).settings()
 
     def join(self, setup: Setup) -> None:
         self._engine_class.check(self.model, setup)
         self._metrics.join()
-        built = self._engine is not None or _is_built(self.model)
+        built = self._engine is not None or is_built(self.model)
         self._setup, self._engine, self._started = setup, None, False
         if built:
             self._build(self._inputs).weights.agree(setup.group)
@@ -79,8 +80,10 @@ class Learner(core.Learner):
         with generators_kept(), diverted():
             # The initial weights must not depend on what happens first, training or validation.
             random.setstate(self._random)
-            if not _is_built(self.model):
+            if not is_built(self.model):
                 compute_output_spec(self.model, batches.symbolic(inputs), training=False)
+                if not is_built(self.model) and self.model._call_has_training_arg:
+                    compute_output_spec(self.model, batches.symbolic(inputs), training=True)
                 check_model(self.model)
                 self._engine_class.check(self.model, self._setup)
                 self._inputs = inputs
@@ -139,13 +142,20 @@ class Learner(core.Learner):
         engine.start(diagnostics, predict=self._predicts("train"))
         self._started = True
 
+    def _check_compiled_once(self) -> None:
+        if (self.model.optimizer, self.model._loss_tracker) != self._compiled_with:
+            raise _next_phase("Compiling the model again")
+
     def _check_unchanged(self, engine: Engine) -> None:
-        now = (self.model.optimizer, self.model._loss_tracker)
-        if now != self._compiled_with or engine.weights.refrozen():
+        self._check_compiled_once()
+        if engine.weights.refrozen():
+            raise _next_phase("Freezing or unfreezing weights")
+        if rate_holder(self.model.optimizer) is not self._rate_holder:
+            raise _next_phase("Giving the optimizer a new schedule")
+        if late := engine.weights.latecomers():
             raise UsageError(
-                "Compiling the model again, or changing what is trainable, is not supported "
-                "within a run. Make a new Learner and a new Run, in a new directory, for the "
-                "next phase."
+                f"The weight {late[0]} was made after the model was built, and would never be "
+                "trained. Build its layer in the model's build method."
             )
 
     @contextmanager
@@ -161,9 +171,10 @@ class Learner(core.Learner):
                 if fn is not None:
                     stack.enter_context(self.holding(on_host(shown)))
             if fn is None:
+                self._check_compiled_once()
                 engine.objective.meet(micro_batch.data)
                 return engine.measure(shown, micro_batch, seeds, predict=self._predicts(name))
-            engine.objective.seed(seeds.derive("forward", micro_batch.position))
+            engine.objective.generators.seed(seeds.derive("forward", micro_batch.position))
             return engine.call(lambda batch: fn(self.model, batch), micro_batch, seeds)
 
         with ExitStack() as stack:
@@ -227,15 +238,17 @@ class Learner(core.Learner):
         self._start(engine, rest["diagnostics"])
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
-        if self._engine is None:
-            self._waiting = weights
-        else:
+        if self._engine is not None:
             self._engine.weights.load(weights)
+        elif is_built(self.model):
+            Weights(self.model).load(weights)
+        else:
+            self._waiting = weights
 
     @contextmanager
     def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
         engine = self._build(self._inputs)
-        generators = engine.objective.generator_states()
+        generators = engine.objective.generators.variables
         own, states, before = copied(engine.weights.all), copied(generators), self._borrowed
         try:
             engine.weights.load(weights)
@@ -247,8 +260,11 @@ class Learner(core.Learner):
             self._borrowed = before
 
 
-def _is_built(model: Any) -> bool:
-    return all(layer.built for layer in model._flatten_layers())
+def _next_phase(what: str) -> UsageError:
+    return UsageError(
+        f"{what} is not supported within a run. Make a new Learner and a new Run, in a new "
+        "directory, for the next phase."
+    )
 
 
 def _checked_predictions(given: Any) -> bool | frozenset[str]:

@@ -1,21 +1,19 @@
 """The forward pass, the loss and the metrics as one pure function, on any back end."""
 
 import functools
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
-from numpy.typing import NDArray
 
 from treadle.errors import UsageError
 from treadle.keras import divisors
 from treadle.keras.adapter import unseeded_from
 from treadle.keras.batches import Batch, outline, unpack
 from treadle.keras.checks import overrides
+from treadle.keras.generators import Generators
 from treadle.keras.metrics import Metrics, compute_metrics
 from treadle.keras.weights import Weights, values
 from treadle.learner import Loss
@@ -26,6 +24,19 @@ from treadle.metrics.metric import Metric
 Arrays = Mapping[str, Any]
 
 
+class _Scope(keras.StatelessScope):  # type: ignore[misc]
+    """Starts from arrays by their variables' identities, and notes which are assigned to."""
+
+    def __init__(self, arrays: dict[int, Any]) -> None:
+        super().__init__(collect_losses=True)
+        self.state_mapping = arrays
+        self.assigned: dict[int, Any] = {}
+
+    def add_update(self, update: tuple[Any, Any]) -> None:
+        super().add_update(update)
+        self.assigned[id(update[0])] = update[0]
+
+
 class Objective:
     """Changes no variable, and so can be traced and needs nothing undone after a failure."""
 
@@ -34,23 +45,7 @@ class Objective:
         self._needs_targets = model.loss is not None and not overrides(model, "compute_loss")
         self._own_metrics = overrides(model, "compute_metrics")
         self._checked = False
-        found = (each for layer in model._flatten_layers() for each in layer._seed_generators)
-        self._unseeded = keras.random.SeedGenerator(0)
-        self._generators = [*{id(each): each for each in found}.values(), self._unseeded]
-        # Layers that were given the same seed draw the same numbers, as in Keras: that is how an
-        # image and its mask get the same flip.
-        streams = [
-            f"place {place}" if each._initial_seed is None else f"seed {each._initial_seed}"
-            for place, each in enumerate(self._generators[:-1])
-        ]
-        rows = [(0, zlib.crc32(stream.encode()) >> 2) for stream in [*streams, "global"]]
-        self._seeds = np.array(rows, np.uint32)
-
-    def seeds(self, word: int) -> NDArray[Any]:
-        """The state of each of the model's generators, for a micro-batch with this 32-bit seed."""
-        table = self._seeds.copy()
-        table[:, 0] = word
-        return table.astype(self._unseeded.state.dtype)
+        self.generators = Generators(model)
 
     def meet(self, data: Any) -> None:
         """Get ready for batches like this one. Must come first, outside any tracing."""
@@ -62,7 +57,7 @@ class Objective:
 
         def update(sums: list[Any] | None) -> list[Any]:
             tensors = keras.tree.map_structure(ops.convert_to_tensor, batch, none_is_leaf=False)
-            seeds = ops.convert_to_tensor(self.seeds(0))
+            seeds = ops.convert_to_tensor(self.generators.states(0))
             with diverted(), self._scope(values(self.weights.all), seeds, sums):
                 self._measure(tensors, self._outputs(tensors[0], training=False), training=False)
                 return [variable.value for variable in self._metrics.variables]
@@ -84,12 +79,15 @@ class Objective:
             )
         if scale is not None:
             trainable = {name: _steeper(value, 1 / scale) for name, value in trainable.items()}
-        given = {**rest, **trainable}
-        with self._scope(given, seeds) as scope:
+        with self._scope({**rest, **trainable}, seeds) as scope:
             outputs = self._outputs(batch[0], training=True)
             loss = self._measure(batch, outputs, training=True)
-        now = {name: scope.get_current_value(v) for name, v in self.weights.all.items()}
-        changed = {name: value for name, value in now.items() if value is not given[name]}
+        self.generators.check_known(scope.assigned.values())
+        changed = {
+            name: scope.get_current_value(variable)
+            for name, variable in self.weights.all.items()
+            if id(variable) in scope.assigned
+        }
         for name in changed.keys() - self.weights.buffers.keys():
             raise UsageError(
                 f"A forward pass that assigns to a learnable weight is not supported, and this "
@@ -115,28 +113,20 @@ class Objective:
             loss = self._measure(batch, outputs, training=False)
         return Loss(loss.value, loss.weight, {**(loss.metrics or {}), **predicted})
 
-    def seed(self, word: int) -> None:
-        """Seed the layers' own variables, for code that calls the model itself."""
-        for generator, state in zip(self._generators, self.seeds(word), strict=True):
-            generator.state.assign(state)
-
-    def generator_states(self) -> dict[str, Any]:
-        return {str(place): each.state for place, each in enumerate(self._generators)}
-
     def _unlabelled(self, batch: Batch) -> bool:
         return batch[1] is None and self._needs_targets
 
     @contextmanager
-    def _scope(self, weights: Arrays, seeds: Any, sums: list[Any] | None = None) -> Iterator[Any]:
-        scope = keras.StatelessScope(collect_losses=True)
-        for name, variable in self.weights.all.items():
-            scope.add_update((variable, weights[name]))
-        for place, generator in enumerate(self._generators):
-            scope.add_update((generator.state, seeds[place]))
+    def _scope(
+        self, weights: Arrays, seeds: Any, sums: list[Any] | None = None
+    ) -> Iterator[_Scope]:
+        arrays = {id(variable): weights[name] for name, variable in self.weights.all.items()}
+        for place, variable in enumerate(self.generators.variables.values()):
+            arrays[id(variable)] = seeds[place]
         for place, variable in enumerate(self._metrics.variables):
             start = ops.zeros(variable.shape, variable.dtype) if sums is None else sums[place]
-            scope.add_update((variable, start))
-        with unseeded_from(self._unseeded), scope:
+            arrays[id(variable)] = start
+        with unseeded_from(self.generators.unseeded), _Scope(arrays) as scope:
             yield scope
 
     def _outputs(self, x: Any, *, training: bool) -> Any:

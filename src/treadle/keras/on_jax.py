@@ -60,7 +60,7 @@ def _holding(variables: Any, arrays: Any) -> Any:
 
 
 class OnJax(Engine):
-    """Frozen weights and the loss scale are passed as a peer's are, and so are never copied."""
+    """Frozen weights and the loss scale are passed as a peer's are, so no step copies them."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -71,6 +71,7 @@ class OnJax(Engine):
         }
         self._programs: Programs | None = None
         self._views: ExitStack | None = None
+        self._frozen = [variable._value for variable in self.weights.frozen.values()]
         self._peers = [Weights([], [])]
 
     @staticmethod
@@ -91,6 +92,7 @@ class OnJax(Engine):
     def start(self, diagnostics: Any, *, predict: bool) -> None:
         self.rest()
         self._predict = predict
+        self._note_if_uncompiled()
         programs = self._compile(self.setup)
         if not self.setup.peers:
             programs.group_small_steps()
@@ -100,6 +102,16 @@ class OnJax(Engine):
         for variables, arrays in zip(self._variables, memory.carried, strict=False):
             for variable, array in zip(variables, arrays, strict=True):
                 variable._value = array
+
+    def _note_if_uncompiled(self) -> None:
+        model = self.objective.model
+        names = [layer.name for layer in model._flatten_layers() if not layer.supports_jit]
+        if names and self._eager and not model.run_eagerly:
+            self.setup.note(
+                f"Keras does not compile a model that has {', '.join(names)}, so steps are slow, "
+                "and the first may take minutes. If JAX can trace such a layer, as it can "
+                "RandomRotation, set its supports_jit = True before model.compile."
+            )
 
     def _compile(self, setup: Setup) -> Programs:
         weights = self.weights
@@ -135,7 +147,15 @@ class OnJax(Engine):
             for field, variables in enumerate(self._variables):
                 arrays = functools.partial(lambda field: memory.carried[field], field)
                 stack.enter_context(viewing(variables, arrays, memory.placement.adopt))
+            frozen = list(self.weights.frozen.values())
+            stack.enter_context(viewing(frozen, self._frozen_when_free, memory.placement.adopt))
             return stack.pop_all()
+
+    def _frozen_when_free(self) -> list[Any]:
+        """Staged steps have yet to read these, and Keras's `predict` gives their memory away."""
+        if self._memory.behind is not None:
+            self._memory.behind()
+        return self._frozen
 
     def rest(self) -> None:
         if self._views is not None:
@@ -144,7 +164,8 @@ class OnJax(Engine):
 
     def _constants(self) -> list[Weights]:
         """The same list for as long as nothing has been assigned to them."""
-        frozen = [variable._value for variable in self.weights.frozen.values()]
+        variables = self.weights.frozen.values()
+        frozen = list(self._frozen) if self._views else [variable._value for variable in variables]
         scale = [] if (value := self.optimizer.scale()) is None else [value]
         now, before = [*frozen, *scale], [*self._peers[0].params, *self._peers[0].state]
         if len(now) != len(before) or not all(map(operator.is_, now, before)):
@@ -181,7 +202,7 @@ class OnJax(Engine):
         (frozen, scale), memory = peers[0], self._memory
         rest = dict(zip(self.weights.frozen, frozen, strict=True)) | memory.state.named(own.state)
         word = jax.random.bits(key_of(words), dtype=jnp.uint32)
-        seeds = jnp.asarray(self.objective.seeds(0)).at[:, 0].set(word)
+        seeds = jnp.asarray(self.objective.generators.states(0)).at[:, 0].set(word)
         result: tuple[Any, Any] = fn(memory.params.named(own.params), rest, batch, seeds, *scale)
         return result
 

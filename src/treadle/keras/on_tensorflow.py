@@ -16,9 +16,9 @@ from tensorflow.python.framework import config
 from treadle import trees
 from treadle.diagnostics import squared_norm
 from treadle.errors import UsageError
-from treadle.keras.batches import outline, unpack
+from treadle.keras.batches import unpack
 from treadle.keras.engine import Engine
-from treadle.keras.graphs import Graph, Program
+from treadle.keras.graphs import Graph, Program, key_of
 from treadle.keras.weights import values
 from treadle.learner import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.metric import Metric
@@ -95,7 +95,8 @@ class OnTensorFlow(Engine):
     def step(self, step: Step) -> Update:
         passed = self._passes(step)
         if not any(passed.weights):
-            return Update(passed.reports, {"lr": Last(float(self.optimizer.rate()))}, skipped=True)
+            rate = float(self.optimizer.rate().numpy())
+            return Update(passed.reports, {"lr": Last(rate)}, skipped=True)
         if not passed.gradient:
             raise UsageError("The loss depends on none of the model's trainable weights.")
         trainable = self.weights.trainable if self.diagnostics else {}
@@ -162,12 +163,12 @@ class OnTensorFlow(Engine):
         self, fn: Callable[..., Any], micro_batch: MicroBatch, seeds: Seeds, kind: Any = None
     ) -> tuple[Any, Report]:
         # A graph for each shape: with an unknown batch size, Keras weights its metrics wrongly.
-        batch = unpack(micro_batch.data)
-        key = (kind, repr(outline(batch)), micro_batch.samples)
+        batch = trees.map_leaves(_tensor, unpack(micro_batch.data))
+        key = (kind, key_of(batch, []), micro_batch.samples)
         if key not in self._programs:
             self._programs[key] = Program(fn, micro_batch.samples, self._as_compiled)
-        states = self.objective.seeds(seeds.derive("forward", micro_batch.position))
-        return self._programs[key](trees.map_leaves(_tensor, batch), tf.constant(states))
+        states = self.objective.generators.states(seeds.derive("forward", micro_batch.position))
+        return self._programs[key](batch, tf.constant(states))
 
     def _trace_pass(self, batch: Any, states: Any, traced: Any) -> tuple[Tensors, Tensors, Any]:
         trainable = values(self.weights.trainable)
@@ -195,7 +196,7 @@ class OnTensorFlow(Engine):
             tf.cast(gradient[name], variable.dtype) if name in gradient else None
             for name, variable in trainable.items()
         ]
-        rate, norm = self.optimizer.rate(), _norm(gradient)
+        rate, norm = tf.identity(self.optimizer.rate()), _norm(gradient)
         numbers = [rate, norm, self.optimizer.clipped(ordered)]
         stacked = tf.stack([tf.cast(each, tf.float64) for each in numbers if each is not None])
 

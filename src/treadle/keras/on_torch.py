@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import torch
+from keras.src.backend.common import global_state
 from keras.src.backend.torch.ops.core import get_device
 from torch import nn
 
@@ -16,11 +17,19 @@ from treadle.keras.batches import unpack, unpacked
 from treadle.keras.engine import Engine
 from treadle.keras.optimizer import Optimizer
 from treadle.keras.weights import values
-from treadle.learner import Loss, MicroBatch, Report, Setup, Step, Update, measure
+from treadle.learner import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.reducers import Mean
 from treadle.seeds import Seeds
 from treadle.torch import exactness
 from treadle.torch.transfers import to_device
+
+_OFTEN_READ = (
+    "autocast_scope",
+    "torch_device",
+    "traceback_filtering",
+    "distribution",
+    "_keras_mask_dict",
+)
 
 
 class _Stepper(torch.optim.Optimizer):
@@ -39,6 +48,9 @@ class _Stepper(torch.optim.Optimizer):
         with torch.no_grad():
             self.clipped = self._optimizer.clipped(gradients)
             self._optimizer.apply(gradients)
+
+    # PyTorch would wrap it for its hooks and its profiler, which costs a thirtieth of a small step.
+    step.hooked = True  # type: ignore[attr-defined]
 
 
 class OnTorch(Engine):
@@ -79,7 +91,7 @@ class OnTorch(Engine):
         self._learner.join(replace(self.setup, peers=()))
         self._learner._probe.restore(diagnostics)
 
-    def _loss(self, holder: nn.Module, data: Any) -> Loss:
+    def _loss(self, holder: nn.Module, data: Any) -> Any:
         # Copies, because the backward pass may need the values that are about to be replaced.
         rest = self._frozen | {name: buffer.clone() for name, buffer in self._buffers.items()}
         loss, changed = self.objective.train(
@@ -87,17 +99,22 @@ class OnTorch(Engine):
         )
         for name, value in changed.items():
             self._buffers[name].copy_(value.detach())
-        return loss
+        # A bare tensor is the quickest for the learner to read.
+        return loss.value if loss.weight is None and not loss.metrics else loss
 
     def _seeds(self) -> torch.Tensor:
         # PyTorch's generator has just been given this micro-batch's seed.
-        return torch.from_numpy(self.objective.seeds(torch.initial_seed())).to(get_device())
+        states = self.objective.generators.states(torch.initial_seed())
+        return torch.from_numpy(states).to(get_device())
 
     def step(self, step: Step) -> Update:
         if self._work is None:
+            _spell_out_unset_globals()
             self._work = ExitStack()
             self._work.enter_context(self._learner.working())
-        self._stepper.param_groups[0]["lr"] = self.optimizer.rate().detach()
+        rate = self.optimizer.rate()
+        # A number is cheaper to report, but would have to wait for a device.
+        self._stepper.param_groups[0]["lr"] = rate.item() if rate.is_cpu else rate.detach()
         (update,) = self._learner.step(unpacked(step))
         if update.skipped or self._stepper.clipped is None:
             return update
@@ -125,6 +142,12 @@ class OnTorch(Engine):
 
     def diagnostics_state(self) -> Any:
         return self._learner._probe.state()
+
+
+def _spell_out_unset_globals() -> None:
+    """To Keras, None is the same as unset. Looking for what is unset costs 4% of a small step."""
+    for name in _OFTEN_READ:
+        global_state.set_global_attribute(name, global_state.get_global_attribute(name))
 
 
 def _holder(parameters: Mapping[str, Any], buffers: Mapping[str, Any]) -> nn.Module:

@@ -70,7 +70,8 @@ class Optimizer:
 
     def rate(self) -> Any:
         """The learning rate of the next update, as an array."""
-        return ops.convert_to_tensor(self._inner.learning_rate)
+        rate = self._inner.learning_rate
+        return rate.value if isinstance(rate, keras.Variable) else ops.convert_to_tensor(rate)
 
     @property
     def clips(self) -> Any:
@@ -120,6 +121,11 @@ class Optimizer:
 def _inner(compiled: Any) -> Any:
     scaled = isinstance(compiled, keras.optimizers.LossScaleOptimizer)
     return compiled.inner_optimizer if scaled else compiled
+
+
+def rate_holder(compiled: Any) -> Any:
+    """The variable or the schedule that gives the learning rate."""
+    return _inner(compiled)._learning_rate
 
 
 def check_optimizer(compiled: Any) -> None:

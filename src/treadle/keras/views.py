@@ -18,7 +18,7 @@ def viewing(
     own = arrays()
     for place, variable in enumerate(variables):
         if variable._value is not own[place]:
-            own[place] = adopt(variable._value)
+            own[place] = variable._value = adopt(variable._value)
     # A handler may train the model in a run of its own, whose views then lie over these.
     before = [(type(each), vars(each).get("_treadle_view")) for each in variables]
     for place, variable in enumerate(variables):

@@ -22,7 +22,8 @@ class Weights:
     """
 
     def __init__(self, model: Any) -> None:
-        self._layers = model._flatten_layers()
+        self._model, self._layers = model, model._flatten_layers()
+        self._may_grow = not is_built(model)
         names: dict[int, tuple[str, Any]] = {}
         for name, variable in _walk(model, ""):
             names.setdefault(id(variable), (name, variable))
@@ -44,6 +45,13 @@ class Weights:
     def refrozen(self) -> bool:
         """Whether a weight has been frozen or unfrozen since."""
         return self._flags != [variable.trainable for variable in self.all.values()]
+
+    def latecomers(self) -> list[str]:
+        """The paths of the weights that have been made since."""
+        if not self._may_grow:
+            return []
+        known = set(map(id, self.all.values()))
+        return [variable.path for variable in self._model.weights if id(variable) not in known]
 
     def settings(self) -> dict[str, Any]:
         frozen = hashlib.sha256("\n".join(self.frozen).encode()).hexdigest()[:8]
@@ -68,6 +76,10 @@ class Weights:
             # It computes with copies of its weights.
             if isinstance(layer, keras.layers.Normalization) and layer.built:
                 layer.finalize_state()
+
+
+def is_built(model: Any) -> bool:
+    return all(layer.built for layer in model._flatten_layers())
 
 
 def _walk(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
