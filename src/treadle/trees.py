@@ -32,7 +32,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, atoms: type | tuple[type, ..
     return fn(tree)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: Any, atoms: type | tuple[type, ...] = ()) -> list[Any]:
     """The leaves of `tree`, in order."""
     found: list[Any] = []
 
@@ -40,5 +40,5 @@ def leaves(tree: Any) -> list[Any]:
         found.append(leaf)
         return leaf
 
-    map_leaves(visit, tree)
+    map_leaves(visit, tree, atoms)
     return found

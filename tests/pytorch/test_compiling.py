@@ -75,6 +75,17 @@ def test_one_graph_trains_as_autograd_does_and_resumes(tmp_path, loss_fn):
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
+def test_one_graph_has_a_fused_optimizer_skip_a_gradient_that_is_not_finite():
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, fused=True)
+    learner = treadle.torch.Learner(model, optimizer, lambda m, x: m(x).sum(), compile="step")
+    data = treadle.Batches(torch.tensor([[1], [math.inf], [math.nan], [2]]), 1, shuffle=False)
+    steps = treadle.Run(learner, data, sinks=[]).train(4).per_step
+    assert [step["train/skipped"] for step in steps] == [0, 1, 1, 0]
+    assert model.weight.item() == -3
+
+
 @pytest.mark.parametrize("way", ["register_hook", "register_post_accumulate_grad_hook"])
 def test_one_graph_gives_way_to_a_hook_on_a_gradient(way, monkeypatch):
     # Unlike the plain graph, this back end traces the backward pass, as the default one does.

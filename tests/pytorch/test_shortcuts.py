@@ -83,6 +83,33 @@ def test_code_added_to_an_optimizer_runs_with_the_seeds_of_the_update(way, monke
     assert len(drawn) == 4 and drawn[:2] == drawn[2:]
 
 
+def test_a_mode_that_watches_backward_passes_still_sees_them():
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    model, data = regression()
+    run = make_run(model, torch.optim.SGD(model.parameters()), data)
+    with Watching():
+        run.train(2)
+    assert seen.count(torch.Tensor.backward) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("share", [0.5, 0.94, 0.96, 0.999, 1.01])
+def test_a_gradient_near_the_limit_is_clipped_as_in_a_plain_loop(dtype, share):
+    (model, data), (twin, _) = regression(dtype), regression(dtype)
+    squared_error(twin, data).backward()
+    limit = nn.utils.get_total_norm([p.grad for p in twin.parameters()]).item() / share
+    nn.utils.clip_grad_norm_(twin.parameters(), limit)
+    make_run(model, torch.optim.SGD(model.parameters()), data, clip_norm=limit).train(1)
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert ours.grad.equal(theirs.grad)
+
+
 def test_the_profiler_still_sees_the_optimizer():
     model, data = regression()
     run = make_run(model, torch.optim.Adam(model.parameters()), data)

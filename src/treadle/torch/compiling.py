@@ -34,7 +34,7 @@ class Compiled:
     def for_batch(self, batch: Any) -> Any:
         training = torch.is_grad_enabled()
         known = self._shapes[training]
-        shapes = [getattr(leaf, "shape", None) for leaf in trees.leaves(batch)]
+        shapes = [getattr(leaf, "shape", None) for leaf in trees.leaves(batch, torch.Tensor)]
         if (key := tuple(shapes)) not in known:
             if len(known) == _FIXED_SHAPES:
                 return self._general

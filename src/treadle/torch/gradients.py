@@ -1,4 +1,4 @@
-"""The gradient's norm, and clipping."""
+"""The gradient: making it, its norm, and clipping."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,19 @@ from treadle.torch.sharding import copies, is_sharded, local
 _joined = getattr(torch._C._nn, "flatten_dense_tensors", None) or (
     lambda tensors: torch.cat([tensor.reshape(-1) for tensor in tensors])
 )
+
+_engine = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_BACKWARD = torch.Tensor.backward
+
+
+def backward(loss: torch.Tensor) -> None:
+    """`loss.backward()` for a scalar, less checks that cost a thirtieth of a small step."""
+    special = type(loss).backward is not _BACKWARD or torch.overrides.has_torch_function((loss,))
+    if _engine is None or special or not loss.is_floating_point():
+        loss.backward()
+    else:
+        one = (torch.ones_like(loss),)
+        _engine((loss,), one, False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def norm_of(gradients: Sequence[torch.Tensor], *, sharded: bool, at_once: bool) -> torch.Tensor:

@@ -35,7 +35,7 @@ class OneGraph:
         # On a CPU, calling the kernels from Python costs a tenth of a small step.
         options = {"cpp_wrapper": True} if device.type == "cpu" else None
         self.compiled = Compiled(own, device, fullgraph=True, options=options)
-        self.norm = torch.zeros(())
+        self.norm = self.not_finite = torch.zeros(())
         # A reducer in the loss function asks this, and a first answer cannot be traced.
         frameworks.owner(self.norm)
         frameworks.owner(nn.Parameter(self.norm))
@@ -54,11 +54,11 @@ class OneGraph:
             return False
 
     def run(self, batch: Any, parameters: Sequence[nn.Parameter]) -> Any:
-        """Set the parameters' gradients and `norm`, and return what the loss function did."""
+        """Set the parameters' gradients, `norm` and `not_finite`. Returns what `loss_fn` did."""
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         try:
             passes = self.compiled.for_batch(batch)
-            result, gradients, self.norm = passes(*self._context, batch, trained)
+            result, gradients, self.norm, self.not_finite = passes(*self._context, batch, trained)
         except (
             torch._dynamo.exc.TorchDynamoException,
             torch._dynamo.exc.FailOnRecompileLimitHit,
@@ -69,8 +69,8 @@ class OneGraph:
                 f"reducers. The cause is above. {_ADVICE}"
             ) from error
         if self.compiled.graphs:
-            # The norm is read later, when the graph has run again.
-            self.norm = self.norm.clone()
+            # These are read later, when the graph has run again.
+            self.norm, self.not_finite = self.norm.clone(), self.not_finite.clone()
         for parameter, gradient in zip(trained, gradients, strict=True):
             parameter.grad = gradient
         return result
@@ -83,7 +83,7 @@ def _passes(
     device_type: str,
     batch: Any,
     parameters: list[nn.Parameter],
-) -> tuple[Any, Sequence[torch.Tensor | None], torch.Tensor]:
+) -> tuple[Any, Sequence[torch.Tensor | None], torch.Tensor, torch.Tensor]:
     with torch.autocast(device_type, dtype, enabled=dtype is not None):
         result = loss_fn(module, batch)
     loss = result.value if isinstance(result, Loss) else result
@@ -95,10 +95,10 @@ def _passes(
     ]
     norms = [torch.linalg.vector_norm(g) for g in gradients if g is not None]
     norm = torch.linalg.vector_norm(torch.stack(norms))
-    if not isinstance(result, Loss):
-        return loss.detach(), gradients, norm
-    metrics = trees.map_leaves(_detached, result.metrics)
-    return Loss(loss.detach(), _detached(result.weight), metrics), gradients, norm
+    if isinstance(result, Loss):
+        metrics = trees.map_leaves(_detached, result.metrics)
+        result = Loss(loss.detach(), _detached(result.weight), metrics)
+    return _detached(result), gradients, norm, norm.isfinite().logical_not().float()
 
 
 def _detached(value: Any) -> Any:

@@ -43,7 +43,8 @@ class Passed:
     unread_weight: torch.Tensor | None = None
     out_of_memory: BaseException | None = None
     norm: torch.Tensor | None = None
-    """The gradient's norm, if the passes have found it on the way."""
+    not_finite: torch.Tensor | None = None
+    """The gradient's norm, and 1 if that is not finite or else 0, if the passes have found them."""
 
     @property
     def weight(self) -> float:
@@ -114,7 +115,7 @@ class Passes:
                 loss, report = self._forward(micro_batch, step.seeds, device)
             else:
                 loss, report = self._both(micro_batch, step.seeds, parameters, device)
-                passed.norm = graph.norm
+                passed.norm, passed.not_finite = graph.norm, graph.not_finite
             value, weight = loss.value, loss.weight
             passed.reports.append(report)
             if isinstance(weight, torch.Tensor) and self._may_leave_unread(weight, value, graph):
@@ -123,7 +124,7 @@ class Passes:
             if weight:
                 passed.losses.append((value, weight))
                 if graph is None:
-                    self.precision.scaled(_differentiable(value)).backward()
+                    gradients.backward(self.precision.scaled(_differentiable(value)))
         except (MemoryError, RuntimeError) as error:
             self._note_out_of_memory(error, passed)
         return passed
@@ -169,7 +170,7 @@ class Passes:
                 self._summing.before_backward(last=micro_batch is step.micro_batches[-1])
                 share = loss if step.count == 1 else loss * (weight / guess)
                 with self.probe.backward(micro_batch.index, weight / guess):
-                    self.precision.scaled(share).backward()
+                    gradients.backward(self.precision.scaled(share))
             elif self.sharded:
                 _keep_in_step(loss)
             self._summing.after_backward(micro_batch.index)

@@ -51,7 +51,7 @@ class Judge:
             at_once = self.optimizers.small and self.clip_norm is None
             norm = gradients.norm_of(held, sharded=self.sharded, at_once=at_once)
         if may_defer and self._can_defer(norm):
-            return self._on_device(norm, passed.unread_weight, parameters, metrics)
+            return self._on_device(norm, passed, parameters, metrics)
         return self._on_host(norm, held, passed, parameters, metrics)
 
     def _out_of_memory(self, error: BaseException, parameters: list[nn.Parameter]) -> bool:
@@ -71,16 +71,14 @@ class Judge:
         return self._skips_nonfinite and self.optimizers.can_skip_on_device()
 
     def _on_device(
-        self,
-        norm: torch.Tensor,
-        weight: torch.Tensor | None,
-        parameters: list[nn.Parameter],
-        metrics: Metrics,
+        self, norm: torch.Tensor, passed: Passed, parameters: list[nn.Parameter], metrics: Metrics
     ) -> torch.Tensor:
         metrics["grad_norm"] = Mean._keeping(norm, 1)
         if self.clip_norm is not None:
             metrics["clipped"] = Mean._keeping((norm > self.clip_norm) * 100.0, 1)
             gradients.clip(parameters, self.clip_norm, norm)
+        if (weight := passed.unread_weight) is None and passed.not_finite is not None:
+            return passed.not_finite
         # A logarithm is finite only for a weight above 0, and x - x is 0 only for a finite x.
         tested = norm if weight is None else norm + weight.float().log()
         return (tested - tested).nan_to_num_(1.0).float()
