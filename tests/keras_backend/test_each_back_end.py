@@ -24,6 +24,7 @@ pytestmark = pytest.mark.timeout(600)
 def outcomes(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     options = ["-q", "--noconftest", "-p", "no:cacheprovider", f"--basetemp={folder / 'tmp'}"]
+    options += ["-p", "support.lean_keras", "-p", "pytest_timeout", "--disable-plugin-autoload"]
     quick = QUICK_ENVIRONMENT if request.param == "jax" else {}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options, f"--junitxml={folder / 'report.xml'}", *FILES],

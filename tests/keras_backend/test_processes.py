@@ -13,6 +13,7 @@ SCRIPT = f"import os; os.environ.update({QUICK_ENVIRONMENT})"
 SCRIPT += """
 import sys
 os.environ["KERAS_BACKEND"], folder = sys.argv[1:3]
+import support.lean_keras
 import keras, numpy as np, treadle, treadle.keras
 from keras import layers
 

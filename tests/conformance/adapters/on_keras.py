@@ -1,5 +1,6 @@
 """The Keras learner, on each of its back ends."""
 
+import support.lean_keras  # noqa: F401  # isort: skip
 import keras
 
 import treadle
