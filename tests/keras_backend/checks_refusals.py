@@ -122,6 +122,14 @@ def test_freezing_or_compiling_within_a_run_is_refused_and_a_new_learner_takes_i
     assert not np.array_equal(model.get_weights()[2], before[2])
 
 
+def test_a_layer_that_keeps_jax_from_compiling_is_named(capsys):
+    for traceable in (False, True):
+        stubborn = layers.Identity(name="stubborn")
+        stubborn.supports_jit = traceable
+        treadle.Run(treadle.keras.Learner(classifier("sgd", stubborn)), in_order((X, Y)))
+        assert ("stubborn" in capsys.readouterr().err) == (BACKEND == "jax" and not traceable)
+
+
 def test_only_the_back_end_in_use_is_imported():
     start(classifier()).train(1)
     engines = {name.rpartition(".on_")[2] for name in sys.modules if "treadle.keras.on_" in name}

@@ -73,6 +73,7 @@ class OnJax(Engine):
         self._views: ExitStack | None = None
         self._frozen = [variable._value for variable in self.weights.frozen.values()]
         self._peers = [Weights([], [])]
+        self._note_if_uncompiled()
 
     @staticmethod
     def set_up() -> None:
@@ -92,7 +93,6 @@ class OnJax(Engine):
     def start(self, diagnostics: Any, *, predict: bool) -> None:
         self.rest()
         self._predict = predict
-        self._note_if_uncompiled()
         programs = self._compile(self.setup)
         if not self.setup.peers:
             programs.group_small_steps()
@@ -108,9 +108,9 @@ class OnJax(Engine):
         names = [layer.name for layer in model._flatten_layers() if not layer.supports_jit]
         if names and self._eager and not model.run_eagerly:
             self.setup.note(
-                f"Keras does not compile a model that has {', '.join(names)}, so steps are slow, "
-                "and the first may take minutes. If JAX can trace such a layer, as it can "
-                "RandomRotation, set its supports_jit = True before model.compile."
+                f"Keras does not compile a model that has {', '.join(names)}, so steps are slow. "
+                "If JAX can trace such a layer, as it can RandomRotation, set its "
+                "supports_jit = True before model.compile."
             )
 
     def _compile(self, setup: Setup) -> Programs:

@@ -36,13 +36,13 @@ class Optimizer:
             return
         if not self._compiled.built:
             self._compiled.build(self._trainable)
-        self._name_variables(self._weights)
+        self._name_variables()
         if (outer := self._compiled) is not self._inner:
             self.scaling = {"scale": outer.dynamic_scale, "steps": outer.step_counter}
 
-    def _name_variables(self, weights: Weights) -> None:
+    def _name_variables(self) -> None:
         # Keras calls such a variable by its weight's path and its kind.
-        names = {id(variable): name for name, variable in weights.all.items()}
+        names = {id(variable): name for name, variable in self._weights.all.items()}
         owners = defaultdict(list)
         for variable in self._inner._trainable_variables:
             owners[variable.path.replace("/", "_")].append(names.get(id(variable)))
@@ -138,7 +138,7 @@ def check_optimizer(compiled: Any) -> None:
             "Leave it out, and write treadle.Batches(data, batch_size=the whole step, "
             "micro_batch_size=one pass)."
         )
-    rate = inner._learning_rate
+    rate = rate_holder(compiled)
     if callable(rate) and not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
         raise UsageError(
             "A plain function as learning_rate is not supported: a compiled step would call it "
@@ -149,7 +149,7 @@ def check_optimizer(compiled: Any) -> None:
 
 def settings_of(compiled: Any) -> dict[str, Any]:
     inner = _inner(compiled)
-    rate = inner._learning_rate
+    rate = rate_holder(compiled)
     described: float | str
     if isinstance(rate, keras.Variable):
         # By way of text, so that a float32 0.1 reads 0.1.
