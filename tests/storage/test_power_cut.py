@@ -84,16 +84,14 @@ def test_whatever_a_power_cut_leaves_resumes_with_all_that_was_saved(tmp_path, i
     assert steps == {0, 1, 2, 3}
 
 
-def test_once_a_run_has_a_checkpoint_only_the_next_one_waits_for_the_disk(tmp_path, monkeypatch):
+def test_steps_do_not_wait_for_the_disk(tmp_path, monkeypatch):
     run, _ = summing(tmp_path)
     run.fit(steps=1)
-    synced = []
-    monkeypatch.setattr(os, "fsync", lambda file: synced.append(os.fstat(file).st_ino))
-    run.train(1)
-    assert not synced
-    new = run.checkpoint().path
-    needed = [*new.iterdir(), new, new.parent, tmp_path / "metrics.jsonl"]
-    assert sorted(synced) == sorted(path.stat().st_ino for path in needed)
+    synced, so_far = [], []
+    monkeypatch.setattr(os, "fsync", synced.append)
+    run.on("step")(lambda run: so_far.append(len(synced)))
+    run.train(300)
+    assert so_far == [1] * 300  # That of `run.json`, which says that the run is at work.
 
 
 @pytest.fixture(scope="module")

@@ -42,19 +42,17 @@ def make_folder(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, *, synced: bool = True) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file to fill, which then replaces `path`, whole or not at all.
 
-    A power cut may bring back the old one until its folder is synced and, unless the content is
-    `synced`, may leave it blank.
+    A power cut may bring back the old one until its folder is synced.
     """
     make_folder(path.parent)
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
     with partial.open("xb") as file:
         yield file
-    if synced:
-        sync(partial)
+    sync(partial)
     os.replace(partial, path)
 
 

@@ -125,9 +125,9 @@ class OnDisk:
     def write_status(self, status: dict[str, Any]) -> None:
         path = self._path / status_file.NAME
         first = not path.exists()
-        # Until there is a checkpoint, only this file tells the history from someone else's.
-        with files.replacing(path, synced=not self.steps()) as file:
+        with files.replacing(path) as file:
             file.write(status_file.to_bytes(status))
+        # Without the first one, a history would pass for someone else's.
         if first:
             files.sync(self._path)
 
