@@ -83,12 +83,13 @@ class Memory:
             for name, value in weights.items()
             if type(value) is nn.Parameter and not value.requires_grad and _is_dense(value)
         }
+        named = self.optimizers.named()
         rest = {
-            "model": self._condition(),
+            "model": self.model.condition(named),
             "optimizers": self.optimizers.state(),
             "schedulers": self.schedulers.state(),
             "precision": self.precision.state(),
-            "average": self.average.state(self.optimizers.named()),
+            "average": self.average.state(named),
             "diagnostics": self.probe.state(),
         }
         return State(weights, rest, frozen)
