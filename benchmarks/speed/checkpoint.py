@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from functools import partial
 
 import psutil
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import treadle
 import treadle.torch
-from benchmarks.timing import Target, Times, scratch, seconds
+from benchmarks.timing import Target, Times, interleave, scratch, seconds
 
 WIDTH = 512
 LAYER_BYTES = 3 * 4 * WIDTH * WIDTH
@@ -28,6 +29,19 @@ def timed(workload):
     started = time.perf_counter()
     reply = yield workload
     return time.perf_counter() - started, reply
+
+
+def one_copy(state, folder, rounds):
+    """What no save can do without: copying the tensors into memory that is kept."""
+    kept = [tensor.clone() for tensor in state]
+
+    def saved():
+        taken = seconds(torch.save, state, folder / "plain.pt")
+        (folder / "plain.pt").unlink()
+        return taken
+
+    loops = {"`torch.save`": saved, "`copy_`": partial(seconds, torch._foreach_copy_, kept, state)}
+    return Times("The same tensors, only copied, on one thread", interleave(loops, rounds))
 
 
 def measure(quick):
@@ -64,6 +78,9 @@ def measure(quick):
     times = Times(f"Held up by a {size / 1e6:.0f} MB checkpoint", columns)
     copies = (peak_bytes() - resident[0]) / size
     yield times
+    moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
+    with scratch() as folder:
+        yield one_copy([*model.state_dict().values(), *moments], folder, rounds)
     yield times.at_most(0.15, f"{times.title}, against `torch.save`")
     yield Target(
         "Extra memory for that", "one copy, and 5% for the rest", f"{copies:.2f}×", copies <= 1.05

@@ -3,6 +3,7 @@
 import treadle
 from benchmarks.speed.transformer import FULL, SMALL, make_run
 from benchmarks.timing import in_stretches, scratch
+from examples import language_model as example
 
 SETTINGS = {
     "No diagnostics": None,
@@ -12,16 +13,18 @@ SETTINGS = {
 
 
 def measure(quick):
-    for name, size, steps in (("small", SMALL, 20), ("full-size", FULL, 1)):
+    sizes = [
+        ("small transformer", SMALL, 20, 21),
+        ("full-size transformer, short steps", FULL, 1, 21),
+        ("full-size transformer, the example's steps", example.FULL, 1, 7),
+    ]
+    for name, size, steps, rounds in sizes[:2] if quick else sizes:
         with scratch() as folder:
             loops = {
                 label: make_run(size, folder / label, diagnostics).train
                 for label, diagnostics in SETTINGS.items()
+                if size is not example.FULL or label != "The defaults"
             }
-            times = in_stretches(
-                f"Diagnostics, {name} transformer", loops, steps, 1 if quick else 21
-            )
+            times = in_stretches(f"Diagnostics, {name}", loops, steps, 1 if quick else rounds)
         yield times
-        yield times.at_most(
-            1.05, f"All diagnostics at every step, {name} transformer", "Everything"
-        )
+        yield times.at_most(1.05, f"All diagnostics at every step, {name}", "Everything")
