@@ -54,7 +54,7 @@ def draw(times, path):
 
 
 def complete(name, wanted):
-    """The stored results, if none that is wanted is missing. A part must not replace the whole."""
+    """The stored results, if none is missing. Part of a table must not replace the whole."""
     stored = results.read(name)
     if missing := [each for each in wanted if each not in stored]:
         print(f"Left the {name} tables as they are. There are no results for {', '.join(missing)}.")

@@ -31,16 +31,19 @@ def timed(workload):
     return time.perf_counter() - started, reply
 
 
+def torch_save(state, folder):
+    taken = seconds(torch.save, state, folder / "plain.pt")
+    (folder / "plain.pt").unlink()
+    return taken
+
+
 def one_copy(state, folder, rounds):
     """What no save can do without: copying the tensors into memory that is kept."""
     kept = [tensor.clone() for tensor in state]
-
-    def saved():
-        taken = seconds(torch.save, state, folder / "plain.pt")
-        (folder / "plain.pt").unlink()
-        return taken
-
-    loops = {"`torch.save`": saved, "`copy_`": partial(seconds, torch._foreach_copy_, kept, state)}
+    loops = {
+        "`torch.save`": partial(torch_save, state, folder),
+        "`copy_`": partial(seconds, torch._foreach_copy_, kept, state),
+    }
     return Times("The same tensors, only copied, on one thread", interleave(loops, rounds))
 
 
@@ -65,9 +68,7 @@ def measure(quick):
             while [*saved.path.parent.iterdir()] != [saved.path]:
                 yield treadle.Train(1)
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            plain = seconds(torch.save, state, folder / "plain.pt")
-            (folder / "plain.pt").unlink()
-            taken.append((plain, held, held + max(0, meanwhile - alone)))
+            taken.append((torch_save(state, folder), held, held + max(0, meanwhile - alone)))
 
     with scratch() as folder:
         data = treadle.Batches(torch.randn(64, WIDTH), 8)

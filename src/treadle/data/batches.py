@@ -119,9 +119,7 @@ class _Even:
         return min(offset + steps * self.size, self.length)
 
     def micro_batches(self, offset: int) -> list[Indices]:
-        indices = self._order(offset, min(offset + self.size, self.length))
-        if self.micro_batch_size is None and self.split == 1:
-            return [indices]
+        indices = self._order(offset, self.advance(offset, 1))
         return [indices[part] for part in cut(len(indices), self.micro_batch_size, self.split)]
 
 

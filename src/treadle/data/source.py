@@ -147,5 +147,6 @@ def cut(size: int, micro_batch_size: int | None, split: int) -> list[slice]:
     """A step's `size` samples as micro-batches: of the given size, or else `split` even ones."""
     if micro_batch_size is not None:
         return [slice(at, at + micro_batch_size) for at in range(0, size, micro_batch_size)]
-    parts = min(split, size)
+    if (parts := min(split, size)) == 1:
+        return [slice(0, size)]
     return [slice(-(-i * size // parts), -(-(i + 1) * size // parts)) for i in range(parts)]
