@@ -96,6 +96,28 @@ class Alternate(Learner):
         rates = (learner.learning_rate() for learner in self._learners.values())
         return max((rate for rate in rates if rate is not None), default=None)
 
+    def objects(self) -> dict[str, Any]:
+        return _joined({name: each.objects() for name, each in self._learners.items()})
+
+    def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
+        rates = [learner.schedule(steps) for learner in self._learners.values()]
+        return {
+            step: [rate for each in rates if each for rate in each[step]]
+            for step in steps
+            if all(step in each for each in rates if each)
+        }
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for learner in self._learners.values():
+                stack.enter_context(learner.averaged())
+            yield
+
+    def finished(self) -> None:
+        for learner in self._learners.values():
+            learner.finished()
+
     def settings(self) -> dict[str, Any]:
         own = {name: learner.settings() for name, learner in self._learners.items()}
         turns = [[*pair] for pair in self._repeat.items()]

@@ -24,11 +24,16 @@ class StepError(TreadleError, RuntimeError):
 
 
 class TreadleWarning(UserWarning):
-    """Something went wrong, and the run goes on."""
+    """Something is slow, a fault was repaired, or bits may differ. The run goes on.
+
+    The text starts with a code in brackets, which stays the same from release to release. To
+    silence one kind, write `warnings.filterwarnings("ignore", r"\\[idle-processes\\]")`.
+    """
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, TreadleWarning, stacklevel=2)
+def warn(code: str, message: str) -> None:
+    """Each `code` has a row in docs/warnings.md."""
+    warnings.warn(f"[{code}] {message}", TreadleWarning, stacklevel=2)
 
 
 def choices(wrong: object, known: Iterable[str]) -> str:

@@ -79,8 +79,9 @@ def _warn_of_boxed_numbers(tally: Tally, name: str) -> None:
         boxed = (getattr(v, "shape", None) == (1,) and "float" in str(v.dtype) for v in kept)
         if 0 < len(kept) < samples and all(boxed):
             warn(
+                "boxed-metric",
                 f"{name}/{key} has the shape (1,) in every batch, so it is collected as a "
-                "prediction and stays out of the history. For its mean, report value[0]."
+                "prediction and stays out of the history. For its mean, report value[0].",
             )
 
 

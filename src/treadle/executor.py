@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,8 +101,18 @@ class Executor:
 
     @contextmanager
     def best_weights(self) -> Iterator[None]:
+        with self._swapped(self.loop.learner.holding(self.best.read())):
+            yield
+
+    @contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        with self._swapped(nullcontext() if self.borrowed else self.loop.learner.averaged()):
+            yield
+
+    @contextmanager
+    def _swapped(self, holding: AbstractContextManager[object]) -> Iterator[None]:
         before = self.borrowed
-        with self.loop.learner.holding(self.best.read()):
+        with holding:
             self.borrowed = True
             try:
                 yield
@@ -217,5 +227,6 @@ class Executor:
     def _check_own_weights(self) -> None:
         if self.borrowed:
             raise UsageError(
-                "Inside best_weights() a run can only evaluate. Leave the block first."
+                "Inside best_weights() or averaged_weights() a run can only evaluate. "
+                "Leave the block first."
             )

@@ -148,6 +148,24 @@ class Learner(ABC):
         """The rate that the next update will use, if there is one."""
         return None
 
+    def objects(self) -> dict[str, Any]:
+        """What the script handed over, by argument name. The run looks there for hidden state."""
+        return {}
+
+    def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
+        """The rates that the schedule would give at these steps, from 1, leaving all as it is.
+
+        It is asked before anything is restored. A step that cannot be foreseen is left out.
+        """
+        return {}
+
+    def averaged(self) -> AbstractContextManager[object]:
+        """Inside the block, hold the weights that are validated, and evaluate them as they are."""
+        return nullcontext()
+
+    def finished(self) -> None:  # noqa: B027
+        """Called after a `fit` that finished. Training, or a save, may still follow."""
+
     def settings(self) -> dict[str, Any]:
         """Starting settings by name. A run refuses to resume if one has changed."""
         return {}

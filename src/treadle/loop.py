@@ -172,8 +172,9 @@ class Loop:
         idle = self.group.size - len(drawn.indices)
         if idle > 0 and self.group.rank == 0:
             warn(
+                "idle-processes",
                 f"{idle} of {self.group.size} processes have no micro-batch and will idle. "
-                "Make the micro-batches smaller, or put more of them in a step."
+                "Make the micro-batches smaller, or put more of them in a step.",
             )
 
 

@@ -221,6 +221,14 @@ class Run:
         """The model holds the best checkpoint's weights inside the block, and its own after it."""
         return self._executor.best_weights()
 
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        """The model holds the weights that are validated inside the block, and its own after it.
+
+        They are the `ema` average with its buffers, or a schedule-free optimizer's evaluation
+        point. With neither, the block changes nothing.
+        """
+        return self._executor.averaged_weights()
+
     def execute(self, workloads: Iterable[Workload]) -> None:
         """Do a list of workloads, or those of a generator, which is sent each one's reply."""
         self._executor.execute(workloads)

@@ -105,5 +105,8 @@ def _sound_checkpoint(path: Place, needed: Collection[str] | None) -> StoredChec
             f"start_from: {path} {problem}. Pass a run directory, or one of its checkpoints/step-N."
         )
     for _, reason in rejected:
-        warn(f"A newer checkpoint is damaged: {reason}. Starting from {found.path.name}.")
+        warn(
+            "checkpoint-damaged",
+            f"A newer checkpoint is damaged: {reason}. Starting from {found.path.name}.",
+        )
     return found

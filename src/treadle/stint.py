@@ -91,7 +91,7 @@ class Stint:
                         self.ledger.publish()
                 self.saver.wait_alone()
         except Exception as error:
-            warn(str(error))
+            warn("save-failed", str(error))
         finally:
             self.saver.abandon()
             self.feed.close()

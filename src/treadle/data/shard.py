@@ -138,6 +138,8 @@ def _warn_of_repeated_order(given: Any) -> None:
     if "Random" in sampler and not hasattr(given, "set_epoch"):
         kind = type(given).__name__
         warn(
+            "same-order",
             f"The {kind} starts every epoch from the state that it has now, so its {sampler} "
-            f"gives the same order each time. Write treadle.Stream(lambda epoch: {kind}(...), ...)."
+            f"gives the same order each time. "
+            f"Write treadle.Stream(lambda epoch: {kind}(...), ...).",
         )

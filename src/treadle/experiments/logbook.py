@@ -69,7 +69,7 @@ class Logbook:
         try:
             return None if stored is None else packing.unpack(stored)
         except ValueError as error:
-            warn(f"{path} is damaged ({error}), so fold {index} runs again.")
+            warn("fold-damaged", f"{path} is damaged ({error}), so fold {index} runs again.")
             return None
 
     def keep(self, index: int, packed: bytes) -> Values:

@@ -31,7 +31,8 @@ class EpochWatch:
         if self._waiting and overdue and not self._progress.epoch:
             waiting, self._waiting = self._waiting, ""
             warn(
+                "endless-epoch",
                 f"The stream's first epoch has not ended in {counted(step, 'step')}, which holds "
                 f"up {waiting}. If the stream is endless, write "
-                "fit(steps=..., validate=treadle.every(steps=...))."
+                "fit(steps=..., validate=treadle.every(steps=...)).",
             )

@@ -51,6 +51,8 @@ def fit(executor: Executor, options: Options) -> Fitted:
         executor.execute(workloads(), last_step=_last_step(executor, options), fit=True)
     finally:
         memory.limits = None
+    if plan.reason != "paused":
+        loop.learner.finished()
     standing, best = memory.standing, None
     if standing is not None and standing.step is not None and standing.value is not None:
         best = Best(standing.step, standing.value, executor.best.path())

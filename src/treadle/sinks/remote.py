@@ -152,7 +152,7 @@ class _Link:
         if not self._delivered:
             advice = " Run the same command again to send them." if self._job["directory"] else ""
             why = self._problem or "its process ended early."
-            warn(f"The sink {self._name} may not have sent all rows: {why}{advice}")
+            warn("rows-unsent", f"The sink {self._name} may not have sent all rows: {why}{advice}")
 
     def _read_replies(self) -> None:
         for reply in self._replies.unread():

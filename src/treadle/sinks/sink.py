@@ -60,7 +60,10 @@ class Sinks:
             except Exception as error:
                 if id(sink) not in self._failed:
                     self._failed.add(id(sink))
-                    warn(f"The sink {type(sink).__name__} failed, and training goes on: {error!r}")
+                    warn(
+                        "sink-failed",
+                        f"The sink {type(sink).__name__} failed, and training goes on: {error!r}",
+                    )
 
     def note(self, text: str) -> None:
         self.tell("note", text)

@@ -108,8 +108,9 @@ class RunDirectory:
                 aside = self._unused(f"damaged-{site.step_name(step)}")
                 self._site.set_aside(step, aside)
                 warn(
+                    "checkpoint-damaged",
                     f"The checkpoint {site.step_name(step)} is damaged: {damage}. It was set aside "
-                    f"as {aside}, and the run goes on from {found and found.path.name}."
+                    f"as {aside}, and the run goes on from {found and found.path.name}.",
                 )
             if isinstance(self._checkpoints, Path):
                 self._checkpoints.mkdir(exist_ok=True)

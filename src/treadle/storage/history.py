@@ -125,7 +125,10 @@ class History:
         """Drop the rows that came after a checkpoint which recorded this length."""
         kept, dropped = self._log.cut(length, _MOST_DROPPED_BYTES)
         if kept < length:
-            warn(f"{self.path} is not as long as its checkpoint recorded. Some rows are missing.")
+            warn(
+                "history-short",
+                f"{self.path} is not as long as its checkpoint recorded. Some rows are missing.",
+            )
         self.dropped = []
         for line in dropped.splitlines():
             with contextlib.suppress(ValueError, AttributeError):

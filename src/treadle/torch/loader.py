@@ -17,8 +17,9 @@ from treadle.errors import UsageError, warn
 def read_loader(loader: Any) -> Source:
     if loader.worker_init_fn is not None:
         warn(
+            "worker-init-fn",
             "The DataLoader's worker_init_fn is not called. Treadle seeds each micro-batch "
-            "itself. Do any other set-up in the dataset, on first use."
+            "itself. Do any other set-up in the dataset, on first use.",
         )
     if isinstance(loader.dataset, torch_data.IterableDataset):
         return _as_stream(loader)

@@ -82,8 +82,9 @@ class Schedulers:
             _cover_new_groups(schedule.scheduler)
             if _last_functions(schedule.scheduler) != state["last_functions"][place]:
                 warn(
+                    "scheduler-function",
                     "A handler gave the scheduler a function for a new parameter group. Functions "
-                    "are not stored, so that group now follows the last one in lr_lambda."
+                    "are not stored, so that group now follows the last one in lr_lambda.",
                 )
             schedule.scheduler.load_state_dict(state["schedulers"][place])
             _follow_new_functions(schedule.scheduler)

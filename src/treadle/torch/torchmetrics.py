@@ -160,7 +160,10 @@ class _States:
                 self._value = metric.compute()
             except ValueError as error:
                 # One step may hold too few samples, as for R², and that must not end a run.
-                warn(f"{type(metric).__name__} could not be computed, and is NaN: {error}")
+                warn(
+                    "metric-undefined",
+                    f"{type(metric).__name__} could not be computed, and is NaN: {error}",
+                )
                 self._value = math.nan
         return self._value
 
