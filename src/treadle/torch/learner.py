@@ -83,7 +83,7 @@ class Learner(core.Learner):
         self._judge = Judge(
             self._optimizers, self._precision, self._probe, limit, checked_skip(skip), self.sharded
         )
-        self._eval_fn = eval_fn
+        self._scheduler, self._eval_fn = scheduler, eval_fn
         for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
             _check_function("eval_fn", fn)
         _check_function("loss_fn", loss_fn)
@@ -238,6 +238,15 @@ class Learner(core.Learner):
     def learning_rate(self) -> float | None:
         rate = self._optimizers.learning_rate()
         return None if rate is None else float(rate)
+
+    def objects(self) -> dict[str, Any]:
+        return {
+            "model": self._model.module,
+            "optimizer": self.optimizer,
+            "scheduler": self._scheduler,
+            "loss_fn": self._passes.loss_fn,
+            "eval_fn": self._eval_fn,
+        }
 
     def settings(self) -> dict[str, Any]:
         return self._memory.settings
