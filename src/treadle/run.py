@@ -27,6 +27,7 @@ from treadle.sinks.sink import Sinks, checked
 from treadle.starting import Weights
 from treadle.stopping import PAUSE, STOP
 from treadle.storage.directory import RunDirectory
+from treadle.tracing import refuse_if_tracing
 from treadle.tracking import Tracked
 from treadle.validation import validation_sets
 from treadle.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated, Workload
@@ -92,16 +93,19 @@ class Run:
         self._executor.stint.watch_redoing()
 
     def __repr__(self) -> str:
-        return f"<Run at step {self.step}, epoch {self.epoch}, in {self._directory}>"
+        progress = self._progress
+        return f"<Run at step {progress.step}, epoch {progress.epoch}, in {self._directory}>"
 
     @property
     def step(self) -> int:
         """Steps completed."""
+        refuse_if_tracing("run.step")
         return self._progress.step
 
     @property
     def epoch(self) -> int:
         """Epochs completed."""
+        refuse_if_tracing("run.epoch")
         return self._progress.epoch
 
     @property
@@ -127,18 +131,21 @@ class Run:
     @property
     def metrics(self) -> dict[str, Any]:
         """The latest value of every metric. Reading it may wait for the device."""
+        refuse_if_tracing("run.metrics")
         self._ledger.refresh()
         return Values(self._ledger.latest)
 
     @property
     def epoch_metrics(self) -> dict[str, Any]:
         """The last whole epoch's summary: the merge of its steps' built-in scalar metrics."""
+        refuse_if_tracing("run.epoch_metrics")
         self._ledger.refresh()
         return Values(self._ledger.last_epoch)
 
     @property
     def totals(self) -> dict[str, float]:
         """Sums over all launches: the steps' `loss`, their `samples`, and `seconds` of training."""
+        refuse_if_tracing("run.totals")
         self._ledger.refresh()
         return Values(self._ledger.totals)
 

@@ -1,18 +1,49 @@
-"""Carrying metrics out of a compiled function.
+"""A user's function that runs in Python only once, when it is traced for compilation.
 
-The function runs in Python once, when it is traced. Its report is kept as a pattern, which each
-call fills in with that call's values.
+Its report is kept as a pattern, which each call fills in with that call's values. What it reads of
+the run would never move on, and is refused.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 from treadle import trees
+from treadle.errors import UsageError
 from treadle.learner import Loss, MicroBatch, Report, measure
 from treadle.metrics.aggregation import diverted, pass_on
 from treadle.metrics.metric import Builtin, Metric
 from treadle.seeds import Seeds
+
+
+class _Thread(threading.local):
+    freezing = False
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def freezing(compiled: bool = True) -> Iterator[None]:
+    """Marks a trace that keeps Python values as constants. `torch.compile` watches them instead."""
+    before, _thread.freezing = _thread.freezing, compiled
+    try:
+        yield
+    finally:
+        _thread.freezing = before
+
+
+def refuse_if_tracing(name: str) -> None:
+    """Call it before giving out a value that moves as the run goes on, such as `run.step`."""
+    if _thread.freezing:
+        raise UsageError(
+            f"{name} was read inside a function that is being compiled, which would keep its first "
+            "value for the whole run. Count in an array instead: on JAX, pass state=0 to the "
+            "Learner and return (loss, state + 1); on Keras, read model.optimizer.iterations; in "
+            "a schedule, use its argument."
+        )
 
 
 class _Slot:
@@ -38,12 +69,15 @@ class Pattern:
 
 
 def traced(
-    call: Callable[[], Any], samples: Any, varies: Callable[[Any], bool]
+    call: Callable[[], Any], samples: Any, varies: Callable[[Any], bool], *, compiled: bool = True
 ) -> tuple[Loss | None, Pattern, list[Any]]:
-    """`learner.measure` under a tracer. The list has each leaf of the report that `varies`."""
+    """`learner.measure` under a tracer. The list has each leaf of the report that `varies`.
+
+    Unless it is `compiled`, the function runs anew at every call.
+    """
     # What the function draws from a global generator is compiled in, so it must not depend on the
     # step at which a launch happens to compile.
-    with diverted() as logged:
+    with diverted() as logged, freezing(compiled):
         loss, report = measure(call, MicroBatch(None, samples, 0, 0), Seeds(0))
     leaves: list[Any] = []
     slots: dict[int, _Slot] = {}

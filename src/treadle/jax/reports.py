@@ -29,11 +29,17 @@ class Packed:
         return self.pattern.filled([next(given) if p is None else passing[p] for p in self.places])
 
 
+def compiling() -> bool:
+    """False under `jax.disable_jit`, where a function runs in Python at every call."""
+    config: Any = jax.config
+    return not config.jax_disable_jit
+
+
 def traced(call: Callable[[], Any], words: jax.Array) -> tuple[Loss | None, Packed]:
     """`learner.measure`, inside a function that is being traced."""
     samples = samples_of(words)
     loss, pattern, leaves = tracing.traced(
-        call, samples, lambda leaf: isinstance(leaf, jax.Array | Passing)
+        call, samples, lambda leaf: isinstance(leaf, jax.Array | Passing), compiled=compiling()
     )
     # The host knows the number of samples, which is most metrics' weight.
     leaves = [Passing(0) if leaf is samples else leaf for leaf in leaves]
