@@ -7,7 +7,6 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Container, Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,9 +25,6 @@ Buffers = dict[tuple[str, str], NDArray[np.uint8]]
 
 # Below this, a file of their own would save nothing worth an incomplete `model.safetensors`.
 _LEAST_FROZEN_BYTES = 1 << 16
-
-# One core cannot keep the memory busy. Below this, a second thread would save too little.
-_LEAST_BYTES_FOR_TWO = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -70,7 +66,6 @@ def take(
         store = functools.partial(copier.weight, file, name) if whole else copier.state
         encoded_weights[name] = encode(value, f"The weight {name!r}", store)
     encoded = {name: encode(value, name, copier.state) for name, value in fields.items()}
-    copier.finish()
     buffers.clear()
     buffers.update(
         ((file, key), raw.bytes)
@@ -92,7 +87,7 @@ def take(
 
 
 class _Copier:
-    """Gives each array its place in a file, and then copies them all."""
+    """Gives each array its place in a file, and copies it."""
 
     def __init__(self, buffers: Buffers, on_disk: Container[str], rank: int) -> None:
         self.files: dict[str, dict[str, Raw]] = defaultdict(dict)
@@ -101,7 +96,6 @@ class _Copier:
         self._buffers = buffers
         self._on_disk = on_disk
         self._rank = rank
-        self._waiting: list[tuple[str, str, Any]] = []
         self._tied: dict[Hashable, tuple[Any, dict[str, Any]]] = {}
         self._keys: set[str] = set()
         self._counters = (itertools.count(), itertools.count())
@@ -144,33 +138,9 @@ class _Copier:
         }
 
     def _put(self, file: str, key: str, array: Any) -> None:
-        self._waiting.append((file, key, array))
-
-    def finish(self) -> None:
-        waiting, copies = iter(self._waiting), {}
-
-        def copy() -> None:
-            for file, key, array in waiting:
-                framework = frameworks.owner(array)
-                to_raw = framework.to_raw if framework else _to_raw
-                copies[file, key] = to_raw(array, self._buffers.pop((file, key), None))
-
-        if _is_for_two([array for *_, array in self._waiting]):
-            with ThreadPoolExecutor(1, "treadle-copy") as pool:
-                second = pool.submit(copy)
-                copy()
-                second.result()
-        else:
-            copy()
-        for file, key, _ in self._waiting:
-            self.files[file][key] = copies[file, key]
-
-
-def _is_for_two(arrays: list[Any]) -> bool:
-    """Not on a GPU, where the current device and stream belong to a thread."""
-    places = {array.device for array in arrays}
-    on_host = all("cpu" in str(place).lower() for place in places)
-    return on_host and sum(array.nbytes for array in arrays) >= _LEAST_BYTES_FOR_TWO
+        framework = frameworks.owner(array)
+        to_raw = framework.to_raw if framework else _to_raw
+        self.files[file][key] = to_raw(array, self._buffers.pop((file, key), None))
 
 
 def _parts(array: Any) -> list[tuple[tuple[int, ...], Any]] | None:
