@@ -1,9 +1,14 @@
 """Events, their handlers and their filters."""
 
+import contextlib
 import difflib
+import functools
+import hashlib
+import inspect
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import PurePath
 from typing import Any
 
 from treadle.arguments import check_callable, optional_whole_number
@@ -21,6 +26,9 @@ _OTHER_NAMES = {
 }  # fmt: skip
 
 Handler = Callable[[Any], object]
+
+Key = list[str]
+"""How a later launch finds a handler: its name, a digest of its code, and one of its values."""
 
 
 @dataclass(frozen=True)
@@ -50,20 +58,32 @@ class _Entry:
     handler: Handler
     filter: Filter
     when: Handler | None
+    key: Key
+
+
+@dataclass
+class _Pending:
+    """An occurrence of an event whose handlers have not all been called. Stored in this order."""
+
+    name: str
+    count: int
+    done: int = 0
+    handlers: list[Key] | None = None
+    """Those that it had when its turn came, of which the first `done` have been called."""
 
 
 class Events:
-    """Calls handlers, and remembers those that it still owes a call.
+    """Calls handlers, and remembers the calls that are pending.
 
-    A handler may save a checkpoint. The calls owed at that moment are saved too, and made on
-    resuming, so that none is skipped.
+    A handler may save a checkpoint. The calls pending at that moment are saved too, by the
+    handlers' names, and made on resuming, so that none is skipped or repeated.
     """
 
     def __init__(self, subject: Any, prepare: Callable[[str, int], None]) -> None:
         self._subject = subject
         self._prepare = prepare
         self._entries: dict[str, list[_Entry]] = {}
-        self._owed: list[list[Any]] = []
+        self._pending: list[_Pending] = []
         self.counts: Counter[str] = Counter()
 
     def add(
@@ -72,8 +92,9 @@ class Events:
         check_callable(handler, 1, "A handler takes the run: def handler(run): ...")
         if when is not None:
             check_callable(when, 1, "when= takes the run: when=lambda run: ...")
+        entry = _Entry(handler, wanted, when, _key(handler, wanted, when))
         for name in dict.fromkeys(names):
-            self._entries[name] = [*self._entries.get(name, []), _Entry(handler, wanted, when)]
+            self._entries[name] = [*self._entries.get(name, []), entry]
 
     def remove(self, handler: Handler) -> None:
         kept = {
@@ -102,31 +123,92 @@ class Events:
 
     def fire(self, occurrences: Sequence[tuple[str, int]]) -> None:
         """Call the handlers of each (name, number) in turn."""
-        depth = len(self._owed)
-        self._owed += [[name, count, 0] for name, count in reversed(occurrences)]
+        depth = len(self._pending)
+        self._pending += [_Pending(name, count) for name, count in reversed(occurrences)]
         self.pay(depth)
 
     def pay(self, depth: int = 0) -> None:
-        """Make the calls that are owed."""
-        while len(self._owed) > depth:
-            debt = self._owed[-1]
-            name, count, done = debt
-            for entry in self._entries.get(name, ())[done:]:
-                debt[2] += 1
-                if not entry.filter.passes(count) or entry not in self._entries[name]:
+        """Make the calls that are pending."""
+        while len(self._pending) > depth:
+            pending = self._pending[-1]
+            name, count = pending.name, pending.count
+            present = self._entries.get(name, [])
+            entries: Sequence[_Entry | None] = present
+            if pending.handlers is None:
+                pending.handlers = [entry.key for entry in present]
+            else:
+                entries = _matched(pending.handlers, present)
+            for entry in entries[pending.done :]:
+                pending.done += 1
+                if not (entry and entry.filter.passes(count) and entry in self._entries[name]):
                     continue
                 # For each handler, so that adding one changes no other's random numbers.
                 self._prepare(name, count)
                 if entry.when is None or entry.when(self._subject):
                     entry.handler(self._subject)
-            self._owed.pop()
+            self._pending.pop()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"counts": dict(self.counts), "owed": self._owed}
+        return {"counts": dict(self.counts), "pending": [[*astuple(p)] for p in self._pending]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.counts = Counter(state["counts"])
-        self._owed = state["owed"]
+        self._pending = [_Pending(*each) for each in state["pending"]]
+
+
+def _matched(keys: Sequence[Key], entries: Sequence[_Entry]) -> list[_Entry | None]:
+    """For each key, the entry that is its handler now, or None if that is gone.
+
+    Handlers of one name, such as lambdas, are told apart by their code, then by their values, and
+    last by their order.
+    """
+    now = [entry.key for entry in entries]
+    # An unchanged script's values may depend on where it resumed, and so pass for each other's.
+    if [key[:2] for key in now] == [key[:2] for key in keys] and sorted(now) != sorted(keys):
+        return list(entries)
+    found: dict[int, _Entry] = {}
+    for length in (3, 2, 1):
+        for place, key in enumerate(keys):
+            for entry in entries:
+                if entry.key[:length] == key[:length] and entry not in found.values():
+                    found.setdefault(place, entry)
+    return [found.get(place) for place in range(len(keys))]
+
+
+def _key(handler: Handler, wanted: Filter, when: Handler | None) -> Key:
+    name, code, values = _traits(handler)
+    values = [values, astuple(wanted), when is not None and _traits(when)]
+    return [name, *(hashlib.sha256(repr(each).encode()).hexdigest()[:8] for each in (code, values))]
+
+
+def _traits(handler: Any) -> tuple[str, list[Any], list[Any]]:
+    """A callable's name, what its code says, and the plain values that it was made with."""
+    if isinstance(handler, functools.partial):
+        name, code, values = _traits(handler.func)
+        return name, code, values + _plain([*handler.args, *handler.keywords.values()])
+    function = handler if inspect.isroutine(handler) else type(handler).__call__
+    owner = handler.__self__ if inspect.ismethod(handler) else handler
+    code, held = [], [*getattr(owner, "__dict__", {}).values()]
+    if inspect.isfunction(function := getattr(function, "__func__", function)):
+        own = function.__code__
+        code = [own.co_code, own.co_names, own.co_freevars, _plain(own.co_consts)]
+        held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                held.append(cell.cell_contents)
+    return _name(handler), code, _plain(held)
+
+
+def _name(handler: Any) -> str:
+    """Without the function around it, so that moving a handler does not rename it."""
+    name: str = getattr(handler, "__qualname__", type(handler).__qualname__)
+    return name.rpartition("<locals>.")[2]
+
+
+def _plain(values: Iterable[Any]) -> list[Any]:
+    """Those that read the same in every process, with functions by name."""
+    named = (_name(value) if inspect.isroutine(value) else value for value in values)
+    return [value for value in named if isinstance(value, int | float | str | PurePath)]
 
 
 def check_name(name: Any) -> None:

@@ -87,5 +87,5 @@ def test_lost_history_and_lost_checkpoints_fail(cli, finished):
 
 def test_a_newer_format_is_not_called_damage(cli, finished):
     path = checkpoints(finished)[0] / "manifest.json"
-    path.write_text(path.read_text().replace('"format": 1', '"format": 99'))
+    path.write_text(path.read_text().replace('"format": 2', '"format": 99'))
     assert "Upgrade Treadle" in cli("verify", finished, status=2).stderr

@@ -1,3 +1,6 @@
+import contextlib
+import functools
+
 import pytest
 import torch
 
@@ -138,3 +141,110 @@ def test_a_watching_handler_changes_no_other_handlers_random_numbers():
         return seen
 
     assert drawn() == drawn(lambda run: torch.rand(5))
+
+
+CALLS = []
+
+
+def note(label, run):
+    CALLS.append((label, run.step))
+
+
+class Noting:
+    def __init__(self, label):
+        self.label = label
+
+    def __call__(self, run):
+        note(self.label, run)
+
+    def method(self, run):
+        note(self.label, run)
+
+
+def functions():
+    def a(run):
+        note("a", run)
+
+    def b(run):
+        note("b", run)
+
+    def c(run):
+        note("c", run)
+
+    def d(run):
+        note("d", run)
+
+    return [a, b, c, d]
+
+
+def lambdas():
+    return [
+        lambda run: note("a", run),
+        lambda run: note("b", run),
+        lambda run: note("c", run),
+        lambda run: note("d", run),
+    ]
+
+
+def closure(label):
+    return lambda run: note(label, run)
+
+
+HANDLERS = {
+    "functions": functions,
+    "lambdas": lambdas,
+    "closures": lambda: map(closure, "abcd"),
+    "defaults": lambda: [lambda run, label=label: note(label, run) for label in "abcd"],
+    "partials": lambda: [functools.partial(note, label) for label in "abcd"],
+    "objects": lambda: map(Noting, "abcd"),
+    "methods": lambda: [Noting(label).method for label in "abcd"],
+}
+
+
+def calls_of_a_launch(directory, handlers, *, crash=False):
+    """`handlers(run)` lists those of step 2, with None for one that saves and may then crash."""
+
+    def save(run):
+        run.checkpoint()
+        if crash:
+            raise ConnectionError
+
+    run = treadle.Run(lambda batch: {}, treadle.Batches(range(4), 1), directory=directory, sinks=[])
+    CALLS.clear()
+    for handler in handlers(run):
+        run.on("step", once=2)(handler or save)
+    with pytest.raises(ConnectionError) if crash else contextlib.nullcontext():
+        run.fit(steps=3)
+    return list(CALLS)
+
+
+@pytest.mark.parametrize("kind", HANDLERS)
+@pytest.mark.parametrize("order", ["a-bc", "-bc", "a-c", "da-bc", "a-dbc", "cb-a", "bc"])
+def test_pending_calls_are_made_once_whatever_became_of_the_other_handlers(tmp_path, kind, order):
+    def arranged(labels):
+        return lambda run: map(dict(zip("abcd", HANDLERS[kind](), strict=True)).get, labels)
+
+    assert calls_of_a_launch(tmp_path, arranged("a-bc"), crash=True) == [("a", 2)]
+    assert calls_of_a_launch(tmp_path, arranged(order)) == [(x, 2) for x in "bc" if x in order]
+
+
+def test_a_pending_handler_that_was_edited_is_still_called(tmp_path):
+    def b(run):
+        note("edited", run)
+
+    calls_of_a_launch(tmp_path, lambda run: [functions()[0], None, functions()[1]], crash=True)
+    assert calls_of_a_launch(tmp_path, lambda run: [None, b]) == [("edited", 2)]
+
+
+def test_handlers_made_from_the_runs_position_are_not_taken_for_each_other(tmp_path):
+    def handlers(run):
+        return [closure(run.step), None, closure(run.step + 2)]
+
+    assert calls_of_a_launch(tmp_path, handlers, crash=True) == [(0, 2)]
+    assert calls_of_a_launch(tmp_path, handlers) == [(4, 2)]
+
+
+def test_one_handler_that_was_added_thrice_gets_the_calls_that_are_left(tmp_path):
+    same = closure("same")
+    calls_of_a_launch(tmp_path, lambda run: [same, None, same, same], crash=True)
+    assert calls_of_a_launch(tmp_path, lambda run: [same, same, same]) == [("same", 2)] * 2

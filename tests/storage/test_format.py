@@ -66,7 +66,7 @@ def test_the_directory_is_as_the_docs_describe_it(tmp_path):
     checkpoint = tmp_path / "checkpoints/step-000000005"
     text = (checkpoint / "manifest.json").read_bytes()
     manifest = json.loads(text)
-    assert (manifest["format"], manifest["step"], manifest["epoch"]) == (1, 5, 1)
+    assert (manifest["format"], manifest["step"], manifest["epoch"]) == (2, 5, 1)
     assert manifest["history_bytes"] == (tmp_path / "metrics.jsonl").stat().st_size
     assert manifest["checksum"] == hashlib.sha256(text[: text.rindex(b' "checksum"')]).hexdigest()
     assert {*manifest["files"], "manifest.json"} == set(os.listdir(checkpoint))
@@ -88,7 +88,7 @@ def test_the_newest_are_kept(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     path = noisy(tmp_path)[0].checkpoint().path / "manifest.json"
-    path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
+    path.write_text(path.read_text().replace('"format": 2', '"format": 3'))
     with pytest.raises(treadle.StorageError, match="Upgrade Treadle"):
         noisy(tmp_path)
 

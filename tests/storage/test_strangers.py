@@ -250,10 +250,10 @@ def test_ordinary_large_state_is_within_the_limits(run):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        (f"{CHECKPOINT}/manifest.json", '{\n "format": 2,\n "all": "is different"}'),
+        (f"{CHECKPOINT}/manifest.json", '{\n "format": 3,\n "all": "is different"}'),
         (f"{CHECKPOINT}/manifest.json", '{"format": 10, "deeper": ' + "[" * 200 + "]" * 200 + "}"),
-        (f"{CHECKPOINT}/manifest.json", '{"first": 0, "format": 2}'),
-        ("run.json", '{"treadle": "9.0", "format": 2}'),
+        (f"{CHECKPOINT}/manifest.json", '{"first": 0, "format": 3}'),
+        ("run.json", '{"treadle": "9.0", "format": 3}'),
     ],
     ids=["other fields", "other limits", "another order", "only the status"],
 )

@@ -34,7 +34,7 @@ def is_checkpoint(path: Place) -> bool:
     """Whether `path` was written as a checkpoint, however damaged it is now."""
     if _start_of_manifest(path) == _MANIFEST_START:
         return True
-    named = path.parent.name == site.CHECKPOINTS and site.STEP.fullmatch(path.name)
+    named = path.parent.name == manifest.CHECKPOINTS and site.STEP.fullmatch(path.name)
     return bool(named) and places.size(path / manifest.MODEL) is not None
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from treadle.cli.runs import is_checkpoint
 from treadle.errors import StorageError, TreadleError, UsageError
-from treadle.storage import commit, files, history, manifest, places, site
+from treadle.storage import commit, files, history, manifest, places
 from treadle.storage.directory import STATUS
 
 _OWN_FILES = (STATUS, history.NAME, places.LOCK)
-_OWN_FOLDERS = (site.CHECKPOINTS, manifest.FROZEN)
+_OWN_FOLDERS = (manifest.CHECKPOINTS, manifest.FROZEN)
 
 
 def checked(path: Path) -> Path:

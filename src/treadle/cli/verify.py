@@ -7,7 +7,7 @@ from treadle.addresses import Place
 from treadle.cli import output, weights
 from treadle.cli.runs import is_checkpoint, newest_state, open_run
 from treadle.errors import counted
-from treadle.storage import history, places, site
+from treadle.storage import history, manifest, places
 from treadle.storage.checkpoint import Shared
 from treadle.storage.directory import RunDirectory
 from treadle.storage.manifest import Damaged
@@ -27,7 +27,7 @@ def show(path: Place, *, as_json: bool) -> bool:
         run = open_run(path)
         verdicts = _verdicts(run)
         problems = list(_problems(run, verdicts))
-        aside = [n for n in places.names(path / site.CHECKPOINTS) if n.startswith("damaged-")]
+        aside = [n for n in places.names(path / manifest.CHECKPOINTS) if n.startswith("damaged-")]
     sound = not problems and not any(verdict.damage for verdict in verdicts)
     if as_json:
         listed = [{**asdict(verdict), "sound": verdict.damage is None} for verdict in verdicts]

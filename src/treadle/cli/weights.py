@@ -7,8 +7,8 @@ from typing import Any
 from treadle.addresses import Address, Place
 from treadle.errors import StorageError
 from treadle.frameworks import Raw
-from treadle.storage import manifest, places, shards, untrusted, uploads
-from treadle.storage.checkpoint import Shared, StoredCheckpoint
+from treadle.storage import manifest, places, untrusted, uploads
+from treadle.storage.checkpoint import Shared, StoredCheckpoint, shards
 from treadle.storage.directory import RunDirectory
 from treadle.storage.manifest import Damaged
 

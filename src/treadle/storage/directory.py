@@ -1,10 +1,12 @@
 """A run directory: which checkpoint to resume from, and which to keep."""
 
+import enum
 import itertools
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from treadle.addresses import Address, Place
 from treadle.errors import StorageError, UsageError, warn
@@ -22,18 +24,49 @@ STATUS = status_file.NAME
 Rejected = list[tuple[int, Damaged]]
 
 
-class RunDirectory:
-    """On a disk or in an object store. Only the main process changes it, under the lock."""
+class Stored(enum.Enum):
+    """Stands for an argument that was not given, so that the run's stored value holds."""
 
-    def __init__(self, path: Place, keep: int | None = None) -> None:
+    STORED = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<as stored>"
+
+
+STORED: Final = Stored.STORED
+
+
+@dataclass(frozen=True)
+class _KeepPolicy:
+    """Which checkpoints stay, besides the best. Each manifest holds it, under these names."""
+
+    last: int | None = 3
+    """How many of the newest, or None for all."""
+    through: int | None = None
+    """A step up to which all stay."""
+
+    def surplus(self, steps: list[int]) -> list[int]:
+        older = steps[: -self.last] if self.last else []
+        return [step for step in older if self.through is None or step > self.through]
+
+
+class RunDirectory:
+    """On a disk or in an object store. Only the main process changes it, under the lock.
+
+    `keep` is how many of the newest checkpoints stay, or None for all. By default it is the policy
+    of the checkpoint that the run goes on from, else 3.
+    """
+
+    def __init__(self, path: Place, keep: int | Stored | None = STORED) -> None:
         self._site: site.Site = InStore(path) if isinstance(path, Address) else OnDisk(path)
         self.path = path
         self.history = History(self._site.log)
         self.mailbox = self._site.mailbox
         self._frozen: dict[str, Any] = {}
         """The manifest entries of the shared files that are known to be sound."""
-        self._keep = keep
-        self._checkpoints = path / site.CHECKPOINTS
+        self._keep_given = keep is not STORED
+        self._keep = _KeepPolicy() if keep is STORED else _KeepPolicy(keep)
+        self._checkpoints = path / manifest.CHECKPOINTS
 
     def locked(self) -> AbstractContextManager[None]:
         """Keep other launches out, and check that none has worked here since this one did."""
@@ -116,6 +149,8 @@ class RunDirectory:
                 self._checkpoints.mkdir(exist_ok=True)
             self.mailbox.clear()
             self.history.cut(found.fields["history_bytes"] if found else 0)
+        if not self._keep_given and found and (policy := found.fields["keep"]):
+            self._keep = _KeepPolicy(policy["last"], policy["through"])
         listed = found.fields["files"] if found else {}
         self._frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
 
@@ -142,12 +177,13 @@ class RunDirectory:
             self._site.log.sync()
             return self._frozen
 
-        self._site.write(snapshot, step, group, before_commit)
+        fields = {**snapshot.fields, "keep": asdict(self._keep)}
+        self._site.write(replace(snapshot, fields=fields), step, group, before_commit)
 
     def clean_up(self, best: int | None) -> None:
-        """Delete all checkpoints but the newest and the best, and files that none refers to."""
+        """Delete checkpoints that are neither kept nor the best, and files that none refers to."""
         self._site.clear_leftovers()
-        for step in self.steps()[: -self._keep] if self._keep else ():
+        for step in self._keep.surplus(self.steps()):
             if step != best:
                 self._site.remove(step)
         shared = (f"{manifest.FROZEN}/{name}" for name in places.names(self.path / manifest.FROZEN))

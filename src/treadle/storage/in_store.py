@@ -33,7 +33,7 @@ class InStore:
         self.log = segments.SegmentedLog(path, self._fence, self._check)
         self.mailbox = StoreMailbox(path, self._fence)
         self._path = path
-        self._checkpoints = path / site.CHECKPOINTS
+        self._checkpoints = path / manifest.CHECKPOINTS
         self._lease: lease.Lease | None = None
         self._last_lease: int | None = None
         self._steps: frozenset[int] = frozenset()
@@ -174,6 +174,6 @@ class InStore:
 
 def _is_ours(name: str) -> bool:
     match name.split("/", 2):
-        case [site.CHECKPOINTS, folder, rest]:
+        case [manifest.CHECKPOINTS, folder, rest]:
             return bool(site.STEP.fullmatch(folder) and uploads.OWN_OBJECT.fullmatch(rest))
     return manifest.FROZEN_FILE.fullmatch(name) is not None

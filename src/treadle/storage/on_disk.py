@@ -24,7 +24,7 @@ class OnDisk:
         self.log = FileLog(path)
         self.mailbox = FolderMailbox(path)
         self._path = path
-        self._checkpoints = path / site.CHECKPOINTS
+        self._checkpoints = path / manifest.CHECKPOINTS
         self._frozen = path / manifest.FROZEN
         self._left_as: object = None
         self._entries_synced = False

@@ -121,6 +121,7 @@ _CONTENTS = _record(
     step=COUNT,
     epoch=COUNT,
     history_bytes=COUNT,
+    keep=_optional(_record(last=_optional(COUNT), through=_optional(COUNT))),
     files=by_name(_record(size=COUNT, sha256=TEXT)),
     shards=by_name(_list_of(_record(file=TEXT, key=TEXT, offset=_shape, shape=_shape))),
 )
@@ -132,10 +133,13 @@ _STANDING = _record(
     bar=_optional(_NUMBER),
     waited=COUNT,
 )
+_PENDING = _row(TEXT, COUNT, COUNT, _optional(_list_of(_row(TEXT, TEXT, TEXT))))
 _STATE = _record(
     id=TEXT,
     settings=_record(data=by_name(_ANY), learner=by_name(_ANY)),
     environment=by_name(_ANY),
+    launch=_OBJECT,
+    inventory=_OBJECT,
     progress=_record(
         step=COUNT,
         position=_record(epoch=COUNT, offset=COUNT, micro_batches=COUNT, cursor=_ANY),
@@ -143,7 +147,7 @@ _STATE = _record(
         restarts=COUNT,
         origin=_row(COUNT, COUNT, COUNT),
     ),
-    events=_record(counts=by_name(COUNT), owed=_list_of(_row(TEXT, COUNT, COUNT))),
+    events=_record(counts=by_name(COUNT), pending=_list_of(_PENDING)),
     metrics=_record(
         latest=_NUMBERS,
         last_epoch=_NUMBERS,

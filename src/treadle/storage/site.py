@@ -13,7 +13,6 @@ from treadle.storage.history import Log
 from treadle.storage.mailbox import Mailbox
 from treadle.storage.snapshot import Snapshot
 
-CHECKPOINTS = "checkpoints"
 STEP = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
 
 

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from treadle.addresses import Place
-from treadle.storage import manifest, places, untrusted
+from treadle.storage import places, untrusted
+from treadle.storage.checkpoint import migrations
 
 NAME = "run.json"
 MOST_BYTES = 16 << 20
@@ -20,7 +21,7 @@ def read(run: Place) -> dict[str, Any]:
         return {}
     if not isinstance(status, dict) or "treadle" not in status:
         return {}
-    manifest.check_version(status.get("format"), run)
+    migrations.refuse_newer(status.get("format"), run)
     return status
 
 

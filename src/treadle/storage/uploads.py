@@ -12,11 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from treadle.addresses import Address
-from treadle.errors import StorageError
 from treadle.frameworks import Raw
 from treadle.group import Group
 from treadle.storage import files, manifest, objects, scratch, tensors
-from treadle.storage.manifest import Damaged
 from treadle.storage.snapshot import Snapshot
 
 NEXT = ".next"
@@ -35,23 +33,6 @@ def home(path: Address) -> Address:
     """The folder that holds the files of the checkpoint at `path` just now."""
     stands_in = not objects.size(path / manifest.NAME) and objects.size(path / NEXT / manifest.NAME)
     return path / NEXT if stands_in else path
-
-
-def read_manifest(folder: Address) -> dict[str, Any]:
-    file = folder / manifest.NAME
-    if (size := objects.size(file)) is None:
-        raise Damaged(f"{file} is missing")
-    if size > manifest.MOST_BYTES:
-        raise Damaged(f"{file} is refused, as it is over {manifest.MOST_BYTES >> 20} MiB")
-    with scratch.folder() as local:
-        try:
-            objects.download(file, local / manifest.NAME, size)
-            return manifest.read(local)
-        except FileNotFoundError:
-            raise Damaged(f"{file} is missing") from None
-        except StorageError as error:
-            text = str(error).replace(str(local / manifest.NAME), file)
-            raise type(error)(text.replace(str(local), folder)) from None
 
 
 def write(

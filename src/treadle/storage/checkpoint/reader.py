@@ -1,5 +1,7 @@
 """Reading a checkpoint, after checking every byte of it."""
 
+import os
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,25 +12,42 @@ from treadle import frameworks
 from treadle.addresses import Address, Place
 from treadle.errors import StorageError
 from treadle.frameworks import Raw, Unread
-from treadle.storage import files, manifest, places, shards, site, tensors, untrusted, uploads
+from treadle.storage import (
+    files,
+    manifest,
+    objects,
+    places,
+    schema,
+    scratch,
+    tensors,
+    untrusted,
+    uploads,
+)
+from treadle.storage.checkpoint import migrations, shards
 from treadle.storage.encoding import decode, outline
 from treadle.storage.manifest import Damaged
 
 Shared = dict[tuple[str, str], dict[str, Raw]]
 """The arrays of frozen files that are known to be sound, by name and checksum."""
 
+_VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*(\d{1,20})')
+_HEAD_BYTES = 64
+
 
 class StoredCheckpoint:
-    """A checkpoint on a disk or in a store. Making one reads its manifest only."""
+    """A checkpoint on a disk or in a store. Making one reads its manifest only.
+
+    Its `fields` are in the newest format, whichever it was written in.
+    """
 
     def __init__(self, path: Place) -> None:
         self.path = path
         self._home: Place
         if isinstance(path, Address):
             self._home = uploads.home(path)
-            self.fields = uploads.read_manifest(self._home)
+            self.fields = _download_manifest(self._home)
         else:
-            self._home, self.fields = path, manifest.read(path)
+            self._home, self.fields = path, _read_manifest(path)
         self._arrays: dict[str, dict[str, Raw]] = {}
 
     def verify(
@@ -123,13 +142,58 @@ class StoredCheckpoint:
     def _shared(self, name: str) -> Place:
         # Either `checkpoints`, or the path to this one checkpoint, may be a link.
         views = [self.path, self.path.resolve()] if isinstance(self.path, Path) else [self.path]
-        found = [v.parent.parent / name for v in views if v.parent.name == site.CHECKPOINTS]
+        found = [v.parent.parent / name for v in views if v.parent.name == manifest.CHECKPOINTS]
         if not found:
             raise Damaged(f"{name} is missing, as {self.path} was copied out of its run")
         if isinstance(file := found[0], Path):
             file = file if file.is_file() else Path(found[-1])
             files.refuse_link(file.parent)
         return file
+
+
+def _read_manifest(checkpoint: Path) -> dict[str, Any]:
+    """The manifest's fields, once they are known to have the form that `schema` describes."""
+    path = untrusted.plain_file(checkpoint / manifest.NAME)
+    try:
+        with path.open("rb") as file:
+            # A later format may have other limits and another checksum, so this comes first.
+            if version := _VERSION.match(file.read(_HEAD_BYTES)):
+                migrations.refuse_newer(int(version[1]), checkpoint)
+            if (size := file.seek(0, os.SEEK_END)) > manifest.MOST_BYTES:
+                raise Damaged(f"{path} is refused, as {manifest.too_large(size)}")
+            file.seek(0)
+            content = file.read(size)
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing") from None
+    try:
+        fields: dict[str, Any] = untrusted.loads(content)
+    except ValueError as error:
+        raise Damaged(f"{path} is not a whole manifest: {error}") from None
+    migrations.refuse_newer(fields.get("format") if isinstance(fields, dict) else None, checkpoint)
+    if not manifest.is_sealed(content):
+        raise Damaged(f"{path} does not match its checksum")
+    try:
+        manifest.check(fields := migrations.migrated(fields))
+    except schema.Misfit as misfit:
+        raise Damaged(f"{path} is not as Treadle writes it: {misfit}") from None
+    return fields
+
+
+def _download_manifest(folder: Address) -> dict[str, Any]:
+    file = folder / manifest.NAME
+    if (size := objects.size(file)) is None:
+        raise Damaged(f"{file} is missing")
+    if size > manifest.MOST_BYTES:
+        raise Damaged(f"{file} is refused, as it is over {manifest.MOST_BYTES >> 20} MiB")
+    with scratch.folder() as local:
+        try:
+            objects.download(file, local / manifest.NAME, size)
+            return _read_manifest(local)
+        except FileNotFoundError:
+            raise Damaged(f"{file} is missing") from None
+        except StorageError as error:
+            text = str(error).replace(str(local / manifest.NAME), file)
+            raise type(error)(text.replace(str(local), folder)) from None
 
 
 def from_raw(raw: Raw, kind: str, *, lazily: bool) -> Any:

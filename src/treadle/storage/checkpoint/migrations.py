@@ -1,0 +1,55 @@
+"""Older formats. No other module tests a version, or knows an older layout.
+
+A migration is a pure function from a manifest's fields, as JSON has them, to those of the next
+version. It runs in memory whenever the manifest is read, so no stored file is ever rewritten.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from treadle.errors import StorageError
+from treadle.storage.manifest import FORMAT
+from treadle.storage.schema import Misfit
+
+Fields = dict[str, Any]
+
+# Arguments that move a weight, which version 1 let change. `Alternate` puts "name." before them.
+_NOW_SETTINGS = ("clip_norm", "precision")
+
+
+def refuse_newer(version: object, where: object) -> None:
+    """A newer format is no damage, so its error must make nothing fall back or be set aside."""
+    if isinstance(version, int) and version > FORMAT:
+        raise StorageError(
+            f"{where} has format version {version}, and this Treadle reads up to {FORMAT}. "
+            "Upgrade Treadle."
+        )
+
+
+def migrated(fields: Fields) -> Fields:
+    """The fields in the newest format. Raises `Misfit` if they are not of the one they claim."""
+    while type(version := fields.get("format")) is int and version in _MIGRATIONS:
+        try:
+            fields = {**_MIGRATIONS[version](fields), "format": version + 1}
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise Misfit(f"it is not of format version {version} ({error!r})") from None
+    return fields
+
+
+def _from_1(fields: Fields) -> Fields:
+    settings, environment, events = fields["settings"], fields["environment"], fields["events"]
+    moved = {k: v for k, v in environment.items() if k.rpartition(".")[2] in _NOW_SETTINGS}
+    return {
+        **fields,
+        "settings": {**settings, "learner": {**settings["learner"], **moved}},
+        "environment": {k: v for k, v in environment.items() if k not in moved},
+        # With no names, the calls that were made are counted along the script's own handlers.
+        "events": {"counts": events["counts"], "pending": [[*e, None] for e in events["owed"]]},
+        "launch": {},
+        "inventory": {},
+        # Nothing says how many the run was told to keep, so it loses none that it has.
+        "keep": {"last": 3, "through": fields["step"]},
+    }
+
+
+_MIGRATIONS: dict[int, Callable[[Fields], Fields]] = {1: _from_1}

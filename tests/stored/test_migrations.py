@@ -1,0 +1,64 @@
+"""What a manifest of an older format becomes."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from stored import kinds
+
+import treadle
+from treadle.storage.checkpoint import StoredCheckpoint, migrations
+
+from support import compare
+from support.forging import forged
+
+HERE = Path(__file__).parent
+
+
+def newest(name):
+    return StoredCheckpoint(compare.checkpoints(HERE / name)[-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "moved"),
+    [
+        ("torch", {"clip_norm": 1.0, "precision": "None"}),
+        ("jax", {"clip_norm": None}),
+        ("store/run", {"a.clip_norm": 3.0, "b.clip_norm": None, "b.precision": "torch.bfloat16"}),
+    ],
+)
+def test_arguments_that_move_a_weight_become_settings(name, moved):
+    stored = newest(name)
+    assert moved.items() <= stored.read("settings")["learner"].items()
+    assert moved.keys().isdisjoint(stored.read("environment"))
+
+
+def test_a_migration_changes_nothing_in_place_and_leaves_the_newest_format_alone():
+    fields = json.loads((newest("stream").path / "manifest.json").read_text())
+    before = copy.deepcopy(fields)
+    new = migrations.migrated(fields)
+    assert fields == before
+    assert (new["format"], new["launch"], new["inventory"]) == (2, {}, {})
+    assert migrations.migrated(new) == new
+
+
+def test_a_stored_run_goes_on_in_the_newest_format_beside_its_old_files(tmp_path):
+    directory = shutil.copytree(HERE / "loader", tmp_path / "run")
+    old = compare.contents(directory / "checkpoints")
+    kinds.fit(kinds.loader(directory)[0])
+    assert old.items() <= compare.contents(directory / "checkpoints").items()
+    files = [path / "manifest.json" for path in compare.checkpoints(directory)]
+    versions = [json.loads(path.read_text())["format"] for path in (*files, directory / "run.json")]
+    assert versions == [1, 2, 2]
+
+
+@pytest.mark.parametrize("field", ["settings", "environment", "events", "step"])
+@pytest.mark.parametrize("value", [None, [], {"owed": [1], "counts": {}, "learner": 1, "$": 1}])
+def test_an_old_manifest_of_the_wrong_form_counts_as_damaged(tmp_path, field, value):
+    directory = shutil.copytree(HERE / "stream", tmp_path / "run")
+    with forged(compare.checkpoints(directory)[-1]) as fields:
+        fields[field] = value
+    with pytest.warns(treadle.TreadleWarning, match="not as Treadle writes it"):
+        assert kinds.stream(directory)[0].step == 4
