@@ -33,6 +33,21 @@ def seed(value: int) -> None:
 seed_everything = seed
 
 
+def script_seed() -> int | None:
+    """The last seed that was given to `keras.utils.set_random_seed`, which a run never calls."""
+    found: int | None = _globals and _globals.get_global_attribute("global_random_seed")
+    return found
+
+
+def stateful(obj: Any) -> Any:
+    """An object with `state_dict` and `load_state_dict` for one of Keras's, and else None."""
+    if _globals is None:
+        return None
+    from treadle.keras import tracked
+
+    return tracked.stateful(obj)
+
+
 def generators_kept() -> AbstractContextManager[None]:
     return unseeded_from(None)
 
@@ -54,6 +69,11 @@ def _exchange(generator: Any) -> Any:
     before = _globals.get_global_attribute(_GENERATOR)
     _globals.set_global_attribute(_GENERATOR, generator)
     return before
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """Inside, TensorFlow's variables are read and written at once, though a graph is being made."""
+    return _tensorflow.init_scope() if _tensorflow else nullcontext()
 
 
 def one_thread() -> AbstractContextManager[None]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -24,10 +24,7 @@ class Weights:
     def __init__(self, model: Any) -> None:
         self._model, self._layers = model, model._flatten_layers()
         self._may_grow = not is_built(model)
-        names: dict[int, tuple[str, Any]] = {}
-        for name, variable in _walk(model, ""):
-            names.setdefault(id(variable), (name, variable))
-        self.all: dict[str, Any] = dict(names.values())
+        self.all = named_weights(model)
         trainable = set(map(id, model.trainable_weights))
         learnable = {id(v) for layer in self._layers for v in layer._trainable_variables}
         self.trainable = {name: v for name, v in self.all.items() if id(v) in trainable}
@@ -69,30 +66,54 @@ class Weights:
                 self.load(group.from_main(lambda: arrays))
 
     def load(self, stored: Mapping[str, Any]) -> None:
-        if problems := differences(stored, self.all):
-            raise misfit(problems)
-        assign(self.all, stored)
-        for layer in self._layers:
-            # It computes with copies of its weights.
-            if isinstance(layer, keras.layers.Normalization) and layer.built:
-                layer.finalize_state()
+        load(self._model, self.all, stored)
+
+
+def load(model: Any, variables: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
+    """Assign all of a model's weights."""
+    if problems := differences(stored, variables):
+        raise misfit(problems)
+    assign(variables, stored)
+    for layer in model._flatten_layers():
+        # It computes with copies of its weights.
+        if isinstance(layer, keras.layers.Normalization) and layer.built:
+            layer.finalize_state()
 
 
 def is_built(model: Any) -> bool:
     return all(layer.built for layer in model._flatten_layers())
 
 
-def _walk(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    own = [*layer._trainable_variables, *layer._non_trainable_variables]
-    names = [re.sub(r"^variable_\d+$", "variable", v.name).replace(".", "_") for v in own]
-    for place, (name, variable) in enumerate(zip(names, own, strict=True)):
-        shared = names.count(name) > 1 or name == "layers"
-        yield f"{prefix}{name}_{place}" if shared else prefix + name, variable
+def named_layers(model: Any) -> dict[str, Any]:
+    """The model and each layer in it once, by the prefix of its weights' names."""
+    found: dict[int, tuple[str, Any]] = {}
+
+    def visit(layer: Any, prefix: str) -> None:
+        if id(layer) not in found:
+            found[id(layer)] = (prefix, layer)
+            for place, each in enumerate(sublayers(layer)):
+                visit(each, f"{prefix}layers.{place}.")
+
+    visit(model, "")
+    return dict(found.values())
+
+
+def sublayers(layer: Any) -> list[Any]:
     listed = [*layer.layers, *layer._layers] if isinstance(layer, keras.Model) else layer._layers
     unique = {id(each): each for each in listed}.values()
-    inner = [each for each in unique if not isinstance(each, keras.layers.InputLayer)]
-    for place, each in enumerate(inner):
-        yield from _walk(each, f"{prefix}layers.{place}.")
+    return [each for each in unique if not isinstance(each, keras.layers.InputLayer)]
+
+
+def named_weights(model: Any) -> dict[str, Any]:
+    found: dict[int, tuple[str, Any]] = {}
+    for prefix, layer in named_layers(model).items():
+        own = [*layer._trainable_variables, *layer._non_trainable_variables]
+        names = [re.sub(r"^variable_\d+$", "variable", v.name).replace(".", "_") for v in own]
+        for place, (name, variable) in enumerate(zip(names, own, strict=True)):
+            shared = names.count(name) > 1 or name == "layers"
+            full = f"{prefix}{name}_{place}" if shared else prefix + name
+            found.setdefault(id(variable), (full, variable))
+    return dict(found.values())
 
 
 def values(variables: Mapping[str, Any]) -> dict[str, Any]:
