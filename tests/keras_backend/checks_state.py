@@ -87,10 +87,7 @@ def test_what_a_handler_assigns_is_what_trains_and_resumes(tmp_path):
     assert_weights(again, ones)
 
 
-def test_looking_and_assigning_among_many_small_steps_acts_at_the_right_step(monkeypatch):
-    """On JAX, the steps before a handler may still be staged on the host."""
-    if BACKEND == "jax":
-        monkeypatch.setattr("treadle.jax.grouping._MOST_SECONDS", 1e6)
+def test_looking_and_assigning_among_many_small_steps_acts_at_the_right_step():
     treadle.seed(0)
     fixed, moving = (layers.Dense(1, None, False, "ones", trainable=flag) for flag in (False, True))
     base = keras.Sequential([keras.Input((1,)), fixed])
@@ -99,13 +96,12 @@ def test_looking_and_assigning_among_many_small_steps_acts_at_the_right_step(mon
     model.compile(optimizers.SGD(1.0), lambda y, output: output)
     run, seen = start(model, in_order((np.ones((40, 1)),) * 2, 1)), []
     run.on("step", once=13)(lambda run: seen.append(moving.kernel.numpy().item()))
-    # It gives away the memory of the weights, which the staged steps have yet to read.
+    # It gives away the memory of the weights.
     run.on("step", once=17)(lambda run: base.predict(np.ones((1, 1)), verbose=0))
     run.on("step", once=20)(lambda run: fixed.kernel.assign([[2.0]]))
     run.on("step", once=27)(lambda run: moving.kernel.assign_add([[100.0]]))
     run.train(30)
     assert [*seen, moving.kernel.numpy().item()] == [1 - 13, 1 - 20 - 2 * 10 + 100]
-    assert type(moving.kernel) is type(fixed.kernel)
 
 
 def test_a_layer_that_only_training_calls_is_trained():

@@ -1,11 +1,11 @@
-"""TensorFlow's graphs: calling them cheaply, and carrying metrics out of them."""
+"""Carrying metrics out of TensorFlow's graphs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from treadle import tracing, trees
+from treadle import tracing
 from treadle.errors import UsageError
 from treadle.keras.adapter import to_numpy
 from treadle.learner import Loss, Report
@@ -13,81 +13,37 @@ from treadle.learner import Loss, Report
 _STATEFUL_RANDOM = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
 
 
-class Graph:
-    """`tf.function(fn)`, for arguments that are tensors or None in dicts and tuples.
-
-    It finds its graph by a plain key. `tf.function`'s own search takes several times as long as
-    a small model's step.
-    """
-
-    def __init__(self, fn: Callable[..., Any], *, jit_compile: bool | None = None) -> None:
-        self._fn, self._jit_compile = fn, jit_compile
-        self._graphs: dict[Any, Any] = {}
-
-    def __call__(self, *arguments: Any) -> Any:
-        tensors: list[Any] = []
-        key = key_of(arguments, tensors)
-        if key not in self._graphs:
-            self._graphs[key] = self._traced(arguments, tensors)
-        graph = self._graphs[key]
-        return graph._call_flat(tensors, graph.captured_inputs)
-
-    def _traced(self, arguments: Any, tensors: list[Any]) -> Any:
-        def flat(*given: Any) -> Any:
-            return self._fn(*_put_together(arguments, iter(given)))
-
-        function = tf.function(flat, autograph=False, jit_compile=self._jit_compile)
-        return function.get_concrete_function(*[tf.TensorSpec(t.shape, t.dtype) for t in tensors])
-
-
-def key_of(tree: Any, tensors: list[Any]) -> Any:
-    """What a graph depends on. The tensors are added to the list."""
-    if isinstance(tree, tuple | list):
-        return tuple([key_of(item, tensors) for item in tree])
-    if isinstance(tree, dict):
-        return "dict", *tree, key_of([*tree.values()], tensors)
-    if tree is None:
-        return None
-    if isinstance(tree, tf.Tensor):
-        tensors.append(tree)
-        return tree.dtype, tree._shape_tuple()
-    # A sparse or ragged tensor.
-    parts = tf.nest.flatten(tree, expand_composites=True)
-    return tf.type_spec_from_value(tree), key_of(parts, tensors)
-
-
-def _put_together(tree: Any, tensors: Iterator[Any]) -> Any:
-    def replaced(leaf: Any) -> Any:
-        return tf.nest.map_structure(lambda _: next(tensors), leaf, expand_composites=True)
-
-    return trees.map_leaves(lambda leaf: None if leaf is None else replaced(leaf), tree)
-
-
 class Program:
-    """Compiles `fn(batch, seeds, traced)`, which calls `traced` as it would `learner.measure`."""
+    """Compiles `fn(*arguments, traced)`, which calls `traced` as it would `learner.measure`."""
 
     def __init__(
         self, fn: Callable[..., Any], samples: int, compiled: Callable[[Any], Any]
     ) -> None:
         self._fn, self._samples = fn, samples
+        self._patterns: list[tracing.Pattern] = []
+        """One for each graph, which returns its place here."""
         self._run = compiled(self._trace)
 
-    def __call__(self, batch: Any, seeds: Any) -> tuple[Any, Report]:
-        result, tensors = self._run(batch, seeds)
-        report = self._pattern.filled([to_numpy(tensor) for tensor in tensors])
-        self._pattern.announce([report])
+    def __call__(self, *arguments: Any) -> tuple[Any, Report]:
+        result, tensors, place = self._run(*arguments)
+        pattern = self._patterns[int(place)]
+        report = pattern.filled([to_numpy(tensor) for tensor in tensors])
+        pattern.announce([report])
         return result, report
 
-    def _trace(self, batch: Any, seeds: Any) -> tuple[Any, list[Any]]:
+    def _trace(self, *arguments: Any) -> tuple[Any, list[Any], int]:
         tensors: list[Any] = []
+        if tf.executing_eagerly():
+            self._patterns.clear()
 
         def traced(call: Callable[[], Any]) -> Loss | None:
-            loss, self._pattern, tensors[:] = tracing.traced(call, self._samples, tf.is_tensor)
+            loss, pattern, tensors[:] = tracing.traced(call, self._samples, tf.is_tensor)
+            self._patterns.append(pattern)
             return loss
 
-        result = self._fn(batch, seeds, traced)
+        result = self._fn(*arguments, traced)
         _check_seeded()
-        return result, tensors
+        return result, tensors, len(self._patterns) - 1
 
 
 def _check_seeded() -> None:

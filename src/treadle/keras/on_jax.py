@@ -1,9 +1,8 @@
 """Keras on JAX: the compiled programs of `treadle.jax`, on the arrays in the model's variables."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +23,6 @@ from treadle.jax.rule import Rule
 from treadle.keras.batches import unpack, unpacked
 from treadle.keras.engine import Engine
 from treadle.keras.optimizer import Optimizer
-from treadle.keras.views import viewing
 from treadle.keras.weights import values
 from treadle.learner import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.seeds import Seeds
@@ -70,9 +68,6 @@ class OnJax(Engine):
             predict: functools.partial(self._evaluate, predict) for predict in (False, True)
         }
         self._programs: Programs | None = None
-        self._views: ExitStack | None = None
-        self._frozen = [variable._value for variable in self.weights.frozen.values()]
-        self._peers = [Weights([], [])]
         self._note_if_uncompiled()
 
     @staticmethod
@@ -91,17 +86,12 @@ class OnJax(Engine):
         return jax.jit(fn)
 
     def start(self, diagnostics: Any, *, predict: bool) -> None:
-        self.rest()
         self._predict = predict
-        programs = self._compile(self.setup)
-        if not self.setup.peers:
-            programs.group_small_steps()
+        self._compile(self.setup)
         memory = self._memory
         watched = memory.first_diagnostics(memory.carried.params, diagnostics)
         memory.carried = memory.carried._replace(diagnostics=watched)
-        for variables, arrays in zip(self._variables, memory.carried, strict=False):
-            for variable, array in zip(variables, arrays, strict=True):
-                variable._value = array
+        self._write_variables()
 
     def _note_if_uncompiled(self) -> None:
         model = self.objective.model
@@ -132,45 +122,30 @@ class OnJax(Engine):
 
     def step(self, step: Step) -> Update:
         assert self._programs is not None
-        if self._views is None:
-            self._views = self._viewed()
+        self._read_variables()
         try:
             with self._compiling():
                 return self._programs.step(unpacked(step), self._constants())
         finally:
-            if self.setup.peers:  # They may train the same variables.
-                self.rest()
+            self._write_variables()
 
-    def _viewed(self) -> ExitStack:
+    def _read_variables(self) -> None:
+        """Take up what has been assigned since the last step."""
         memory = self._memory
-        with ExitStack() as stack:
-            for field, variables in enumerate(self._variables):
-                arrays = functools.partial(lambda field: memory.carried[field], field)
-                stack.enter_context(viewing(variables, arrays, memory.placement.adopt))
-            frozen = list(self.weights.frozen.values())
-            stack.enter_context(viewing(frozen, self._frozen_when_free, memory.placement.adopt))
-            return stack.pop_all()
+        for variables, arrays in zip(self._variables, memory.carried, strict=False):
+            for place, variable in enumerate(variables):
+                if variable._value is not arrays[place]:
+                    arrays[place] = memory.placement.adopt(variable._value)
 
-    def _frozen_when_free(self) -> list[Any]:
-        """Staged steps have yet to read these, and Keras's `predict` gives their memory away."""
-        if self._memory.behind is not None:
-            self._memory.behind()
-        return self._frozen
-
-    def rest(self) -> None:
-        if self._views is not None:
-            views, self._views = self._views, None
-            views.close()
+    def _write_variables(self) -> None:
+        for variables, arrays in zip(self._variables, self._memory.carried, strict=False):
+            for variable, array in zip(variables, arrays, strict=True):
+                variable._value = array
 
     def _constants(self) -> list[Weights]:
-        """The same list for as long as nothing has been assigned to them."""
-        variables = self.weights.frozen.values()
-        frozen = list(self._frozen) if self._views else [variable._value for variable in variables]
+        frozen = [variable._value for variable in self.weights.frozen.values()]
         scale = [] if (value := self.optimizer.scale()) is None else [value]
-        now, before = [*frozen, *scale], [*self._peers[0].params, *self._peers[0].state]
-        if len(now) != len(before) or not all(map(operator.is_, now, before)):
-            self._peers = [Weights(frozen, scale)]
-        return self._peers
+        return [Weights(frozen, scale)]
 
     def _compiling(self) -> AbstractContextManager[object]:
         return jax.disable_jit() if self._eager else nullcontext()

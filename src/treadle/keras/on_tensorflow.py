@@ -18,7 +18,7 @@ from treadle.diagnostics import squared_norm
 from treadle.errors import UsageError
 from treadle.keras.batches import unpack
 from treadle.keras.engine import Engine
-from treadle.keras.graphs import Graph, Program, key_of
+from treadle.keras.graphs import Program
 from treadle.keras.weights import values
 from treadle.learner import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.metric import Metric
@@ -79,12 +79,16 @@ class OnTensorFlow(Engine):
     def _as_compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` in the way that the model's `compile` asks for."""
         model = self.objective.model
-        return fn if model.run_eagerly else Graph(fn, jit_compile=model.jit_compile)
+        if model.run_eagerly:
+            return fn
+        # A graph for each shape: with an unknown batch size, Keras weights its metrics wrongly.
+        graph: Callable[..., Any] = tf.function(fn, autograph=False, jit_compile=model.jit_compile)
+        return graph
 
     def start(self, diagnostics: Any, *, predict: bool) -> None:
         self._predict = predict
         self._update = self._as_compiled(self._trace_update)
-        self._add, self._square = Graph(_added), Graph(squared_norm)
+        self._add, self._square = self.compiled(_added), self.compiled(squared_norm)
         self._watched = None
         if self.diagnostics is not None:
             trainable = values(self.weights.trainable)
@@ -162,9 +166,8 @@ class OnTensorFlow(Engine):
     def _run(
         self, fn: Callable[..., Any], micro_batch: MicroBatch, seeds: Seeds, kind: Any = None
     ) -> tuple[Any, Report]:
-        # A graph for each shape: with an unknown batch size, Keras weights its metrics wrongly.
         batch = trees.map_leaves(_tensor, unpack(micro_batch.data))
-        key = (kind, key_of(batch, []), micro_batch.samples)
+        key = (kind, micro_batch.samples)
         if key not in self._programs:
             self._programs[key] = Program(fn, micro_batch.samples, self._as_compiled)
         states = self.objective.generators.states(seeds.derive("forward", micro_batch.position))

@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 import torch
-from keras.src.backend.common import global_state
 from keras.src.backend.torch.ops.core import get_device
 from torch import nn
 
@@ -22,14 +21,6 @@ from treadle.metrics.reducers import Mean
 from treadle.seeds import Seeds
 from treadle.torch import exactness
 from treadle.torch.transfers import to_device
-
-_OFTEN_READ = (
-    "autocast_scope",
-    "torch_device",
-    "traceback_filtering",
-    "distribution",
-    "_keras_mask_dict",
-)
 
 
 class _Stepper(torch.optim.Optimizer):
@@ -48,9 +39,6 @@ class _Stepper(torch.optim.Optimizer):
         with torch.no_grad():
             self.clipped = self._optimizer.clipped(gradients)
             self._optimizer.apply(gradients)
-
-    # PyTorch would wrap it for its hooks and its profiler, which costs a thirtieth of a small step.
-    step.hooked = True  # type: ignore[attr-defined]
 
 
 class OnTorch(Engine):
@@ -109,7 +97,6 @@ class OnTorch(Engine):
 
     def step(self, step: Step) -> Update:
         if self._work is None:
-            _spell_out_unset_globals()
             self._work = ExitStack()
             self._work.enter_context(self._learner.working())
         rate = self.optimizer.rate()
@@ -142,12 +129,6 @@ class OnTorch(Engine):
 
     def diagnostics_state(self) -> Any:
         return self._learner._probe.state()
-
-
-def _spell_out_unset_globals() -> None:
-    """To Keras, None is the same as unset. Looking for what is unset costs 4% of a small step."""
-    for name in _OFTEN_READ:
-        global_state.set_global_attribute(name, global_state.get_global_attribute(name))
 
 
 def _holder(parameters: Mapping[str, Any], buffers: Mapping[str, Any]) -> nn.Module:
