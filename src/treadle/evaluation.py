@@ -6,15 +6,14 @@ from typing import Any
 
 from treadle import frameworks
 from treadle.data.source import Position, Reading, Source
-from treadle.errors import UsageError, warn
+from treadle.errors import UsageError
 from treadle.group import Group
 from treadle.learner import TOKEN_RATE, Learner, Report
 from treadle.metrics.aggregation import aggregate
-from treadle.metrics.collecting import Collect
 from treadle.metrics.reducers import Sum
 from treadle.metrics.tally import Tally
 from treadle.metrics.throughput import Stopwatch
-from treadle.metrics.values import Values, plain
+from treadle.metrics.values import Values
 
 # Values wait on the device for this many steps before they are read and merged.
 _STEPS_PER_MERGE = 32
@@ -35,7 +34,7 @@ def evaluate(
     interrupted: Callable[[], bool] = lambda: False,
 ) -> Values:
     """Every metric over one pass of `source`, merged in data order."""
-    tally, watch = Tally(), Stopwatch()
+    tally, watch, samples = Tally(), Stopwatch(), 0
     waiting: list[tuple[int, Report]] = []
     watch.start()
     with (
@@ -49,6 +48,7 @@ def evaluate(
                 if all(key != "samples" for key, _ in report):
                     report = [*report, ("samples", Sum(micro_batch.samples))]
                 waiting.append((micro_batch.position, report))
+                samples += micro_batch.samples
             for filler in fillers:
                 with aggregate(isolated=True):
                     measure(filler, reading.seeds)
@@ -58,31 +58,14 @@ def evaluate(
                 raise Interrupted
         _merge(waiting, tally, group)
     frameworks.synchronize()
-    seconds = group.gather(watch.read())[0]
-    values = Values()
+    everyone = group.gather((watch.read(), samples))
+    named = Tally()
     for key, metric in tally.metrics.items():
-        if (timed := metric._timed(seconds)) is None:
-            values[f"{name}/{key}"] = plain(metric.compute())
+        if (timed := metric._timed(everyone[0][0])) is None:
+            named.metrics[f"{name}/{key}"] = metric
         elif not key.endswith(TOKEN_RATE):
-            values[f"time/{name}/{key}"] = plain(timed.compute())
-    if group.rank == 0:
-        _warn_of_boxed_numbers(tally, name)
-    return values
-
-
-def _warn_of_boxed_numbers(tally: Tally, name: str) -> None:
-    """Shape (1,) cannot be taken for a mean: it is also that of one sample's prediction."""
-    counted = tally.metrics.get("samples")
-    samples = plain(counted.compute()) if isinstance(counted, Sum) else 0
-    for key, metric in tally.metrics.items():
-        kept = metric._values() if isinstance(metric, Collect) else []
-        boxed = (getattr(v, "shape", None) == (1,) and "float" in str(v.dtype) for v in kept)
-        if 0 < len(kept) < samples and all(boxed):
-            warn(
-                "boxed-metric",
-                f"{name}/{key} has the shape (1,) in every batch, so it is collected as a "
-                "prediction and stays out of the history. For its mean, report value[0].",
-            )
+            named.metrics[f"time/{name}/{key}"] = timed
+    return named.compute(sum(count for _, count in everyone))
 
 
 def _merge(waiting: list[tuple[int, Report]], tally: Tally, group: Group) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 from treadle import frameworks
 from treadle.errors import StepError
 from treadle.group import Group
-from treadle.learner import Report
-from treadle.metrics.reducers import Last, rebuilt
+from treadle.metrics.aggregation import Capture
+from treadle.metrics.reducers import Last
 from treadle.metrics.tally import Tally
 from treadle.metrics.throughput import Stopwatch
 from treadle.metrics.values import NUMBER, Values, scalars
@@ -32,9 +32,16 @@ class Summary:
     tally: Tally = field(default_factory=Tally)
     per_step: list[Row] = field(default_factory=list)
 
+    def compute(self) -> Values:
+        return self.tally.compute(sum(row["train/samples"] for row in self.per_step))
+
 
 class Ledger:
-    """Entries are settled, which reads their values, and then published, as rows."""
+    """Entries are settled, which reads their values, and then published, as rows.
+
+    A row is not published while handlers may add to it. A checkpoint that one of them saves holds
+    the row, so that the others can complete it after a resume.
+    """
 
     def __init__(self, group: Group, publish: Callable[[list[tuple[str, Row]]], None]) -> None:
         self.latest = Values()
@@ -56,6 +63,10 @@ class Ledger:
         self._counted = 0.0
         self._times: Row = {}
         self._skipped = False
+        self._handling: list[tuple[str, Capture]] = []
+        self._logged: dict[str, Tally] = {}
+        """By event, what its handlers have logged since the latest step."""
+        self._for_next_step: Row = {}
 
     @contextmanager
     def training(self, summary: Summary | None) -> Iterator[None]:
@@ -87,7 +98,10 @@ class Ledger:
 
     def add(self, entry: Entry) -> None:
         if self._times:
-            entry.times, self._times = self._times | entry.times, {}
+            entry.extra, self._times = self._times | entry.extra, {}
+        if self._logged or self._for_next_step:
+            entry.extra |= self._for_next_step
+            self._logged, self._for_next_step = {}, {}
         self._entries.append(entry)
         for update in entry.updates:
             self._skipped |= update.skipped is True
@@ -129,16 +143,25 @@ class Ledger:
         self.lost_rows = False
 
     def _add_rows(self, block: Block) -> None:
-        for entry, values, readings in zip(
-            block.entries, block.values, block.readings, strict=True
+        for entry, values, numbers, means, readings in zip(
+            block.entries, block.values, block.numbers, block.means, block.readings, strict=True
         ):
-            shown = values if block.numbers else scalars(values)
-            row = {"step": entry.step, "epoch": entry.epoch, **shown, **entry.times, **readings}
+            if numbers is not values:
+                numbers = self._without_predictions(numbers, values)
+                for name in filter(means.__contains__, numbers):
+                    self._epoch.add(name, means[name])
+            row = {"step": entry.step, "epoch": entry.epoch, **numbers, **entry.extra, **readings}
+            row |= numbers  # The step's own values win over what was logged before it.
             self._unpublished.append(("step", row))
-            if readings:
-                values |= readings
-                self.latest.update(values)
-        self.latest.update(block.values[-1])
+            values |= readings
+            self.latest.update(values)
+
+    def _without_predictions(self, numbers: Row, values: Row) -> Row:
+        """In a step of one sample, all predictions look like numbers. The step before tells."""
+        if not values["train/samples"] == 1 < self.latest.get("train/samples", 1):
+            return numbers
+        known = {*scalars(values), *scalars(self.latest), *self._epoch.metrics}
+        return {name: number for name, number in numbers.items() if name in known}
 
     def _add_to_totals(self, block: Block, seconds: float) -> None:
         totals, first = self.totals, block.values[0]
@@ -167,18 +190,35 @@ class Ledger:
             head = {"step": last.step, "epoch": last.epoch}
             self._unpublished.append(("epoch", head | self.last_epoch))
 
-    def annotate(self, logged: Report) -> None:
-        """Add what a handler logged to the row of the step that it was called for."""
-        self.refresh()
-        tally = Tally()
-        for name, metric in logged:
-            tally.add(full_name(name, metric), metric._fetched())
-        values = tally.compute()
-        self.latest.update(values)
-        rows = (row for kind, row in reversed(self._unpublished) if kind == "step")
-        next(rows, {}).update(scalars(values))
-        if self._summary is not None:
-            self._summary.per_step[-1].update(values)
+    @contextmanager
+    def handling(self, event: str) -> Iterator[None]:
+        """Around the handlers of an event, to put what they log into a row."""
+        with Capture() as capture:
+            self._handling.append((event, capture))
+            try:
+                yield
+                self.record_logged()
+            finally:
+                self._handling.pop()
+
+    def record_logged(self) -> None:
+        """Put what the running handlers have logged so far into its rows."""
+        for event, capture in self._handling:
+            if not capture.logged:
+                continue
+            self.refresh()
+            tally = self._logged.setdefault(event, Tally())
+            for name, metric in capture.release():
+                tally.add(full_name(name, metric), metric._fetched())
+            capture.logged.clear()
+            self.latest.update(values := tally.compute())
+            if event == "epoch_start":
+                self._for_next_step |= scalars(values)
+                continue
+            row = next(row for kind, row in reversed(self._unpublished) if kind == "step")
+            row |= scalars(values)
+            if self._summary is not None:
+                self._summary.per_step[-1].update(values)
 
     def _count_streak(self, prefix: str, skipped: bool, step: int) -> None:
         streak = self._streaks[prefix] = self._streaks.get(prefix, 0) + 1 if skipped else 0
@@ -200,25 +240,41 @@ class Ledger:
     def publish(self, *, wait: bool = True) -> None:
         self.settle(wait=wait)
         self._published_at = time.monotonic()
-        if self._unpublished:
-            self._publish(self._unpublished)
-            self._unpublished = []
+        if count := self._complete_rows():
+            self._publish(self._unpublished[:count])
+            self._unpublished = self._unpublished[count:]
         if self._failure is not None:
             failure, self._failure = self._failure, None
             raise failure
 
+    def _complete_rows(self) -> int:
+        """How many of the unpublished rows come before the first that a handler may add to."""
+        rows = self._unpublished
+        if all(event != "step" for event, _ in self._handling):
+            return len(rows)
+        return sum(row["step"] < rows[-1][1]["step"] for _, row in rows)
+
     def state_dict(self) -> dict[str, Any]:
+        unfinished = {
+            "rows": [[kind, dict(row)] for kind, row in self._unpublished],
+            "logged": {event: tally.stored() for event, tally in self._logged.items()},
+            "for_next_step": dict(self._for_next_step),
+        }
         return {
             "latest": dict(scalars(self.latest)),
             "last_epoch": dict(self.last_epoch),
             "totals": dict(self.totals),
-            "epoch": {name: metric._stored() for name, metric in self._epoch.metrics.items()},
+            "epoch": self._epoch.stored(),
             "skipped_in_a_row": self._streaks,
+            **{name: value for name, value in unfinished.items() if value},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.latest = Values(state["latest"])
         self.last_epoch = Values(state["last_epoch"])
         self.totals = Values(state["totals"])
-        self._epoch.metrics = {name: rebuilt(stored) for name, stored in state["epoch"].items()}
+        self._epoch = Tally.restored(state["epoch"])
         self._streaks = state["skipped_in_a_row"]
+        self._unpublished = [(kind, scalars(row)) for kind, row in state.get("rows", ())]
+        self._logged = {k: Tally.restored(v) for k, v in state.get("logged", {}).items()}
+        self._for_next_step = scalars(state.get("for_next_step", {}))

@@ -36,7 +36,6 @@ class Loop:
     attend: Callable[[], bool] = lambda: False
     active: bool = False
     _announced: bool = False
-    _logged: Capture = field(default_factory=Capture)
     _watched: dict[str, list[Filter]] = field(default_factory=dict)
 
     def train(self, workload: Train, run: Any) -> tuple[Trained, bool]:
@@ -55,7 +54,7 @@ class Loop:
             self.active = False
         self.requests.agree()
         self.requests.withdraw(TIME_UP)
-        metrics = summary.tally.compute()
+        metrics = summary.compute()
         return Trained(self.progress.step, metrics, summary.per_step, self.requests.stop), complete
 
     def _steps(self, workload: Train, run: Any) -> bool:
@@ -96,7 +95,8 @@ class Loop:
         self.progress.epochs_begun = self.progress.epoch + 1
         occurrences = [("epoch_start", self.progress.epochs_begun)]
         watched = self._settle_if_watched(occurrences)
-        self.events.fire(occurrences)
+        with self.ledger.handling("epoch_start"):
+            self.events.fire(occurrences)
         # Saving for a signal now would put what the handlers changed into the last step's
         # checkpoint, which may be the best. So the step is made first.
         return not (watched and self.requests.agree() and self.requests.signal is None)
@@ -135,18 +135,15 @@ class Loop:
         if entry.ends_epoch:
             occurrences.append(("epoch", entry.epoch))
         watched = self._settle_if_watched(occurrences)
-        with Capture() as self._logged:
+        with self.ledger.handling("step"):
             self.events.fire(occurrences)
-        self.record_logged()
         if watched and self.group.size > 1:
             self._watched = self._watched_anywhere()
         return watched
 
     def record_logged(self) -> None:
         """Put what handlers have logged into their step's row, while it is still unwritten."""
-        if self._logged.logged:
-            self.ledger.annotate(self._logged.release())
-            self._logged.logged.clear()
+        self.ledger.record_logged()
 
     def _watched_anywhere(self) -> dict[str, list[Filter]]:
         names = ("epoch_start", "step", "epoch")

@@ -13,11 +13,12 @@ from typing import Any
 from treadle.diagnostics.readings import Readings
 from treadle.errors import UsageError
 from treadle.learner import Report, Update
+from treadle.metrics.collecting import Unreduced
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Sum
-from treadle.metrics.tally import Columns, merged_as
+from treadle.metrics.tally import Columns, Metrics, merged_as, results
 from treadle.metrics.throughput import Rate
-from treadle.metrics.values import NUMBER, Place, plain, read_together
+from treadle.metrics.values import NUMBER, Place, plain, read_together, scalars
 
 Row = dict[str, Any]
 Share = tuple[int, list[Report]]
@@ -28,7 +29,10 @@ _RESERVED = ("train/samples", "train/skipped")
 
 @dataclass(slots=True)
 class Entry:
-    """A step whose values may still be on the device. `logged` came from outside the loss."""
+    """A step whose values may still be on the device. `logged` came from outside the loss.
+
+    `extra` is only for its row: times, and what was logged at the start of its epoch.
+    """
 
     step: int
     epoch: int
@@ -36,7 +40,7 @@ class Entry:
     samples: int
     updates: Sequence[Update]
     logged: Report
-    times: Row
+    extra: Row
 
 
 def finished(entries: Sequence[Entry]) -> int:
@@ -74,17 +78,19 @@ def fetch(entries: Sequence[Entry]) -> list[Share]:
 
 @dataclass
 class Block:
-    """Steps that are alike, within one epoch. `values` and `readings` have a dict for each.
+    """Steps that are alike, within one epoch. The lists have a dict for each.
 
-    `kept` leaves out skipped updates, which no mean includes. `readings` are diagnostics: there
-    are hundreds, so they pass by the tallies. `numbers` says that every value is one.
+    `values` are for replies, and `numbers` for the history. `means` are the numbers that were
+    reported inside arrays. `kept` leaves out skipped updates, which no mean includes. `readings`
+    are diagnostics: there are hundreds, so they pass by the tallies.
     """
 
     entries: Sequence[Entry]
     values: list[Row]
+    numbers: list[Row]
+    means: list[Metrics]
     readings: list[Row]
     kept: Columns
-    numbers: bool
 
 
 @dataclass(slots=True)
@@ -141,8 +147,20 @@ def _block(steps: list[_Listed], seconds: float) -> Block:
     for name, metric in _own_metrics(shown, samples, skipped, seconds).items():
         kept[name], computed[name] = [metric] * len(steps), [metric.compute()] * len(steps)
     values = [dict(zip(computed, row, strict=True)) for row in zip(*computed.values(), strict=True)]
-    numbers = set(map(type, itertools.chain(*computed.values()))) <= set(NUMBER)
-    return Block([step.entry for step in steps], values, readings, kept, numbers)
+    entries = [step.entry for step in steps]
+    block = Block(entries, values, [*values], [{}] * len(steps), readings, kept)
+    if not set(map(type, itertools.chain(*computed.values()))) <= set(NUMBER):
+        for place, row in enumerate(block.numbers):
+            metrics = {name: column[place] for name, column in shown.items()}
+            block.values[place] = results(metrics, row, samples)
+            block.numbers[place] = scalars(results(metrics, row))
+            block.means[place] = {
+                full: mean
+                for name, metric in metrics.items()
+                if isinstance(metric, Unreduced) and not skipped
+                for full, mean in metric.means(name).items()
+            }
+    return block
 
 
 def _merged_by_name(

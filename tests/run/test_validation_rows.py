@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treadle
-from treadle import TreadleWarning, UsageError
+from treadle import UsageError
 
 DATA = treadle.Batches(np.arange(5.0), 2)
 
@@ -76,16 +76,13 @@ def test_the_learner_sees_a_validation_whose_handler_validates_another_set():
     assert seen == ["b", "a"]
 
 
-def test_a_number_of_shape_one_gets_a_warning_and_cannot_choose_the_best():
-    run = make_run(fn=lambda batch: {"top": batch.mean(keepdims=True)})
-    with (
-        pytest.warns(TreadleWarning, match=r"valid/top has the shape \(1,\)"),
-        pytest.raises(UsageError, match="ndarray and not one number"),
-    ):
-        run.fit(epochs=1, best=treadle.maximize("valid/top"))
+def test_a_number_of_shape_one_is_a_mean_and_can_choose_the_best(tmp_path):
+    run = make_run(tmp_path, lambda batch: {"top": batch.mean(keepdims=True)})
+    assert run.fit(epochs=1, best=treadle.maximize("valid/top")).best.value == 2
+    assert validations(tmp_path)[0]["valid/top"] == 2
 
 
-def test_predictions_for_one_sample_at_a_time_get_no_warning():
+def test_predictions_for_one_sample_at_a_time_are_collected():
     run = make_run(fn=lambda batch: {"seen": batch}, valid=treadle.Batches(np.arange(3.0), 1))
     assert run.validate().metrics["valid/seen"].tolist() == [0, 1, 2]
 

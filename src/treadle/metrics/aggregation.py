@@ -10,7 +10,6 @@ from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Mean
 from treadle.metrics.tally import Tally, as_metrics
 from treadle.metrics.throughput import Stopwatch
-from treadle.metrics.values import Values, plain
 
 # An aggregate reads its values from the device when this many are waiting.
 _MOST_WAITING = 1024
@@ -56,17 +55,17 @@ class Aggregate(Mapping[str, Any]):
     def compute(self) -> dict[str, Any]:
         """The values as a plain dict."""
         seconds = self._watch.read() - self._since
-        metrics = self._merged().items()
-        return Values({name: plain((m._timed(seconds) or m).compute()) for name, m in metrics})
+        timed = Tally({name: m._timed(seconds) or m for name, m in self._merged().items()})
+        return timed.compute()
 
     def __getitem__(self, name: str) -> Any:
         return self.compute()[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._merged())
+        return iter(self.compute())
 
     def __len__(self) -> int:
-        return len(self._merged())
+        return len(self.compute())
 
     def __repr__(self) -> str:
         return repr(self.compute())

@@ -9,7 +9,8 @@ import numpy as np
 from treadle import frameworks, trees
 from treadle.errors import UsageError
 from treadle.metrics.metric import Builtin
-from treadle.metrics.values import hold, is_scalar, to_host
+from treadle.metrics.reducers import Mean
+from treadle.metrics.values import entries, hold, is_boxed, is_scalar, to_host, unboxed
 
 
 class _Keeper(Builtin):
@@ -49,6 +50,46 @@ class Collect(_Keeper):
 
     def compute(self) -> Any:
         return _concatenated(self._values())
+
+    def _numbers(self, name: str, value: Any, samples: int) -> dict[str, float]:
+        return {}
+
+
+class Unreduced(_Keeper):
+    """An array, a list or a dict that was reported with no reducer.
+
+    It is collected, but for what is one number every time, which is a mean. One micro-batch cannot
+    tell: the shape (1,) is also that of the predictions for a last batch of one sample.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._kept = [(hold(value), None)]
+
+    def compute(self) -> Any:
+        return _concatenated([value for value, _ in self._values()])
+
+    def _weighted(self, weight: Any) -> Self:
+        twin = type(self).__new__(type(self))
+        twin._kept = [(value, weight if own is None else own) for value, own in self._kept]
+        return twin
+
+    def _numbers(self, name: str, value: Any, samples: int) -> dict[str, float]:
+        if len(self._values()) == samples:
+            return {}
+        return {full: mean.compute() for full, mean in self.means(name).items()}
+
+    def means(self, name: str) -> dict[str, Mean]:
+        """The mean of each part that is one number every time, by name."""
+        means: dict[str, Mean] = {}
+        others: set[str] = set()
+        for value, weight in self._values():
+            for full, item in entries(name, value):
+                if full in others or not (is_scalar(item) or is_boxed(item)):
+                    others.add(full)
+                else:
+                    mean = Mean(unboxed(item), weight)._fetched()
+                    means[full] = means[full].merge(mean) if full in means else mean
+        return {full: mean for full, mean in means.items() if full not in others}
 
 
 def _concatenated(values: list[Any]) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from treadle.errors import UsageError
-from treadle.metrics.values import Place, hold, plain, to_host
+from treadle.metrics.values import Place, entries, hold, plain, scalars, to_host, unboxed
 
 
 class Metric(ABC):
@@ -22,7 +22,7 @@ class Metric(ABC):
 
     @abstractmethod
     def compute(self) -> Any:
-        """The value to report."""
+        """The value to report. Each number in a dict is also a metric, `<name>/<key>`."""
 
     def map(self, fn: Callable[[Any], Any]) -> "Metric":
         """A metric that reports `fn` of this one's value, applied after all merging."""
@@ -62,6 +62,14 @@ class Metric(ABC):
     def _stored(self) -> list[Any] | None:
         """Plain values from which a built-in scalar metric can be rebuilt, or None."""
         return None
+
+    def _numbers(self, name: str, value: Any, samples: int) -> dict[str, float]:
+        """The numbers in this metric's `value`, by name.
+
+        An array of one number counts, unless there were so few `samples` that it may be theirs.
+        """
+        read = plain if samples == 1 else unboxed
+        return scalars({full: read(item) for full, item in entries(name, value)})
 
     def _converted(self, fn: Callable[[Any], Any]) -> Self:
         twin = copy.copy(self)

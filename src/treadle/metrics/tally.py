@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from treadle.errors import UsageError
-from treadle.metrics.collecting import Collect
+from treadle.metrics.collecting import Unreduced
 from treadle.metrics.metric import Metric, merged
-from treadle.metrics.reducers import Mean
-from treadle.metrics.values import Values, is_scalar, plain
+from treadle.metrics.reducers import Mean, rebuilt
+from treadle.metrics.values import NUMBER, Values, entries, is_scalar, plain
 
 Metrics = dict[str, Metric]
 Columns = dict[str, list[Metric]]
@@ -19,7 +19,7 @@ Columns = dict[str, list[Metric]]
 def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
     """The metrics that a reported value stands for.
 
-    A number is a mean, a dict of numbers is one mean each, and anything else is collected.
+    A number is a mean, a dict of numbers is one mean each, and anything else is `Unreduced`.
     """
     if not isinstance(name, str) or not name:
         raise UsageError(f"A metric's name must be a string such as 'accuracy', not {name!r}.")
@@ -29,14 +29,19 @@ def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
         yield name, Mean(value)
     elif _from_torchmetrics(value):
         yield from importlib.import_module("treadle.torch.torchmetrics").take(name, value)
-    elif isinstance(value, Mapping) and all(
-        isinstance(item, Metric) or is_scalar(item) or _from_torchmetrics(item)
-        for item in value.values()
-    ):
+    elif isinstance(value, Mapping) and _holds_metrics(value):
         for key, item in value.items():
             yield from as_metrics(f"{name}/{key}", item)
     elif value is not None:
-        yield name, Collect(value)
+        yield name, Unreduced(value)
+
+
+def _holds_metrics(value: Mapping[Any, Any]) -> bool:
+    """Whether a dict has a reducer in it, or nothing but numbers."""
+    leaves = [leaf for _, leaf in entries("", value)]
+    if any(isinstance(leaf, Metric) or _from_torchmetrics(leaf) for leaf in leaves):
+        return True
+    return all(leaf is None or is_scalar(leaf) for leaf in leaves)
 
 
 def _from_torchmetrics(value: Any) -> bool:
@@ -47,8 +52,8 @@ def _from_torchmetrics(value: Any) -> bool:
 class Tally:
     """The merge, by name, of the metrics added so far. They must be on the host."""
 
-    def __init__(self) -> None:
-        self.metrics: Metrics = {}
+    def __init__(self, metrics: Metrics | None = None) -> None:
+        self.metrics = metrics or {}
 
     def add(self, name: str, metric: Metric) -> None:
         held = self.metrics.get(name)
@@ -64,8 +69,38 @@ class Tally:
             for metric in column:
                 self.add(name, metric)
 
-    def compute(self) -> Values:
-        return Values({name: plain(metric.compute()) for name, metric in self.metrics.items()})
+    def stored(self) -> dict[str, list[Any]]:
+        """The built-in scalar metrics, as plain values."""
+        pairs = ((name, metric._stored()) for name, metric in self.metrics.items())
+        return {name: stored for name, stored in pairs if stored is not None}
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, list[Any]]) -> "Tally":
+        return cls({name: rebuilt(each) for name, each in stored.items()})
+
+    def compute(self, samples: int = 0) -> Values:
+        """The values, which are over so many `samples`, if that is known."""
+        values = {name: plain(metric.compute()) for name, metric in self.metrics.items()}
+        return results(self.metrics, values, samples)
+
+
+def results(metrics: Metrics, computed: Mapping[str, Any], samples: int = 0) -> Values:
+    """What the `metrics` have `computed`, with each number in it under a name of its own.
+
+    An array of one number is that number, unless it may be a prediction for the `samples`.
+    """
+    values = Values(computed)
+    for name, value in computed.items():
+        if isinstance(value, NUMBER):
+            continue
+        for full, number in metrics[name]._numbers(name, value, samples).items():
+            if full != name and full in values:
+                raise UsageError(
+                    f"Two metrics are called {full!r}, and one is an entry of {name!r}. "
+                    "Give one of them another name."
+                )
+            values[full] = number
+    return values
 
 
 def merged_as(name: str, first: Metric, second: Metric) -> Metric:

@@ -1,7 +1,8 @@
 """Moving a metric's value off the gradient graph and, later, off the device."""
 
+import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,26 @@ def is_scalar(value: Any) -> bool:
 def plain(value: Any) -> Any:
     """A Python number for a scalar of any framework. Other values pass through."""
     return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def is_boxed(value: Any) -> bool:
+    """Whether `value` is an array that holds one number, as `keepdim=True` leaves it."""
+    if not frameworks.is_array(value) or math.prod(value.shape) != 1:
+        return False
+    return not isinstance(value, np.ndarray) or value.dtype.kind in "biuf"
+
+
+def unboxed(value: Any) -> Any:
+    return frameworks.to_numpy(value).item() if is_boxed(value) else plain(value)
+
+
+def entries(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """`value` under `name`, or all that is in its nested dicts, each under `name/key`."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from entries(f"{name}/{key}", item)
+    else:
+        yield name, value
 
 
 def scalars(metrics: dict[str, Any]) -> Values:
