@@ -24,6 +24,11 @@ def noisy(params, state, x, key):
     return (jax.numpy.tanh((x - state) @ params + noise) ** 2).mean(), 0.5 * state + x[0]
 
 
+def steady(params, state, x, key):
+    """Its state does not depend on how the micro-batches are dealt."""
+    return noisy(params, state, x, key)[0], state
+
+
 def first_weights(seed=0):
     return problems.network(seed, width=6)["hidden"]["w"]
 
@@ -33,7 +38,7 @@ def launch(directory, params, **options):
     learner = treadle.jax.Learner(
         params,
         optax.sgd(0.1, momentum=0.9),
-        noisy,
+        noisy if options.get("exact") else steady,
         state=np.zeros(4, np.float32),
         diagnostics=treadle.Diagnostics(param_norm=False, update_norm=False),
     )
@@ -47,6 +52,18 @@ def numbers(folder, steps):
         # Only the main process's initial weights count.
         run, _ = launch(folder / name, first_weights(seed=RANK), exact=exact)
         run.fit(steps=int(steps))
+
+
+def handed_on(folder):
+    """The state after a step of the micro-batches 1 to 6: a digit for each that it went through."""
+
+    def loss_fn(params, state, batch, key):
+        return params["w"], 10 * state + batch[0]
+
+    data = treadle.Batches(np.arange(1, 7, dtype=np.int32), 6, micro_batch_size=1, shuffle=False)
+    run, learner = problems.one_variable(loss_fn, learner={"state": 0}, train=data)
+    run.train(1)
+    return int(learner.state)
 
 
 def large(folder):

@@ -26,7 +26,7 @@ def start(compiled):
         shared = {
             **os.environ,
             **{name.upper(): str(value) for name, value in compiled.items()},
-            "PYTHONPATH": str(Path(job.__file__).parents[1]),
+            "PYTHONPATH": os.pathsep.join(str(Path(m.__file__).parents[1]) for m in (job, treadle)),
             "JAX_NUM_CPU_DEVICES": str(devices),
             "PJRT_NPROC": "2",
             "WORLD_SIZE": str(size),
@@ -68,9 +68,9 @@ def alone(start, tmp_path_factory):
 def resized(start, tmp_path_factory):
     """The same nine steps: three on three processes, and the rest on two devices of one."""
     folder = tmp_path_factory.mktemp("resized")
-    first, errors = start(3, folder, "numbers:3", "reducers", "sharded:3")
+    first, errors = start(3, folder, "numbers:3", "reducers", "sharded:3", "handed_on")
     assert all(isinstance(each, dict) for each in first), "\n".join(errors)
-    calls = ("numbers:9", "large", "rows_on_devices", "sharded:9", "explicit")
+    calls = ("numbers:9", "large", "rows_on_devices", "sharded:9", "explicit", "handed_on")
     (second,), errors = start(1, folder, *calls, devices=2)
     assert isinstance(second, dict), errors[0]
     return folder, first, second
@@ -83,7 +83,11 @@ def test_exact_runs_have_the_same_bits_on_any_processes_and_devices(alone, resiz
 
 def test_other_runs_differ_by_rounding(alone, resized):
     assert_close_runs(alone / "rounded", resized[0] / "rounded", 1e-3)
-    assert_close_runs(alone / "rounded", alone / "exact", 1e-3)
+
+
+def test_the_first_processs_state_is_kept(resized):
+    assert [found["handed_on"] for found in resized[1]] == [12] * 3
+    assert resized[2]["handed_on"] == 123456
 
 
 def test_rows_are_split_over_the_devices_where_they_divide(resized):

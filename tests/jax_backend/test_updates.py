@@ -67,16 +67,31 @@ def test_keys_are_folded_from_the_seed_and_the_position():
     assert run.train(2).metrics["train/key"].tolist() == np.concatenate(expected).tolist()
 
 
-def test_each_micro_batch_starts_from_the_steps_state_and_the_first_with_weight_is_kept():
+@pytest.mark.parametrize(
+    ("exact", "seen", "last"),
+    [(False, [100, 100, 102, 105, 109, 114], 120), (True, [100] * 3 + [102] * 3, 106)],
+)
+def test_the_state_goes_through_the_micro_batches_and_with_exact_one_counts(exact, seen, last):
     def loss_fn(params, state, batch, key):
         seen = {"seen": treadle.Collect(state)}
-        return treadle.Loss(params["w"], batch[0], seen), state + batch[0]
+        # It is NaN for the first micro-batch, which has no weight.
+        return treadle.Loss(params["w"], batch[0], seen), state + batch[0] ** 2 / batch[0]
 
     data = in_order([0, 2, 3, 4, 5, 6], 3, micro_batch_size=1)
-    run, learner = one_variable(loss_fn, learner={"state": 100.0}, train=data, valid=data)
-    assert run.train(2).metrics["train/seen"].tolist() == [100] * 3 + [102] * 3
+    options = {"learner": {"state": 100.0}, "train": data, "valid": data, "exact": exact}
+    run, learner = one_variable(loss_fn, **options)
+    assert run.train(2).metrics["train/seen"].tolist() == seen
     run.validate()
-    assert learner.state == 106
+    assert learner.state == last
+
+
+def test_a_skipped_step_leaves_the_state_as_it_was_before_its_first_micro_batch():
+    def loss_fn(params, state, batch, key):
+        return linear(params, batch, key), state + 1
+
+    data = in_order([1, 1, 1, np.nan, 1, 1], 2, micro_batch_size=1)
+    run, learner = one_variable(loss_fn, learner={"state": 0}, train=data)
+    assert [(run.train(1).step, learner.state) for _ in range(3)] == [(1, 2), (2, 2), (3, 4)]
 
 
 def test_accumulating_keeps_64_bits_and_a_state_that_is_only_passed_through():

@@ -3,8 +3,6 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -16,32 +14,22 @@ class _Flight(threading.local):
     def __init__(self) -> None:
         self.results: deque[jax.Array] = deque()
         """One of each recent call. JAX can wait for an array, and not for a device."""
-        self.unsent: set[Callable[[], None]] = set()
-        """Each sends some steps that are still staged on the host, and removes itself."""
 
 
-own = _Flight()
+_own = _Flight()
 
 
-def sent(result: jax.Array) -> bool:
-    """Note a call. Says whether the device has had to keep up, so that the clock shows its pace."""
-    own.results.append(result)
-    if len(own.results) <= _MOST_CALLS:
-        return False
-    _wait(own.results.popleft())
-    return True
+def sent(result: jax.Array) -> None:
+    """Note a call, and wait for an earlier one if the host is too far ahead."""
+    _own.results.append(result)
+    if len(_own.results) > _MOST_CALLS:
+        _wait(_own.results.popleft())
 
 
 def land() -> None:
     """Wait for all of this thread's steps."""
-    for send in list(own.unsent):
-        send()
-    while own.results:
-        _wait(own.results.popleft())
-
-
-def is_ready(result: Any) -> bool:
-    return bool(result.is_ready())
+    while _own.results:
+        _wait(_own.results.popleft())
 
 
 def _wait(result: jax.Array) -> None:

@@ -180,8 +180,6 @@ class Learner(core.Learner):
     def _compile_for(self, setup: Setup) -> None:
         self._peers = [peer for peer in setup.peers if isinstance(peer, Learner)]
         self._programs = Programs(self._memory, self._call, self._loss_fn, self._clip_norm, setup)
-        if not setup.peers:
-            self._programs.group_small_steps()
 
     def _shown(self) -> Weights:
         self._memory.check_whole()

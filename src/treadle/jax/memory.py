@@ -36,9 +36,6 @@ class Memory:
     """`name(kind, path)` is the name of a leaf of the "params" or the "state"."""
 
     behind: Callable[[], None] | None = None
-    """Makes the steps that are staged on the host, if there are any."""
-    lost_steps = False
-    """Whether that failed."""
 
     def __init__(
         self,
@@ -71,20 +68,8 @@ class Memory:
             self.first_diagnostics(params, None),
         )
 
-    @property
-    def carried(self) -> Carried:
-        """The arrays after every step so far."""
-        if self.behind is not None:
-            self.behind()
-        return self._carried
-
-    @carried.setter
-    def carried(self, carried: Carried) -> None:
-        assert self.behind is None
-        self._carried, self.lost_steps = carried, False
-
     def check_whole(self) -> None:
-        if self.carried.params[0].is_deleted() or self.lost_steps:
+        if self.carried.params[0].is_deleted():
             raise torn("a step failed after it had given up the old parameters' memory")
 
     def move(self, placement: Placement) -> None:
@@ -98,7 +83,7 @@ class Memory:
 
     def diagnosed(self, readings: Any) -> Mapping[str, Metric]:
         assert self.diagnostics is not None
-        return self.diagnostics._report(self._carried.diagnostics, readings)
+        return self.diagnostics._report(self.carried.diagnostics, readings)
 
     def first_average(self, params: Arrays) -> Arrays:
         if self.ema is None:

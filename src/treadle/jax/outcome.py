@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from treadle.errors import UsageError
-from treadle.jax import flight
 from treadle.jax.adapter import to_host
 from treadle.jax.memory import Memory
 from treadle.jax.reports import Packed
@@ -16,42 +15,40 @@ from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Last, Mean
 
 
-def fetched(arrays: Sequence[jax.Array], first: int, last: int) -> list[Any]:
-    """Results of the call that made these steps, on the host. Steps' results come no other way."""
-    try:
-        return [to_host(array) for array in arrays]
-    except jax.errors.JaxRuntimeError as error:
-        error.add_note(whose(first, last))
-        raise
-
-
-def whose(first: int, last: int) -> str:
-    steps = f"step {first}" if first == last else f"one of the steps {first} to {last}"
-    return f"The device failed in {steps}, which the host had already passed."
-
-
-def of_one_step(
+def deferred(
     memory: Memory, number: int, found: Found, packs: Sequence[tuple[Packed, Sequence[Any]]]
 ) -> Update:
-    """`packs` has each micro-batch's report, with what went round the compiled function."""
+    """A step's update, which is read from the device when a part of it is first looked at.
+
+    Even which metrics there are depends on the device's verdict. `packs` has each micro-batch's
+    report, with what went round the compiled function.
+    """
     arrays = [*found.arrays, *(array for packed, _ in packs for array in packed.arrays)]
     if memory.placement.accelerated:
         for array in arrays:
             array.copy_to_host_async()
 
     def read() -> Update:
-        given = iter(fetched(arrays, number, number))
+        try:
+            given = iter([to_host(array) for array in arrays])
+        except jax.errors.JaxRuntimeError as error:
+            error.add_note(f"The device failed in step {number}, which the host had passed.")
+            raise
         own = [next(given) for _ in found.arrays]
         reports = [
             packed.report([next(given) for _ in packed.arrays], passing)
             for packed, passing in packs
         ]
-        return described(memory, number, found.names, own, reports)
+        return _described(memory, number, found.names, own, reports)
 
-    return deferred(read, lambda: flight.is_ready(arrays[0]), [packed for packed, _ in packs])
+    later = _Later(read, arrays[0].is_ready)
+    update = later.stand_in = Update(_Reports(later), _Metrics(later), later)
+    for place, (packed, _) in enumerate(packs):
+        packed.pattern.announce(update.reports, place)
+    return update
 
 
-def described(
+def _described(
     memory: Memory, number: int, names: Sequence[str], found: Sequence[Any], reports: list[Report]
 ) -> Update:
     """A step's update, from the names and the arrays of its `Found`."""
@@ -71,20 +68,6 @@ def described(
     if len(found) > 1:
         metrics |= memory.diagnosed(found[1])
     return Update(reports, metrics, skipped)
-
-
-def deferred(
-    read: Callable[[], Update], is_ready: Callable[[], bool], packs: Sequence[Packed]
-) -> Update:
-    """An update that calls `read` when a part of it is first looked at.
-
-    Even which metrics there are depends on the device's verdict.
-    """
-    later = _Later(read, is_ready)
-    update = later.stand_in = Update(_Reports(later), _Metrics(later), later)
-    for place, packed in enumerate(packs):
-        packed.pattern.announce(update.reports, place)
-    return update
 
 
 class _Later:

@@ -108,6 +108,9 @@ class Placement:
 
     def batch(self, arrays: list[Any], lane: Any = None) -> list[Any]:
         """The arrays, split over the data axis where their rows divide evenly."""
+        if not self.accelerated:
+            # The CPU may read NumPy's memory in place, after a loader has written to it again.
+            arrays = [a.copy() if isinstance(a, np.ndarray) else a for a in arrays]
         if lane is not None or self._rows is None:
             # A compiled function moves NumPy's arrays itself, and faster.
             target = self.local if lane is None else lane

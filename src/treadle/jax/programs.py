@@ -12,7 +12,6 @@ import numpy as np
 from treadle.diagnostics import squared_norm
 from treadle.errors import UsageError
 from treadle.jax import flight, outcome, summing
-from treadle.jax.grouping import Grouper
 from treadle.jax.inputs import Inputs, batch_of, inputs_of
 from treadle.jax.layout import Arrays
 from treadle.jax.memory import Carried, Memory, Weights
@@ -34,7 +33,8 @@ _EXACT = {"xla_gpu_deterministic_ops": True}
 class Programs:
     """One micro-batch on one process is one call. Otherwise passes, sums and update are apart.
 
-    With `exact` they are always apart, so that the same code runs however the work is dealt.
+    With `exact` they are always apart, so that the same code runs however the work is dealt, and
+    each micro-batch starts from the step's state. Without it, each hands its state to the next.
     """
 
     def __init__(
@@ -64,29 +64,20 @@ class Programs:
         )
         self._rate = jit(self._trace_rate, out_shardings=placement.whole)
         self._evaluators: list[tuple[Any, Any]] = []
-        self._grouper: Grouper | None = None
         self._others = None
         if setup.group.size > 1:
             self._others = OverProcesses(setup.group, placement.devices[0], exact=setup.exact)
 
     def group_small_steps(self) -> None:
-        """For an owner that reaches the arrays only through the memory."""
-        if Grouper.suits(self._memory):
-            inner = jax.jit(self._trace_whole_step, static_argnums=(2, 5), inline=True)
-            self._grouper = Grouper(self._memory, inner)
+        """Does nothing."""
 
     def step(self, step: Step, peers: Sequence[Weights]) -> Update:
         """Move the memory on. Nothing waits for the device until the update is looked at."""
         memory = self._memory
         due = memory.diagnostics is not None and memory.diagnostics.due(step.number)
         inputs = [inputs_of(micro_batch, step.seeds) for micro_batch in step.micro_batches]
-        whole = step.count == 1 and self._others is None and not self._setup.exact
-        if whole and self._grouper is not None:
-            staged = self._grouper.stage(step.number, peers, inputs[0], due)
-            if staged is not None:
-                return staged
         memory.check_whole()
-        if whole:
+        if step.count == 1 and self._others is None and not self._setup.exact:
             form, arrays, words, _ = inputs[0]
             memory.carried, found, *packs = self._whole_step(
                 memory.carried, peers, form, memory.placement.batch(arrays), words, due
@@ -96,7 +87,7 @@ class Programs:
             memory.carried, found = self._finish(memory.carried, total, due)
         flight.sent(found.arrays[0])
         passed = [(packed, own.passing) for packed, own in zip(packs, inputs, strict=True)]
-        return outcome.of_one_step(memory, step.number, found, passed)
+        return outcome.deferred(memory, step.number, found, passed)
 
     def _passes(
         self, step: Step, inputs: list[Inputs], peers: Sequence[Weights]
@@ -109,11 +100,12 @@ class Programs:
             for lane in set(lanes)
         }
         tree: Tree[Sums] = Tree(summing.add)
-        packs = []
+        packs, state = [], weights.state
         for micro_batch, own, lane in zip(step.micro_batches, inputs, lanes, strict=True):
             arrays = placement.batch(own.arrays, lane)
+            given, others = copies[lane] if exact else (weights._replace(state=state), peers)
             term, packed = self._term(
-                *copies[lane], own.form, arrays, own.words, np.float32(step.size)
+                given, others, own.form, arrays, own.words, np.float32(step.size)
             )
             packs.append(packed)
             if self._sizing:
@@ -121,9 +113,13 @@ class Programs:
                 term = term._replace(sizes=sizes)
             if lane is not None:
                 term = jax.device_put(term, placement.local)
-            if not exact and tree.nodes:
-                # A running sum holds one gradient, where the tree holds one per level.
-                term = summing.add(tree.total(), term)
+            if not exact:
+                # Sharded as the first pass had it, so that the next compiles nothing.
+                state = jax.device_put(term.state, [array.sharding for array in state])
+                if tree.nodes:
+                    # A running sum holds one gradient, where the tree holds one per level.
+                    term = summing.add(tree.total()._replace(state=[]), term._replace(state=[]))
+                term = term._replace(state=state)
             tree.push(micro_batch.index, 1, term)
         if self._others is None:
             return packs, tree.total()
@@ -168,7 +164,12 @@ class Programs:
         if self._sizing:
             square = squared_norm(jax.lax.optimization_barrier(one.gradient))
             one = one._replace(sizes=jnp.array([square, one.weight], float))
-        return summing.weighted(one, size), packed
+        # What a micro-batch with no weight has averaged is NaN, and must not reach the next.
+        state = [
+            jnp.where((one.weight == 0) & jnp.isnan(new), old, new)
+            for new, old in zip(one.state, weights.state, strict=True)
+        ]
+        return summing.weighted(one._replace(state=state), size), packed
 
     def _differentiate(
         self, weights: Weights, peers: Any, form: Any, arrays: Arrays, words: jax.Array

@@ -17,7 +17,7 @@ _AXIS = "process"
 
 
 class Sums(NamedTuple):
-    """Some neighbouring micro-batches. `state` is that of the first one that has any weight.
+    """Some neighbouring micro-batches. Adding keeps the `state` of the first with any weight.
 
     `gradient` and `loss` are sums of each one's value times its weight. So that they stay near
     the size of a mean, all weights are divided by the step's number of samples. For the noise
@@ -147,7 +147,8 @@ def _joined(rows: list[Sums], held: Sequence[Sequence[tuple[int, int]]], exact: 
             tree.push(start, leaves, jax.tree.map(lambda a, rank=rank: a[rank], everyone))
     total = tree.total()
     if not exact:
-        return total._replace(gradient=jax.lax.psum(own[0].gradient, _AXIS))
+        main = [everyone[0] for everyone in received[0].state]
+        return total._replace(gradient=jax.lax.psum(own[0].gradient, _AXIS), state=main)
     slices = jax.lax.all_gather(total.gradient, _AXIS, tiled=True)
     pairs = zip(slices, own[0].gradient, strict=True)
     return total._replace(gradient=[flat[: like.size].reshape(like.shape) for flat, like in pairs])
