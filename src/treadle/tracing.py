@@ -46,6 +46,11 @@ def refuse_if_tracing(name: str) -> None:
         )
 
 
+class _Seeded(Seeds):
+    def apply(self, purpose: str, position: int) -> None:
+        """The generators are seeded already."""
+
+
 class _Slot:
     def __init__(self, place: int) -> None:
         self.place = place
@@ -73,12 +78,13 @@ def traced(
 ) -> tuple[Loss | None, Pattern, list[Any]]:
     """`learner.measure` under a tracer. The list has each leaf of the report that `varies`.
 
-    Unless it is `compiled`, the function runs anew at every call.
+    Unless it is `compiled`, the function runs anew at every call, and the caller seeds it.
     """
     # What the function draws from a global generator is compiled in, so it must not depend on the
     # step at which a launch happens to compile.
+    seeds = Seeds(0) if compiled else _Seeded(0)
     with diverted() as logged, freezing(compiled):
-        loss, report = measure(call, MicroBatch(None, samples, 0, 0), Seeds(0))
+        loss, report = measure(call, MicroBatch(None, samples, 0, 0), seeds)
     leaves: list[Any] = []
     slots: dict[int, _Slot] = {}
 

@@ -3,7 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax_backend.problems import bits, network, noisy, one_variable, plain_loss, points
+from jax_backend.problems import (
+    bits,
+    network,
+    noisy,
+    one_variable,
+    plain_loss,
+    points,
+    squared_error,
+)
 from safetensors.flax import load_file
 from safetensors.numpy import save_file
 
@@ -36,6 +44,28 @@ def test_the_average_is_what_is_saved_and_what_the_best_weights_are(tmp_path):
         assert learner.params["w"] == 0.25
         assert run.validate().metrics["valid/loss"] == 0.75**2
     assert learner.params["w"] == 0.75
+
+
+def test_the_average_has_an_average_of_the_state_and_a_resume_keeps_both(tmp_path):
+    def loss_fn(params, state, batch, key):
+        new = {"w": params["w"], "calls": state["calls"] + 1, "mask": state["mask"]}
+        return treadle.Loss(squared_error(params, batch, key), metrics={"lag": state["w"]}), new
+
+    options = {"ema": 0.5, "state": {"w": 0.0, "calls": 0, "mask": -np.inf}}
+    for steps in (2, 3):
+        run, learner = one_variable(
+            loss_fn, optimizer=optax.sgd(0.25), learner=options, directory=tmp_path
+        )
+        result = run.fit(steps=steps)
+    # The weight goes 0, 0.5, 0.75, 0.875, and the state has it a step later.
+    outside = {name: result.metrics[name] for name in ("valid/lag", "valid/loss")}
+    assert outside == {"valid/lag": 0.5, "valid/loss": (1 - 0.6875) ** 2}
+    with run.averaged_weights():
+        assert learner.params == {"w": 0.6875}
+        assert learner.state == {"w": 0.5, "calls": 3, "mask": -np.inf}
+        assert outside.items() <= run.validate().metrics.items()
+    assert (learner.params["w"], learner.state["w"]) == (0.875, 0.75)
+    assert load_file(checkpoints(tmp_path)[-1] / "model.safetensors")["state.w"] == 0.5
 
 
 def test_a_key_may_live_in_the_state(tmp_path):
@@ -96,7 +126,7 @@ def test_other_changes_cannot_resume(tmp_path):
     small(directory=tmp_path)[0].fit(steps=1)
     for change, message in (
         ({"optimizer": optax.adam(0.1, b1=0.5)}, "b1 of scale_by_adam was 0.9 and is now 0.5"),
-        ({"optimizer": optax.sgd(0.1)}, "another optimizer"),
+        ({"optimizer": optax.sgd(0.1)}, "was 'scale_by_adam, scale_by_learning_rate' and is now"),
         ({"params": network(width=3)}, r"shape of hidden.b was \[8\] and is now \[3\]"),
         ({"params": network() | {"more": 1.0}}, "more is not stored"),
     ):

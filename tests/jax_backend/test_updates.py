@@ -106,6 +106,13 @@ def test_accumulating_keeps_64_bits_and_a_state_that_is_only_passed_through():
         assert learner.state == 5
 
 
+def test_many_small_gradients_in_16_bits_are_added_in_32():
+    # In bfloat16, a sum of ones stops at 256.
+    learner = treadle.jax.Learner({"w": jnp.zeros((), jnp.bfloat16)}, optax.sgd(1.0), linear)
+    treadle.Run(learner, in_order([1] * 512, 512, micro_batch_size=1), sinks=[]).train(1)
+    assert learner.params["w"] == -1
+
+
 def test_clipping_reports_the_norm_before_it():
     run, learner = one_variable(
         linear, optimizer=optax.sgd(1.0), learner={"clip_norm": 2}, train=in_order([8, 1])

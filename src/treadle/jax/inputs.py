@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import numbers
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -22,13 +22,14 @@ class Inputs(NamedTuple):
     """`form` is compiled in, `arrays` and `words` go to the device, and `passing` goes round it.
 
     `words` are the seed's two, the micro-batch's position, and its number of samples. That number
-    is also the first of `passing`.
+    is also the first of `passing`. `seed` is to be called before the function.
     """
 
     form: Hashable
     arrays: list[Any]
     words: Any
     passing: list[Any]
+    seed: Callable[[], None]
 
 
 def inputs_of(micro_batch: MicroBatch, seeds: Seeds) -> Inputs:
@@ -36,7 +37,18 @@ def inputs_of(micro_batch: MicroBatch, seeds: Seeds) -> Inputs:
     arrays: list[Any] = []
     passing: list[Any] = [samples]
     words = np.array((*_seed(seeds, position >> 32), position & _WORD, samples), np.uint32)
-    return Inputs(_form(data, arrays, passing), arrays, words, passing)
+
+    def seed() -> None:
+        if not compiling():
+            seeds.apply("forward", position)
+
+    return Inputs(_form(data, arrays, passing), arrays, words, passing, seed)
+
+
+def compiling() -> bool:
+    """False under `jax.disable_jit`, where a function runs in Python at every call."""
+    config: Any = jax.config
+    return not config.jax_disable_jit
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,7 +1,7 @@
 """The JAX learner."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -11,14 +11,20 @@ from treadle import learner as core
 from treadle.arguments import check_callable, number
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
-from treadle.jax import adapter, joining, storing
+from treadle.jax import adapter, describing, joining, storing
 from treadle.jax.inputs import inputs_of, key_of
 from treadle.jax.memory import Memory, Weights
 from treadle.jax.optimizer import Optax
 from treadle.jax.placement import Placement, cores
 from treadle.jax.programs import Programs
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
-from treadle.learner_checks import check_eval_names, checked_ema, checked_skip, not_finite
+from treadle.learner_checks import (
+    check_eval_names,
+    check_same_kind,
+    checked_ema,
+    checked_skip,
+    not_finite,
+)
 from treadle.seeds import Seeds
 
 LossFn = Callable[..., Any]
@@ -35,9 +41,9 @@ class Learner(core.Learner):
     `loss_fn(params, batch, key)` returns a scalar or a `treadle.Loss`, and is compiled. With
     `state`, it is `loss_fn(params, state, batch, key)` and returns `(loss, new_state)`. `eval_fn`,
     or a dict with one per validation set, takes its place when validating, and need not return a
-    state. `ema` is the decay of an average of the parameters, which is then what is validated and
-    saved as the model. With `skip=()`, a gradient that is not finite is an error, and every step
-    waits for the device to find out.
+    state. `ema` is the decay of an average of the parameters and the state, which is then what is
+    validated and saved as the model. With `skip=()`, a gradient that is not finite is an error, and
+    every step waits for the device to find out.
     """
 
     def __init__(
@@ -65,10 +71,22 @@ class Learner(core.Learner):
         self._check_function("loss_fn", loss_fn)
         for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
             self._check_function("eval_fn", fn)
-        self._memory = Memory(
-            params, state, Optax(optimizer), checked_ema(ema), checked(diagnostics), _stored_name
+        self._rule = Optax(optimizer)
+        memory = self._memory = Memory(
+            params, state, self._rule, checked_ema(ema), checked(diagnostics), _stored_name
         )
-        self._settings = storing.settings_of(self._memory)
+        first = memory.optimizer.tree(memory.carried.optimizer)
+        self._description = describing.Optimizer(optimizer, first, params)
+        shapes = zip(memory.params.names, memory.params.shapes, strict=True)
+        self._settings = {
+            "learner": "JAX",
+            **self._description.settings,
+            "clip_norm": self._clip_norm,
+            "ema": memory.ema,
+            "dtype": sorted({dtype.name for dtype in memory.params.dtypes}),
+            **{f"shape of {name}": list(shape) for name, shape in shapes},
+            **describing.layers(loss_fn, params, state),
+        }
         self._fingerprints: dict[str, str] | None = None
         self._held: Weights | None = None
         self._traced: Weights | None = None
@@ -77,7 +95,7 @@ class Learner(core.Learner):
 
     @property
     def params(self) -> Any:
-        """A copy of the parameters that train or, inside `best_weights`, of the best ones."""
+        """A copy of the parameters that train, or of those that a block of the run holds."""
         return self._memory.params.tree([*map(adapter.hold, self._shown().params)])
 
     @property
@@ -141,6 +159,13 @@ class Learner(core.Learner):
     def learning_rate(self) -> float | None:
         return self._programs.learning_rate()
 
+    def objects(self) -> dict[str, Any]:
+        given = {"loss_fn": self._loss_fn, "eval_fn": self._eval_fn, "optimizer": self._rule.given}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
+        return self._description.rates(steps)
+
     def settings(self) -> dict[str, Any]:
         return self._settings
 
@@ -152,7 +177,6 @@ class Learner(core.Learner):
             "device": devices[0].device_kind,
             "devices": None if self._exact else len(devices),
             "XLA threads": self._memory.placement.threads(),
-            "clip_norm": self._clip_norm,
         }
 
     def snapshot(self) -> State:
@@ -162,16 +186,28 @@ class Learner(core.Learner):
         return storing.stored(self._memory, self._fingerprints)
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
-        self._fingerprints = None
-        storing.restore(self._memory, state, settings, self._settings)
+        check_same_kind(settings, self._settings)
+        self._fingerprints, memory = None, self._memory
+        storing.restore(memory, state)
+        if settings != self._settings:
+            stored = memory.optimizer.tree(memory.carried.optimizer)
+            arrays = memory.optimizer.arrays(self._description.overruled(stored, settings))
+            memory.carried = memory.carried._replace(optimizer=memory.placement.adopt(arrays))
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         self._fingerprints = None
         self._memory.start(storing.read(self._memory, weights), self._memory.placement)
 
+    def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[None]:
+        return self._holding(storing.read(self._memory, weights))
+
+    def averaged(self) -> AbstractContextManager[None]:
+        self._memory.check_whole()
+        return self._holding(self._memory.averaged())
+
     @contextmanager
-    def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
-        before, self._held = self._held, storing.read(self._memory, weights)
+    def _holding(self, weights: Weights) -> Iterator[None]:
+        before, self._held = self._held, weights
         try:
             yield
         finally:

@@ -12,11 +12,15 @@ from treadle.errors import UsageError, torn
 from treadle.jax.layout import Arrays, Layout
 from treadle.jax.placement import Placement, copied
 from treadle.jax.rule import Rule
+from treadle.jax.summing import wide
 from treadle.metrics.metric import Metric
 
 
 class Carried(NamedTuple):
-    """All that an update changes. It is given the old arrays' memory for the new ones."""
+    """All that an update changes. It is given the old arrays' memory for the new ones.
+
+    With `ema`, `average` has that of each parameter, and then that of each part of the state.
+    """
 
     params: Arrays
     state: Arrays
@@ -35,8 +39,6 @@ class Weights(NamedTuple):
 class Memory:
     """`name(kind, path)` is the name of a leaf of the "params" or the "state"."""
 
-    behind: Callable[[], None] | None = None
-
     def __init__(
         self,
         params: Any,
@@ -51,6 +53,7 @@ class Memory:
         self.state = Layout("The state", state, lambda path: name("state", path))
         _check_params(self.params, self.state, params)
         weights = Weights(self.params.arrays(params), self.state.arrays(state))
+        self._evaluated = jax.jit(self._trace_evaluated)
         self.start(weights, Placement(weights.params, exact=False))
 
     def start(self, weights: Weights, placement: Placement) -> None:
@@ -60,11 +63,15 @@ class Memory:
         first = self.rule.init(self.params.tree(params))
         self.optimizer = Layout("The optimizer's state", first)
         self.frozen = self.rule.frozen(first, self.params.tree(params))
+        self._apart = self.rule.evaluates_apart(first)
+        if self._apart:  # What it cannot do is refused now, and not at the first save.
+            self._evaluated.trace(params, self.optimizer.arrays(first))
+        state = placement.adopt(weights.state)
         self.carried = Carried(
             params,
-            placement.adopt(weights.state),
+            state,
             placement.adopt(self.optimizer.arrays(first)),
-            self.first_average(params),
+            self.first_average([*params, *state]),
             self.first_diagnostics(params, None),
         )
 
@@ -85,21 +92,35 @@ class Memory:
         assert self.diagnostics is not None
         return self.diagnostics._report(self.carried.diagnostics, readings)
 
-    def first_average(self, params: Arrays) -> Arrays:
+    def first_average(self, arrays: Arrays) -> Arrays:
         if self.ema is None:
             return []
         # In 16 bits, a small step towards the weight would round to nothing.
-        return [copied(p.astype(jnp.promote_types(p.dtype, jnp.float32))) for p in params]
+        return [copied(wide(a) if jnp.issubdtype(a.dtype, jnp.inexact) else a) for a in arrays]
 
     def training(self) -> Weights:
         return Weights(self.carried.params, self.carried.state)
 
     def averaged(self) -> Weights:
-        """The weights that are validated and exported."""
-        if self.ema is None:
+        """The weights that are validated and exported. Each that also trains is the same array."""
+        carried, count = self.carried, len(self.params.names)
+        if self.ema is not None:
+            pairs = zip(carried.average, self.params.dtypes + self.state.dtypes, strict=True)
+            arrays = [average.astype(dtype) for average, dtype in pairs]
+        elif self._apart:
+            arrays = [*self._evaluated(carried.params, carried.optimizer), *carried.state]
+        else:
             return self.training()
-        pairs = zip(self.carried.average, self.params.dtypes, strict=True)
-        return Weights([average.astype(dtype) for average, dtype in pairs], self.carried.state)
+        for place in self.frozen:
+            arrays[place] = carried.params[place]
+        return Weights(arrays[:count], arrays[count:])
+
+    def _trace_evaluated(self, params: Arrays, optimizer: Arrays) -> Arrays:
+        return self.evaluation_point(params, self.optimizer.tree(optimizer))
+
+    def evaluation_point(self, params: Arrays, optimizer: Any) -> Arrays:
+        """Traced: where the optimizer, in this state, has these parameters evaluated."""
+        return self.params.arrays(self.rule.evaluation_point(optimizer, self.params.tree(params)))
 
     def named(self, weights: Weights) -> dict[str, jax.Array]:
         return self.params.named(weights.params) | self.state.named(weights.state)

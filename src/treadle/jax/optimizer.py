@@ -1,9 +1,5 @@
 """An Optax optimizer as the update rule."""
 
-import contextlib
-import inspect
-import numbers
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,10 +8,11 @@ import numpy as np
 from jax.extend.core import Literal
 
 from treadle.errors import UsageError
-from treadle.jax.layout import Arrays, Layout, path_name
+from treadle.jax import _compat
+from treadle.jax.layout import Arrays, Layout
 from treadle.jax.rule import Rule
 
-_RATE = "learning_rate"
+_ONE_GRADIENT = "An optimizer gets one gradient for each step, the parameters and the loss's value"
 
 
 class Optax(Rule):
@@ -28,16 +25,51 @@ class Optax(Rule):
                 f"The optimizer must be one of Optax's, as in optax.adam(1e-3), not a "
                 f"{type(optimizer).__name__}. Write Learner(params, optimizer, loss_fn)."
             )
-        self._optimizer = optimizer
-        self._add = optax.apply_updates
-        self._takes_loss = isinstance(optimizer, optax.GradientTransformationExtraArgs)
+        self.given, self._optax = optimizer, optax
+        self._takes_loss = True
 
     def init(self, params: Any) -> Any:
-        return self._optimizer.init(params)
+        state, optax = self.given.init(params), self._optax
+        if nodes(state, optax.contrib.DifferentiallyPrivateAggregateState):
+            raise UsageError(
+                f"{_ONE_GRADIENT}, and dpsgd needs a gradient for each sample. Write the step as "
+                "a plain function, and pass that to Run in place of the Learner."
+            )
+        if nodes(state, optax.LookaheadState) and not isinstance(params, optax.LookaheadParams):
+            raise UsageError(
+                "optax.lookahead keeps two sets of parameters. Pass "
+                "optax.LookaheadParams.init_synced(params), and use params.fast in loss_fn and "
+                "params.slow in eval_fn."
+            )
+        return state
 
     def apply(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
         updates, state = self._update(gradient, state, params, loss)
-        return self._add(params, updates), state
+        return self._optax.apply_updates(params, updates), state
+
+    def repaired(self, gradient: Any, state: Any) -> Any:
+        if not nodes(state, self._optax.ZeroNansState):
+            return gradient
+        return jax.tree.map(lambda each: jnp.where(jnp.isnan(each), 0, each), gradient)
+
+    def evaluates_apart(self, state: Any) -> bool:
+        return bool(nodes(state, self._optax.contrib.ScheduleFreeState))
+
+    def evaluation_point(self, state: Any, params: Any) -> Any:
+        contrib = self._optax.contrib
+        pairs, structure = jax.tree.flatten_with_path(params)
+        leaves = dict(pairs)
+        for node in nodes(state, contrib.ScheduleFreeState):
+            # In a partition, it has only its own group's parameters.
+            for path, z in jax.tree.leaves_with_path(node.z):
+                if path not in leaves or leaves[path].shape != z.shape:
+                    raise UsageError(
+                        "A schedule-free optimizer is validated at a point that it computes from "
+                        "the parameters, and here it sees them in another form. Put "
+                        "optax.contrib.schedule_free around optax.flatten, not inside it."
+                    )
+                leaves[path] = contrib.schedule_free_eval_params(node._replace(z=z), leaves[path])
+        return jax.tree.unflatten(structure, leaves.values())
 
     def frozen(self, state: Any, params: Any) -> set[int]:
         # However `set_to_zero` is wrapped, its update is a constant in the traced program.
@@ -59,100 +91,53 @@ class Optax(Rule):
 
     def _update(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
         extra = {"value": loss} if self._takes_loss else {}
+        fast = gradient.fast if nodes(state, self._optax.LookaheadState) else gradient
         try:
-            updates, state = self._optimizer.update(gradient, state, params, **extra)
-        except TypeError as error:
-            if "required keyword-only" not in str(error):
+            updates, state = self.given.update(fast, state, params, **extra)
+        except (TypeError, ValueError) as error:
+            # A chain takes any argument and hands it on, so only a call shows what it accepts.
+            if extra and "unexpected keyword argument 'value'" in str(error):
+                self._takes_loss = False
+                return self._update(gradient, state, params, loss)
+            if not any(sign in str(error) for sign in ("keyword-only", "grad_fn", "obj_fn")):
                 raise
             raise UsageError(
-                "An optimizer gets the gradient, the parameters and the loss's value, so one with "
-                f"a line search is not supported: {error}. For L-BFGS, pass linesearch=None."
+                f"{_ONE_GRADIENT}, so one that calls the loss itself or has a line search is not "
+                f"supported: {error} For L-BFGS pass linesearch=None, and for SAM "
+                "opaque_mode=False. Or write the step as a plain function, and pass that to Run."
             ) from error
         return updates, state
 
     def rate(self, before: Any, after: Any) -> Any:
-        rates = [value for _, name, value in _injected(after) if name == _RATE]
-        return jnp.max(jnp.stack([jnp.max(rate) for rate in rates])) if rates else None
+        rate, factor = self._rate(self.given.update, before, after)
+        return None if rate is None else rate * factor
 
-    def settings(self, state: Any) -> dict[str, Any]:
-        injected = {_setting(path, name): _number(v) for path, name, v in _injected(state)}
-        found: dict[str, Any] = {}
-        for name, value in _enclosed(self._optimizer.update, set()):
-            while name in found:
-                name += "'"
-            found[name] = value
-        return found | injected
+    def _rate(self, update: Any, before: Any, after: Any) -> tuple[Any, Any]:
+        """A transformation's largest injected rate or None, and the factor that it scales by."""
+        if isinstance(after, self._optax.contrib.ReduceLROnPlateauState):
+            return None, after.scale
+        rate, factor = None, 1
+        if has_injected(after) and "learning_rate" in after.hyperparams:
+            rate = jnp.max(after.hyperparams["learning_rate"])
+        side_by_side = isinstance(after, self._optax.PartitionState)
+        for part, old, new in _compat.parts(update, before, after):
+            own, scale = self._rate(part, old, new)
+            if side_by_side:
+                own, scale = None if own is None else own * scale, 1
+            elif rate is not None:
+                # Before the rate, the same transformation would scale the gradient instead.
+                scale *= _compat.scale(part, old)
+            if own is not None:
+                rate = own if rate is None else jnp.maximum(rate, own)
+            factor *= scale
+        return rate, factor
 
-    def overruled(self, stored: Any, first: Any, settings: Mapping[str, Any]) -> Any:
-        def choose(path: Any, old: Any, new: Any) -> Any:
-            if not _has_injected(old):
-                return old
-            values = dict(old.hyperparams)
-            for name, value in new.hyperparams.items():
-                if settings.get(_setting(path_name(path), name)) != _number(value):
-                    values[name] = value
-            return old._replace(hyperparams=values)
 
-        return jax.tree.map_with_path(choose, stored, first, is_leaf=_has_injected)
+def nodes(state: Any, kind: type) -> list[Any]:
+    """The states of this type in an optimizer's, however it is wrapped."""
+    leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
-def _has_injected(node: Any) -> bool:
+def has_injected(node: Any) -> bool:
     return isinstance(node, tuple) and isinstance(getattr(node, "hyperparams", None), dict)
-
-
-def _injected(state: Any) -> Iterator[tuple[str, str, Any]]:
-    """The path, name and value of each setting that `inject_hyperparams` keeps in the state."""
-    for path, node in jax.tree.leaves_with_path(state, is_leaf=_has_injected):
-        for name, value in node.hyperparams.items() if _has_injected(node) else ():
-            yield path_name(path), name, value
-
-
-def _setting(path: str, name: str) -> str:
-    return f"{name} of {path}" if path else name
-
-
-def _number(value: Any) -> Any:
-    """As it was written: 0.1 in 32 bits is 0.1, not 0.10000000149."""
-    array = np.asarray(value)
-    return array.tolist() if array.ndim or array.dtype.kind == "b" else float(str(array))
-
-
-def _enclosed(value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """The numbers that Optax's functions close over, which is where it keeps its settings.
-
-    If a version of Optax keeps them elsewhere, fewer changes are noticed and nothing fails.
-    """
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _enclosed(item, seen)
-    elif inspect.ismethod(value) and type(value.__self__).__module__.startswith("optax."):
-        yield from _variables(type(value.__self__).__name__, vars(value.__self__), seen)
-    elif type(value).__name__ == "WrappedSchedule":
-        yield from _enclosed(vars(value), seen)
-    elif inspect.isfunction(value) and value.__module__.startswith("optax."):
-        maker = value.__qualname__.partition(".")[0]
-        yield from _variables(maker, _closure(value), seen)
-
-
-def _closure(fn: Any) -> dict[str, Any]:
-    variables = {}
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # A variable that was never assigned.
-            variables[name] = cell.cell_contents
-    return variables
-
-
-def _variables(maker: str, variables: Mapping[str, Any], seen: set[int]) -> Iterator[Any]:
-    for name, value in sorted(variables.items()):
-        if (maker, name) == ("scale", "step_size") and np.ndim(value) == 0:
-            yield _RATE, abs(_number(value))
-        elif isinstance(value, numbers.Real):
-            yield f"{name} of {maker}", value if isinstance(value, int) else float(value)
-        elif (maker, name) == ("scale_by_schedule", "step_size_fn"):
-            yield _RATE, abs(_number(jnp.max(value(jnp.zeros((), jnp.int32)))))
-            yield from _enclosed(value, seen)
-        else:
-            yield from _enclosed(value, seen)

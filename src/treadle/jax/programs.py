@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ import numpy as np
 from treadle.diagnostics import squared_norm
 from treadle.errors import UsageError
 from treadle.jax import flight, outcome, summing
-from treadle.jax.inputs import Inputs, batch_of, inputs_of
+from treadle.jax.captured import Watched
+from treadle.jax.inputs import Inputs, batch_of, compiling, inputs_of
 from treadle.jax.layout import Arrays
 from treadle.jax.memory import Carried, Memory, Weights
 from treadle.jax.reports import Packed, traced
@@ -20,6 +22,7 @@ from treadle.jax.summing import OverProcesses, Sums
 from treadle.jax.update import Found, update
 from treadle.learner import Report, Setup, Step, Update
 from treadle.pairwise import Tree
+from treadle.tracing import freezing
 
 Call = Callable[[Any, Weights, Sequence[Weights], Any, jax.Array], tuple[Any, Any]]
 """(function, own weights, peers' weights, batch, words) -> (its result, the new state or None)."""
@@ -40,7 +43,8 @@ class Programs:
     def __init__(
         self, memory: Memory, call: Call, loss_fn: Any, clip_norm: float | None, setup: Setup
     ) -> None:
-        self._memory, self._call, self._loss_fn, self._setup = memory, call, loss_fn, setup
+        self._memory, self._call, self._setup = memory, call, setup
+        self._loss = Watched(loss_fn, memory.rule.given)
         self._update = functools.partial(update, memory, clip_norm)
         self._traces = 0
         self._sizing = memory.diagnostics is not None and memory.diagnostics.noise_scale
@@ -63,13 +67,10 @@ class Programs:
             out_shardings=(homes, placement.whole),
         )
         self._rate = jit(self._trace_rate, out_shardings=placement.whole)
-        self._evaluators: list[tuple[Any, Any]] = []
+        self._evaluators: list[tuple[Watched, Any]] = []
         self._others = None
         if setup.group.size > 1:
             self._others = OverProcesses(setup.group, placement.devices[0], exact=setup.exact)
-
-    def group_small_steps(self) -> None:
-        """Does nothing."""
 
     def step(self, step: Step, peers: Sequence[Weights]) -> Update:
         """Move the memory on. Nothing waits for the device until the update is looked at."""
@@ -77,8 +78,10 @@ class Programs:
         due = memory.diagnostics is not None and memory.diagnostics.due(step.number)
         inputs = [inputs_of(micro_batch, step.seeds) for micro_batch in step.micro_batches]
         memory.check_whole()
+        self._refresh(self._loss)
         if step.count == 1 and self._others is None and not self._setup.exact:
-            form, arrays, words, _ = inputs[0]
+            form, arrays, words, _, seed = inputs[0]
+            seed()
             memory.carried, found, *packs = self._whole_step(
                 memory.carried, peers, form, memory.placement.batch(arrays), words, due
             )
@@ -103,6 +106,7 @@ class Programs:
         packs, state = [], weights.state
         for micro_batch, own, lane in zip(step.micro_batches, inputs, lanes, strict=True):
             arrays = placement.batch(own.arrays, lane)
+            own.seed()
             given, others = copies[lane] if exact else (weights._replace(state=state), peers)
             term, packed = self._term(
                 given, others, own.form, arrays, own.words, np.float32(step.size)
@@ -132,13 +136,18 @@ class Programs:
 
     def evaluator(self, fn: Any) -> Callable[[Weights, Sequence[Weights], Inputs], Report]:
         """`fn`, compiled. The latest few are kept, so that a validation compiles only once."""
-        compiled = next((each for known, each in self._evaluators if known == fn), None)
-        if compiled is None:
-            compiled = self._jit(functools.partial(self._trace_evaluation, fn), static_argnums=2)
-            self._evaluators = [(fn, compiled), *self._evaluators[: _MOST_EVALUATORS - 1]]
+        known = next((pair for pair in self._evaluators if pair[0].fn == fn), None)
+        if known is None:
+            watched = Watched(fn)
+            trace = functools.partial(self._trace_evaluation, watched)
+            known = watched, self._jit(trace, static_argnums=2)
+            self._evaluators = [known, *self._evaluators[: _MOST_EVALUATORS - 1]]
+        watched, compiled = known
+        self._refresh(watched)
 
         def evaluate(weights: Weights, peers: Sequence[Weights], inputs: Inputs) -> Report:
             arrays = self._memory.placement.batch(inputs.arrays)
+            inputs.seed()
             packed: Packed = compiled(weights, peers, inputs.form, arrays, inputs.words)
             report = packed.report(packed.arrays, inputs.passing)
             packed.pattern.announce([report])
@@ -147,8 +156,15 @@ class Programs:
         return evaluate
 
     def learning_rate(self) -> float | None:
+        self._refresh(self._loss)
         rate = self._rate(self._memory.carried)
         return None if rate is None else float(rate)
+
+    def _refresh(self, watched: Watched) -> None:
+        if watched.is_stale():
+            # A new jit would not do: a scan or a jit inside the function keeps its own trace.
+            jax.clear_caches()
+            self._traces = 0
 
     def _trace_whole_step(
         self, carried: Carried, peers: Any, form: Any, arrays: Arrays, words: jax.Array, due: bool
@@ -178,7 +194,7 @@ class Programs:
 
         def forward(params: Arrays) -> tuple[jax.Array, Any]:
             own = Weights(params, weights.state)
-            loss, packed, state = self._measure(self._loss_fn, own, peers, form, arrays, words)
+            loss, packed, state = self._measure(self._loss, own, peers, form, arrays, words)
             if loss is None:
                 raise UsageError(
                     "loss_fn must return the loss: a scalar, or "
@@ -195,20 +211,28 @@ class Programs:
         )
         return Sums(gradient, weight, value.astype(float), state), packed
 
-    def _trace_evaluation(self, fn: Any, *arguments: Any) -> Packed:
-        return self._measure(fn, *arguments)[1]
+    def _trace_evaluation(self, watched: Watched, *arguments: Any) -> Packed:
+        return self._measure(watched, *arguments)[1]
 
     def _measure(
-        self, fn: Any, weights: Weights, peers: Any, form: Any, arrays: Arrays, words: jax.Array
+        self,
+        watched: Watched,
+        weights: Weights,
+        peers: Any,
+        form: Any,
+        arrays: Arrays,
+        words: jax.Array,
     ) -> tuple[Any, Packed, Any]:
         state = None
 
         def call() -> Any:
             nonlocal state
-            result, state = self._call(fn, weights, peers, batch_of(form, iter(arrays)), words)
+            batch = batch_of(form, iter(arrays))
+            result, state = self._call(watched.fn, weights, peers, batch, words)
             return result
 
-        return *traced(call, words), state
+        with watched.tracing() if compiling() else nullcontext():
+            return *traced(call, words), state
 
     def _trace_rate(self, carried: Carried) -> Any:
         # A schedule shows its rate only by making an update. The compiler drops the rest of it.
@@ -217,7 +241,8 @@ class Programs:
             memory.params.tree(carried.params),
             memory.optimizer.tree(carried.optimizer),
         )
-        _, after = memory.rule.apply(params, before, params, jnp.zeros(()))
+        with freezing(compiling()):
+            _, after = memory.rule.apply(params, before, params, jnp.zeros(()))
         return memory.rule.rate(before, after)
 
     def _count_trace(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from treadle import tracing
-from treadle.jax.inputs import Passing, samples_of
+from treadle.jax.inputs import Passing, compiling, samples_of
 from treadle.learner import Loss, Report
 
 
@@ -27,12 +27,6 @@ class Packed:
         """The metrics, with `arrays` in the places of its own."""
         given = iter(arrays)
         return self.pattern.filled([next(given) if p is None else passing[p] for p in self.places])
-
-
-def compiling() -> bool:
-    """False under `jax.disable_jit`, where a function runs in Python at every call."""
-    config: Any = jax.config
-    return not config.jax_disable_jit
 
 
 def traced(call: Callable[[], Any], words: jax.Array) -> tuple[Loss | None, Packed]:

@@ -1,12 +1,14 @@
 """How a gradient moves the parameters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any
 
 
 class Rule(ABC):
     """An optimizer as pure functions of pytrees. `apply`, `clipped` and `rate` are traced."""
+
+    given: Any = None
+    """The script's own object, if its functions may read Python values that change."""
 
     @abstractmethod
     def init(self, params: Any) -> Any:
@@ -15,6 +17,18 @@ class Rule(ABC):
     @abstractmethod
     def apply(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
         """The new parameters and the new state."""
+
+    def repaired(self, gradient: Any, state: Any) -> Any:
+        """The gradient without the faults that `apply` removes. Steps are judged by this."""
+        return gradient
+
+    def evaluates_apart(self, state: Any) -> bool:
+        """Whether `evaluation_point` is not the parameters that train."""
+        return False
+
+    def evaluation_point(self, state: Any, params: Any) -> Any:
+        """The parameters to validate and export."""
+        return params
 
     def clipped(self, gradient: Any) -> Any:
         """100 if `apply` will clip this gradient and 0 if not, or None if that is not known."""
@@ -27,11 +41,3 @@ class Rule(ABC):
     def rate(self, before: Any, after: Any) -> Any:
         """The learning rate of the update between these two states, or None if none is shown."""
         return None
-
-    def settings(self, state: Any) -> dict[str, Any]:
-        """The starting settings by name, given the first state."""
-        return {}
-
-    def overruled(self, stored: Any, first: Any, settings: Mapping[str, Any]) -> Any:
-        """A state that was saved under other `settings`, with those of `first` in their place."""
-        return stored

@@ -14,20 +14,7 @@ from treadle.jax.layout import Arrays
 from treadle.jax.memory import Carried, Memory, Weights
 from treadle.jax.placement import copied
 from treadle.learner import State
-from treadle.learner_checks import check_same_kind, differences, misfit
-
-
-def settings_of(memory: Memory) -> dict[str, Any]:
-    """The starting settings, from a memory that has made no step."""
-    params = memory.params
-    shapes = zip(params.names, params.shapes, strict=True)
-    return {
-        "learner": "JAX",
-        **memory.rule.settings(memory.optimizer.tree(memory.carried.optimizer)),
-        "ema": memory.ema,
-        "dtype": sorted({dtype.name for dtype in params.dtypes}),
-        **{f"shape of {name}": list(shape) for name, shape in shapes},
-    }
+from treadle.learner_checks import differences, misfit
 
 
 def fingerprints(memory: Memory) -> dict[str, str]:
@@ -43,21 +30,19 @@ def fingerprints(memory: Memory) -> dict[str, str]:
 
 def stored(memory: Memory, frozen: Mapping[str, str]) -> State:
     carried = memory.carried
-    # The averages are saved as the model's weights, and a frozen parameter is its own average.
-    moving = [
-        (name, param, average)
-        for name, param, average in zip(
-            memory.params.names, carried.params, carried.average, strict=False
-        )
-        if name not in frozen
-    ]
+    weights, training = memory.named(memory.averaged()), memory.named(memory.training())
+    averages = zip(training, carried.average, strict=False)
     rest = {
         "optimizer": memory.optimizer.named(carried.optimizer),
         "diagnostics": carried.diagnostics,
-        "training": {name: param for name, param, _ in moving},
-        "wide": {name: mean for name, param, mean in moving if mean.dtype != param.dtype},
+        "training": {name: own for name, own in training.items() if own is not weights[name]},
+        "wide": {
+            name: mean
+            for name, mean in averages
+            if mean.dtype != weights[name].dtype and name not in frozen
+        },
     }
-    return State(memory.named(memory.averaged()), rest, frozen)
+    return State(weights, rest, frozen)
 
 
 def read(memory: Memory, weights: Mapping[str, Any]) -> Weights:
@@ -69,24 +54,20 @@ def read(memory: Memory, weights: Mapping[str, Any]) -> Weights:
     return Weights(arrays[:count], arrays[count:])
 
 
-def restore(
-    memory: Memory, state: State, settings: Mapping[str, Any], own_settings: Mapping[str, Any]
-) -> None:
-    check_same_kind(settings, own_settings)
-    (params, buffers), rest = read(memory, state.weights), state.rest
-    average = memory.first_average(params)
-    for place, name in enumerate(memory.params.names):
-        if name in rest["training"]:
-            params[place] = _like(rest["training"][name], params[place])
-        if average and place in memory.frozen:
-            (average[place],) = memory.first_average([params[place]])
-        elif average and name in rest["wide"]:
-            average[place] = _like(rest["wide"][name], average[place])
+def restore(memory: Memory, state: State) -> None:
+    weights, rest = memory.named(read(memory, state.weights)), state.rest
+    averages = zip(weights, memory.first_average([*weights.values()]), strict=False)
+    average = [
+        _like(rest["wide"][name], mean) if name in rest["wide"] else mean for name, mean in averages
+    ]
+    training = [
+        _like(rest["training"][name], array) if name in rest["training"] else array
+        for name, array in weights.items()
+    ]
+    params, buffers = training[: len(memory.params.names)], training[len(memory.params.names) :]
+    for place in memory.frozen if average else ():
+        (average[place],) = memory.first_average([params[place]])
     optimizer = _optimizer_state(memory, rest["optimizer"])
-    if settings != own_settings:
-        first = memory.rule.init(memory.params.tree(memory.carried.params))
-        overruled = memory.rule.overruled(memory.optimizer.tree(optimizer), first, settings)
-        optimizer = memory.placement.adopt(memory.optimizer.arrays(overruled))
     diagnostics = memory.first_diagnostics(params, rest["diagnostics"])
     memory.carried = Carried(params, buffers, optimizer, average, diagnostics)
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
+from treadle.jax.inputs import compiling
 from treadle.jax.layout import Arrays
 from treadle.jax.memory import Carried, Memory
 from treadle.jax.placement import Placement
 from treadle.jax.summing import Sums, wide
+from treadle.tracing import freezing
 
 # A power of two that brings the square of any finite 32-bit number into range.
 _SHRINK = 2.0**-80
@@ -38,20 +40,21 @@ def update(
     memory: Memory, clip_norm: float | None, old: Carried, step: Sums, due: bool
 ) -> tuple[Carried, Found]:
     """Traced: the arrays after a step with this mean gradient. Diagnostics measure if `due`."""
-    gradient = step.gradient
-    norm, verdict = _judged(gradient, step.weight, memory.placement)
+    gradient, before = step.gradient, memory.optimizer.tree(old.optimizer)
+    norm, verdict = _judged(memory.rule.repaired(gradient, before), step.weight, memory.placement)
     if clip_norm is not None:
         factor = jnp.minimum(1, clip_norm / (norm + 1e-6))
         gradient = [wide(each) * factor for each in gradient]
     gradient = [each.astype(p.dtype) for each, p in zip(gradient, old.params, strict=True)]
-    before, tree = memory.optimizer.tree(old.optimizer), memory.params.tree(gradient)
+    tree = memory.params.tree(gradient)
     clipped = memory.rule.clipped(tree) if clip_norm is None else 100 * (norm > clip_norm)
-    moved, after = memory.rule.apply(tree, before, memory.params.tree(old.params), step.loss)
+    with freezing(compiling()):
+        moved, after = memory.rule.apply(tree, before, memory.params.tree(old.params), step.loss)
     params = memory.params.arrays(moved)
-    average = [
-        mean + (1 - (memory.ema or 0)) * (wide(param) - mean)
-        for mean, param in zip(old.average, params, strict=False)
-    ]
+    average = []
+    if (decay := memory.ema) is not None:
+        latest = [*memory.evaluation_point(params, after), *step.state]
+        average = [_averaged(*pair, decay) for pair in zip(old.average, latest, strict=True)]
     for place in memory.frozen:
         # Even adding zero could change a bit, that of -0.0.
         params[place] = old.params[place]
@@ -82,6 +85,14 @@ def update(
     numbers = {"verdict": verdict, "grad_norm": norm, "lr": rate, "clipped": clipped}
     given = {name: jnp.asarray(n, norm.dtype) for name, n in numbers.items() if n is not None}
     return kept, Found([jnp.stack([*given.values()]), *readings], tuple(given))
+
+
+def _averaged(mean: jax.Array, latest: jax.Array, decay: float) -> jax.Array:
+    """Counts and keys have no average. Nor has an infinity, such as one in a mask."""
+    if not jnp.issubdtype(mean.dtype, jnp.inexact):
+        return latest
+    moved = mean + (1 - decay) * (wide(latest) - mean)
+    return jnp.where(jnp.isnan(moved), wide(latest), moved)
 
 
 def _judged(gradient: Arrays, weight: jax.Array, where: Placement) -> tuple[jax.Array, jax.Array]:

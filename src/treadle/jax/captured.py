@@ -1,0 +1,224 @@
+"""The Python values that a compiled function has read, and whether they still hold.
+
+Tracing keeps such a value as a constant. If a handler changed it, an unbroken run would go on with
+the old one and a resumed run with the new. So the function is compiled again when one changes.
+"""
+
+import dis
+import functools
+import inspect
+import itertools
+import numbers
+import operator
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from treadle.errors import warn
+
+_LIBRARIES = {"treadle", "jax", "jaxlib", "optax", "flax", "keras", "numpy"}
+_CALLBACKS = {"callback", "io_callback", "pure_callback"}
+_MOST_OBJECTS = 2000
+_MOST_ITEMS = 64
+_MOST_NUMBERS = 1024
+_MANY_CHANGES = 10
+_GONE = object()
+
+
+class _Slot(NamedTuple):
+    """A variable, attribute or item, and the value that it had."""
+
+    name: str
+    read: Callable[[], Any]
+    value: Any
+
+    def holds(self) -> bool:
+        now = _read(self.read)
+        return now is self.value or _equal(now, self.value)
+
+
+class Watched:
+    """`fn`, with the values that it, or the `others` that are compiled with it, can read."""
+
+    def __init__(self, fn: Any, *others: Any) -> None:
+        self.fn, self._others = fn, others
+        self._slots: list[_Slot] = []
+        self._checks = self._changes = 0
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        walk = Walk(self.fn, *self._others)
+        yield
+        # What the function itself changes is none of its inputs. A callback does so at any time.
+        calls_back = walk.names & _CALLBACKS
+        self._slots = [] if calls_back else [slot for slot in walk.slots if slot.holds()]
+
+    def is_stale(self) -> bool:
+        """Whether a value has changed since the last trace. If so, the caller must trace again."""
+        self._checks += 1
+        changed = next((slot for slot in self._slots if not slot.holds()), None)
+        if changed is None:
+            return False
+        self._slots, self._changes = [], self._changes + 1
+        if self._changes == _MANY_CHANGES and self._checks < _MANY_CHANGES**2:
+            warn(
+                "recompiling",
+                f"A compiled function reads {changed.name}, which keeps changing, so it is "
+                "compiled again each time. Compute the value from a counter in state=, or for the "
+                "optimizer in a schedule.",
+            )
+        return True
+
+
+class Walk:
+    """What the script's own code can reach from these roots, by the names that occur in it.
+
+    `found` has each object with its path. `names` are those of the attributes and globals that the
+    code reads.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self.found: dict[int, tuple[str, Any]] = {}
+        self.slots: list[_Slot] = []
+        self.names = {"__call__", "__wrapped__", "setup"}
+        self._texts: set[str] = set()
+        self._queue = deque(("", root, True) for root in roots)
+        # Members that no code has named so far, and dicts, which are read when most code has been.
+        self._unnamed: list[tuple[str, str, Any]] = []
+        self._dicts: deque[tuple[str, Any, bool]] = deque()
+        while (self._queue or self._dicts) and len(self.found) < _MOST_OBJECTS:
+            if not self._queue:
+                self._dict(*self._dicts.popleft())
+                continue
+            path, value, own = self._queue.popleft()
+            if id(value) not in self.found and not _is_plain(value):
+                self.found[id(value)] = path, value
+                self._visit(path, value, own)
+
+    def _add(self, path: str, read: Callable[[], Any], own: bool = True) -> None:
+        value = _read(read)
+        if own:
+            self.slots.append(_Slot(path, read, value))
+        self._queue.append((path, value, own))
+
+    def _visit(self, path: str, value: Any, own: bool) -> None:
+        """`own` is False inside a library's closure, which is searched only for functions."""
+        if isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, types.MethodType):
+            self._queue += [("self", value.__self__, True), (path, value.__func__, own)]
+        elif isinstance(value, functools.partial):
+            given = [(path, value.func), *((path, each) for each in value.args)]
+            self._queue += [(*each, own) for each in (*given, *value.keywords.items())]
+        elif isinstance(value, property | staticmethod | classmethod):
+            self._queue.append((path, getattr(value, "fget", None) or value.__func__, own))  # type: ignore[union-attr]
+        elif isinstance(value, np.ndarray):
+            if own and value.size <= _MOST_NUMBERS:
+                self._add(path, value.tobytes)
+        elif isinstance(value, dict):
+            self._dicts.append((path, value, own))
+        elif isinstance(value, list | tuple):
+            if mutable := own and isinstance(value, list):
+                self._add(path, value.__len__)
+            for place, item in enumerate(value[:_MOST_ITEMS]):
+                if mutable:
+                    self._add(f"{path}[{place}]", functools.partial(operator.getitem, value, place))
+                else:
+                    self._queue.append((f"{path}[{place}]", item, own))
+        else:
+            self._members(path, value)
+
+    def _function(self, fn: types.FunctionType) -> None:
+        own = not _is_library(fn.__globals__.get("__name__"))
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            self._add(name, functools.partial(getattr, cell, "cell_contents"), own)
+        if not own:
+            return
+        defaults = (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values())
+        self._queue += [(f"a default of {fn.__name__}", value, True) for value in defaults]
+        named, attributes, texts = _read_by(fn.__code__)
+        for name in sorted(named & fn.__globals__.keys()):
+            self._add(name, functools.partial(fn.__globals__.get, name))
+        self.names |= named | attributes
+        self._texts |= texts
+        waiting, self._unnamed = self._unnamed, []
+        for each in waiting:
+            self._member(*each)
+
+    def _dict(self, path: str, value: dict[Any, Any], own: bool) -> None:
+        keys = list(itertools.islice(value, _MOST_ITEMS))
+        for key in [key for key in keys if key in self._texts or key in self.names] or keys:
+            self._add(f"{path}[{key!r}]", functools.partial(value.get, key), own)
+
+    def _members(self, path: str, value: Any) -> None:
+        kind = value if isinstance(value, type) else type(value)
+        if isinstance(value, types.ModuleType | type):
+            if _is_library(value.__module__ if value is kind else value.__name__):
+                return
+        elif kind.__module__.partition(".")[0] == "treadle":
+            return
+        spaces = [vars(each) for each in kind.__mro__ if not _is_library(each.__module__)]
+        spaces.append(_read(lambda: object.__getattribute__(value, "__dict__")))
+        for name in {name: 0 for each in spaces if isinstance(each, Mapping) for name in each}:
+            self._member(path, name, value)
+
+    def _member(self, path: str, name: str, owner: Any) -> None:
+        if name not in self.names:
+            self._unnamed.append((path, name, owner))
+        else:
+            self._add(f"{path}.{name}", _reader(owner, name))
+
+
+def _reader(owner: Any, name: str) -> Callable[[], Any]:
+    """Reads an attribute without running the script's code, such as a property."""
+    member = inspect.getattr_static(owner, name, None)
+    if isinstance(member, types.MemberDescriptorType) or not hasattr(type(member), "__get__"):
+        return functools.partial(getattr, owner, name)
+    return lambda: member
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_by(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
+    """The globals, the attributes and the strings in this code, and in what it defines."""
+    steps = list(dis.get_instructions(code))
+    named = {each.argval for each in steps if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    attributes = {each.argval for each in steps if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    texts = {each for each in code.co_consts if isinstance(each, str)}
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            for whole, part in zip((named, attributes, texts), _read_by(inner), strict=True):
+                whole |= part
+    return named, attributes, texts
+
+
+def _read(read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return _GONE
+
+
+def _is_library(module: str | None) -> bool:
+    top = (module or "").partition(".")[0]
+    return top in _LIBRARIES or top in sys.stdlib_module_names
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, numbers.Number | str | bytes | jax.Array)
+
+
+def _equal(new: Any, old: Any) -> bool:
+    if type(new) is not type(old):
+        return False
+    if isinstance(new, jax.Array | np.ndarray):
+        small = new.size <= _MOST_NUMBERS and new.dtype == old.dtype
+        return small and new.shape == old.shape and bool((new == old).all())
+    if isinstance(new, tuple):
+        return len(new) == len(old) and all(map(_equal, new, old))
+    return new is old or (_is_plain(new) and bool(new == old))
