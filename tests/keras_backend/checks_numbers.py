@@ -4,7 +4,18 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops, optimizers
-from keras_backend.models import W, X, Y, assert_weights, classifier, in_order, rows, start
+from keras_backend.models import (
+    W,
+    X,
+    Y,
+    assert_weights,
+    classifier,
+    in_order,
+    line,
+    rows,
+    start,
+    value,
+)
 
 import treadle
 
@@ -18,10 +29,10 @@ def assert_like_keras(make, data, micro_batch_size=None, steps=3, tolerance=2e-6
     for step, row in enumerate(found):
         theirs.reset_metrics()
         batch = rows(data, slice(step % 3 * 8, step % 3 * 8 + 8))
-        for name, value in theirs.train_on_batch(*batch, return_dict=True).items():
+        for name, number in theirs.train_on_batch(*batch, return_dict=True).items():
             # On JAX, Keras loses what a layer adds to a metric of its own.
             if name != "level":
-                assert row[f"train/{name}"] == pytest.approx(value, rel=1e-5, abs=tolerance), name
+                assert row[f"train/{name}"] == pytest.approx(number, rel=1e-5, abs=tolerance), name
     assert_weights(ours, theirs, tolerance)
     return run, found, theirs
 
@@ -68,11 +79,45 @@ def test_batch_norm_and_a_static_loss_scale_follow_keras():
     assert [row["train/clipped"] for row in found] == [0] * 3
 
 
-def test_batch_norm_keeps_the_first_micro_batchs_statistics():
+@pytest.mark.parametrize("exact", [False, True])
+def test_batch_norm_follows_every_micro_batch_or_with_exact_the_first(exact):
     model = keras.Sequential([keras.Input((4,)), layers.BatchNormalization(momentum=0.5)])
     model.compile("sgd", "mse")
-    start(model, in_order((X, X), 8, 4)).train(1)
-    np.testing.assert_allclose(model.get_weights()[2], 0.5 * X[:4].mean(0), atol=1e-6)
+    start(model, in_order((X, X), 8, 4), exact=exact).train(1)
+    first = 0.5 * X[:4].mean(0)
+    expected = first if exact else 0.5 * first + 0.5 * X[4:8].mean(0)
+    np.testing.assert_allclose(model.get_weights()[2], expected, atol=1e-6)
+
+
+class Counter(layers.Layer):
+    """Multiplies by the number of its calls, in validation too."""
+
+    def build(self, shape):
+        self.count = self.add_weight(name="count", trainable=False, initializer="zeros")
+        self.last = self.add_weight(name="last", trainable=False, initializer="zeros")
+
+    def call(self, x):
+        self.last.assign(ops.stop_gradient(ops.mean(x)))
+        return x * self.count.assign_add(1)
+
+
+def test_a_counter_goes_on_through_micro_batches_and_not_through_validations():
+    model, data = line(None, counter := Counter()), in_order((np.ones((4, 1)),) * 2, 4, 1)
+    run = start(model, data, data)
+    run.fit(steps=2)
+    run.evaluate(data, fn=lambda model, batch: {"out": model(batch[0])})
+    assert (counter.count.numpy(), value(model)) == (8, 1 - 2.5 - 6.5)
+    with pytest.raises(treadle.UsageError, match=r"layers.1.count .*exact=True"):
+        start(line(None, Counter()), data, exact=True).train(1)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_many_small_gradients_of_16_bit_weights_add_up(dtype):
+    dense = layers.Dense(1, None, False, "zeros", dtype=dtype)
+    model = keras.Sequential([keras.Input((1,)), dense])
+    model.compile(optimizers.SGD(1.0), lambda y, output: output)
+    start(model, in_order((np.full((300, 1), 0.75),) * 2, 300, 1)).train(1)
+    assert float(ops.stop_gradient(dense.kernel.value)[0, 0]) == pytest.approx(-0.75, abs=2**-8)
 
 
 def test_the_gradients_norm_is_taken_before_clipping():
@@ -117,21 +162,32 @@ def test_several_inputs_and_outputs_train_and_predict_in_data_order(named):
     )
 
 
-@pytest.mark.parametrize("masking", ["layer", "loss"])
-def test_micro_batches_are_weighted_by_their_unmasked_tokens(masking):
-    lengths = np.array([1, 1, 1, 1, 6, 6, 5, 6] * 3)
+class OwnLoss(keras.Sequential):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return 2 * keras.losses.SparseCategoricalCrossentropy(True, 0)(y, y_pred, sample_weight)
+
+
+@pytest.mark.parametrize("masking", ["layer", "loss", "weights", "compute_loss"])
+def test_micro_batches_are_weighted_by_what_their_loss_divides_by(masking):
+    lengths = np.array([0, 0, 0, 1, 6, 6, 5, 6] * 3)
     tokens = (np.arange(24 * 6).reshape(24, 6) % 4 + 1) * (np.arange(6) < lengths[:, None])
+    data = (tokens, tokens, W[:, None] * np.ones(6, np.float32))
 
     def make():
         embedding = layers.Embedding(5, 3, mask_zero=masking == "layer")
-        model = keras.Sequential([keras.Input((6,), dtype="int32"), embedding, layers.Dense(5)])
-        ignored = 0 if masking == "loss" else None
-        loss = keras.losses.SparseCategoricalCrossentropy(True, ignored)
-        model.compile(optimizers.SGD(1.0), loss)
+        kind = OwnLoss if masking == "compute_loss" else keras.Sequential
+        model = kind([keras.Input((6,), dtype="int32"), embedding, layers.Dense(5)])
+        reduction = "mean_with_sample_weight" if masking == "weights" else "mean"
+        ignored = None if masking == "layer" else 0
+        loss = keras.losses.SparseCategoricalCrossentropy(True, ignored, reduction)
+        model.compile(optimizers.SGD(1.0), None if kind is OwnLoss else loss)
         return model
 
-    _, found, _ = assert_like_keras(make, (tokens, tokens), micro_batch_size=4)
+    run, found, theirs = assert_like_keras(make, data, micro_batch_size=3, steps=2)
     assert "time/tokens_per_second" in found[0]
+    theirs.reset_metrics()
+    tested = run.evaluate(in_order(data, 9, 3))["test/loss"]
+    assert tested == pytest.approx(theirs.test_on_batch(*data), rel=1e-5)
 
 
 def test_a_model_with_its_own_loss_and_metrics_trains_on_inputs_alone():

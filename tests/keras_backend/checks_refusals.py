@@ -43,13 +43,6 @@ class LateHead(keras.Model):
         return ops.mean(self.head(y_pred))
 
 
-def drawing_from_outside():
-    seeds = keras.random.SeedGenerator(1)
-    return classifier(
-        "sgd", layers.Lambda(lambda x: keras.random.dropout(x, 0.5, seed=seeds), (6,))
-    )
-
-
 def compiled(model):
     model.compile("sgd", "mse")
     return model
@@ -76,7 +69,6 @@ REFUSED = {
     "reduction='sum'.*several": lambda: classifier(loss=keras.losses.Huber(reduction="sum")),
     "reduction=None": lambda: classifier(loss=keras.losses.Huber(reduction=None)),
     "'largest' cannot be merged.*'top'": lambda: classifier(metrics=[Largest()]),
-    "SeedGenerator that belongs to no layer": drawing_from_outside,
     "kernel was made after the model was built": lambda: compiled(LateHead()),
     "assigns to layers.1.kernel": lambda: classifier(
         "sgd", layers.SpectralNormalization(layers.Dense(2))
@@ -100,14 +92,10 @@ def test_a_batch_of_the_wrong_form_is_refused():
         start(classifier(), predictions=3)
 
 
-def test_freezing_or_compiling_within_a_run_is_refused_and_a_new_learner_takes_it_up():
+def test_a_new_schedule_or_compiling_within_a_run_is_refused_and_a_new_learner_takes_it_up():
     model = classifier()
     run = start(model)
     run.train(1)
-    model.layers[0].trainable = False
-    with pytest.raises(treadle.UsageError, match="Freezing or unfreezing"):
-        run.train(1)
-    model.layers[0].trainable = True
     model.optimizer.learning_rate = optimizers.schedules.CosineDecay(0.1, 9)
     with pytest.raises(treadle.UsageError, match="a new schedule"):
         run.train(1)

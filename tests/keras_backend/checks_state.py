@@ -4,7 +4,19 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops, optimizers
-from keras_backend.models import BACKEND, X, Y, assert_weights, classifier, history, in_order, start
+from keras_backend.models import (
+    BACKEND,
+    ONES,
+    X,
+    Y,
+    assert_weights,
+    classifier,
+    history,
+    in_order,
+    line,
+    start,
+    value,
+)
 from safetensors.numpy import load_file
 
 import treadle
@@ -27,7 +39,8 @@ def test_an_unbuilt_model_with_every_kind_of_noise_resumes_exactly(tmp_path):
         optimizer = optimizers.LossScaleOptimizer(optimizers.Adam(0.05, use_ema=True), 4.0, 2)
         model = classifier(optimizer, layers.BatchNormalization(), *noise, built=False, seed=seed)
         run = start(model, treadle.Batches((X, Y), 8), directory=tmp_path / name)
-        restored = model.get_weights()
+        with run.averaged_weights():
+            restored = model.get_weights()
         run.fit(steps=steps)
         return model, restored
 
@@ -129,20 +142,57 @@ def test_alternating_models_that_share_a_layer_see_each_others_updates():
     assert shared.kernel.numpy().item() == 1 - 4 * (1 + 2)
 
 
-def test_averages_are_validated_and_saved_while_training_goes_on_from_the_weights(tmp_path):
+def test_averages_are_validated_saved_and_held_after_a_fit(tmp_path):
     ours, theirs = (classifier(optimizers.SGD(0.5, use_ema=True, ema_momentum=0.8)) for _ in "ab")
     run = start(ours, in_order((X, Y), 24), in_order((X, Y), 24), directory=tmp_path)
     loss = run.fit(steps=3).metrics["valid/loss"]
     own = run.evaluate(in_order((X, Y), 24), fn=lambda model, batch: {"out": model(batch[0])})
     for _ in range(3):
         theirs.train_on_batch(X, Y)
-    assert_weights(ours, theirs, 1e-6)
     theirs.optimizer.finalize_variable_values(theirs.trainable_weights)
+    assert_weights(ours, theirs, 1e-6)
     assert loss == pytest.approx(theirs.evaluate(X, Y, verbose=0), rel=1e-5)
     np.testing.assert_allclose(own["test/out"], theirs.predict_on_batch(X), atol=1e-6)
     stored = load_file(run.checkpoint().path / "model.safetensors")
     assert list(stored) == [f"layers.{i}.{kind}" for i in (0, 1) for kind in ("bias", "kernel")]
     np.testing.assert_allclose(stored["layers.0.kernel"], theirs.get_weights()[0], atol=1e-6)
+
+
+def test_training_goes_on_from_the_weights_behind_the_averages(tmp_path):
+    def make():
+        return classifier(optimizers.SGD(0.5, use_ema=True, ema_momentum=0.8))
+
+    whole, model, relaunched = make(), make(), make()
+    start(whole).train(9)
+    run = start(model, valid=in_order((X, Y)), directory=tmp_path)
+    run.train(3)
+    own = model.get_weights()
+    with run.averaged_weights():
+        averaged = model.get_weights()
+    assert_weights(model, own)
+    run.fit(steps=3)
+    run.validate()
+    run.checkpoint()
+    assert_weights(model, averaged)
+    again = start(relaunched, directory=tmp_path)
+    again.fit(steps=3)
+    assert_weights(relaunched, averaged)
+    again.fit(steps=6)
+    start(relaunched).train(3)
+    assert_weights(relaunched, whole)
+    run = start(model)
+    run.fit(steps=3)
+    run.train(3)
+    assert_weights(model, whole)
+
+
+def test_what_is_assigned_after_a_fit_wins_over_the_weights_behind_the_averages():
+    model = line(optimizers.SGD(1.0, use_ema=True))
+    run = start(model, ONES)
+    run.fit(steps=3)
+    model.set_weights([np.full((1, 1), 10.0)])
+    run.train(1)
+    assert value(model) == 9
 
 
 def test_other_settings_are_refused_on_resuming_and_win_with_start_from(tmp_path):

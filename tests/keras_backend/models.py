@@ -28,6 +28,27 @@ def in_order(data, batch_size=8, micro_batch_size=None):
     return treadle.Batches(data, batch_size, micro_batch_size=micro_batch_size, shuffle=False)
 
 
+ONES = in_order((np.ones((4, 1), np.float32),) * 2, 1)
+
+
+def scale(initial=1.0):
+    """A layer that multiplies by its one weight."""
+    layer = layers.Dense(1, None, False, keras.initializers.Constant(initial))
+    layer.build((None, 1))
+    return layer
+
+
+def line(optimizer=None, *more, **options):
+    """The loss is the output. So on `ONES`, and with no more layers, the gradient is 1."""
+    model = keras.Sequential([keras.Input((1,)), scale(), *more])
+    model.compile(optimizer or keras.optimizers.SGD(1.0), lambda y, output: output, **options)
+    return model
+
+
+def value(model):
+    return model.get_weights()[0].item()
+
+
 def start(model, train=None, valid=None, *, predictions=False, diagnostics=None, **options):
     learner = treadle.keras.Learner(model, predictions=predictions, diagnostics=diagnostics)
     train = in_order((X, Y)) if train is None else train

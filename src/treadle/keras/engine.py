@@ -1,7 +1,7 @@
 """What differs between Keras's back ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -51,7 +51,7 @@ class Engine(ABC):
 
     @abstractmethod
     def start(self, diagnostics: Any, *, predict: bool) -> None:
-        """Called by all processes together, once the optimizer is built.
+        """Called by all processes together, once the optimizer is built, and again if it changes.
 
         `diagnostics` is their stored state or None. `predict` puts the outputs in steps' reports.
         """
@@ -61,14 +61,15 @@ class Engine(ABC):
         """Learn from the step's micro-batches, or change nothing."""
 
     @abstractmethod
-    def measure(
-        self, variables: Mapping[str, Any], micro_batch: MicroBatch, seeds: Seeds, *, predict: bool
-    ) -> Report:
-        """Evaluate with these Keras variables in the places of the weights."""
+    def measure(self, micro_batch: MicroBatch, seeds: Seeds, *, predict: bool) -> Report:
+        """Evaluate with the model's own loss and metrics."""
 
     @abstractmethod
     def call(self, fn: Callable[[Any], Any], micro_batch: MicroBatch, seeds: Seeds) -> Report:
         """Evaluate with a user's function of the batch, which is not compiled."""
+
+    def forget_passes(self) -> None:  # noqa: B027
+        """Have the passes traced again, because Python values that they read have changed."""
 
     def rest(self) -> None:  # noqa: B027
         """Called after every stretch of work."""

@@ -1,14 +1,11 @@
 """A model's seed generators, whose states are made anew for each micro-batch."""
 
 import zlib
-from collections.abc import Iterable
 from typing import Any
 
 import keras
 import numpy as np
 from numpy.typing import NDArray
-
-from treadle.errors import UsageError
 
 
 class Generators:
@@ -19,7 +16,6 @@ class Generators:
         own = {id(each): each for each in found}.values()
         self.unseeded = keras.random.SeedGenerator(0)
         self.variables = {str(place): g.state for place, g in enumerate([*own, self.unseeded])}
-        self._known = set(map(id, self.variables.values()))
         # Layers that were given the same seed draw the same numbers, as in Keras: that is how an
         # image and its mask get the same flip.
         streams = [
@@ -39,13 +35,3 @@ class Generators:
         """Assign those states, for code that calls the model itself."""
         for variable, state in zip(self.variables.values(), self.states(word), strict=True):
             variable.assign(state)
-
-    def check_known(self, assigned: Iterable[Any]) -> None:
-        """Refuse a pass that assigned to the state of a generator that is not among these."""
-        for variable in assigned:
-            if variable.name == self.unseeded.state.name and id(variable) not in self._known:
-                raise UsageError(
-                    "A SeedGenerator that belongs to no layer is not supported, and the model "
-                    f"draws from one ({variable.path}): every step would get the same numbers. "
-                    "Make it an attribute of a layer or of the model."
-                )

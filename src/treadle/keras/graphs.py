@@ -33,11 +33,14 @@ class Program:
 
     def _trace(self, *arguments: Any) -> tuple[Any, list[Any], int]:
         tensors: list[Any] = []
-        if tf.executing_eagerly():
+        compiled = not tf.executing_eagerly()
+        if not compiled:
             self._patterns.clear()
 
         def traced(call: Callable[[], Any]) -> Loss | None:
-            loss, pattern, tensors[:] = tracing.traced(call, self._samples, tf.is_tensor)
+            loss, pattern, tensors[:] = tracing.traced(
+                call, self._samples, tf.is_tensor, compiled=compiled
+            )
             self._patterns.append(pattern)
             return loss
 

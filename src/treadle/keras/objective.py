@@ -1,68 +1,146 @@
 """The forward pass, the loss and the metrics as one pure function, on any back end."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
 from keras import ops
+from keras.src.backend import compute_output_spec
 
 from treadle.errors import UsageError
 from treadle.keras import divisors
 from treadle.keras.adapter import unseeded_from
-from treadle.keras.batches import Batch, outline, unpack
+from treadle.keras.attributes import Attributes
+from treadle.keras.batches import Batch, outline, symbolic, unpack
 from treadle.keras.checks import overrides
 from treadle.keras.generators import Generators
 from treadle.keras.metrics import Metrics, compute_metrics
-from treadle.keras.weights import Weights, values
+from treadle.keras.scope import Scope
+from treadle.keras.weights import Weights, named_layers, values
 from treadle.learner import Loss
 from treadle.metrics.aggregation import diverted
 from treadle.metrics.collecting import Collect
 from treadle.metrics.metric import Metric
+from treadle.seeds import Seeds, generators_kept
 
 Arrays = Mapping[str, Any]
 
-
-class _Scope(keras.StatelessScope):  # type: ignore[misc]
-    """Starts from arrays by their variables' identities, and notes which are assigned to."""
-
-    def __init__(self, arrays: dict[int, Any]) -> None:
-        super().__init__(collect_losses=True)
-        self.state_mapping = arrays
-        self.assigned: dict[int, Any] = {}
-
-    def add_update(self, update: tuple[Any, Any]) -> None:
-        super().add_update(update)
-        self.assigned[id(update[0])] = update[0]
+_RUNNING_STATISTIC = re.compile(r"(moving|running|renorm)_")
 
 
 class Objective:
-    """Changes no variable, and so can be traced and needs nothing undone after a failure."""
+    """Changes no variable, and so can be traced and needs nothing undone after a failure.
 
-    def __init__(self, model: Any, weights: Weights, metrics: Metrics) -> None:
+    A pass may use variables outside the model, such as a teacher's. They are named `outside.0` and
+    so on as they are met, and `surveyed` lists those of a training pass in the order of their use.
+    """
+
+    def __init__(
+        self, model: Any, weights: Weights, metrics: Metrics, attributes: Attributes, *, exact: bool
+    ) -> None:
         self.model, self.weights, self._metrics = model, weights, metrics
+        self._attributes, self._exact = attributes, exact
         self._needs_targets = model.loss is not None and not overrides(model, "compute_loss")
         self._own_metrics = overrides(model, "compute_metrics")
-        self._checked = False
+        self._checked = self._keeps_tensors = False
         self.generators = Generators(model)
+        self._own = set(map(id, [*weights.all.values(), *self.generators.variables.values()]))
+        self._outside: dict[str, Any] = {}
+        self._written: dict[str, Any] = {}
+        self.surveyed: list[Any] | None = None
+        self.buffers = weights.buffers
+        """The variables that a training pass may change."""
+        self.ran = False
+        """Set whenever a training pass runs in Python."""
+
+    @property
+    def eager(self) -> bool:
+        """Whether every pass runs in Python."""
+        backend, model = keras.config.backend(), self.model
+        uncompiled = backend == "torch" or (backend == "jax" and not model.jit_compile)
+        return bool(uncompiled or model.run_eagerly or self.stateful)
+
+    @property
+    def stateful(self) -> bool:
+        """Whether a pass hands Python attributes on to the next."""
+        return self._keeps_tensors or bool(self._attributes.moving)
+
+    def constants(self) -> dict[str, Any]:
+        """The other variables that a pass reads. Between two `sort_variables`, they only grow."""
+        outside = {name: v for name, v in self._outside.items() if name not in self.buffers}
+        return self.weights.frozen | outside
+
+    def sort_variables(self) -> None:
+        """Take up what has been frozen, and what a survey has found. Compile anew afterwards."""
+        self.weights.classify()
+        self.buffers = self.weights.buffers | self._written
+
+    def survey(self, outlined: Any) -> None:
+        """Find what a training pass uses and changes, by one that computes nothing."""
+        attributes = self._attributes
+
+        def train(*batch: Any) -> None:
+            seeds = ops.convert_to_tensor(self.generators.states(0))
+            with self._scope({}, seeds) as scope:
+                self._forward(batch, training=True)  # type: ignore[arg-type]
+            self.surveyed = list(scope.outside.values())
+            self._written |= {n: v for n, v in self._outside.items() if id(v) in scope.assigned}
+            self._check_assigned(scope, self.weights.buffers | self._written)
+
+        def passes() -> bool:
+            try:
+                compute_output_spec(train, *symbolic(outlined))
+            except UsageError:
+                raise
+            except Exception:
+                return False  # A real pass will say why, unless it only needs real numbers.
+            return True
+
+        self._check_targets(outlined)
+        self.surveyed = self.surveyed or []
+        self._build(outlined)
+        with generators_kept(), diverted(), attributes.kept():
+            before = attributes.read()
+            if passes() and attributes.changed_since(before):
+                after_one = attributes.read()
+                self._keeps_tensors |= not passes()
+                attributes.moving |= attributes.changed_since(after_one, plain=True)
+        for path, name in sorted(attributes.moving) if self._exact else ():
+            raise _inexact(f"the attribute model.{path}{name}")
+
+    def _build(self, outlined: Any) -> None:
+        if not self._metrics.built:
+            with generators_kept(), self._attributes.kept():
+                self._metrics.build(outlined)
+        for layer in named_layers(self.model).values():
+            self._own.update(map(id, layer.metrics_variables))
+
+    def _check_targets(self, batch: Batch) -> None:
+        if self._unlabelled(batch):
+            raise UsageError(
+                "The model's loss needs targets, and the batch has none. Pass the data as a "
+                "tuple: treadle.Batches((x, y), batch_size=32)."
+            )
 
     def meet(self, data: Any) -> None:
         """Get ready for batches like this one. Must come first, outside any tracing."""
         if self._checked or self._unlabelled(batch := unpack(data)):
             return
-        if not self._metrics.built:
-            self._metrics.build(outline(batch))
+        self._build(outline(batch))
         divisors.check_reductions(self.model._compile_loss, accumulating=False)
 
         def update(sums: list[Any] | None) -> list[Any]:
             tensors = keras.tree.map_structure(ops.convert_to_tensor, batch, none_is_leaf=False)
             seeds = ops.convert_to_tensor(self.generators.states(0))
             with diverted(), self._scope(values(self.weights.all), seeds, sums):
-                self._measure(tensors, self._outputs(tensors[0], training=False), training=False)
+                self._forward(tensors, training=False)
                 return [variable.value for variable in self._metrics.variables]
 
-        self._metrics.check_merging(update)
+        with self._attributes.kept():
+            self._metrics.check_merging(update)
         self._checked = True
 
     def train(
@@ -72,31 +150,41 @@ class Objective:
 
         Gradients go through the model multiplied by `scale`, and arrive without it.
         """
-        if self._unlabelled(batch):
-            raise UsageError(
-                "The model's loss needs targets, and the batch has none. Pass the data as a "
-                "tuple: treadle.Batches((x, y), batch_size=32)."
-            )
+        self._check_targets(batch)
+        self.ran = True
         if scale is not None:
             trainable = {name: _steeper(value, 1 / scale) for name, value in trainable.items()}
         with self._scope({**rest, **trainable}, seeds) as scope:
-            outputs = self._outputs(batch[0], training=True)
-            loss = self._measure(batch, outputs, training=True)
-        self.generators.check_known(scope.assigned.values())
+            outputs, loss = self._forward(batch, training=True)
+        self._check_assigned(scope, self.buffers)
         changed = {
             name: scope.get_current_value(variable)
-            for name, variable in self.weights.all.items()
+            for name, variable in self.buffers.items()
             if id(variable) in scope.assigned
         }
-        for name in changed.keys() - self.weights.buffers.keys():
-            raise UsageError(
-                f"A forward pass that assigns to a learnable weight is not supported, and this "
-                f"one assigns to {name} ({self.weights.all[name].path}). Use a constraint or a "
-                "handler, or create the weight with trainable=False."
-            )
         value = loss.value if scale is None else _steeper(loss.value, scale)
         metrics = {**(loss.metrics or {}), **(_predictions(outputs) if predict else {})}
         return Loss(value, loss.weight, metrics), changed
+
+    def _check_assigned(self, scope: Scope, buffers: Mapping[str, Any]) -> None:
+        for name, variable in (self.weights.all | self._outside).items():
+            if id(variable) not in scope.assigned:
+                continue
+            if name in self._outside and name not in buffers:
+                raise UsageError(
+                    f"A pass assigns to {variable.path}, which is outside the model, though the "
+                    "first pass did not. Make its layer an attribute of the model."
+                )
+            if name not in buffers:
+                raise UsageError(
+                    f"A forward pass that assigns to a learnable weight is not supported, and this "
+                    f"one assigns to {name} ({variable.path}). Use a constraint or a "
+                    "handler, or create the weight with trainable=False."
+                )
+            # What is only written is a cache.
+            handed_on = id(variable) in scope.read and not _RUNNING_STATISTIC.match(variable.name)
+            if self._exact and handed_on:
+                raise _inexact(f"the variable {name} ({variable.path})")
 
     def evaluate(self, weights: Arrays, batch: Batch, seeds: Any, predict: bool) -> Any:
         """A `Loss` or, for a batch with no targets, only the predictions."""
@@ -106,42 +194,52 @@ class Objective:
                 "(x, y), or ask for the outputs with Learner(model, predictions=True)."
             )
         with self._scope(weights, seeds):
-            outputs = self._outputs(batch[0], training=False)
-            predicted = _predictions(outputs) if predict else {}
             if self._unlabelled(batch):
-                return predicted
-            loss = self._measure(batch, outputs, training=False)
+                return _predictions(self._outputs(batch[0], training=False))
+            outputs, loss = self._forward(batch, training=False)
+        predicted = _predictions(outputs) if predict else {}
         return Loss(loss.value, loss.weight, {**(loss.metrics or {}), **predicted})
 
     def _unlabelled(self, batch: Batch) -> bool:
         return batch[1] is None and self._needs_targets
 
     @contextmanager
-    def _scope(
-        self, weights: Arrays, seeds: Any, sums: list[Any] | None = None
-    ) -> Iterator[_Scope]:
-        arrays = {id(variable): weights[name] for name, variable in self.weights.all.items()}
+    def _scope(self, weights: Arrays, seeds: Any, sums: list[Any] | None = None) -> Iterator[Scope]:
+        if weights and self.eager and keras.config.backend() != "torch":
+            # Python's and NumPy's generators have been seeded as for a trace: always alike.
+            Seeds(int(seeds[0][0])).apply("forward", 0)
+        variables = self.weights.all | self._outside
+        arrays = {id(variables[name]): array for name, array in weights.items()}
         for place, variable in enumerate(self.generators.variables.values()):
             arrays[id(variable)] = seeds[place]
         for place, variable in enumerate(self._metrics.variables):
             start = ops.zeros(variable.shape, variable.dtype) if sums is None else sums[place]
             arrays[id(variable)] = start
-        with unseeded_from(self.generators.unseeded), _Scope(arrays) as scope:
+        with unseeded_from(self.generators.unseeded), Scope(arrays, self._own, seeds[-1]) as scope:
             yield scope
+        known = set(map(id, self._outside.values()))
+        for variable in scope.outside.values():
+            if id(variable) not in known:
+                self._outside[f"outside.{len(self._outside)}"] = variable
 
     def _outputs(self, x: Any, *, training: bool) -> Any:
         model = self.model
         return model(x, training=training) if model._call_has_training_arg else model(x)
 
-    def _measure(self, batch: Batch, outputs: Any, *, training: bool) -> Loss:
+    def _forward(self, batch: Batch, *, training: bool) -> tuple[Any, Loss]:
+        """The outputs and the loss."""
         model, (x, y, sample_weight) = self.model, batch
+        seen: list[Any] = []
+        # With no compiled loss, a layer may compute one for `add_loss`.
+        with divisors.watched(seen) if model.loss is None else nullcontext():
+            outputs = self._outputs(x, training=training)
         # Keras's JAX trainer would go on with a loss of 0.
         if model.loss is None and not overrides(model, "compute_loss") and not model.losses:
             raise UsageError(
                 "The model has no loss. Pass loss= to compile, call add_loss in a layer, or "
                 "override compute_loss."
             )
-        with divisors.watched(model._compile_loss) as seen:
+        with divisors.watched(seen):
             value = model._compute_loss(x, y, outputs, sample_weight, training=training)
         extra = {}
         if self._own_metrics:
@@ -150,7 +248,14 @@ class Objective:
         elif model._compile_metrics is not None:
             model._compile_metrics.update_state(y, outputs, sample_weight)
         report = self._metrics.report([variable.value for variable in self._metrics.variables])
-        return Loss(value, divisors.weight_of(seen), report | extra)
+        return outputs, Loss(value, divisors.weight_of(seen, model._compile_loss), report | extra)
+
+
+def _inexact(what: str) -> UsageError:
+    return UsageError(
+        f"Each pass changes {what}. With exact=True every micro-batch starts from the step's "
+        "values, so most of those changes would be lost. Leave out exact=True."
+    )
 
 
 def _steeper(value: Any, factor: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from treadle.group import Group
 from treadle.jax import joining
 from treadle.jax.inputs import inputs_of, key_of
 from treadle.jax.memory import Memory, Weights
-from treadle.jax.placement import Placement
+from treadle.jax.placement import Placement, copied
 from treadle.jax.programs import Programs
 from treadle.jax.rule import Rule
 from treadle.keras.batches import unpack, unpacked
@@ -57,13 +57,24 @@ def _holding(variables: Any, arrays: Any) -> Any:
     return keras.StatelessScope(list(pairs))
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Version:
+    """An argument whose change makes JAX trace a function again."""
+
+    number: int
+
+
 class OnJax(Engine):
-    """Frozen weights and the loss scale are passed as a peer's are, so no step copies them."""
+    """What a pass only reads, and the loss scale, are passed as a peer's weights are.
+
+    A variable that a trace meets for the first time is a constant there. From the next call on it
+    is an argument, so that trace is never used again.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        model = self.objective.model
-        self._eager = model.run_eagerly or not model.jit_compile
+        self._version = _Version(0)
         self._evaluations = {
             predict: functools.partial(self._evaluate, predict) for predict in (False, True)
         }
@@ -93,10 +104,13 @@ class OnJax(Engine):
         memory.carried = memory.carried._replace(diagnostics=watched)
         self._write_variables()
 
+    def forget_passes(self) -> None:
+        self._version = _Version(self._version.number + 1)
+
     def _note_if_uncompiled(self) -> None:
         model = self.objective.model
         names = [layer.name for layer in model._flatten_layers() if not layer.supports_jit]
-        if names and self._eager and not model.run_eagerly:
+        if names and not model.jit_compile and not model.run_eagerly:
             self.setup.note(
                 f"Keras does not compile a model that has {', '.join(names)}, so steps are slow. "
                 "If JAX can trace such a layer, as it can RandomRotation, set its "
@@ -104,19 +118,16 @@ class OnJax(Engine):
             )
 
     def _compile(self, setup: Setup) -> Programs:
-        weights = self.weights
-        rule = _Rule(self.optimizer, weights.trainable)
-        self._variables = [
-            jax.tree.leaves(each) for each in (weights.trainable, weights.buffers, rule.variables)
-        ]
-        trainable, buffers = values(weights.trainable), values(weights.buffers)
+        trainable, buffers = self.weights.trainable, self.objective.buffers
+        rule = _Rule(self.optimizer, trainable)
+        self._variables = [jax.tree.leaves(each) for each in (trainable, buffers, rule.variables)]
         self._memory = Memory(
-            trainable, buffers, rule, None, self.diagnostics, lambda _, path: path
+            values(trainable), values(buffers), rule, None, self.diagnostics, lambda _, path: path
         )
         if setup.exact:
             self._memory.move(Placement(self._memory.carried.params, exact=True))
         # Without compiling, every step would count as a new kind of batch.
-        setup = replace(setup, note=lambda text: None) if self._eager else setup
+        setup = replace(setup, note=lambda text: None) if self.objective.eager else setup
         self._programs = Programs(self._memory, self._call, self._train, None, setup)
         return self._programs
 
@@ -142,21 +153,24 @@ class OnJax(Engine):
             for variable, array in zip(variables, arrays, strict=True):
                 variable._value = array
 
-    def _constants(self) -> list[Weights]:
-        frozen = [variable._value for variable in self.weights.frozen.values()]
+    def _constants(self) -> list[Any]:
+        arrays = [variable._value for variable in self.objective.constants().values()]
+        # A step gives away the memory of its own arrays, which one of these may be: the
+        # optimizer's count, or a teacher's weight that was assigned the student's.
+        own = {id(array) for field in self._memory.carried[:3] for array in field}
+        for place, variable in enumerate(self.objective.constants().values()):
+            if id(variable._value) in own:
+                arrays[place] = variable._value = copied(variable._value)
         scale = [] if (value := self.optimizer.scale()) is None else [value]
-        return [Weights(frozen, scale)]
+        return [Weights(arrays, scale), self._version]
 
     def _compiling(self) -> AbstractContextManager[object]:
-        return jax.disable_jit() if self._eager else nullcontext()
+        return jax.disable_jit() if self.objective.eager else nullcontext()
 
-    def measure(
-        self, variables: Mapping[str, Any], micro_batch: MicroBatch, seeds: Seeds, *, predict: bool
-    ) -> Report:
+    def measure(self, micro_batch: MicroBatch, seeds: Seeds, *, predict: bool) -> Report:
         # Before the first step the other processes may not be here to be joined.
         programs = self._programs or self._compile(replace(self.setup, group=Group()))
-        layouts = (self._memory.params, self._memory.state)
-        weights = Weights(*([variables[name]._value for name in each.names] for each in layouts))
+        weights = Weights(*([v._value for v in variables] for variables in self._variables[:2]))
         inputs = inputs_of(replace(micro_batch, data=unpack(micro_batch.data)), seeds)
         with self._compiling():
             return programs.evaluator(self._evaluations[predict])(
@@ -174,8 +188,9 @@ class OnJax(Engine):
     def _call(
         self, fn: Any, own: Weights, peers: Sequence[Weights], batch: Any, words: jax.Array
     ) -> tuple[Any, Any]:
-        (frozen, scale), memory = peers[0], self._memory
-        rest = dict(zip(self.weights.frozen, frozen, strict=True)) | memory.state.named(own.state)
+        (constants, scale), memory = peers[0], self._memory
+        rest = dict(zip(self.objective.constants(), constants, strict=False))
+        rest |= memory.state.named(own.state)
         word = jax.random.bits(key_of(words), dtype=jnp.uint32)
         seeds = jnp.asarray(self.objective.generators.states(0)).at[:, 0].set(word)
         result: tuple[Any, Any] = fn(memory.params.named(own.params), rest, batch, seeds, *scale)
@@ -183,7 +198,7 @@ class OnJax(Engine):
 
     def _train(self, trainable: Any, rest: Any, batch: Any, seeds: Any, scale: Any = None) -> Any:
         loss, changed = self.objective.train(trainable, rest, batch, seeds, scale, self._predict)
-        return loss, {name: changed.get(name, rest[name]) for name in self.weights.buffers}
+        return loss, {name: changed.get(name, rest[name]) for name in self.objective.buffers}
 
     def _evaluate(self, predict: bool, trainable: Any, rest: Any, batch: Any, *more: Any) -> Any:
         return self.objective.evaluate(trainable | rest, batch, more[0], predict), None

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +30,7 @@ Tensors = dict[str, Any]
 
 @dataclass
 class _Passed:
-    """`gradient` times `factor` is the step's. `buffers` are the first weighty micro-batch's."""
+    """`gradient` times `factor` is the step's. `buffers` are those that are kept."""
 
     gradient: Tensors = field(default_factory=dict)
     factor: float = 1.0
@@ -79,7 +79,7 @@ class OnTensorFlow(Engine):
     def _as_compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` in the way that the model's `compile` asks for."""
         model = self.objective.model
-        if model.run_eagerly:
+        if self.objective.eager:
             return fn
         # A graph for each shape: with an unknown batch size, Keras weights its metrics wrongly.
         graph: Callable[..., Any] = tf.function(fn, autograph=False, jit_compile=model.jit_compile)
@@ -87,6 +87,7 @@ class OnTensorFlow(Engine):
 
     def start(self, diagnostics: Any, *, predict: bool) -> None:
         self._predict = predict
+        self.forget_passes()
         self._update = self._as_compiled(self._trace_update)
         self._add, self._square = self.compiled(_added), self.compiled(squared_norm)
         self._watched = None
@@ -95,6 +96,9 @@ class OnTensorFlow(Engine):
             self._watched = self.diagnostics.init(trainable, diagnostics, accumulating=True)
             # Apart from the update, whose graph is then the same with and without diagnostics.
             self._watch = self.compiled(self._trace_diagnostics)
+
+    def forget_passes(self) -> None:
+        self._programs = {}
 
     def step(self, step: Step) -> Update:
         passed = self._passes(step)
@@ -130,13 +134,18 @@ class OnTensorFlow(Engine):
     def _passes(self, step: Step) -> _Passed:
         passed = _Passed()
         estimating = step.count > 1 and self.diagnostics and self.diagnostics.noise_scale
+        exact = self.setup.exact
+        start = {name: tf.convert_to_tensor(v.value) for name, v in self.objective.buffers.items()}
         for micro_batch in step.micro_batches:
-            found, report = self._run(self._trace_pass, micro_batch, step.seeds)
+            given = start if exact else start | passed.buffers
+            found, report = self._run(self._trace_pass, micro_batch, step.seeds, given)
             gradient, buffers, weight = found[0], found[1], float(found[2])
             if not 0 <= weight < math.inf:
                 raise UsageError(f"The loss's weight must be a count, 0 or more, not {weight}.")
-            if weight and not any(passed.weights):
-                passed.buffers = buffers
+            if not weight:  # What it has averaged may be NaN.
+                buffers = {n: b for n, b in buffers.items() if not _has_nan(b)}
+            if not exact or (weight and not any(passed.weights)):
+                passed.buffers = passed.buffers | buffers
             if step.count == 1:
                 passed.gradient = gradient
             elif weight:  # A mean over nothing is NaN, and NaN times 0 is NaN.
@@ -150,32 +159,37 @@ class OnTensorFlow(Engine):
             passed.factor = step.size / math.fsum(passed.weights)
         return passed
 
-    def measure(
-        self, variables: Mapping[str, Any], micro_batch: MicroBatch, seeds: Seeds, *, predict: bool
-    ) -> Report:
-        def evaluate(batch: Any, states: Any, traced: Any) -> None:
-            traced(lambda: self.objective.evaluate(values(variables), batch, states, predict))
+    def measure(self, micro_batch: MicroBatch, seeds: Seeds, *, predict: bool) -> Report:
+        def evaluate(batch: Any, states: Any, buffers: None, traced: Any) -> None:
+            weights = values(self.weights.all)
+            traced(lambda: self.objective.evaluate(weights, batch, states, predict))
 
-        kind = (predict, *map(id, variables.values()))
-        return self._run(evaluate, micro_batch, seeds, kind)[1]
+        return self._run(evaluate, micro_batch, seeds, None, kind=predict)[1]
 
     def call(self, fn: Callable[[Any], Any], micro_batch: MicroBatch, seeds: Seeds) -> Report:
         batch = trees.map_leaves(_tensor, micro_batch.data)
         return measure(lambda: fn(batch), micro_batch, seeds)[1]
 
     def _run(
-        self, fn: Callable[..., Any], micro_batch: MicroBatch, seeds: Seeds, kind: Any = None
+        self,
+        fn: Callable[..., Any],
+        micro_batch: MicroBatch,
+        seeds: Seeds,
+        buffers: Tensors | None,
+        kind: Any = None,
     ) -> tuple[Any, Report]:
         batch = trees.map_leaves(_tensor, unpack(micro_batch.data))
         key = (kind, micro_batch.samples)
         if key not in self._programs:
             self._programs[key] = Program(fn, micro_batch.samples, self._as_compiled)
         states = self.objective.generators.states(seeds.derive("forward", micro_batch.position))
-        return self._programs[key](batch, tf.constant(states))
+        return self._programs[key](batch, tf.constant(states), buffers)
 
-    def _trace_pass(self, batch: Any, states: Any, traced: Any) -> tuple[Tensors, Tensors, Any]:
+    def _trace_pass(
+        self, batch: Any, states: Any, given: Tensors, traced: Any
+    ) -> tuple[Tensors, Tensors, Any]:
         trainable = values(self.weights.trainable)
-        rest = values(self.weights.frozen) | values(self.weights.buffers)
+        rest = values(self.weights.frozen) | given
         buffers: Tensors = {}
 
         def train() -> Any:
@@ -206,7 +220,7 @@ class OnTensorFlow(Engine):
         def apply() -> None:
             self.optimizer.apply(ordered)
             for name, value in buffers.items():
-                self.weights.buffers[name].assign(value)
+                self.objective.buffers[name].assign(value)
 
         tf.cond(tf.math.is_finite(norm), apply, lambda: None)
         return stacked
@@ -217,7 +231,9 @@ class OnTensorFlow(Engine):
         assert self.diagnostics is not None
         new = {name: tf.identity(v.value) for name, v in self.weights.trainable.items()}
         fields = {
-            kind: [tf.identity(variable.value) for variable in variables.values()]
+            kind: [
+                tf.identity(variable.value) for name, variable in variables.items() if name in new
+            ]
             for kind, variables in self.optimizer.fields.items()
         }
         grads = _scaled(gradient, factor)
@@ -243,6 +259,10 @@ def _check_alone(size: int) -> None:
 
 def _tensor(leaf: Any) -> Any:
     return tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _has_nan(tensor: Any) -> bool:
+    return tensor.dtype.is_floating and bool(tf.reduce_any(tf.math.is_nan(tensor)))
 
 
 def _scaled(gradient: Tensors, factor: Any) -> Tensors:

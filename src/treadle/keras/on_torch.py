@@ -70,7 +70,7 @@ class OnTorch(Engine):
         self.rest()
         self._predict = predict
         self._parameters, self._frozen = values(self.weights.trainable), values(self.weights.frozen)
-        self._buffers = {name: v.value.detach() for name, v in self.weights.buffers.items()}
+        self._buffers = {name: v.value.detach() for name, v in self.objective.buffers.items()}
         self._stepper = _Stepper(self.optimizer, self._parameters)
         holder = _holder(self._parameters, self._buffers)
         self._learner = treadle.torch.Learner(
@@ -109,11 +109,9 @@ class OnTorch(Engine):
             update, metrics={**update.metrics, "clipped": Mean(self._stepper.clipped, 1)}
         )
 
-    def measure(
-        self, variables: Mapping[str, Any], micro_batch: MicroBatch, seeds: Seeds, *, predict: bool
-    ) -> Report:
+    def measure(self, micro_batch: MicroBatch, seeds: Seeds, *, predict: bool) -> Report:
         def evaluate(batch: Any) -> Any:
-            return self.objective.evaluate(values(variables), batch, self._seeds(), predict)
+            return self.objective.evaluate(values(self.weights.all), batch, self._seeds(), predict)
 
         return self.call(evaluate, replace(micro_batch, data=unpack(micro_batch.data)), seeds)
 

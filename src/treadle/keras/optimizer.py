@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
 from treadle.errors import UsageError
-from treadle.keras.weights import Weights, assign
+from treadle.keras import _compat
+from treadle.keras.weights import Weights, assign, copied, summary
 
 RATE = "learning rate"
 
@@ -22,29 +23,57 @@ class Optimizer:
 
     def __init__(self, compiled: Any, weights: Weights) -> None:
         self._compiled, self._inner, self._weights = compiled, _inner(compiled), weights
-        self._trainable = list(weights.trainable.values())
         self.variables: dict[str, Any] = {}
         self.fields: dict[str, dict[str, Any]] = defaultdict(dict)
         """The variables that belong to a weight, by their kind and then by its name."""
         self.scaling: dict[str, Any] = {}
         if compiled.built:
-            self.build()
+            self._name_variables()
 
-    def build(self) -> None:
-        """As late as possible, because some optimizers start from a copy of the weights."""
-        if self.variables:
-            return
+    def optimized(self) -> list[str]:
+        """The names of the weights that it has state for, some of which may be frozen by now."""
+        known = set(map(id, _compat.optimized(self._inner)))
+        return [name for name, variable in self._weights.all.items() if id(variable) in known]
+
+    def build(self, names: Collection[str]) -> None:
+        """Make the state for these weights. Some optimizers start from a copy of them."""
+        wanted = {*names, *self.optimized()}
+        weights = [variable for name, variable in self._weights.all.items() if name in wanted]
         if not self._compiled.built:
-            self._compiled.build(self._trainable)
+            self._compiled.build(weights)
+        elif len(wanted) > len(self.optimized()):
+            self._build_again(weights)
         self._name_variables()
-        if (outer := self._compiled) is not self._inner:
-            self.scaling = {"scale": outer.dynamic_scale, "steps": outer.step_counter}
+
+    def _build_again(self, weights: list[Any]) -> None:
+        """Keras cannot add a weight to an optimizer, so the state moves to new variables."""
+        self._name_variables()
+        inner, old = self._inner, self.variables
+        others = [v for v in _compat.optimized(inner) if all(v is not w for w in weights)]
+        owned = {name: v for name, v in old.items() if "/" in name}
+        _compat.drop_variables(inner, list(owned.values()))
+        inner.built = False
+        inner.build([*weights, *others])
+        if self._compiled is not inner:
+            keras.optimizers.Optimizer.build(self._compiled, [*weights, *others])
+        self._name_variables()
+        # Of those that belong to no weight, the ones that `build` makes are now there twice.
+        loose = [variable for name, variable in self.variables.items() if name.startswith("#")]
+        before = sum(name.startswith("#") for name in old)
+        replaced = loose[2 * before - len(loose) : before]
+        for variable, successor in zip(replaced, loose[before:], strict=True):
+            successor.assign(variable.value)
+        _compat.drop_variables(inner, replaced)
+        self.restore(copied(owned), {})
 
     def _name_variables(self) -> None:
+        self.variables, self.fields = {}, defaultdict(dict)
+        if (outer := self._compiled) is not self._inner:
+            self.scaling = {"scale": outer.dynamic_scale, "steps": outer.step_counter}
         # Keras calls such a variable by its weight's path and its kind.
         names = {id(variable): name for name, variable in self._weights.all.items()}
         owners = defaultdict(list)
-        for variable in self._inner._trainable_variables:
+        for variable in _compat.optimized(self._inner):
             owners[variable.path.replace("/", "_")].append(names.get(id(variable)))
         for place, variable in enumerate(self._inner.variables):
             words = variable.name.split("_")
@@ -66,7 +95,7 @@ class Optimizer:
         """Update the trainable weights, whose order the gradients have."""
         if (factor := self._inner.loss_scale_factor) is not None:
             gradients = [None if g is None else g * factor for g in gradients]
-        self._inner.apply(list(gradients), self._trainable)
+        self._inner.apply(list(gradients), list(self._weights.trainable.values()))
 
     def rate(self) -> Any:
         """The learning rate of the next update, as an array."""
@@ -110,7 +139,7 @@ class Optimizer:
         assign(self.scaling, scaling)
         for name, average in self.fields.get("average", {}).items():
             if f"average/{name}" not in variables:
-                average.assign(ops.copy(self._weights.all[name]))
+                assign({name: average}, {name: self._weights.all[name].value})
 
     def averages(self) -> Mapping[str, Any]:
         """With `use_ema`, the variables that hold the weights' averages, once there are any."""
@@ -147,17 +176,22 @@ def check_optimizer(compiled: Any) -> None:
         )
 
 
-def settings_of(compiled: Any) -> dict[str, Any]:
-    inner = _inner(compiled)
+def constant_rate(compiled: Any) -> float | None:
     rate = rate_holder(compiled)
-    described: float | str
-    if isinstance(rate, keras.Variable):
-        # By way of text, so that a float32 0.1 reads 0.1.
-        described = float(str(rate.numpy()))
-    else:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in _plain(rate).items())
-        described = f"{type(rate).__name__}({arguments})"
-    return {"optimizer": type(inner).__name__, RATE: described, **_plain(inner)}
+    # By way of text, so that a float32 0.1 reads 0.1.
+    return float(str(rate.numpy())) if isinstance(rate, keras.Variable) else None
+
+
+def settings_of(compiled: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """All but the learning rate."""
+    inner = _inner(compiled)
+    found = {"optimizer": type(inner).__name__, **_plain(inner)}
+    if compiled is not inner:
+        found |= {key: getattr(compiled, key) for key in ("initial_scale", "dynamic_growth_steps")}
+    if weights and inner.weight_decay:
+        spared = [name for name, v in weights.items() if _compat.is_spared_decay(inner, v)]
+        found["weights without decay"] = summary(spared)
+    return found
 
 
 def _plain(holder: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import keras
@@ -25,13 +25,16 @@ class Weights:
         self._model, self._layers = model, model._flatten_layers()
         self._may_grow = not is_built(model)
         self.all = named_weights(model)
-        trainable = set(map(id, model.trainable_weights))
+        self.classify()
+
+    def classify(self) -> None:
+        """Find which are trained and which are frozen now."""
+        trainable = set(map(id, self._model.trainable_weights))
         learnable = {id(v) for layer in self._layers for v in layer._trainable_variables}
         self.trainable = {name: v for name, v in self.all.items() if id(v) in trainable}
         rest = {name: v for name, v in self.all.items() if id(v) not in trainable}
         self.frozen = {name: v for name, v in rest.items() if id(v) in learnable}
         self.buffers = {name: v for name, v in rest.items() if id(v) not in learnable}
-        self._flags = [variable.trainable for variable in self.all.values()]
         for name, variable in self.trainable.items():
             if variable.overwrite_with_gradient:
                 raise UsageError(
@@ -41,7 +44,7 @@ class Weights:
 
     def refrozen(self) -> bool:
         """Whether a weight has been frozen or unfrozen since."""
-        return self._flags != [variable.trainable for variable in self.all.values()]
+        return set(map(id, self._model.trainable_weights)) != set(map(id, self.trainable.values()))
 
     def latecomers(self) -> list[str]:
         """The paths of the weights that have been made since."""
@@ -51,11 +54,10 @@ class Weights:
         return [variable.path for variable in self._model.weights if id(variable) not in known]
 
     def settings(self) -> dict[str, Any]:
-        frozen = hashlib.sha256("\n".join(self.frozen).encode()).hexdigest()[:8]
         return {
             **{f"shape of {name}": list(variable.shape) for name, variable in self.all.items()},
             "dtype": sorted({variable.dtype for variable in self.all.values()}),
-            "frozen weights": f"{len(self.frozen)} ({frozen})" if self.frozen else "none",
+            "frozen weights": summary(self.frozen),
         }
 
     def agree(self, group: Group) -> None:
@@ -73,11 +75,22 @@ def load(model: Any, variables: Mapping[str, Any], stored: Mapping[str, Any]) ->
     """Assign all of a model's weights."""
     if problems := differences(stored, variables):
         raise misfit(problems)
+    # These compute with copies of their weights. New copies have the model compiled again.
+    copying = [
+        (layer, layer.get_weights())
+        for layer in model._flatten_layers()
+        if isinstance(layer, keras.layers.Normalization) and layer.built
+    ]
     assign(variables, stored)
-    for layer in model._flatten_layers():
-        # It computes with copies of its weights.
-        if isinstance(layer, keras.layers.Normalization) and layer.built:
+    for layer, before in copying:
+        if not all(map(np.array_equal, before, layer.get_weights())):
             layer.finalize_state()
+
+
+def summary(names: Collection[str]) -> str:
+    """A short text that changes when the names do."""
+    checksum = hashlib.sha256("\n".join(names).encode()).hexdigest()[:8]
+    return f"{len(names)} ({checksum})" if names else "none"
 
 
 def is_built(model: Any) -> bool:

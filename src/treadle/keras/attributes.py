@@ -1,0 +1,293 @@
+"""The Python attributes of a model's layers, losses and optimizer, which no variable holds.
+
+A handler may set one, such as Dropout's rate, and a layer may change one as it runs. A compiled
+step has the old value built in, and a relaunch has the script's.
+"""
+
+import dataclasses
+import functools
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import keras
+import numpy as np
+
+from treadle.keras.weights import named_layers, named_weights, to_numpy
+
+Key = tuple[str, str]
+"""The path of an object, such as `layers.2.`, and the name of its attribute."""
+Values = dict[Key, Any]
+
+_ABSENT = object()
+_MOST_ITEMS, _MOST_ELEMENTS = 1 << 10, 1 << 16
+_SCALARS = (bool, int, float, str, type(None), np.generic)
+_SCHEDULE = keras.optimizers.schedules.LearningRateSchedule
+_PARTS = (
+    keras.losses.Loss,
+    keras.regularizers.Regularizer,
+    keras.constraints.Constraint,
+    types.SimpleNamespace,
+)
+_LIBRARIES = ("keras.", "torch.", "tensorflow.", "builtins")
+_KERAS_OWN = {
+    *("name", "built", "compiled", "supports_jit", "call_signature_parameters", "output_names"),
+    *("loss", "optimizer", "history", "steps_per_execution"),
+    *("stop_training", "stop_evaluating", "stop_predicting"),
+    *("train_function", "test_function", "predict_function"),
+    *("train_on_batch", "test_on_batch", "reset_metrics", "build"),
+    *["training"] * (keras.config.backend() == "torch"),
+}
+
+# By model: the values that the script gave, those after building, and those that a run left.
+_earlier: "weakref.WeakKeyDictionary[Any, tuple[Values, Values, Values]]"
+_earlier = weakref.WeakKeyDictionary()
+
+
+class Attributes:
+    """`version` counts the changes that a compiled pass must see, and `optimizer_version` those
+    that an update must. `moving` are the attributes that every training pass changes.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._holders = _holders(model)
+        self._seen = self.read()
+        self._given, self._first = dict(self._seen), dict(self._seen)
+        self._by_passes: set[Key] = set()
+        self.moving: set[Key] = set()
+        self.version = self.optimizer_version = 0
+        if model in _earlier:
+            # What an earlier run did to this very model is no edit of the script.
+            given, first, left = _earlier[model]
+            for key in (given.keys() | left.keys()) - _differing(left, self._seen):
+                _copy(key, given, self._given)
+                _copy(key, first, self._first)
+
+    def read(self) -> Values:
+        found: Values = {}
+        for path, holder in self._holders.items():
+            if isinstance(holder, keras.Variable):
+                found[path, "trainable"] = holder.trainable
+                continue
+            private = _private_names(type(holder))
+            for name, value in vars(holder).items():
+                if name in private or (name[0] != "_" and name not in _KERAS_OWN):
+                    scheduled = isinstance(value, keras.Variable) and isinstance(holder, _SCHEDULE)
+                    found[path, name] = value.numpy() if scheduled else _copied(value)
+        return found
+
+    def _put(self, values: Values, keys: set[Key]) -> None:
+        for path, name in (key for key in keys if key[0] in self._holders):
+            holder, value = self._holders[path], values.get((path, name), _ABSENT)
+            if value is _ABSENT:
+                delattr(holder, name)
+            elif isinstance(value, np.ndarray | np.generic) and _is_variable(holder, name):
+                getattr(holder, name).assign(value)
+            else:
+                setattr(holder, name, _copied(value))
+
+    def refresh(self) -> int:
+        """Take note of what has been set since the last look, and return the `version`."""
+        now = self.read()
+        if changed := _differing(self._seen, now):
+            self._by_passes -= changed
+            self.version += 1
+            self.optimizer_version += any(path.startswith("optimizer.") for path, _ in changed)
+            self._seen = now
+        return self.version
+
+    def note_passes(self) -> None:
+        """Take note of what a step's passes have set. Only a flag needs them compiled again."""
+        now = self.read()
+        changed = _differing(self._seen, now)
+        self._by_passes |= changed
+        self.version += any(isinstance(now.get(key), bool) for key in changed)
+        self._seen = now
+
+    def changed_since(self, before: Values, *, plain: bool = False) -> set[Key]:
+        now = self.read()
+        return {key for key in _differing(before, now) if not plain or _is_plain(now.get(key, ()))}
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Undo what is set inside, but for layers that were built there or gained a part."""
+        before = self.read()
+        built = {path for path, each in self._holders.items() if getattr(each, "built", True)}
+        try:
+            yield
+        finally:
+            self._holders = _holders(self._model)
+            now = self.read()
+            changed = _differing(before, now)
+            grown = {key[0] for key in changed if not _is_data(now.get(key))}
+            lasting = {key for key in changed if key[0] in grown or key[0] not in built}
+            for key in lasting:
+                _copy(key, now, self._first)
+                _copy(key, now, self._seen)
+            self._put(before, changed - lasting)
+
+    @contextmanager
+    def as_given(self) -> Iterator[None]:
+        """Inside, the attributes have the values that the script gave them."""
+        now = self.read()
+        self._put(self._given, _differing(self._given, now) & self._given.keys())
+        try:
+            yield
+        finally:
+            self._put(now, _differing(now, self.read()))
+
+    def remember(self) -> None:
+        """Leave word for a later learner of the same model. No value may keep the model alive."""
+        every = (self._given, self._first, self.read())
+        others = {key for values in every for key in values if not _is_plain(values[key])}
+        given, first, left = ({k: v for k, v in each.items() if k not in others} for each in every)
+        _earlier[self._model] = given, first, left
+
+    def state(self) -> list[dict[str, Any]]:
+        """The attributes that have changed, and that a checkpoint can hold."""
+        now = self.read()
+        changed = {key: _stored(now.get(key, _ABSENT)) for key in _differing(self._first, now)}
+        # A cache that is left out must not be contradicted by its length.
+        partial = {key[0] for key, value in changed.items() if value is None}
+        derived = {key for key in self._by_passes - self.moving if key[0] in partial}
+        return [
+            {
+                "key": key,
+                "first": _stored(self._first.get(key, _ABSENT)),
+                "now": changed[key],
+                "moving": key in self.moving,
+            }
+            for key in sorted(changed.keys() - derived)
+            if changed[key] is not None
+        ]
+
+    def restore(self, state: list[dict[str, Any]]) -> None:
+        """Go back to the script's values, but for those that had changed from the same ones."""
+        now, wanted = self.read(), dict(self._first)
+        keys = {key for key in _differing(wanted, now) if _is_data(now.get(key))}
+        for entry in state:
+            key = entry["key"]
+            if key[0] in self._holders and _same(entry["first"], _stored(wanted.get(key, _ABSENT))):
+                _copy(key, _loaded(key, entry["now"]), wanted)
+                keys.add(key)
+                self.moving |= {key} if entry["moving"] else set()
+        self._put(wanted, keys & _differing(wanted, now))
+
+    def share(self, values: Values) -> None:
+        """Take another process's values."""
+        self._put(values, set(values))
+        self._seen |= values
+
+
+def _holders(model: Any) -> dict[str, Any]:
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    found = {**named_layers(model), "optimizer.": optimizer}
+    for path, holder in list(found.items()):
+        for name, value in vars(holder).items():
+            if isinstance(value, _PARTS) or dataclasses.is_dataclass(value):
+                public = name[0] != "_" and name != "loss" and not isinstance(value, type)
+                found |= {f"{path}{name}.": value} if public and _is_settable(value) else {}
+    for place, loss in enumerate(keras.tree.flatten(model.loss)):
+        if hasattr(loss, "__dict__") and not isinstance(loss, types.FunctionType | type):
+            found[f"loss.{place}."] = loss
+    if isinstance(schedule := getattr(optimizer, "_learning_rate", None), _SCHEDULE):
+        found["optimizer.learning_rate."] = schedule
+    return found | {f"{name}.": variable for name, variable in named_weights(model).items()}
+
+
+def _is_settable(part: Any) -> bool:
+    frozen = getattr(getattr(part, "__dataclass_params__", None), "frozen", False)
+    return hasattr(part, "__dict__") and not frozen
+
+
+def _is_variable(holder: Any, name: str) -> bool:
+    return isinstance(getattr(holder, name, None), keras.Variable)
+
+
+@functools.cache
+def _private_names(kind: type) -> frozenset[str]:
+    """Those that a user's own classes mention. The rest are Keras's bookkeeping."""
+    own = (base for base in kind.__mro__ if not base.__module__.startswith(_LIBRARIES))
+    methods = (getattr(each, "fget", each) for base in own for each in vars(base).values())
+    codes = (each.__code__ for each in methods if isinstance(each, types.FunctionType))
+    names = {name for code in codes for name in code.co_names if name[0] == "_"}
+    return frozenset({"_trainable", *names})
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, _SCALARS):
+        return True
+    if isinstance(value, np.ndarray):
+        return value.size <= _MOST_ELEMENTS and value.dtype.kind in "biuf"
+    if isinstance(value, dict):
+        return len(value) <= _MOST_ITEMS and _is_plain([*value]) and _is_plain([*value.values()])
+    listed = isinstance(value, list | tuple) and not hasattr(value, "_fields")
+    return listed and len(value) <= _MOST_ITEMS and all(map(_is_plain, value))
+
+
+def _is_data(value: Any) -> bool:
+    """Whether it is made of numbers and tensors, as against a layer or a function."""
+    if isinstance(value, list | tuple | dict) and not _is_plain(value):
+        items = [*value.values()] if isinstance(value, dict) else value
+        return all(map(_is_data, items[:_MOST_ITEMS]))
+    return _is_plain(value) or isinstance(value, np.ndarray) or keras.ops.is_tensor(value)
+
+
+def _copied(value: Any) -> Any:
+    """A copy of a plain value, out of Keras's own containers. Anything else as it is."""
+    if isinstance(value, _SCALARS) or not _is_plain(value):
+        return value
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return (list if isinstance(value, list) else tuple)(map(_copied, value))
+
+
+def _same(one: Any, other: Any) -> bool:
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, np.ndarray):
+        return one.shape == other.shape and one.tobytes() == other.tobytes()
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    return isinstance(one, _SCALARS) and bool(one == other or (one != one and other != other))
+
+
+def _differing(one: Values, other: Values) -> set[Key]:
+    changed = {key for key, value in one.items() if not _same(value, other.get(key, _ABSENT))}
+    return changed | (other.keys() - one.keys())
+
+
+def _copy(key: Key, source: Values, target: Values) -> None:
+    target.pop(key, None)
+    if key in source:
+        target[key] = source[key]
+
+
+def _stored(value: Any) -> dict[str, Any] | None:
+    """None for what a checkpoint does not hold: an object, an activation or a large cache."""
+    if value is _ABSENT:
+        return {}
+    if _is_plain(value):
+        return {"value": value}
+    if keras.ops.is_tensor(value) and not getattr(value, "requires_grad", False):
+        with suppress(Exception):  # A tensor that is left from tracing has no values.
+            if np.prod(value.shape) <= _MOST_ELEMENTS:
+                return {"tensor": to_numpy(value), "dtype": _dtype(value)}
+    return None
+
+
+def _dtype(tensor: Any) -> str:
+    return str(keras.backend.standardize_dtype(tensor.dtype))
+
+
+def _loaded(key: Key, stored: Mapping[str, Any]) -> Values:
+    if "tensor" in stored:
+        return {key: keras.ops.convert_to_tensor(stored["tensor"], stored["dtype"])}
+    return {key: stored["value"]} if stored else {}
