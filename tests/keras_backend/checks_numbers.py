@@ -190,6 +190,14 @@ def test_micro_batches_are_weighted_by_what_their_loss_divides_by(masking):
     assert tested == pytest.approx(theirs.test_on_batch(*data), rel=1e-5)
 
 
+def test_a_summed_loss_adds_up_over_micro_batches_and_a_regularizer_counts_once():
+    def make():
+        loss = keras.losses.Huber(reduction="sum")
+        return classifier(optimizers.SGD(0.1), dense={"kernel_regularizer": "l2"}, loss=loss)
+
+    assert_like_keras(make, (X, Y, W), micro_batch_size=3, steps=2)
+
+
 def test_a_model_with_its_own_loss_and_metrics_trains_on_inputs_alone():
     class Autoencoder(keras.Model):
         def __init__(self):

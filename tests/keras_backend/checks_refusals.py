@@ -43,8 +43,13 @@ class LateHead(keras.Model):
         return ops.mean(self.head(y_pred))
 
 
-def compiled(model):
-    model.compile("sgd", "mse")
+class Halved(keras.Sequential):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return super().compute_loss(x, y, y_pred) / 2
+
+
+def compiled(model, loss="mse"):
+    model.compile("sgd", loss)
     return model
 
 
@@ -66,7 +71,9 @@ REFUSED = {
     "MultiOptimizer": lambda: classifier(optimizers.MultiOptimizer(lambda v: optimizers.SGD())),
     "no trainable weights": frozen,
     "has no loss": lambda: classifier(loss=None),
-    "reduction='sum'.*several": lambda: classifier(loss=keras.losses.Huber(reduction="sum")),
+    "reduction='sum'.*compute_loss": lambda: compiled(
+        Halved([layers.Dense(1)]), keras.losses.Huber(reduction="sum")
+    ),
     "reduction=None": lambda: classifier(loss=keras.losses.Huber(reduction=None)),
     "'largest' cannot be merged.*'top'": lambda: classifier(metrics=[Largest()]),
     "kernel was made after the model was built": lambda: compiled(LateHead()),

@@ -24,6 +24,25 @@ def loss_weights(model: Any) -> Any:
     return None if compiled is None else _private(compiled, "_user_loss_weights")
 
 
+def compiled_losses(model: Any) -> list[Any]:
+    """The `Loss` of each output, once the model has met a batch."""
+    compiled = _private(model, "_compile_loss")
+    listed = None if compiled is None else _private(compiled, "_flat_losses")
+    return [each.loss for each in listed or ()]
+
+
+@contextmanager
+def losses_replaced(model: Any, losses: Sequence[Any]) -> Iterator[None]:
+    """Inside, these functions stand for the `compiled_losses`."""
+    compiled = _private(model, "_compile_loss")
+    own = _private(compiled, "_flat_losses")
+    compiled._flat_losses = [a._replace(loss=b) for a, b in zip(own, losses, strict=True)]
+    try:
+        yield
+    finally:
+        compiled._flat_losses = own
+
+
 def is_spared_decay(optimizer: Any, variable: Any) -> bool:
     return bool(_private(optimizer, "_is_excluded_from_weight_decay")(variable))
 

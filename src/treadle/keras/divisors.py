@@ -1,13 +1,17 @@
-"""What a loss is a mean over, which decides how micro-batches are weighted."""
+"""What a loss is a mean or a sum over, which decides how micro-batches are weighted."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
+import keras
 from keras import ops
 
 from treadle.errors import UsageError
 from treadle.keras import _compat
+from treadle.keras.checks import overrides
+from treadle.learner import Step
 
 
 @contextmanager
@@ -28,21 +32,55 @@ def watched(divisors: list[Any]) -> Iterator[None]:
         yield
 
 
-def weight_of(divisors: list[Any], compiled_loss: Any) -> Any:
+def weight_of(divisors: list[Any], model: Any) -> Any:
     """A micro-batch's weight, or None for its samples."""
     counted = [divisor for divisor in divisors if divisor is not None]
-    outputs = len(getattr(compiled_loss, "_flat_losses", None) or ())
+    outputs = len(_compat.compiled_losses(model))
     if len(counted) == 1 and outputs <= 1:
         return counted[0]
     return sum(counted) / len(counted) if len(counted) == len(divisors) >= max(outputs, 1) else None
 
 
-def check_reductions(compiled_loss: Any, *, accumulating: bool) -> None:
-    for each in getattr(compiled_loss, "_flat_losses", None) or ():
-        reduction = each.loss.reduction
-        if reduction in (None, "none") or (accumulating and reduction == "sum"):
-            where = " in a step of several micro-batches" * (reduction == "sum")
+class Sums:
+    """Has compiled losses with `reduction="sum"` add up over a step's micro-batches.
+
+    Micro-batches are averaged by their samples, so each such loss is scaled to the step's size.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.size = keras.Variable(0.0, dtype="float32", trainable=False, name="step_size")
+        """The step's samples, or 0 if it has only one micro-batch."""
+
+    def begin(self, step: Step) -> None:
+        for loss in _compat.compiled_losses(self._model):
+            if loss.reduction != "sum":
+                continue
+            if step.count > 1 and overrides(self._model, "compute_loss"):
+                raise UsageError(
+                    f"{loss.name} has reduction='sum', and with a custom compute_loss its "
+                    "micro-batches could be meant to be added or averaged. Use the default "
+                    "reduction, and multiply by the batch size if you want the sum."
+                )
+            self.size.assign(step.size * (step.count > 1))
+
+    def scaled(self) -> AbstractContextManager[None]:
+        losses = _compat.compiled_losses(self._model)
+        if all(loss.reduction != "sum" for loss in losses):
+            return nullcontext()
+        scaled = [partial(self._scaled, e) if e.reduction == "sum" else e for e in losses]
+        return _compat.losses_replaced(self._model, scaled)
+
+    def _scaled(self, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
+        value, samples = loss(y_true, y_pred, sample_weight), keras.tree.flatten(y_pred)[0].shape[0]
+        size = self.size.value
+        return ops.cast(value, "float32") * ops.where(size > 0, size / samples, 1.0)
+
+
+def check_reductions(model: Any) -> None:
+    for loss in _compat.compiled_losses(model):
+        if loss.reduction in (None, "none"):
             raise UsageError(
-                f"reduction={reduction!r} is not supported{where}, and {each.loss.name} has it. "
-                "Use the default, 'sum_over_batch_size', or 'mean_with_sample_weight'."
+                f"reduction={loss.reduction!r} is not supported, and {loss.name} has it. "
+                "Use the default, 'sum_over_batch_size', or 'sum'."
             )

@@ -16,7 +16,7 @@ from treadle import trees
 from treadle.arguments import check_callable
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
-from treadle.keras import averages, batches, divisors
+from treadle.keras import averages, batches
 from treadle.keras.attributes import Attributes
 from treadle.keras.backends import engine_class
 from treadle.keras.checks import check_model
@@ -192,8 +192,7 @@ class Learner(core.Learner):
     def step(self, step: Step) -> Sequence[Update]:
         self._steps += 1
         engine = self._ready_for(step)
-        if step.count > 1:
-            divisors.check_reductions(self.model._compile_loss, accumulating=True)
+        engine.objective.sums.begin(step)
         engine.objective.ran = False
         try:
             update = engine.step(step)

@@ -46,7 +46,7 @@ class Objective:
         self._needs_targets = model.loss is not None and not overrides(model, "compute_loss")
         self._own_metrics = overrides(model, "compute_metrics")
         self._checked = self._keeps_tensors = False
-        self.generators = Generators(model)
+        self.generators, self.sums = Generators(model), divisors.Sums(model)
         self._own = set(map(id, [*weights.all.values(), *self.generators.variables.values()]))
         self._outside: dict[str, Any] = {}
         self._written: dict[str, Any] = {}
@@ -86,7 +86,7 @@ class Objective:
             seeds = ops.convert_to_tensor(self.generators.states(0))
             with self._scope({}, seeds) as scope:
                 self._forward(batch, training=True)  # type: ignore[arg-type]
-            self.surveyed = list(scope.outside.values())
+            self.surveyed = [v for v in scope.outside.values() if v is not self.sums.size]
             self._written |= {n: v for n, v in self._outside.items() if id(v) in scope.assigned}
             self._check_assigned(scope, self.weights.buffers | self._written)
 
@@ -130,7 +130,7 @@ class Objective:
         if self._checked or self._unlabelled(batch := unpack(data)):
             return
         self._build(outline(batch))
-        divisors.check_reductions(self.model._compile_loss, accumulating=False)
+        divisors.check_reductions(self.model)
 
         def update(sums: list[Any] | None) -> list[Any]:
             tensors = keras.tree.map_structure(ops.convert_to_tensor, batch, none_is_leaf=False)
@@ -239,7 +239,7 @@ class Objective:
                 "The model has no loss. Pass loss= to compile, call add_loss in a layer, or "
                 "override compute_loss."
             )
-        with divisors.watched(seen):
+        with divisors.watched(seen), self.sums.scaled() if training else nullcontext():
             value = model._compute_loss(x, y, outputs, sample_weight, training=training)
         extra = {}
         if self._own_metrics:
@@ -248,7 +248,7 @@ class Objective:
         elif model._compile_metrics is not None:
             model._compile_metrics.update_state(y, outputs, sample_weight)
         report = self._metrics.report([variable.value for variable in self._metrics.variables])
-        return outputs, Loss(value, divisors.weight_of(seen, model._compile_loss), report | extra)
+        return outputs, Loss(value, divisors.weight_of(seen, model), report | extra)
 
 
 def _inexact(what: str) -> UsageError:

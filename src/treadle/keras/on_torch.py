@@ -72,7 +72,9 @@ class OnTorch(Engine):
         self._parameters, self._frozen = values(self.weights.trainable), values(self.weights.frozen)
         self._buffers = {name: v.value.detach() for name, v in self.objective.buffers.items()}
         self._stepper = _Stepper(self.optimizer, self._parameters)
-        holder = _holder(self._parameters, self._buffers)
+        # Which of them `exact` allows has been settled, so all get names that it accepts.
+        buffers = {f"running_{place}": each for place, each in enumerate(self._buffers.values())}
+        holder = _holder(self._parameters, buffers)
         self._learner = treadle.torch.Learner(
             holder, self._stepper, self._loss, diagnostics=self.diagnostics
         )
