@@ -34,9 +34,13 @@ def check_eval_names(eval_fn: Any, validation_sets: Sequence[str]) -> None:
             raise UsageError(f"eval_fn names no validation set {name!r}. {sets}")
 
 
-def check_same_kind(stored: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def check_same_kind(
+    stored: Mapping[str, Any],
+    own: Mapping[str, Any],
+    names: Sequence[str] = ("learner", "optimizer"),
+) -> None:
     """Refuse the state of another learner or optimizer, given the settings of both."""
-    for name in ("learner", "optimizer"):
+    for name in names:
         if stored.get(name) != own.get(name):
             raise UsageError(
                 f"The checkpoint's {name} was {stored.get(name)!r} and is now {own.get(name)!r}. "

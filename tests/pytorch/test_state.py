@@ -52,7 +52,9 @@ def test_every_optimizer(tmp_path, kind, dtype):
         def loss_fn(model, batch):
             return (model(batch[1]) - batch[0]).square().mean()
 
-        return treadle.torch.Learner(model, optimizer, loss_fn, clip_norm=0.5, ema=0.9), [optimizer]
+        limit = None if kind is torch.optim.LBFGS else 0.5
+        learner = treadle.torch.Learner(model, optimizer, loss_fn, clip_norm=limit, ema=0.9)
+        return learner, [optimizer]
 
     assert_resumes(tmp_path, build)
 
@@ -156,6 +158,20 @@ def test_a_group_set_aside_and_an_unfrozen_parameter_outside_the_model_come_back
     for name, stop in [("parts", 4), ("parts", 5), ("parts", 9), ("whole", 9)]:
         launch(name).fit(steps=stop)
     compare.assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_a_layer_that_saves_more_than_it_loads_gets_that_back_too(tmp_path):
+    class Quantized(nn.Linear):
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination[f"{prefix}weight.scale"] = self.scale
+
+    for scale in (2.0, 3.0):
+        model = network().insert(0, Quantized(4, 4).requires_grad_(False))
+        model[0].scale = torch.tensor([scale])
+        run, _ = noisy(tmp_path, model=model)
+        run.fit(steps=run.step + 1)
+    assert (run.step, model[0].scale.item()) == (2, 2)
 
 
 def test_weights_tied_through_their_data_resume(tmp_path):

@@ -1,77 +1,154 @@
-"""An exponential moving average of the weights."""
+"""The weights that are validated, where they are not those that train.
+
+They are an exponential moving average, or the point that an optimizer's `eval()` shows.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from treadle.torch.model import Model, Slot, assign, is_writable
+from treadle.torch.optimizers import Optimizers
 from treadle.torch.sharding import local
 
 
 class Average:
-    """A parameter's average starts at the value that it has before its first update."""
+    """An average starts at the value that its tensor has before its first update.
 
-    def __init__(self, decay: float | None) -> None:
+    Floating-point buffers of the state dict are averaged too: the statistics of the weights that
+    train do not fit the averaged ones.
+    """
+
+    def __init__(self, decay: float | None, model: Model, optimizers: Optimizers) -> None:
         self.decay = decay
+        self._model, self._optimizers = model, optimizers
         self._averages: dict[nn.Parameter, torch.Tensor] = {}
+        self._buffers: dict[Slot, torch.Tensor] = {}
+        self.slots: list[Slot] = []
+        """The places of the buffers that are to be averaged."""
+
+    def choose_buffers(self, of_peers: Iterable[nn.Parameter]) -> None:
+        """All, but for those in a part of a shared model that only another learner trains."""
+        if self.decay is None:
+            return
+        own, theirs = set(self._optimizers.parameters()), set(of_peers)
+        foreign = {
+            module
+            for child in self._model.module.children()
+            if own.isdisjoint(child.parameters()) and not theirs.isdisjoint(child.parameters())
+            for module in child.modules()
+        }
+        self.slots = [
+            (module, key)
+            for module, key in self._model.buffer_slots().values()
+            if module not in foreign and key not in module._non_persistent_buffers_set
+        ]
+
+    def new_buffers(self) -> dict[Slot, torch.Tensor]:
+        """Copies of the buffers that have no average, for `update` to start from."""
+        return {
+            slot: _wide(now)
+            for slot in self.slots
+            if slot not in self._buffers and (now := _floats_in(slot)) is not None
+        }
 
     def include(self, parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters if self.decay is not None else ():
             if parameter not in self._averages:
-                # In 16 bits, a small step towards the weight would round to nothing.
-                wide = torch.promote_types(parameter.dtype, torch.float32)
-                self._averages[parameter] = parameter.detach().to(wide, copy=True)
+                self._averages[parameter] = _wide(parameter)
 
-    def update(self, skip: torch.Tensor | None) -> None:
+    def update(self, new_buffers: Mapping[Slot, torch.Tensor], skip: torch.Tensor | None) -> None:
         """Move towards the weights, unless `skip`, on the device, is 1."""
         if self.decay is None or not self._averages:
             return
-        averages = [local(average) for average in self._averages.values()]
-        current = [local(p.detach()).to(average.dtype) for p, average in self._averages.items()]
+        self._buffers.update(new_buffers)
+        buffers = self._buffer_pairs()
+        self._buffers = {slot: average for slot, (_, average) in buffers.items()}
+        pairs = [*self._averages.items(), *buffers.values()]
+        averages = [local(average) for _, average in pairs]
+        current = [local(now.detach()).to(average.dtype) for now, average in pairs]
         if skip is None:
             torch._foreach_lerp_(averages, current, 1 - self.decay)
-            return
-        kinds = {(average.device, average.dtype) for average in averages}
-        rates = {kind: (1 - skip).to(*kind) * (1 - self.decay) for kind in kinds}
-        for average, weight in zip(averages, current, strict=True):
-            average.lerp_(weight, rates[average.device, average.dtype])
+        else:
+            kinds = {(average.device, average.dtype) for average in averages}
+            rates = {kind: (1 - skip).to(*kind) * (1 - self.decay) for kind in kinds}
+            for average, weight in zip(averages, current, strict=True):
+                average.lerp_(weight, rates[average.device, average.dtype])
+        for (_, key), (now, average) in buffers.items():
+            # A mask, or a minimum so far, holds infinities, whose average is NaN.
+            if key not in ("running_mean", "running_var"):
+                torch.where(average.isfinite(), average, now.detach(), out=average)
+
+    def _buffer_pairs(self) -> dict[Slot, tuple[torch.Tensor, torch.Tensor]]:
+        """Each buffer and its average. One whose shape has changed has none."""
+        return {
+            slot: (now, average)
+            for slot, average in self._buffers.items()
+            if (now := _floats_in(slot)) is not None and now.shape == average.shape
+        }
+
+    def _pairs(self) -> dict[torch.Tensor, torch.Tensor]:
+        return dict([*self._averages.items(), *self._buffer_pairs().values()])
 
     def forget(self) -> None:
-        self._averages = {}
+        self._averages, self._buffers = {}, {}
 
-    def of(self, value: Any) -> Any:
-        """The average that stands for a value of the state dict, or the value if it has none."""
-        average = self._averages.get(value) if isinstance(value, nn.Parameter) else None
-        return value if average is None else average.to(value.dtype)
+    def swapped_in(self) -> AbstractContextManager[object]:
+        """Inside the block the model holds what is validated. No trace is left."""
+        return self._optimizers.evaluating() if self.decay is None else _holding(self._pairs())
 
-    @contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        own = {parameter: parameter.detach().clone() for parameter in self._averages}
-        try:
-            _assign(self._averages)
-            yield
-        finally:
-            _assign(own)
+    def split(self, weights: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], bool]:
+        """The weights to save as the model, the state that brings back those that train, and
+        whether an optimizer was found in evaluation mode."""
+        averages, resting = self._pairs(), False
+        if self.decay is None:
+            with self._optimizers.evaluating() as (moved, resting):
+                averages = {parameter: parameter.detach().clone() for parameter in moved}
+        shown = {id(own): average.to(own.dtype) for own, average in averages.items()}
+        training = {name: own for name, own in self._named().items() if own in averages}
+        wide = {n: averages[own] for n, own in training.items() if averages[own].dtype != own.dtype}
+        saved = {name: shown.get(id(value), value) for name, value in weights.items()}
+        return saved, {"training": training, "wide": wide}, resting
 
-    def state(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Any]:
-        """The averages are saved as the model's weights, so this holds the weights that train."""
-        averaged = {name: p for name, p in parameters.items() if p in self._averages}
-        wide = {
-            n: self._averages[p] for n, p in averaged.items() if self._averages[p].dtype != p.dtype
-        }
-        return {"training": averaged, "wide": wide}
+    def _named(self) -> dict[str, Any]:
+        slots = self._model.buffer_slots().items()
+        return self._optimizers.named() | {name: m._buffers[key] for name, (m, key) in slots}
 
-    def restore(self, state: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]) -> None:
-        """The parameters must hold the saved weights, which are the averages."""
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """The model must hold the saved weights, which are the averages."""
         self.forget()
-        self.include([parameters[name] for name in state["training"]])
-        for name, average in state["wide"].items() if self.decay is not None else ():
-            self._averages[parameters[name]].copy_(average)
-        _assign({parameters[name]: value for name, value in state["training"].items()})
+        named, slots = self._named(), self._model.buffer_slots()
+        for name in state["training"] if self.decay is not None else ():
+            average = _wide(named[name])
+            if name in state["wide"]:
+                average.copy_(state["wide"][name])
+            if name in slots:
+                self._buffers[slots[name]] = average
+            else:
+                self._averages[named[name]] = average
+        assign({named[name]: value for name, value in state["training"].items()})
 
 
-def _assign(values: Mapping[nn.Parameter, torch.Tensor]) -> None:
-    for parameter, value in values.items():
-        parameter.detach().copy_(value)
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in at least 32 bits. In 16, a small step towards the weight would round to nothing."""
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+
+
+def _floats_in(slot: Slot) -> torch.Tensor | None:
+    module, key = slot
+    now = module._buffers.get(key)
+    fits = now is not None and now.is_floating_point() and now.itemsize > 1 and is_writable(now)
+    return now if fits else None
+
+
+@contextmanager
+def _holding(values: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
+    own = {tensor: tensor.detach().clone() for tensor in values}
+    try:
+        assign(values)
+        yield
+    finally:
+        assign(own)

@@ -21,10 +21,12 @@ from treadle.seeds import Seeds
 from treadle.torch import exactness
 from treadle.torch.average import Average
 from treadle.torch.buffers import Buffers, Saved
+from treadle.torch.closure import Closure, Skipped
 from treadle.torch.compiling import model_for
 from treadle.torch.diagnostics import probe_for
 from treadle.torch.memory import Memory
 from treadle.torch.model import Model
+from treadle.torch.modes import Modes
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.parallel import replicas
 from treadle.torch.parallel.checks import check_model
@@ -41,11 +43,13 @@ class Learner(core.Learner):
 
     `optimizer` and `scheduler` may be lists. A scheduler moves after every step, unless wrapped in
     `per_epoch` or `on_metric`. `eval_fn`, or a dict with one per validation set, takes the place of
-    `loss_fn` when validating. `precision` is `"bf16"` or `"fp16"`. `compile` is True, a dict of
-    arguments for `torch.compile`, or `"step"` to compile the loss and its backward pass as one
-    graph. `ema` is the decay of an average of the weights, which is then what is validated and
-    saved as the model. `skip` lists the failures to step over: `"nonfinite"` and
-    `"out_of_memory"`. `diagnostics` is a `treadle.Diagnostics`.
+    `loss_fn` when validating. `clip_norm` limits the gradient's norm, and `clip_value` each of its
+    elements. With `closure`, `optimizer.step` gets a closure, as sharpness-aware optimizers need.
+    With `keep_modes`, no module is switched to training mode. `precision` is `"bf16"` or `"fp16"`.
+    `compile` is True, a dict of arguments for `torch.compile`, or `"step"` to compile the loss and
+    its backward pass as one graph. `ema` is the decay of an average of the weights, which is then
+    what is validated and saved as the model. `skip` lists the failures to step over: `"nonfinite"`
+    and `"out_of_memory"`. `diagnostics` is a `treadle.Diagnostics`.
     """
 
     def __init__(
@@ -57,6 +61,9 @@ class Learner(core.Learner):
         eval_fn: LossFn | Mapping[str, LossFn] | None = None,
         scheduler: Any = None,
         clip_norm: float | None = None,
+        clip_value: float | None = None,
+        closure: bool = False,
+        keep_modes: bool = False,
         precision: str | torch.dtype | None = None,
         compile: bool | Literal["step"] | Mapping[str, Any] = False,
         ema: float | None = None,
@@ -65,23 +72,37 @@ class Learner(core.Learner):
     ) -> None:
         self.model, self.optimizer = model, optimizer
         self._model = Model(model)
-        self._model.train_if_wholly_evaluating()
-        self._optimizers = Optimizers(optimizer, self._model)
+        self._optimizers = Optimizers(optimizer, self._model, closure=closure)
+        self._modes = Modes(self._model, self._optimizers.parameters(), keep=keep_modes)
         self._schedulers = Schedulers(scheduler, self._optimizers.all)
         self._precision = Precision(precision, self._model.device)
-        self._average = Average(checked_ema(ema))
+        self._average = Average(checked_ema(ema), self._model, self._optimizers)
         self._probe = probe_for(diagnostics, self._optimizers, self._precision, self.sharded)
+        self._judge = Judge(
+            self._optimizers,
+            self._precision,
+            self._probe,
+            None if clip_norm is None else number("clip_norm", clip_norm),
+            None if clip_value is None else number("clip_value", clip_value),
+            checked_skip(skip),
+            self.sharded,
+        )
         self._memory = Memory(
             self._model,
+            self._modes,
             self._optimizers,
             self._schedulers,
             self._precision,
             self._average,
             self._probe,
-        )
-        limit = None if clip_norm is None else number("clip_norm", clip_norm)
-        self._judge = Judge(
-            self._optimizers, self._precision, self._probe, limit, checked_skip(skip), self.sharded
+            {
+                "clip_norm": self._judge.clip_norm,
+                "clip_value": self._judge.clip_value,
+                "closure": bool(self._optimizers.with_closure),
+                "ema": self._average.decay,
+                "keep_modes": bool(keep_modes),
+                "precision": str(self._precision.dtype),
+            },
         )
         self._scheduler, self._eval_fn = scheduler, eval_fn
         for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
@@ -98,7 +119,9 @@ class Learner(core.Learner):
 
             module, device = self._model.module, self._model.device
             self._passes.one_graph = OneGraph(module, loss_fn, self._precision.dtype, device)
-        self._borrowed = self._torn = self._working = False
+        self._borrowed = self._working = False
+        self._torn: str | None = None
+        """What has left the state unfit to go on from."""
 
     @property
     def sharded(self) -> bool:
@@ -106,36 +129,38 @@ class Learner(core.Learner):
 
     def step(self, step: Step) -> Sequence[Update]:
         self._check_whole()
-        self._model.train_if_wholly_evaluating()
         self._model.reshard()
-        parameters = self._optimizers.parameters()
+        parameters, of_peers = self._optimizers.parameters(), self._parameters_of_peers()
+        self._modes.prepare(parameters, of_peers)
+        self._optimizers.train()
+        new_buffers = self._average.new_buffers()
         start = self._passes.buffers.save()
         rate = self._optimizers.learning_rate()
         metrics: Metrics = {} if rate is None else {"lr": Last(rate)}
         self._probe.begin(step)
         try:
             passed = self._gradient(step, parameters, start)
-            plain = self._optimizers.are_plain()
-            may_defer = plain and (not start or self._passes.buffers.in_place(start))
+            if passed.weight and passed.out_of_memory is None:
+                self._optimizers.check_none_replaced(of_peers, first_step=step.number == 1)
+            may_defer = not start or self._passes.buffers.in_place(start)
             skipped = self._judge.skips(passed, parameters, metrics, may_defer=may_defer)
         except BaseException:
             self._passes.buffers.restore(start)
             raise
-        self._torn = True
-        # Seeding is a tenth of a small step's overhead, and PyTorch's own updates draw nothing.
-        if not plain or self._schedulers:
-            step.seeds.apply("update", step.number)
+        self._torn = "its optimizer or scheduler failed part-way through a step"
+        step.seeds.apply("update", step.number)
         if self._precision.scales and passed.weight and passed.out_of_memory is None:
             self._precision.weight_per_sample = passed.weight / step.size
-        if skipped is True:
+        on_device = skipped if isinstance(skipped, torch.Tensor) else None
+        if skipped is True or not self._update(step, parameters, start, passed, on_device):
+            skipped = True
             self._passes.buffers.restore(start)
         else:
-            closure = functools.partial(self._loss_again, step, parameters, start, [passed])
-            self._update(parameters, start, closure, None if skipped is False else skipped)
+            self._average.update(new_buffers, on_device)
             metrics |= self._probe.after_update()
         if step.last_turn:
             self._schedulers.after_step(ends_epoch=step.ends_epoch)
-        self._torn = False
+        self._torn = None
         return [Update(passed.reports, metrics, skipped)]
 
     def _gradient(self, step: Step, parameters: list[nn.Parameter], start: Saved) -> Passed:
@@ -149,35 +174,39 @@ class Learner(core.Learner):
 
     def _update(
         self,
+        step: Step,
         parameters: list[nn.Parameter],
         start: Saved,
-        closure: Callable[[], float],
+        passed: Passed,
         skip: torch.Tensor | None,
-    ) -> None:
-        """Move the weights and their average. A `skip` of 1, on the device, undoes the step."""
-        if self._average.decay is None:
-            self._optimizers.step(closure, skip)
-        else:
-            self._average.include(p for p in parameters if p.grad is not None)
-            self._optimizers.step(closure, skip)
-            self._average.update(skip)
-        if start and skip is not None:
-            self._passes.buffers.restore_if(skip, start)
+    ) -> bool:
+        """Move the weights, and say whether that stands. A `skip` of 1 on the device undoes it."""
+        self._average.include(p for p in parameters if p.grad is not None)
+        if not self._optimizers.with_closure:
+            self._optimizers.step(None, skip)
+            if start and skip is not None:
+                self._passes.buffers.restore_if(skip, start)
+            return True
+        again = functools.partial(self._gradient_again, step, parameters, start)
+        closure = Closure(parameters, passed, again, self._passes.setup.group)
+        try:
+            self._optimizers.step(closure, None)
+        except Skipped:
+            closure.put_weights_back()
+            return False
+        return True
 
-    def _loss_again(
-        self, step: Step, parameters: list[nn.Parameter], start: Saved, unused: list[Passed]
-    ) -> float:
-        """For L-BFGS, which asks for the loss and gradient at several points in one step."""
-        if unused:
-            passed = unused.pop()
-        else:
-            kept = self._passes.buffers.save()
-            self._passes.buffers.restore(start)
-            passed = self._gradient(step, parameters, start)
-            self._judge.skips(passed, parameters, {}, may_defer=False)
-            self._passes.buffers.restore(kept)
-        mine = [loss.item() * (weight / passed.weight) for loss, weight in passed.losses]
-        return float(sum(term for terms in self._passes.setup.group.gather(mine) for term in terms))
+    def _gradient_again(self, step: Step, parameters: list[nn.Parameter], start: Saved) -> Passed:
+        """The step's passes once more, from the same seeds and buffers, which count once."""
+        kept = self._passes.buffers.save()
+        self._passes.buffers.restore(start)
+        passed = self._gradient(step, parameters, start)
+        self._passes.buffers.restore(kept)
+        failed = self._judge.skips(passed, parameters, {}, may_defer=False)
+        # A line search may try a point that is too far, and deals with that itself.
+        if failed and not (self._judge.searches and passed.out_of_memory is None):
+            raise Skipped
+        return passed
 
     @contextmanager
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
@@ -190,14 +219,35 @@ class Learner(core.Learner):
         def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
             return self._passes.call(chosen, micro_batch, seeds, device)[1]
 
+        changed: list[str] = []
+        try:
+            with ExitStack() as stack:
+                stack.callback(buffers.restore, buffers.save())
+                stack.enter_context(self.averaged())
+                stack.enter_context(self._model.evaluating(changed, self._optimizers.outside()))
+                stack.enter_context(torch.no_grad())
+                yield evaluate
+            changed = [name for each in self._passes.setup.group.gather(changed) for name in each]
+        finally:
+            if changed:
+                self._torn = f"a validation changed {changed[0]}"
+        if changed:
+            raise UsageError(
+                f"A pass over the set {name!r} changed the parameter {changed[0]}, so the model "
+                "would learn from that data. Change parameters only `if model.training`. To adapt "
+                "at test time, adapt a copy.deepcopy(model) inside eval_fn."
+            )
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(buffers.restore, buffers.save())
-            self._model.reshard()
             if not self._borrowed:
+                self._model.reshard()
                 stack.enter_context(self._average.swapped_in())
-            stack.enter_context(self._model.evaluating())
-            stack.enter_context(torch.no_grad())
-            yield evaluate
+                stack.callback(self._model.reshard)
+                stack.callback(setattr, self, "_borrowed", False)
+                self._borrowed = True
+            yield
 
     def join(self, setup: Setup) -> None:
         self._schedulers.check_names(setup.validation_sets)
@@ -210,6 +260,7 @@ class Learner(core.Learner):
             parameters = self._optimizers.named().values()
             replicas.copy_from_main([*parameters, *self._model.module.buffers()])
         self._passes.setup = setup
+        self._average.choose_buffers(self._parameters_of_peers())
         self._probe.join(setup)
 
     @contextmanager
@@ -220,6 +271,7 @@ class Learner(core.Learner):
         # A loss may run a peer's model, whose buffers are then this step's too.
         peers = [peer._model.module for peer in self._peers()]
         self._passes.buffers = Buffers([self._model.module, *peers])
+        self._optimizers.examined.clear()
         with ExitStack() as stack:
             self._working = True
             stack.callback(setattr, self, "_working", False)
@@ -248,6 +300,10 @@ class Learner(core.Learner):
             "eval_fn": self._eval_fn,
         }
 
+    def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
+        """Schedulers that move by the epoch answer under `-n`, for the nth epoch."""
+        return self._schedulers.foresee(steps)
+
     def settings(self) -> dict[str, Any]:
         return self._memory.settings
 
@@ -255,10 +311,8 @@ class Learner(core.Learner):
         device = self._model.device
         return {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            "precision": str(self._precision.dtype),
-            "clip_norm": self._judge.clip_norm,
             "compile": self._compile,
-            "fused": [bool(each.defaults.get("fused")) for each in self._optimizers.all],
+            "fused": [bool(each.param_groups[0].get("fused")) for each in self._optimizers.all],
         }
 
     def snapshot(self) -> State:
@@ -267,7 +321,7 @@ class Learner(core.Learner):
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
         self._memory.restore(state, settings)
-        self._torn = False
+        self._torn = None
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         self._load_own(weights)
@@ -286,17 +340,22 @@ class Learner(core.Learner):
 
     def _load_own(self, weights: Mapping[str, Any]) -> None:
         """In a shared model, what a peer trains is left to that peer, which may have an average."""
-        theirs = {id(p) for peer in self._peers() for p in peer._optimizers.parameters()}
+        theirs = set(map(id, self._parameters_of_peers()))
         theirs -= set(map(id, self._optimizers.parameters()))
+        slots = {slot for peer in self._peers() for slot in peer._average.slots}
+        theirs |= {id(module._buffers[key]) for module, key in slots - set(self._average.slots)}
         kept = {name: v.detach() for name, v in self._model.weights().items() if id(v) in theirs}
         self._memory.load_weights({**weights, **kept})
 
     def _peers(self) -> list["Learner"]:
         return [peer for peer in self._passes.setup.peers if isinstance(peer, Learner)]
 
+    def _parameters_of_peers(self) -> list[nn.Parameter]:
+        return [p for peer in self._peers() for p in peer._optimizers.parameters()]
+
     def _check_whole(self) -> None:
         if self._torn:
-            raise torn("its optimizer or scheduler failed part-way through a step")
+            raise torn(self._torn)
 
 
 def _check_function(name: str, fn: Any) -> None:

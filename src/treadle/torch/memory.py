@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from treadle import trees
@@ -17,54 +16,61 @@ from treadle.storage.encoding import check_storable
 from treadle.torch import sharding
 from treadle.torch.average import Average
 from treadle.torch.diagnostics import Probe
-from treadle.torch.model import Model, fingerprint
+from treadle.torch.model import Model, fingerprint, is_dense
+from treadle.torch.modes import Modes
 from treadle.torch.optimizers import Optimizers, summarized
 from treadle.torch.precision import Precision
-from treadle.torch.schedulers import Schedulers
+from treadle.torch.schedulers import Schedulers, Start
 
 _Settings = dict[str, Any]
 
 # A notebook cell may wrap the same, now trained, objects in a new learner. If they are as the last
 # learner left them, their starting settings still hold.
-_seen: "weakref.WeakKeyDictionary[Any, tuple[_Settings, _Settings]]" = weakref.WeakKeyDictionary()
+_seen: "weakref.WeakKeyDictionary[Any, tuple[_Settings, Start, _Settings]]"
+_seen = weakref.WeakKeyDictionary()
+
+# A change to one of these starts the schedule again, from the script's rates.
+_BASE_RATES = ("learning rate", "max_lr", "min_lr", "swa_lr", "optimized parameters", "optimizer")
+_LAYOUT = {"optimized parameters", "frozen parameters", "modules in evaluation mode", "keep_modes"}
 
 
 @dataclass
 class Memory:
     model: Model
+    modes: Modes
     optimizers: Optimizers
     schedulers: Schedulers
     precision: Precision
     average: Average
     probe: Probe
+    arguments: _Settings
+    """The learner's own arguments that move a weight."""
 
     def __post_init__(self) -> None:
         check_storable(self.model.weights(), "The model's state")
         check_storable(self.optimizers.state(), "The optimizer's state")
-        check_storable(self.schedulers.state(), "The scheduler's state")
-        now = self._settings_now()
-        start, left = _seen.get(self.optimizers.all[0], (now, now))
-        self.settings = start if left == now else now
+        self.settings = self._settings_now()
+        settings, start, left = _seen.get(self.optimizers.all[0], (None, None, None))
+        if settings and start and left == self.settings | self.schedulers.arguments():
+            self.settings, self.schedulers.start = settings, start
+        self.settings = self.settings | self.arguments
 
     def note_how_it_is_left(self) -> None:
-        _seen[self.optimizers.all[0]] = (self.settings, self._settings_now())
+        left = self._settings_now() | self.schedulers.arguments()
+        _seen[self.optimizers.all[0]] = (self.settings, self.schedulers.start, left)
 
     def _settings_now(self) -> _Settings:
         parameters = self.model.parameters()
-        condition = self._condition()
+        frozen = [name for name, p in self.optimizers.named().items() if not p.requires_grad]
         return {
             "learner": "torch",
             **{f"shape of {name}": list(value.shape) for name, value in parameters.items()},
             "dtype": sorted({str(value.dtype) for value in parameters.values()}),
             **self.optimizers.settings(),
             **self.schedulers.settings(),
-            "frozen parameters": summarized(condition["frozen"]),
-            "modules in evaluation mode": summarized(condition["evaluating"]),
-            "ema": self.average.decay,
+            "frozen parameters": summarized(frozen),
+            "modules in evaluation mode": summarized(self.modes.chosen_by_script()),
         }
-
-    def _condition(self) -> dict[str, Any]:
-        return self.model.condition(self.optimizers.named())
 
     def weights(self) -> dict[str, Any]:
         """The model's, and the parameters that only an optimizer holds, as `#0`, `#1` and so on."""
@@ -77,42 +83,38 @@ class Memory:
                 parameter.detach().copy_(sharding.read_like(weights[name], parameter))
 
     def state(self) -> State:
-        weights = {name: self.average.of(value) for name, value in self.weights().items()}
+        weights, average, resting = self.average.split(self.weights())
         frozen = {
             name: fingerprint(value)
             for name, value in weights.items()
-            if type(value) is nn.Parameter and not value.requires_grad and _is_dense(value)
+            if type(value) is nn.Parameter and not value.requires_grad and is_dense(value)
         }
-        named = self.optimizers.named()
         rest = {
-            "model": self.model.condition(named),
-            "optimizers": self.optimizers.state(),
+            "model": self.model.condition(self.optimizers.named()) | self.modes.state(),
+            "optimizers": self.optimizers.state() | ({"evaluating": True} if resting else {}),
             "schedulers": self.schedulers.state(),
             "precision": self.precision.state(),
-            "average": self.average.state(named),
+            "average": average,
             "diagnostics": self.probe.state(),
         }
         return State(weights, rest, frozen)
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
         changed = {k for k, v in self.settings.items() if k in settings and settings[k] != v}
-        check_same_kind(settings, self.settings)
-        layout = {"optimized parameters", "frozen parameters", "modules in evaluation mode"}
-        replay = "optimized parameters" in changed or any(
-            name.startswith(("learning rate", "scheduler", "max_lr", "min_lr", "swa_lr"))
-            for name in changed
-        )
+        check_same_kind(settings, self.settings, ["learner"])
         diagnostics = state.rest.get("diagnostics")
         state = State(state.weights, self._read({**state.rest, "diagnostics": None}))
+        # First, since it moves the weights, and a wrapper keeps its mode outside its state.
+        self.optimizers.train(not state.rest["optimizers"].get("evaluating"))
         self.load_weights(state.weights)
-        named = self.optimizers.named()
-        self.model.load_condition(state.rest["model"], named, flags=changed.isdisjoint(layout))
-        self.average.restore(state.rest["average"], named)
-        self.optimizers.restore(state.rest["optimizers"], changed, fresh_rates=replay)
-        if replay:
-            self.schedulers.replay(state.rest["schedulers"], same_kinds="scheduler" not in changed)
-        else:
-            self.schedulers.restore(state.rest["schedulers"])
+        same_layout = changed.isdisjoint(_LAYOUT)
+        self.model.load_condition(state.rest["model"], self.optimizers.named(), flags=same_layout)
+        if same_layout:
+            self.modes.restore(state.rest["model"])
+        self.average.restore(state.rest["average"])
+        self.optimizers.restore(state.rest["optimizers"], changed)
+        new_base = any(name.startswith(_BASE_RATES) for name in changed)
+        self.schedulers.restore(state.rest["schedulers"], settings, new_base=new_base)
         self.precision.restore(state.rest["precision"])
         self.probe.restore(diagnostics)
         self.note_how_it_is_left()
@@ -129,7 +131,3 @@ class Memory:
                 read = functools.partial(sharding.read_like, model=named[name])
                 values[name] = trees.map_leaves(read, values[name])
         return read_whole(rest)
-
-
-def _is_dense(value: torch.Tensor) -> bool:
-    return value.layout == torch.strided and value.numel() > 0

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,6 +16,9 @@ from treadle.learner_checks import misfit
 from treadle.torch import sharding
 
 _LEAST_CONSTANT_BYTES = 1 << 16
+
+Slot = tuple[nn.Module, str]
+"""A buffer's place. A forward pass may put a new tensor there."""
 
 
 class Model:
@@ -66,25 +69,48 @@ class Model:
     def device(self) -> torch.device:
         return self._first.device
 
-    def train_if_wholly_evaluating(self) -> None:
-        if not self.module.training and not any(m.training for m in self.module.modules()):
-            self.module.train()
+    @contextmanager
+    def modes_kept(self) -> Iterator[set[int]]:
+        """Put the modes back on leaving, and the parameters that stock and merging layers change.
+
+        It gives those parameters' ids. Their copies wait on the host.
+        """
+        self.reshard()
+        modes = [(module, module.training) for module in self.module.modules()]
+        layers = [m for m, _ in modes if _changes_own_weights(m, is_root=m is self.module)]
+        parts = {id(p): sharding.local(p) for layer in layers for p in layer.parameters()}
+        copies = {part: part.detach().to("cpu", copy=True) for part in parts.values()}
+        try:
+            yield set(parts)
+        finally:
+            self.reshard()
+            set_modes(modes)
+            assign(copies)
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self.module.modules()]
-        self.module.eval()
-        try:
-            yield
-        finally:
-            self._set_modes(modes)
-            self.reshard()
+    def evaluating(self, changed: list[str], outside: Mapping[str, Any]) -> Iterator[None]:
+        """Evaluation mode. `changed` gets the names of the parameters that were left changed."""
 
-    def _set_modes(self, modes: list[tuple[nn.Module, bool]]) -> None:
-        # Through `train`, parents first, because some layers merge weights in evaluation mode.
-        for module, training in modes:
-            if module.training != training:
-                module.train(training)
+        def fingerprints() -> dict[tuple[str, torch.dtype], str]:
+            self.reshard()
+            named = {**self._unwrapped(dict(self.module.named_parameters())), **outside}
+            parts = {name: sharding.local(p) for name, p in named.items() if id(p) not in undone}
+            # By type too, since quantized layers cast their bias when they are first called.
+            return {
+                (n, part.dtype): fingerprint(part) for n, part in parts.items() if is_dense(part)
+            }
+
+        with self.modes_kept() as undone:
+            self.module.eval()
+            before = fingerprints()
+            try:
+                yield
+            finally:
+                after = fingerprints().items()
+                changed += [key[0] for key, now in after if before.get(key, now) != now]
+
+    def modules(self) -> dict[str, nn.Module]:
+        return self._unwrapped(dict(self.module.named_modules()))
 
     def weights(self) -> dict[str, Any]:
         """The state dict, holding the parameters themselves."""
@@ -139,11 +165,20 @@ class Model:
         self._load_buffers(given)
         state: Any = OrderedDict(zip(wrapped, given.values(), strict=True))
         state._metadata = getattr(wrapped, "_metadata", None)
-        self.module.load_state_dict(state)
+        try:
+            self.module.load_state_dict(state)
+        except RuntimeError as error:
+            if "key(s) in state_dict" not in str(error):
+                raise
+            # The names are the model's own, so a layer saves what it does not load, as quantized
+            # ones do with their scales. Those go straight into the tensors that it saves.
+            refused = self.module.load_state_dict(state, strict=False).unexpected_keys
+            now = self.module.state_dict(keep_vars=True)
+            assign({now[key]: state[key] for key in refused if _fits(now.get(key), state.get(key))})
 
     def _load_buffers(self, stored: Mapping[str, Any]) -> None:
         """Set the buffers that `stored` has, also those that have since changed shape."""
-        for name, (module, key) in self._buffer_slots().items():
+        for name, (module, key) in self.buffer_slots().items():
             held, value = module._buffers[key], stored.get(name)
             if value is None:
                 continue
@@ -152,7 +187,7 @@ class Model:
             else:
                 module._buffers[key] = value.to(self.device if held is None else held.device)
 
-    def _buffer_slots(self) -> dict[str, tuple[nn.Module, str]]:
+    def buffer_slots(self) -> dict[str, Slot]:
         slots = {
             f"{path}.{key}".lstrip("."): (module, key)
             for path, module in self.module.named_modules()
@@ -162,7 +197,7 @@ class Model:
 
     def condition(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Any]:
         """What handlers and forward passes change that a state dict leaves out."""
-        modules = self._unwrapped(dict(self.module.named_modules()))
+        modules = self.modules()
         return {
             "frozen": [name for name, value in parameters.items() if not value.requires_grad],
             "evaluating": [name for name, module in modules.items() if not module.training],
@@ -174,7 +209,7 @@ class Model:
         }
 
     def _buffers_outside_state(self) -> dict[str, torch.Tensor | None]:
-        slots = self._buffer_slots().items()
+        slots = self.buffer_slots().items()
         return {n: m._buffers[key] for n, (m, key) in slots if key in m._non_persistent_buffers_set}
 
     def _has_moved(self, name: str, now: torch.Tensor) -> bool:
@@ -192,8 +227,50 @@ class Model:
             frozen, evaluating = set(stored["frozen"]), set(stored["evaluating"])
             for name, value in parameters.items():
                 value.requires_grad_(name not in frozen)
-            modules = self._unwrapped(dict(self.module.named_modules()))
-            self._set_modes([(module, name not in evaluating) for name, module in modules.items()])
+            set_modes((module, name not in evaluating) for name, module in self.modules().items())
+
+
+def inside_wrappers(module: nn.Module) -> nn.Module:
+    if "_orig_mod" in module._modules:
+        return inside_wrappers(module.get_submodule("_orig_mod"))
+    wraps = isinstance(module, DistributedDataParallel | nn.DataParallel)
+    return inside_wrappers(module.get_submodule("module")) if wraps else module
+
+
+def set_modes(modes: Iterable[tuple[nn.Module, bool]]) -> None:
+    # Through `train`, parents first, because some layers merge weights in evaluation mode.
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
+
+
+def _changes_own_weights(module: nn.Module, *, is_root: bool) -> bool:
+    """An embedding with `max_norm` does. A layer with its own `train` may merge weights there,
+    and taking them apart again leaves rounding. A whole model with one is too large to copy."""
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        return True
+    return type(module).train is not nn.Module.train and _depth(module) <= (1 if is_root else 2)
+
+
+def _depth(module: nn.Module) -> int:
+    return max((1 + _depth(child) for child in module.children()), default=0)
+
+
+def assign(values: Mapping[Any, torch.Tensor]) -> None:
+    """Copy each value into the tensor that is its key."""
+    for tensor, value in values.items():
+        tensor.detach().copy_(value)
+
+
+def _fits(own: Any, stored: Any) -> bool:
+    tensors = isinstance(own, torch.Tensor) and isinstance(stored, torch.Tensor)
+    return tensors and own.shape == stored.shape and is_writable(own)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it has bytes of its own to take a `fingerprint` of."""
+    wraps_others = hasattr(tensor, "__tensor_flatten__") or tensor.is_meta or tensor.is_quantized
+    return tensor.layout == torch.strided and tensor.numel() > 0 and not wraps_others
 
 
 def is_writable(tensor: torch.Tensor) -> bool:
@@ -220,7 +297,9 @@ def fingerprint(tensor: torch.Tensor) -> str:
     PyTorch's version counter would be free, but misses `.data.mul_()`, which is how teacher
     models are updated.
     """
-    flat = tensor.detach().reshape(-1).view(torch.uint8)
+    flat = tensor.detach().contiguous().view(-1)
+    # A single element may have any stride.
+    flat = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
     flat = flat.clone() if flat.storage_offset() % 8 else flat
     # An odd width, so that flipping the top bit of every word changes each row's sum.
     width = 1023

@@ -1,7 +1,10 @@
 """A learner's optimizers, with their state stored under their parameters' names."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,42 +13,46 @@ from torch.optim import Optimizer
 
 from treadle import trees
 from treadle.errors import UsageError
-from treadle.torch.model import Model
-from treadle.torch.sharding import is_sharded
-from treadle.torch.stepping import Stepper
+from treadle.torch.model import Model, assign
+from treadle.torch.sharding import is_sharded, local
 
 # These choose how an update is computed, not what it is, and so belong to the launch.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+_NOT_SETTINGS = {"params", "param_names", "initial_lr", "train_mode", *_IMPLEMENTATION}
+_INTERFACE = ("param_groups", "state", "step", "state_dict", "load_state_dict")
 
 # Up to this many numbers, a copy of them all stays in the processor's cache.
 _SMALL = 1 << 18
 
 
 class Optimizers:
-    def __init__(self, given: Any, model: Model) -> None:
+    def __init__(self, given: Any, model: Model, *, closure: bool) -> None:
         self.all: list[Optimizer] = list(given) if isinstance(given, list | tuple) else [given]
-        if not self.all or not all(isinstance(each, Optimizer) for each in self.all):
-            raise UsageError(
-                "The optimizer must be a torch.optim.Optimizer, or a list of them. Write "
-                "Learner(model, torch.optim.AdamW(model.parameters()), loss_fn)."
-            )
+        for each in self.all or [None]:
+            _check(each)
+        self.with_closure = [each for each in self.all if _takes_closure(each, asked=closure)]
+        self._with_modes: list[Any] = [
+            each for each in self.all if hasattr(each, "train") and hasattr(each, "eval")
+        ]
         self._model = model
+        self._first_inside = set(model.module.parameters())
         self._held: list[int] = []
         self._parameters: list[nn.Parameter] = []
-        self._steppers = [Stepper(optimizer) for optimizer in self.all]
+        self.examined: set[int] = set()
+        """The parameters without a gradient that `check_none_replaced` has looked at."""
         self.small = False
         """Whether the parameters are so few, on a CPU, that calls cost more than arithmetic."""
         held = self._all_held()
         if len(set(held)) < len(held):
             raise UsageError("A parameter is given twice. Give each optimizer its own parameters.")
-        if set(held).isdisjoint(model.module.parameters()):
+        if self._first_inside.isdisjoint(held):
             raise UsageError(
                 "The optimizer holds none of the model's parameters. Make it from "
                 "model.parameters(), after the model is moved, copied or sharded."
             )
 
     def _all_held(self) -> list[nn.Parameter]:
-        return [p for each in self.all for group in each.param_groups for p in group["params"]]
+        return [p for each in self.all for p in _held_by(each)]
 
     def parameters(self) -> list[nn.Parameter]:
         """In the model's order, so that the gradient's norm has the bits of a plain loop's."""
@@ -69,16 +76,91 @@ class Optimizers:
     def learning_rate(self) -> Any:
         return self.all[0].param_groups[0].get("lr")
 
-    def are_plain(self) -> bool:
-        """Ask this in every step, before the next two. Each optimizer keeps its own answer."""
-        return False not in [*map(Stepper.is_plain, self._steppers)]
+    def check_none_replaced(self, of_peers: Iterable[nn.Parameter], *, first_step: bool) -> None:
+        """Refuse a layer that took the place of one which the optimizer still holds.
+
+        A parameter that is only in the model may be left out on purpose, and one that is only in
+        the optimizer may be a loss's own. It takes both, and the second without a gradient.
+        """
+        idle = [p for p in self._parameters if p.grad is None and p.requires_grad]
+        if self.examined.issuperset(map(id, idle)):
+            return
+        self.examined.update(map(id, idle))
+        self._model.reshard()
+        inside, held = set(self._model.module.parameters()), {*self._parameters, *of_peers}
+        gone = [p for p in idle if p not in inside]
+        new = {p for p in inside - held if p.requires_grad}
+        if not self._first_inside.isdisjoint(gone):
+            new -= self._first_inside
+        else:
+            kinds = {p.ndim for p in gone if first_step and p.numel() > 1}
+            new = new if any(p.ndim in kinds for p in new) else set()
+        if new:
+            names = [name for name, p in self._model.parameters().items() if p in new]
+            raise UsageError(
+                f"No optimizer holds {', '.join(names[:4])}{' and more' * (len(names) > 4)}, and "
+                "one holds unused parameters that are not in the model. So a layer was replaced "
+                "after the optimizer was made, and would never train. Make the optimizer last. "
+                "To leave parameters untrained on purpose, call requires_grad_(False) on them."
+            )
 
     def can_skip_on_device(self) -> bool:
-        return all(map(Stepper.can_skip_on_device, self._steppers))
+        return not self.with_closure and all(map(_can_skip_on_device, self.all))
 
-    def step(self, closure: Callable[[], Any], skip: torch.Tensor | None) -> None:
-        for stepper in self._steppers:
-            stepper.step(closure, skip, small=self.small)
+    def step(self, closure: Callable[[], Any] | None, skip: torch.Tensor | None) -> None:
+        """`skip` is 0 or 1 on the device."""
+        optimizer: Any
+        for optimizer in self.all:
+            if optimizer in self.with_closure:
+                optimizer.step(closure)
+            elif skip is None:
+                _step_without_closure(optimizer)
+            else:
+                # This is how PyTorch's own GradScaler tells a fused optimizer.
+                optimizer.found_inf = skip
+                try:
+                    optimizer.step()
+                finally:
+                    del optimizer.found_inf
+
+    def train(self, mode: bool = True) -> None:
+        """Set the mode of the optimizers that have one, as schedule-free ones do."""
+        for optimizer in self._with_modes:
+            optimizer.train() if mode else optimizer.eval()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[tuple[list[nn.Parameter], bool]]:
+        """Inside the block, the optimizers that have modes show their evaluation point.
+
+        It gives the parameters that this may move, and whether they were there already. `train()`
+        gets back only up to rounding, so the weights are then put back from a copy.
+        """
+        self._model.reshard()
+        own = {
+            p: p.detach().clone()
+            for each in self._with_modes
+            for p in _held_by(each)
+            if p.requires_grad or each.state.get(p)
+        }
+        known, switched = [set(each.state) for each in self._with_modes], []
+        try:
+            for each in self._with_modes:
+                flags = _flags(each)
+                each.eval()
+                same = (local(p).equal(local(own[p])) for p in _held_by(each) if p in own)
+                if flags != _flags(each) or not all(same):
+                    switched.append(each)
+            yield list(own), len(switched) < len(self._with_modes)
+        finally:
+            self._model.reshard()
+            for each in switched:
+                each.train()
+            assign(own)
+            for each, keys in zip(self._with_modes, known, strict=True):
+                # Looking up a parameter's state makes an empty one.
+                for key in set(each.state) - keys:
+                    if not each.state[key]:
+                        del each.state[key]
 
     def _label(self, place: int, index: int, key: str) -> str:
         name = "learning rate (lr)" if key == "lr" else key
@@ -96,12 +178,7 @@ class Optimizers:
             for index, group in enumerate(optimizer.param_groups):
                 # A scheduler has already moved `lr` to its first step.
                 values = {**group, "lr": group.get("initial_lr", group.get("lr"))}
-                for key in values.keys() - {
-                    "params",
-                    "param_names",
-                    "initial_lr",
-                    *_IMPLEMENTATION,
-                }:
+                for key in values.keys() - _NOT_SETTINGS:
                     settings[self._label(place, index, key)] = as_setting(values[key])
         return dict(sorted(settings.items()))
 
@@ -109,16 +186,16 @@ class Optimizers:
         names = {parameter: name for name, parameter in self.named().items()}
         return {"optimizers": [_state_of(optimizer, names) for optimizer in self.all]}
 
-    def restore(self, state: Mapping[str, Any], changed: set[str], *, fresh_rates: bool) -> None:
-        """Take up a state. Of the settings, those in `changed` keep their present values.
-
-        With `fresh_rates`, all do, for a schedule that is about to be replayed.
-        """
+    def restore(self, state: Mapping[str, Any], changed: set[str]) -> None:
+        """Take up a state. Of the settings, those in `changed` keep their present values."""
+        if "optimizer" in changed:
+            return  # One optimizer's state means nothing to another.
         named = self.named()
         for place, (optimizer, stored) in enumerate(
             zip(self.all, state["optimizers"], strict=True)
         ):
-            own = [dict(group) for group in optimizer.param_groups]
+            earlier = optimizer.param_groups
+            own = [dict(group) for group in earlier]
             if "optimized parameters" in changed:
                 groups = own
             else:
@@ -126,11 +203,115 @@ class Optimizers:
                 for index, group in enumerate(groups):
                     mine = own[index] if index < len(own) else {}
                     wins = {k for k in mine if self._label(place, index, k) in changed}
-                    _merge_group(group, mine, set(mine) if fresh_rates else wins, fresh_rates)
+                    _merge_group(group, mine, wins)
             moments = {named.get(name, name): value for name, value in stored["state"].items()}
             spare = [] if groups is own else _spare_group(moments, groups)
             _load(optimizer, {**stored, "param_groups": groups + spare, "state": moments})
-            del optimizer.param_groups[len(groups) :]
+            del optimizer.param_groups[len(groups) :], earlier[len(groups) :]
+            _accept_again(optimizer, groups[len(own) :])
+
+
+def _check(optimizer: Any) -> None:
+    # Wrappers, such as schedulefree's, need not derive from Optimizer.
+    if not all(hasattr(optimizer, name) for name in _INTERFACE):
+        raise UsageError(
+            "The optimizer must be a torch.optim.Optimizer, or a list of them. Write "
+            "Learner(model, torch.optim.AdamW(model.parameters()), loss_fn)."
+        )
+    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+        raise UsageError(
+            "ZeroRedundancyOptimizer is not supported: no process holds its whole state. Pass the "
+            "optimizer that it wraps. To shard that one's state, call fully_shard(model) first."
+        )
+
+
+def _held_by(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def _flags(optimizer: Optimizer) -> list[bool]:
+    holders = [vars(optimizer), *optimizer.param_groups]
+    return [value for holder in holders for value in holder.values() if isinstance(value, bool)]
+
+
+def _step_arguments(optimizer: Optimizer) -> list[inspect.Parameter]:
+    # A scheduler's wrapper shows the signature of the unbound method.
+    return [p for p in inspect.signature(optimizer.step).parameters.values() if p.name != "self"]
+
+
+def _takes_closure(optimizer: Optimizer, *, asked: bool) -> bool:
+    arguments = _step_arguments(optimizer)
+    if asked and not arguments:
+        raise UsageError(
+            f"{type(optimizer).__name__}.step takes no closure. Leave out closure=True."
+        )
+    return asked or any(each.name == "closure" and each.default is each.empty for each in arguments)
+
+
+def _step_without_closure(optimizer: Optimizer) -> None:
+    try:
+        optimizer.step()
+    except Exception as error:
+        text = f"{type(error).__name__} {error}".lower()
+        if _step_arguments(optimizer) and any(
+            sign in text for sign in ("closure", "'nonetype' object is not callable")
+        ):
+            raise UsageError(
+                f"{type(optimizer).__name__}.step needs a closure. Write "
+                "treadle.torch.Learner(..., closure=True)."
+            ) from error
+        raise
+
+
+def _can_skip_on_device(optimizer: Optimizer) -> bool:
+    """Fused kernels take a flag. A step that would create state must not be left to it."""
+    stock = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+    if not (stock and all(group.get("fused") for group in optimizer.param_groups)):
+        return False
+    stateless = (
+        p.grad is not None and not optimizer.state.get(p)
+        for group in optimizer.param_groups
+        if group.get("momentum") != 0
+        for p in group["params"]
+    )
+    return not (_runs_other_code(optimizer) or any(stateless))
+
+
+def _runs_other_code(optimizer: Optimizer) -> bool:
+    """Hooks and wrappers would run in a step that the device skips. In doubt, there are some."""
+    owners = {"_optimizer_step": optimizer, "_global_optimizer": sys.modules[Optimizer.__module__]}
+    hooks = [
+        getattr(owner, f"{prefix}_{when}_hooks", True)
+        for prefix, owner in owners.items()
+        for when in ("pre", "post")
+    ]
+    step: Any = optimizer.step
+    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+        if (step := getattr(step, "__wrapped__", None)) is None:
+            return any(hooks)
+    return True
+
+
+def _accept_again(optimizer: Any, restored: list[dict[str, Any]]) -> None:
+    """Let the script add, once more, each of the groups that a checkpoint has brought back.
+
+    Its code between two fits runs at every launch, and PyTorch refuses a parameter twice.
+    """
+    if not restored:
+        return
+    waiting, add = [set(map(id, group["params"])) for group in restored], optimizer.add_param_group
+
+    def add_param_group(param_group: dict[str, Any]) -> None:
+        given = param_group["params"]
+        listed = [given] if isinstance(given, torch.Tensor) else list(given)
+        members = {id(each[1] if isinstance(each, tuple) else each) for each in listed}
+        if members in waiting and members <= set(map(id, _held_by(optimizer))):
+            waiting.remove(members)
+        else:
+            param_group["params"] = given if isinstance(given, set) else listed
+            add(param_group)
+
+    optimizer.add_param_group = add_param_group
 
 
 def _are_small(parameters: list[nn.Parameter]) -> bool:
@@ -182,9 +363,7 @@ def _resolved(group: Mapping[str, Any], named: Mapping[str, nn.Parameter]) -> di
     return {**group, "params": [named[name] for name in group["params"]]}
 
 
-def _merge_group(group: dict[str, Any], own: dict[str, Any], wins: set[str], fresh: bool) -> None:
-    if fresh and "initial_lr" in group:
-        group["lr"] = group.pop("initial_lr")
+def _merge_group(group: dict[str, Any], own: dict[str, Any], wins: set[str]) -> None:
     for key, value in own.items():
         if key != "params" and (key in wins or key in _IMPLEMENTATION or key not in group):
             group[key] = value
@@ -204,6 +383,7 @@ def _load(optimizer: Optimizer, state: dict[str, Any]) -> None:
         optimizer.add_param_group({"params": params, "lr": group.get("lr")})
     indices = {p: i for i, p in enumerate(p for group in groups for p in group["params"])}
     kept = {key: value for key, value in moments.items() if key in indices or isinstance(key, str)}
+    earlier = optimizer.param_groups
     optimizer.load_state_dict(
         {
             **state,
@@ -211,6 +391,12 @@ def _load(optimizer: Optimizer, state: dict[str, Any]) -> None:
             "state": {indices.get(key, key): value for key, value in kept.items()},
         }
     )
+    # Loading makes new groups, and the script or an inner optimizer may hold the old ones.
+    for index, (own, loaded) in enumerate(zip(earlier, optimizer.param_groups, strict=True)):
+        values = dict(loaded)
+        own.clear()
+        own.update(values)
+        optimizer.param_groups[index] = own
     for parameter in indices.keys() & moments.keys():
         _undo_casts(optimizer.state[parameter], moments[parameter], parameter)
 

@@ -1,109 +1,296 @@
-"""Stepping a learner's schedulers, and bringing them back."""
+"""Stepping a learner's schedulers, foreseeing their rates, and bringing them back."""
 
+import bisect
+import copy
+import dis
 import functools
+import inspect
+import math
+import time
 import types
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau, SequentialLR
 
-from treadle.errors import UsageError, warn
+from treadle.errors import UsageError
 from treadle.schedules import Schedule
+from treadle.storage.encoding import check_storable
 from treadle.torch.optimizers import as_setting
 from treadle.validation import check_watched, watched_value
 
-_NOT_SETTINGS = ("_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial", "base_lrs")
+_NOT_ARGUMENTS = (
+    "_last_lr",
+    "_step_count",
+    "_get_lr_called_within_step",
+    "_is_initial",
+    "base_lrs",
+)
 _PLATEAU_COUNTERS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+# What schedulers write into a parameter group.
+_SCHEDULED = (
+    "lr", "initial_lr", "max_lr", "min_lr", "swa_lr",
+    "momentum", "betas", "base_momentum", "max_momentum",
+)  # fmt: skip
+_MOST_SECONDS_FORESEEING = 0.3
+
+
+@dataclass(frozen=True)
+class Start:
+    """Copies of the schedulers' states, and of their values in each optimizer's groups."""
+
+    states: list[Any]
+    groups: list[list[dict[str, Any]]]
+
+
+class _Driver:
+    """Calls one scheduler in the way that it expects."""
+
+    def __init__(self, schedule: Schedule, optimizers: Sequence[Optimizer]) -> None:
+        self.scheduler, self.when, self.metric = schedule.scheduler, schedule.when, schedule.metric
+        _check(schedule, optimizers)
+        first = next(iter(inspect.signature(self.scheduler.step).parameters.values()), None)
+        needed = first and first.default is first.empty and first.kind < first.VAR_POSITIONAL
+        self.argument = first.name if first and needed else None
+        if not self.metric and any(word in (self.argument or "") for word in ("metric", "loss")):
+            raise _needs_metric(self.scheduler)
+        # timm's and fairseq's are told of every update and of every epoch, and choose themselves.
+        self._hears_both = bool(self.argument) and hasattr(self.scheduler, "step_update")
+        self._in_epochs = getattr(self.scheduler, "t_in_epochs", None)
+        self.clock = "step" if self._in_epochs is False and not self.metric else self.when
+
+    def move(self, when: str, count: int) -> None:
+        """`count` steps, or epochs, are now done."""
+        if self._hears_both and when == "step":
+            self.scheduler.step_update(count)
+        elif when == self.when or (self._hears_both and not self.metric):
+            _cover_new_groups(self.scheduler)
+            self.scheduler.step(*[count] if self.argument else [])
+        if when == "epoch" and hasattr(self.scheduler, "step_begin_epoch"):
+            self.scheduler.step_begin_epoch(count + 1)
+
+    def only_sets_rates(self) -> bool:
+        """Whether the rates that it gives tell all that its arguments do."""
+        cycles = lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR
+        known = isinstance(self.scheduler, lr_scheduler.LRScheduler) or self._in_epochs is not None
+        moves_momentum = any(isinstance(each, cycles) for each in _nested(self.scheduler))
+        return known and not self.metric and not moves_momentum
+
+    def rates(self, moves: Sequence[int], groups: list[Any], deadline: float) -> Iterator[Any]:
+        """The rates after each of these numbers of moves. It leaves the scheduler moved."""
+        done, start = 0, getattr(self.scheduler, "last_epoch", 0)
+        for count in moves:
+            if (rates := _closed_form(self.scheduler, start + count)) is not None:
+                if rates != _closed_form(self.scheduler, start + count):
+                    return  # Its function draws numbers, or uses up an iterator.
+            else:
+                # timm's compute the rate from the count alone.
+                done = max(done, count - 1) if self._in_epochs is not None else done
+                while done < count:
+                    if time.monotonic() > deadline:
+                        return
+                    self.move(self.clock, done := done + 1)
+                rates = [group["lr"] for group in groups if "lr" in group]
+            if not all(map(math.isfinite, rates)):
+                return
+            yield [*map(float, rates)]
 
 
 class Schedulers:
     def __init__(self, given: Any, optimizers: Sequence[Optimizer]) -> None:
         listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
         self._all = [
-            each if isinstance(each, Schedule) else Schedule(each, "step") for each in listed
+            _Driver(each if isinstance(each, Schedule) else Schedule(each, "step"), optimizers)
+            for each in listed
         ]
         self._optimizers = optimizers
         self._moves = {"step": 0, "epoch": 0}
-        for schedule in self._all:
-            _check(schedule, optimizers)
+        self._stored_functions: list[list[int]] | None = None
+        check_storable([each.scheduler.state_dict() for each in self._all], "The scheduler's state")
+        self.start = self._as_they_are()
 
-    def __len__(self) -> int:
-        return len(self._all)
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _as_they_are(self) -> Start:
+        groups = [
+            [{key: group[key] for key in _SCHEDULED if key in group} for group in each.param_groups]
+            for each in self._optimizers
+        ]
+        return copy.deepcopy(Start([each.scheduler.state_dict() for each in self._all], groups))
+
+    def _go_back(self, start: Start) -> None:
+        start = copy.deepcopy(start)
+        for each, state in zip(self._all, start.states, strict=True):
+            each.scheduler.load_state_dict(state)
+        self._set_groups(start.groups)
+
+    def _set_groups(self, groups: list[list[dict[str, Any]]]) -> None:
+        for optimizer, values in zip(self._optimizers, groups, strict=True):
+            for index, group in enumerate(optimizer.param_groups):
+                if "initial_lr" in group:
+                    group["lr"] = copy.deepcopy(group.pop("initial_lr"))
+                group.update(values[index] if index < len(values) else {})
 
     def check_names(self, validation_sets: Sequence[str]) -> None:
-        for schedule in self._all:
-            if schedule.metric is not None:
-                check_watched(schedule.metric, validation_sets, "on_metric")
+        for each in self._all:
+            if each.metric is not None:
+                check_watched(each.metric, validation_sets, "on_metric")
 
     def after_step(self, *, ends_epoch: bool) -> None:
+        if self._stored_functions is not None:
+            self._check_functions(self._stored_functions)
+            self._stored_functions = None
         self._move("step")
         if ends_epoch:
             self._move("epoch")
 
     def _move(self, when: str) -> None:
         self._moves[when] += 1
-        for schedule in self._all:
-            if schedule.when == when:
-                # After a skipped first step, PyTorch would warn of a wrong order of calls.
-                for optimizer in self._optimizers:
-                    optimizer._opt_called = True  # type: ignore[attr-defined]
-                _cover_new_groups(schedule.scheduler)
-                schedule.scheduler.step()
+        for each in self._all:
+            # After a skipped first step, PyTorch would warn of a wrong order of calls.
+            with suppress(AttributeError):
+                each.scheduler.optimizer._opt_called = True
+            each.move(when, self._moves[when])
 
     def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
-        for schedule in self._all:
-            if schedule.metric is not None:
-                value = watched_value(schedule.metric, metrics, names, "on_metric")
+        for each in self._all:
+            if each.metric is not None:
+                value = watched_value(each.metric, metrics, names, "on_metric")
                 if value is not None:
-                    schedule.scheduler.step(value)
+                    epoch = [self._moves["epoch"]] if each.argument == "epoch" else []
+                    each.scheduler.step(*epoch, value)
+
+    def _rates_are_on_host(self) -> bool:
+        return all(getattr(group.get("lr"), "is_cpu", True) for group in self._groups())
+
+    def foresee(self, steps: Sequence[int]) -> dict[int, list[float]]:
+        """The rates at these steps, and under `-n` those of the nth epoch.
+
+        Each scheduler is taken alone, from its start, and their rates stand side by side.
+        """
+        drivers = [each for each in self._all if not each.metric]
+        if not drivers or not self._rates_are_on_host():
+            return {}
+        found: dict[str, list[list[list[float]]]] = {}
+        now, moves = self._as_they_are(), [step - 1 for step in steps]
+        with warnings.catch_warnings(action="ignore"):
+            for each in drivers:
+                self._go_back(self.start)
+                found.setdefault(each.clock, []).append(column := [])
+                deadline = time.monotonic() + _MOST_SECONDS_FORESEEING / len(drivers)
+                # A schedule may raise anything past its end.
+                with suppress(Exception):
+                    column.extend(each.rates(moves, self._groups(), deadline))
+        self._go_back(now)
+        return {
+            step if clock == "step" else -step: [rate for rates in row for rate in rates]
+            for clock, columns in found.items()
+            for step, *row in zip(steps, *columns, strict=False)
+        }
+
+    def _kinds(self) -> list[str]:
+        return [f"{type(e.scheduler).__name__} per {e.metric or e.when}" for e in self._all]
 
     def settings(self) -> dict[str, Any]:
-        kinds = [
-            f"{type(each.scheduler).__name__} per {each.metric or each.when}" for each in self._all
-        ]
-        settings: dict[str, Any] = {"scheduler": kinds}
-        for place, schedule in enumerate(self._all):
-            name = f"scheduler {place}" if place else "scheduler"
-            settings.update(_flattened(name, schedule.scheduler.state_dict()))
+        """The kinds, and the arguments that `foresee` does not cover."""
+        settings: dict[str, Any] = {"scheduler": self._kinds()}
+        for place, each in enumerate(self._all):
+            if not (each.only_sets_rates() and self._rates_are_on_host()):
+                settings.update(_flattened(_name(place), each.scheduler.state_dict()))
         return settings
 
+    def arguments(self, start: Start | None = None) -> dict[str, Any]:
+        """The schedulers' state by label: at their start, that is what they were made with."""
+        arguments = {}
+        for place, each in enumerate(self._all):
+            parts = [type(part).__name__ for part in _nested(each.scheduler)]
+            state = each.scheduler.state_dict() if start is None else start.states[place]
+            arguments[f"parts of {_name(place)}"] = parts
+            arguments.update(_flattened(_name(place), state))
+        return arguments
+
     def state(self) -> dict[str, Any]:
+        functions = [_last_functions(each.scheduler) for each in self._all]
         return {
             "schedulers": [each.scheduler.state_dict() for each in self._all],
             "moves": self._moves,
-            "last_functions": [_last_functions(each.scheduler) for each in self._all],
+            "last_functions": self._stored_functions or functions,
+            **({"arguments": self.arguments(self.start)} if self._all else {}),
         }
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._moves = state["moves"]
-        for place, schedule in enumerate(self._all):
-            _cover_new_groups(schedule.scheduler)
-            if _last_functions(schedule.scheduler) != state["last_functions"][place]:
-                warn(
-                    "scheduler-function",
-                    "A handler gave the scheduler a function for a new parameter group. Functions "
-                    "are not stored, so that group now follows the last one in lr_lambda.",
-                )
-            schedule.scheduler.load_state_dict(state["schedulers"][place])
-            _follow_new_functions(schedule.scheduler)
+    def restore(
+        self, state: Mapping[str, Any], settings: Mapping[str, Any], *, new_base: bool
+    ) -> None:
+        """Take up a state, and follow the script where its schedule is another.
 
-    def replay(self, state: Mapping[str, Any], *, same_kinds: bool) -> None:
-        """Bring fresh schedulers, with their own settings, to where the stored ones stood."""
-        moves = state["moves"]
-        self._moves = {"step": 0, "epoch": 0}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for when in {schedule.when for schedule in self._all} & moves.keys():
+        The optimizers must hold their stored groups. With `new_base` the script's rates hold.
+        """
+        old = {**settings, **state.get("arguments", {})}
+        changed = [
+            k for k, value in self.arguments(self.start).items() if old.get(k, value) != value
+        ]
+        same_kinds = old.get("scheduler") == self._kinds()
+        self._moves, self._stored_functions = dict(state["moves"]), None
+        if new_base or not same_kinds or any(name.startswith("parts") for name in changed):
+            self._replay(state["schedulers"] if same_kinds else [])
+            return
+        for each, stored in zip(self._all, state["schedulers"], strict=True):
+            _cover_new_groups(each.scheduler)
+            each.scheduler.load_state_dict(copy.deepcopy(stored))
+        self._stored_functions = state["last_functions"]
+        if changed:
+            rates, groups = self._present_rates(), self._as_they_are().groups
+            self._replay(state["schedulers"])
+            # What handlers and plateaus have done to the rate stands, if the schedule is as it was.
+            if None not in rates and rates == self._present_rates():
+                self._set_groups(groups)
+        for each, start in zip(self._all, self.start.states, strict=True):
+            _follow_new_functions(each.scheduler, start)
+
+    def _present_rates(self) -> list[Any]:
+        schedulers = [each.scheduler for each in self._all if not each.metric]
+        return [_closed_form(each, getattr(each, "last_epoch", 0)) for each in schedulers]
+
+    def _replay(self, stored: Sequence[Any]) -> None:
+        """Bring the schedulers from their start to where the stored ones stood."""
+        self._go_back(self.start)
+        moves, self._moves = self._moves, {"step": 0, "epoch": 0}
+        with warnings.catch_warnings(action="ignore"):
+            for when in ("epoch", "step") if self._all else ():
                 for _ in range(moves[when]):
                     self._move(when)
         self._moves = moves
-        for schedule, stored in zip(self._all, state["schedulers"], strict=False):
-            if same_kinds and isinstance(schedule.scheduler, ReduceLROnPlateau):
-                counters = {key: stored[key] for key in _PLATEAU_COUNTERS}
-                if stored["mode"] == schedule.scheduler.mode:
-                    vars(schedule.scheduler).update(counters)
+        for each, state in zip(self._all, stored, strict=False):
+            plateau = each.scheduler
+            if isinstance(plateau, ReduceLROnPlateau) and state["mode"] == plateau.mode:
+                vars(plateau).update({key: state[key] for key in _PLATEAU_COUNTERS})
+
+    def _check_functions(self, stored: list[list[int]]) -> None:
+        for each, places in zip(self._all, stored, strict=True):
+            _cover_new_groups(each.scheduler)
+            pairs = zip(_last_functions(each.scheduler), places, strict=True)
+            # Only for a group that was added: a script may give the others new functions.
+            first = min(len(groups) for groups in self.start.groups)
+            if any(now < before and before >= first for now, before in pairs):
+                raise UsageError(
+                    f"An earlier launch gave the {type(each.scheduler).__name__} a function for a "
+                    "new parameter group, and functions are not stored. After making the Run, "
+                    "call scheduler.lr_lambdas.append(fn) if the optimizer has that group."
+                )
+
+
+def _name(place: int) -> str:
+    return f"scheduler {place}" if place else "scheduler"
+
+
+def _needs_metric(scheduler: Any) -> UsageError:
+    name = type(scheduler).__name__
+    return UsageError(f"{name} needs a metric. Write treadle.on_metric(scheduler, 'valid/loss').")
 
 
 def _check(schedule: Schedule, optimizers: Sequence[Optimizer]) -> None:
@@ -115,15 +302,21 @@ def _check(schedule: Schedule, optimizers: Sequence[Optimizer]) -> None:
             f"A {name} is not a scheduler. Pass one of torch.optim.lr_scheduler, such as "
             "LambdaLR(optimizer, fn)."
         )
-    if getattr(scheduler, "optimizer", optimizers[0]) not in optimizers:
+    # A wrapper and the optimizer inside it share their groups.
+    first = getattr(scheduler, "optimizer", optimizers[0]).param_groups[0]
+    if not any(first is group for each in optimizers for group in each.param_groups):
         raise UsageError(f"The {name} belongs to another optimizer. Make it from the learner's.")
-    plateau = isinstance(scheduler, ReduceLROnPlateau)
+    parts = [scheduler, getattr(scheduler, "lr_scheduler", None)]
+    plateau = any(isinstance(part, ReduceLROnPlateau) for part in parts)
     if plateau and schedule.metric is None:
-        raise UsageError(
-            f"{name} needs a metric. Write treadle.on_metric(scheduler, 'valid/loss')."
-        )
+        raise _needs_metric(scheduler)
     if schedule.metric and not plateau and type(scheduler).__module__.startswith("torch."):
         raise UsageError(f"{name} takes no metric. Pass it as it is, or in treadle.per_epoch(...).")
+    if schedule.when == "step" and getattr(scheduler, "t_in_epochs", False):
+        raise UsageError(
+            f"The {name} counts epochs, and a scheduler moves after every step. Write "
+            "treadle.per_epoch(scheduler). To count steps, make it with t_in_epochs=False."
+        )
 
 
 def _flattened(name: str, state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -131,7 +324,7 @@ def _flattened(name: str, state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]
         if key == "_schedulers":
             for place, inner in enumerate(value):
                 yield from _flattened(f"{name} part {place}", inner)
-        elif key not in _NOT_SETTINGS:
+        elif key not in _NOT_ARGUMENTS:
             yield f"{name}'s {key.lstrip('_')}", as_setting(value)
 
 
@@ -141,34 +334,69 @@ def _nested(scheduler: Any) -> Iterator[Any]:
         yield from _nested(inner)
 
 
+def _closed_form(scheduler: Any, moves: int) -> list[Any] | None:
+    """The rates after so many moves, where PyTorch has a formula for them."""
+    if type(scheduler) is LambdaLR:
+        pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=False)
+        return [base * fn(moves) for base, fn in pairs]
+    parts = [*_nested(scheduler)][1:]
+    if type(scheduler) is SequentialLR and all(_closed_form(part, 0) for part in parts):
+        starts = [0, *scheduler._milestones]
+        place = bisect.bisect_right(starts, moves) - 1
+        return _closed_form(scheduler._schedulers[place], moves - starts[place])
+    if "_get_closed_form_lr" not in vars(type(scheduler)):
+        return None
+    there = copy.copy(scheduler)
+    there.last_epoch = moves
+    return list(there._get_closed_form_lr())
+
+
 def _cover_new_groups(scheduler: Any) -> None:
     """Let a group that was added later follow the schedule too, from the rate that it was given."""
     for each in _nested(scheduler):
         rates = getattr(each, "base_lrs", None)
-        if rates is None or not hasattr(each, "optimizer"):
+        if not isinstance(rates, list) or not hasattr(each, "optimizer"):
             continue
         groups = each.optimizer.param_groups
         rates.extend(group.setdefault("initial_lr", group["lr"]) for group in groups[len(rates) :])
+        # After a resume, the script may append its own for a group that has come back.
+        del rates[len(groups) :]
         if functions := getattr(each, "lr_lambdas", None):
             functions.extend([functions[-1]] * (len(groups) - len(functions)))
+            del functions[2 * len(groups) - len(functions) : len(groups)]
 
 
-def _follow_new_functions(scheduler: Any) -> None:
+def _follow_new_functions(scheduler: Any, start: Mapping[str, Any]) -> None:
     """Functions are not stored. If the script's now give another rate, that rate holds at once."""
     if type(scheduler) is not LambdaLR:
         return
-    rows = zip(
-        scheduler.optimizer.param_groups,
-        scheduler.base_lrs,
-        scheduler.lr_lambdas,
-        scheduler.get_last_lr(),
-        strict=False,
-    )
-    for group, base, fn, stored in rows:
-        # An object with a state of its own must not be called an extra time.
-        stateless = isinstance(fn, types.FunctionType | functools.partial)
-        if stateless and (rate := base * fn(scheduler.last_epoch)) != stored:
-            group["lr"] = rate
+    functions = scheduler.lr_lambdas
+    # A group that was added later has no function from the script yet.
+    groups = scheduler.optimizer.param_groups[: len(start["base_lrs"])]
+    rows = zip(groups, scheduler.get_last_lr(), strict=False)
+    for place, (group, stored) in enumerate(rows):
+        if _depends_on_the_step_alone(functions[place]):
+            rate = scheduler.base_lrs[place] * functions[place](scheduler.last_epoch)
+            if rate != stored:
+                group["lr"] = rate
+
+
+def _depends_on_the_step_alone(fn: Any) -> bool:
+    """Any other function must not be called an extra time, or before the run is restored."""
+    held = []
+    while isinstance(fn, functools.partial):
+        held += [*fn.args, *fn.keywords.values()]
+        fn = fn.func
+    if not isinstance(fn, types.FunctionType):
+        return False
+    names = {each.argval for each in dis.get_instructions(fn) if each.opname == "LOAD_GLOBAL"}
+    held += [fn.__globals__.get(name) for name in names]
+    try:
+        held += [cell.cell_contents for cell in fn.__closure__ or ()]
+    except ValueError:  # It names a variable that is not yet set, such as the run.
+        return False
+    stateful = any(hasattr(each, "__next__") or hasattr(each, "state_dict") for each in held)
+    return not stateful and {"step", "epoch"}.isdisjoint(fn.__code__.co_names)
 
 
 def _last_functions(scheduler: Any) -> list[int]:

@@ -16,6 +16,7 @@ from treadle.torch.diagnostics import Probe
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.passes import Passed, checked_weight
 from treadle.torch.precision import Precision
+from treadle.torch.sharding import local
 
 
 @dataclass
@@ -26,12 +27,22 @@ class Judge:
     precision: Precision
     probe: Probe
     clip_norm: float | None
+    clip_value: float | None
     skip: Sequence[str]
     sharded: bool
 
     def __post_init__(self) -> None:
         # Overflow is how loss scaling finds its level, so under fp16 it is never an error.
         self._skips_nonfinite = "nonfinite" in self.skip or self.precision.scales
+        self.searches = any(isinstance(each, torch.optim.LBFGS) for each in self.optimizers.all)
+        """Whether an optimizer compares losses and gradients at several points."""
+        for name in ("clip_norm", "clip_value") if self.searches else ():
+            if getattr(self, name) is not None:
+                raise UsageError(
+                    f"LBFGS cannot be used with {name}: a clipped gradient no longer fits the "
+                    f"loss, and it diverges. Leave out {name}. To keep its steps safe, write "
+                    "LBFGS(..., line_search_fn='strong_wolfe')."
+                )
 
     def skips(
         self, passed: Passed, parameters: list[nn.Parameter], metrics: Metrics, *, may_defer: bool
@@ -77,6 +88,7 @@ class Judge:
         if self.clip_norm is not None:
             metrics["clipped"] = Mean._keeping((norm > self.clip_norm) * 100.0, 1)
             gradients.clip(parameters, self.clip_norm, norm)
+        self._clip_values(parameters)
         if (weight := passed.unread_weight) is None and passed.not_finite is not None:
             return passed.not_finite
         # A logarithm is finite only for a weight above 0, and x - x is 0 only for a finite x.
@@ -111,4 +123,15 @@ class Judge:
             # Well under the limit, the factor is exactly 1 in any precision.
             if value + 1e-6 > 0.95 * self.clip_norm:
                 gradients.clip(parameters, self.clip_norm, norm)
+        self._clip_values(parameters)
         return False
+
+    def _clip_values(self, parameters: list[nn.Parameter]) -> None:
+        if (limit := self.clip_value) is None:
+            return
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                if gradient.is_sparse:
+                    parameter.grad = gradient.coalesce()
+                    gradient = parameter.grad.values()
+                local(gradient).clamp_(-limit, limit)

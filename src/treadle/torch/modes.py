@@ -1,0 +1,189 @@
+"""Training mode and evaluation mode: what is switched for training, and what is left."""
+
+import inspect
+import re
+import types
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from treadle.errors import UsageError
+from treadle.torch.model import Model, inside_wrappers, set_modes
+
+# The frozen children that a switch to training left out. Learners share this, since the one that
+# comes to train such a child need not be the one that left it out.
+_spared: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+_SWITCHES = re.compile(r"^p$|drop|jitter|noise|^gradient_checkpointing$|^track_running_stats$")
+
+
+class Modes:
+    """Switches a model that is wholly in evaluation mode, and refuses one that is unclear."""
+
+    def __init__(self, model: Model, parameters: Sequence[nn.Parameter], *, keep: bool) -> None:
+        self._model, self._root, self._keep = model, inside_wrappers(model.module), keep
+        self._moved: set[int] | None = None
+        self._unclear: dict[nn.Module, list[nn.Module]] = {}
+        """The parts that came in evaluation mode and have not yet trained, with their layers."""
+        if not keep:
+            self._switch(_moved(parameters))
+            parts = [] if self._root.training else [self._root]
+            parts += [part for child in self._root.children() for part in _resting_parts(child)]
+            self._unclear = {part: _resting(part) for part in parts}
+
+    def prepare(self, own: Sequence[nn.Parameter], of_peers: Sequence[nn.Parameter]) -> None:
+        """Called before each step, with the parameters that the optimizers hold."""
+        if self._keep:
+            return
+        wholly = self._is_wholly_evaluating()
+        if not (wholly or self._unclear or self._spared()):
+            return
+        moved = _moved([*own, *of_peers])
+        _spared.difference_update([child for child in self._spared() if child.training])
+        self._unclear = {part: rest for part, rest in self._unclear.items() if not part.training}
+        if wholly or moved != self._moved:
+            self._switch(moved)
+            self._check(_moved(own))
+            self._moved = moved
+
+    def _is_wholly_evaluating(self) -> bool:
+        return not self._root.training and not any(m.training for m in self._root.modules())
+
+    def _spared(self) -> list[nn.Module]:
+        return [child for child in self._root.children() if child in _spared] if _spared else []
+
+    def _switch(self, moved: set[int]) -> None:
+        if self._is_wholly_evaluating():
+            self._model.module.train()
+            for child in self._root.children():
+                if child.training and _is_frozen(child, moved):
+                    _spared.add(child.eval())
+        for child in self._spared():
+            if not _is_frozen(child, moved):
+                _spared.discard(child)
+                # The model's own `train` may keep some of the child's layers as they are.
+                inside = set(child.modules())
+                others = [(m, m.training) for m in self._root.modules() if m not in inside]
+                self._root.train()
+                set_modes(others)
+
+    def _undecided(self) -> list[nn.Module]:
+        """A script that has switched any of a part's layers has said what it means."""
+        return [part for part, rest in self._unclear.items() if not any(m.training for m in rest)]
+
+    def _check(self, moved: set[int]) -> None:
+        for part in self._undecided():
+            if moved.isdisjoint(map(id, part.parameters())):
+                continue
+            layers = self._unclear[part]
+            if part is self._root:
+                frozen = [child for child in part.children() if _is_frozen(child, moved)]
+                excused = {layer for child in frozen for layer in child.modules()}
+                layers = [layer for layer in layers if layer not in excused]
+            if layers := [*filter(_depends_on_mode, layers)]:
+                with self._model.modes_kept():
+                    self._root.train()
+                    layers = [layer for layer in layers if layer.training]
+            if layers:
+                raise self._refusal(part, layers[-1])
+            del self._unclear[part]
+
+    def _refusal(self, part: nn.Module, layer: nn.Module) -> UsageError:
+        paths = {
+            module: re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", f"model.{name}".rstrip("."))
+            for name, module in self._model.modules().items()
+        }
+        return UsageError(
+            f"{paths[part]} is trained and is in evaluation mode, as from_pretrained and PEFT "
+            f"leave it. That changes what {paths[layer]} ({type(layer).__name__}) does. Call "
+            f"{paths[part]}.train() first. If the mode is meant, write "
+            "treadle.torch.Learner(..., keep_modes=True)."
+        )
+
+    def chosen_by_script(self) -> list[str]:
+        """The names of the modules in evaluation mode, but for those that a switch left so."""
+        spared = {module for child in self._spared() for module in child.modules()}
+        modules = self._model.modules().items()
+        return [name for name, module in modules if not module.training and module not in spared]
+
+    def state(self) -> dict[str, list[str]]:
+        modules = self._model.modules().items()
+        spared = [child for child in self._spared() if not child.training]
+        kinds = {"spared": spared, "unclear": self._undecided()}
+        return {
+            kind: [name for name, module in modules if module in members]
+            for kind, members in kinds.items()
+            if members
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """The modules must have their stored modes."""
+        modules = self._model.modules()
+        spared, unclear = (
+            [modules[name] for name in state.get(kind, ()) if name in modules]
+            for kind in ("spared", "unclear")
+        )
+        _spared.difference_update(self._spared())
+        _spared.update(spared)
+        self._unclear, self._moved = {part: _resting(part) for part in unclear}, None
+
+
+def _moved(parameters: Sequence[nn.Parameter]) -> set[int]:
+    return {id(parameter) for parameter in parameters if parameter.requires_grad}
+
+
+def _is_frozen(module: nn.Module, moved: set[int]) -> bool:
+    own = [*map(id, module.parameters())]
+    return bool(own) and moved.isdisjoint(own)
+
+
+def _resting(module: nn.Module) -> list[nn.Module]:
+    return [each for each in module.modules() if not each.training]
+
+
+def _resting_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules in evaluation mode that are more than a single layer."""
+    module = module if module in _spared else inside_wrappers(module)
+    children = [child for name, child in module.named_children() if name != "parametrizations"]
+    if module.training:
+        for child in children:
+            yield from _resting_parts(child)
+    elif children and module not in _spared and not isinstance(module, nn.MultiheadAttention):
+        yield module
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    """Whether its own code reads `training`, unless all that it could switch on is off.
+
+    Types would not tell: many models apply dropout by a function, with a rate in an attribute.
+    """
+    # The older spectral_norm works from a hook, and Transformers' checkpointing from a decorator.
+    if "weight_u" in module._buffers or getattr(module, "gradient_checkpointing", None) is True:
+        return True
+    names = _names_used(module)
+    # An encoder reads its layers' mode only to choose a faster kernel.
+    if "training" not in names or type(module) is nn.TransformerEncoder:
+        return False
+    values = [getattr(module, name, None) for name in names if _SWITCHES.search(name)]
+    values = [getattr(value, "p", value) for value in values]
+    switches = [value for value in values if isinstance(value, int | float)]
+    return not switches or any(switches)
+
+
+def _names_used(module: nn.Module) -> set[str]:
+    """The names in the code of a call, and of the module's methods that this code names."""
+    kinds = [kind for kind in type(module).__mro__ if kind not in (nn.Module, object)]
+    names, waiting = set(), ["__call__", "forward"]
+    while waiting:
+        if (name := waiting.pop()) not in names:
+            names.add(name)
+            methods = [vars(kind).get(name) for kind in kinds]
+            methods = [each.fget if isinstance(each, property) else each for each in methods]
+            functions = [inspect.unwrap(each) for each in methods if inspect.isfunction(each)]
+            codes = [each.__code__ for each in functions if inspect.isfunction(each)]
+            for code in codes:
+                codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+                waiting += code.co_names
+    return names
