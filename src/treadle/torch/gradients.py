@@ -1,4 +1,4 @@
-"""The gradient: making it, its norm, and clipping."""
+"""The gradient's norm, and clipping."""
 
 from collections.abc import Sequence
 
@@ -8,24 +8,6 @@ from torch import nn
 
 from treadle.torch.sharding import copies, is_sharded, local
 
-# One call, where the public way takes one for each tensor.
-_joined = getattr(torch._C._nn, "flatten_dense_tensors", None) or (
-    lambda tensors: torch.cat([tensor.reshape(-1) for tensor in tensors])
-)
-
-_engine = getattr(torch.autograd.graph, "_engine_run_backward", None)
-_BACKWARD = torch.Tensor.backward
-
-
-def backward(loss: torch.Tensor) -> None:
-    """`loss.backward()` for a scalar, less checks that cost a thirtieth of a small step."""
-    special = type(loss).backward is not _BACKWARD or torch.overrides.has_torch_function((loss,))
-    if _engine is None or special or not loss.is_floating_point():
-        loss.backward()
-    else:
-        one = (torch.ones_like(loss),)
-        _engine((loss,), one, False, False, (), allow_unreachable=True, accumulate_grad=True)
-
 
 def norm_of(gradients: Sequence[torch.Tensor], *, sharded: bool, at_once: bool) -> torch.Tensor:
     """The L2 norm, on the device. `at_once` joins the gradients first, which suits small ones."""
@@ -33,7 +15,7 @@ def norm_of(gradients: Sequence[torch.Tensor], *, sharded: bool, at_once: bool) 
     if sharded:
         return _over_processes(dense)
     if at_once:
-        norm: torch.Tensor = torch.linalg.vector_norm(_joined(dense))
+        norm: torch.Tensor = torch.linalg.vector_norm(torch.cat([g.reshape(-1) for g in dense]))
         return norm
     return nn.utils.get_total_norm(dense)
 

@@ -124,7 +124,7 @@ class Passes:
             if weight:
                 passed.losses.append((value, weight))
                 if graph is None:
-                    gradients.backward(self.precision.scaled(_differentiable(value)))
+                    self.precision.scaled(_differentiable(value)).backward()
         except (MemoryError, RuntimeError) as error:
             self._note_out_of_memory(error, passed)
         return passed
@@ -170,7 +170,7 @@ class Passes:
                 self._summing.before_backward(last=micro_batch is step.micro_batches[-1])
                 share = loss if step.count == 1 else loss * (weight / guess)
                 with self.probe.backward(micro_batch.index, weight / guess):
-                    gradients.backward(self.precision.scaled(share))
+                    self.precision.scaled(share).backward()
             elif self.sharded:
                 _keep_in_step(loss)
             self._summing.after_backward(micro_batch.index)
