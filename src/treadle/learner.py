@@ -25,8 +25,9 @@ Report = list[tuple[str, Metric]]
 class Loss:
     """What a loss function returns when a scalar is not enough.
 
-    `value` is a mean over `weight` things: by default the micro-batch's samples. A number in
-    `metrics` is a mean with the same weight.
+    `value` is a mean over `weight` things, and a number in `metrics` is a mean with the same
+    weight. Without a `weight` both count by the micro-batch's samples, except that on PyTorch a
+    `value` computed from one `cross_entropy` or `nll_loss` counts by what that divided by.
     """
 
     value: Any
@@ -197,19 +198,27 @@ _NO_WEIGHTS = (
 
 
 def measure(
-    call: Callable[[], Any], micro_batch: MicroBatch, seeds: Seeds
+    call: Callable[[], Any],
+    micro_batch: MicroBatch,
+    seeds: Seeds,
+    reducer: Callable[[Any], Metric | None] = lambda value: None,
 ) -> tuple[Loss | None, Report]:
     """Seed the generators for a micro-batch, run a user's function, and read what it returns.
 
     The loss comes back with its weight filled in, or as None if the function gave only metrics.
+    Unless the function gave a weight, `reducer` may say how the value named "loss" is to merge.
     """
     seeds.apply("forward", micro_batch.position)
     with Capture() as capture:
         result = call()
     if not capture.logged and getattr(result, "ndim", None) == 0:
-        return Loss(result, micro_batch.samples), [("loss", Mean(result, micro_batch.samples))]
+        mean = reducer(result) or Mean(result, micro_batch.samples)
+        return Loss(result, micro_batch.samples), [("loss", mean)]
     loss, given = _parts(result)
-    weight = micro_batch.samples if loss is None or loss.weight is None else hold(loss.weight)
+    weighted = loss is not None and loss.weight is not None
+    weight = hold(loss.weight) if loss is not None and weighted else micro_batch.samples
+    if not weighted and is_scalar(given.get("loss")):
+        given = {**given, "loss": reducer(given["loss"]) or given["loss"]}
     report = [
         (key, metric._weighted(weight))
         for name, value in given.items()
@@ -219,8 +228,9 @@ def measure(
     if loss is None:
         return None, report
     if all(name != "loss" for name, _ in report):
-        report.insert(0, ("loss", Mean(loss.value)._weighted(weight)))
-    if loss.weight is not None:
+        own = None if weighted else reducer(result.value if isinstance(result, Loss) else result)
+        report.insert(0, ("loss", own or Mean(loss.value)._weighted(weight)))
+    if weighted:
         report.append((TOKEN_RATE, Rate(weight)))
     return Loss(loss.value, weight), report
 

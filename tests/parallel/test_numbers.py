@@ -1,6 +1,7 @@
 """Gradients and metrics over several processes."""
 
 import ast
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,10 +71,10 @@ AWKWARD = """
             self.table = nn.Embedding(7, 600, sparse=True)
             self.rare, self.never = nn.Linear(600, 1), nn.Linear(1, 1)
             self.twice = nn.Linear(600, 600)  # large enough for a bucket of its own
-            self.register_buffer("seen", torch.zeros(0))
+            self.register_buffer("running_list", torch.zeros(0))
 
         def forward(self, index):
-            self.seen = torch.cat([self.seen, index[index > 3]])
+            self.running_list = torch.cat([self.running_list, index[index > 3]])
             x = self.table(index)
             for _ in range(2):
                 x = checkpoint(self.twice, x, use_reentrant=True).tanh()
@@ -91,7 +92,7 @@ AWKWARD = """
     data = treadle.Batches(torch.arange(7), 6, micro_batch_size=2, shuffle=False)
     learner = treadle.torch.Learner(model, optimizers, loss_fn)
     treadle.Run(learner, data, directory=sys.argv[1], exact=sys.argv[2] == "exact").fit(epochs=3)
-    print(model.table.weight.grad.is_sparse, model.never.weight.grad, model.seen.tolist())
+    print(model.table.weight.grad.is_sparse, model.never.weight.grad, model.running_list.tolist())
     print(model.twice.weight.sum().item())
 """
 
@@ -105,7 +106,9 @@ def test_idle_processes_unused_parameters_and_weight_0_give_the_right_update(
         (printed,) = set(launch.job(size, AWKWARD, tmp_path / str(size), mode))
         assert printed.startswith("True None [6.0, 6.0, 6.0]\n")
         one, many = tmp_path / "1", tmp_path / str(size)
-        torch.testing.assert_close(compare.newest_weights(many), compare.newest_weights(one))
+        # Unless the run is exact, a buffer holds only what the first process saw.
+        weights = [compare.newest_weights(each) | {"running_list": 0} for each in (many, one)]
+        torch.testing.assert_close(*weights)
         (compare.assert_same_run if mode == "exact" else compare.assert_close_runs)(one, many)
 
 
@@ -191,3 +194,8 @@ def test_alternating_learners_and_fp16_stay_the_same_on_every_process(tmp_path, 
         == 1
     )
     compare.assert_same_run(tmp_path / "1", tmp_path / "2")
+
+
+@pytest.mark.parametrize("way", ["plain", "exact", "sharded"])
+def test_weights_sums_buffers_and_unused_parameters_are_those_of_one_pass(launch, way):
+    launch.job(2, Path(__file__).with_name("weighing.py"), way)

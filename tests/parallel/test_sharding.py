@@ -20,8 +20,10 @@ SCRIPT = """
     directory, steps, *options = sys.argv[1:]
     treadle.torch.setup()
     torch.manual_seed(0)
+    # Running statistics are the first process's, and so depend on the number of processes.
+    norm = nn.BatchNorm1d(7, track_running_stats="resized" not in options)
     model = nn.Sequential(
-        nn.Linear(4, 7, bias=False), nn.BatchNorm1d(7), nn.Dropout(0.1),
+        nn.Linear(4, 7, bias=False), norm, nn.Dropout(0.1),
         nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 7), nn.Linear(7, 2),
     )
     model[5].weight = model[3].weight
@@ -61,10 +63,10 @@ SCRIPT = """
 def test_sharded_training_resizes_and_matches_one_process(tmp_path, launch):
     resized, whole = tmp_path / "resized", tmp_path / "whole"
     for size, steps, *options in ((2, 3), (3, 6), (1, 9), (4, 12, "hybrid"), (1, 15)):
-        (printed,) = set(launch.job(size, SCRIPT, resized, steps, *options))
+        (printed,) = set(launch.job(size, SCRIPT, resized, steps, "resized", *options))
         best, again = map(float, printed.split())
         assert again == pytest.approx(best, rel=1e-5)
-    launch.job(1, SCRIPT, whole, 15)
+    launch.job(1, SCRIPT, whole, 15, "resized")
     compare.assert_close_runs(resized, whole, tolerance=1e-4)
     weights = compare.newest_weights(resized), compare.newest_weights(whole)
     torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-4)

@@ -23,7 +23,7 @@ class Compiled:
     """
 
     def __init__(self, target: Any, device: torch.device, **arguments: Any) -> None:
-        self._target = target
+        self.target = target
         self._arguments = arguments
         self._general = torch.compile(target, **arguments)
         self._fixed: dict[bool, Any] = {}
@@ -43,7 +43,7 @@ class Compiled:
             torch.compiler.cudagraph_mark_step_begin()
         if graphs not in self._fixed:
             mode = "reduce-overhead" if graphs else None
-            fixed = torch.compile(self._target, dynamic=False, mode=mode, **self._arguments)
+            fixed = torch.compile(self.target, dynamic=False, mode=mode, **self._arguments)
             self._fixed[graphs] = fixed
         return self._fixed[graphs]
 
@@ -54,10 +54,10 @@ class Given:
     graphs = False
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self.target = model
 
     def for_batch(self, batch: Any) -> Any:
-        return self._model
+        return self.target
 
 
 def model_for(given: Any, module: nn.Module, device: torch.device) -> Compiled | Given:

@@ -35,7 +35,7 @@ class Probe:
     def begin(self, step: Step) -> None:
         """A step is about to start."""
 
-    def backward(self, index: int, share: float) -> AbstractContextManager[None]:
+    def backward(self, index: int, share: float | torch.Tensor) -> AbstractContextManager[None]:
         """The micro-batch at `index` adds its gradient, times `share` and the loss scale."""
         return nullcontext()
 
@@ -110,8 +110,8 @@ class _Watch(Probe):
             self._state = self._work.start(named, self._state, accumulating=not self._sharded)
         self._considered = considered
 
-    def backward(self, index: int, share: float) -> AbstractContextManager[None]:
-        return self._measuring(index, share) if self._estimating else nullcontext()
+    def backward(self, index: int, share: float | torch.Tensor) -> AbstractContextManager[None]:
+        return self._measuring(index, float(share)) if self._estimating else nullcontext()
 
     @contextmanager
     def _measuring(self, index: int, share: float) -> Iterator[None]:

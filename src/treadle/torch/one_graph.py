@@ -68,6 +68,10 @@ class OneGraph:
                 "every step: no treadle.log, .item() or run.step, and only detached values in "
                 f"reducers. The cause is above. {_ADVICE}"
             ) from error
+        if any(parameter.grad is not None for parameter in trained):
+            raise UsageError(
+                f"compile='step' needs a loss_fn that does not call backward. {_ADVICE}"
+            )
         if self.compiled.graphs:
             # These are read later, when the graph has run again.
             self.norm, self.not_finite = self.norm.clone(), self.not_finite.clone()

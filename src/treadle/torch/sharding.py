@@ -1,8 +1,9 @@
 """Parameters that FSDP2 has sharded. Each is a DTensor, of which a process holds one part."""
 
+import functools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from treadle.frameworks import Unread
+from treadle.torch import _compat
 
 
 def is_sharded(value: Any) -> bool:
@@ -58,6 +60,53 @@ def read_like(stored: Any, model: Any) -> Any:
 def fsdp_modules(model: nn.Module) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
+
+
+def _records(model: nn.Module) -> list[Any]:
+    # Modules that were sharded together have the same records.
+    found = {id(r): r for module in fsdp_modules(model) for r in _compat.fsdp_records(module)}
+    return list(found.values())
+
+
+def processes_sharing(model: nn.Module) -> dict[int, int]:
+    """By the id of each of FSDP's parameters, over how many processes it averages the gradient."""
+    return {id(_compat.sharded_parameter(r)): _compat.sharing_processes(r) for r in _records(model)}
+
+
+class Usage:
+    """Which of FSDP's parameters a step's losses depend on.
+
+    FSDP gives the others a gradient of zeros, on which weight decay and momentum would act.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._records = _records(model)
+        self.used = [0.0] * len(self._records)
+        """1 for each parameter that this process has used."""
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Around a backward pass."""
+        hooks = [
+            whole.register_post_accumulate_grad_hook(functools.partial(self._reached, place))
+            for place, whole in enumerate(map(_compat.gathered_parameter, self._records))
+            if not self.used[place] and whole is not None and whole.requires_grad
+        ]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _reached(self, place: int, parameter: torch.Tensor) -> None:
+        if parameter.grad is not None:
+            self.used[place] = 1.0
+
+    def drop_unused(self, totals: Sequence[float]) -> None:
+        """`totals` are the sums of `used` over the processes."""
+        for record, total in zip(self._records, totals, strict=True):
+            if not total:
+                _compat.sharded_parameter(record).grad = None
 
 
 @contextmanager

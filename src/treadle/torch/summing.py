@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -37,6 +38,39 @@ class Summing:
 
     def close(self) -> None:
         """Leave the parameters free of hooks."""
+
+
+def summing_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """A sum in 16 bits stops growing once it is a few hundred times its terms."""
+    return torch.float32 if tensor.dtype in (torch.bfloat16, torch.float16) else tensor.dtype
+
+
+class WideSums:
+    """Holds in float32 the gradients that 16-bit parameters have had so far in a step."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self.parameters = [p for p in parameters if p.requires_grad and summing_dtype(p) != p.dtype]
+        self._sums: dict[nn.Parameter, torch.Tensor] = {}
+
+    def take(self) -> None:
+        for parameter in self.parameters:
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None:
+                continue
+            if (held := self._sums.get(parameter)) is None:
+                self._sums[parameter] = gradient.float()
+            else:
+                self._sums[parameter] = added(held, gradient.float())
+
+    def give_back(self) -> None:
+        while self._sums:
+            parameter, total = self._sums.popitem()
+            parameter.grad = total.to(parameter.dtype)
+
+
+def added(total: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
+    """The sum, in the memory of one of the two. Either may be sparse."""
+    return term.add_(total) if total.is_sparse and not term.is_sparse else total.add_(term)
 
 
 def usage(dense: Sequence[bool], sparse: Sequence[bool]) -> list[float]:

@@ -5,7 +5,7 @@ from torch import nn
 from treadle.errors import UsageError
 from treadle.learner import Setup
 from treadle.torch.model import Model
-from treadle.torch.sharding import is_sharded
+from treadle.torch.sharding import is_sharded, processes_sharing
 
 
 def check_model(model: Model, setup: Setup) -> None:
@@ -17,14 +17,18 @@ def check_model(model: Model, setup: Setup) -> None:
             "SyncBatchNorm mixes the processes' micro-batches, and hangs when one has none. Use "
             "plain BatchNorm with a large enough micro_batch_size, or GroupNorm."
         )
-    meshes = [p.device_mesh for p in model.module.parameters() if is_sharded(p)]  # type: ignore[attr-defined]
-    if meshes and setup.exact:
+    sharded = {name: p for name, p in model.parameters().items() if is_sharded(p)}
+    if sharded and setup.exact:
         raise UsageError(
             "exact=True needs the whole model on every process: FSDP adds gradients in an order "
             "that depends on their number. Leave out exact=True, or fully_shard."
         )
-    if meshes and not (model.sharded and all(m.size() == setup.group.size for m in meshes)):
-        raise UsageError(
-            "Only FSDP2's fully_shard over all processes is supported, not tensor or pipeline "
-            "parallelism: every process gets micro-batches of its own."
-        )
+    sharing = processes_sharing(model.module)
+    for name, parameter in sharded.items():
+        if sharing.get(id(parameter)) != setup.group.size:
+            raise UsageError(
+                f"{name} is spread over a mesh by something other than fully_shard over all "
+                "processes. Tensor and pipeline parallelism are not supported, because every "
+                "process gets micro-batches of its own. Use only fully_shard(model), with no "
+                "mesh or with one of all processes."
+            )

@@ -13,10 +13,15 @@ _BROADCAST_BYTES = 256 << 20
 class Flat:
     """A buffer with a place for each parameter's gradient, padded to a `multiple` of elements."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], multiple: int = 1) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        multiple: int = 1,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
-        self.buffer = parameters[0].new_zeros(-(-sum(sizes) // multiple) * multiple)
+        self.buffer = parameters[0].new_zeros(-(-sum(sizes) // multiple) * multiple, dtype=dtype)
         # Fused optimizers need a gradient laid out as its parameter is.
         self.views = [
             part.as_strided(p.shape, torch.empty_like(p, device="meta").stride())

@@ -13,7 +13,7 @@ from torch import nn
 from treadle.group import Group, share_of
 from treadle.pairwise import Tree, subtrees
 from treadle.torch.parallel.flat import Flat, in_buckets
-from treadle.torch.summing import Summing, assign, usage
+from treadle.torch.summing import Summing, assign, summing_dtype, usage
 
 Gradients = list[torch.Tensor | None]
 
@@ -30,7 +30,8 @@ class Ordered(Summing):
         self._group = group
         self._buckets = in_buckets(parameters, math.inf, math.inf) if group.size > 1 else []
         self._flats = [
-            Flat([parameters[i] for i in places], group.size) for places in self._buckets
+            Flat([parameters[i] for i in places], group.size, summing_dtype(parameters[places[0]]))
+            for places in self._buckets
         ]
         self.begin(0)
 
@@ -45,7 +46,8 @@ class Ordered(Summing):
             gradient, parameter.grad = parameter.grad, None
             if gradient is not None:
                 (self._sparse if gradient.is_sparse else self._dense)[place] = True
-            leaf.append(None if gradient is None else gradient.to_dense())
+                gradient = gradient.to_dense().to(summing_dtype(parameter))
+            leaf.append(gradient)
         self._tree.push(index, 1, leaf)
 
     def send(self) -> list[float]:
@@ -57,7 +59,8 @@ class Ordered(Summing):
         # gives zeros that one sign everywhere.
         if present := [total for total in sums if total is not None]:
             torch._foreach_add_(present, 0.0)
-        assign(self.parameters, sums, totals)
+        pairs = zip(self.parameters, sums, strict=True)
+        assign(self.parameters, [s if s is None else s.to(p.dtype) for p, s in pairs], totals)
 
     def abandon(self) -> None:
         self._tree.nodes.clear()

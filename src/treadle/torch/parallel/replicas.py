@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from treadle.group import Group
-from treadle.torch.buffers import Buffers
+from treadle.torch.buffers import Buffers, Saved
 from treadle.torch.model import is_writable
 from treadle.torch.parallel.flat import broadcast
 from treadle.torch.sharding import is_sharded
@@ -18,22 +18,25 @@ def copy_from_main(tensors: Iterable[torch.Tensor]) -> None:
     broadcast([t for t in tensors if is_writable(t) and not is_sharded(t)], 0)
 
 
-def size_checks(buffers: Buffers) -> list[float]:
-    """Numbers whose totals over the processes show which buffers differ in size between them."""
+def buffer_checks(buffers: Buffers, start: Saved) -> list[float]:
+    """Numbers whose totals over the processes show which buffers to share, and how."""
     numbers: list[float] = []
     for place, tensor in enumerate(buffers.tensors()):
         size = 0 if tensor is None else tensor.numel() % _MODULUS + 1
-        # No size has the square 1 and the value 0, so a cache always shows as differing.
-        numbers += (0, 1) if buffers.is_cache(place) else (size, size * size)
+        cache, constant = buffers.is_cache(place, start), buffers.is_constant(place, start)
+        numbers += (size, size * size, cache, not constant)
     return numbers
 
 
 def share_buffers(buffers: Buffers, source: int, totals: Sequence[float], group: Group) -> None:
-    """Give every process the buffers of `source`."""
+    """Give every process the buffers of `source`, but for caches and constants."""
     alike, resized = [], []
     for place, tensor in enumerate(buffers.tensors()):
+        sizes, squares, cache, moving = totals[4 * place : 4 * place + 4]
+        if cache or not moving:
+            continue
         # The variance is zero only if all sizes are equal.
-        if totals[2 * place] ** 2 != group.size * totals[2 * place + 1]:
+        if sizes**2 != group.size * squares:
             resized += [place] if buffers.persistent(place) else []
         elif tensor is not None and is_writable(tensor) and not is_sharded(tensor):
             alike.append(tensor)

@@ -1,0 +1,84 @@
+"""The private names of PyTorch that we need, because no documented interface will do."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from treadle.errors import TreadleError
+
+CHUNKED_LOSS = "_linear_cross_entropy_batch_chunked"
+
+
+def _private(holder: Any, name: str) -> Any:
+    try:
+        return getattr(holder, name)
+    except AttributeError:
+        raise TreadleError(
+            f"Treadle needs PyTorch's {name}, which PyTorch {torch.__version__} lacks. Upgrade "
+            "Treadle, or install PyTorch 2.13."
+        ) from None
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count that goes up when the tensor is written to, unless that is through `.data`."""
+    count: int = _private(tensor, "_version")
+    return count
+
+
+def loss_kernels() -> list[tuple[Any, str, Any]]:
+    """What `cross_entropy`, `nll_loss` and `linear_cross_entropy` call: (holder, name, function).
+
+    They look these up at every call, however the script has imported them.
+    """
+    places = [(torch._C._nn, "cross_entropy_loss"), (torch._C._nn, "nll_loss_nd")]
+    if hasattr(torch.nn.functional, "linear_cross_entropy"):
+        places += [(importlib.import_module("torch.nn.modules.linear_cross_entropy"), CHUNKED_LOSS)]
+    return [(holder, name, _private(holder, name)) for holder, name in places]
+
+
+def around_compiler(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """From now on, compile every graph of `torch.compile` as `wrapper(graph, compile)` does.
+
+    A back end of our own would miss the models that a script compiles itself.
+    """
+    dynamo = importlib.import_module("torch._dynamo")
+    output = _private(_private(dynamo, "output_graph"), "OutputGraph")
+    plain = _private(output, "call_user_compiler")
+
+    @functools.wraps(plain)
+    def call_user_compiler(self: Any, graph: Any, inputs: Any) -> Any:
+        compile = functools.partial(plain, self, graph, inputs)
+        # A graph that is to be written to a file must stay as it is.
+        leaves = self.export or getattr(self, "package", None) is not None
+        return compile() if leaves else wrapper(graph, compile)
+
+    output.call_user_compiler = call_user_compiler
+    if dynamo.utils.counters["stats"]["unique_graphs"]:
+        torch.compiler.reset()
+
+
+def fsdp_records(module: Any) -> list[Any]:
+    """FSDP's record of each parameter that `fully_shard(module)` took charge of."""
+    state = _private(module, "_get_fsdp_state")()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    if groups is None:
+        groups = filter(None, [_private(state, "_fsdp_param_group")])
+    return [record for group in groups for record in _private(group, "fsdp_params")]
+
+
+def sharded_parameter(record: Any) -> Any:
+    return _private(record, "sharded_param")
+
+
+def gathered_parameter(record: Any) -> Any:
+    """The whole parameter that passes use. It is None until the first, and then stays the same."""
+    return getattr(record, "_unsharded_param", None)
+
+
+def sharing_processes(record: Any) -> int:
+    """Over how many processes FSDP averages the parameter's gradient."""
+    size: int = _private(record, "mesh_info").mesh.size()
+    return size

@@ -1,0 +1,285 @@
+"""Finding the `cross_entropy` or `nll_loss` that a loss was computed from, and what it divided by.
+
+While a loss function runs, the kernels behind those functions are wrapped, and their results are
+followed through `__torch_function__`. So only operations on a loss cost anything, gradients are not
+needed, and the model runs as it always does. A `TorchFunctionMode` would slow every operation and
+turn off `nn.Transformer`'s evaluation path. In a compiled graph the same is read from the nodes.
+"""
+
+import contextlib
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from treadle import trees
+from treadle.torch import _compat
+
+# Operations that give the same number again.
+_SAME_VALUE = {
+    "__float__", "as_subclass", "clone", "contiguous", "cpu", "detach", "double", "float", "item",
+    "requires_grad_", "to",
+}  # fmt: skip
+_REDUCTIONS = ("none", "mean", "sum")
+_BASE = "_treadle_unmarked"
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call of a stock loss. While a graph is read, nodes stand for the tensors."""
+
+    target: Any
+    class_weights: Any
+    reduction: str
+    ignore_index: Any
+    chunked: bool = False
+
+    @property
+    def safe_if_empty(self) -> bool:
+        """Whether the gradient is zero, and not NaN, when the divisor is 0."""
+        return self.class_weights is None and not self.chunked
+
+    def divisor(self) -> torch.Tensor | int:
+        """What the mean divided by. This does not wait for the device."""
+        target: torch.Tensor = self.target
+        if target.is_floating_point():
+            # Probabilities count by position, whatever the class weights.
+            return target.numel() // target.shape[target.ndim > 1]
+        target = target.long()
+        counted = target != self.ignore_index
+        if self.class_weights is None:
+            return counted.sum()
+        weights: torch.Tensor = self.class_weights.detach()
+        wide = torch.promote_types(weights.dtype, torch.float32)
+        return weights[target * counted].mul(counted).sum(dtype=wide)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The calls that a value was computed from. `as_is` says that it is the result of the one."""
+
+    calls: frozenset[Call]
+    as_is: bool
+
+    @property
+    def call(self) -> Call:
+        (only,) = self.calls
+        return only
+
+
+def _joined(origins: Iterable[Origin | None], *, same_value: bool = False) -> Origin | None:
+    """The origin of what is computed from these. A sum counts only as it is."""
+    known = [origin for origin in origins if origin is not None]
+    if same_value and len(set(known)) == 1:
+        return known[0]
+    means = frozenset(c for origin in known for c in origin.calls if c.reduction == "mean")
+    return Origin(means, False) if means else None
+
+
+def _after(call: Call, inputs: Origin | None) -> Origin | None:
+    own = None if call.reduction == "none" else Origin(frozenset([call]), True)
+    return own if inputs is None else _joined([own, inputs])
+
+
+def _changes_first_argument(name: str) -> bool:
+    return name in ("__setitem__", "setitem") or (name.endswith("_") and not name.endswith("__"))
+
+
+class Watch:
+    """Knows the origins of the values that one call of a loss function computed."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Callable[[], Any], Origin | None]] = {}
+
+    def run(self, fn: Callable[..., Any], *arguments: Any) -> Any:
+        kernels = _prepare()
+        token = _watch.set(self)
+        for holder, name, _, watched in kernels:
+            setattr(holder, name, watched)
+        try:
+            return fn(*arguments)
+        finally:
+            for holder, name, plain, _ in kernels:
+                setattr(holder, name, plain)
+            _watch.reset(token)
+            for reference, _ in self._known.values():
+                _unmark(reference())
+
+    def only_origin(self, value: Any) -> Origin | None:
+        """The origin of `value`, if that is exactly one mean, or one sum as it is."""
+        origin = self._origin(value)
+        return origin if origin is not None and len(origin.calls) == 1 else None
+
+    def _origin(self, value: Any) -> Origin | None:
+        known = self._known.get(id(value))
+        return known[1] if known is not None and known[0]() is value else None
+
+    def _note(self, value: Any, origin: Origin | None) -> None:
+        if type(value) is float:
+            self._known[id(value)] = (lambda: value, origin)
+        elif isinstance(value, torch.Tensor):
+            _unmark(value)
+            if value.is_floating_point():
+                self._known[id(value)] = (weakref.ref(value), origin)
+                if origin is not None:
+                    value.__class__ = _marked(type(value))
+
+
+_watch: ContextVar[Watch | None] = ContextVar("treadle_watch", default=None)
+
+
+@functools.cache
+def _marked(kind: Any) -> Any:
+    """The class that a tensor has while it is followed. It is the same tensor all along."""
+    members = {
+        "__slots__": (),
+        "__torch_function__": classmethod(torch.compiler.disable(_follow)),
+        # This is how a subclass wraps its results, and it passes by __torch_function__.
+        "as_subclass": lambda self, cls: _follow(None, kind.as_subclass, (), (self, cls)),
+        _BASE: kind,
+    }
+    return type(kind.__name__, (kind,), members)
+
+
+def _unmark(value: Any) -> None:
+    if (kind := getattr(type(value), _BASE, None)) is not None:
+        value.__class__ = kind
+
+
+@contextlib.contextmanager
+def _unmarked(values: Iterable[Any]) -> Iterator[None]:
+    marked = [(value, type(value)) for value in values if hasattr(type(value), _BASE)]
+    for value, _ in marked:
+        _unmark(value)
+    try:
+        yield
+    finally:
+        for value, kind in marked:
+            value.__class__ = kind
+
+
+def _follow(_: Any, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    """Run an operation on plain tensors, and hand their origins on to its results."""
+    inputs = _flat([*args, *(kwargs or {}).values()])
+    with _unmarked(inputs):
+        result = func(*args, **kwargs or {})
+    watch, name = _watch.get(), getattr(func, "__name__", "")
+    # A gradient, as for an adversarial input or a penalty, is no mean over the labels any more.
+    if watch is None or torch.compiler.is_compiling() or func is torch.autograd.grad:
+        return result
+    origins = [*map(watch._origin, inputs)]
+    for value in _flat([args[0] if name == "__setitem__" else result]):
+        watch._note(
+            value, _joined([*origins, watch._origin(value)], same_value=name in _SAME_VALUE)
+        )
+    return result
+
+
+def _flat(values: Iterable[Any]) -> list[Any]:
+    return [x for v in values for x in (_flat(v) if isinstance(v, list | tuple) else [v])]
+
+
+def _from_kernel(
+    input: Any, target: Any, weight: Any = None, reduction: int = 1, ignore_index: Any = -100,
+    label_smoothing: float = 0.0,
+) -> Call:  # fmt: skip
+    return Call(target, weight, _REDUCTIONS[reduction], ignore_index)
+
+
+def _from_chunked(*arguments: Any) -> Call:
+    _, _, target, _, weight, reduction, ignore_index, *_ = arguments
+    return Call(target, weight, reduction, ignore_index, chunked=True)
+
+
+def _from_functional(
+    input: Any, target: Any, weight: Any = None, size_average: Any = None, ignore_index: Any = -100,
+    reduce: Any = None, reduction: str = "mean", label_smoothing: float = 0.0,
+) -> Call:  # fmt: skip
+    if size_average is not None or reduce is not None:
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    return Call(target, weight, reduction, ignore_index)
+
+
+def _reader(name: str) -> Callable[..., Call]:
+    return _from_chunked if name == _compat.CHUNKED_LOSS else _from_kernel
+
+
+def _watched(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def note(result: Any, args: Any, kwargs: Any) -> None:
+        if (watch := _watch.get()) is not None:
+            loss = result[0] if isinstance(result, tuple) else result
+            watch._note(loss, _after(_reader(name)(*args, **kwargs), watch._origin(loss)))
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        result = kernel(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            note(result, args, kwargs)
+        return result
+
+    return watched
+
+
+@functools.cache
+def _prepare() -> list[tuple[Any, str, Any, Any]]:
+    """Done at the first pass, because the compiler is slow to import."""
+    kernels = _compat.loss_kernels()
+    _compat.around_compiler(functools.partial(_compile, [name for _, name, _ in kernels]))
+    return [(holder, name, plain, _watched(name, plain)) for holder, name, plain in kernels]
+
+
+def _compile(kernels: Sequence[str], module: Any, compile: Callable[[], Any]) -> Any:
+    """Compile a graph so that it also returns its stock losses' targets, and tells the watch."""
+    end = module.graph.output_node()
+    origins = _origins_in(module.graph, kernels)
+    outputs = end.args[0] if origins else ()
+    found = {i: origin for i, node in enumerate(outputs) if (origin := origins.get(node))}
+    if not found:
+        return compile()
+    calls = {call for origin in found.values() for call in origin.calls}
+    wanted = trees.leaves([(c.target, c.class_weights, c.ignore_index) for c in calls])
+    # In the graph's order, so that the compiler's cache finds the same graph at every launch.
+    extras = [node for node in module.graph.nodes if node in wanted]
+    end.args = ((*outputs, *extras),)
+    module.recompile()
+    compiled, count = compile(), len(outputs)
+
+    def run(*inputs: Any) -> Any:
+        # A back end that runs the graph in Python would tell the watch a second time.
+        watch, token = _watch.get(), _watch.set(None)
+        try:
+            results = compiled(*inputs)
+        finally:
+            _watch.reset(token)
+        if watch is not None:
+            values = dict(zip(extras, results[count:], strict=True))
+            real = {c: Call(*(values.get(v, v) for v in vars(c).values())) for c in calls}
+            for place, origin in found.items():
+                made = frozenset(real[call] for call in origin.calls)
+                watch._note(results[place], replace(origin, calls=made))
+        return results[:count]
+
+    return run
+
+
+def _origins_in(graph: Any, kernels: Sequence[str]) -> dict[Any, Origin | None]:
+    origins: dict[Any, Origin | None] = {}
+    for node in graph.nodes:
+        name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+        inputs = [origins.get(each) for each in node.all_input_nodes]
+        if node.target in (functional.cross_entropy, functional.nll_loss):
+            origins[node] = _after(_from_functional(*node.args, **node.kwargs), _joined(inputs))
+        elif node.op == "call_function" and name in kernels:
+            origins[node] = _after(_reader(name)(*node.args, **node.kwargs), _joined(inputs))
+        elif any(inputs) and node.target is not torch.autograd.grad:
+            same = name in _SAME_VALUE or node.target is operator.getitem
+            origins[node] = _joined(inputs, same_value=same)
+            if node.args and _changes_first_argument(name):
+                origins[node.args[0]] = origins[node]
+    return origins
