@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from safetensors import safe_open
+from safetensors.numpy import load_file
 
 import treadle
 from conformance import reference
@@ -214,6 +215,19 @@ def a_skipped_step_changes_no_buffer(adapter, folder):
         assert_equal(run.train(1).metrics["train/skipped"], skipped)
         saved.append((run.checkpoint().path / "model.safetensors").read_bytes())
     assert saved[0] == saved[1], "The skipped step changed the model."
+
+
+@case
+def buffers_go_on_from_one_micro_batch_to_the_next(adapter, folder):
+    saved = []
+    for size in (12, 4):
+        data = treadle.Batches(points(12), size, micro_batch_size=4, shuffle=False)
+        problem = replace(SMALL, noisy=True, rate=0.0)
+        run, _ = start(adapter, problem, data, directory=folder / str(size))
+        run.train(len(data))
+        saved.append(load_file(run.checkpoint().path / "model.safetensors"))
+    for name, values in saved[1].items():
+        assert_allclose(saved[0][name], values, rtol=0, atol=1e-6, err_msg=name)
 
 
 def everything(adapter, **options):

@@ -24,11 +24,13 @@ SCRIPT = """
     torch.set_num_threads(1 + rank % 2 * exact)
     model = network(seed=rank)
     model[0].bias.requires_grad_(False)  # BatchNorm makes its gradient mere rounding error.
+    if not exact:  # The running statistics would be the first process's.
+        model[1] = torch.nn.BatchNorm1d(8, track_running_stats=False)
     run, _ = noisy(
         directory,
         model=model,
         train=treadle.Batches(Augmented(48), 21, micro_batch_size=3),
-        valid=treadle.Batches(Augmented(11, seed=1), 4, micro_batch_size=None if exact else 2),
+        valid=treadle.Batches(Augmented(11, seed=1), 4, micro_batch_size=None if exact else 4),
         learner={"clip_norm": 0.5, "ema": 0.9},
         exact=exact,
     )

@@ -231,6 +231,7 @@ class OwnLoss(nn.Linear):
         loss = nn.CrossEntropyLoss(**self.arguments)(logits, y + 0)
         if self.broken:
             torch._dynamo.graph_break()
+            self.text = f"{loss.item():.1f}"
             loss = loss / 2 + self.bias.square().sum().to(loss.device)
         return {"loss": loss, "other": logits.square().mean()}
 
@@ -254,8 +255,21 @@ def test_a_loss_inside_a_compiled_model_is_found(arguments):
 
 
 @pytest.mark.usefixtures("quick_compiler")
-def test_a_loss_that_the_script_compiled_and_called_is_found():
-    assert_as_the_whole_batch(linear(), torch.compile(LOSSES["learnt scale"], fullgraph=True))
+@pytest.mark.parametrize("name", ["learnt scale", "checkpointed"])
+def test_a_loss_that_the_script_compiled_is_found(name):
+    assert_as_the_whole_batch(linear(), torch.compile(LOSSES[name], fullgraph=True))
+
+
+@pytest.mark.usefixtures("quick_compiler")
+def test_a_loss_is_followed_through_a_compiled_function():
+    halved = torch.compile(lambda loss: loss / 2, fullgraph=True)
+    assert_as_the_whole_batch(linear(), lambda model, batch: halved(ignoring(model, batch)))
+
+
+@pytest.mark.usefixtures("quick_compiler")
+def test_a_sum_that_a_compiled_function_divides_in_place_counts_by_samples():
+    divided = torch.compile(lambda loss, count: loss.div_(count), fullgraph=True)
+    assert_as_the_whole_batch(linear(), lambda m, b: divided(summed(m, b), len(b[0])))
 
 
 @pytest.mark.usefixtures("quick_compiler")
@@ -269,6 +283,29 @@ def test_one_graph_skips_a_step_without_labels_and_counts_each_label_once():
     run = run_of(model, ignoring, size=3, micro=None, compile="step")
     assert [row["train/skipped"] for row in run.train(4).per_step] == [0, 0, 1, 0]
     assert run.epoch_metrics["train/loss"] == pytest.approx(ignoring(model, (X, Y)).item())
+
+
+@pytest.mark.usefixtures("quick_compiler")
+def test_one_graph_refuses_a_loss_that_calls_backward():
+    def loss_fn(model, batch):
+        model.weight.square().sum().backward()
+        return ignoring(model, batch)
+
+    with pytest.raises(treadle.UsageError, match="Pass compile=True"):
+        run_of(linear(), loss_fn, micro=None, compile="step").train(1)
+
+
+def test_the_noise_scale_counts_micro_batches_by_their_labels():
+    def given(model, batch):
+        return treadle.Loss(ignoring(model, batch), (batch[1] >= 0).sum())
+
+    data = (X + 3, Y.clamp(max=0))
+    found, expected = (
+        run_of(linear(), fn, data, diagnostics=treadle.Diagnostics()).train(1).per_step[0]
+        for fn in (ignoring, given)
+    )
+    assert 0 < found["diagnostics/noise_scale"] < 100
+    assert found["diagnostics/noise_scale"] == pytest.approx(expected["diagnostics/noise_scale"])
 
 
 def tiny(family):

@@ -10,6 +10,7 @@ import torch
 from treadle.errors import TreadleError
 
 CHUNKED_LOSS = "_linear_cross_entropy_batch_chunked"
+KERNELS = ("cross_entropy_loss", "nll_loss_nd", CHUNKED_LOSS)
 
 
 def _private(holder: Any, name: str) -> Any:
@@ -33,14 +34,14 @@ def loss_kernels() -> list[tuple[Any, str, Any]]:
 
     They look these up at every call, however the script has imported them.
     """
-    places = [(torch._C._nn, "cross_entropy_loss"), (torch._C._nn, "nll_loss_nd")]
+    places = [(torch._C._nn, name) for name in KERNELS if name != CHUNKED_LOSS]
     if hasattr(torch.nn.functional, "linear_cross_entropy"):
         places += [(importlib.import_module("torch.nn.modules.linear_cross_entropy"), CHUNKED_LOSS)]
     return [(holder, name, _private(holder, name)) for holder, name in places]
 
 
-def around_compiler(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    """From now on, compile every graph of `torch.compile` as `wrapper(graph, compile)` does.
+def around_compiler(wrapper: Callable[[Any, Any, Callable[[], Any]], Any]) -> None:
+    """From now on, compile every graph of `torch.compile` by `wrapper(graph, inputs, compile)`.
 
     A back end of our own would miss the models that a script compiles itself.
     """
@@ -53,11 +54,28 @@ def around_compiler(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
         compile = functools.partial(plain, self, graph, inputs)
         # A graph that is to be written to a file must stay as it is.
         leaves = self.export or getattr(self, "package", None) is not None
-        return compile() if leaves else wrapper(graph, compile)
+        return compile() if leaves else wrapper(graph, inputs, compile)
 
     output.call_user_compiler = call_user_compiler
     if dynamo.utils.counters["stats"]["unique_graphs"]:
         torch.compiler.reset()
+
+
+def compile_only_inside_callers(fn: Callable[..., Any]) -> None:
+    """Let `torch.compile` trace `fn` as a part of its caller, but never as a graph of its own."""
+    _private(importlib.import_module("torch._dynamo.eval_frame"), "skip_code")(fn.__code__)
+
+
+def without_overrides() -> Any:
+    """A block in which a subclass's `__torch_function__` is passed by. It can be traced."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def checkpointed_graph(module: Any, node: Any) -> Any:
+    """The graph inside a node that stands for `torch.utils.checkpoint`, and else None."""
+    if getattr(node.target, "__name__", "") != "tag_activation_checkpoint":
+        return None
+    return getattr(module, node.args[0].target)
 
 
 def fsdp_records(module: Any) -> list[Any]:

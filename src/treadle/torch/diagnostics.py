@@ -35,8 +35,11 @@ class Probe:
     def begin(self, step: Step) -> None:
         """A step is about to start."""
 
-    def backward(self, index: int, share: float | torch.Tensor) -> AbstractContextManager[None]:
-        """The micro-batch at `index` adds its gradient, times `share` and the loss scale."""
+    def backward(self, index: int, weight: Any, share: Any) -> AbstractContextManager[None]:
+        """The micro-batch at `index` adds its gradient, times `share` and the loss scale.
+
+        Both numbers may be on the device.
+        """
         return nullcontext()
 
     def before_update(self, weights: Sequence[float]) -> None:
@@ -76,6 +79,7 @@ class _Watch(Probe):
         self._parameters: list[nn.Parameter] = []
         self._fields_checked = self._measure = self._estimating = self._waiting = False
         self._squares: dict[int, torch.Tensor] = {}
+        self._weights: dict[int, Any] = {}
         self._old: Arrays = []
 
     def join(self, setup: Setup) -> None:
@@ -90,7 +94,7 @@ class _Watch(Probe):
         self._follow_parameters()
         self._measure = self._diagnostics.due(step.number)
         self._estimating = step.count > 1 and NOISE_SCALE in self._state
-        self._squares, self._waiting = {}, True
+        self._squares, self._weights, self._waiting = {}, {}, True
 
     def _follow_parameters(self) -> None:
         held = self._optimizers.parameters()
@@ -110,11 +114,12 @@ class _Watch(Probe):
             self._state = self._work.start(named, self._state, accumulating=not self._sharded)
         self._considered = considered
 
-    def backward(self, index: int, share: float | torch.Tensor) -> AbstractContextManager[None]:
-        return self._measuring(index, float(share)) if self._estimating else nullcontext()
+    def backward(self, index: int, weight: Any, share: Any) -> AbstractContextManager[None]:
+        self._weights[index] = weight
+        return self._measuring(index, share) if self._estimating else nullcontext()
 
     @contextmanager
-    def _measuring(self, index: int, share: float) -> Iterator[None]:
+    def _measuring(self, index: int, share: Any) -> Iterator[None]:
         # Setting the sum so far aside would save this copy, but could change the order of adding.
         held = self._gradients()
         sparse = {place: held.pop(place).clone() for place in [*held] if held[place].is_sparse}
@@ -126,7 +131,7 @@ class _Watch(Probe):
         gaps = now | dense | {place: now[place] - before for place, before in sparse.items()}
         if added := [*gaps.values()]:
             square = self._work.ops.squares(added).sum()
-            factor = self._precision.scaled(torch.full_like(square, share))
+            factor = self._precision.scaled(torch.ones_like(square).mul_(share))
             self._squares[index] = square / factor.square()
 
     def _gradients(self) -> dict[int, torch.Tensor]:
@@ -142,6 +147,9 @@ class _Watch(Probe):
             if self._processes > 1:
                 # Each entry is zero on all processes but one, so their number changes no bit.
                 dist.all_reduce(squares)
+            else:
+                # `weights` has guesses in place of those that are still on the device.
+                weights = [self._weights.get(index, 0.0) for index in range(len(weights))]
             micro_batches = (squares, weights)
         self._estimating = self._waiting = False
         # One zero stands for all of an unused parameter's gradient.

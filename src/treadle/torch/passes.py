@@ -284,7 +284,7 @@ class Passes:
                 share = weight / guess
                 factor = 1.0 if step.count == 1 else step.size / guess if forward.summed else share
                 with (
-                    self.probe.backward(micro_batch.index, share),
+                    self.probe.backward(micro_batch.index, weight, share),
                     usage.counting() if usage else nullcontext(),
                 ):
                     self._backward(loss, own, factor)
@@ -338,7 +338,7 @@ class Passes:
     def _weight(self, forward: _Forward, *, must_read: bool) -> Weight:
         """A micro-batch's weight, left on the device if nothing needs to know whether it is 0."""
         weight = forward.weight
-        must_read |= self.precision.scales or self.probe.active or self.setup.exact or self.sharded
+        must_read |= self.precision.scales or self.setup.exact or self.sharded
         if forward.safe_if_empty and not must_read and _is_beside(weight, forward.value):
             # As precise as a Python number, so that the bits are those of a weight that was read.
             return weight.to(torch.float32 if weight.is_mps else torch.float64)

@@ -10,15 +10,14 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from treadle import trees
 from treadle.torch import _compat
 
 # Operations that give the same number again.
@@ -26,6 +25,7 @@ _SAME_VALUE = {
     "__float__", "as_subclass", "clone", "contiguous", "cpu", "detach", "double", "float", "item",
     "requires_grad_", "to",
 }  # fmt: skip
+_ASSIGNMENTS = {"__setitem__", "setitem", "iadd", "isub", "imul", "itruediv", "ipow"}
 _REDUCTIONS = ("none", "mean", "sum")
 _BASE = "_treadle_unmarked"
 
@@ -73,6 +73,9 @@ class Origin:
         return only
 
 
+Origins = dict[Any, Origin | None]
+
+
 def _joined(origins: Iterable[Origin | None], *, same_value: bool = False) -> Origin | None:
     """The origin of what is computed from these. A sum counts only as it is."""
     known = [origin for origin in origins if origin is not None]
@@ -88,7 +91,7 @@ def _after(call: Call, inputs: Origin | None) -> Origin | None:
 
 
 def _changes_first_argument(name: str) -> bool:
-    return name in ("__setitem__", "setitem") or (name.endswith("_") and not name.endswith("__"))
+    return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 
 
 class Watch:
@@ -137,11 +140,22 @@ _watch: ContextVar[Watch | None] = ContextVar("treadle_watch", default=None)
 @functools.cache
 def _marked(kind: Any) -> Any:
     """The class that a tensor has while it is followed. It is the same tensor all along."""
+    follow = torch.compiler.disable(_follow)
+
+    def __torch_function__(
+        cls: Any, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return follow(func, args, kwargs or {})
+        with _compat.without_overrides():
+            return func(*args, **kwargs or {})
+
+    _compat.compile_only_inside_callers(__torch_function__)
     members = {
         "__slots__": (),
-        "__torch_function__": classmethod(torch.compiler.disable(_follow)),
+        "__torch_function__": classmethod(__torch_function__),
         # This is how a subclass wraps its results, and it passes by __torch_function__.
-        "as_subclass": lambda self, cls: _follow(None, kind.as_subclass, (), (self, cls)),
+        "as_subclass": lambda self, cls: follow(kind.as_subclass, (self, cls), {}),
         _BASE: kind,
     }
     return type(kind.__name__, (kind,), members)
@@ -164,11 +178,11 @@ def _unmarked(values: Iterable[Any]) -> Iterator[None]:
             value.__class__ = kind
 
 
-def _follow(_: Any, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+def _follow(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run an operation on plain tensors, and hand their origins on to its results."""
-    inputs = _flat([*args, *(kwargs or {}).values()])
+    inputs = _flat([*args, *kwargs.values()])
     with _unmarked(inputs):
-        result = func(*args, **kwargs or {})
+        result = func(*args, **kwargs)
     watch, name = _watch.get(), getattr(func, "__name__", "")
     # A gradient, as for an adversarial input or a penalty, is no mean over the labels any more.
     if watch is None or torch.compiler.is_compiling() or func is torch.autograd.grad:
@@ -230,56 +244,102 @@ def _watched(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
 def _prepare() -> list[tuple[Any, str, Any, Any]]:
     """Done at the first pass, because the compiler is slow to import."""
     kernels = _compat.loss_kernels()
-    _compat.around_compiler(functools.partial(_compile, [name for _, name, _ in kernels]))
+    _compat.around_compiler(_compile)
     return [(holder, name, plain, _watched(name, plain)) for holder, name, plain in kernels]
 
 
-def _compile(kernels: Sequence[str], module: Any, compile: Callable[[], Any]) -> Any:
+def _compile(module: Any, examples: Sequence[Any], compile: Callable[[], Any]) -> Any:
     """Compile a graph so that it also returns its stock losses' targets, and tells the watch."""
-    end = module.graph.output_node()
-    origins = _origins_in(module.graph, kernels)
-    outputs = end.args[0] if origins else ()
-    found = {i: origin for i, node in enumerate(outputs) if (origin := origins.get(node))}
-    if not found:
-        return compile()
-    calls = {call for origin in found.values() for call in origin.calls}
-    wanted = trees.leaves([(c.target, c.class_weights, c.ignore_index) for c in calls])
-    # In the graph's order, so that the compiler's cache finds the same graph at every launch.
-    extras = [node for node in module.graph.nodes if node in wanted]
-    end.args = ((*outputs, *extras),)
-    module.recompile()
-    compiled, count = compile(), len(outputs)
+    # A loss that comes into the graph has a call that stands for it until the graph runs.
+    places = module.graph.find_nodes(op="placeholder")
+    incoming = {
+        Call(node, None, "mean", None): place
+        for place, (node, example) in enumerate(zip(places, examples, strict=False))
+        if hasattr(type(example), _BASE)
+    }
+    origins = _origins_in(module, {c.target: Origin(frozenset([c]), True) for c in incoming})
+    count = len(module.graph.output_node().args[0] or ()) if origins else 0
+    found, extras = _expose(module, origins, incoming) if count else ({}, [])
+    compiled = compile()
+    changed = [i for c, i in incoming.items() if origins[c.target] != Origin(frozenset([c]), True)]
+    if not (found or changed):
+        return compiled
 
     def run(*inputs: Any) -> Any:
         # A back end that runs the graph in Python would tell the watch a second time.
         watch, token = _watch.get(), _watch.set(None)
         try:
-            results = compiled(*inputs)
+            with _unmarked(inputs[place] for place in incoming.values()):
+                results = compiled(*inputs)
         finally:
             _watch.reset(token)
         if watch is not None:
+            known = {call: watch._origin(inputs[place]) for call, place in incoming.items()}
+            for place in changed:
+                watch._note(inputs[place], _joined([watch._origin(inputs[place])]))
             values = dict(zip(extras, results[count:], strict=True))
-            real = {c: Call(*(values.get(v, v) for v in vars(c).values())) for c in calls}
-            for place, origin in found.items():
-                made = frozenset(real[call] for call in origin.calls)
-                watch._note(results[place], replace(origin, calls=made))
+            for place, origin in _filled(found, values, known).items():
+                watch._note(results[place], origin)
         return results[:count]
 
     return run
 
 
-def _origins_in(graph: Any, kernels: Sequence[str]) -> dict[Any, Origin | None]:
-    origins: dict[Any, Origin | None] = {}
-    for node in graph.nodes:
+def _origins_in(module: Any, origins: Origins) -> Origins:
+    """Add to `origins` those of a graph's nodes."""
+    inside: dict[Any, Origins] = {}
+    for node in list(module.graph.nodes):
         name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
         inputs = [origins.get(each) for each in node.all_input_nodes]
         if node.target in (functional.cross_entropy, functional.nll_loss):
             origins[node] = _after(_from_functional(*node.args, **node.kwargs), _joined(inputs))
-        elif node.op == "call_function" and name in kernels:
+        elif node.op == "call_function" and name in _compat.KERNELS:
             origins[node] = _after(_reader(name)(*node.args, **node.kwargs), _joined(inputs))
+        elif node.target is operator.getitem and node.args[0] in inside:
+            own = inside[node.args[0]].get(node.args[1])
+            origins[node] = _joined([own, *inputs], same_value=not any(inputs))
         elif any(inputs) and node.target is not torch.autograd.grad:
             same = name in _SAME_VALUE or node.target is operator.getitem
             origins[node] = _joined(inputs, same_value=same)
             if node.args and _changes_first_argument(name):
                 origins[node.args[0]] = origins[node]
+        if (inner := _compat.checkpointed_graph(module, node)) is not None:
+            inside[node] = _results_of(inner, node)
     return origins
+
+
+def _results_of(inner: Any, node: Any) -> Origins:
+    """By place, the origins of what a graph inside `node` returns, in the outer graph's terms."""
+    count = len(inner.graph.output_node().args[0])
+    found, extras = _expose(inner, _origins_in(inner, {}), ())
+    outer = {}
+    for place, extra in enumerate(extras, count):
+        with node.graph.inserting_after(node):
+            outer[extra] = node.graph.call_function(operator.getitem, (node, place))
+        outer[extra].meta.update(example_value=extra.meta.get("example_value"))
+    return _filled(found, outer, {})
+
+
+def _expose(module: Any, origins: Origins, incoming: Container[Call]) -> tuple[Origins, list[Any]]:
+    """The origins of a graph's outputs, by place, and the nodes added to the outputs for them."""
+    end = module.graph.output_node()
+    found = {i: origin for i, node in enumerate(end.args[0]) if (origin := origins.get(node))}
+    calls = {call for origin in found.values() for call in origin.calls if call not in incoming}
+    wanted = [value for call in calls for value in vars(call).values()]
+    # In the graph's order, so that the compiler's cache finds the same graph at every launch.
+    if extras := [node for node in module.graph.nodes if node in wanted]:
+        end.args = ((*end.args[0], *extras),)
+        module.recompile()
+    return dict(found), extras
+
+
+def _filled(found: Origins, values: dict[Any, Any], known: Origins) -> Origins:
+    """These origins with `values` in place of nodes, and `known` origins in place of calls."""
+    known, filled = dict(known), {}
+    for place, origin in found.items():
+        assert origin is not None
+        for call in origin.calls - known.keys():
+            real = Call(*(values.get(value, value) for value in vars(call).values()))
+            known[call] = Origin(frozenset([real]), True)
+        filled[place] = _joined(map(known.get, origin.calls), same_value=origin.as_is)
+    return filled
