@@ -54,7 +54,7 @@ class Call:
         target = target.long()
         counted = target != self.ignore_index
         if self.class_weights is None:
-            return counted.sum()
+            return torch.sum(counted)
         weights: torch.Tensor = self.class_weights.detach()
         wide = torch.promote_types(weights.dtype, torch.float32)
         return weights[target * counted].mul(counted).sum(dtype=wide)
@@ -225,16 +225,17 @@ def _reader(name: str) -> Callable[..., Call]:
 
 
 def _watched(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    @torch.compiler.disable
     def note(result: Any, args: Any, kwargs: Any) -> None:
         if (watch := _watch.get()) is not None:
             loss = result[0] if isinstance(result, tuple) else result
             watch._note(loss, _after(_reader(name)(*args, **kwargs), watch._origin(loss)))
 
+    untraced = torch.compiler.disable(note)
+
     def watched(*args: Any, **kwargs: Any) -> Any:
         result = kernel(*args, **kwargs)
         if not torch.compiler.is_compiling():
-            note(result, args, kwargs)
+            untraced(result, args, kwargs)
         return result
 
     return watched
