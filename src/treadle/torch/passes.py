@@ -358,7 +358,7 @@ class Passes:
         """Give the gradients that a loss function made the factors that its loss gets."""
         for _, gradient in own:
             scale = self.precision.scaled(torch.ones((), device=gradient.device))
-            gradient.detach().mul_(scale * factor)
+            gradient.mul_(scale * factor)
 
     def _settle_weights(self, passed: Passed, *, may_leave_unread: bool) -> None:
         """Add up on the device the weights that are still there, or else read them all at once."""
