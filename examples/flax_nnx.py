@@ -20,7 +20,7 @@ class Network(nnx.Module):
     def __init__(self, rngs):
         self.hidden = nnx.Linear(64, 128, rngs=rngs)
         self.norm = nnx.BatchNorm(128, momentum=0.9, rngs=rngs)
-        # It gets a key with each call. One of its own would give a step's micro-batches one mask.
+        # It gets a key with each call. One of its own would give every process the same masks.
         self.dropout = nnx.Dropout(0.2)
         self.out = nnx.Linear(128, 10, rngs=rngs)
 

@@ -168,10 +168,13 @@ def test_a_number_drawn_while_compiling_does_not_depend_on_where_a_launch_begins
     def launch(directory, steps):
         generator = np.random.default_rng(0) if own else np.random
         run, learner = descending(
-            lambda p, batch, key: generator.random() * p["w"], directory=directory
+            lambda params, batch, key: generator.random() * batch.sum() * params["w"],
+            train=treadle.Batches(np.ones(3, np.float32), 2),
+            directory=directory,
         )
         run.fit(steps=steps, validate=None)
         return bits(learner.params)
 
-    launch(tmp_path, 2)
+    # The second launch begins with the short batch.
+    launch(tmp_path, 1)
     assert launch(tmp_path, 4) == launch(None, 4)

@@ -10,11 +10,12 @@ import inspect
 import itertools
 import numbers
 import operator
+import random
 import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,6 @@ import numpy as np
 from treadle.errors import warn
 
 _LIBRARIES = {"treadle", "jax", "jaxlib", "optax", "flax", "keras", "numpy"}
-_CALLBACKS = {"callback", "io_callback", "pure_callback"}
 _MOST_OBJECTS = 2000
 _MOST_ITEMS = 64
 _MOST_NUMBERS = 1024
@@ -49,31 +49,49 @@ class Watched:
     def __init__(self, fn: Any, *others: Any) -> None:
         self.fn, self._others = fn, others
         self._slots: list[_Slot] = []
-        self._checks = self._changes = 0
+        self._calls = self._changes = 0
+        self._traced = False
+        self.traces = 0
+        """How often it was traced with the values that it has now."""
+        found = Walk(fn, *others).found.values()
+        self._generators = [(each, _rewinder(each)) for _, each in found if _is_generator(each)]
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Around calls of the compiled function."""
+        self._calls += 1
+        if changed := next((slot for slot in self._slots if not slot.holds()), None):
+            self._forget(changed.name)
+        try:
+            yield
+        finally:
+            if self._traced:
+                # What the function itself changes, or its callbacks do, is none of its inputs.
+                with suppress(jax.errors.JaxRuntimeError):  # Reading the results raises it.
+                    jax.effects_barrier()
+                self._slots, self._traced = [s for s in self._slots if s.holds()], False
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        walk = Walk(self.fn, *self._others)
-        yield
-        # What the function itself changes is none of its inputs. A callback does so at any time.
-        calls_back = walk.names & _CALLBACKS
-        self._slots = [] if calls_back else [slot for slot in walk.slots if slot.holds()]
+        """Around a trace. Each draws the same numbers, wherever a launch happens to make it."""
+        self._slots, self._traced = Walk(self.fn, *self._others).slots, True
+        with ExitStack() as stack:
+            for generator, to_start in self._generators:
+                stack.callback(_rewinder(generator))
+                to_start()
+            yield
 
-    def is_stale(self) -> bool:
-        """Whether a value has changed since the last trace. If so, the caller must trace again."""
-        self._checks += 1
-        changed = next((slot for slot in self._slots if not slot.holds()), None)
-        if changed is None:
-            return False
-        self._slots, self._changes = [], self._changes + 1
-        if self._changes == _MANY_CHANGES and self._checks < _MANY_CHANGES**2:
+    def _forget(self, name: str) -> None:
+        # A new jit would not do: a scan or a jit inside the function keeps its own trace.
+        jax.clear_caches()
+        self._slots, self._changes, self.traces = [], self._changes + 1, 0
+        if self._changes == _MANY_CHANGES and self._calls < _MANY_CHANGES**2:
             warn(
                 "recompiling",
-                f"A compiled function reads {changed.name}, which keeps changing, so it is "
-                "compiled again each time. Compute the value from a counter in state=, or for the "
-                "optimizer in a schedule.",
+                f"A compiled function reads {name}, which keeps changing, so it is compiled again "
+                "each time. Compute the value from a counter in state=, or for the optimizer in a "
+                "schedule.",
             )
-        return True
 
 
 class Walk:
@@ -88,6 +106,7 @@ class Walk:
         self.slots: list[_Slot] = []
         self.names = {"__call__", "__wrapped__", "setup"}
         self._texts: set[str] = set()
+        self._home = _package(getattr(getattr(roots[0], "func", roots[0]), "__module__", None))
         self._queue = deque(("", root, True) for root in roots)
         # Members that no code has named so far, and dicts, which are read when most code has been.
         self._unnamed: list[tuple[str, str, Any]] = []
@@ -135,7 +154,7 @@ class Walk:
             self._members(path, value)
 
     def _function(self, fn: types.FunctionType) -> None:
-        own = not _is_library(fn.__globals__.get("__name__"))
+        own = not self._is_library(fn.__globals__.get("__name__"))
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             self._add(name, functools.partial(getattr, cell, "cell_contents"), own)
         if not own:
@@ -159,11 +178,11 @@ class Walk:
     def _members(self, path: str, value: Any) -> None:
         kind = value if isinstance(value, type) else type(value)
         if isinstance(value, types.ModuleType | type):
-            if _is_library(value.__module__ if value is kind else value.__name__):
+            if self._is_library(value.__module__ if value is kind else value.__name__):
                 return
-        elif kind.__module__.partition(".")[0] == "treadle":
+        elif _package(kind.__module__) == "treadle":
             return
-        spaces = [vars(each) for each in kind.__mro__ if not _is_library(each.__module__)]
+        spaces = [vars(each) for each in kind.__mro__ if not self._is_library(each.__module__)]
         spaces.append(_read(lambda: object.__getattribute__(value, "__dict__")))
         for name in {name: 0 for each in spaces if isinstance(each, Mapping) for name in each}:
             self._member(path, name, value)
@@ -173,6 +192,13 @@ class Walk:
             self._unnamed.append((path, name, owner))
         else:
             self._add(f"{path}.{name}", _reader(owner, name))
+
+    def _is_library(self, module: Any) -> bool:
+        top = _package(module)
+        if top in _LIBRARIES or top in sys.stdlib_module_names:
+            return True
+        spec = getattr(sys.modules.get(top), "__spec__", None)
+        return top != self._home and "-packages" in (getattr(spec, "origin", None) or "")
 
 
 def _reader(owner: Any, name: str) -> Callable[[], Any]:
@@ -204,9 +230,22 @@ def _read(read: Callable[[], Any]) -> Any:
         return _GONE
 
 
-def _is_library(module: str | None) -> bool:
-    top = (module or "").partition(".")[0]
-    return top in _LIBRARIES or top in sys.stdlib_module_names
+def _package(module: Any) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def _is_generator(value: Any) -> bool:
+    return type(value) in (np.random.Generator, np.random.RandomState, random.Random)
+
+
+def _rewinder(generator: Any) -> Callable[[], None]:
+    """A function that gives the generator its present state again."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return functools.partial(setattr, bits, "state", bits.state)
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    return functools.partial(generator.set_state, generator.get_state(legacy=False))
 
 
 def _is_plain(value: Any) -> bool:

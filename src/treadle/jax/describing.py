@@ -130,7 +130,7 @@ class Optimizer:
                     self._note(_RATE, abs(_number(jnp.max(value(jnp.zeros((), jnp.int32))))))
         elif name in _MASKS:
             marks = jax.tree.leaves(value(self._params) if callable(value) else value)
-            counts = sorted(Counter(map(str, marks)).items())
+            counts = sorted(Counter(str(m) for m in marks if isinstance(m, str | int)).items())
             self._note(f"{name} of {maker}{where}", ", ".join(f"{n} {m}" for m, n in counts))
         elif name != "inner_factory":
             self._read(value, pace, where)

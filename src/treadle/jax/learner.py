@@ -69,7 +69,9 @@ class Learner(core.Learner):
         self._stateful = state is not None
         self._loss_fn, self._eval_fn = loss_fn, eval_fn
         self._check_function("loss_fn", loss_fn)
-        for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
+        given = eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn])
+        self._eval_fns = list(given)
+        for fn in self._eval_fns:
             self._check_function("eval_fn", fn)
         self._rule = Optax(optimizer)
         memory = self._memory = Memory(
@@ -216,6 +218,8 @@ class Learner(core.Learner):
     def _compile_for(self, setup: Setup) -> None:
         self._peers = [peer for peer in setup.peers if isinstance(peer, Learner)]
         self._programs = Programs(self._memory, self._call, self._loss_fn, self._clip_norm, setup)
+        for fn in (self._loss_fn, *self._eval_fns):
+            self._programs.evaluator(fn)  # It notes the first state of the function's generators.
 
     def _shown(self) -> Weights:
         self._memory.check_whole()

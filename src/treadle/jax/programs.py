@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -46,7 +46,6 @@ class Programs:
         self._memory, self._call, self._setup = memory, call, setup
         self._loss = Watched(loss_fn, memory.rule.given)
         self._update = functools.partial(update, memory, clip_norm)
-        self._traces = 0
         self._sizing = memory.diagnostics is not None and memory.diagnostics.noise_scale
         placement = memory.placement
         homes = jax.tree.map(lambda array: array.sharding, memory.carried)
@@ -78,16 +77,16 @@ class Programs:
         due = memory.diagnostics is not None and memory.diagnostics.due(step.number)
         inputs = [inputs_of(micro_batch, step.seeds) for micro_batch in step.micro_batches]
         memory.check_whole()
-        self._refresh(self._loss)
-        if step.count == 1 and self._others is None and not self._setup.exact:
-            form, arrays, words, _, seed = inputs[0]
-            seed()
-            memory.carried, found, *packs = self._whole_step(
-                memory.carried, peers, form, memory.placement.batch(arrays), words, due
-            )
-        else:
-            packs, total = self._passes(step, inputs, peers)
-            memory.carried, found = self._finish(memory.carried, total, due)
+        with self._loss.calling():
+            if step.count == 1 and self._others is None and not self._setup.exact:
+                form, arrays, words, _, seed = inputs[0]
+                seed()
+                memory.carried, found, *packs = self._whole_step(
+                    memory.carried, peers, form, memory.placement.batch(arrays), words, due
+                )
+            else:
+                packs, total = self._passes(step, inputs, peers)
+                memory.carried, found = self._finish(memory.carried, total, due)
         flight.sent(found.arrays[0])
         passed = [(packed, own.passing) for packed, own in zip(packs, inputs, strict=True)]
         return outcome.deferred(memory, step.number, found, passed)
@@ -143,12 +142,12 @@ class Programs:
             known = watched, self._jit(trace, static_argnums=2)
             self._evaluators = [known, *self._evaluators[: _MOST_EVALUATORS - 1]]
         watched, compiled = known
-        self._refresh(watched)
 
         def evaluate(weights: Weights, peers: Sequence[Weights], inputs: Inputs) -> Report:
             arrays = self._memory.placement.batch(inputs.arrays)
             inputs.seed()
-            packed: Packed = compiled(weights, peers, inputs.form, arrays, inputs.words)
+            with watched.calling():
+                packed: Packed = compiled(weights, peers, inputs.form, arrays, inputs.words)
             report = packed.report(packed.arrays, inputs.passing)
             packed.pattern.announce([report])
             return report
@@ -156,15 +155,9 @@ class Programs:
         return evaluate
 
     def learning_rate(self) -> float | None:
-        self._refresh(self._loss)
-        rate = self._rate(self._memory.carried)
+        with self._loss.calling():
+            rate = self._rate(self._memory.carried)
         return None if rate is None else float(rate)
-
-    def _refresh(self, watched: Watched) -> None:
-        if watched.is_stale():
-            # A new jit would not do: a scan or a jit inside the function keeps its own trace.
-            jax.clear_caches()
-            self._traces = 0
 
     def _trace_whole_step(
         self, carried: Carried, peers: Any, form: Any, arrays: Arrays, words: jax.Array, due: bool
@@ -231,7 +224,7 @@ class Programs:
             result, state = self._call(watched.fn, weights, peers, batch, words)
             return result
 
-        with watched.tracing() if compiling() else nullcontext():
+        with _tracing(watched):
             return *traced(call, words), state
 
     def _trace_rate(self, carried: Carried) -> Any:
@@ -241,18 +234,22 @@ class Programs:
             memory.params.tree(carried.params),
             memory.optimizer.tree(carried.optimizer),
         )
-        with freezing(compiling()):
+        with _tracing(self._loss), freezing(compiling()):
             _, after = memory.rule.apply(params, before, params, jnp.zeros(()))
         return memory.rule.rate(before, after)
 
     def _count_trace(self) -> None:
-        self._traces += 1
-        if self._traces == _MANY_SHAPES:
+        self._loss.traces += 1
+        if self._loss.traces == _MANY_SHAPES:
             self._setup.note(
                 f"loss_fn has been compiled for {_MANY_SHAPES} kinds of batch. Pad batches to a "
                 "few lengths, as treadle.text.pad(multiple_of=) does, and give TokenBatches "
                 "lengths that are rounded up in the same way."
             )
+
+
+def _tracing(watched: Watched) -> AbstractContextManager[None]:
+    return watched.tracing() if compiling() else nullcontext()
 
 
 def _checked_weight(weight: Any) -> jax.Array:
