@@ -102,6 +102,15 @@ def test_a_value_that_a_handler_changes_counts_from_the_next_step(make):
     assert run.validate().metrics["valid/loss"] == -220
 
 
+def test_a_loss_sees_the_present_parameters_of_another_runs_learner():
+    other, teacher = descending(lambda params, batch, key: -params["w"])
+    run, student = descending(lambda params, batch, key: -teacher.params["w"] * params["w"])
+    for _ in range(2):
+        other.train(1)
+        run.train(2)
+    assert student.params["w"] == 1 + 1 + 2 + 2
+
+
 def test_a_tracked_rate_that_a_handler_lowers_resumes_as_an_unbroken_run_goes_on(tmp_path):
     class Options(dict):
         state_dict, load_state_dict = dict.copy, dict.update

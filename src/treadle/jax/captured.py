@@ -16,6 +16,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +42,15 @@ class _Slot(NamedTuple):
     def holds(self) -> bool:
         now = _read(self.read)
         return now is self.value or _equal(now, self.value)
+
+
+_open_slots: ContextVar[list[_Slot] | None] = ContextVar("slots", default=None)
+
+
+def depend_on(name: str, read: Callable[[], Any]) -> None:
+    """If a function is being traced, it holds only while `read` gives what it gives now."""
+    if (slots := _open_slots.get()) is not None:
+        slots.append(_Slot(name, read, read()))
 
 
 class Watched:
@@ -74,8 +84,10 @@ class Watched:
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """Around a trace. Each draws the same numbers, wherever a launch happens to make it."""
-        self._slots, self._traced = Walk(self.fn, *self._others).slots, True
+        self._slots = self._slots or Walk(self.fn, *self._others).slots
+        self._traced = True
         with ExitStack() as stack:
+            stack.callback(_open_slots.reset, _open_slots.set(self._slots))
             for generator, to_start in self._generators:
                 stack.callback(_rewinder(generator))
                 to_start()

@@ -139,7 +139,7 @@ class Optimizer:
         """One that the script wrote is known only by what it does."""
 
         def two_steps(params: Any) -> Any:
-            state, total = transformation.init(params), 0
+            state, total = transformation.init(params), jnp.zeros(())
             if any(is_key(leaf) or leaf.dtype == np.uint32 for leaf in _arrays(state)):
                 return math.nan  # Its key is restored, and need not start the same.
             for gradient in (params - 1, 3 * params[::-1]):

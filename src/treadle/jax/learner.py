@@ -11,7 +11,7 @@ from treadle import learner as core
 from treadle.arguments import check_callable, number
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
-from treadle.jax import adapter, describing, joining, storing
+from treadle.jax import adapter, captured, describing, joining, storing
 from treadle.jax.inputs import inputs_of, key_of
 from treadle.jax.memory import Memory, Weights
 from treadle.jax.optimizer import Optax
@@ -223,6 +223,9 @@ class Learner(core.Learner):
 
     def _shown(self) -> Weights:
         self._memory.check_whole()
+        if self._traced is None:
+            name = "the weights of a learner outside its Alternate"
+            captured.depend_on(name, lambda: self._held or self._memory.carried)
         return self._traced or self._held or self._memory.training()
 
     def _for_passes(self, weights: Weights) -> Weights:

@@ -41,7 +41,8 @@ def deferred(
         ]
         return _described(memory, number, found.names, own, reports)
 
-    later = _Later(read, arrays[0].is_ready)
+    first: Any = arrays[0]
+    later = _Later(read, first.is_ready)
     update = later.stand_in = Update(_Reports(later), _Metrics(later), later)
     for place, (packed, _) in enumerate(packs):
         packed.pattern.announce(update.reports, place)
