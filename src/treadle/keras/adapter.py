@@ -35,8 +35,7 @@ seed_everything = seed
 
 def script_seed() -> int | None:
     """The last seed that was given to `keras.utils.set_random_seed`, which a run never calls."""
-    found: int | None = _globals and _globals.get_global_attribute("global_random_seed")
-    return found
+    return _globals.get_global_attribute("global_random_seed") if _globals else None
 
 
 def stateful(obj: Any) -> Any:

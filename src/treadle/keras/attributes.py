@@ -6,6 +6,7 @@ step has the old value built in, and a relaunch has the script's.
 
 import dataclasses
 import functools
+import operator
 import types
 import weakref
 from collections.abc import Iterator, Mapping
@@ -56,6 +57,9 @@ class Attributes:
         self._holders = _holders(model)
         self._seen = self.read()
         self._given, self._first = dict(self._seen), dict(self._seen)
+        self._objects: list[Any] = []
+        self._mutable: list[Key] = []
+        """All that the holders had at the last look, and what of it can change in place."""
         self._by_passes: set[Key] = set()
         self.moving: set[Key] = set()
         self.version = self.optimizer_version = 0
@@ -67,17 +71,14 @@ class Attributes:
                 _copy(key, first, self._first)
 
     def read(self) -> Values:
-        found: Values = {}
-        for path, holder in self._holders.items():
-            if isinstance(holder, keras.Variable):
-                found[path, "trainable"] = holder.trainable
-                continue
-            private = _private_names(type(holder))
-            for name, value in vars(holder).items():
-                if name in private or (name[0] != "_" and name not in _KERAS_OWN):
-                    scheduled = isinstance(value, keras.Variable) and isinstance(holder, _SCHEDULE)
-                    found[path, name] = value.numpy() if scheduled else _copied(value)
-        return found
+        keys = ((path, name) for path, holder in self._holders.items() for name in _names(holder))
+        return {key: self._value(key) for key in keys}
+
+    def _value(self, key: Key) -> Any:
+        holder = self._holders[key[0]]
+        value = holder.trainable if isinstance(holder, keras.Variable) else vars(holder)[key[1]]
+        scheduled = isinstance(holder, _SCHEDULE) and isinstance(value, keras.Variable)
+        return value.numpy() if scheduled else _copied(value)
 
     def _put(self, values: Values, keys: set[Key]) -> None:
         for path, name in (key for key in keys if key[0] in self._holders):
@@ -91,21 +92,34 @@ class Attributes:
 
     def refresh(self) -> int:
         """Take note of what has been set since the last look, and return the `version`."""
-        now = self.read()
-        if changed := _differing(self._seen, now):
+        if changed := self._look():
             self._by_passes -= changed
             self.version += 1
             self.optimizer_version += any(path.startswith("optimizer.") for path, _ in changed)
-            self._seen = now
         return self.version
 
     def note_passes(self) -> None:
         """Take note of what a step's passes have set. Only a flag needs them compiled again."""
-        now = self.read()
-        changed = _differing(self._seen, now)
+        changed = self._look()
         self._by_passes |= changed
-        self.version += any(isinstance(now.get(key), bool) for key in changed)
-        self._seen = now
+        self.version += any(isinstance(self._seen.get(key), bool) for key in changed)
+
+    def _look(self) -> set[Key]:
+        """What has changed since the last look. It comes at every step, and seldom finds any."""
+        objects: list[Any] = []
+        for holder in self._holders.values():
+            variable = isinstance(holder, keras.Variable)
+            objects += (holder.trainable,) if variable else vars(holder).values()
+        same = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
+        if same and all(_same(self._value(key), self._seen[key]) for key in self._mutable):
+            return set()
+        before, self._seen, self._objects = self._seen, self.read(), objects
+        self._mutable = [
+            key
+            for key, value in self._seen.items()
+            if isinstance(value, list | dict | np.ndarray | np.generic) and _is_plain(value)
+        ]
+        return _differing(before, self._seen)
 
     def changed_since(self, before: Values, *, plain: bool = False) -> set[Key]:
         now = self.read()
@@ -119,7 +133,7 @@ class Attributes:
         try:
             yield
         finally:
-            self._holders = _holders(self._model)
+            self._holders, self._objects = _holders(self._model), []
             now = self.read()
             changed = _differing(before, now)
             grown = {key[0] for key in changed if not _is_data(now.get(key))}
@@ -179,7 +193,7 @@ class Attributes:
     def share(self, values: Values) -> None:
         """Take another process's values."""
         self._put(values, set(values))
-        self._seen |= values
+        self._look()
 
 
 def _holders(model: Any) -> dict[str, Any]:
@@ -205,6 +219,14 @@ def _is_settable(part: Any) -> bool:
 
 def _is_variable(holder: Any, name: str) -> bool:
     return isinstance(getattr(holder, name, None), keras.Variable)
+
+
+def _names(holder: Any) -> list[str]:
+    if isinstance(holder, keras.Variable):
+        return ["trainable"]
+    kind: type = type(holder)
+    private = _private_names(kind)
+    return [n for n in vars(holder) if n in private or (n[0] != "_" and n not in _KERAS_OWN)]
 
 
 @functools.cache
@@ -233,7 +255,7 @@ def _is_data(value: Any) -> bool:
     if isinstance(value, list | tuple | dict) and not _is_plain(value):
         items = [*value.values()] if isinstance(value, dict) else value
         return all(map(_is_data, items[:_MOST_ITEMS]))
-    return _is_plain(value) or isinstance(value, np.ndarray) or keras.ops.is_tensor(value)
+    return _is_plain(value) or isinstance(value, np.ndarray) or bool(keras.ops.is_tensor(value))
 
 
 def _copied(value: Any) -> Any:

@@ -284,12 +284,14 @@ class Learner(core.Learner):
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
         if fn is not None:
             check_callable(fn, 2, "fn must be a function: def fn(model, batch): ...")
+        built = self._engine
 
         def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
             nonlocal built
             engine = self._built_for(micro_batch)
             if not built:
-                stack.enter_context(self._traceless(built := engine, stateless=fn is None))
+                built = engine
+                stack.enter_context(self._traceless(engine, stateless=fn is None))
             if fn is None:
                 self._check_compiled_once()
                 engine.objective.meet(micro_batch.data)
@@ -300,7 +302,7 @@ class Learner(core.Learner):
         with ExitStack() as stack:
             # At once, because a peer that measures first may call this model.
             stack.enter_context(self.averaged())
-            if built := self._engine:
+            if built:
                 stack.enter_context(self._traceless(built, stateless=fn is None))
             yield evaluate
 

@@ -85,7 +85,7 @@ class Objective:
         def train(*batch: Any) -> None:
             seeds = ops.convert_to_tensor(self.generators.states(0))
             with self._scope({}, seeds) as scope:
-                self._forward(batch, training=True)  # type: ignore[arg-type]
+                self._forward(batch, training=True)
             self.surveyed = [v for v in scope.outside.values() if v is not self.sums.size]
             self._written |= {n: v for n, v in self._outside.items() if id(v) in scope.assigned}
             self._check_assigned(scope, self.weights.buffers | self._written)

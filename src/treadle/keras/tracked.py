@@ -104,7 +104,7 @@ class _Layer:
 
     def state_dict(self) -> dict[str, Any]:
         layer, weights = self._layer, named_weights(self._layer)
-        state = {
+        state: dict[str, Any] = {
             "shapes": {name: _shapes(each) for name, each in named_layers(layer).items()},
             "weights": on_host(weights),
             "generators": self._generators.state_dict(),
