@@ -11,31 +11,9 @@ import treadle.torch
 
 from support.compare import assert_same_run, assert_same_weights
 from support.models import classify, network, noisy, points
+from support.optimizers import AskingFirst, SharpnessAware
 
 X, Y = points(8)
-
-
-class SharpnessAware(torch.optim.SGD):
-    """Climbs along the gradient that it finds, and descends along the one up there."""
-
-    def step(self, closure=None):
-        assert closure is not None, "This optimizer requires a closure"
-        weights = self.param_groups[0]["params"]
-        before = [weight.data.clone() for weight in weights]
-        for weight in weights:
-            weight.data += 0.5 * weight.grad
-        self.zero_grad()
-        closure()
-        for weight, old in zip(weights, before, strict=True):
-            weight.data.copy_(old)
-        super().step()
-
-
-class AskingFirst(SharpnessAware):
-    def step(self, closure):
-        self.zero_grad()
-        self.loss = closure().detach()
-        super().step(closure)
 
 
 def smooth():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import treadle
 import treadle.torch
 
-from support.compare import assert_same_weights
+from support.compare import assert_close_runs, assert_same_weights
 from support.models import points, squared_error
 
 
@@ -186,3 +187,12 @@ def test_a_group_that_the_script_holds_is_still_the_optimizers_after_a_resume(tm
         run.on("step")(lambda run, group=group: group.update(lr=group["lr"] / 2))
         run.fit(steps=steps)
     assert [row["train/lr"] for row in treadle.history(tmp_path)] == [1 / 8, 1 / 16, 1 / 32]
+
+
+def test_closures_and_evaluation_points_give_the_same_run_on_two_processes(launch, tmp_path):
+    for size in (1, 2):
+        launch.job(size, Path(__file__).with_name("optimizers_job.py"), tmp_path / str(size))
+    names = [directory.name for directory in (tmp_path / "1").iterdir()]
+    assert len(names) == 4
+    for name in names:
+        assert_close_runs(tmp_path / "1" / name, tmp_path / "2" / name)

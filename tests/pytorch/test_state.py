@@ -59,6 +59,22 @@ def test_every_optimizer(tmp_path, kind, dtype):
     assert_resumes(tmp_path, build)
 
 
+def test_an_optimizer_whose_state_has_a_layout_of_its_own(tmp_path):
+    class Nested(torch.optim.Adam):
+        def state_dict(self):
+            return {"inner": super().state_dict()}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state["inner"])
+
+    def build():
+        optimizer = Nested((model := network()).parameters())
+        scheduler = schedulers.ExponentialLR(optimizer, 0.9)
+        return treadle.torch.Learner(model, optimizer, classify, scheduler=scheduler), [scheduler]
+
+    assert_resumes(tmp_path, build)
+
+
 def pair(optimizer):
     return [schedulers.LinearLR(optimizer), schedulers.ExponentialLR(optimizer, 0.9)]
 

@@ -14,6 +14,7 @@ import treadle.torch
 from support import compare
 from support.compare import assert_same_weights
 from support.models import classify, network, points
+from support.optimizers import ScheduleFree
 
 X, Y = points(8)
 OFTEN = treadle.every(steps=1)
@@ -74,42 +75,6 @@ def test_the_best_of_a_shared_model_has_the_buffers_that_were_validated():
     best = run.fit(steps=3, best=treadle.minimize("valid/a/loss")).best
     with run.best_weights():
         assert run.validate().metrics["valid/a/loss"] == best.value
-
-
-class ScheduleFree:
-    """A wrapper that trains at a point between the iterate and the iterates' mean.
-
-    It is no Optimizer, keeps its mode outside its state, and changes mode with rounding.
-    """
-
-    def __init__(self, model, lr=0.3):
-        self.base, self.training = torch.optim.SGD(model.parameters(), lr), False
-        self.state_dict, self.load_state_dict = self.base.state_dict, self.base.load_state_dict
-
-    param_groups = property(lambda self: self.base.param_groups)
-    state = property(lambda self: self.base.state)
-
-    def _switch(self, training, share):
-        for weight in self.param_groups[0]["params"] if training != self.training else ():
-            if "iterate" in self.state[weight]:
-                weight.data.lerp_(self.state[weight]["iterate"], share)
-        self.training = training
-
-    def train(self):
-        self._switch(True, 0.1)
-
-    def eval(self):
-        self._switch(False, 1 - 1 / 0.9)
-
-    def step(self):
-        assert self.training
-        self.eval()
-        (group,) = self.param_groups
-        group["count"] = group.get("count", 0) + 1
-        for weight in group["params"]:
-            iterate = self.state[weight].setdefault("iterate", weight.data.clone())
-            weight.data.lerp_(iterate.sub_(group["lr"] * weight.grad), 1 / group["count"])
-        self.train()
 
 
 def linear():

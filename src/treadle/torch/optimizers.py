@@ -167,6 +167,11 @@ class Optimizers:
         optimizer = f" of optimizer {place}" if place else ""
         return f"{name} of group {index}{optimizer}" if index else f"{name}{optimizer}"
 
+    def _changed_in(
+        self, group: Iterable[str], place: int, index: int, changed: set[str]
+    ) -> set[str]:
+        return {key for key in group if self._label(place, index, key) in changed}
+
     def settings(self) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self.named().items()}
         groups = [group for each in self.all for group in each.param_groups]
@@ -196,14 +201,21 @@ class Optimizers:
         ):
             earlier = optimizer.param_groups
             own = [dict(group) for group in earlier]
+            if "whole" in stored:
+                optimizer.load_state_dict(stored["whole"])
+                for index, (group, mine) in enumerate(
+                    zip(optimizer.param_groups, own, strict=True)
+                ):
+                    _merge_group(group, mine, self._changed_in(mine, place, index, changed))
+                _keep_groups(optimizer, earlier)
+                continue
             if "optimized parameters" in changed:
                 groups = own
             else:
                 groups = [_resolved(group, named) for group in stored["param_groups"]]
                 for index, group in enumerate(groups):
                     mine = own[index] if index < len(own) else {}
-                    wins = {k for k in mine if self._label(place, index, k) in changed}
-                    _merge_group(group, mine, wins)
+                    _merge_group(group, mine, self._changed_in(mine, place, index, changed))
             moments = {named.get(name, name): value for name, value in stored["state"].items()}
             spare = [] if groups is own else _spare_group(moments, groups)
             _load(optimizer, {**stored, "param_groups": groups + spare, "state": moments})
@@ -328,6 +340,9 @@ def _state_of(optimizer: Optimizer, names: Mapping[nn.Parameter, str]) -> dict[s
         state = dict(optimizer.state_dict())
     finally:
         del groups[count:]
+    if not {"state", "param_groups"} <= state.keys():
+        # A wrapper may have a layout of its own, which only it can take apart.
+        return {"state": {}, "whole": state}
     keys = {
         index: names.get(parameter)
         for packed, group in zip(state["param_groups"], padded, strict=True)
@@ -391,14 +406,18 @@ def _load(optimizer: Optimizer, state: dict[str, Any]) -> None:
             "state": {indices.get(key, key): value for key, value in kept.items()},
         }
     )
-    # Loading makes new groups, and the script or an inner optimizer may hold the old ones.
+    _keep_groups(optimizer, earlier)
+    for parameter in indices.keys() & moments.keys():
+        _undo_casts(optimizer.state[parameter], moments[parameter], parameter)
+
+
+def _keep_groups(optimizer: Optimizer, earlier: list[dict[str, Any]]) -> None:
+    """Loading makes new groups, and the script or an inner optimizer may hold the earlier ones."""
     for index, (own, loaded) in enumerate(zip(earlier, optimizer.param_groups, strict=True)):
         values = dict(loaded)
         own.clear()
         own.update(values)
         optimizer.param_groups[index] = own
-    for parameter in indices.keys() & moments.keys():
-        _undo_casts(optimizer.state[parameter], moments[parameter], parameter)
 
 
 def _undo_casts(loaded: dict[Any, Any], stored: Mapping[Any, Any], parameter: torch.Tensor) -> None:
