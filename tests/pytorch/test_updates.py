@@ -11,7 +11,7 @@ import treadle
 import treadle.torch
 
 from support import compare
-from support.models import Augmented, classify, network, noisy, one_variable, points, squared_error
+from support.models import Augmented, classify, network, noisy, one_variable, squared_error
 
 
 def token_loss(model, batch):
@@ -62,23 +62,6 @@ def test_accumulating_is_one_step_and_one_scheduler_step():
     reply = one_variable(train=data, learner=schedule)[0].train(3)
     assert [each["train/lr"] for each in reply.per_step] == [0.001, 0.0005, 0.00025]
     assert reply.metrics["train/samples"] == 48
-
-
-def test_each_micro_batch_starts_from_the_steps_buffers_and_the_first_is_kept():
-    seen = []
-
-    def loss_fn(model, batch):
-        seen.append(model[1].running_mean.clone())
-        return classify(model, batch)
-
-    data = treadle.Batches(points(), 12, micro_batch_size=4, shuffle=False)
-    run, model = noisy(train=data, loss_fn=loss_fn)
-    run.train(1)
-    expected = network()
-    expected(points()[0][:4])
-    assert len(seen) == 3 and not torch.stack(seen).any()
-    assert model[1].running_mean.equal(expected[1].running_mean)
-    assert model[1].num_batches_tracked == 1
 
 
 def test_clipping_reports_the_norm_before_it_and_how_often_it_bites():

@@ -28,7 +28,7 @@ _SMALL = 1 << 18
 class Optimizers:
     def __init__(self, given: Any, model: Model, *, closure: bool) -> None:
         self.all: list[Optimizer] = list(given) if isinstance(given, list | tuple) else [given]
-        for each in self.all or [None]:
+        for each in self.all or [given]:
             _check(each)
         self.with_closure = [each for each in self.all if _takes_closure(each, asked=closure)]
         self._with_modes: list[Any] = [

@@ -181,7 +181,8 @@ class Schedulers:
         with warnings.catch_warnings(action="ignore"):
             for each in drivers:
                 self._go_back(self.start)
-                found.setdefault(each.clock, []).append(column := [])
+                column: list[list[float]] = []
+                found.setdefault(each.clock, []).append(column)
                 deadline = time.monotonic() + _MOST_SECONDS_FORESEEING / len(drivers)
                 # A schedule may raise anything past its end.
                 with suppress(Exception):
