@@ -1,4 +1,4 @@
-"""Variables that a pass uses though they are not the model's."""
+"""Variables and values that a pass uses though they are not the model's."""
 
 import keras
 import numpy as np
@@ -87,3 +87,23 @@ def test_layers_outside_the_model_keep_statistics_and_draw_new_numbers(tmp_path)
     assert len({*first, *other}) == 6
     launch("parts", 1)
     assert launch("parts", 3) == whole
+
+
+def test_a_loss_sees_what_a_handler_does_to_a_closure_or_to_a_layer_outside():
+    factor, options, own, slope = (
+        1.0,
+        type("Options", (), {"factor": 1.0}),
+        scale(0.0),
+        layers.LeakyReLU(1.0),
+    )
+    run = start(Part(own, lambda x: own(slope(-x)) * factor * options.factor), ONES)
+
+    @run.on("step", once=1)
+    def assign(run):
+        nonlocal factor
+        factor = 2.0
+
+    run.on("step", once=2)(lambda run: setattr(options, "factor", 3.0))
+    run.on("step", once=3)(lambda run: setattr(slope, "negative_slope", 0.5))
+    run.train(4)
+    assert value(own) == 1 + 2 + 6 + 3

@@ -16,6 +16,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from treadle.keras.closures import readers
 from treadle.keras.weights import named_layers, named_weights, to_numpy
 
 Key = tuple[str, str]
@@ -47,6 +48,29 @@ _earlier: "weakref.WeakKeyDictionary[Any, tuple[Values, Values, Values]]"
 _earlier = weakref.WeakKeyDictionary()
 
 
+class _Captured:
+    """The script's loose values that these objects' code reads. They are watched, but not saved."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        self._roots = roots
+        self._find()
+
+    def _find(self) -> None:
+        self._values = [(read, _copied(read())) for read in readers(self._roots)]
+
+    def _unchanged(self) -> list[tuple[Any, Any]]:
+        return [(read, value) for read, value in self._values if _same(value, _copied(read()))]
+
+    def drop_changed(self) -> None:
+        """What the code itself changes, such as a record of its calls, is none of its inputs."""
+        self._values = self._unchanged()
+
+    def changed(self) -> bool:
+        if changed := len(self._unchanged()) < len(self._values):
+            self._find()
+        return changed
+
+
 class Attributes:
     """`version` counts the changes that a compiled pass must see, and `optimizer_version` those
     that an update must. `moving` are the attributes that every training pass changes.
@@ -54,13 +78,14 @@ class Attributes:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._holders = _holders(model)
+        self._holders: dict[str, Any] = {}
+        self._find_holders()
         self._seen = self.read()
         self._given, self._first = dict(self._seen), dict(self._seen)
         self._objects: list[Any] = []
         self._mutable: list[Key] = []
         """All that the holders had at the last look, and what of it can change in place."""
-        self._by_passes: set[Key] = set()
+        self._set_by_passes: set[Key] = set()
         self.moving: set[Key] = set()
         self.version = self.optimizer_version = 0
         if model in _earlier:
@@ -69,6 +94,14 @@ class Attributes:
             for key in (given.keys() | left.keys()) - _differing(left, self._seen):
                 _copy(key, given, self._given)
                 _copy(key, first, self._first)
+
+    def _find_holders(self) -> None:
+        before, self._holders = self._holders, _holders(self._model)
+        if [*map(id, before.values())] != [*map(id, self._holders.values())]:
+            updating = [v for path, v in self._holders.items() if path.startswith("optimizer.")]
+            layers = [v for v in self._holders.values() if not isinstance(v, keras.Variable)]
+            self._read_by_update = _Captured(updating)
+            self._read_by_passes = _Captured([*layers, *keras.tree.flatten(self._model.loss)])
 
     def read(self) -> Values:
         keys = ((path, name) for path, holder in self._holders.items() for name in _names(holder))
@@ -92,16 +125,18 @@ class Attributes:
 
     def refresh(self) -> int:
         """Take note of what has been set since the last look, and return the `version`."""
-        if changed := self._look():
-            self._by_passes -= changed
-            self.version += 1
-            self.optimizer_version += any(path.startswith("optimizer.") for path, _ in changed)
+        changed, retuned = self._look(), self._read_by_update.changed()
+        self._set_by_passes -= changed
+        self.version += bool(self._read_by_passes.changed() or changed or retuned)
+        self.optimizer_version += retuned or any(p.startswith("optimizer.") for p, _ in changed)
         return self.version
 
     def note_passes(self) -> None:
         """Take note of what a step's passes have set. Only a flag needs them compiled again."""
         changed = self._look()
-        self._by_passes |= changed
+        self._set_by_passes |= changed
+        self._read_by_passes.drop_changed()
+        self._read_by_update.drop_changed()
         self.version += any(isinstance(self._seen.get(key), bool) for key in changed)
 
     def _look(self) -> set[Key]:
@@ -128,12 +163,15 @@ class Attributes:
     @contextmanager
     def kept(self) -> Iterator[None]:
         """Undo what is set inside, but for layers that were built there or gained a part."""
+        self.refresh()
         before = self.read()
         built = {path for path, each in self._holders.items() if getattr(each, "built", True)}
         try:
             yield
         finally:
-            self._holders, self._objects = _holders(self._model), []
+            self._find_holders()
+            self._read_by_passes.drop_changed()
+            self._objects = []
             now = self.read()
             changed = _differing(before, now)
             grown = {key[0] for key in changed if not _is_data(now.get(key))}
@@ -166,7 +204,7 @@ class Attributes:
         changed = {key: _stored(now.get(key, _ABSENT)) for key in _differing(self._first, now)}
         # A cache that is left out must not be contradicted by its length.
         partial = {key[0] for key, value in changed.items() if value is None}
-        derived = {key for key in self._by_passes - self.moving if key[0] in partial}
+        derived = {key for key in self._set_by_passes - self.moving if key[0] in partial}
         return [
             {
                 "key": key,
@@ -273,7 +311,7 @@ def _same(one: Any, other: Any) -> bool:
     if one is other or type(one) is not type(other):
         return one is other
     if isinstance(one, np.ndarray):
-        return one.shape == other.shape and one.tobytes() == other.tobytes()
+        return bool(one.shape == other.shape and one.tobytes() == other.tobytes())
     if isinstance(one, dict):
         return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple):

@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import os
 import re
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +14,7 @@ import keras
 import numpy as np
 
 from treadle.keras import _compat
+from treadle.keras.closures import is_installed
 from treadle.keras.weights import is_built, named_layers, sublayers
 
 Settings = Iterator[tuple[str, Any]]
@@ -47,7 +47,7 @@ def _of_layer(layer: Any, number: str) -> Settings:
     place = f"layer {number}" if number else "the model"
     graph = kind.__module__.startswith("keras.") and isinstance(layer, keras.Model)
     # What a library's layer is made of may change with the library.
-    opened = graph or not _is_installed(kind)
+    opened = graph or not is_installed(kind)
     yield f"type of {place}", kind.__name__
     for name, value in ({} if graph else _arguments(layer)).items():
         for label, setting in _flat(name, value, layers=not opened):
@@ -76,18 +76,13 @@ def _of_losses(model: Any) -> Settings:
             yield f"weight of loss {index}", float(weight)
 
 
-def _is_installed(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return kind.__module__.startswith("keras.") or bool(re.search(r"(site|dist)-packages", file))
-
-
 def _arguments(obj: Any) -> dict[str, Any]:
     """Its config. A user's class may have none, or a partial one, but keeps what it was given."""
     found: dict[str, Any] = {}
     with suppress(Exception):
         found |= obj.get_config()
     for base in type(obj).__mro__:
-        if not _is_installed(base) and inspect.isfunction(init := vars(base).get("__init__")):
+        if not is_installed(base) and inspect.isfunction(init := vars(base).get("__init__")):
             own = getattr(obj, "__dict__", {})
             for name in inspect.signature(init).parameters:
                 if name in own or f"_{name}" in own:
@@ -130,7 +125,7 @@ def _flat(label: str, value: Any, *, layers: bool) -> Settings:
     elif inspect.isfunction(value):
         yield label, value.__name__
     elif callable(value) and hasattr(value, "__dict__") and not isinstance(value, type):
-        known = hasattr(value, "get_config") or not _is_installed(type(value))
+        known = hasattr(value, "get_config") or not is_installed(type(value))
         if known and (layers or not isinstance(value, keras.layers.Layer)):
             yield label, type(value).__name__
             inner = _arguments(value)

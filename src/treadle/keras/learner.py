@@ -95,6 +95,7 @@ class Learner(core.Learner):
         self._started_for = (0, 0)
         """The attributes' versions when the passes, their survey and the update were last made."""
         self._settings: dict[str, Any] = {"learner": "keras"}
+        self._settings["dtype policy"] = model.dtype_policy.name
         with generators_kept(), self._attributes.as_given():
             weights = Weights(model) if is_built(model) else None
             self._settings |= settings_of(optimizer, weights.all if weights else {})
@@ -258,8 +259,8 @@ class Learner(core.Learner):
             self._traced_for = versions
             if versions[0] == _MANY_CHANGES and not objective.eager:
                 note(
-                    f"The model has been compiled {_MANY_CHANGES} times, because its Python "
-                    "attributes were set. Keep a value that changes often in a keras.Variable."
+                    f"The model has been compiled {_MANY_CHANGES} times, because Python values "
+                    "that it reads were set. Keep a value that changes often in a keras.Variable."
                 )
 
     def _check_trainable(self) -> None:

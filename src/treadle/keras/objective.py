@@ -24,7 +24,7 @@ from treadle.learner import Loss
 from treadle.metrics.aggregation import diverted
 from treadle.metrics.collecting import Collect
 from treadle.metrics.metric import Metric
-from treadle.seeds import Seeds, generators_kept
+from treadle.seeds import generators_kept
 
 Arrays = Mapping[str, Any]
 
@@ -205,9 +205,6 @@ class Objective:
 
     @contextmanager
     def _scope(self, weights: Arrays, seeds: Any, sums: list[Any] | None = None) -> Iterator[Scope]:
-        if weights and self.eager and keras.config.backend() != "torch":
-            # Python's and NumPy's generators have been seeded as for a trace: always alike.
-            Seeds(int(seeds[0][0])).apply("forward", 0)
         variables = self.weights.all | self._outside
         arrays = {id(variables[name]): array for name, array in weights.items()}
         for place, variable in enumerate(self.generators.variables.values()):

@@ -182,6 +182,8 @@ class OnTensorFlow(Engine):
         key = (kind, micro_batch.samples)
         if key not in self._programs:
             self._programs[key] = Program(fn, micro_batch.samples, self._as_compiled)
+        if self.objective.eager:
+            seeds.apply("forward", micro_batch.position)
         states = self.objective.generators.states(seeds.derive("forward", micro_batch.position))
         return self._programs[key](batch, tf.constant(states), buffers)
 
