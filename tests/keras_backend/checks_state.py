@@ -201,7 +201,10 @@ def test_other_settings_are_refused_on_resuming_and_win_with_start_from(tmp_path
     with pytest.raises(treadle.UsageError, match="learning rate was 0.1 and is now 0.01"):
         start(classifier(optimizers.Adam(0.01)), directory=tmp_path)
     with pytest.raises(treadle.UsageError, match="optimizer was 'Adam' and is now 'SGD'"):
-        start(classifier("sgd"), start_from=tmp_path)
+        start(classifier(optimizers.SGD(0.1)), directory=tmp_path)
+    start(other := classifier(optimizers.SGD(0.1, momentum=0.9)), start_from=tmp_path)
+    assert_weights(other, first)
+    assert not any(variable.numpy().any() for variable in other.optimizer.variables[2:])
     with pytest.raises(treadle.UsageError, match="layers.2.kernel is not stored"):
         start(classifier("sgd", layers.Dense(6)), start_from=treadle.weights(tmp_path))
     model = classifier(optimizers.Adam(0.01))

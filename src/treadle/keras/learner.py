@@ -404,7 +404,7 @@ class Learner(core.Learner):
         return {f"{place} {list(v.shape)}": v for place, v in enumerate(loose)}
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
-        check_same_kind(settings, self._settings)
+        check_same_kind(settings, self._settings, ["learner"])
         rest = state.rest or {}
         if self._inputs is None:
             self._inputs = rest.get("inputs")
@@ -424,6 +424,11 @@ class Learner(core.Learner):
     ) -> None:
         engine.optimizer.build(rest.get("optimized") or Weights(self.model).trainable)
         moments = dict(rest["optimizer"])
+        if settings.get("optimizer") != self._settings["optimizer"]:
+            # Another kind starts afresh, but a schedule and the averages need the count.
+            kept = {name: v for name, v in moments.items() if name.startswith("average/")}
+            counted = ["iteration"] if kept or RATE not in self._settings else []
+            moments = kept | {n: moments[n] for n in ("learning_rate", *counted) if n in moments}
         if RATE in self._settings and settings.get(RATE) != self._settings[RATE]:
             moments["learning_rate"] = self._settings[RATE]
         engine.optimizer.restore(moments, rest["scaling"])
