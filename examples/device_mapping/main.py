@@ -105,7 +105,7 @@ def experiment(options):
         name: splitting.split(each.gpu, each.group if options.grouped else None, options.folds)
         for name, each in data.items()
     }
-    # Finished folds are not run again, so other options and other data get folders of their own.
+    # A directory serves one experiment, so other options and other data get folders of their own.
     kind = "grouped" if options.grouped else "stratified"
     folder = options.directory.expanduser()
     folder /= f"{options.model}-{kind}-{options.folds}-folds-{options.epochs}-epochs"
@@ -117,6 +117,7 @@ def experiment(options):
                 splits[name],
                 directory=folder / f"{name}-{kernels.digest}" / model,
                 jobs=options.jobs,
+                allow_changes=["progress"],  # It follows --jobs, and changes no result.
             )
             for model, train in trainers(options).items()
         }

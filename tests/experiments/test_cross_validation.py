@@ -49,7 +49,7 @@ def test_numbers_are_averaged_and_rows_put_in_data_order(tmp_path):
         }
 
     for fn in (train_fold, never):
-        result = treadle.cross_validate(fn, SPLITS, directory=tmp_path)
+        result = treadle.cross_validate(fn, SPLITS, directory=tmp_path, allow_changes=True)
         assert result.mean == {"score": 5 / 3}
         assert result.std == {"score": pytest.approx(26**0.5 / 3)}
         assert list(result.predictions) == ["tensor", "words", "nested"]
@@ -76,7 +76,7 @@ def test_a_sample_has_a_row_for_each_fold_that_tests_it(tmp_path, splitter, rows
 def test_lists_ranges_tensors_and_masks_are_the_same_splits(tmp_path):
     treadle.cross_validate(echo, [([0, 1], range(2, 4))], directory=tmp_path)
     again = [(torch.tensor([0, 1], dtype=torch.int32), np.arange(4) > 1)]
-    assert treadle.cross_validate(never, again, directory=tmp_path).indices.tolist() == [2, 3]
+    assert treadle.cross_validate(echo, again, directory=tmp_path).indices.tolist() == [2, 3]
 
 
 def test_it_prints_as_a_table_with_names_as_text_and_converts_to_a_dataframe(tmp_path):
@@ -124,7 +124,8 @@ def test_a_paused_fold_is_not_taken_for_finished(directory):
     with pytest.raises(treadle.TreadleError, match="Fold 1 has not finished.*paused at step 2"):
         treadle.cross_validate(train_fold, SPLITS, directory=directory)
     for fn in (train_fold, never):
-        assert treadle.cross_validate(fn, SPLITS, directory=directory).folds == [{"step": 5}] * 3
+        result = treadle.cross_validate(fn, SPLITS, directory=directory, allow_changes=True)
+        assert result.folds == [{"step": 5}] * 3
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,7 @@ def test_a_directory_serves_one_experiment(tmp_path, splits, seed, message):
     treadle.cross_validate(echo, SPLITS, directory=tmp_path)
     with pytest.raises(treadle.UsageError, match=message):
         treadle.cross_validate(never, splits, directory=tmp_path, seed=seed)
-    assert treadle.cross_validate(never, SPLITS, directory=tmp_path).mean["score"] == 5 / 3
+    assert treadle.cross_validate(echo, SPLITS, directory=tmp_path).mean["score"] == 5 / 3
 
 
 def test_a_second_launch_is_refused(directory):

@@ -17,7 +17,7 @@ from support.processes import wait_until
 # With no framework, workers start in a moment. `hold` keeps folds 1 and 2 from finishing.
 WALK = """
 import os, sys, time, numpy as np, treadle
-jobs, directory, hold = int(sys.argv[1]), sys.argv[2], len(sys.argv) > 3
+jobs, directory, hold = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
 
 class Walk:
     at = 0.0
@@ -155,6 +155,9 @@ def test_a_launchers_processes_train_each_fold_together(launch):
     with pytest.raises(treadle.UsageError, match="different splits"):
         treadle.cross_validate(train_fold, splits[int(os.environ["RANK"]):], directory="cv")
     for fn in (train_fold, lambda fold: 1 / 0):
-        print(treadle.cross_validate(fn, splits, directory="cv").predictions["test/x"])
+        result = treadle.cross_validate(fn, splits, directory="cv", allow_changes=True)
+        print(result.predictions["test/x"])
+    with pytest.raises(treadle.UsageError, match="another experiment"):
+        treadle.cross_validate(train_fold, splits, directory="cv")
     """
     assert launch.job(2, script) == ["[0. 1. 2. 3. 4. 5.]\n" * 2] * 2

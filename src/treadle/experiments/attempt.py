@@ -10,6 +10,7 @@ from treadle.addresses import Place
 from treadle.errors import TreadleError
 from treadle.experiments import packing
 from treadle.experiments.folds import Fold
+from treadle.experiments.shared import Shared
 from treadle.group import Group
 from treadle.storage import files, places, status_file
 
@@ -19,13 +20,13 @@ _LEVELS = 3
 """How far below a fold's directory its runs are looked for."""
 
 
-def attempt(train_fold: TrainFold, fold: Fold, group: Group) -> bytes:
+def attempt(train_fold: TrainFold, fold: Fold, shared: Shared, group: Group) -> bytes:
     """The fold's packed result. Raises unless the fold has finished."""
     if isinstance(fold.directory, Path):
         with files.explained(f"make {fold.directory}"):
             files.make_folder(fold.directory)
-    # What a fold draws must not depend on the folds that this process ran before it.
-    with seeds.generators_kept():
+    # What a fold draws and learns must not depend on the folds that this process ran before it.
+    with seeds.generators_kept(), shared.restored_after(fold):
         seeds.seed(fold.seed)
         try:
             # Copies, since shuffling them in place would misplace the predictions.
@@ -33,8 +34,8 @@ def attempt(train_fold: TrainFold, fold: Fold, group: Group) -> bytes:
         except Exception as error:
             error.add_note(f"It was raised in fold {fold.index}, in {fold.directory}.")
             raise
-    group.from_main(lambda: _check_not_paused(fold))
-    return packing.pack(fold.index, result)
+        group.from_main(lambda: _check_not_paused(fold))
+        return packing.pack(fold.index, result)
 
 
 def _check_not_paused(fold: Fold) -> None:

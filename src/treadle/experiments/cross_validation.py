@@ -1,7 +1,7 @@
 """`cross_validate`."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,9 +10,11 @@ from treadle.addresses import as_place
 from treadle.arguments import check_callable, whole_number
 from treadle.errors import UsageError
 from treadle.experiments.attempt import TrainFold, attempt
+from treadle.experiments.description import describe_function
 from treadle.experiments.folds import Fold, Split, describe, read_splits, seed_of
 from treadle.experiments.logbook import Logbook
 from treadle.experiments.results import CrossValidated
+from treadle.experiments.shared import Shared
 from treadle.group import Group
 from treadle.rehearsal.rehearsal import Rehearsal
 
@@ -24,18 +26,24 @@ def cross_validate(
     directory: str | os.PathLike[str],
     jobs: int = 1,
     seed: int = 0,
+    allow_changes: bool | Collection[str] = False,
 ) -> CrossValidated:
     """Call `train_fold(fold)` for each (train, test) pair of indices, and gather its dicts.
 
     Each result is stored in `directory`, so a finished fold is not run again, and one whose `Run`
     is in `fold.directory` resumes. With `jobs=1` folds run in order in this process. With more
     they run in that many processes, and give the same results. `seed` decides each `fold.seed`.
+
+    Every fold gets a model or an optimizer from outside `train_fold` as it is at this call. Once
+    a fold is stored, a change to the function's code, or to a number or a string that it uses, is
+    refused. `allow_changes`, True or a list of the names in that error, keeps the stored folds.
     """
     check_callable(
         train_fold, 1, f"train_fold must be a function of one argument, the fold: {train_fold!r}."
     )
     path, pairs = as_place("directory", directory), read_splits(splits)
     jobs, seed = whole_number("jobs", jobs), whole_number("seed", seed, least=0)
+    allowed = _read_allowed(allow_changes)
     if (rehearsal := Rehearsal.ordered()) is not None:
         path, jobs = rehearsal.directory, 1
     group, book = frameworks.group(), Logbook(path)
@@ -50,15 +58,25 @@ def cross_validate(
     with ExitStack() as stack:
         group.from_main(lambda: stack.enter_context(book.claimed(pairs, seed)))
         results = group.from_main(lambda: book.results(len(folds)))
+        group.from_main(lambda: book.agree_on(describe_function(train_fold), [*results], allowed))
         left = [fold for fold in folds if fold.index not in results]
-        if jobs == 1:
+        if left and jobs == 1:
+            shared = Shared(train_fold)
             for fold in left:
-                keep(fold, attempt(train_fold, fold, group))
+                keep(fold, attempt(train_fold, fold, shared, group))
         elif left:
             from treadle.experiments.pool import run_folds  # Most programs never need it.
 
             run_folds(train_fold, left, jobs, keep)
     return CrossValidated([results[fold.index] for fold in folds], [fold.test for fold in folds])
+
+
+def _read_allowed(given: Any) -> bool | list[str]:
+    if isinstance(given, bool):
+        return given
+    if isinstance(given, list | tuple | set | frozenset) and all(type(n) is str for n in given):
+        return list(given)
+    raise UsageError(f"allow_changes must be True, False or a list of names, not {given!r}.")
 
 
 def _check_company(group: Group, jobs: int, pairs: Sequence[Split]) -> None:

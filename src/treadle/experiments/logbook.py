@@ -8,6 +8,7 @@ from typing import Any
 from treadle.addresses import Place
 from treadle.errors import StorageError, UsageError, counted, warn
 from treadle.experiments import packing
+from treadle.experiments.description import Description, differences
 from treadle.experiments.folds import Split, describe
 from treadle.metrics.values import Values
 from treadle.storage import files, places, untrusted
@@ -18,10 +19,11 @@ _FORMAT = 1
 
 
 class Logbook:
-    """The splits that a directory was made for, and each finished fold's result."""
+    """The splits and the function that a directory was made for, and the folds' results."""
 
     def __init__(self, path: Place) -> None:
         self.path = path
+        self._plan: dict[str, Any] = {}
         self._confirm_lock: Callable[[], None] = lambda: None
 
     def fold_directory(self, index: int) -> Place:
@@ -47,16 +49,49 @@ class Logbook:
                     f"{path} is missing, so nothing tells which splits the results beside it are "
                     "for. Put it back, or use another directory."
                 )
-            places.write(path, json.dumps(plan, indent=1).encode())
+            self._write(plan)
             return
-        try:
-            difference = _difference(untrusted.loads(stored), plan)
-        except (ValueError, LookupError, TypeError) as error:
-            raise StorageError(
-                f"{path} is damaged: {error!r}. Put a copy back, or use another directory."
-            ) from error
+        with self._understood():
+            self._plan = untrusted.loads(stored)
+            difference = _difference(self._plan, plan)
         if difference:
             raise UsageError(f"{self.path} holds a cross-validation with {difference}")
+
+    def agree_on(self, function: Description, stored: list[int], allowed: bool | list[str]) -> None:
+        """Record the function. Refuse it if the `stored` folds are those of another."""
+        with self._understood():
+            changes = differences(self._plan.get("function", {}), function) if stored else {}
+            earlier = list(self._plan.get("changes", []))
+        if refused := [name for name in changes if not _is_allowed(name, allowed)]:
+            told = (
+                f"{name} was {changes[name][0]} and is now {changes[name][1]}" for name in refused
+            )
+            raise UsageError(
+                f"{self.path} holds {counted(len(stored), 'finished fold')} of another experiment: "
+                f"{'; '.join(told)}. Put that back, or use another directory. To keep those "
+                f"folds all the same, pass cross_validate(..., allow_changes={refused!r})."
+            )
+        news = [
+            {"name": name, "was": was, "now": now, "kept_folds": stored}
+            for name, (was, now) in changes.items()
+        ]
+        if news or not stored or "function" not in self._plan:
+            self._write(self._plan | {"changes": earlier + news, "function": function})
+
+    def _write(self, plan: dict[str, Any]) -> None:
+        with files.explained(f"write {self.path / PLAN}"):
+            places.write(self.path / PLAN, json.dumps(plan, indent=1).encode())
+        self._plan = plan
+
+    @contextmanager
+    def _understood(self) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise StorageError(
+                f"{self.path / PLAN} is damaged: {error!r}. Put a copy back, or use another "
+                "directory."
+            ) from error
 
     def results(self, count: int) -> dict[int, Values]:
         """The result of each fold that has finished."""
@@ -77,6 +112,13 @@ class Logbook:
         self._confirm_lock()
         places.write(self.fold_directory(index) / RESULT, packed)
         return packing.unpack(packed)
+
+
+def _is_allowed(name: str, allowed: bool | list[str]) -> bool:
+    """A name may be shortened to its end, as `lr` for `train_fold.lr`."""
+    if isinstance(allowed, bool):
+        return allowed
+    return any(f".{name}".endswith(f".{each}") for each in allowed)
 
 
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:

@@ -13,21 +13,23 @@ import cloudpickle
 from treadle.errors import portable
 from treadle.experiments import parcel
 from treadle.experiments.attempt import attempt
+from treadle.experiments.shared import Shared
 from treadle.group import Group
 
 
 def serve(pipe: Connection, parent: int) -> None:
     """Answer each fold with `(result, None)` or `(None, error)`, until the pipe closes."""
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    train_fold = None
+    train_fold = shared = None
     try:
         preparation = pipe.recv()
         while True:
             fold = pipe.recv()
             try:
-                if train_fold is None:
+                if train_fold is None or shared is None:
                     train_fold, preparation = parcel.unwrap(preparation), None
-                answer = pickle.dumps((attempt(train_fold, fold, Group()), None))
+                    shared = Shared(train_fold)
+                answer = pickle.dumps((attempt(train_fold, fold, shared, Group()), None))
             except BaseException as error:
                 answer = _failure(error)
             sys.stdout.flush()

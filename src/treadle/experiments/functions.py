@@ -1,0 +1,168 @@
+"""Reading a function: whose it is, which variables it uses, and what its code says."""
+
+import ast
+import contextlib
+import dis
+import functools
+import hashlib
+import itertools
+import linecache
+import sys
+import sysconfig
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+_LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+class Script:
+    """Tells the user's code from the libraries'. The package of `entry` is the user's anywhere."""
+
+    def __init__(self, entry: Any) -> None:
+        while (inner := _inside(entry)) is not None:
+            entry = inner
+        self._packages = {"__main__", _package(getattr(entry, "__module__", None))} - {"treadle"}
+
+    def owns(self, thing: FunctionType | type | ModuleType) -> bool:
+        if isinstance(thing, FunctionType):
+            # Not `__module__`, which a library's decorator copies from what it wraps.
+            name, file = thing.__globals__.get("__name__"), thing.__code__.co_filename
+        else:
+            name = thing.__module__ if isinstance(thing, type) else thing.__name__
+            module = sys.modules.get(name) if isinstance(thing, type) else thing
+            file = "<unknown>" if module is None else getattr(module, "__file__", None) or ""
+        return _package(name) in self._packages or not _is_library(file)
+
+
+def _inside(function: Any) -> Any:
+    if isinstance(function, functools.partial):
+        return function.func
+    return attributes(function).get("__wrapped__")
+
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+@functools.cache
+def _is_library(file: str) -> bool:
+    if not file or file.startswith("<frozen "):
+        return True
+    path = Path(file)
+    return not _INSTALLED.isdisjoint(path.parts) or any(map(path.is_relative_to, _LIBRARIES))
+
+
+def attributes(thing: Any) -> dict[str, Any]:
+    """An object's own attributes, read without running any code of its class."""
+    try:
+        found = object.__getattribute__(thing, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A global or a variable of a closure. `place` is equal for all functions that share it."""
+
+    name: str
+    value: Any
+    place: Hashable
+    rebound: bool
+
+
+def variables(function: FunctionType) -> Iterator[Variable]:
+    """The variables that a function takes from outside."""
+    code, scope = function.__code__, function.__globals__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            yield Variable(name, cell.cell_contents, id(cell), name in names(code, "STORE_DEREF"))
+    rebound = names(code, "STORE_GLOBAL")
+    for name in sorted(names(code, "LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL") & scope.keys()):
+        yield Variable(name, scope[name], (id(scope), name), name in rebound)
+
+
+def attributes_read(code: CodeType) -> set[str]:
+    return names(code, "LOAD_ATTR", "LOAD_METHOD")
+
+
+def names(code: CodeType, *operations: str) -> set[str]:
+    """The names that these operations take, in the code and in the functions that it makes."""
+    return {value for operation, value in _instructions(code) if operation in operations}
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> list[tuple[str, Any]]:
+    listed = []
+    for each in dis.get_instructions(code):
+        if isinstance(each.argval, CodeType):
+            listed += _instructions(each.argval)
+        else:
+            value = each.argval
+            unordered = isinstance(value, frozenset)
+            listed.append((each.opname, sorted(map(repr, value)) if unordered else value))
+    return listed
+
+
+def describe_code(function: FunctionType) -> dict[str, Any]:
+    """The bytecode is what ran. The source, if there is one, means the same in every Python."""
+    text = ascii(_instructions(function.__code__))
+    return {
+        "python": "{}.{}.{}".format(*sys.version_info) + "-O" * sys.flags.optimize,
+        "bytecode": hashlib.sha256(text.encode()).hexdigest()[:16],
+        "source": _source(function),
+    }
+
+
+def _source(function: FunctionType) -> str | None:
+    """Without comments, layout, docstrings, annotations or the function's own name."""
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    found = _definitions(text).get((code.co_name, code.co_firstlineno), [])
+    return ast.unparse(found[0]) if len(found) == 1 else None
+
+
+@functools.lru_cache(maxsize=16)
+def _definitions(text: str) -> dict[tuple[str, int], list[ast.AST]]:
+    """A file's functions, by name and first line."""
+    try:
+        nodes = list(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError):
+        return {}
+    found: dict[tuple[str, int], list[ast.AST]] = {}
+    for node in nodes:
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.Lambda):
+            found.setdefault(("<lambda>", node.lineno), []).append(node)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            documented = ast.get_docstring(node) is not None
+            node.body, node.returns = node.body[documented:] or [ast.Pass()], None
+            first = min(each.lineno for each in (node, *node.decorator_list))
+            found.setdefault((node.name, first), []).append(node)
+    return found
+
+
+def code_difference(
+    old: dict[str, Any], new: dict[str, Any], alike: Callable[[Any, Any], bool]
+) -> tuple[str, str] | None:
+    """The first lines that differ, or None. `alike` says whether two literals count as one."""
+    comparable = old["python"] == new["python"]
+    if comparable and old["bytecode"] == new["bytecode"]:
+        return None
+    with contextlib.suppress(SyntaxError, TypeError):  # There is no source that Python can read.
+        before, now = ast.parse(old["source"]), ast.parse(new["source"])
+        for one, other in zip(ast.walk(before), ast.walk(now), strict=False):
+            if isinstance(one, ast.Constant) and isinstance(other, ast.Constant):
+                one.value = other.value if alike(one.value, other.value) else one.value
+        for tree in (before, now):
+            vars(tree.body[0])["name"] = "function"
+        lines = (ast.unparse(tree).splitlines() for tree in (before, now))
+        differing = ((a, b) for a, b in itertools.zip_longest(*lines, fillvalue="") if a != b)
+        return next(((f"`{a.strip()}`", f"`{b.strip()}`") for a, b in differing), None)
+    return (f"the code {old['bytecode']}", f"the code {new['bytecode']}") if comparable else None
