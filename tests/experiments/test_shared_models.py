@@ -177,3 +177,24 @@ def test_a_jax_learner_made_outside_starts_every_fold_afresh(tmp_path):
         return {"test/loss": learner.params["w"]}
 
     assert losses(train_fold, tmp_path) == [0.5] * 3
+
+
+def test_an_object_with_a_state_dict_is_put_back_with_its_helpers(tmp_path):
+    class Total:
+        __slots__ = ("value",)
+
+    class Counter:
+        def __init__(self):
+            self.total = Total()
+            self.total.value = 0
+
+        def load_state_dict(self, state):
+            self.total.value = state["value"]
+
+    counter = Counter()
+
+    def train_fold(fold):
+        counter.total.value += len(fold.train)
+        return {"test/loss": counter.total.value}
+
+    assert losses(train_fold, tmp_path) == [4] * 3

@@ -6,8 +6,8 @@ import itertools
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from types import FunctionType, MethodType, ModuleType
+from contextlib import contextmanager, suppress
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from treadle.learner import Learner
 
 # A dataset may be a million objects, so the search is bounded.
 _MOST_ITEMS = 256
-_MOST_OBJECTS = 50_000
+_MOST_OBJECTS = 200_000
 _MOST_LEVELS = 10
 
 _MOST_FROZEN_BYTES = 1 << 30
@@ -89,8 +89,10 @@ class Shared:
             for held in (part, attributes(part)):
                 if issubclass(type(held), (dict, list, set, deque)):
                     later(functools.partial(self._refill, held, _items(held)))
+            for slot, value in _slots(part):
+                later(functools.partial(self._reset_slot, part, slot, value))
             # Sharding, parametrizing and a lazy module's first call all change the class.
-            later(lambda: type(part) is kind or setattr(part, "__class__", kind))
+            later(lambda: None if type(part) is kind else setattr(part, "__class__", kind))
             if _is_keras_variable(part) and not frameworks.is_array(part.value):
                 later(functools.partial(part.assign, part.numpy()))
 
@@ -125,6 +127,9 @@ class Shared:
         else:
             (base.update if base is set else base.extend)(container, items)
 
+    def _reset_slot(self, part: Any, slot: MemberDescriptorType, value: Any) -> None:
+        slot.__set__(part, self._alive(value))
+
     def _alive(self, value: Any) -> Any:
         """`value` with a new copy of each JAX array in it whose memory was given away."""
         if id(value) in self._spares:
@@ -142,15 +147,17 @@ def _search(train_fold: Any, script: Script) -> Iterator[tuple[str, Any]]:
     """Each thing that can learn, with a name for it, breadth first."""
     waiting: deque[tuple[str, Any, int]] = deque([("train_fold", train_fold, 0)])
     seen: dict[int, Any] = {}
-    while waiting and len(seen) < _MOST_OBJECTS:
+    left = _MOST_OBJECTS
+    while waiting:
         name, value, level = waiting.popleft()
         if id(value) in seen or type(value) in (int, float, str, bytes):
             continue
         seen[id(value)] = value
         if _can_learn(value):
             yield name, value
-        elif level < _MOST_LEVELS:
-            held = itertools.islice(_references(value, script), _MOST_ITEMS)
+        elif level < _MOST_LEVELS and left:
+            held = [*itertools.islice(_references(value, script), min(left, _MOST_ITEMS))]
+            left -= len(held)
             waiting += [(f"{name}.{key}" if key else name, each, level + 1) for key, each in held]
 
 
@@ -172,9 +179,8 @@ def _references(value: Any, script: Script) -> Iterable[tuple[str, Any]]:
         return (("", each) for each in value)
     if _is_from(kind, ("treadle.", *_METRICS)):
         return ()
-    slots = getattr(kind, "__slots__", None) and script.owns(kind)
-    inside = gc.get_referents(value) if slots else [kind]
-    return [*attributes(value).items(), *(("", each) for each in inside)]
+    unnamed = [kind, *(each for _, each in _slots(value))]
+    return [*attributes(value).items(), *(("", each) for each in unnamed)]
 
 
 def _can_learn(value: Any) -> bool:
@@ -207,16 +213,25 @@ def _parts(root: Any, script: Script, seen: dict[int, Any]) -> Iterator[Any]:
         elif _is_from(kind, _DATA) or issubclass(kind, type):
             continue
         elif _can_learn(part) or _is_from(kind, _PARTS):
-            inside = list(attributes(part).values())
+            inside = [*attributes(part).values(), *(each for _, each in _slots(part))]
             if _is_from(kind, ("torch.jit.",)) and hasattr(kind, "parameters"):
                 inside += [*part.parameters(), *part.buffers()]  # They are no attributes.
         elif script.owns(kind) and not hasattr(kind, "__getitem__"):
-            inside = list(attributes(part).values())
+            inside = [*attributes(part).values(), *(each for _, each in _slots(part))]
         else:
             continue
         seen[id(part)] = part
         yield part
         waiting += [each for each in inside if type(each) not in (int, float, str, bool)]
+
+
+def _slots(value: Any) -> Iterator[tuple[MemberDescriptorType, Any]]:
+    """The attributes that an object keeps outside its `__dict__`, as Flax's variables do."""
+    for base in type(value).__mro__:
+        for slot in vars(base).values() if "__slots__" in vars(base) else ():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):  # It has no value yet.
+                    yield slot, slot.__get__(value)
 
 
 def _items(container: Any) -> list[Any]:
@@ -237,7 +252,6 @@ def _generator_state(value: Any) -> Callable[[], object] | None:
     return None
 
 
-@functools.lru_cache(maxsize=4096)
 def _is_from(kind: type, packages: tuple[str, ...]) -> bool:
     return any(f"{base.__module__}.".startswith(packages) for base in kind.__mro__)
 
