@@ -1,6 +1,7 @@
 """Connecting the small objects behind a `Run`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +59,9 @@ def assemble(
         if name in BUILT_IN:
             seeds.apply(f"event/{name}", 0 if name in ("start", "end") else count)
 
+    def hear_handlers(name: str) -> AbstractContextManager[None]:
+        return validator.handling() if name == "validation" else ledger.handling(name)
+
     def publish(rows: Sequence[tuple[str, Row]]) -> None:
         if directory is not None and group.rank == 0:
             directory.history.append(row for kind, row in rows if kind != "epoch")
@@ -65,8 +69,8 @@ def assemble(
             sinks.tell("epoch" if kind == "epoch" else "write", row)
 
     feed = Feed(train, reading, progress)
-    events = Events(run, seed_handlers)
-    ledger = Ledger(group, publish)
+    events = Events(run, seed_handlers, hear_handlers)
+    ledger = Ledger(group, progress, publish)
     checking = replace(reading, seeds=seeds.child("validation"), training=False)
     validator = Validator(learner, valid, checking, group, progress, events, ledger)
     memory = FitMemory(lambda: requests.stop)

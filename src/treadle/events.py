@@ -79,7 +79,14 @@ class Events:
     handlers' names, and made on resuming, so that none is skipped or repeated.
     """
 
-    def __init__(self, subject: Any, prepare: Callable[[str, int], None]) -> None:
+    def __init__(
+        self,
+        subject: Any,
+        prepare: Callable[[str, int], None],
+        around: Callable[[str], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        """`prepare` is called before each handler, and `around` is entered for each occurrence."""
+        self._around = around
         self._subject = subject
         self._prepare = prepare
         self._entries: dict[str, list[_Entry]] = {}
@@ -113,6 +120,14 @@ class Events:
     def filters(self, name: str) -> list[Filter]:
         return [entry.filter for entry in self._entries.get(name, ())]
 
+    def has_pending_calls(self) -> bool:
+        """Whether a resume from here would begin by calling a handler."""
+        return any(
+            each.passes(pending.count)
+            for pending in self._pending
+            for each in self.filters(pending.name)[pending.done :]
+        )
+
     def count(self, name: str) -> int:
         """Count an occurrence, and return its number."""
         self.counts[name] += 1
@@ -138,14 +153,15 @@ class Events:
                 pending.handlers = [entry.key for entry in present]
             else:
                 entries = _matched(pending.handlers, present)
-            for entry in entries[pending.done :]:
-                pending.done += 1
-                if not (entry and entry.filter.passes(count) and entry in self._entries[name]):
-                    continue
-                # For each handler, so that adding one changes no other's random numbers.
-                self._prepare(name, count)
-                if entry.when is None or entry.when(self._subject):
-                    entry.handler(self._subject)
+            with self._around(name):
+                for entry in entries[pending.done :]:
+                    pending.done += 1
+                    if not (entry and entry.filter.passes(count) and entry in self._entries[name]):
+                        continue
+                    # For each handler, so that adding one changes no other's random numbers.
+                    self._prepare(name, count)
+                    if entry.when is None or entry.when(self._subject):
+                        entry.handler(self._subject)
             self._pending.pop()
 
     def state_dict(self) -> dict[str, Any]:

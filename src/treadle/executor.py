@@ -99,6 +99,13 @@ class Executor:
         with self._working():
             return self._checkpoint(workload)
 
+    def emit(self, name: str) -> None:
+        self.events.emit(name)
+        # Several processes work only together, so there the row waits for the next work.
+        if self.ledger.has_rows and not self.stint.active and self.loop.group.size == 1:
+            with self.stint.working():
+                self.ledger.publish()
+
     @contextmanager
     def best_weights(self) -> Iterator[None]:
         with self._swapped(self.loop.learner.holding(self.best.read())):
@@ -122,7 +129,7 @@ class Executor:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Around work that must leave no mark on training: not its time, nor its generators."""
-        self.loop.record_logged()
+        self.ledger.record_logged()
         with self.ledger.aside(), generators_kept():
             yield
 
@@ -159,6 +166,7 @@ class Executor:
             if self.requests.signal is None:
                 with generators_kept():
                     self.events.emit("end")
+            self.ledger.publish()
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -171,6 +179,7 @@ class Executor:
     def _catch_up(self) -> None:
         """Do what was owed when a handler saved the checkpoint that this launch resumed."""
         self.events.pay()
+        self.ledger.publish()
         self.validator.decide()
 
     def _train(self, workload: Train) -> tuple[Trained, bool]:
@@ -198,7 +207,10 @@ class Executor:
         own = self.saver.target(None if self.rehearsal else workload.path)
         with self.aside():
             self.validator.record()
-            self.ledger.publish()
+            self.ledger.before_save(
+                None if own else self.events.counts["checkpoint"] + 1,
+                calls_pending=self.events.has_pending_calls(),
+            )
             self.stint.check_whole()
             self.requests.agree()
             number = self.events.count("checkpoint")
@@ -210,6 +222,7 @@ class Executor:
             saved = self.saver.save(own, wait=wait, status=status)
             self.ledger.add_time("saving_seconds", time.perf_counter() - started)
             self.events.fire([("checkpoint", number)])
+            self.ledger.publish()
         return saved
 
     def _save_if_leaving(self) -> None:

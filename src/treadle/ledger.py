@@ -9,16 +9,21 @@ from typing import Any
 
 from treadle import frameworks
 from treadle.errors import StepError
+from treadle.events import BUILT_IN
 from treadle.group import Group
-from treadle.metrics.aggregation import Capture
+from treadle.metrics.aggregation import Capture, is_heard
 from treadle.metrics.reducers import Last
 from treadle.metrics.tally import Tally
 from treadle.metrics.throughput import Stopwatch
 from treadle.metrics.values import NUMBER, Values, scalars
+from treadle.progress import Progress
 from treadle.settling import Block, Entry, blocks, fetch, finished, full_name
 from treadle.settling import Row as Row
 
 MOST_SKIPPED_IN_A_ROW = 25
+
+AFTER_CHECKPOINT = "time/checkpoint"
+"""Marks a row with the save that it followed, by handlers that a resume does not call again."""
 
 # Values wait on the device for this many steps or, on one process, this long.
 _MOST_STEPS = 128
@@ -43,16 +48,19 @@ class Ledger:
     the row, so that the others can complete it after a resume.
     """
 
-    def __init__(self, group: Group, publish: Callable[[list[tuple[str, Row]]], None]) -> None:
+    def __init__(
+        self, group: Group, progress: Progress, publish: Callable[[list[tuple[str, Row]]], None]
+    ) -> None:
         self.latest = Values()
         self.last_epoch = Values()
         self.totals: dict[str, float] = Values(loss=0.0, samples=0, seconds=0.0)
         self.lost_rows = False
         """Whether a metric raised an error, so that some steps have no row."""
         self._group = group
+        self._progress = progress
         self._publish = publish
         self._entries: list[Entry] = []
-        self._passed_over = 0
+        self._added = 0
         self._unpublished: list[tuple[str, Row]] = []
         self._published_at = time.monotonic()
         self._summary: Summary | None = None
@@ -67,6 +75,8 @@ class Ledger:
         self._logged: dict[str, Tally] = {}
         """By event, what its handlers have logged since the latest step."""
         self._for_next_step: Row = {}
+        self._holding = False
+        self._after_save: Row = {}
 
     @contextmanager
     def training(self, summary: Summary | None) -> Iterator[None]:
@@ -103,6 +113,7 @@ class Ledger:
             entry.extra |= self._for_next_step
             self._logged, self._for_next_step = {}, {}
         self._entries.append(entry)
+        self._added += 1
         for update in entry.updates:
             self._skipped |= update.skipped is True
 
@@ -110,7 +121,7 @@ class Ledger:
         """Whether to publish, at this `monotonic` time. All processes give the same answer."""
         if self._skipped or self._failure is not None:
             return True
-        if len(self._entries) - self._passed_over + len(self._unpublished) >= _MOST_STEPS:
+        if self._added >= _MOST_STEPS:
             return True
         return now - self._published_at >= _MOST_SECONDS and self._group.size == 1
 
@@ -124,7 +135,6 @@ class Ledger:
         everything = wait or self._skipped or self._group.size > 1
         count = len(self._entries) if everything else finished(self._entries)
         entries, self._entries = self._entries[:count], self._entries[count:]
-        self._passed_over = len(self._entries)
         if not entries:
             return
         self.lost_rows, self._skipped = True, False
@@ -191,9 +201,23 @@ class Ledger:
             self._unpublished.append(("epoch", head | self.last_epoch))
 
     @contextmanager
+    def holding(self, hold: bool = True) -> Iterator[None]:
+        """Keep the latest step's rows unpublished, since handlers may add to them."""
+        before, self._holding = self._holding, hold
+        try:
+            yield
+        finally:
+            self._holding = before
+
+    @contextmanager
     def handling(self, event: str) -> Iterator[None]:
         """Around the handlers of an event, to put what they log into a row."""
-        with Capture() as capture:
+        if event not in BUILT_IN and is_heard():
+            # A user's own event belongs to the step or the handler that emits it.
+            yield
+            return
+        event = "step" if event == "epoch" else event
+        with Capture() as capture, self.holding(self._holding or event == "step"):
             self._handling.append((event, capture))
             try:
                 yield
@@ -207,18 +231,33 @@ class Ledger:
             if not capture.logged:
                 continue
             self.refresh()
-            tally = self._logged.setdefault(event, Tally())
+            row = self.open_row("step") if event == "step" else None
+            if event == "epoch_start":
+                row = self._for_next_step
+            tally = Tally() if row is None else self._logged.setdefault(event, Tally())
             for name, metric in capture.release():
                 tally.add(full_name(name, metric), metric._fetched())
             capture.logged.clear()
-            self.latest.update(values := tally.compute())
-            if event == "epoch_start":
-                self._for_next_step |= scalars(values)
-                continue
-            row = next(row for kind, row in reversed(self._unpublished) if kind == "step")
-            row |= scalars(values)
-            if self._summary is not None:
+            self.add_to(row, values := tally.compute(), after_save=event in ("step", "checkpoint"))
+            if event == "step" and self._summary is not None:
                 self._summary.per_step[-1].update(values)
+
+    def open_row(self, kind: str) -> Row | None:
+        """The last row of a kind, unless it has been published."""
+        return next((row for each, row in reversed(self._unpublished) if each == kind), None)
+
+    def add_to(self, row: Row | None, values: Row, *, after_save: bool) -> None:
+        """Add logged values to a row. With none that is still open, they get one of their own."""
+        self.latest.update(values)
+        open_rows = [self._for_next_step, *(each for _, each in self._unpublished)]
+        if row is not None and any(row is each for each in reversed(open_rows)):
+            row |= scalars(values)
+        elif numbers := scalars(values):
+            own = self._head() | numbers | (self._after_save if after_save else {})
+            self._unpublished.append(("logged", own))
+
+    def _head(self) -> Row:
+        return {"step": self._progress.step, "epoch": self._progress.epoch}
 
     def _count_streak(self, prefix: str, skipped: bool, step: int) -> None:
         streak = self._streaks[prefix] = self._streaks.get(prefix, 0) + 1 if skipped else 0
@@ -230,16 +269,29 @@ class Ledger:
                 f"or look at the data with run.samples({step})."
             )
 
-    def add_validation(self, step: int, epoch: int, values: Row, seconds: float) -> None:
-        self.settle()
-        self.latest.update(values)
-        row = {"step": step, "epoch": epoch, **scalars(values), "time/validation_seconds": seconds}
-        self._unpublished.append(("validation", row))
+    def add_validation(self, values: Row, seconds: float) -> None:
         self.publish()
+        self.latest.update(values)
+        row = self._head() | scalars(values) | {"time/validation_seconds": seconds}
+        self._unpublished.append(("validation", row))
+
+    def before_save(self, number: int | None, *, calls_pending: bool) -> None:
+        """Publish all rows but those that pending calls may add to, which the checkpoint holds.
+
+        `number` is the save's, if the run would resume from it.
+        """
+        with self.holding(calls_pending):
+            self.publish()
+        if number is not None:
+            self._after_save = {AFTER_CHECKPOINT: number}
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._unpublished)
 
     def publish(self, *, wait: bool = True) -> None:
         self.settle(wait=wait)
-        self._published_at = time.monotonic()
+        self._published_at, self._added = time.monotonic(), 0
         if count := self._complete_rows():
             self._publish(self._unpublished[:count])
             self._unpublished = self._unpublished[count:]
@@ -250,7 +302,7 @@ class Ledger:
     def _complete_rows(self) -> int:
         """How many of the unpublished rows come before the first that a handler may add to."""
         rows = self._unpublished
-        if all(event != "step" for event, _ in self._handling):
+        if not self._holding:
             return len(rows)
         return sum(row["step"] < rows[-1][1]["step"] for _, row in rows)
 

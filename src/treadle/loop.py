@@ -95,8 +95,7 @@ class Loop:
         self.progress.epochs_begun = self.progress.epoch + 1
         occurrences = [("epoch_start", self.progress.epochs_begun)]
         watched = self._settle_if_watched(occurrences)
-        with self.ledger.handling("epoch_start"):
-            self.events.fire(occurrences)
+        self.events.fire(occurrences)
         # Saving for a signal now would put what the handlers changed into the last step's
         # checkpoint, which may be the best. So the step is made first.
         return not (watched and self.requests.agree() and self.requests.signal is None)
@@ -135,15 +134,10 @@ class Loop:
         if entry.ends_epoch:
             occurrences.append(("epoch", entry.epoch))
         watched = self._settle_if_watched(occurrences)
-        with self.ledger.handling("step"):
-            self.events.fire(occurrences)
+        self.events.fire(occurrences)
         if watched and self.group.size > 1:
             self._watched = self._watched_anywhere()
         return watched
-
-    def record_logged(self) -> None:
-        """Put what handlers have logged into their step's row, while it is still unwritten."""
-        self.ledger.record_logged()
 
     def _watched_anywhere(self) -> dict[str, list[Filter]]:
         names = ("epoch_start", "step", "epoch")

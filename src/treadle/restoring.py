@@ -12,10 +12,12 @@ from treadle.data.source import Position
 from treadle.description import changes
 from treadle.errors import UsageError
 from treadle.group import Group
+from treadle.ledger import AFTER_CHECKPOINT
 from treadle.starting import Weights
 from treadle.storage import places, untrusted
 from treadle.storage.checkpoint import StoredCheckpoint
 from treadle.storage.directory import Rejected, RunDirectory
+from treadle.storage.history import History
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Restorer:
             if stored is None and places.exists(directory.history.path):
                 self.note(f"{directory.path} has no checkpoint, so the run starts again.")
             directory.go_back_to(stored, rejected)
+            if stored is not None:
+                _keep_rows_of_the_save(directory.history, stored)
 
         with ExitStack() as stack:
             if (stored := starting.shared(open_directory, self.group)) is None:
@@ -87,3 +91,10 @@ class Restorer:
         elif start_from is not None:
             self.contents.carry_on(stored := starting.find(start_from, self.group))
             self.note(f"Carrying on from {stored.path} at step {self.contents.progress.step:,}.")
+
+
+def _keep_rows_of_the_save(history: History, stored: StoredCheckpoint) -> None:
+    """What handlers logged right after the save was cut, and no handler will log it again."""
+    save = (stored.read("step"), stored.read("events")["counts"].get("checkpoint", 0))
+    if rows := [row for row in history.dropped if (row["step"], row.get(AFTER_CHECKPOINT)) == save]:
+        history.append(rows)

@@ -189,7 +189,7 @@ class Run:
         check_name(name)
         if name in BUILT_IN:
             raise UsageError(f"The run fires {name!r} itself. Give your event another name.")
-        self._events.emit(name)
+        self._executor.emit(name)
 
     def stop(self) -> None:
         """End the run after this step. Under `fit` it stays ended until `fit` gets other limits."""

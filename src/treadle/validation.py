@@ -1,7 +1,8 @@
 """A run's validation sets, and the `Validate` workload."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from treadle.evaluation import check_set_name, evaluate
 from treadle.events import Events
 from treadle.group import Group
 from treadle.learner import Learner
-from treadle.ledger import Ledger
+from treadle.ledger import Ledger, Row
 from treadle.metrics.aggregation import Capture
 from treadle.metrics.tally import Tally
 from treadle.metrics.values import Values, scalars
@@ -67,22 +68,25 @@ def watched_value(
 
 
 @dataclass
-class _Unrecorded:
-    """A validation whose row waits for what its handlers log."""
+class _Handled:
+    """A validation whose handlers are running. What they log joins its `reply` and its `row`."""
 
-    metrics: Values
-    names: list[str]
-    seconds: float
+    opened: dict[str, Any]
+    reply: Values
+    row: Row | None
+    measured: set[str]
     capture: Capture = field(default_factory=Capture)
+    tally: Tally = field(default_factory=Tally)
 
     def logged(self) -> Values:
         """A name is put under the first set, unless it starts with one of the sets."""
-        tally = Tally()
+        sets, news = self.opened["names"], Tally()
         for name, metric in self.capture.release():
-            named = "/" in name and name.partition("/")[0] in self.names
-            tally.add(name if named else f"{self.names[0]}/{name}", metric._fetched())
+            named = "/" in name and name.partition("/")[0] in sets
+            self.tally.add(full := name if named else f"{sets[0]}/{name}", metric._fetched())
+            news.metrics[full] = self.tally.metrics[full]
         self.capture.logged.clear()
-        return tally.compute()
+        return Values({k: v for k, v in news.compute().items() if k not in self.measured})
 
 
 @dataclass
@@ -98,7 +102,8 @@ class Validator:
     ledger: Ledger
     _open: dict[str, Any] | None = None
     """A validation whose handlers are running. One of them may save a checkpoint."""
-    _unrecorded: _Unrecorded | None = None
+    _reply: Values = field(default_factory=Values)
+    _handled: list[_Handled] = field(default_factory=list)
 
     def measure(self, workload: Validate, interrupted: Callable[[], bool]) -> Values:
         metrics = Values()
@@ -117,44 +122,48 @@ class Validator:
         else:
             started = time.perf_counter()
             metrics = self.measure(workload, interrupted)
-            waiting = _Unrecorded(metrics, names, time.perf_counter() - started)
-            self.ledger.publish()
-            self.ledger.latest.update(metrics)
+            self.ledger.add_validation(metrics, time.perf_counter() - started)
             numbers = dict(scalars(metrics))
             due = not isinstance(workload, Glance)
             opened = {"step": step, "names": names, "metrics": numbers, "due": due}
-            self._open = opened
-            self._call_handlers(waiting)
+            self._open, self._reply = opened, metrics
+            try:
+                self.events.emit("validation")
+            finally:
+                self.ledger.publish()
             # A handler may have validated another set meanwhile.
             self._open = opened
         self.decide()
         self._open = None
         return Validated(step, metrics)
 
-    def _call_handlers(self, waiting: _Unrecorded) -> None:
-        self._unrecorded = waiting
+    @contextmanager
+    def handling(self) -> Iterator[None]:
+        """Around the handlers of the open validation, those that a resume calls too."""
+        opened = self._open or {"names": [*self.sets] or ["valid"], "metrics": {}}
+        row = self.ledger.open_row("validation")
+        self._handled.append(handled := _Handled(opened, self._reply, row, {*opened["metrics"]}))
         try:
-            with waiting.capture:
-                self.events.emit("validation")
+            with self.ledger.holding(), handled.capture:
+                yield
         except BaseException:
             # The other processes may not have failed, and would never answer.
             self.record(alone=True)
             raise
-        self.record()
-        waiting.capture.release()
+        else:
+            self.record()
+        finally:
+            self._handled.pop()
 
     def record(self, *, alone: bool = False) -> None:
-        """Write the row of the validation under way. A handler that saves needs it written."""
-        waiting, self._unrecorded = self._unrecorded, None
-        if waiting is None or self._open is None:
-            return
-        logged = waiting.logged()
-        # The main process's values hold, since all must decide alike.
-        logged = logged if alone else self.group.gather(logged)[0]
-        waiting.metrics.update({k: v for k, v in logged.items() if k not in waiting.metrics})
-        self._open["metrics"] = dict(scalars(waiting.metrics))
-        progress = self.progress
-        self.ledger.add_validation(progress.step, progress.epoch, waiting.metrics, waiting.seconds)
+        """Take in what the running handlers have logged so far."""
+        for handled in self._handled:
+            logged = handled.logged()
+            # The main process's values hold, since all must decide alike.
+            logged = logged if alone else self.group.gather(logged)[0]
+            handled.reply.update(logged)
+            handled.opened["metrics"] |= scalars(logged)
+            self.ledger.add_to(handled.row, logged, after_save=True)
 
     def decide(self) -> None:
         """Show the learner a validation that it has not yet seen."""

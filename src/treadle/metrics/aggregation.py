@@ -39,6 +39,11 @@ def log(name: str, value: Any, weight: Any = None) -> None:
                 listener._hear(key, metric)
 
 
+def is_heard() -> bool:
+    """Whether anything listens to `log` here."""
+    return bool(_listeners.get())
+
+
 class Aggregate(Mapping[str, Any]):
     """What was logged on this process inside `aggregate()`: each name's merged value."""
 
