@@ -12,10 +12,18 @@ pytest.register_assert_rewrite("support")
 
 from hypothesis import settings  # noqa: E402
 
+import treadle  # noqa: E402
+
 from support.processes import Launcher  # noqa: E402
 
 settings.register_profile("treadle", derandomize=True, deadline=None, database=None)
 settings.load_profile("treadle")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A run takes the script's last seed, which must not be whatever another test left."""
+    treadle.seed(0)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ ROWS = {
     "keras-tensorflow": ("on_keras", {"KERAS_BACKEND": "tensorflow"}),
     "transformer": ("transformer", {}),
     "diagnostics": ("diagnostics", {}),
+    "checks": ("checks", {}),
     "checkpoint": ("checkpoint", {}),
     "million": ("million", {}),
     "import": ("importing", {}),

@@ -99,13 +99,13 @@ class Alternate(Learner):
     def objects(self) -> dict[str, Any]:
         return _joined({name: each.objects() for name, each in self._learners.items()})
 
+    def replicas(self) -> Mapping[str, Any]:
+        return _joined({name: each.replicas() for name, each in self._learners.items()})
+
     def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
         rates = [learner.schedule(steps) for learner in self._learners.values()]
-        return {
-            step: [rate for each in rates if each for rate in each[step]]
-            for step in steps
-            if all(step in each for each in rates if each)
-        }
+        known = dict.fromkeys(step for each in rates for step in each)
+        return {step: [rate for each in rates for rate in each.get(step, ())] for step in known}
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

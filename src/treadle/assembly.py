@@ -7,8 +7,11 @@ from typing import Any
 
 from treadle.best_weights import BestWeights
 from treadle.contents import Contents, Part
-from treadle.data.source import Position, Reading, Source
-from treadle.description import Description, check_same_everywhere
+from treadle.data.source import Reading, Source
+from treadle.engine.description import DATA, TRAINING, Description, check_same_everywhere
+from treadle.engine.gaps import Gaps
+from treadle.engine.script_state import ScriptState
+from treadle.engine.settings import Allowed
 from treadle.errors import UsageError
 from treadle.events import BUILT_IN, Events
 from treadle.executor import Executor
@@ -42,14 +45,16 @@ def assemble(
     exact: bool,
     sinks: Sinks,
     group: Group,
-    tracked: Tracked,
+    config: dict[str, Any],
+    allowed: Allowed,
 ) -> Executor:
     """The executor of a run at step 0. `run` is only handed to users' functions."""
     seeds = Seeds(seed)
     progress, requests = Progress(), Requests(group)
     split = 1 if exact else group.size
     reading = Reading(seeds, True, group.rank, group.size, split, sinks.note, learner.sharded)
-    reading = replace(reading, check_storable=None if directory is None else check_storable)
+    storable = None if directory is None else check_storable
+    reading = replace(reading, check_storable=storable, may_change=allowed(DATA))
     _check_data(train, reading, exact=exact)
     check_same_everywhere({"seed": seed, "exact": exact, **learner.settings()}, group)
     learner.join(Setup(group, exact, tuple(valid), sinks.note))
@@ -72,7 +77,9 @@ def assemble(
     events = Events(run, seed_handlers, hear_handlers)
     ledger = Ledger(group, progress, publish)
     checking = replace(reading, seeds=seeds.child("validation"), training=False)
-    validator = Validator(learner, valid, checking, group, progress, events, ledger)
+    tracked, sources = Tracked(group, allowed), {TRAINING: train, **valid}
+    script = ScriptState(learner, sources, events.handlers, tracked, group)
+    validator = Validator(learner, valid, checking, group, progress, events, ledger, script)
     memory = FitMemory(lambda: requests.stop)
     parts: dict[str, Part] = {
         "progress": progress,
@@ -81,27 +88,19 @@ def assemble(
         "validation": validator,
         "fit": memory,
         "tracked": tracked,
+        "inventory": script,
     }
-    description = Description(seed, exact, feed, learner)
-    saver = Saver(directory, Contents(learner, parts, progress, memory, description), group)
+    description = Description(exact, feed, learner, sources, checking, config, group)
+    gaps = Gaps(learner, script, progress, group, enabled=directory is not None)
+    contents = Contents(learner, parts, progress, memory, description, script, gaps)
+    saver = Saver(directory, contents, group)
     best = BestWeights(directory, learner, memory, saver, group.rank == 0)
     reporter = Reporter(directory, progress, memory, description, events, group)
-    loop = Loop(learner, feed, progress, events, ledger, requests, group)
+    loop = Loop(learner, feed, progress, events, ledger, requests, group, script)
     stint = Stint(
         directory, group, learner, feed, progress, saver, reporter, ledger, requests, sinks
     )
     return Executor(run, stint, loop, validator, saver, best, reporter, ledger, events, requests)
-
-
-def check_same_data(executor: Executor) -> None:
-    """Refuse data that differs between the processes, which would hang or miscount."""
-    loop, validator = executor.loop, executor.validator
-    if loop.group.size > 1:
-        settings = loop.feed.settings(loop.progress.position)
-        for name, source in validator.sets.items():
-            own = source._settings(Position(), validator.reading)
-            settings |= {f"{key} of {name!r}": value for key, value in own.items()}
-        check_same_everywhere(settings, loop.group)
 
 
 def _check_data(train: Source, reading: Reading, *, exact: bool) -> None:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from treadle.description import Description
+from treadle.engine.description import Description
+from treadle.engine.gaps import Gaps
+from treadle.engine.script_state import ScriptState
 from treadle.fit_memory import FitMemory
 from treadle.learner import Learner, State
 from treadle.progress import Progress
@@ -22,13 +24,15 @@ class Part(Protocol):
 
 @dataclass(frozen=True)
 class Contents:
-    """`progress` and `memory` are among the `parts` too."""
+    """`progress`, `memory` and `script` are among the `parts` too."""
 
     learner: Learner
     parts: Mapping[str, Part]
     progress: Progress
     memory: FitMemory
     description: Description
+    script: ScriptState
+    gaps: Gaps
 
     def mark(self) -> object:
         """A value that changes when the run moves."""
@@ -45,6 +49,7 @@ class Contents:
             "history_bytes": history_bytes,
             "settings": self.description.settings(self.progress.position),
             "environment": self.description.environment(),
+            "launch": self.description.state_dict() | self.gaps.state_dict(),
             **{name: part.state_dict() for name, part in self.parts.items()},
             "learner": state.rest,
         }
@@ -58,13 +63,14 @@ class Contents:
             for name, part in self.parts.items():
                 part.load_state_dict(stored.read(name))
 
-    def carry_on(self, stored: StoredCheckpoint) -> None:
-        """Load another run's checkpoint, whose data and goal may have been others."""
-        self.load(stored)
+    def adopt_position(self) -> None:
+        """Go on in data that is other than it was, or is cut otherwise."""
         progress, feed = self.progress, self.description.feed
-        if stored.read("settings")["data"] != self.description.settings(progress.position)["data"]:
-            progress.position = feed.source._adopt(progress.position, feed.reading)
-            progress.origin = (progress.step, replace(progress.position, cursor=None))
-        self.memory.start_afresh()
-        # A validation that was under way there may have been of other data.
-        self.parts["validation"].load_state_dict({"open": None})
+        progress.position = feed.source._adopt(progress.position, feed.reading)
+        progress.origin = (progress.step, replace(progress.position, cursor=None))
+
+    def validate_afresh(self, name: str) -> None:
+        """What was measured on a validation set says nothing of the one that has replaced it."""
+        self.memory.forget(name)
+        if name in (self.parts["validation"].state_dict()["open"] or {}).get("names", ()):
+            self.parts["validation"].load_state_dict({"open": None})

@@ -103,6 +103,17 @@ class Events:
         for name in dict.fromkeys(names):
             self._entries[name] = [*self._entries.get(name, []), entry]
 
+    def handlers(self) -> dict[str, Handler]:
+        """Each once, under a name that another launch gives it too."""
+        found: dict[str, Handler] = {}
+        for entry in (entry for entries in self._entries.values() for entry in entries):
+            if not any(entry.handler is each for each in found.values()):
+                name = f"handler {entry.key[0]}"
+                found[name if name not in found else f"{name} {entry.key[1]}{entry.key[2]}"] = (
+                    entry.handler
+                )
+        return found
+
     def remove(self, handler: Handler) -> None:
         kept = {
             name: [entry for entry in entries if entry.handler != handler]

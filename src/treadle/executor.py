@@ -14,7 +14,7 @@ from treadle.evaluation import Interrupted
 from treadle.events import Events
 from treadle.ledger import Ledger
 from treadle.loop import Loop
-from treadle.rehearsal.rehearsal import Rehearsal
+from treadle.rehearsal import Rehearsal
 from treadle.reporting import Reporter
 from treadle.saving import Saver
 from treadle.seeds import generators_kept
@@ -59,11 +59,12 @@ class Executor:
     def _attend(self) -> bool:
         self.saver.check()
         if self.rehearsal is not None:
-            self.rehearsal.before_step(self.run)
+            self.rehearsal.before_step(self.run, self.loop.script.inventory)
         return self._steering.attend()
 
     def execute(self, workloads: Any, *, last_step: int | None = None, fit: bool = False) -> None:
         """With `fit`, a signal may cut a validation short: `fit` knows to redo it."""
+        outermost = not self.stint.active
         with closing(as_stream(workloads)) as stream:
             try:
                 with self._launch(last_step):
@@ -75,6 +76,8 @@ class Executor:
                 if not self.stint.active:
                     self.loop.feed.close()
                     self.saver.release_memory()
+        if outermost and not fit:
+            self.saver.contents.gaps.begin("execute")
 
     def take_up(self) -> None:
         """Go on from the last launch, whose checkpoint has been restored."""
@@ -91,13 +94,26 @@ class Executor:
             with self.aside():
                 metrics = self.validator.measure(workload, lambda: False)
             return Validated(self.loop.progress.step, metrics)
+        self.settle()
         with self._working():
             return self._validate(workload, interruptible=False)
 
     def checkpoint(self, workload: Checkpoint) -> Saved:
-        self._check_own_weights()
+        self.check_own_weights()
+        gaps = self.saver.contents.gaps
+        # A save in the middle of a gap makes it two, since it holds only the first half.
+        interrupted = None if self.stint.active else gaps.end()
         with self._working():
-            return self._checkpoint(workload)
+            saved = self._checkpoint(workload)
+        if interrupted is not None:
+            gaps.begin(f"{interrupted.partition(', then')[0]}, then a save")
+        return saved
+
+    def settle(self) -> None:
+        """Before evaluating, undo what the script has done a second time."""
+        if not (self.stint.active or self.borrowed):
+            self.loop.script.share()
+            self.saver.contents.gaps.settle()
 
     def emit(self, name: str) -> None:
         self.events.emit(name)
@@ -130,7 +146,8 @@ class Executor:
     def aside(self) -> Iterator[None]:
         """Around work that must leave no mark on training: not its time, nor its generators."""
         self.ledger.record_logged()
-        with self.ledger.aside(), generators_kept():
+        generators = self.loop.script.inventory.generators
+        with generators.in_use(), self.ledger.aside(), generators_kept():
             yield
 
     def _do(self, workload: Train | Validate | Checkpoint, *, interruptible: bool) -> Any:
@@ -148,10 +165,14 @@ class Executor:
     @contextmanager
     def _launch(self, last_step: int | None) -> Iterator[None]:
         """Around work that may train, which has a `start` and an `end`."""
-        self._check_own_weights()
+        self.check_own_weights()
         if self.stint.active:
             yield
             return
+        contents = self.saver.contents
+        contents.script.share()
+        contents.gaps.end()
+        contents.script.inventory.begin_training()
         with self.stint.working(last_step):
             self._trains_after_stop = 0
             self.reporter.outcome = "idle"
@@ -183,7 +204,7 @@ class Executor:
         self.validator.decide()
 
     def _train(self, workload: Train) -> tuple[Trained, bool]:
-        self._check_own_weights()
+        self.check_own_weights()
         self.requests.agree()
         if self.requests.stop:
             self._trains_after_stop += 1
@@ -237,7 +258,7 @@ class Executor:
         kept = "Run the same command to go on" if stored else "With no directory, nothing is saved"
         self.stint.sinks.note(f"{why} at step {step:,}. {kept}.")
 
-    def _check_own_weights(self) -> None:
+    def check_own_weights(self) -> None:
         if self.borrowed:
             raise UsageError(
                 "Inside best_weights() or averaged_weights() a run can only evaluate. "

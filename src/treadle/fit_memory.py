@@ -1,6 +1,6 @@
 """What `fit` remembers from launch to launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -20,15 +20,27 @@ class FitMemory:
         self.standing: Standing | None = None
         self.validated: dict[str, int] = {}
         self.peak_rate: float | None = None
+        self.taken_over: tuple[int, list[str], bool] | None = None
 
     def note_stop(self) -> None:
         if self.limits is not None and self._stop_requested():
             self.stopped_under = self.limits
 
-    def start_afresh(self) -> None:
-        """Another run's best checkpoint is not this run's to keep, nor its end this run's."""
+    def start_afresh(self, step: int, fits: Sequence[str], *, differs: bool) -> None:
+        """Another run's best checkpoint is not this run's to keep, nor its end this run's.
+
+        `fits` are those that the other run has begun, and `differs` compares the two scripts.
+        """
+        self.taken_over = (step, list(fits), differs)
         self.standing = self.stopped_under = self.peak_rate = None
         self.ended = []
+
+    def forget(self, name: str) -> None:
+        """Start best and patience afresh, if they followed this validation set."""
+        self.validated.pop(name, None)
+        if (held := self.standing) is not None and held.name.partition("/")[0] == name:
+            self.standing = Standing(held.name, held.sign)
+            self.ended = [each for each in self.ended if each[1] != "patience"]
 
     @property
     def best_step(self) -> int | None:

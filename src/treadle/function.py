@@ -34,6 +34,9 @@ class Function(Learner):
         if setup.group.size > 1:
             setup.note("Each process calls the function on its own share. No update is exchanged.")
 
+    def objects(self) -> dict[str, Any]:
+        return {"fn": self._fn, "eval_fn": self._eval_fn}
+
     def settings(self) -> dict[str, Any]:
         return {"learner": "function"}
 

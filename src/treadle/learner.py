@@ -153,10 +153,15 @@ class Learner(ABC):
         """What the script handed over, by argument name. The run looks there for hidden state."""
         return {}
 
+    def replicas(self) -> Mapping[str, Any]:
+        """The weights that every process must hold alike."""
+        return {} if self.sharded else self.snapshot().weights
+
     def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
         """The rates that the schedule would give at these steps, from 1, leaving all as it is.
 
-        It is asked before anything is restored. A step that cannot be foreseen is left out.
+        It is asked before anything is restored. A step that cannot be foreseen is left out. A
+        schedule that moves by the epoch answers under `-n`, for the nth epoch.
         """
         return {}
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.data.source import Drawn
+from treadle.engine.script_state import ScriptState
 from treadle.errors import StepError, UsageError, warn
 from treadle.events import Events, Filter
 from treadle.feed import Feed
@@ -33,9 +34,11 @@ class Loop:
     ledger: Ledger
     requests: Requests
     group: Group
+    script: ScriptState
     attend: Callable[[], bool] = lambda: False
     active: bool = False
     _announced: bool = False
+    _checked: bool = False
     _watched: dict[str, list[Filter]] = field(default_factory=dict)
 
     def train(self, workload: Train, run: Any) -> tuple[Trained, bool]:
@@ -44,6 +47,7 @@ class Loop:
             raise UsageError(
                 "A handler cannot train. Use run.execute(plan) to decide what is next."
             )
+        self.script.inventory.check_whole()
         summary = Summary()
         self._watched = self._watched_anywhere()
         self.active = True
@@ -66,11 +70,15 @@ class Loop:
         while progress.step < target:
             if self.attend():
                 interrupted = self.requests.agree()
+            self.script.inventory.undo()
             if interrupted or not self._begin_epoch():
                 return False
             entry = self._step()
             self.ledger.add(entry)
             watched = self._call_handlers(entry)
+            if not self._checked and self.feed.reading.check_storable is not None:
+                self.script.check_storable()
+                self._checked = True
             now = time.monotonic()
             if self.ledger.due(now):
                 self.ledger.publish(wait=False)
@@ -104,7 +112,8 @@ class Loop:
         """Load the next step, learn from it, and move the run on."""
         progress, reading = self.progress, self.feed.reading
         started = time.perf_counter()
-        drawn = self.feed.draw()
+        self.script.inventory.undo()
+        drawn = self.script.inventory.reading(self.feed.draw)
         times = {"time/data_seconds": time.perf_counter() - started}
         if not self._announced:
             self._announce(drawn)

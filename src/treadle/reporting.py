@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.description import Description
+from treadle.engine.description import Description
 from treadle.events import Events
 from treadle.fit_memory import FitMemory
 from treadle.group import Group

@@ -1,16 +1,17 @@
 """`Run`, the front door."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from treadle import frameworks
 from treadle.addresses import Place, as_place
 from treadle.arguments import optional_whole_number, whole_number
-from treadle.assembly import assemble, check_same_data
+from treadle.assembly import assemble
 from treadle.best import Goal
 from treadle.data.source import as_source, flag
+from treadle.engine.settings import Allowed, read_config
 from treadle.errors import UsageError
 from treadle.evaluation import check_set_name
 from treadle.events import BUILT_IN, Filter, check_name
@@ -20,15 +21,15 @@ from treadle.fitting.options import Fitted, read_options
 from treadle.function import as_learner
 from treadle.learner import Learner
 from treadle.metrics.values import Values
-from treadle.rehearsal.rehearsal import Rehearsal
+from treadle.rehearsal import Rehearsal
 from treadle.restoring import Restorer
+from treadle.seeds import script_seed
 from treadle.sinks.console import Console
 from treadle.sinks.sink import Sinks, checked
 from treadle.starting import Weights
 from treadle.stopping import PAUSE, STOP
-from treadle.storage.directory import RunDirectory
+from treadle.storage.directory import STORED, RunDirectory, Stored
 from treadle.tracing import refuse_if_tracing
-from treadle.tracking import Tracked
 from treadle.validation import validation_sets
 from treadle.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated, Workload
 
@@ -40,10 +41,16 @@ class Run:
     """A learner, its data and where they are stored.
 
     Making one restores it: from the newest sound checkpoint in `directory`, else from
-    `start_from`, else not at all. `valid` is one data source or a dict of named ones. The `keep`
-    newest checkpoints and the best are kept, or all with None. `exact` gives the same bits on any
-    number of processes. `sinks` lists where progress goes: by default the console.
-    `directory` and `start_from` are paths, or fsspec addresses such as `s3://bucket/run`.
+    `start_from`, else not at all. `valid` is one data source or a dict of named ones. `directory`
+    and `start_from` are paths, or fsspec addresses such as `s3://bucket/run`.
+
+    `seed` is by default the stored run's, else the last one that the script gave to `treadle.seed`,
+    PyTorch or Keras, else 0. `exact` gives the same bits on any number of processes. The `keep`
+    newest checkpoints and the best are kept, or all with None: by default as the stored run did,
+    else 3. `sinks` lists where progress goes: by default the console.
+
+    A launch that is not the program that began the run is refused. `config` is a dict of your own
+    settings, to be stored and compared too. `allow_changes` is True, or lists what may change.
     """
 
     def __init__(
@@ -53,21 +60,24 @@ class Run:
         valid: Any = None,
         *,
         directory: str | os.PathLike[str] | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         exact: bool = False,
         start_from: str | os.PathLike[str] | Weights | None = None,
-        keep: int | None = 3,
+        keep: int | Stored | None = STORED,
         sinks: Iterable[Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+        allow_changes: bool | Sequence[str] = False,
     ) -> None:
         self._learner = as_learner(learner)
         self._directory = None if directory is None else as_place("directory", directory)
         if (rehearsal := Rehearsal.ordered()) is not None:
             self._directory, sinks = rehearsal.directory, []
-        keep = optional_whole_number("keep", keep)
+        keep = keep if keep is STORED else optional_whole_number("keep", keep)
         self._group = frameworks.group()
+        allowed = Allowed(allow_changes)
+        chosen = self._group.gather(script_seed())[0] if seed is None else seed
         listed = [Console()] if sinks is None else checked(sinks)
         told = Sinks(listed if self.is_main else [])
-        self._tracked = Tracked()
         stored = None if self._directory is None else RunDirectory(self._directory, keep)
         self._executor = assemble(
             self,
@@ -75,22 +85,29 @@ class Run:
             train=as_source(train, "train"),
             valid=validation_sets(valid),
             directory=stored,
-            seed=whole_number("seed", seed, least=0),
+            seed=whole_number("seed", chosen, least=0),
             exact=flag("exact", exact),
             sinks=told,
             group=self._group,
-            tracked=self._tracked,
+            config=read_config(config),
+            allowed=allowed,
         )
         self._executor.rehearsal = rehearsal
         self._progress = self._executor.loop.progress
         self._ledger = self._executor.ledger
         self._events = self._executor.events
-        restorer = Restorer(stored, self._executor.saver.contents, self._group, told.note)
-        self._resumed = restorer.restore(start_from)
-        check_same_data(self._executor)
+        contents = self._executor.saver.contents
+        self._script, self._gaps = contents.script, contents.gaps
+        restorer = Restorer(stored, contents, self._group, told.note, allowed, seed is not None)
+        self._script.share()
+        with self._script.inventory.generators.in_use():
+            self._resumed = restorer.restore(start_from)
+        contents.description.watch_streams(allowed, contents.validate_afresh)
         if self._resumed:
             self._executor.take_up()
         self._executor.stint.watch_redoing()
+        self._script.stale = True
+        self._gaps.begin()
 
     def __repr__(self) -> str:
         progress = self._progress
@@ -100,12 +117,14 @@ class Run:
     def step(self) -> int:
         """Steps completed."""
         refuse_if_tracing("run.step")
+        self._gaps.note_read()
         return self._progress.step
 
     @property
     def epoch(self) -> int:
         """Epochs completed."""
         refuse_if_tracing("run.epoch")
+        self._gaps.note_read()
         return self._progress.epoch
 
     @property
@@ -152,9 +171,11 @@ class Run:
     def track(self, name: str, obj: T) -> T:
         """Save `obj` with the run, restore it now if it was saved, and return it.
 
-        It needs `state_dict()` and `load_state_dict(state)`.
+        It needs `state_dict()` and `load_state_dict(state)`, or is a Keras model or optimizer.
         """
-        self._tracked.add(name, obj)
+        self._script.tracked.add(name, obj)
+        self._script.stale = True
+        self._gaps.note_tracked(name)
         return obj
 
     def on(
@@ -176,6 +197,7 @@ class Run:
 
         def register(handler: Handler) -> Handler:
             self._events.add(events, handler, wanted, when)
+            self._script.stale = True
             return handler
 
         return register
@@ -201,7 +223,8 @@ class Run:
 
     def samples(self, step: int) -> list[list[int]]:
         """The sample indices of any step, past or future, from 1: a list per micro-batch."""
-        return self._executor.loop.feed.samples(step)
+        with self._script.inventory.generators.in_use():
+            return self._executor.loop.feed.samples(step)
 
     def train(self, steps: int) -> Trained:
         """Do that many more steps."""
@@ -221,6 +244,7 @@ class Run:
         `fn` is called in place of the learner's own function.
         """
         source, name = as_source(data, "The data to evaluate"), check_set_name(name)
+        self._executor.settle()
         with self._executor.aside(), self._learner.working():
             return self._executor.validator.evaluate(source, name, fn=fn)
 

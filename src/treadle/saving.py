@@ -46,6 +46,7 @@ class Saver:
     def save(self, own: Place | None, *, wait: bool, status: dict[str, Any]) -> Saved:
         """Save to `own`, or else to the run's directory, whose `status` is then written too."""
         self.wait()
+        self.contents.script.prepare()
         step, directory = self.contents.progress.step, self.directory if own is None else None
         path = own if directory is None else directory.checkpoint_path(step)
         assert path is not None

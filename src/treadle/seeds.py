@@ -9,6 +9,8 @@ import numpy as np
 
 from treadle import frameworks
 from treadle.arguments import whole_number
+from treadle.core.generators import Generators
+from treadle.core.inspector import inspectors
 from treadle.errors import UsageError
 
 _WORD = 0xFFFFFFFF
@@ -20,7 +22,7 @@ _NUMPY_MASK = 0x9E3779B9
 def seed(value: int) -> None:
     """Seed Python, NumPy and the frameworks imported so far, for the initial weights.
 
-    A run seeds its own steps, from `Run(seed=)`.
+    It is also the seed of any new run that is made afterwards without a `seed=` of its own.
     """
     value = whole_number("seed", value, least=0)
     if value > _WORD:
@@ -29,31 +31,51 @@ def seed(value: int) -> None:
     np.random.seed(value)
     for framework in frameworks.loaded():
         framework.seed_everything(value)
+    _remember(dict([(None, value), *((each, each.script_seed()) for each in inspectors())]))
+
+
+_given: dict[object, int | None] = {}
+"""The last seed given to `seed`, under None, and what each framework's own seed then was."""
+
+
+def _remember(seeds: dict[object, int | None]) -> None:
+    _given.clear()
+    _given.update(seeds)
+
+
+def script_seed() -> int:
+    """The last seed that the script gave to `seed`, PyTorch or Keras, or else 0."""
+    later = (n for each in inspectors() if (n := each.script_seed()) != _given.get(each))
+    return next((n for n in later if n is not None), _given.get(None) or 0)
 
 
 class Seeds:
     """A family of seeds: one for each purpose and position."""
 
     def __init__(self, value: int, scope: str = "") -> None:
-        self._value = value
+        self._root = self
+        self.value = value
+        """The seed. Setting a family's changes its children's too."""
         self._scope = scope
-        self._keys: dict[tuple[str, int], int] = {}
+        self._keys: dict[tuple[int, str, int], int] = {}
 
     def child(self, name: str) -> "Seeds":
         """An independent family."""
-        return Seeds(self._value, f"{self._scope}{name}/")
+        child = Seeds(self.value, f"{self._scope}{name}/")
+        child._root = self._root
+        return child
 
     def key(self, purpose: str, index: int = 0) -> int:
         """64 bits that depend on the seed, the purpose and an index such as the epoch."""
-        text = f"{self._value}:{self._scope}{purpose}:{index}"
+        text = f"{self._root.value}:{self._scope}{purpose}:{index}"
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
     def derive(self, purpose: str, position: int) -> int:
         """A 32-bit seed. For one purpose, no two of the first 2**32 positions share one."""
-        era = (purpose, position >> 32)
+        era = (self._root.value, purpose, position >> 32)
         key = self._keys.get(era)
         if key is None:
-            key = self._keys[era] = self.key(*era)
+            key = self._keys[era] = self.key(*era[1:])
         # Each operation is one-to-one on 32-bit words, so the whole is a permutation.
         word = position & _WORD
         for half in (key & _WORD, key >> 32):
@@ -64,20 +86,25 @@ class Seeds:
         return word
 
     def apply(self, purpose: str, position: int) -> None:
-        """Seed the global generators of Python, NumPy and the frameworks."""
+        """Seed the global generators of Python, NumPy and the frameworks, and the script's own."""
         value = self.derive(purpose, position)
         random.seed(value)
         np.random.seed(value ^ _NUMPY_MASK)
         for framework in frameworks.loaded():
             framework.seed(value)
+        if Generators.current is not None:
+            Generators.current.seed(value)
 
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Put the global generators back on leaving, so that the caller's own draws go on."""
+    """Put the seeded generators back on leaving, so that the caller's own draws go on."""
     with ExitStack() as stack:
+        stack.callback(_remember, dict(_given))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))
         for framework in frameworks.loaded():
             stack.enter_context(framework.generators_kept())
+        if Generators.current is not None:
+            stack.enter_context(Generators.current.kept())
         yield

@@ -1,8 +1,11 @@
 """What `start_from` names: another run, one checkpoint, or a set of weights."""
 
+import hashlib
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +33,44 @@ def weights(path: str | os.PathLike[str]) -> Weights:
     disk or at an fsspec address.
     """
     return Weights(as_place("The path of the weights", path))
+
+
+StartFrom = Weights | Place | None
+
+
+def origin(start_from: Weights | Place) -> dict[str, Any]:
+    """What a run records of its `start_from`. An address may hold a secret, so it is hashed."""
+    path = start_from.path if isinstance(start_from, Weights) else start_from
+    name = f"the weights of {path.name}" if isinstance(start_from, Weights) else path.name
+    return {"name": name, "place": _hashed(start_from), "identity": _identity(start_from)}
+
+
+def other_origin(launch: Mapping[str, Any], start_from: StartFrom) -> dict[str, Any] | None:
+    """The `origin`, if it is surely not the one in a stored launch, wherever that has moved."""
+    old = launch.get("start_from", {})
+    if start_from is None or "id" not in launch or old.get("place") == _hashed(start_from):
+        return None
+    new = origin(start_from)
+    itself = new["identity"] is not None and new["identity"].endswith(launch["id"])
+    unknown = new["identity"] is None or (old and old["identity"] is None)
+    return None if itself or unknown or new["identity"] == old.get("identity") else new
+
+
+def _hashed(start_from: Weights | Place) -> str:
+    path, kind = (start_from.path, "w") if isinstance(start_from, Weights) else (start_from, "")
+    return kind + hashlib.sha256(ascii(str(path)).encode()).hexdigest()[:16]
+
+
+def _identity(start_from: Weights | Place) -> str | None:
+    """A file's checksum or a run's id. None if it cannot be read, or is of format 1."""
+    path, kind = (start_from.path, "w") if isinstance(start_from, Weights) else (start_from, "")
+    with suppress(StorageError, UsageError, OSError), warnings.catch_warnings(action="ignore"):
+        if places.size(path) is not None:
+            with places.on_disk(path) as local, local.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+        found = _sound_checkpoint(path, needed=()).read("launch").get("id")
+        return None if found is None else f"{kind}{found}"
+    return None
 
 
 def read_weights(path: Place, learner: Learner, group: Group) -> Mapping[str, Any]:

@@ -72,6 +72,7 @@ class Stint:
 
     def _enter(self, stack: ExitStack, last_step: int | None) -> None:
         directory = self.directory
+        stack.enter_context(self.saver.contents.script.inventory.generators.in_use())
         if directory is not None:
             self.group.from_main(lambda: stack.enter_context(directory.locked()))
         self.active = True

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.data.source import Reading, Source, as_source
+from treadle.engine.script_state import ScriptState
 from treadle.errors import UsageError, choices
 from treadle.evaluation import check_set_name, evaluate
 from treadle.events import Events
@@ -100,6 +101,7 @@ class Validator:
     progress: Progress
     events: Events
     ledger: Ledger
+    script: ScriptState
     _open: dict[str, Any] | None = None
     """A validation whose handlers are running. One of them may save a checkpoint."""
     _reply: Values = field(default_factory=Values)
@@ -112,7 +114,9 @@ class Validator:
         return metrics
 
     def evaluate(self, source: Source, name: str, **options: Any) -> Values:
-        return evaluate(self.learner, source, self.reading, self.group, name=name, **options)
+        arguments = (self.learner, source, self.reading, self.group)
+        with self.script.validating(options.get("fn")):
+            return self.script.inventory.reading(lambda: evaluate(*arguments, name=name, **options))
 
     def validate(self, workload: Validate, interrupted: Callable[[], bool]) -> Validated:
         step, names = self.progress.step, self._names(workload)

@@ -24,6 +24,7 @@ class Weight:
 class Data:
     def __init__(self):
         self.rng = np.random.default_rng({seed})
+        self.offset = self.rng.random() / 1000
     def __len__(self):
         return 12
     def __getitem__(self, index):
@@ -48,7 +49,7 @@ def main():
 main()
 """
 
-SOUND = {"seed": 0, "noise": "np.random.rand()", "divisor": "(run.step + 1)", "steps": 10**6}
+SOUND = {"seed": 0, "noise": "self.rng.random()", "divisor": "(run.step + 1)", "steps": 10**6}
 
 
 @pytest.fixture
@@ -77,9 +78,8 @@ def test_a_sound_script_passes_and_its_files_are_left_alone(tmp_path, check, ste
 @pytest.mark.parametrize(
     ("change", "step", "suspect", "advice"),
     [
-        ({"noise": "self.rng.random()"}, 11, "the generator Data.rng", "run.track"),
-        ({"divisor": "calls"}, 11, "the counter calls", "run.track"),
-        ({"noise": "self.rng.random()", "seed": None}, 1, "the generator Data.rng", "not seeded"),
+        ({"divisor": "calls"}, 11, "the counter fn.calls", "run.track"),
+        ({"noise": "self.offset", "seed": None}, 1, "the value train.dataset.offset", "not seeded"),
     ],
 )
 def test_a_script_that_breaks_the_promise_gets_the_step_and_the_cause(
@@ -91,16 +91,16 @@ def test_a_script_that_breaks_the_promise_gets_the_step_and_the_cause(
     assert verdict["suspects"][0] == suspect and advice in verdict["cause"]
 
 
-def test_a_scheduler_stepped_by_hand_is_named(check):
+def test_a_rate_that_follows_a_loose_variable_is_named(check):
     script = """
         import torch, treadle, treadle.torch
         treadle.seed(0)
         model = torch.nn.Linear(1, 1)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+        rates = iter([0.9**step for step in range(100)])
         learner = treadle.torch.Learner(model, optimizer, lambda m, x: m(x).square().mean())
         run = treadle.Run(learner, treadle.Batches(torch.ones(4, 1), 2), directory="mine")
-        run.on("step")(lambda run: scheduler.step())
+        run.on("step")(lambda run: optimizer.param_groups[0].update(lr=next(rates)))
         while True:
             run.train(3)
     """

@@ -154,6 +154,7 @@ def test_the_order_and_the_cursor_are_part_of_the_stored_format():
         [102, 101, 100],
         [3, 5, 6],
     ]
+    assert [len(mark.pop("head")) for mark in drawn[-1].after.cursor["shards"]] == [4, 3]
     assert drawn[-1].after.cursor == {
         "turn": 1,
         "shards": [

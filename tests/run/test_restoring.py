@@ -96,14 +96,14 @@ def step_lr(size):
         ({"train": treadle.Batches(Augmented(30), 6)}, "data length was 22 and is now 30"),
         ({"model": network(width=9)}, r"shape of 0.weight was \[8, 4\] and is now \[9, 4\]"),
         ({"lr": 0.5}, r"learning rate \(lr\) was 0.01 and is now 0.5"),
-        ({"learner": step_lr(7)}, "step_size was 5 and is now 7"),
+        ({"learner": step_lr(7)}, "rate at step 6 was 0.005 and is now 0.01"),
     ],
 )
 def test_other_settings_are_refused_and_nothing_on_disk_changes(other, change, message):
     run = other[0]
     run.train(2)
     before = compare.contents(run.directory)
-    with pytest.raises(treadle.UsageError, match=f"{message}.*new directory.*start_from"):
+    with pytest.raises(treadle.UsageError, match=f"{message}.*new directory.*allow_changes"):
         noisy(run.directory, **change)
     assert compare.contents(run.directory) == before
 

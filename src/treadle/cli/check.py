@@ -13,10 +13,10 @@ from typing import Any
 from treadle.cli.comparing import Comparison, compare
 from treadle.cli.output import print_json, remark, say
 from treadle.errors import UsageError
-from treadle.rehearsal.rehearsal import VARIABLE, Orders
+from treadle.rehearsal import VARIABLE, Orders
 
 _MOST_SUSPECTS = 4
-_KINDS = ("generator", "counter", "value", "array", "collection")
+_KINDS = ("counter", "value", "array", "collection")
 _LINES_SHOWN = 40
 
 
@@ -132,8 +132,8 @@ def _not_restored(comparison: Comparison, suspects: Sequence[str]) -> str:
             "the learning rate is set by something that is not saved. Pass the scheduler to the "
             "learner, track it with run.track, or compute the rate from run.step."
         )
-    what = ", ".join(suspects) or "a generator or counter of the script's own"
+    what = ", ".join(suspects) or "a variable of the script's own"
     return (
-        f"state that was never tracked did not come back: {what}. Save it with run.track, compute "
-        "it from run.step, or draw from the global generators, which are seeded at every step."
+        f"state that was never tracked did not come back: {what}. Save it with run.track, or "
+        "compute it from run.step."
     )

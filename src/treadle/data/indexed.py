@@ -1,15 +1,20 @@
 """Sources over indexed data, where any step can be computed without those before it."""
 
+import contextlib
 import functools
-import itertools
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from treadle import frameworks
 from treadle.arguments import whole_number
+from treadle.core.fingerprints import READS, Sketch, sketch
+from treadle.core.generators import seeded_load
+from treadle.core.isolation import isolated
 from treadle.data.collate import samples_in
 from treadle.data.order import Indices
 from treadle.data.samples import Collate, Samples, checked_collate, is_indexed
@@ -43,6 +48,7 @@ class Indexed(Source):
         self._wrap = functools.partial(Samples, collate=checked_collate(collate), batched=batched)
         self._data_fn = data if callable(data) and not is_indexed(data) else None
         self._latest = None if self._data_fn else (0, self._wrap(data))
+        self._given = {"dataset": data, "collate": collate}
 
     def total_steps(self, epochs: int) -> int:
         """The number of steps in the first `epochs` epochs, as a schedule needs it."""
@@ -65,12 +71,27 @@ class Indexed(Source):
         assert self._latest is not None
         return self._latest[1]
 
+    def _objects(self) -> dict[str, Any]:
+        return self._given
+
+    def _fixed_length(self) -> int | None:
+        return None if self._data_fn or self._latest is None else len(self._latest[1])
+
+    def _sample(self, reading: Reading) -> list[Sketch]:
+        def read() -> Iterator[Sketch]:
+            samples = self._data(0, reading)
+            for place, index in enumerate(np.linspace(0, len(samples) - 1, READS, dtype=np.int64)):
+                yield _sketch(samples, Seeds(0, "sample/"), index, place)
+
+        inert = self._data_fn is None and not self._data(0, reading).runs_user_code
+        return [*read()] if inert else isolated(read)
+
     def _length(self, position: Position, reading: Reading) -> int:
         return len(self._data(latest_epoch(position), reading))
 
     def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
         samples = self._data(start.epoch, reading)
-        steps = _in_bursts(_planned(self._plan(start.epoch, reading), start, reading))
+        steps = _planned(self._plan(start.epoch, reading), start, reading)
         load = functools.partial(_load, samples, reading.seeds)
         if self._workers:
             yield from _prefetched(steps, load, self._workers, self._assemble)
@@ -109,7 +130,6 @@ class Indexed(Source):
 
 
 _MOST_EPOCHS_COUNTED = 20_000
-_STEPS_PER_BURST = 32
 
 _Task = tuple[Indices, int]
 _Planned = tuple[list[_Task], list[Indices], Position]
@@ -125,9 +145,13 @@ def for_epoch(
     key = reading.seeds.derive("data", epoch)
     if held is not None and held[0] == key:
         return held
-    with generators_kept():
+
+    def seeded() -> T:
         reading.seeds.apply("data", epoch)
-        return key, make()
+        return make()
+
+    with generators_kept():
+        return key, seeded_load(seeded)
 
 
 def latest_epoch(position: Position) -> int:
@@ -145,23 +169,36 @@ def _planned(plan: Plan, start: Position, reading: Reading) -> Iterator[_Planned
         yield tasks, indices, Position(epoch, kept, before)
 
 
-def _in_bursts(steps: Iterator[_Planned]) -> Iterator[_Planned]:
-    """A step empties the processor's caches, so planning many at once is several times cheaper."""
-    while burst := list(itertools.islice(steps, _STEPS_PER_BURST)):
-        yield from burst
-
-
 def _load(samples: Samples, seeds: Seeds, task: _Task) -> Any:
     indices, position = task
     if not samples.runs_user_code:
         return samples.batch(indices)
-    seeds.apply("load", position)
+    return _seeded(samples, seeds, position, lambda: samples.batch(indices))
+
+
+def _seeded(samples: Samples, seeds: Seeds, position: int, read: Callable[[], T]) -> T:
+    def load() -> T:
+        seeds.apply("load", position)
+        return read()
+
     try:
         # The thread count changes the bits of a sum, and a worker has one thread.
         with frameworks.one_thread():
-            return samples.batch(indices)
+            return seeded_load(load, samples.unsearched())
     except StopIteration as error:
         raise RuntimeError("The dataset raised StopIteration.") from error
+
+
+def _sketch(samples: Samples, seeds: Seeds, index: int, place: int) -> Sketch:
+    if not samples.runs_user_code:
+        return sketch(samples.item(index))
+    found = sketch(_seeded(samples, seeds, place, lambda: samples.item(index)))
+    # A collate may need more than one sample, or a run that is not made yet.
+    with contextlib.suppress(Exception):
+        if samples.collates:
+            batch = sketch(_load(samples, seeds, (np.array([index]), place)))
+            found |= {f" (collated){path}": leaf for path, leaf in batch.items()}
+    return found
 
 
 def _prefetched(steps: Iterator[_Planned], load: Any, count: int, assemble: Any) -> Iterator[Drawn]:

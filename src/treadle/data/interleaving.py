@@ -73,6 +73,11 @@ class Interleaving:
                 self._ahead.append(step)
         return bool(self._ahead)
 
+    def next_epoch(self) -> dict[str, Any] | None:
+        """Once it has ended, the cursor with which the shards' own generators go on."""
+        marks = [_stored(Mark(generators=mark.generators)) for mark in self._marks]
+        return {"turn": 0, "shards": marks} if any(m.generators for m in self._marks) else None
+
     def put_back(self, step: Taken) -> None:
         self._ahead.appendleft(step)
 
@@ -109,4 +114,5 @@ _FIELDS = [field.name for field in fields(Mark)]
 
 def _stored(mark: Mark) -> dict[str, Any]:
     # `asdict` would copy the iterator's state at every step.
-    return {name: getattr(mark, name) for name in _FIELDS}
+    found = {name: getattr(mark, name) for name in _FIELDS}
+    return {name: value for name, value in found.items() if value is not None or name == "state"}

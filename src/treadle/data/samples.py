@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import frameworks
+from treadle.core.generators import Generators
 from treadle.data.collate import collate as default_collate
 from treadle.data.order import Indices
 from treadle.errors import UsageError
@@ -36,6 +37,15 @@ class Samples:
         subset = type(data).__name__ == "Subset" and hasattr(data, "indices")
         self.split = digest(frameworks.to_numpy(data.indices).astype(np.int64)) if subset else None
         self.runs_user_code = collate is not None or not (self._columnar and _is_inert(self._data))
+        self.collates = collate is not None
+        self._searched_by: object = None
+
+    def unsearched(self) -> tuple[Any, object] | None:
+        """Once for each run, the objects in which a first load may have made a generator."""
+        if self._searched_by is Generators.current:
+            return None
+        self._searched_by = Generators.current
+        return (self._data, self._collate), self
 
     @functools.cached_property
     def _gather(self) -> Callable[[Indices], Any]:
@@ -46,17 +56,17 @@ class Samples:
 
     def batch(self, indices: Indices) -> Any:
         if self._batched:
-            item = self._item(int(indices[0]))
+            item = self.item(int(indices[0]))
             return item if self._collate is None else self._collate(item)
         if self._columnar and self._collate is None:
             return self._gather(indices)
         if not self._columnar and callable(many := getattr(self._data, "__getitems__", None)):
             items = many(indices.tolist())
         else:
-            items = [self._item(index) for index in indices.tolist()]
+            items = [self.item(index) for index in indices.tolist()]
         return (self._collate or default_collate)(items)
 
-    def _item(self, index: int) -> Any:
+    def item(self, index: int) -> Any:
         if self._columnar:
             return _map_columns(lambda column: column[index], self._data)
         return self._data[index]

@@ -4,8 +4,12 @@ import copy
 import inspect
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
 from typing import Any
 
+from treadle.core.generators import generators_in
+from treadle.core.holders import is_stateful
+from treadle.core.walk import is_ours, walk
 from treadle.data import hugging_face
 from treadle.data.opened import Opened, used_up
 from treadle.data.samples import is_indexed
@@ -28,6 +32,32 @@ class Shard:
         """Whether reading the shard may use it up."""
         self.reader: object = None
         """Whoever opened the shard last."""
+        found = (
+            () if isinstance(given, list | tuple) else walk({"": given}, streams=True, most=2000)
+        )
+        self.generators = {each.path: (id(each.value), made) for each, made in generators_in(found)}
+        self.first_states = {path: made.get() for path, (_, made) in self.generators.items()}
+
+    @contextmanager
+    def drawing(self, states: dict[str, Any]) -> Iterator[None]:
+        """Give the shard's generators these states inside the block, and update them after it.
+
+        They are never seeded by position: one that is only copied may decide a split of the data.
+        """
+        held = [(path, made, made.get()) for path, (_, made) in self.generators.items()]
+        for path, generator, _ in held:
+            generator.set(states[path])
+        try:
+            yield
+        finally:
+            for path, generator, before in held:
+                states[path] = generator.get()
+                generator.set(before)
+
+    def follows_the_run(self) -> bool:
+        """Whether it can reach the run or a model, and so rightly gives other items later."""
+        found = (each.value for each in walk({"": self._given}, streams=True, most=2000))
+        return any(v is not self._given and (is_ours(v) or is_stateful(v)) for v in found)
 
     def claim(self) -> None:
         """Announce a pass. Called on the loop's process, as a worker uses up only a copy."""

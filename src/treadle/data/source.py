@@ -1,11 +1,12 @@
 """What the loop asks of a data source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from treadle import frameworks
+from treadle.core.fingerprints import Sketch
 from treadle.errors import UsageError
 from treadle.group import share_of
 from treadle.learner import MicroBatch
@@ -42,6 +43,8 @@ class Reading:
     """Whether every process must make as many passes as the others."""
     check_storable: Callable[[Any, str], None] | None = None
     """Refuses a state that no checkpoint could hold. None where nothing will be saved."""
+    may_change: bool = False
+    """Whether the training data may be other than it was when the run was saved."""
 
     def share(self, count: int, before: int) -> range:
         """Which of a step's `count` micro-batches to load, with `before` done so far.
@@ -105,6 +108,32 @@ class Source(ABC):
 
     def _may_be_endless(self) -> bool:
         return False
+
+    def _objects(self) -> dict[str, Any]:
+        """The script's objects that loading calls, apart from a stream's shards."""
+        return {}
+
+    def _fixed_length(self) -> int | None:
+        return None
+
+    def _sample(self, reading: Reading) -> list[Sketch]:
+        """Sketches of the same few samples at every launch, made with no effect on the data."""
+        return []
+
+    def _shard_generators(self) -> dict[str, tuple[int, Any]]:
+        """By path, the id and the first state of each generator inside a stream's shards."""
+        return {}
+
+    def _start_shards(self, states: Mapping[int, Any]) -> None:  # noqa: B027
+        """Give those generators, by id, other first states."""
+
+    def _watch_first_items(  # noqa: B027
+        self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
+    ) -> None:
+        """Keep sketches of a validation stream's first items in `stored[name]`.
+
+        If it has others, the next pass refuses, unless there is an `on_change` to call.
+        """
 
 
 def as_source(data: Any, argument: str) -> Source:

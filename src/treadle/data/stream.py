@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +11,8 @@ import numpy as np
 
 from treadle import frameworks, trees
 from treadle.arguments import whole_number
+from treadle.core.fingerprints import Sketch, differing
+from treadle.core.inventory import STREAM_COLLATE
 from treadle.data.blocks import Mark, Request
 from treadle.data.collate import collate as default_collate
 from treadle.data.collate import samples_in
@@ -65,6 +67,7 @@ class Stream(Source):
         # One shard gives the same samples however they are cut, so it gives a step at a time.
         self._per_turn = self._sizes.micro_batch if len(shards) > 1 else None
         self._parked: _Parked | None = None
+        self._watch: _Watch | None = None
 
     def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
         steps = self._unpark(start, reading) or self._open(start, reading)
@@ -75,7 +78,9 @@ class Stream(Source):
             compared = reading.processes == 1
             while step := steps.take():
                 compared = compared or _check_same_everywhere(step)
-                drawn = self._drawn(step, start, reading, last=not steps.has_more())
+                if self._watch is not None and not (reading.training or start.offset):
+                    self._watch.note(step.cursor["shards"][0].get("head"))
+                drawn = self._drawn(step, start, reading, steps)
                 try:
                     yield drawn
                 except GeneratorExit:
@@ -109,13 +114,18 @@ class Stream(Source):
         # Unshuffled, every part ends where a block does, so a resume reads nothing twice.
         block = buffer or math.gcd(*sizes)
         check = reading.check_storable if reading.training else None
-        requests = {}
+        name = None if reading.may_change else "data"
+        if not reading.training and (watch := self._watch) is not None:
+            name, marks = watch.name, [Mark(head=watch.expected()), *marks[1:]]
+        requests, met = {}, set()
         for number, (shard, mark) in enumerate(zip(self._shards, marks, strict=True)):
+            shared = [path for path, (identity, _) in shard.generators.items() if identity in met]
+            met |= {identity for identity, _ in shard.generators.values()}
             if not mark.ended:
                 shard.claim()
                 seeds = reading.seeds.child(f"epoch {start.epoch}/shard {number}")
                 requests[number] = Request(
-                    shard, mark, start.epoch, seeds, block, bool(buffer), check
+                    shard, mark, start.epoch, seeds, block, bool(buffer), check, name, shared
                 )
         supplier = Remote(requests, self._workers, size) if self._workers else Local(requests)
         drop_last = self._drop_last and reading.training
@@ -141,7 +151,8 @@ class Stream(Source):
         (whole,) = parts
         return [whole[part] for part in cut(len(whole), self._sizes.micro_batch, reading.split)]
 
-    def _drawn(self, step: Taken, start: Position, reading: Reading, *, last: bool) -> Drawn:
+    def _drawn(self, step: Taken, start: Position, reading: Reading, steps: Interleaving) -> Drawn:
+        last = not steps.has_more()
         parts, before = self._cut(step.parts, reading), start.micro_batches
         micro_batches = [
             self._micro_batch(parts[index], index, before + index, reading)
@@ -149,7 +160,7 @@ class Stream(Source):
         ]
         after = Position(start.epoch, start.offset + step.size, before + len(parts), step.cursor)
         if last:
-            after = Position(start.epoch + 1, 0, after.micro_batches)
+            after = Position(start.epoch + 1, 0, after.micro_batches, steps.next_epoch())
         return Drawn(micro_batches, self._cut(step.indices, reading), after)
 
     def _micro_batch(self, items: list[Any], index: int, at: int, reading: Reading) -> MicroBatch:
@@ -181,10 +192,13 @@ class Stream(Source):
                 start = Position(start.epoch + 1)
 
     def _adopt(self, position: Position, reading: Reading) -> Position:
-        if not position.offset:
-            return position
         fits = position.cursor is not None and len(position.cursor["shards"]) == len(self._shards)
-        at = position if fits else replace(position, offset=0, cursor=None)
+        at = replace(position, offset=0, cursor=None)
+        if fits:
+            marks = [mark | {"head": None} for mark in position.cursor["shards"]]
+            at = replace(position, cursor=position.cursor | {"shards": marks})
+        if not position.offset:
+            return at
         if not fits:
             reading.note(f"Reading the stream forward, past {counted(position.offset, 'sample')}.")
         with generators_kept():
@@ -212,6 +226,47 @@ class Stream(Source):
 
     def _may_be_endless(self) -> bool:
         return not all(shard.sized for shard in self._shards)
+
+    def _objects(self) -> dict[str, Any]:
+        return {STREAM_COLLATE: self._collate}
+
+    def _shard_generators(self) -> dict[str, tuple[int, Any]]:
+        return {
+            f"[{number}]{path}": (identity, shard.first_states[path])
+            for number, shard in enumerate(self._shards)
+            for path, (identity, _) in shard.generators.items()
+        }
+
+    def _start_shards(self, states: Mapping[int, Any]) -> None:
+        for shard in self._shards:
+            for path, (identity, _) in shard.generators.items():
+                shard.first_states[path] = states.get(identity, shard.first_states[path])
+
+    def _watch_first_items(
+        self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
+    ) -> None:
+        self._watch = _Watch(stored, name, on_change)
+
+
+@dataclass
+class _Watch:
+    """A validation stream's first items. Once they have varied within a launch, none are kept."""
+
+    stored: dict[str, Any]
+    name: str
+    on_change: Callable[[], None] | None
+    read: bool = False
+
+    def expected(self) -> list[Sketch] | None:
+        return None if self.read or self.on_change else self.stored.get(self.name) or None
+
+    def note(self, head: list[Sketch] | None) -> None:
+        old, new = self.stored.get(self.name), head or []
+        changed = old == [] or any(map(differing, old or [], new))
+        if changed and old and self.on_change is not None and not self.read:
+            self.on_change()
+            changed = False
+        self.stored[self.name], self.read = [] if changed else new, True
 
 
 @dataclass(frozen=True)

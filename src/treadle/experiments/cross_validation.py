@@ -16,7 +16,7 @@ from treadle.experiments.logbook import Logbook
 from treadle.experiments.results import CrossValidated
 from treadle.experiments.shared import Shared
 from treadle.group import Group
-from treadle.rehearsal.rehearsal import Rehearsal
+from treadle.rehearsal import Rehearsal
 
 
 def cross_validate(

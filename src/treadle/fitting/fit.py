@@ -3,10 +3,12 @@
 from treadle.best import Best
 from treadle.errors import UsageError
 from treadle.executor import Executor
+from treadle.fit_memory import FitMemory
 from treadle.fitting.endless import EpochWatch
 from treadle.fitting.options import Fitted, Options
 from treadle.fitting.plan import Plan, Stream
 from treadle.metrics.values import scalars
+from treadle.progress import Progress
 from treadle.sinks.display import rounded
 
 _WHY = {
@@ -46,6 +48,12 @@ def fit(executor: Executor, options: Options) -> Fitted:
             idle = before == (progress.step, memory.validated)
             note(_ending(plan, idle=idle))
 
+    contents, name = executor.saver.contents, f"fit {options.limits}"
+    _check_steps_are_left(memory, progress, options, name)
+    executor.check_own_weights()
+    contents.script.stale = True
+    contents.script.share()
+    contents.gaps.end(name)
     memory.limits = options.limits
     try:
         executor.execute(workloads(), last_step=_last_step(executor, options), fit=True)
@@ -53,11 +61,30 @@ def fit(executor: Executor, options: Options) -> Fitted:
         memory.limits = None
     if plan.reason != "paused":
         loop.learner.finished()
+        contents.gaps.begin(name)
     standing, best = memory.standing, None
     if standing is not None and standing.step is not None and standing.value is not None:
         best = Best(standing.step, standing.value, executor.best.path())
     metrics = scalars(executor.ledger.latest)
     return Fitted(progress.step, plan.reason != "paused", plan.reason, metrics, best)
+
+
+def _check_steps_are_left(
+    memory: FitMemory, progress: Progress, options: Options, name: str
+) -> None:
+    """`start_from` keeps the other run's step, so a fine-tune could end before it has begun."""
+    if memory.taken_over is None or memory.taken_over[0] != progress.step:
+        return
+    _, fits, differs = memory.taken_over
+    limits = ((progress.step, options.steps), (progress.epoch, options.epochs))
+    beyond = [done - limit for done, limit in limits if limit is not None and done >= limit]
+    # The same script may be going through the fits that the other run has finished.
+    if beyond and name not in fits[:-1] and (differs or (fits and max(beyond) > 0)):
+        raise UsageError(
+            f"This fit would make no step: start_from carries on from step {progress.step:,} "
+            f"(epoch {progress.epoch:,}), and epochs and steps are totals. Raise the limit, or "
+            "start again at step 0 with start_from=treadle.weights(path)."
+        )
 
 
 def _last_step(executor: Executor, options: Options) -> int | None:

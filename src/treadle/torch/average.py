@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.torch.model import Model, Slot, assign, is_writable
+from treadle.torch.model import Model, Slot, assign, buffers_of, is_writable
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.sharding import local
 
@@ -139,7 +139,7 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 def _floats_in(slot: Slot) -> torch.Tensor | None:
     module, key = slot
-    now = module._buffers.get(key)
+    now = buffers_of(module).get(key)
     fits = now is not None and now.is_floating_point() and now.itemsize > 1 and is_writable(now)
     return now if fits else None
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from treadle.errors import UsageError
 from treadle.torch import _compat
-from treadle.torch.model import is_writable
+from treadle.torch.model import buffers_of, is_writable
 
 # A buffer of this size outside the state dict, such as a mask, is copied only if it changes.
 _LARGE_BYTES = 1 << 16
@@ -37,13 +37,13 @@ class Buffers:
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
         paths = {module: path for model in models for path, module in model.named_modules()}
-        self._slots = [(module, key) for module in paths for key in module._buffers]
+        self._slots = [(module, key) for module in paths for key in buffers_of(module)]
         self._names = [f"{paths[module]}.{key}".lstrip(".") for module, key in self._slots]
         self._caches: set[int] = set()
         self._first_versions: dict[int, tuple[int, int]] = {}
 
     def tensors(self) -> list[torch.Tensor | None]:
-        return [module._buffers.get(key) for module, key in self._slots]
+        return [buffers_of(module).get(key) for module, key in self._slots]
 
     def put(self, place: int, tensor: torch.Tensor | None) -> None:
         module, key = self._slots[place]
@@ -73,7 +73,7 @@ class Buffers:
         """Whether the buffer is known to be as it was saved, without a look at its values."""
         module, key = self._slots[place]
         tensor, values, _, version = saved[place]
-        if module._buffers.get(key) is not tensor:
+        if buffers_of(module).get(key) is not tensor:
             return False
         if tensor is None or version is None:
             return values is None
@@ -87,7 +87,7 @@ class Buffers:
         shape, or along with an attribute.
         """
         module, key = self._slots[place]
-        now, (before, _, attributes, _) = module._buffers.get(key), saved[place]
+        now, (before, _, attributes, _) = buffers_of(module).get(key), saved[place]
         if attributes is not None and now is not before:
             if now is None or before is None or now.shape != before.shape or _CACHES.search(key):
                 self._caches.add(place)

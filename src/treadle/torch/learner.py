@@ -10,6 +10,7 @@ from torch import nn
 
 from treadle import learner as core
 from treadle.arguments import check_callable, number
+from treadle.core.isolation import isolated
 from treadle.diagnostics import Diagnostics
 from treadle.errors import UsageError, torn
 from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
@@ -18,7 +19,7 @@ from treadle.metrics.reducers import Last
 from treadle.metrics.tally import Metrics
 from treadle.metrics.values import hold
 from treadle.seeds import Seeds
-from treadle.torch import exactness
+from treadle.torch import exactness, sharding
 from treadle.torch.average import Average
 from treadle.torch.buffers import Buffers, Saved
 from treadle.torch.closure import Closure, Skipped
@@ -301,8 +302,13 @@ class Learner(core.Learner):
         }
 
     def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
-        """Schedulers that move by the epoch answer under `-n`, for the nth epoch."""
-        return self._schedulers.foresee(steps)
+        if not self._schedulers.foreseeable():
+            return {}
+        # A schedule's function may use up an iterator, or count its calls.
+        return next(iter(isolated(lambda: [self._schedulers.foresee(steps)])), {})
+
+    def replicas(self) -> Mapping[str, Any]:
+        return {k: v for k, v in self._optimizers.named().items() if not sharding.is_sharded(v)}
 
     def settings(self) -> dict[str, Any]:
         return self._memory.settings

@@ -15,8 +15,6 @@ from treadle.frameworks import read_whole
 from treadle.learner_checks import misfit
 from treadle.torch import sharding
 
-_LEAST_CONSTANT_BYTES = 1 << 16
-
 Slot = tuple[nn.Module, str]
 """A buffer's place. A forward pass may put a new tensor there."""
 
@@ -44,11 +42,6 @@ class Model:
         for sharded in self._fsdp:
             # Otherwise processes that used different parameters would add up unrelated gradients.
             getattr(sharded, "set_reduce_scatter_unused_params", bool)(True)
-        self._first_buffers = {
-            name: (tensor, tensor.clone())
-            for name, tensor in self._buffers_outside_state().items()
-            if tensor is not None and not is_cache(tensor, tensor)
-        }
 
     @contextmanager
     def ddp_silenced(self) -> Iterator[None]:
@@ -191,38 +184,21 @@ class Model:
         slots = {
             f"{path}.{key}".lstrip("."): (module, key)
             for path, module in self.module.named_modules()
-            for key in module._buffers
+            for key in buffers_of(module)
         }
         return self._unwrapped(slots)
 
     def condition(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Any]:
-        """What handlers and forward passes change that a state dict leaves out."""
+        """What handlers change that a state dict leaves out."""
         modules = self.modules()
         return {
             "frozen": [name for name, value in parameters.items() if not value.requires_grad],
             "evaluating": [name for name, module in modules.items() if not module.training],
-            "buffers": {
-                name: now
-                for name, now in self._buffers_outside_state().items()
-                if now is not None and self._has_moved(name, now)
-            },
         }
-
-    def _buffers_outside_state(self) -> dict[str, torch.Tensor | None]:
-        slots = self.buffer_slots().items()
-        return {n: m._buffers[key] for n, (m, key) in slots if key in m._non_persistent_buffers_set}
-
-    def _has_moved(self, name: str, now: torch.Tensor) -> bool:
-        """Constants and caches are the script's to make, and are not stored."""
-        if name not in self._first_buffers:
-            return False
-        tensor, values = self._first_buffers[name]
-        return not is_cache(now, tensor) and not torch.equal(now, values.to(now.device))
 
     def load_condition(
         self, stored: Mapping[str, Any], parameters: Mapping[str, nn.Parameter], *, flags: bool
     ) -> None:
-        self._load_buffers(stored["buffers"])
         if flags:
             frozen, evaluating = set(stored["frozen"]), set(stored["evaluating"])
             for name, value in parameters.items():
@@ -281,14 +257,10 @@ def is_writable(tensor: torch.Tensor) -> bool:
     return 0 not in strides or all(s or n < 2 for s, n in zip(strides, tensor.shape, strict=True))
 
 
-def is_cache(now: torch.Tensor | None, first: torch.Tensor | None) -> bool:
-    """Whether a buffer outside the state dict is a constant or a cache, and so to be left alone.
-
-    A module that replaces one, as with rotary tables for a longer input, remembers that elsewhere.
-    """
-    if now is None or not is_writable(now) or now.nbytes >= _LEAST_CONSTANT_BYTES:
-        return True
-    return now.ndim > 0 and now is not first
+def buffers_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    """To read from. TorchScript keeps them in something that is not quite a dict."""
+    held = module._buffers
+    return held if isinstance(held, dict) else dict(held.items())
 
 
 def fingerprint(tensor: torch.Tensor) -> str:

@@ -218,7 +218,7 @@ class Optimizers:
                     _merge_group(group, mine, self._changed_in(mine, place, index, changed))
             moments = {named.get(name, name): value for name, value in stored["state"].items()}
             spare = [] if groups is own else _spare_group(moments, groups)
-            _load(optimizer, {**stored, "param_groups": groups + spare, "state": moments})
+            load_state(optimizer, {**stored, "param_groups": groups + spare, "state": moments})
             del optimizer.param_groups[len(groups) :], earlier[len(groups) :]
             _accept_again(optimizer, groups[len(own) :])
 
@@ -386,7 +386,7 @@ def _merge_group(group: dict[str, Any], own: dict[str, Any], wins: set[str]) -> 
             group[key] = group[key].to(value.device)
 
 
-def _load(optimizer: Optimizer, state: dict[str, Any]) -> None:
+def load_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Load a state whose groups and moments are keyed by the parameters themselves."""
     groups, moments = state["param_groups"], state["state"]
     del optimizer.param_groups[len(groups) :]

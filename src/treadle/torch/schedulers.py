@@ -168,16 +168,18 @@ class Schedulers:
     def _rates_are_on_host(self) -> bool:
         return all(getattr(group.get("lr"), "is_cpu", True) for group in self._groups())
 
+    def foreseeable(self) -> bool:
+        return any(not each.metric for each in self._all) and self._rates_are_on_host()
+
     def foresee(self, steps: Sequence[int]) -> dict[int, list[float]]:
         """The rates at these steps, and under `-n` those of the nth epoch.
 
         Each scheduler is taken alone, from its start, and their rates stand side by side.
+        They are left moved, so call this in a process that is thrown away.
         """
         drivers = [each for each in self._all if not each.metric]
-        if not drivers or not self._rates_are_on_host():
-            return {}
         found: dict[str, list[list[list[float]]]] = {}
-        now, moves = self._as_they_are(), [step - 1 for step in steps]
+        moves = [step - 1 for step in steps]
         with warnings.catch_warnings(action="ignore"):
             for each in drivers:
                 self._go_back(self.start)
@@ -187,7 +189,6 @@ class Schedulers:
                 # A schedule may raise anything past its end.
                 with suppress(Exception):
                     column.extend(each.rates(moves, self._groups(), deadline))
-        self._go_back(now)
         return {
             step if clock == "step" else -step: [rate for rates in row for rate in rates]
             for clock, columns in found.items()

@@ -39,6 +39,7 @@ def migrated(fields: Fields) -> Fields:
 def _from_1(fields: Fields) -> Fields:
     settings, environment, events = fields["settings"], fields["environment"], fields["events"]
     moved = {k: v for k, v in environment.items() if k.rpartition(".")[2] in _NOW_SETTINGS}
+    held = _held_buffers(fields["learner"], settings["learner"], "")
     return {
         **fields,
         "settings": {**settings, "learner": {**settings["learner"], **moved}},
@@ -46,10 +47,23 @@ def _from_1(fields: Fields) -> Fields:
         # With no names, the calls that were made are counted along the script's own handlers.
         "events": {"counts": events["counts"], "pending": [[*e, None] for e in events["owed"]]},
         "launch": {},
-        "inventory": {},
+        "inventory": {"held": held} if held else {},
         # Nothing says how many the run was told to keep, so it loses none that it has.
         "keep": {"last": 3, "through": fields["step"]},
     }
+
+
+def _held_buffers(learner: Any, settings: Fields, prefix: str) -> Fields:
+    """PyTorch's buffers outside the state dict, as the inventory holds them."""
+    held: Fields = {}
+    for name, _ in settings.get(f"{prefix}learners", ()):
+        held |= _held_buffers(learner[name], settings, f"{prefix}{name}.")
+    if settings.get(f"{prefix}learner") == "torch":
+        for name, value in learner["model"]["buffers"].items():
+            path, _, key = f"{prefix}model.{name}".rpartition(".")
+            slot = {"value": value, "in_place": True, "devices": [], "buffer": True}
+            held.setdefault(path, {})[key] = slot
+    return held
 
 
 _MIGRATIONS: dict[int, Callable[[Fields], Fields]] = {1: _from_1}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle import frameworks
-from treadle.rehearsal.suspects import fingerprints
+from treadle.core.inventory import Inventory
 
 VARIABLE = "TREADLE_CHECK"
 
@@ -42,12 +42,12 @@ class Rehearsal:
         text = os.environ.get(VARIABLE)
         return cls(Orders(**json.loads(text))) if text else None
 
-    def before_step(self, run: Any) -> None:
+    def before_step(self, run: Any, inventory: Inventory) -> None:
         orders, step = self._orders, run.step
         if step >= orders.last_step:
             self.end(run)
         if run.is_main and (not self._seen or step >= (orders.save_at or orders.last_step)):
-            self._seen[step] = fingerprints(run)
+            self._seen[step] = inventory.unsaved()
         if step == orders.save_at:
             run.checkpoint()
         # A launcher may start the script again by itself, and that launch must go on.

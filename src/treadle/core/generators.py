@@ -1,0 +1,163 @@
+"""The generators that a script made for itself, seeded by position as the global ones are."""
+
+import functools
+import hashlib
+import random
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from treadle import trees
+from treadle.core.inspector import inspectors, named
+from treadle.core.walk import Found, walk
+from treadle.errors import UsageError
+
+T = TypeVar("T")
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+@dataclass
+class Generator:
+    """Any library's generator. A state is storable, and compares with `==`."""
+
+    kind: str
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    seed: Callable[[int], object]
+    key: int = 0
+    advances: bool = True
+    """False until it is seen to. One that is only ever copied stands for a fixed choice."""
+
+
+def as_generator(value: Any) -> Generator | None:
+    """None for any other object, and for the global generators."""
+    kind: type = type(value)
+    if not _may_be_generator(kind):
+        return None
+    if isinstance(value, random.Random):
+        if isinstance(value, random.SystemRandom) or value is vars(random)["_inst"]:
+            return None
+        return Generator("Random", value.getstate, value.setstate, value.seed)
+    if isinstance(value, np.random.RandomState):
+        is_global = value is getattr(np.random.seed, "__self__", vars(np.random.mtrand)["_rand"])
+        if is_global or value.get_state(legacy=False)["bit_generator"] != "MT19937":
+            return None
+        get = functools.partial(value.get_state, legacy=False)
+        return Generator("RandomState", lambda: _plain(get()), value.set_state, value.seed)
+    if isinstance(value, np.random.Generator):
+        bits: Any = value.bit_generator
+        put = functools.partial(setattr, bits, "state")
+        kind = type(bits)
+        return Generator(
+            kind.__name__, lambda: _plain(bits.state), put, lambda n: put(kind(n).state)
+        )
+    return next(filter(None, (each.as_generator(value) for each in inspectors())), None)
+
+
+def remade(kind: str, state: Any) -> Any:
+    """A new generator of a `Generator.kind`, in that state."""
+    if kind in _BIT_GENERATORS:
+        made: Any = np.random.Generator(getattr(np.random, kind)())
+    elif kind in ("Random", "RandomState"):
+        made = random.Random() if kind == "Random" else np.random.RandomState()
+    else:
+        name, _, device = kind.partition(" ")
+        made = named(name).new_generator(device)
+    generator = as_generator(made)
+    assert generator is not None
+    generator.set(state)
+    return made
+
+
+def _plain(state: Any) -> Any:
+    return trees.map_leaves(lambda leaf: getattr(leaf, "tolist", lambda: leaf)(), state)
+
+
+def key_of(state: Any) -> int:
+    return int.from_bytes(hashlib.sha256(repr(state).encode()).digest()[:4], "little")
+
+
+def generators_in(found: Iterable[Found]) -> Iterator[tuple[Found, Generator]]:
+    return ((each, made) for each in found if (made := as_generator(each.value)) is not None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_be_generator(kind: type) -> bool:
+    return any("Random" in base.__name__ or "Generator" in base.__name__ for base in kind.__mro__)
+
+
+class Generators:
+    """One run's generators, by their objects' ids.
+
+    Like the global ones, they are seeded by whoever calls `Seeds.apply`, while they are `in_use`.
+    """
+
+    current: ClassVar["Generators | None"] = None
+    _turn: ClassVar[threading.RLock] = threading.RLock()
+
+    def __init__(self) -> None:
+        self.known: dict[int, Generator] = {}
+        self.ignored: dict[int, Any] = {}
+        """Objects that the script saves itself, and the generators in them."""
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        if not Generators._turn.acquire(blocking=False):
+            raise UsageError(
+                "Another thread is working with a Run, and the two would draw each other's random "
+                "numbers. Give each run a process of its own, or let one finish first."
+            )
+        before, Generators.current = Generators.current, self
+        try:
+            yield
+        finally:
+            Generators.current = before
+            Generators._turn.release()
+
+    def seed(self, value: int) -> None:
+        for generator in [*self.known.values()]:
+            if generator.advances:
+                generator.seed(value ^ generator.key)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        states = [(generator, generator.get()) for generator in [*self.known.values()]]
+        try:
+            yield
+        finally:
+            for generator, state in states:
+                generator.set(state)
+
+    def adopt(self, data: Any, owner: object) -> list[Generator]:
+        """Those that loading has made and drawn from, for as long as `owner` lives."""
+        keys: dict[int, int] = {}
+        new = []
+        for found, generator in generators_in(walk({"data": data}, self.ignored, most=2000)):
+            if id(found.value) not in self.known:
+                # Their first states are gone, so paths give the keys. Equal ones share a key.
+                generator.key = keys.setdefault(key_of(generator.get()), key_of(found.path))
+                new.append(self.known.setdefault(id(found.value), generator))
+                weakref.finalize(owner, self.known.pop, id(found.value), None)
+        return new
+
+
+def seeded_load(load: Callable[[], T], search: tuple[Any, object] | None = None) -> T:
+    """Call `load`, which seeds. If it drew from a generator that was not seeded, do it again.
+
+    That happens once for a generator, in each process: at its first use, or when `load` has just
+    made it in the objects to `search`, which are given with their owner.
+    """
+    if (generators := Generators.current) is None:
+        return load()
+    resting = [(each, each.get()) for each in [*generators.known.values()] if not each.advances]
+    result = load()
+    moved = [generator for generator, state in resting if generator.get() != state]
+    moved += [] if search is None else generators.adopt(*search)
+    for generator in moved:
+        generator.advances = True
+    return load() if moved else result

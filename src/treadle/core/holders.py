@@ -1,0 +1,162 @@
+"""Objects that hold state in named slots, as the inventory reads and writes them."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from treadle import frameworks, trees
+from treadle.core.inspector import inspector_of
+from treadle.core.walk import CONTAINERS, SCALARS, attributes
+
+ABSENT: Any = object()
+"""The value of a slot that does not exist."""
+STATE_DICT = "state_dict()"
+_MOST_DATA_ITEMS = 256
+
+
+class Holder:
+    """A plain object, whose slots are its attributes. A back end has holders for its own."""
+
+    is_layer = False
+    saves_weights = False
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self._first = {name: id(value) for name, value in self.values().items()}
+
+    def values(self) -> dict[str, Any]:
+        return attributes(self.target)
+
+    def weights(self) -> dict[str, Any]:
+        """Its parameters and buffers, if nothing else saves them."""
+        return {}
+
+    def corner(self, name: str) -> Any:
+        """A few elements of one of its weights."""
+
+    def is_saved(self, name: str) -> bool:
+        return True
+
+    def is_learnt(self, name: str) -> bool:
+        """Whether the slot is too large to copy, and a validation must leave it alone."""
+        return False
+
+    def is_shipped(self, name: str) -> bool:
+        """Whether the slot is a part of a model, which is put back as soon as a validation ends."""
+        return False
+
+    def is_undone(self, name: str) -> bool:
+        """A plain object's list may well be the script's record of its validations."""
+        return not isinstance(self.values().get(name), CONTAINERS)
+
+    def gained_parts(self) -> bool:
+        """Whether it has hooks or layers that a new launch's will lack."""
+        return False
+
+    def relink(self) -> None:
+        """Share again what it shared with an object that has just been restored."""
+
+    def pack(self, name: str, value: Any, where: str) -> dict[str, Any]:
+        """What to store for a slot. It raises `UsageError` for a value that is to be left out."""
+        places = [i.device_of(x, where) for x in trees.leaves(value) if (i := inspector_of(x))]
+        same = self._first.get(name) == id(self.values().get(name))
+        return {"value": value, "in_place": same, "devices": places}
+
+    def unpack(self, name: str, stored: Mapping[str, Any]) -> None:
+        places = iter(stored["devices"])
+
+        def placed(leaf: Any) -> Any:
+            inspector = inspector_of(leaf)
+            return inspector.placed(leaf, next(places, None)) if inspector else leaf
+
+        value = trees.map_leaves(placed, stored["value"]) if stored["devices"] else stored["value"]
+        self.put(name, value, into=self.values().get(name) if stored["in_place"] else None)
+
+    def put(self, name: str, value: Any, into: Any = None) -> None:
+        """Set a slot. If `into` can take the value it does, since others may hold that object."""
+        if value is ABSENT:
+            vars(self.target).pop(name, None)
+        else:
+            object.__setattr__(self.target, name, into if filled(into, value) else value)
+
+
+class Unheld(Holder):
+    """An object whose state, if it has any, is the learner's to save."""
+
+    def values(self) -> dict[str, Any]:
+        return {}
+
+
+def filled(into: Any, value: Any) -> bool:
+    """Give a container or a NumPy array the contents of `value`, if it is one and they fit."""
+    if into is value or type(into) is not type(value):
+        return into is value
+    if isinstance(into, np.ndarray):
+        if fits := (into.shape, into.dtype) == (value.shape, value.dtype) and into.flags.writeable:
+            into[...] = value
+        return fits
+    if not isinstance(into, dict | list | deque | set):
+        return False
+    into.clear()
+    (into.extend if isinstance(into, list | deque) else into.update)(value)
+    return True
+
+
+class DataAttributes(Holder):
+    """A dataset's or a transform's small settings, which a handler may change."""
+
+    def __init__(self, target: Any) -> None:
+        self._ignored: set[str] = set()
+        super().__init__(target)
+
+    def attributes(self) -> dict[str, Any]:
+        return attributes(self.target)
+
+    def ignore_changes_since(self, before: Mapping[str, Any]) -> None:
+        now = attributes(self.target).items()
+        self._ignored.update(name for name, value in now if before.get(name, ABSENT) is not value)
+
+    def values(self) -> dict[str, Any]:
+        found = attributes(self.target).items()
+        return {name: v for name, v in found if name not in self._ignored and _is_small(v)}
+
+    def is_undone(self, name: str) -> bool:
+        return False
+
+
+def _is_small(value: Any) -> bool:
+    if frameworks.is_array(value):
+        return bool(np.prod(value.shape) <= _MOST_DATA_ITEMS)
+    if isinstance(value, CONTAINERS) and len(value) <= _MOST_DATA_ITEMS:
+        items = value.values() if isinstance(value, dict) else value
+        return all(isinstance(item, SCALARS) for item in items)
+    return isinstance(value, SCALARS)
+
+
+class Stateful(Holder):
+    """An object with `state_dict` and `load_state_dict`, which is its one slot."""
+
+    saves_weights = True
+
+    def __init__(self, target: Any, keeper: Any = None) -> None:
+        self._keeper = target if keeper is None else keeper
+        self.target, self._first = target, {}
+
+    def values(self) -> dict[str, Any]:
+        try:
+            return {STATE_DICT: self._keeper.state_dict()}
+        except Exception:
+            return {}  # It takes arguments, or is not ready. Nobody asked for it to be saved.
+
+    def is_undone(self, name: str) -> bool:
+        return True
+
+    def put(self, name: str, value: Any, into: Any = None) -> None:
+        if value is not ABSENT:
+            self._keeper.load_state_dict(value)
+
+
+def is_stateful(value: Any) -> bool:
+    return all(callable(getattr(type(value), m, None)) for m in ("state_dict", "load_state_dict"))

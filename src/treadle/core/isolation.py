@@ -1,0 +1,93 @@
+"""Running users' code in a process that is thrown away, so that it can have no effect."""
+
+import contextlib
+import fcntl
+import os
+import pickle
+import signal
+import stat
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection, Pipe
+from typing import TypeVar
+
+from treadle import frameworks
+
+T = TypeVar("T")
+
+_SECONDS = 3.0
+"""After this long no further item is begun. After twice as long the process is killed."""
+
+
+def isolated(produce: Callable[[], Iterable[T]]) -> list[T]:
+    """The items that `produce` gives in a fork, until it ends, fails or runs out of time.
+
+    Only Linux forks safely. Elsewhere there are none.
+    """
+    if sys.platform != "linux":
+        return []
+    ours, theirs = Pipe(duplex=False)
+    items: list[T] = []
+    started = time.monotonic()
+    with ours, theirs, warnings.catch_warnings(action="ignore"):
+        try:
+            child = os.fork()
+        except OSError:
+            return []
+        if not child:
+            _serve(produce, theirs, started)
+        theirs.close()
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while ours.poll(max(0.0, started + 2 * _SECONDS - time.monotonic())):
+                    if not (message := ours.recv_bytes()):
+                        break
+                    items.append(pickle.loads(message))
+        finally:
+            with contextlib.suppress(OSError):
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+    return items
+
+
+def _serve(produce: Callable[[], Iterable[object]], pipe: Connection, started: float) -> None:
+    try:
+        # It must not outlive a parent that is killed.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(int(2 * _SECONDS) + 1)
+        for name in os.listdir("/proc/self/fd"):
+            if int(name) != pipe.fileno():
+                with contextlib.suppress(OSError):
+                    _unshare(int(name))
+        with frameworks.one_thread():
+            for item in produce():
+                pipe.send_bytes(pickle.dumps(item))
+                if time.monotonic() > started + _SECONDS:
+                    break
+    finally:
+        with contextlib.suppress(OSError):
+            pipe.send_bytes(b"")
+        os._exit(0)
+
+
+def _unshare(descriptor: int) -> None:
+    """A fork shares each file's offset and each connection with its parent.
+
+    A file is opened again for reading, and all else becomes the null device.
+    """
+    kind = os.fstat(descriptor).st_mode
+    writes = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+    if stat.S_ISDIR(kind) or (stat.S_ISCHR(kind) and descriptor > 2):
+        return
+    own = os.open(os.devnull, os.O_RDWR)
+    try:
+        if stat.S_ISREG(kind) and not writes and descriptor > 2:
+            offset = os.lseek(descriptor, 0, os.SEEK_CUR)
+            null, own = own, os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+            os.close(null)
+            os.lseek(own, offset, os.SEEK_SET)
+    finally:
+        os.dup2(own, descriptor)
+        os.close(own)

@@ -1,0 +1,180 @@
+"""A bounded walk over the objects that a script handed over, which names each by its path."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from treadle import frameworks
+from treadle.core.inspector import inspectors
+from treadle.schedules import Schedule
+
+MOST_OBJECTS = 20_000
+"""For each root. Layers are not counted."""
+_MOST_ITEMS = 256
+
+SCALARS = (types.NoneType, bool, int, float, complex, str, bytes, PurePath, np.generic)
+CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
+_Inside = Iterator[tuple[str, Any]]
+
+
+@dataclass(slots=True)
+class Found:
+    path: str
+    value: Any
+    root: str
+    owner: Any = None
+    """The nearest object that holds it, leaving out containers."""
+    loose: bool = False
+    """Whether the path goes through a variable of the script's: a closure's, or a global."""
+
+
+def walk(
+    roots: Mapping[str, Any],
+    skip: Container[int] = (),
+    *,
+    streams: bool = False,
+    most: int = MOST_OBJECTS,
+) -> Iterator[Found]:
+    """Every object once, under its shortest path from the first root that reaches it.
+
+    Scalars and arrays are given too, wherever they are met. Iterables without a length are entered
+    only with `streams`. `skip` has the ids of objects to leave out.
+    """
+    visited: dict[int, Any] = {}
+    for root, start in roots.items():
+        waiting, left = deque([Found(root, start, root)]), most
+        while waiting:
+            found = waiting.popleft()
+            value = found.value
+            if isinstance(value, SCALARS) or frameworks.is_array(value):
+                yield found
+            elif id(value) not in visited and id(value) not in skip:
+                visited[id(value)] = value
+                yield found
+                layers, others = _inside(value, streams)
+                owner = found.owner if isinstance(value, (*CONTAINERS, type)) else value
+                loose = found.loose or isinstance(value, types.FunctionType | type)
+                # Scalars are many and lead nowhere, so they count for less.
+                taken = list(others) if left > 0 or layers is not None else []
+                left -= sum(0 if isinstance(item, SCALARS) else 1 for _, item in taken)
+                left -= len(taken) // 8
+                for name, item in (*(layers or ()), *taken):
+                    waiting.append(Found(found.path + name, item, root, owner, loose))
+
+
+def is_users(code: type | Callable[..., Any] | types.ModuleType) -> bool:
+    """Whether a class, function or module is the script's own, and not an installed library's."""
+    return _is_users_module(code.__name__ if inspect.ismodule(code) else code.__module__)
+
+
+@functools.cache
+def _is_users_module(name: str | None) -> bool:
+    package = str(name).partition(".")[0]
+    if package == "treadle" or package in sys.stdlib_module_names - {"__main__"}:
+        return False
+    return not (getattr(sys.modules.get(str(name)), "__file__", None) or "").startswith(_LIBRARIES)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """An object's own attributes. None of its code is run to get them."""
+    try:
+        found = dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        found = {}
+    kind: type = type(value)
+    for slot in _slots(kind):
+        with contextlib.suppress(AttributeError):  # It has no value yet.
+            found[slot.__name__] = slot.__get__(value)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[Any]:
+    members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
+    return [member for member in members if inspect.ismemberdescriptor(member)]
+
+
+def is_ours(value: Any) -> bool:
+    """A closure often holds the run, which must not be taken for a part of the script."""
+    return (
+        str(type(value).__module__).partition(".")[0] == "treadle" and type(value) is not Schedule
+    )
+
+
+def _inside(value: Any, streams: bool) -> tuple[list[tuple[str, Any]] | None, _Inside]:
+    """If `value` is a layer, the layers in it. Then all else that it holds."""
+    if is_ours(value):
+        return None, iter(())
+    if isinstance(value, dict):
+        items = itertools.islice(dict.items(value), _MOST_ITEMS)
+        return None, ((f"[{k!r}]", item) for k, item in items if type(k) in (str, int))
+    if isinstance(value, list | tuple | deque):
+        return None, ((f"[{i}]", item) for i, item in zip(range(_MOST_ITEMS), value, strict=False))
+    if isinstance(value, types.FunctionType):
+        return None, _named_by(value)
+    if isinstance(value, functools.partial):
+        named = [*enumerate(value.args), *value.keywords.items()]
+        return None, iter([("", value.func), *((f".{k}", item) for k, item in named)])
+    if inspect.isroutine(value):
+        return None, (("", getattr(value, name, None)) for name in ("__self__", "__func__"))
+    if isinstance(value, type):
+        return None, _of_class(value)
+    for inspector in inspectors():
+        if (parts := inspector.layer_parts(value)) is not None:
+            return parts[0], _held(value, parts[1])
+    kind = type(value)
+    is_stream = hasattr(kind, "__iter__") and not hasattr(kind, "__len__")
+    if inspect.ismodule(value) or (is_stream and not streams):
+        return None, iter(())
+    return None, _held(value, attributes(value))
+
+
+def _held(value: Any, own: Mapping[str, Any]) -> _Inside:
+    yield from ((f".{name}", item) for name, item in itertools.islice(own.items(), _MOST_ITEMS))
+    yield from (("", base) for base in type(value).__mro__ if is_users(base))
+
+
+def _of_class(kind: type) -> _Inside:
+    for name, member in vars(kind).items() if is_users(kind) else ():
+        if isinstance(member, staticmethod | classmethod | property):
+            member = member.fget if isinstance(member, property) else member.__func__
+        if isinstance(member, types.FunctionType):
+            # A constructor has run, and what it names is not what the object goes on using.
+            yield from [("", member)] if name != "__init__" else ()
+        elif not name.startswith(("__", "_abc")):
+            yield f".{name}", member
+
+
+def _named_by(fn: types.FunctionType) -> _Inside:
+    code, own = fn.__code__, is_users(fn)
+    for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            yield f".{name}", cell.cell_contents
+    arguments = code.co_varnames[: code.co_argcount]
+    defaults = zip(reversed(arguments), reversed(fn.__defaults__ or ()), strict=False)
+    for name, item in (*defaults, *(fn.__kwdefaults__ or {}).items(), *vars(fn).items()):
+        yield f".{name}", item
+    names = _names(code) if own else []
+    for name in names:
+        item = fn.__globals__.get(name)
+        if inspect.ismodule(item) and is_users(item):
+            yield from ((f".{name}.{n}", vars(item)[n]) for n in names if n in vars(item))
+        elif name in fn.__globals__:
+            yield f".{name}", item
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*dict.fromkeys([*code.co_names, *(name for each in inner for name in _names(each))])]

@@ -1,0 +1,1 @@
+"""What decides how a run goes on from launch to launch."""

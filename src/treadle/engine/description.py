@@ -1,0 +1,231 @@
+"""What a launch was handed, and how that differs from what the run's first launch was."""
+
+import functools
+import platform
+import re
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from treadle import frameworks
+from treadle.core.fingerprints import Sketch, changed_leaf
+from treadle.core.inspector import inspectors
+from treadle.core.walk import Found, walk
+from treadle.data.source import Position, Reading, Source
+from treadle.engine.settings import Change, changes, is_path, listed, same
+from treadle.errors import UsageError
+from treadle.feed import Feed
+from treadle.group import Group
+from treadle.learner import Learner
+
+TRAINING = "train"
+"""The training data's name among the sources, which no validation set can have."""
+DATA = "data"
+"""What `allow_changes` calls it."""
+
+_RATE_STEPS = sorted({*range(1, 65), *(round(64 * 1.1**power) for power in range(174))})
+
+
+@dataclass
+class Description:
+    """`sources` has the training data and the validation sets. It is the field `launch`.
+
+    Call `take` before anything is restored, and before any handler has run.
+    """
+
+    exact: bool
+    feed: Feed
+    learner: Learner
+    sources: Mapping[str, Source]
+    checking: Reading
+    config: dict[str, Any]
+    group: Group
+    _launch: dict[str, Any] = field(default_factory=dict)
+    _trained_before: list[str] = field(default_factory=list)
+
+    def settings(self, position: Position) -> dict[str, dict[str, Any]]:
+        return {
+            "data": {"seed": self.feed.reading.seeds.value, **self.feed.settings(position)},
+            "learner": self.learner.settings(),
+        }
+
+    def summary(self, position: Position) -> dict[str, str]:
+        """The settings as text, for people, without the shape of every weight."""
+        settings = self.settings(position)
+        both = settings["data"] | settings["learner"] | self.config
+        return {name: repr(value) for name, value in both.items() if "shape of " not in name}
+
+    def environment(self) -> dict[str, Any]:
+        found: dict[str, Any] = {
+            "machine": platform.machine(),
+            "numpy": np.__version__,
+            "exact": self.exact,
+            "micro-batch size": self.feed.source._micro_batching(),
+            "processes": None if self.exact else self.feed.reading.processes,
+        }
+        for framework in frameworks.loaded():
+            found |= framework.environment()
+        return found | self.learner.environment()
+
+    def take(self, *, wanted: bool) -> None:
+        """Describe this launch. Unless it is `wanted`, what takes time is left out."""
+        self._launch = {"id": self.group.gather(uuid.uuid4().hex)[0], "config": self.config}
+        layers = [*self._layers()]
+        self._launch["layers"] = {
+            f"{found.path}:{name}": value for found, own in layers for name, value in own.items()
+        }
+        self._trained_before = [found.path for found, _ in layers if _met_before(found.value)]
+        rates = self.learner.schedule(_RATE_STEPS) if wanted else {}
+        self._launch["rates"] = [[step, *each] for step, each in rates.items()]
+        names = self.sources if wanted or self.group.size > 1 else ()
+        self._launch["samples"] = {name: self._sample(name) for name in names}
+        self._launch["lengths"] = {
+            name: self.sources[name]._fixed_length() for name in names if name != TRAINING
+        }
+
+    def _layers(self) -> Iterator[tuple[Found, dict[str, Any]]]:
+        given = self.learner.objects().items()
+        for found in walk({name: value for name, value in given if "eval_fn" not in name}):
+            own = (each.layer_settings(found.value) for each in inspectors())
+            if settings := next((each for each in own if each is not None), None):
+                yield found, settings
+
+    def _sample(self, name: str) -> list[Sketch]:
+        return self.sources[name]._sample(self.feed.reading if name == TRAINING else self.checking)
+
+    def check_same_everywhere(self, position: Position) -> None:
+        """Refuse data that differs between the processes, which would hang or miscount."""
+        if self.group.size == 1:
+            return
+        settings = self.feed.settings(position)
+        for name, source in self.sources.items():
+            own = {} if name == TRAINING else source._settings(Position(), self.checking)
+            settings |= {f"{key} of {name!r}": value for key, value in own.items()}
+        check_same_everywhere(settings, self.group)
+        for name, own_sample in self._launch["samples"].items():
+            first = self.group.gather(own_sample)[0]
+            leaf = changed_leaf(first, own_sample, functools.partial(self._sample, name))
+            for rank, found in enumerate(self.group.gather(leaf)):
+                if found is not None:
+                    raise _not_the_same(rank, f"the samples{found} of {_title(name)} differ")
+
+    def changes(self, stored: Mapping[str, Any], at: Position, step: int) -> list[Change]:
+        """How this launch differs. `stored` has a checkpoint's fields, as read.
+
+        Every process gets the main one's answer.
+        """
+        now, old = self.settings(at), stored["launch"]
+        found = [
+            *changes(stored["settings"]["data"], now["data"], DATA),
+            *changes(stored["settings"]["learner"], now["learner"], "learner"),
+        ]
+        epochs = at.epoch + bool(at.offset)
+        rate_is_named = any(re.search(r"learning.rate|scheduler$", each.name) for each in found)
+        found += [] if rate_is_named else self._rate_changes(old.get("rates", []), step, epochs)
+        found += self._layer_changes(old.get("layers", {}), stored["inventory"].get("held", {}))
+        moved = {name: value for name, value in self.config.items() if not is_path(value)}
+        found += changes(old.get("config", {}), moved, "config")
+        named = {each.group for each in found if re.search("length|checksum", each.name)}
+        found += [each for each in self._data_changes(old) if each.group not in named]
+        return self.group.gather(found)[0]
+
+    def _rate_changes(self, old: Sequence[Any], step: int, epoch: int) -> Iterator[Change]:
+        """A schedule that moves by the epoch gives its rates under minus the epoch."""
+        now = {at: rates for at, *rates in self._launch["rates"]}
+        # In 32 bits, the end of a cosine is mostly rounding.
+        noise = 1e-7 * max((abs(rate) for _, *rates in old[:128] for rate in rates), default=0)
+        for at, *rates in old:
+            used = 0 < at <= step or (0 < -at <= epoch)
+            if (
+                used
+                and len(now.get(at, ())) == len(rates)
+                and not np.allclose(rates, now[at], 1e-6, noise)
+            ):
+                before, after = (each[0] if len(each) == 1 else each for each in (rates, now[at]))
+                where = f"step {at:,}" if at > 0 else f"epoch {-at:,}"
+                text = f"the schedule's rate at {where} was {before} and is now {after}"
+                yield Change("schedule", "learner", text)
+                return
+
+    def _layer_changes(self, old: Mapping[str, Any], held: Mapping[str, Any]) -> Iterator[Change]:
+        for key, value in self._launch["layers"].items():
+            path, _, name = key.partition("@")[0].rpartition(":")
+            # A notebook may hand over the very layer that a handler has changed.
+            excused = path in self._trained_before and name in held.get(path, ())
+            if key in old and not (excused or same(old[key], value)):
+                text = f"the {name} of {path} was {old[key]!r} and is now {value!r}"
+                yield Change(f"{path}.{name}", path.partition(".")[0], text)
+
+    def _data_changes(self, old: Mapping[str, Any]) -> Iterator[Change]:
+        for name, sample in self._launch["samples"].items():
+            label, group = (DATA, DATA) if name == TRAINING else (name, "valid")
+            before, now = (each.get("lengths", {}).get(name) for each in (old, self._launch))
+            stored = old.get("samples", {}).get(name, [])
+            again = functools.partial(self._sample, name)
+            if before and now and before != now:
+                yield Change(label, group, f"{_title(name)} had {before:,} samples and has {now:,}")
+            elif (leaf := changed_leaf(stored, sample, again)) is not None:
+                yield Change(label, group, f"the samples{leaf} of {_title(name)} are others")
+
+    def take_up(self, old: Mapping[str, Any], allowed: Sequence[Change], step: int) -> None:
+        """Go on with a stored description, which stands but for the changes that were allowed."""
+        now, names = self._launch, {each.name for each in allowed}
+        for part in ("samples", "lengths"):
+            kept = {name: v for name, v in old.get(part, {}).items() if v and name not in names}
+            if any(each.group == DATA for each in allowed):
+                kept.pop(TRAINING, None)
+            now[part] |= kept
+        for key, value in old.get("layers", {}).items():
+            if key in now["layers"] and key.partition("@")[0].replace(":", ".") not in names:
+                now["layers"][key] = value
+        now |= {name: old[name] for name in ("id", "start_from") if name in old}
+        now["first_items"] = old.get("first_items", {})
+        now["changes"] = [*old.get("changes", []), *([step, each.text] for each in allowed)]
+
+    def watch_streams(
+        self, allowed: Callable[[str, str], bool], changed: Callable[[str], None]
+    ) -> None:
+        """A stream is never sampled, so a validation set's first items are compared when read."""
+        stored = self._launch.setdefault("first_items", {})
+        for name, source in self.sources.items():
+            if name != TRAINING:
+                on_change = functools.partial(changed, name) if allowed(name, "valid") else None
+                source._watch_first_items(stored, name, on_change)
+
+    def record(self, name: str, value: Any) -> None:
+        self._launch[name] = value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part for name, part in self._launch.items() if part}
+
+
+def _met_before(layer: Any) -> bool:
+    met = layer in _layers_met
+    _layers_met.add(layer)
+    return met
+
+
+_layers_met: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _title(name: str) -> str:
+    return "the training data" if name == TRAINING else f"the validation set {name!r}"
+
+
+def check_same_everywhere(settings: Mapping[str, Any], group: Group) -> None:
+    everyone = group.gather(settings)
+    for rank, own in enumerate(everyone):
+        if differences := listed(changes(everyone[0], own, "")):
+            raise _not_the_same(rank, differences)
+
+
+def _not_the_same(rank: int, differences: str) -> UsageError:
+    return UsageError(
+        f"Every process must build the same run, and going from process 0 to {rank}, "
+        f"{differences}. Seed whatever makes or splits the data, and split neither the data nor "
+        "the seed by rank: Treadle deals out the micro-batches, each with its own seed."
+    )

@@ -1,0 +1,55 @@
+"""Keras's objects in the inventory. Its learner saves those that it uses itself."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.core.holders import Holder, Stateful, Unheld
+from treadle.core.inspector import HolderFinder, Inspector, LayerParts
+from treadle.core.walk import Found, attributes, is_users
+from treadle.keras import adapter
+
+
+class _Inspector(Inspector):
+    def layer_parts(self, value: Any) -> LayerParts | None:
+        if not _is_keras(value):
+            return None
+        # Keras's private attributes hold made-up names, which differ from launch to launch.
+        own = attributes(value).items() if is_users(type(value)) else ()
+        layers = [(f".{i}", layer) for i, layer in enumerate(attributes(value).get("_layers", ()))]
+        return layers, {name: item for name, item in own if not name.startswith("_")}
+
+    def layer_settings(self, value: Any) -> dict[str, Any] | None:
+        return {} if _is_keras(value) else None
+
+    def holder_finder(self, own: Sequence[Any], tracked: Sequence[Any]) -> HolderFinder:
+        def find(found: Found) -> Holder | None:
+            if not _is_keras(found.value):
+                return None
+            by_function = found.root.rpartition(".")[2] == "fn" and not _is_keras(found.owner)
+            keeper = self.stateful(found.value) if by_function else None
+            return Unheld(found.value) if keeper is None else _Variables(found.value, keeper)
+
+        return find
+
+    def stateful(self, value: Any) -> Any:
+        return adapter.stateful(value)
+
+    def script_seed(self) -> int | None:
+        return adapter.script_seed()
+
+
+class _Variables(Stateful):
+    """A model or an optimizer that a plain function trains."""
+
+    def is_learnt(self, name: str) -> bool:
+        return not isinstance(self.target, sys.modules["keras"].metrics.Metric)
+
+
+def _is_keras(value: Any) -> bool:
+    kinds = type(value).__mro__
+    is_container = isinstance(value, dict | list | set)
+    return not is_container and any(str(kind.__module__).startswith("keras.") for kind in kinds)
+
+
+INSPECTOR = _Inspector()

@@ -1,1 +1,0 @@
-"""The half of `treadle check` that runs inside the user's script."""
