@@ -1,5 +1,6 @@
-"""The manual's code runs, its links lead somewhere, and it lists every public name."""
+"""The manual's code runs, its links lead somewhere, and it lists every public name and warning."""
 
+import ast
 import importlib
 import re
 from pathlib import Path
@@ -30,7 +31,7 @@ def test_the_readmes_program_learns_and_then_has_nothing_left_to_do_on_two_proce
     assert "Nothing left to do" in again.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
@@ -41,6 +42,17 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_readme_lists_every_page():
     assert [p.name for p in PAGES[1:] if f"(docs/{p.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_warnings_page_has_exactly_the_codes_that_the_source_gives():
+    given = {
+        ast.literal_eval(node.args[0])
+        for path in (ROOT / "src").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("warn", "errors.warn")
+    }
+    listed = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/warnings.md").read_text(), re.M)
+    assert given and listed == sorted(given)
 
 
 @pytest.mark.parametrize("module", ["treadle", "treadle.protocol", "treadle.text", "treadle.torch"])
