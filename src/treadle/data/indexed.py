@@ -83,8 +83,8 @@ class Indexed(Source):
             for place, index in enumerate(np.linspace(0, len(samples) - 1, READS, dtype=np.int64)):
                 yield _sketch(samples, Seeds(0, "sample/"), index, place)
 
-        inert = self._data_fn is None and not self._data(0, reading).runs_user_code
-        return [*read()] if inert else isolated(read)
+        plain = self._data_fn is None and self._data(0, reading).is_plain
+        return [*read()] if plain else isolated(read)
 
     def _length(self, position: Position, reading: Reading) -> int:
         return len(self._data(latest_epoch(position), reading))
@@ -190,7 +190,7 @@ def _seeded(samples: Samples, seeds: Seeds, position: int, read: Callable[[], T]
 
 
 def _sketch(samples: Samples, seeds: Seeds, index: int, place: int) -> Sketch:
-    if not samples.runs_user_code:
+    if samples.is_plain:
         return sketch(samples.item(index))
     found = sketch(_seeded(samples, seeds, place, lambda: samples.item(index)))
     # A collate may need more than one sample, or a run that is not made yet.

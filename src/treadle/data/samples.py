@@ -38,6 +38,8 @@ class Samples:
         self.split = digest(frameworks.to_numpy(data.indices).astype(np.int64)) if subset else None
         self.runs_user_code = collate is not None or not (self._columnar and _is_inert(self._data))
         self.collates = collate is not None
+        self.is_plain = not self.runs_user_code or (type(data) is list and collate is None)
+        """Whether taking an item runs no code of the script's."""
         self._searched_by: object = None
 
     def unsearched(self) -> tuple[Any, object] | None:
