@@ -130,3 +130,4 @@ class Saver:
 
     def release_memory(self) -> None:
         self._buffers.clear()
+        self.contents.script.release_memory()

@@ -16,6 +16,8 @@ class Tracked:
         self._group, self._allowed = group, allowed
         self.objects: dict[str, Any] = {}
         self.unclaimed_by_process: dict[str, list[Any]] = {}
+        self.to_save: dict[str, Any] = {}
+        """The objects' states for the next checkpoint."""
         self._keepers: dict[str, Any] = {}
         self._unclaimed: dict[str, Any] = {}
 
@@ -59,7 +61,7 @@ class Tracked:
         self._keepers[name].load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._unclaimed | self.states()
+        return self._unclaimed | self.to_save
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._unclaimed = state

@@ -246,3 +246,11 @@ def test_a_launch_without_keep_follows_the_stored_policy(tmp_path):
     run_for(mlp(), tmp_path, keep=None).fit(steps=4, checkpoint=treadle.every(steps=1))
     run_for(mlp(), tmp_path).fit(steps=5)
     assert compare.saved_steps(tmp_path) == [1, 2, 3, 4, 5]
+
+
+def test_a_few_changed_labels_are_refused(tmp_path):
+    labels = np.zeros(1000, np.int64)
+    batches_of(treadle.Batches(labels, 4), tmp_path, steps=1)
+    labels[500:520] = 1
+    with refused("the training data has other samples"):
+        batches_of(treadle.Batches(labels, 4), tmp_path, steps=1)

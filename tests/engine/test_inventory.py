@@ -249,3 +249,38 @@ def test_tracked_state_that_cannot_be_stored_is_refused_after_the_first_step(tmp
     with pytest.raises(treadle.UsageError, match="'counter'.*object"):
         run.fit(steps=8)
     assert run.step == 1
+
+
+def test_validation_leaves_no_trace_in_a_tracked_object_that_the_loss_moves(tmp_path):
+    def script(directory):
+        def warming_up(model, batch):
+            calls.value += 1
+            return squared_error(model, batch) * calls.value / 20
+
+        run = run_for(model := mlp(), directory, warming_up, valid=directory and VALID)
+        calls = run.track("calls", Counter())
+        return model, run
+
+    assert_resumes(script, tmp_path)
+
+
+def test_labels_that_a_handler_replaced_come_back_and_a_datasets_cache_does_not(tmp_path):
+    class Cached:
+        def __init__(self):
+            self.labels, self.cache = Y.repeat(50, 1), torch.zeros(20, 400)
+            self.filled = [False] * 20
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            if not self.filled[index]:
+                self.cache[index, :4], self.filled[index] = X[index], True
+            return self.cache[index, :4], self.labels[index]
+
+    def script(directory):
+        run = run_for(model := mlp(), directory, train=treadle.Batches(data := Cached(), 5))
+        run.on("epoch", once=1)(lambda run: setattr(data, "labels", -data.labels))
+        return model, run
+
+    assert_resumes(script, tmp_path)

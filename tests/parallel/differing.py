@@ -18,9 +18,9 @@ from support.scripts import X, Y, batches_of, mlp, run_for
 treadle.torch.setup()
 root, rank = Path(sys.argv[1]), dist.get_rank()
 
-with pytest.raises(treadle.UsageError, match="samples.* of the training data differ"):
+with pytest.raises(treadle.UsageError, match="training data has other samples"):
     run_for(mlp(), train=treadle.Batches((X[rank::2], Y[rank::2]), 4))
-with pytest.raises(treadle.UsageError, match="validation set 'valid' differ"):
+with pytest.raises(treadle.UsageError, match="validation set 'valid' has other samples"):
     run_for(mlp(), valid=treadle.Batches((X + rank, Y), 4))
 
 # A script that seeds by rank has the first process's seed, and its generators too.

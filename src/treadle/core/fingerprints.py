@@ -110,19 +110,20 @@ def _close(old: Any, new: Any, rounding: float) -> bool:
 
 
 def changed_leaf(
-    old: Sequence[Sketch], new: Sequence[Sketch], again: Callable[[], Sequence[Sketch]]
+    old: Sequence[Sketch], new: Sequence[Sketch], again: Callable[[], Sequence[Sketch]] | None
 ) -> str | None:
     """The path of a leaf in which most samples differ, though reading them `again` gives the same.
 
+    Without `again` the data is known to give the same each time, and one sample is enough.
     A leaf that is one text in all samples, such as a job's name, does not count.
     """
     pairs = [*zip(old, new, strict=False)]
     counts = Counter(path for before, now in pairs for path in differing(before, now))
-    suspects = {path for path, count in counts.items() if 2 * count > len(pairs)}
+    suspects = {path for path, count in counts.items() if not again or 2 * count > len(pairs)}
     labels = {path for path in suspects if _is_label(path, old) and _is_label(path, new)}
     suspects -= labels if any(len(each) > len(labels) for each in new) else set()
     reads = 0
-    while suspects and reads < READS:
+    while again and suspects and reads < READS:
         if not (repeated := [*zip(new, again(), strict=False)]):
             return None
         suspects -= {path for first, second in repeated for path in differing(first, second, 1e-5)}

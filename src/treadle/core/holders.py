@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from treadle import frameworks, trees
+from treadle.core.fingerprints import fingerprint
 from treadle.core.inspector import inspector_of
 from treadle.core.walk import CONTAINERS, SCALARS, attributes
 
 ABSENT: Any = object()
 """The value of a slot that does not exist."""
 STATE_DICT = "state_dict()"
-_MOST_DATA_ITEMS = 256
+_MOST_DATA_ITEMS = 32
 
 
 class Holder:
@@ -105,25 +106,39 @@ def filled(into: Any, value: Any) -> bool:
 
 
 class DataAttributes(Holder):
-    """A dataset's or a transform's small settings, which a handler may change."""
+    """What a handler may change on a dataset or a transform. A large value must be replaced."""
 
     def __init__(self, target: Any) -> None:
         self._ignored: set[str] = set()
+        self._given = attributes(target)
+        self._mutable = [k for k, v in self._given.items() if _is_small(v)]
         super().__init__(target)
 
-    def attributes(self) -> dict[str, Any]:
-        return attributes(self.target)
+    def marks(self) -> dict[str, Any]:
+        """Cheap enough to take around every load. The values are held, so that ids stay unique."""
+        found = attributes(self.target)
+        marks = {name: (id(value), value) for name, value in found.items()}
+        watched = (name for name in self._mutable if name not in self._ignored and name in found)
+        return marks | {name: (fingerprint(found[name]), None) for name in watched}
 
     def ignore_changes_since(self, before: Mapping[str, Any]) -> None:
-        now = attributes(self.target).items()
-        self._ignored.update(name for name, value in now if before.get(name, ABSENT) is not value)
+        now = self.marks().items()
+        self._ignored.update(name for name, (mark, _) in now if before.get(name, [None])[0] != mark)
 
     def values(self) -> dict[str, Any]:
-        found = attributes(self.target).items()
-        return {name: v for name, v in found if name not in self._ignored and _is_small(v)}
+        return {
+            name: value
+            for name, value in attributes(self.target).items()
+            if name not in self._ignored
+            if _is_scalar(value) or name in self._mutable or value is not self._given.get(name)
+        }
 
     def is_undone(self, name: str) -> bool:
         return False
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, SCALARS)
 
 
 def _is_small(value: Any) -> bool:
@@ -131,16 +146,15 @@ def _is_small(value: Any) -> bool:
         return bool(np.prod(value.shape) <= _MOST_DATA_ITEMS)
     if isinstance(value, CONTAINERS) and len(value) <= _MOST_DATA_ITEMS:
         items = value.values() if isinstance(value, dict) else value
-        return all(isinstance(item, SCALARS) for item in items)
-    return isinstance(value, SCALARS)
+        return all(map(_is_scalar, items))
+    return False
 
 
 class Stateful(Holder):
     """An object with `state_dict` and `load_state_dict`, which is its one slot."""
 
-    saves_weights = True
-
-    def __init__(self, target: Any, keeper: Any = None) -> None:
+    def __init__(self, target: Any, keeper: Any = None, *, saves_weights: bool = True) -> None:
+        self.saves_weights = saves_weights
         self._keeper = target if keeper is None else keeper
         self.target, self._first = target, {}
 
@@ -149,6 +163,9 @@ class Stateful(Holder):
             return {STATE_DICT: self._keeper.state_dict()}
         except Exception:
             return {}  # It takes arguments, or is not ready. Nobody asked for it to be saved.
+
+    def is_saved(self, name: str) -> bool:
+        return self.saves_weights
 
     def is_undone(self, name: str) -> bool:
         return True

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from treadle import frameworks
 from treadle.core.fingerprints import differing, fingerprint, sketch
 from treadle.core.generators import Generators, as_generator, generators_in, key_of, remade
-from treadle.core.holders import ABSENT, DataAttributes, Holder, Stateful, is_stateful
+from treadle.core.holders import ABSENT, STATE_DICT, DataAttributes, Holder, Stateful, is_stateful
 from treadle.core.inspector import inspector_of, inspectors
 from treadle.core.walk import CONTAINERS, SCALARS, Found, is_ours, is_users, walk
 from treadle.errors import UsageError
@@ -23,6 +23,7 @@ STREAM_COLLATE = "batcher"
 """The root of a stream's collate. It may use its items up, so it cannot be tried twice."""
 
 _MOST_DATA_HOLDERS = 32
+_MOST_ALIKE = 3
 _MOST_CONSTANT_BYTES = 1 << 17
 
 
@@ -46,12 +47,17 @@ class _Entry:
     undo: dict[str, tuple[Any, Any, Hashable]] = field(default_factory=dict)
     """For each slot that a validation changed: its object, its value, and how it was left."""
 
-    def changed(self) -> dict[str, Any]:
-        """The slots that training or a handler changed, as they would be with no validation."""
+    def unvalidated(self) -> dict[str, Any]:
+        """The slots, as they would be with no validation."""
         values = self.holder.values()
         for name, (_, before, left) in self.undo.items():
             if fingerprint(values.get(name, ABSENT)) == left:
                 values[name] = before
+        return values
+
+    def changed(self) -> dict[str, Any]:
+        """The slots that training or a handler changed."""
+        values = self.unvalidated()
         return {
             name: value
             for name, value in values.items()
@@ -98,7 +104,11 @@ class Inventory:
         for each in found:
             holder = next((h for find in finders if (h := find(each)) is not None), None)
             holder = _plain_holder(each, roots) if holder is None else holder
-            if holder is None or any(each.value is obj for obj in tracked if not holder.is_layer):
+            if any(each.value is obj for obj in tracked) and not (holder and holder.is_layer):
+                # It is saved as tracked, and only has to be kept from validation.
+                plain = each.root in own and type(holder) is Stateful
+                holder = Stateful(each.value, saves_weights=False) if plain else None
+            if holder is None:
                 continue
             entry = old.get(id(each.value))
             if entry is None or entry.holder.saves_weights != holder.saves_weights:
@@ -109,7 +119,9 @@ class Inventory:
                 if not (first or (late and holder.saves_weights)):
                     entry.first = {name: fingerprint(v) for name, v in holder.values().items()}
             if isinstance(entry.holder, DataAttributes):
-                if len(self._data_holders) == _MOST_DATA_HOLDERS:
+                # Many objects of one class are the samples.
+                alike = sum(type(h.target) is type(each.value) for h in self._data_holders)
+                if len(self._data_holders) == _MOST_DATA_HOLDERS or alike == _MOST_ALIKE:
                     continue
                 self._data_holders.append(entry.holder)
             path = each.path
@@ -150,12 +162,12 @@ class Inventory:
 
     def reading(self, read: Callable[[], T]) -> T:
         """Call what loads data. What a dataset changes as it is read belongs to this process."""
-        before = [(holder, holder.attributes()) for holder in self._data_holders]
+        before = [(holder, holder.marks()) for holder in self._data_holders]
         try:
             return read()
         finally:
-            for holder, attributes in before:
-                holder.ignore_changes_since(attributes)
+            for holder, marks in before:
+                holder.ignore_changes_since(marks)
 
     @contextmanager
     def validating(self, tracked: Callable[[], Mapping[str, Any]] | None) -> Iterator[None]:
@@ -221,6 +233,12 @@ class Inventory:
                 entry.holder.put(name, back[name][1], into=back[name][0])
             entry.undo = {}
         self._pending = False
+
+    def unvalidated(self, obj: Any) -> Any:
+        """The state of a tracked object as it was before a validation changed it, or else None."""
+        entries = (each for each in self._entries.values() if each.undo)
+        found = next((each for each in entries if each.holder.target is obj), None)
+        return None if found is None else found.unvalidated().get(STATE_DICT)
 
     def check_whole(self) -> None:
         if self._refusal is not None:

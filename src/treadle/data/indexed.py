@@ -20,6 +20,7 @@ from treadle.data.order import Indices
 from treadle.data.samples import Collate, Samples, checked_collate, is_indexed
 from treadle.data.source import Drawn, Position, Reading, Source
 from treadle.data.workers import PREFETCH, Workers
+from treadle.errors import UsageError
 from treadle.learner import MicroBatch
 from treadle.seeds import Seeds, generators_kept
 
@@ -77,14 +78,19 @@ class Indexed(Source):
     def _fixed_length(self) -> int | None:
         return None if self._data_fn or self._latest is None else len(self._latest[1])
 
+    def _is_plain(self) -> bool:
+        return self._data_fn is None and self._latest is not None and self._latest[1].is_plain
+
     def _sample(self, reading: Reading) -> list[Sketch]:
         def read() -> Iterator[Sketch]:
             samples = self._data(0, reading)
-            for place, index in enumerate(np.linspace(0, len(samples) - 1, READS, dtype=np.int64)):
-                yield _sketch(samples, Seeds(0, "sample/"), index, place)
+            # Rows of arrays are cheap, so there a sketch covers several.
+            count = READS if samples.runs_user_code else READS * READS
+            spread = np.linspace(0, len(samples) - 1, count, dtype=np.int64)
+            for place, indices in enumerate(spread.reshape(READS, -1)):
+                yield _sketch(samples, indices, place)
 
-        plain = self._data_fn is None and self._data(0, reading).is_plain
-        return [*read()] if plain else isolated(read)
+        return [*read()] if self._is_plain() else isolated(read)
 
     def _length(self, position: Position, reading: Reading) -> int:
         return len(self._data(latest_epoch(position), reading))
@@ -189,14 +195,18 @@ def _seeded(samples: Samples, seeds: Seeds, position: int, read: Callable[[], T]
         raise RuntimeError("The dataset raised StopIteration.") from error
 
 
-def _sketch(samples: Samples, seeds: Seeds, index: int, place: int) -> Sketch:
+def _sketch(samples: Samples, indices: Indices, place: int) -> Sketch:
+    index, seeds = int(indices[0]), Seeds(0, "sample/")
+    if not (samples.runs_user_code or samples.batched):
+        with contextlib.suppress(UsageError):  # A column that is a list may not collate.
+            return sketch(samples.batch(indices))
     if samples.is_plain:
         return sketch(samples.item(index))
     found = sketch(_seeded(samples, seeds, place, lambda: samples.item(index)))
     # A collate may need more than one sample, or a run that is not made yet.
     with contextlib.suppress(Exception):
         if samples.collates:
-            batch = sketch(_load(samples, seeds, (np.array([index]), place)))
+            batch = sketch(_load(samples, seeds, (indices, place)))
             found |= {f" (collated){path}": leaf for path, leaf in batch.items()}
     return found
 

@@ -29,7 +29,7 @@ class Samples:
         self._columnar = _is_columnar(data) and not (batched and isinstance(data, tuple))
         self._data = _map_columns(_as_column, data) if self._columnar else data
         self._collate = collate
-        self._batched = batched
+        self.batched = batched
         self._length = _column_length(self._data) if self._columnar else _length(data)
         if not self._length:
             raise UsageError("The data is empty. Pass at least one sample.")
@@ -57,7 +57,7 @@ class Samples:
         return self._length
 
     def batch(self, indices: Indices) -> Any:
-        if self._batched:
+        if self.batched:
             item = self.item(int(indices[0]))
             return item if self._collate is None else self._collate(item)
         if self._columnar and self._collate is None:

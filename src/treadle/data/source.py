@@ -120,6 +120,10 @@ class Source(ABC):
         """Sketches of the same few samples at every launch, made with no effect on the data."""
         return []
 
+    def _is_plain(self) -> bool:
+        """Whether `_sample` runs none of the script's code, and so gives the same each time."""
+        return False
+
     def _shard_generators(self) -> dict[str, tuple[int, Any]]:
         """By path, the id and the first state of each generator inside a stream's shards."""
         return {}

@@ -97,6 +97,9 @@ class Description:
     def _sample(self, name: str) -> list[Sketch]:
         return self.sources[name]._sample(self.feed.reading if name == TRAINING else self.checking)
 
+    def _again(self, name: str) -> Callable[[], list[Sketch]] | None:
+        return None if self.sources[name]._is_plain() else functools.partial(self._sample, name)
+
     def check_same_everywhere(self, position: Position) -> None:
         """Refuse data that differs between the processes, which would hang or miscount."""
         if self.group.size == 1:
@@ -108,10 +111,10 @@ class Description:
         check_same_everywhere(settings, self.group)
         for name, own_sample in self._launch["samples"].items():
             first = self.group.gather(own_sample)[0]
-            leaf = changed_leaf(first, own_sample, functools.partial(self._sample, name))
+            leaf = changed_leaf(first, own_sample, self._again(name))
             for rank, found in enumerate(self.group.gather(leaf)):
                 if found is not None:
-                    raise _not_the_same(rank, f"the samples{found} of {_title(name)} differ")
+                    raise _not_the_same(rank, f"{_title(name)} has other samples{found}")
 
     def changes(self, stored: Mapping[str, Any], at: Position, step: int) -> list[Change]:
         """How this launch differs. `stored` has a checkpoint's fields, as read.
@@ -165,11 +168,10 @@ class Description:
             label, group = (DATA, DATA) if name == TRAINING else (name, "valid")
             before, now = (each.get("lengths", {}).get(name) for each in (old, self._launch))
             stored = old.get("samples", {}).get(name, [])
-            again = functools.partial(self._sample, name)
             if before and now and before != now:
                 yield Change(label, group, f"{_title(name)} had {before:,} samples and has {now:,}")
-            elif (leaf := changed_leaf(stored, sample, again)) is not None:
-                yield Change(label, group, f"the samples{leaf} of {_title(name)} are others")
+            elif (leaf := changed_leaf(stored, sample, self._again(name))) is not None:
+                yield Change(label, group, f"{_title(name)} has other samples{leaf}")
 
     def take_up(self, old: Mapping[str, Any], allowed: Sequence[Change], step: int) -> None:
         """Go on with a stored description, which stands but for the changes that were allowed."""

@@ -91,7 +91,9 @@ class ScriptState:
         if self._group.size > 1:
             self._check_replicas()
             self._prepared["held by process"] = self._by_process(held, absent_differs=True)
-        tracked = self._by_process(self.tracked.states()) if self._group.size > 1 else {}
+        earlier = {k: self.inventory.unvalidated(obj) for k, obj in self.tracked.objects.items()}
+        self.tracked.to_save = self.tracked.states() | {k: v for k, v in earlier.items() if v}
+        tracked = self._by_process(self.tracked.to_save) if self._group.size > 1 else {}
         self._prepared["tracked by process"] = self.tracked.unclaimed_by_process | tracked
 
     def _by_process(
@@ -125,6 +127,9 @@ class ScriptState:
                     "one model, and nothing is saved. Code that changes weights must do the same "
                     "on every process: take it out of `if run.is_main`, and seed what it draws."
                 )
+
+    def release_memory(self) -> None:
+        self._prepared, self.tracked.to_save = {}, {}
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part for name, part in (self._generators() | self._prepared).items() if part}
