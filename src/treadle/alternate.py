@@ -107,6 +107,9 @@ class Alternate(Learner):
         known = dict.fromkeys(step for each in rates for step in each)
         return {step: [rate for each in rates for rate in each.get(step, ())] for step in known}
 
+    def schedule_arguments(self) -> dict[str, Any]:
+        return _joined({name: each.schedule_arguments() for name, each in self._learners.items()})
+
     @contextmanager
     def averaged(self) -> Iterator[None]:
         with ExitStack() as stack:

@@ -165,6 +165,10 @@ class Learner(ABC):
         """
         return {}
 
+    def schedule_arguments(self) -> dict[str, Any]:
+        """What the schedule was made with. It is compared where its rates are not known."""
+        return {}
+
     def averaged(self) -> AbstractContextManager[object]:
         """Inside the block, hold the weights that are validated, and evaluate them as they are."""
         return nullcontext()

@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -284,3 +285,20 @@ def test_labels_that_a_handler_replaced_come_back_and_a_datasets_cache_does_not(
         return model, run
 
     assert_resumes(script, tmp_path)
+
+
+def test_a_plain_function_whose_bare_array_learns_is_refused_and_one_that_records_is_not():
+    weight, last = np.zeros(1), np.zeros(1)
+
+    def learns(batch):
+        weight[:] += 0.5 * (batch.mean() - weight)
+        return {"loss": abs(batch - weight).mean()}
+
+    def records(batch):
+        last[:] = batch.mean()
+        return {"loss": last[0]}
+
+    data = treadle.Batches(np.arange(8.0), 2)
+    assert treadle.Run(records, data, data, sinks=[]).fit(epochs=2).metrics["valid/loss"] == 3.5
+    with pytest.raises(treadle.UsageError, match=r"changed fn\.weight.*eval_fn"):
+        treadle.Run(learns, data, data, sinks=[]).fit(epochs=1)

@@ -110,6 +110,13 @@ def test_the_average_and_the_schedule_go_on(copy, tmp_path):
     torch.testing.assert_close(load_file(run.checkpoint().path / "model.safetensors"), expected)
 
 
+def test_another_schedule_is_refused_though_no_rates_were_recorded(copy, monkeypatch):
+    stock = torch.optim.lr_scheduler.ExponentialLR
+    monkeypatch.setattr(torch.optim.lr_scheduler, "ExponentialLR", lambda made, _: stock(made, 0.5))
+    with pytest.raises(treadle.UsageError, match=r"gamma was 0\.9 and is now 0\.5"):
+        kinds.frozen(copy("frozen"))
+
+
 def test_a_buffer_outside_the_state_dict_comes_back(copy):
     run, model = kinds.loader(copy("loader"))
     assert model.seen == 3 * 4

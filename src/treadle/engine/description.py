@@ -50,7 +50,7 @@ class Description:
     def settings(self, position: Position) -> dict[str, dict[str, Any]]:
         return {
             "data": {"seed": self.feed.reading.seeds.value, **self.feed.settings(position)},
-            "learner": self.learner.settings(),
+            "learner": self.learner.schedule_arguments() | self.learner.settings(),
         }
 
     def summary(self, position: Position) -> dict[str, str]:
@@ -122,6 +122,8 @@ class Description:
         Every process gets the main one's answer.
         """
         now, old = self.settings(at), stored["launch"]
+        if old.get("rates") and self._launch["rates"]:
+            now["learner"] = self.learner.settings()
         found = [
             *changes(stored["settings"]["data"], now["data"], DATA),
             *changes(stored["settings"]["learner"], now["learner"], "learner"),

@@ -307,6 +307,9 @@ class Learner(core.Learner):
         # A schedule's function may use up an iterator, or count its calls.
         return next(iter(isolated(lambda: [self._schedulers.foresee(steps)])), {})
 
+    def schedule_arguments(self) -> dict[str, Any]:
+        return self._schedulers.arguments(self._schedulers.start)
+
     def replicas(self) -> Mapping[str, Any]:
         return {k: v for k, v in self._optimizers.named().items() if not sharding.is_sharded(v)}
 
