@@ -17,8 +17,10 @@ from typing import Any
 
 import numpy as np
 
+from treadle.core.walk import attributes
+from treadle.engine.settings import is_path, same
 from treadle.experiments import functions
-from treadle.experiments.functions import Script, attributes
+from treadle.experiments.functions import Script
 
 Description = dict[str, dict[str, Any]]
 """By name, such as `train_fold.lr`: a `value`, the name of a `library`'s object, or code."""
@@ -32,7 +34,6 @@ _NO_SETTING = re.compile(
     r"(^|_)(workers|jobs|threads|world_size|verbose|token|api_key|access_key|secret|password)$",
     re.IGNORECASE,
 )
-_PATH = re.compile(r"/|~/|\.\.?/|\w+://")
 _DEVICE = re.compile(r"(cpu|gpu|cuda|mps|xpu|tpu)(:\d+)?")
 
 
@@ -139,7 +140,7 @@ class _Walk:
         """Its class's code and, if it holds `settings` and not state, its attributes."""
         value, kind = use.value, type(use.value)
         if settings and self._is_new(value, "settings"):
-            held = dict(attributes(value))
+            held = attributes(value)
             if dataclasses.is_dataclass(kind):
                 held |= {f.name: getattr(value, f.name, None) for f in dataclasses.fields(kind)}
             self._unread += [(name, use.part(name, each, name)) for name, each in held.items()]
@@ -199,13 +200,13 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> tuple[str, str] | N
     if "bytecode" in old and "bytecode" in new:
         return functions.code_difference(old, new, _alike)
     if "value" in old and "value" in new:
-        same = _alike(old["value"], new["value"])
+        alike = _alike(old["value"], new["value"])
     elif "value" in old or "value" in new:
-        same = False
+        alike = False
     else:
         # A package may be installed on one machine, and be a folder of the user's on the next.
-        same = old == new or old.keys() != new.keys()
-    return None if same else (_shown(old), _shown(new))
+        alike = old == new or old.keys() != new.keys()
+    return None if alike else (_shown(old), _shown(new))
 
 
 def _shown(entry: dict[str, Any]) -> str:
@@ -214,17 +215,15 @@ def _shown(entry: dict[str, Any]) -> str:
 
 def _alike(old: Any, new: Any) -> bool:
     """Rounding, another device and a moved path are no differences."""
-    if old == new:
+    if same(old, new):
         return True
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(_alike, old, new))
-    if isinstance(old, float) and isinstance(new, float):
-        return math.isclose(old, new, rel_tol=1e-6)
     if not (isinstance(old, str) and isinstance(new, str)):
         return False
     if _DEVICE.fullmatch(old) and _DEVICE.fullmatch(new):
         return True
-    if all(_PATH.match(each) or (os.sep in each and os.path.exists(each)) for each in (old, new)):
+    if all(is_path(each) or (os.sep in each and os.path.exists(each)) for each in (old, new)):
         return True
     # A bare name may be a setting that a folder is called after.
     return os.path.exists(new) and not os.path.exists(old)

@@ -7,16 +7,14 @@ import functools
 import hashlib
 import itertools
 import linecache
+import re
 import sys
-import sysconfig
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
-_INSTALLED = {"site-packages", "dist-packages"}
+from treadle.core.walk import attributes, is_users
 
 
 class Script:
@@ -30,12 +28,15 @@ class Script:
     def owns(self, thing: FunctionType | type | ModuleType) -> bool:
         if isinstance(thing, FunctionType):
             # Not `__module__`, which a library's decorator copies from what it wraps.
-            name, file = thing.__globals__.get("__name__"), thing.__code__.co_filename
+            name = thing.__globals__.get("__name__", "")
         else:
             name = thing.__module__ if isinstance(thing, type) else thing.__name__
-            module = sys.modules.get(name) if isinstance(thing, type) else thing
-            file = "<unknown>" if module is None else getattr(module, "__file__", None) or ""
-        return _package(name) in self._packages or not _is_library(file)
+        module = thing if isinstance(thing, ModuleType) else sys.modules.get(name)
+        if module is None or _package(name) in self._packages:
+            return True
+        # A library may also be built in, or be installed outside this Python's own folders.
+        file = str(getattr(module, "__file__", None) or "")
+        return is_users(module) and bool(file) and not re.search(r"(site|dist)-packages", file)
 
 
 def _inside(function: Any) -> Any:
@@ -46,23 +47,6 @@ def _inside(function: Any) -> Any:
 
 def _package(module: Any) -> str:
     return str(module).partition(".")[0]
-
-
-@functools.cache
-def _is_library(file: str) -> bool:
-    if not file or file.startswith("<frozen "):
-        return True
-    path = Path(file)
-    return not _INSTALLED.isdisjoint(path.parts) or any(map(path.is_relative_to, _LIBRARIES))
-
-
-def attributes(thing: Any) -> dict[str, Any]:
-    """An object's own attributes, read without running any code of its class."""
-    try:
-        found = object.__getattribute__(thing, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
-    return found if isinstance(found, dict) else {}
 
 
 @dataclass(frozen=True)

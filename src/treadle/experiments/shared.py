@@ -3,20 +3,22 @@
 import functools
 import gc
 import itertools
-import random
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from treadle import frameworks
+from treadle.core.fingerprints import fingerprint
+from treadle.core.generators import as_generator
+from treadle.core.walk import CONTAINERS, SCALARS, attributes
 from treadle.errors import UsageError
 from treadle.experiments import functions
 from treadle.experiments.folds import Fold
-from treadle.experiments.functions import Script, attributes
+from treadle.experiments.functions import Script
 from treadle.learner import Learner
 
 # A dataset may be a million objects, so the search is bounded.
@@ -31,8 +33,6 @@ _LEARNING = ("keras.", "flax.")
 _PARTS = (*_LEARNING, "sklearn.", "torch.", "treadle.")
 _DATA = ("torch.utils.data.", "datasets.", "treadle.data.", "keras.src.trainers.data_adapters.")
 _METRICS = ("torchmetrics.", "keras.src.metrics.")
-_CONTAINERS = (dict, list, set, deque, tuple)
-_TORCH_GENERATOR = ("Generator", "torch")
 _CACHE = type(functools.cache(len))
 
 
@@ -58,11 +58,11 @@ class Shared:
         """Put the state back on leaving, and refuse a change to weights that have no copy."""
         # What has appeared since the first fold began was left by one, as in a cache.
         left = [pair for pair in self._reachable(dict(self._kept)) if _is_trained(pair[1])]
-        watched = [(name, weight, _sample(weight)) for name, weight in (*self._large, *left)]
+        watched = [(name, weight, _fingerprint(weight)) for name, weight in (*self._large, *left)]
         try:
             yield
-            for name, weight, sample in watched:
-                if _sample(weight) != sample:
+            for name, weight, before in watched:
+                if _fingerprint(weight) != before:
                     raise UsageError(
                         f"Fold {fold.index} changed the weights of {name}, which other folds use "
                         "too, so one would be tested on samples that it has learnt. Train a copy "
@@ -83,14 +83,17 @@ class Shared:
         elif issubclass(kind, np.ndarray):
             if kind is np.ndarray and part.flags.writeable:
                 later(functools.partial(np.copyto, part, part.copy()))
-        elif (state := _generator_state(part)) is not None:
-            later(state)
+        elif kind is np.random.RandomState:  # `as_generator` takes only those that it can seed.
+            later(functools.partial(part.set_state, part.get_state(legacy=False)))
+        elif (generator := as_generator(part)) is not None:
+            later(functools.partial(generator.set, generator.get()))
         else:
-            for held in (part, attributes(part)):
+            own = vars(part) if kind.__dictoffset__ else {}
+            for held in (part, own):
                 if issubclass(type(held), (dict, list, set, deque)):
                     later(functools.partial(self._refill, held, _items(held)))
-            for slot, value in _slots(part):
-                later(functools.partial(self._reset_slot, part, slot, value))
+            if slots := {key: each for key, each in attributes(part).items() if key not in own}:
+                later(functools.partial(self._reset_slots, part, slots))
             # Sharding, parametrizing and a lazy module's first call all change the class.
             later(lambda: None if type(part) is kind else setattr(part, "__class__", kind))
             if _is_keras_variable(part) and not frameworks.is_array(part.value):
@@ -118,7 +121,7 @@ class Shared:
 
     def _refill(self, container: Any, items: list[Any]) -> None:
         """With the base class's methods, since Keras's containers act on what they are given."""
-        base: Any = next(b for b in (OrderedDict, *_CONTAINERS) if issubclass(type(container), b))
+        base: Any = next(b for b in (OrderedDict, *CONTAINERS) if issubclass(type(container), b))
         items = list(map(self._alive, items)) if self._spares else items
         base.clear(container)
         if issubclass(base, dict):
@@ -127,8 +130,9 @@ class Shared:
         else:
             (base.update if base is set else base.extend)(container, items)
 
-    def _reset_slot(self, part: Any, slot: MemberDescriptorType, value: Any) -> None:
-        slot.__set__(part, self._alive(value))
+    def _reset_slots(self, part: Any, slots: dict[str, Any]) -> None:
+        for name, value in slots.items():
+            object.__setattr__(part, name, self._alive(value))
 
     def _alive(self, value: Any) -> Any:
         """`value` with a new copy of each JAX array in it whose memory was given away."""
@@ -150,7 +154,7 @@ def _search(train_fold: Any, script: Script) -> Iterator[tuple[str, Any]]:
     left = _MOST_OBJECTS
     while waiting:
         name, value, level = waiting.popleft()
-        if id(value) in seen or type(value) in (int, float, str, bytes):
+        if id(value) in seen or issubclass(type(value), SCALARS):
             continue
         seen[id(value)] = value
         if _can_learn(value):
@@ -175,12 +179,11 @@ def _references(value: Any, script: Script) -> Iterable[tuple[str, Any]]:
         return [*(("", each) for each in (value.func, *value.args)), *value.keywords.items()]
     if kind in (MethodType, staticmethod, classmethod, _CACHE):
         return (("", each) for each in gc.get_referents(value))
-    if issubclass(kind, _CONTAINERS):
+    if issubclass(kind, CONTAINERS):
         return (("", each) for each in value)
     if _is_from(kind, ("treadle.", *_METRICS)):
         return ()
-    unnamed = [kind, *(each for _, each in _slots(value))]
-    return [*attributes(value).items(), *(("", each) for each in unnamed)]
+    return [*attributes(value).items(), ("", kind)]
 
 
 def _can_learn(value: Any) -> bool:
@@ -195,7 +198,7 @@ def _can_learn(value: Any) -> bool:
     if _is_from(kind, ("sklearn.",)):
         return hasattr(kind, "partial_fit") or attributes(value).get("warm_start") is True
     stateful = hasattr(kind, "load_state_dict") or _is_from(kind, _LEARNING)
-    return stateful or _generator_state(value) is not None
+    return stateful or _is_generator(value)
 
 
 def _parts(root: Any, script: Script, seen: dict[int, Any]) -> Iterator[Any]:
@@ -206,32 +209,23 @@ def _parts(root: Any, script: Script, seen: dict[int, Any]) -> Iterator[Any]:
         kind = type(part)
         if id(part) in seen or (_is_tensor(part) and not part.is_leaf):
             continue
-        if frameworks.is_array(part) or _generator_state(part) is not None:
+        if frameworks.is_array(part) or _is_generator(part):
             inside = []
-        elif issubclass(kind, _CONTAINERS):
+        elif issubclass(kind, CONTAINERS):
             inside = list(dict.values(part) if issubclass(kind, dict) else part)
         elif _is_from(kind, _DATA) or issubclass(kind, type):
             continue
         elif _can_learn(part) or _is_from(kind, _PARTS):
-            inside = [*attributes(part).values(), *(each for _, each in _slots(part))]
+            inside = [*attributes(part).values()]
             if _is_from(kind, ("torch.jit.",)) and hasattr(kind, "parameters"):
                 inside += [*part.parameters(), *part.buffers()]  # They are no attributes.
         elif script.owns(kind) and not hasattr(kind, "__getitem__"):
-            inside = [*attributes(part).values(), *(each for _, each in _slots(part))]
+            inside = [*attributes(part).values()]
         else:
             continue
         seen[id(part)] = part
         yield part
-        waiting += [each for each in inside if type(each) not in (int, float, str, bool)]
-
-
-def _slots(value: Any) -> Iterator[tuple[MemberDescriptorType, Any]]:
-    """The attributes that an object keeps outside its `__dict__`, as Flax's variables do."""
-    for base in type(value).__mro__:
-        for slot in vars(base).values() if "__slots__" in vars(base) else ():
-            if type(slot) is MemberDescriptorType:
-                with suppress(AttributeError):  # It has no value yet.
-                    yield slot, slot.__get__(value)
+        waiting += [each for each in inside if not issubclass(type(each), SCALARS)]
 
 
 def _items(container: Any) -> list[Any]:
@@ -240,16 +234,8 @@ def _items(container: Any) -> list[Any]:
     return list(container)
 
 
-def _generator_state(value: Any) -> Callable[[], object] | None:
-    """For a generator of random numbers, a function that gives it its present state again."""
-    kind = type(value)
-    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        return functools.partial(value.setstate, value.getstate())
-    if issubclass(kind, np.random.Generator):
-        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if kind is np.random.RandomState or (kind.__name__, kind.__module__[:5]) == _TORCH_GENERATOR:
-        return functools.partial(value.set_state, value.get_state())
-    return None
+def _is_generator(value: Any) -> bool:
+    return type(value) is np.random.RandomState or as_generator(value) is not None
 
 
 def _is_from(kind: type, packages: tuple[str, ...]) -> bool:
@@ -279,7 +265,5 @@ def _is_trained(part: Any) -> bool:
     return bool(_is_keras_variable(part) and part.trainable)
 
 
-def _sample(weight: Any) -> bytes:
-    """Enough of a weight's values to show that it was trained."""
-    flat = (weight.data if _is_tensor(weight) else weight.numpy()).reshape(-1)
-    return frameworks.to_numpy(flat[:: 1 + len(flat) // 4099]).tobytes()
+def _fingerprint(weight: Any) -> Hashable:
+    return fingerprint(weight if _is_tensor(weight) else weight.numpy())
