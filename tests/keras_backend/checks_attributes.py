@@ -144,3 +144,19 @@ def test_an_eager_layer_draws_anew_from_numpy_and_may_read_the_step():
     seen.clear()
     run.train(2)
     assert [len(set(column)) for column in zip(*seen, strict=True)] == [2, 2]
+
+
+def test_what_the_script_does_between_two_fits_counts_once(tmp_path):
+    def launch(name, steps):
+        model = line(optimizers.SGD(0.25, use_ema=True), second := scale(2.0), times := Times(1.0))
+        second.trainable = False
+        run = start(model, ONES, directory=tmp_path / name)
+        run.fit(steps=2)
+        second.trainable = True
+        times.factor *= 0.5
+        model.optimizer.learning_rate = model.optimizer.learning_rate * 0.5
+        run.fit(steps=steps)
+        return model
+
+    launch("parts", 3)
+    assert_weights(launch("parts", 4), launch("whole", 4))

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, optimizers
-from keras_backend.models import classifier, start
+from keras_backend.models import ONES, classifier, line, start, value
 
 import treadle
 from treadle.storage.encoding import check_storable
@@ -85,3 +85,17 @@ def test_a_schedule_is_described_by_its_rates():
     assert rates(cosine) == pytest.approx([0, 0.5, 0.5])
     assert rates(InPython()) == [1, 0.5, 0.5]
     assert rates(0.1) == [0.1] * 3
+
+
+def test_a_schedule_may_change_ahead_and_the_past_only_if_allowed(tmp_path):
+    def launch(steps, rates, factor=1.0, **options):
+        schedule = optimizers.schedules.PiecewiseConstantDecay([1], rates)
+        model = line(optimizers.SGD(schedule), layers.Rescaling(factor))
+        start(model, ONES, directory=tmp_path, **options).fit(steps=steps)
+        return value(model)
+
+    launch(2, [1.0, 2.0])
+    assert launch(3, [1.0, 4.0]) == 1 - 1 - 1 - 4
+    with pytest.raises(treadle.UsageError, match="rate at step 3 was 4.0 and is now 8.0"):
+        launch(4, [1.0, 8.0])
+    assert launch(4, [1.0, 8.0], factor=2.0, allow_changes=True) == -5 - 16

@@ -20,7 +20,7 @@ def test_a_tracked_model_resumes_with_its_optimizer_noise_and_running_metrics(tm
             directory=tmp_path / name,
             sinks=[],
         )
-        run.track("model", adapter.stateful(model))
+        run.track("model", model)
         run.fit(steps=steps)
         return model
 
