@@ -104,3 +104,16 @@ def test_an_exact_run_keeps_the_first_micro_batchs_statistics_and_leaves_caches_
         run.train(1)
         expected(X[:4])
     assert_same_weights(model[0], expected)
+
+
+def test_a_buffer_can_be_resized_in_place_in_a_stored_run(tmp_path):
+    def loss_fn(model, x):
+        model.seen.resize_(len(model.seen) + 1).fill_(1)
+        return model(x).square().mean()
+
+    for steps in (2, 4):
+        model = nn.Linear(2, 1)
+        model.register_buffer("seen", torch.ones(1))
+        learner = treadle.torch.Learner(model, torch.optim.SGD(model.parameters(), 0.1), loss_fn)
+        treadle.Run(learner, treadle.Batches(X, 4), directory=tmp_path, sinks=[]).fit(steps=steps)
+    assert model.seen.tolist() == [1] * 5

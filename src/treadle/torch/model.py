@@ -178,7 +178,9 @@ class Model:
             if held is not None and held.shape == value.shape and is_writable(held):
                 held.detach().copy_(value)
             else:
-                module._buffers[key] = value.to(self.device if held is None else held.device)
+                # A copy, because what was read from a file cannot be resized.
+                device = self.device if held is None else held.device
+                module._buffers[key] = value.to(device, copy=True)
 
     def buffer_slots(self) -> dict[str, Slot]:
         slots = {
@@ -278,4 +280,6 @@ def fingerprint(tensor: torch.Tensor) -> str:
     whole = len(flat) // (8 * width) * (8 * width)
     words = flat[:whole].view(torch.int64).view(-1, width)
     parts = (words.sum(1), words.sum(0), flat[whole:]) if whole else (flat,)
-    return hashlib.sha256(b"".join(part.cpu().numpy().tobytes() for part in parts)).hexdigest()
+    # Copies, because a tensor that NumPy has seen can never be resized again.
+    copies = (part.to("cpu", copy=True).numpy() for part in parts)
+    return hashlib.sha256(b"".join(copy.tobytes() for copy in copies)).hexdigest()
