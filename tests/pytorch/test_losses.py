@@ -176,6 +176,29 @@ def test_a_step_without_labels_is_skipped_and_an_epoch_counts_each_label_once(na
     assert run.epoch_metrics["train/loss"] == pytest.approx(LOSSES[name](model, (X, Y)).item())
 
 
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("micro", [None, 2])
+def test_a_finite_loss_without_labels_trains_as_in_a_plain_loop(micro, exact):
+    def loss_fn(model, batch):
+        return ignoring(model, batch).nan_to_num() + model(batch[0]).square().mean()
+
+    def logging(model, batch):
+        treadle.log("seen", treadle.Sum(len(batch[0])))
+        return loss_fn(model, batch)
+
+    expected, model, data = linear(), linear(), (X[6:9], Y[6:9])
+    (whole := loss_fn(expected, data)).backward()
+    metrics = run_of(model, logging, data, 3, micro, exact).train(1).metrics
+    assert (metrics["train/skipped"], metrics["train/seen"]) == (0, 3)
+    assert metrics["train/loss"] == pytest.approx(whole.item())
+    tolerance = 1e-6 if micro else 0
+    torch.testing.assert_close(gradients(model), gradients(expected), rtol=0, atol=tolerance)
+
+
+def test_a_guarded_micro_batch_without_labels_does_not_dilute_the_others():
+    assert_as_the_whole_batch(linear(), lambda model, batch: ignoring(model, batch).nan_to_num())
+
+
 @pytest.mark.parametrize("loss_fn", [ignoring, summed])
 def test_an_optimizer_that_asks_for_the_loss_gets_that_of_the_whole_batch(loss_fn):
     class Asking(torch.optim.LBFGS):

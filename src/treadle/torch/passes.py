@@ -54,6 +54,8 @@ class Passed:
     norm: torch.Tensor | None = None
     not_finite: torch.Tensor | None = None
     """The gradient's norm, and 1 if that is not finite or else 0, if the passes have found them."""
+    needs_no_labels: bool = False
+    """Whether a micro-batch of this process had no labels, and a loss all the same."""
 
     @property
     def weight(self) -> float:
@@ -72,12 +74,18 @@ class Passed:
 class _Forward:
     """One call of a loss function, and how the loss that it gave counts.
 
-    `step` is None when validating.
+    `step` is None when validating. `unlabelled` says that the step has no labels elsewhere.
     """
 
     def __init__(
-        self, fn: Callable[[], Any], micro_batch: MicroBatch, seeds: Seeds, step: Step | None
+        self,
+        fn: Callable[[], Any],
+        micro_batch: MicroBatch,
+        seeds: Seeds,
+        step: Step | None,
+        unlabelled: bool = False,
     ) -> None:
+        self._none_elsewhere = unlabelled or (step is not None and step.count == 1)
         self._fn, self._watch, self._samples, self._step = fn, Watch(), micro_batch.samples, step
         self._origin: Origin | None = None
         self._divisors: dict[Origin, Any] = {}
@@ -95,13 +103,17 @@ class _Forward:
         if (origin := self._watch.only_origin(value)) is None:
             return None
         if origin.call.reduction == "mean":
-            return Mean(value, self._divisor(origin))
+            return Mean(value, self._weight_of(value, origin))
         return Sum(value) if self._step is None else Mean(self._as_mean(value), self._samples)
 
-    def _divisor(self, origin: Origin) -> Any:
+    def _weight_of(self, value: Any, origin: Origin) -> Any:
+        """The mean's divisor. In a step without labels, a finite loss counts by its samples."""
         if origin not in self._divisors:
             self._divisors[origin] = origin.call.divisor()
-        return self._divisors[origin]
+        divisor = self._divisors[origin]
+        if origin.as_is or not self._none_elsewhere:
+            return divisor
+        return divisor + (_is_finite(value) & (divisor == 0)) * self._samples
 
     def _as_mean(self, total: Any) -> Any:
         """A value whose mean over the step's samples is the sum of its micro-batches' totals."""
@@ -133,9 +145,14 @@ class _Forward:
     @property
     def weight(self) -> Any:
         assert self.loss is not None
-        return (
-            self.loss.weight if self._origin is None or self.summed else self._divisor(self._origin)
-        )
+        if self._origin is None or self.summed:
+            return self.loss.weight
+        return self._weight_of(self.value, self._origin)
+
+    @property
+    def needs_no_labels(self) -> bool:
+        """For a weight of 0: whether the script has kept the empty mean from spoiling its loss."""
+        return self._origin is not None and not self._origin.as_is and bool(_is_finite(self.value))
 
     @property
     def safe_if_empty(self) -> bool:
@@ -158,6 +175,7 @@ class Passes:
     one_graph: "OneGraph | None" = None
     _summing: Summing = field(default_factory=lambda: Summing([]))
     _summing_for: list[int] | None = None
+    _unlabelled: bool = False
 
     def call(
         self, fn: Callable[[Any, Any], Any], micro_batch: MicroBatch, seeds: Seeds, device: Any
@@ -177,9 +195,9 @@ class Passes:
         batch = to_device(micro_batch.data, device)
         called = functools.partial(fn, self.model.for_batch(batch), batch)
         if self.precision.dtype is None:
-            return _Forward(called, micro_batch, seeds, step)
+            return _Forward(called, micro_batch, seeds, step, self._unlabelled)
         with torch.autocast(device.type, self.precision.dtype):
-            return _Forward(called, micro_batch, seeds, step)
+            return _Forward(called, micro_batch, seeds, step, self._unlabelled)
 
     def run(
         self, step: Step, parameters: Sequence[nn.Parameter], start: Saved, device: torch.device
@@ -190,6 +208,26 @@ class Passes:
             self.model.graphs = False
         if step.count == processes == 1 and plain:
             return self._single(step, parameters, device)
+        passed = self._several(step, parameters, start, device)
+        if passed.weight or passed.out_of_memory is not None:
+            return passed
+        if not any(self.setup.group.gather(passed.needs_no_labels)):
+            return passed
+        # Only now is it known that no micro-batch has a label, and their graphs are gone.
+        self.buffers.restore(start)
+        for parameter in parameters:
+            parameter.grad = None
+        self._unlabelled = True
+        try:
+            with aggregate(isolated=True):
+                return self._several(step, parameters, start, device)
+        finally:
+            self._unlabelled = False
+
+    def _several(
+        self, step: Step, parameters: Sequence[nn.Parameter], start: Saved, device: torch.device
+    ) -> Passed:
+        processes, plain = self.setup.group.size, not (self.sharded or self.setup.exact)
         self._choose_summing(parameters)
         self._summing.begin(step.count)
         passed = Passed([0.0] * step.count)
@@ -288,8 +326,10 @@ class Passes:
                     usage.counting() if usage else nullcontext(),
                 ):
                     self._backward(loss, own, factor)
-            elif self.sharded:
-                _keep_in_step(_differentiable(loss))
+            else:
+                passed.needs_no_labels |= forward.needs_no_labels
+                if self.sharded:
+                    _keep_in_step(_differentiable(loss))
             self._summing.after_backward(micro_batch.index)
             wide.take()
             if exact and step.count > 1:
@@ -425,6 +465,10 @@ class Passes:
 
 def _gradients_of(parameters: Sequence[nn.Parameter]) -> Gradients:
     return [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
+
+
+def _is_finite(value: Any) -> torch.Tensor:
+    return torch.as_tensor(value).detach().isfinite().all()
 
 
 def _is_beside(weight: Any, loss: Any) -> TypeGuard[torch.Tensor]:
