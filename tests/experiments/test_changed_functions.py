@@ -148,8 +148,10 @@ def test_an_allowed_change_keeps_the_stored_folds_and_is_recorded(experiment, tm
     assert experiment(*edits) == (pytest.approx(2 * score), 0)
     last = json.loads((tmp_path / "folds.json").read_text())["changes"][-1]
     assert last == {"name": "train_fold.scale", "was": "11", "now": "33", "kept_folds": [0]}
-    with pytest.raises(treadle.UsageError, match="a list of names, not 'scale'"):
-        experiment(allow_changes="scale")
+    in_helper = ("x + WIDTH", "x * WIDTH"), ("= 4,", "= 5,")
+    assert experiment(*edits, *in_helper, allow_changes="helper") == (pytest.approx(2 * score), 0)
+    with pytest.raises(treadle.UsageError, match="a list of names, .* not 3"):
+        experiment(allow_changes=3)
 
 
 def test_until_a_fold_is_stored_the_function_may_be_repaired(experiment):

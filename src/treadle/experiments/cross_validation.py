@@ -1,13 +1,14 @@
 """`cross_validate`."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from treadle import frameworks
 from treadle.addresses import as_place
 from treadle.arguments import check_callable, whole_number
+from treadle.engine.settings import Allowed
 from treadle.errors import UsageError
 from treadle.experiments.attempt import TrainFold, attempt
 from treadle.experiments.description import describe_function
@@ -26,7 +27,7 @@ def cross_validate(
     directory: str | os.PathLike[str],
     jobs: int = 1,
     seed: int = 0,
-    allow_changes: bool | Collection[str] = False,
+    allow_changes: bool | Sequence[str] = False,
 ) -> CrossValidated:
     """Call `train_fold(fold)` for each (train, test) pair of indices, and gather its dicts.
 
@@ -43,7 +44,7 @@ def cross_validate(
     )
     path, pairs = as_place("directory", directory), read_splits(splits)
     jobs, seed = whole_number("jobs", jobs), whole_number("seed", seed, least=0)
-    allowed = _read_allowed(allow_changes)
+    allowed = Allowed(allow_changes)
     if (rehearsal := Rehearsal.ordered()) is not None:
         path, jobs = rehearsal.directory, 1
     group, book = frameworks.group(), Logbook(path)
@@ -69,14 +70,6 @@ def cross_validate(
 
             run_folds(train_fold, left, jobs, keep)
     return CrossValidated([results[fold.index] for fold in folds], [fold.test for fold in folds])
-
-
-def _read_allowed(given: Any) -> bool | list[str]:
-    if isinstance(given, bool):
-        return given
-    if isinstance(given, list | tuple | set | frozenset) and all(type(n) is str for n in given):
-        return list(given)
-    raise UsageError(f"allow_changes must be True, False or a list of names, not {given!r}.")
 
 
 def _check_company(group: Group, jobs: int, pairs: Sequence[Split]) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from treadle.addresses import Place
+from treadle.engine.settings import Allowed, Change, listed, names_to_allow
 from treadle.errors import StorageError, UsageError, counted, warn
 from treadle.experiments import packing
 from treadle.experiments.description import Description, differences
@@ -57,19 +58,20 @@ class Logbook:
         if difference:
             raise UsageError(f"{self.path} holds a cross-validation with {difference}")
 
-    def agree_on(self, function: Description, stored: list[int], allowed: bool | list[str]) -> None:
+    def agree_on(self, function: Description, stored: list[int], allowed: Allowed) -> None:
         """Record the function. Refuse it if the `stored` folds are those of another."""
         with self._understood():
             changes = differences(self._plan.get("function", {}), function) if stored else {}
             earlier = list(self._plan.get("changes", []))
-        if refused := [name for name in changes if not _is_allowed(name, allowed)]:
-            told = (
-                f"{name} was {changes[name][0]} and is now {changes[name][1]}" for name in refused
-            )
+        if refused := [
+            Change(name, "", f"{name} was {was} and is now {now}")
+            for name, (was, now) in changes.items()
+            if not allowed(name)
+        ]:
             raise UsageError(
                 f"{self.path} holds {counted(len(stored), 'finished fold')} of another experiment: "
-                f"{'; '.join(told)}. Put that back, or use another directory. To keep those "
-                f"folds all the same, pass cross_validate(..., allow_changes={refused!r})."
+                f"{listed(refused)}. Put that back, or use another directory. To keep those folds "
+                f"all the same, pass cross_validate(..., allow_changes={names_to_allow(refused)})."
             )
         news = [
             {"name": name, "was": was, "now": now, "kept_folds": stored}
@@ -112,13 +114,6 @@ class Logbook:
         self._confirm_lock()
         places.write(self.fold_directory(index) / RESULT, packed)
         return packing.unpack(packed)
-
-
-def _is_allowed(name: str, allowed: bool | list[str]) -> bool:
-    """A name may be shortened to its end, as `lr` for `train_fold.lr`."""
-    if isinstance(allowed, bool):
-        return allowed
-    return any(f".{name}".endswith(f".{each}") for each in allowed)
 
 
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
