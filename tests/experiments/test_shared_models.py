@@ -80,8 +80,14 @@ def test_every_fold_gets_what_was_made_outside_as_the_first_did(tmp_path, way):
     torch.testing.assert_close(held.by_name["parts"][0].state_dict(), pristine[0].state_dict())
 
 
+def trained_anew(fold):
+    parts = make_parts()
+    treadle.seed(fold.seed)
+    return trained(learner_of(*parts), fold)
+
+
 def test_a_learner_made_outside_starts_every_fold_afresh(tmp_path):
-    expected = losses(lambda fold: trained(learner_of(*make_parts()), fold), tmp_path / "anew")
+    expected = losses(trained_anew, tmp_path / "anew")
     assert losses(functools.partial(trained, learner_of(*make_parts())), tmp_path) == expected
 
 
@@ -97,7 +103,7 @@ def test_workers_and_a_resumed_experiment_give_the_same(tmp_path):
     with pytest.raises(ConnectionError):
         losses(train_fold, tmp_path / "resumed")
     failing.clear()
-    expected = losses(lambda fold: trained(learner_of(*make_parts()), fold), tmp_path / "anew")
+    expected = losses(trained_anew, tmp_path / "anew")
     assert losses(train_fold, tmp_path / "resumed") == expected
     assert losses(train_fold, tmp_path / "workers", jobs=2) == expected
 

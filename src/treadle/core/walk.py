@@ -4,8 +4,8 @@ import contextlib
 import functools
 import inspect
 import itertools
+import re
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -25,7 +25,6 @@ _MOST_ITEMS = 256
 
 SCALARS = (types.NoneType, bool, int, float, complex, str, bytes, PurePath, np.generic)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 _Inside = Iterator[tuple[str, Any]]
 
 
@@ -84,14 +83,15 @@ def _is_users_module(name: str | None) -> bool:
     package = str(name).partition(".")[0]
     if package == "treadle" or package in sys.stdlib_module_names - {"__main__"}:
         return False
-    return not (getattr(sys.modules.get(str(name)), "__file__", None) or "").startswith(_LIBRARIES)
+    file = getattr(sys.modules.get(str(name)), "__file__", None) or ""
+    return name == "__main__" or not re.search(r"(site|dist)-packages", file)
 
 
 def attributes(value: Any) -> dict[str, Any]:
     """An object's own attributes. None of its code is run to get them."""
     try:
         found = dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
+    except (AttributeError, TypeError):
         found = {}
     kind: type = type(value)
     for slot in _slots(kind):

@@ -77,7 +77,7 @@ def is_path(value: Any) -> bool:
     """Whether it says where something is, which may move. A model's name, `org/name`, does not."""
     if isinstance(value, list):
         return any(map(is_path, value))
-    return isinstance(value, str) and (value.startswith(("/", "./", "../", "~")) or "://" in value)
+    return isinstance(value, str) and bool(re.match(r"\.{0,2}/|~|\w+://", value))
 
 
 def read_config(config: Any) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import itertools
 import linecache
-import re
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -36,7 +35,7 @@ class Script:
             return True
         # A library may also be built in, or be installed outside this Python's own folders.
         file = str(getattr(module, "__file__", None) or "")
-        return is_users(module) and bool(file) and not re.search(r"(site|dist)-packages", file)
+        return is_users(module) and bool(file)
 
 
 def _inside(function: Any) -> Any:
