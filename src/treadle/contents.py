@@ -55,9 +55,12 @@ class Contents:
         }
         return fields, state
 
-    def load(self, stored: StoredCheckpoint) -> None:
+    def learner_state(self, stored: StoredCheckpoint) -> State:
         lazily = self.learner.sharded
-        state = State(stored.read("weights", lazily=lazily), stored.read("learner", lazily=lazily))
+        return State(stored.read("weights", lazily=lazily), stored.read("learner", lazily=lazily))
+
+    def load(self, stored: StoredCheckpoint) -> None:
+        state = self.learner_state(stored)
         with untrusted.understood(stored.path):
             self.learner.restore(state, stored.read("settings")["learner"])
             for name, part in self.parts.items():

@@ -76,6 +76,8 @@ class Executor:
                 if not self.stint.active:
                     self.loop.feed.close()
                     self.saver.release_memory()
+                    if self.saver.directory is not None:
+                        self.loop.script.inventory.note_how_it_is_left()
         if outermost and not fit:
             self.saver.contents.gaps.begin("execute")
 

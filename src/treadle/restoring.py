@@ -13,6 +13,7 @@ from treadle.engine.description import DATA
 from treadle.engine.settings import Allowed, Change, changes, listed, names_to_allow
 from treadle.errors import UsageError
 from treadle.group import Group
+from treadle.learner import State
 from treadle.ledger import AFTER_CHECKPOINT
 from treadle.starting import StartFrom, Weights
 from treadle.storage import places, untrusted
@@ -71,12 +72,15 @@ class Restorer:
             description.take(wanted=self.directory is not None)
             description.check_same_everywhere(Position())
             return []
-        fields = {name: stored.read(name) for name in ("settings", "launch", "inventory")}
+        fields = {name: stored.read(name) for name in ("settings", "launch")}
+        inventory = stored.read("inventory")
         with untrusted.understood(stored.path):
             position, step = Position(**stored.read("progress")["position"]), stored.read("step")
-            script.take_generators(fields["inventory"])
+            script.take_generators(inventory)
             if own and not self.seed_given:
                 description.feed.reading.seeds.value = fields["settings"]["data"]["seed"]
+        if own:
+            script.inventory.take_back_earlier_changes()
         description.take(wanted=True)
         description.check_same_everywhere(position)
         description.settings(position)  # What the data raises is no fault of the checkpoint's.
@@ -101,7 +105,7 @@ class Restorer:
         step = contents.progress.step
         with untrusted.understood(stored.path):
             description.take_up(launch, found, step)
-            contents.gaps.load(launch, own=True)
+            contents.gaps.load(launch, None if found else self._stored_state, own=True)
         contents.script.inventory.allow(self.allowed)
         if origin is not None:
             description.record("start_from", origin)
@@ -118,6 +122,12 @@ class Restorer:
             differences = listed(changes(old, new, ""))
         if differences:
             self.note(f"The bits may differ from an unbroken run's: {differences}.")
+
+    def _stored_state(self) -> State:
+        assert self.directory is not None
+        path = self.directory.saved_path(self.contents.progress.step)
+        assert path is not None
+        return self.contents.learner_state(StoredCheckpoint(path))
 
     def _start(self, start_from: StartFrom) -> None:
         contents, learner = self.contents, self.contents.learner
@@ -139,7 +149,7 @@ class Restorer:
         contents.load(stored)
         contents.script.inventory.allow(lambda path: True)
         with untrusted.understood(stored.path):
-            contents.gaps.load(stored.read("launch"), own=False)
+            contents.gaps.load(stored.read("launch"), None, own=False)
         origin = contents.progress.origin
         # A stream is not sampled, so it may be another though nothing is found.
         contents.adopt_position()

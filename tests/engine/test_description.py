@@ -117,7 +117,7 @@ SOURCES = {
     "collate": lambda k: treadle.Batches([*range(40)], 4, collate=lambda rows: np.array(rows) * k),
     "function": lambda k: treadle.Batches(lambda epoch: np.arange(40) * k, 4),
     "stream": lambda k: treadle.Stream(lambda epoch: np.arange(1.0, 41) * k, batch_size=4),
-    "iterator": lambda k: treadle.Stream(iter(range(k, 41 * k, k)), batch_size=4, workers=1),
+    "workers": lambda k: treadle.Stream(range(k, 41 * k, k), batch_size=4, workers=1),
 }
 
 
@@ -254,3 +254,25 @@ def test_a_few_changed_labels_are_refused(tmp_path):
     labels[500:520] = 1
     with refused("the training data has other samples"):
         batches_of(treadle.Batches(labels, 4), tmp_path, steps=1)
+
+
+def test_describing_writes_no_file(tmp_path):
+    rows = Rows(lambda index: (tmp_path / "cache").write_text("half"))
+    treadle.Run(lambda batch: {}, treadle.Batches(rows, 4), directory=tmp_path / "run", sinks=[])
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_shard_that_a_handler_sets_up_for_each_epoch_resumes(tmp_path):
+    class Shifted:
+        shift = 0
+
+        def __iter__(self):
+            return iter(range(self.shift, self.shift + 4))
+
+    given = []
+    for steps in (3, 4):
+        data = treadle.Stream(shard := Shifted(), batch_size=2)
+        run = treadle.Run(lambda batch: given.extend(batch), data, directory=tmp_path, sinks=[])
+        run.on("epoch_start")(lambda run, own=shard: setattr(own, "shift", 10 * run.epoch))
+        run.fit(steps=steps)
+    assert given == [0, 1, 2, 3, 10, 11, 12, 13]

@@ -96,3 +96,68 @@ def test_a_launch_that_only_evaluates_sees_the_trained_weights(tmp_path):
     (run := made()).fit(steps=4)
     data = treadle.Batches((X, Y), 20)
     assert made().evaluate(data)["test/loss"] == run.evaluate(data)["test/loss"]
+
+
+def crashed_and_resumed(script, directory, at=10):
+    """`script(model, optimizer, run)` fails after a save at a step, and is launched again."""
+
+    def launch(directory, fails=False):
+        optimizer = torch.optim.SGD((model := mlp(nn.Dropout(0.0))).parameters(), 0.1)
+        run = run_for(model, directory, optimizer=optimizer)
+        if fails:
+            run.on("step", once=at)(lambda run: run.checkpoint())
+            run.on("step", once=10)(lambda run: 1 / 0)
+        script(model, optimizer.param_groups[0], run)
+        return model
+
+    with pytest.raises(ZeroDivisionError):
+        launch(directory, fails=True)
+    assert_same_weights(launch(directory), launch(None))
+
+
+def rates_by_stage(model, group, run):
+    for steps, group["lr"] in ((4, 0.1), (12, 0.01)):
+        run.fit(steps=steps)
+
+
+def rewinding(model, group, run):
+    first = mlp(nn.Dropout(0.0)).state_dict()
+    for steps in (4, 12):
+        model.load_state_dict(first)
+        run.fit(steps=steps)
+
+
+def there_and_back(model, group, run):
+    for steps, model[1].p in ((4, 0.0), (8, 0.5), (12, 0.0)):
+        run.fit(steps=steps)
+
+
+@pytest.mark.parametrize("script", [rates_by_stage, rewinding, there_and_back])
+def test_a_stage_that_set_a_value_to_what_it_was_does_not_set_it_again(tmp_path, script):
+    crashed_and_resumed(script, tmp_path)
+
+
+def test_a_cut_after_each_fit_is_not_lost_by_a_loop_that_skips_what_is_done(tmp_path):
+    def script(model, group, run):
+        for epoch in range(run.epoch, 4):
+            run.fit(epochs=epoch + 1)
+            group["lr"] *= 0.5
+
+    crashed_and_resumed(script, tmp_path, at=99)
+
+
+def test_printing_the_step_does_not_make_an_initialisation_count_twice(tmp_path):
+    def launch(directory, steps):
+        run = run_for(
+            model := mlp(), directory, optimizer=(sgd := torch.optim.SGD(model.parameters()))
+        )
+        print(run.step)
+        nn.init.zeros_(model[-1].weight)
+        run.fit(steps=2)
+        print(run.step)
+        sgd.param_groups[0]["lr"] *= 2
+        run.fit(steps=steps)
+        return model
+
+    launch(tmp_path, 4)
+    assert_same_weights(launch(tmp_path, 8), launch(None, 8))

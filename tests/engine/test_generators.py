@@ -212,3 +212,39 @@ def test_a_run_on_another_thread_is_refused_while_one_works():
     run_for(expected).train(3)
     assert len(errors) == 1 and other.train(1).step == 1
     assert_same_weights(model, expected)
+
+
+def test_a_shard_with_a_state_goes_on_drawing_where_it_was(tmp_path):
+    class Noisy:
+        def __init__(self):
+            self.at, self.generator = 0, random.Random(0)
+
+        def __iter__(self):
+            while True:
+                self.at += 1
+                yield self.at + self.generator.randrange(1000)
+
+        def state_dict(self):
+            return {"at": self.at}
+
+        def load_state_dict(self, state):
+            self.at = state["at"]
+
+    parts = [
+        batches_of(treadle.Stream(Noisy(), batch_size=2), tmp_path, steps=n) for n in (1, 4, 6)
+    ]
+    plain = iter(Noisy())
+    assert [batch for part in parts for batch in part] == [
+        [next(plain), next(plain)] for _ in range(6)
+    ]
+
+
+def test_a_datasets_generator_that_only_a_handler_draws_from_resumes(tmp_path):
+    def script(directory):
+        data = Draws(lambda index: (X[index] * data.scale, Y[index]))
+        data.generator, data.scale = np.random.default_rng(0), 1.0
+        run = run_for(model := mlp(), directory, train=treadle.Batches(data, 3))
+        run.on("epoch_start")(lambda run: setattr(data, "scale", data.generator.random()))
+        return model, run
+
+    assert_resumes(script, tmp_path)

@@ -1,7 +1,13 @@
 """State that the run was not told of comes back, and validation leaves no trace in it."""
 
 import copy
-from collections import deque
+import dataclasses
+import enum
+import threading
+import weakref
+from collections import deque, namedtuple
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -302,3 +308,93 @@ def test_a_plain_function_whose_bare_array_learns_is_refused_and_one_that_record
     assert treadle.Run(records, data, data, sinks=[]).fit(epochs=2).metrics["valid/loss"] == 3.5
     with pytest.raises(treadle.UsageError, match=r"changed fn\.weight.*eval_fn"):
         treadle.Run(learns, data, data, sinks=[]).fit(epochs=1)
+
+
+Count = namedtuple("Count", "n")
+Phase = enum.IntEnum("Phase", "EARLY LATE")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    n: int = 0
+
+
+class Holds(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.count, self.phase, self.long = kind, Count(0), Phase.EARLY, [0] * 2000
+        self.helper = Slotted() if kind == "slots" else SimpleNamespace(n=0, items=[])
+
+    def forward(self, x):
+        if self.kind == "named tuple":
+            self.count = Count(self.count.n + 1)
+        elif self.kind == "enum":
+            x, self.phase = x * self.phase.value, Phase.LATE
+        elif self.kind == "long list":
+            self.long[700] += 1
+        elif self.kind == "helper's list":
+            self.helper.items.append(1)
+        else:
+            self.helper.n += 1
+        items = len(getattr(self.helper, "items", ()))
+        return x + 0.1 * (self.count.n + self.long[700] + self.helper.n + items)
+
+
+@pytest.mark.parametrize("kind", ["named tuple", "enum", "long list", "helper's list", "slots"])
+def test_state_in_other_containers_comes_back(tmp_path, kind):
+    def script(directory):
+        return (model := mlp(Holds(kind))), run_for(model, directory, valid=directory and VALID)
+
+    assert_resumes(script, tmp_path)
+
+
+def test_a_caches_key_does_not_come_back_without_the_cache(tmp_path):
+    class Likelihood:
+        size, prior = 0, None
+
+        def __call__(self, model, batch):
+            if self.size != len(batch[0]):
+                self.size, self.prior = len(batch[0]), torch.distributions.Normal(0.0, 1.0)
+            return -self.prior.log_prob(model(batch[0]) - batch[1]).mean()
+
+    assert_resumes(lambda at: (model := mlp(), run_for(model, at, Likelihood())), tmp_path)
+
+
+def test_a_loss_objects_reference_to_a_parameter_stays_one(tmp_path):
+    class Decayed:
+        def __init__(self, model):
+            self.first, self.all = model[0].weight, [*model.parameters()]
+
+        def __call__(self, model, batch):
+            penalty = self.first.abs().sum() + sum(each.square().sum() for each in self.all)
+            return squared_error(model, batch) + 0.1 * penalty
+
+    assert_resumes(lambda at: (model := mlp(), run_for(model, at, Decayed(model))), tmp_path)
+
+
+def test_a_teacher_that_a_step_makes_gets_its_state_a_step_late_with_a_warning(tmp_path):
+    class Lazy:
+        teacher = None
+
+        def __call__(self, model, batch):
+            self.teacher = self.teacher or copy.deepcopy(model)
+            return squared_error(model, batch)
+
+    run_for(mlp(), tmp_path, Lazy()).fit(steps=2)
+    with pytest.warns(treadle.TreadleWarning, match=r"^\[restored-late\] loss_fn\.teacher"):
+        run_for(mlp(), tmp_path, loss := Lazy()).fit(steps=4)
+    compare.assert_same_weights(loss.teacher, mlp())
+
+
+def test_objects_that_resist_being_looked_at_do_no_harm(tmp_path):
+    class Strict(dict):
+        __getattr__ = dict.__getitem__
+
+    def script(directory):
+        model, nodes = mlp(), [[] for _ in range(10)]
+        for node in nodes:
+            node += nodes
+        model.odd = [nodes, mock.MagicMock(), Strict(), weakref.proxy(Counter()), threading.Lock()]
+        return model, run_for(model, directory, valid=VALID)
+
+    assert_resumes(script, tmp_path)

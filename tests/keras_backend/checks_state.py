@@ -279,3 +279,16 @@ def test_exact_changes_only_rounding():
     start(plain, in_order((X, Y), 8, 4)).train(3)
     start(exact, in_order((X, Y), 8, 4), exact=True).train(3)
     assert_weights(exact, plain, 1e-6)
+
+
+def test_a_first_stage_that_sets_the_rate_to_what_it_is_counts_once(tmp_path):
+    def launch(name, last):
+        model = classifier(optimizers.SGD(0.125))
+        run = start(model, treadle.Batches((X, Y), 8), directory=tmp_path / name)
+        for steps, rate in ((1, 0.125), (last, 0.0625)):
+            model.optimizer.learning_rate = rate
+            run.fit(steps=steps)
+        return [row["train/lr"] for row in history(tmp_path / name)]
+
+    launch("run", 2)
+    assert launch("run", 3) == [0.125, 0.0625, 0.0625]

@@ -1,8 +1,11 @@
 """Telling whether a value has changed: exactly, or beyond rounding."""
 
+import contextlib
+import enum
 import hashlib
 import itertools
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,9 +14,10 @@ import numpy as np
 
 from treadle import frameworks
 from treadle.core.inspector import checksum, inspector_of
-from treadle.core.walk import CONTAINERS, SCALARS, attributes
+from treadle.core.walk import CONTAINERS, SCALARS, attributes, defines
 
-_MOST_ITEMS = 1024
+_PLAIN = (type(None), bool, int, float, str)
+_MOST_ITEMS = 2048
 _MOST_DEPTH = 24
 _MOST_LEAVES = 16
 _MOST_ELEMENTS = 1 << 16
@@ -26,34 +30,61 @@ Sketch = dict[str, Any]
 """By each leaf's path, a text that must be equal or numbers that must be close."""
 
 
-def fingerprint(value: Any, depth: int = _MOST_DEPTH, *, whole: bool = False) -> Hashable:
+def fingerprint(value: Any, *, whole: bool = False) -> Hashable:
     """Equal for equal scalars and arrays, and containers of them. Other objects must be the same.
 
-    Unless `whole`, only the length and the first and last items of a long container count.
+    With `whole` it is the same in every process. Without, it is bounded: of a long container that
+    holds other containers, only the length and the ends count.
     """
-    if isinstance(value, SCALARS):
+    if type(value) in _PLAIN:
         return repr(value)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return checksum(value)
+    met: set[int] = set()
+    left = math.inf if whole else _MOST_ITEMS
+
+    def mark(value: Any, depth: int) -> Hashable:
+        nonlocal left
+        kind = type(value)
+        if issubclass(kind, SCALARS):
+            return repr(value)
+        if not issubclass(kind, CONTAINERS):
+            return _of_leaf(value)
+        if not depth or left < 0 or (id(value) in met and not issubclass(kind, tuple)):
+            return len(value)
+        if issubclass(kind, set | frozenset):
+            return tuple(sorted(map(repr, value))) if len(value) < left else len(value)
+        met.add(id(value))
+        keys = [*dict.keys(value)] if issubclass(kind, dict) else []
+        items = [*dict.values(value)] if issubclass(kind, dict) else [*value]
+        left -= min(len(items), 128)
+        flat = None
+        if len(items) > 128 and not whole:
+            with contextlib.suppress(TypeError):
+                flat = hash(tuple(items))
+            keys, items = keys[-64:], items[:64] + items[-64:]
+        return (len(value), flat, *map(repr, keys), *(mark(item, depth - 1) for item in items))
+
+    return mark(value, _MOST_DEPTH)
+
+
+def _of_leaf(value: Any) -> Hashable:
+    kind = type(value)
+    if kind in weakref.ProxyTypes:
+        return id(value)
+    if issubclass(kind, np.ndarray):
+        return id(value) if value.dtype.hasobject else checksum(value)
     if inspector := inspector_of(value):
         return inspector.fingerprint(value)
-    if not isinstance(value, CONTAINERS):
-        storable = any(each.take_apart(value) for each in frameworks.loaded())
-        return repr(value) if storable else id(value)
-    if not depth:
-        return len(value)
-    long = len(value) > _MOST_ITEMS and not whole
-    if isinstance(value, set | frozenset):
-        return len(value) if long else frozenset(value)
-    items: Any = dict.items(value) if isinstance(value, dict) else value
-    if long:
-        items = [item for end in (items, reversed(items)) for item in itertools.islice(end, 64)]
-    return len(value), *(fingerprint(item, depth - 1, whole=whole) for item in items)
+    storable = any(each.take_apart(value) for each in frameworks.loaded())
+    return repr(value) if storable or issubclass(kind, enum.Enum) else id(value)
 
 
 def sketch(value: Any) -> Sketch:
     """A few storable numbers that stand for a sample, whatever its size. Paths are left out."""
-    return dict(itertools.islice(_sketched(value, "", 4), _MOST_LEAVES))
+    found: Sketch = {}
+    # A sample may be anything, and what cannot be read is not compared.
+    with contextlib.suppress(Exception):
+        found.update(itertools.islice(_sketched(value, "", 4), _MOST_LEAVES))
+    return found
 
 
 def _sketched(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -63,7 +94,7 @@ def _sketched(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
             yield path, _digest(value if isinstance(value, bytes) else ascii(str(value)).encode())
         return
     numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
-    arrays = frameworks.is_array(value) or hasattr(value, "__array_interface__")
+    arrays = frameworks.is_array(value) or defines(type(value), "__array_interface__")
     if numbers or arrays or isinstance(value, int | float):
         yield from _sketched_array(value, path, depth)
     elif depth and not isinstance(value, SCALARS):

@@ -30,8 +30,8 @@ class Generator:
     set: Callable[[Any], object]
     seed: Callable[[int], object]
     key: int = 0
-    advances: bool = True
-    """False until it is seen to. One that is only ever copied stands for a fixed choice."""
+    resting: Any = None
+    """Its first state, until a load moves it. One that is only copied stands for a fixed choice."""
 
 
 def as_generator(value: Any) -> Generator | None:
@@ -102,6 +102,7 @@ class Generators:
 
     def __init__(self) -> None:
         self.known: dict[int, Generator] = {}
+        self.loading = False
         self.ignored: dict[int, Any] = {}
         """Objects that the script saves itself, and the generators in them."""
 
@@ -121,7 +122,9 @@ class Generators:
 
     def seed(self, value: int) -> None:
         for generator in [*self.known.values()]:
-            if generator.advances:
+            if self.loading and generator.resting is not None:
+                generator.set(generator.resting)
+            else:
                 generator.seed(value ^ generator.key)
 
     @contextmanager
@@ -154,10 +157,14 @@ def seeded_load(load: Callable[[], T], search: tuple[Any, object] | None = None)
     """
     if (generators := Generators.current) is None:
         return load()
-    resting = [(each, each.get()) for each in [*generators.known.values()] if not each.advances]
-    result = load()
-    moved = [generator for generator, state in resting if generator.get() != state]
-    moved += [] if search is None else generators.adopt(*search)
-    for generator in moved:
-        generator.advances = True
-    return load() if moved else result
+    before, generators.loading = generators.loading, True
+    try:
+        result = load()
+        resting = (each for each in [*generators.known.values()] if each.resting is not None)
+        moved = [generator for generator in resting if generator.get() != generator.resting]
+        moved += [] if search is None else generators.adopt(*search)
+        for generator in moved:
+            generator.resting = None
+        return load() if moved else result
+    finally:
+        generators.loading = before

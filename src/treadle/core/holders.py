@@ -1,15 +1,20 @@
 """Objects that hold state in named slots, as the inventory reads and writes them."""
 
+import enum
+import itertools
+import os
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from pathlib import PurePath
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from treadle import frameworks, trees
 from treadle.core.fingerprints import fingerprint
 from treadle.core.inspector import inspector_of
-from treadle.core.walk import CONTAINERS, SCALARS, attributes
+from treadle.core.walk import CONTAINERS, SCALARS, attributes, defines
+from treadle.errors import UsageError
 
 ABSENT: Any = object()
 """The value of a slot that does not exist."""
@@ -23,9 +28,10 @@ class Holder:
     is_layer = False
     saves_weights = False
 
-    def __init__(self, target: Any) -> None:
-        self.target = target
-        self._first = {name: id(value) for name, value in self.values().items()}
+    def __init__(self, target: Any, *, in_model: bool = False) -> None:
+        self.target, self._in_model = target, in_model
+        self.given = self.values()
+        """The slots' objects as the script left them."""
 
     def values(self) -> dict[str, Any]:
         return attributes(self.target)
@@ -49,8 +55,8 @@ class Holder:
         return False
 
     def is_undone(self, name: str) -> bool:
-        """A plain object's list may well be the script's record of its validations."""
-        return not isinstance(self.values().get(name), CONTAINERS)
+        """Outside the model, a list may well be the script's record of its validations."""
+        return self._in_model or not isinstance(self.values().get(name), CONTAINERS)
 
     def gained_parts(self) -> bool:
         """Whether it has hooks or layers that a new launch's will lack."""
@@ -61,26 +67,63 @@ class Holder:
 
     def pack(self, name: str, value: Any, where: str) -> dict[str, Any]:
         """What to store for a slot. It raises `UsageError` for a value that is to be left out."""
-        places = [i.device_of(x, where) for x in trees.leaves(value) if (i := inspector_of(x))]
-        same = self._first.get(name) == id(self.values().get(name))
-        return {"value": value, "in_place": same, "devices": places}
+        leaves, given = trees.leaves(value), self.given.get(name)
+        arrays = [(leaf, found) for leaf in leaves if (found := inspector_of(leaf))]
+        if any(leaf is not value and found.is_parameter(leaf) for leaf, found in arrays):
+            raise UsageError(f"{where} only refers to parameters.")
+        packed = {
+            "value": value,
+            "in_place": given is self.values().get(name),
+            "devices": [found.device_of(leaf, where) for leaf, found in arrays],
+        }
+        # The next launch has the same classes in this place, and lacks only their contents.
+        if _has_classes(value) and _types(given) == _types(value):
+            packed |= {"leaves": True, "value": [_name_of_member(leaf) for leaf in leaves]}
+        return packed
 
     def unpack(self, name: str, stored: Mapping[str, Any]) -> None:
-        places = iter(stored["devices"])
+        places, now = iter(stored["devices"]), self.values().get(name)
 
         def placed(leaf: Any) -> Any:
             inspector = inspector_of(leaf)
             return inspector.placed(leaf, next(places, None)) if inspector else leaf
 
         value = trees.map_leaves(placed, stored["value"]) if stored["devices"] else stored["value"]
-        self.put(name, value, into=self.values().get(name) if stored["in_place"] else None)
+        if "leaves" in stored:
+            if len(value) != len(trees.leaves(now)):
+                return
+            items = iter(value)
+            value = trees.map_leaves(lambda old: _like(old, next(items)), now)
+        self.put(name, value, into=now if stored["in_place"] else None)
 
     def put(self, name: str, value: Any, into: Any = None) -> None:
         """Set a slot. If `into` can take the value it does, since others may hold that object."""
-        if value is ABSENT:
-            vars(self.target).pop(name, None)
-        else:
+        if value is not ABSENT:
             object.__setattr__(self.target, name, into if filled(into, value) else value)
+        elif name in attributes(self.target):
+            object.__delattr__(self.target, name)
+
+
+def _has_classes(value: Any, depth: int = 6) -> bool:
+    """Whether it holds a member of an enum or a named tuple, as Optax's states are."""
+    if isinstance(value, enum.Enum) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        return True
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    return bool(depth) and any(
+        _has_classes(each, depth - 1) for each in itertools.islice(items, 64)
+    )
+
+
+def _types(value: Any) -> list[object]:
+    return [type(leaf) if isinstance(leaf, enum.Enum) else None for leaf in trees.leaves(value)]
+
+
+def _name_of_member(leaf: Any) -> Any:
+    return leaf.name if isinstance(leaf, enum.Enum) else leaf
+
+
+def _like(old: Any, new: Any) -> Any:
+    return type(old)[new] if isinstance(old, enum.Enum) else new
 
 
 class Unheld(Holder):
@@ -91,9 +134,13 @@ class Unheld(Holder):
 
 
 def filled(into: Any, value: Any) -> bool:
-    """Give a container or a NumPy array the contents of `value`, if it is one and they fit."""
-    if into is value or type(into) is not type(value):
-        return into is value
+    """Give a container or an array the contents of `value`, if it is one and they fit."""
+    if into is value:
+        return True
+    if inspector := inspector_of(into):
+        return inspector.filled(into, value)
+    if type(into) is not type(value):
+        return False
     if isinstance(into, np.ndarray):
         if fits := (into.shape, into.dtype) == (value.shape, value.dtype) and into.flags.writeable:
             into[...] = value
@@ -110,9 +157,9 @@ class DataAttributes(Holder):
 
     def __init__(self, target: Any) -> None:
         self._ignored: set[str] = set()
-        self._given = attributes(target)
-        self._mutable = [k for k, v in self._given.items() if _is_small(v)]
-        super().__init__(target)
+        self.given = attributes(target)
+        self._mutable = [k for k, v in self.given.items() if _is_small(v)]
+        self.target = target
 
     def marks(self) -> dict[str, Any]:
         """Cheap enough to take around every load. The values are held, so that ids stay unique."""
@@ -130,21 +177,39 @@ class DataAttributes(Holder):
             name: value
             for name, value in attributes(self.target).items()
             if name not in self._ignored
-            if _is_scalar(value) or name in self._mutable or value is not self._given.get(name)
+            if _is_scalar(value) or name in self._mutable or value is not self.given.get(name)
         }
 
     def is_undone(self, name: str) -> bool:
         return False
 
+    def pack(self, name: str, value: Any, where: str) -> dict[str, Any]:
+        """A path is stored from the folder of the script's own, so that the data can move."""
+        given = self.given.get(name)
+        if not (_is_path(value) and _is_path(given)):
+            return super().pack(name, value, where)
+        return {"beside": os.path.relpath(value, os.path.dirname(given))}
+
+    def unpack(self, name: str, stored: Mapping[str, Any]) -> None:
+        if "beside" not in stored:
+            super().unpack(name, stored)
+        elif _is_path(given := self.given.get(name)):
+            path = os.path.normpath(os.path.join(os.path.dirname(given), stored["beside"]))
+            self.put(name, type(given)(path))
+
+
+def _is_path(value: Any) -> TypeGuard[str | PurePath]:
+    return isinstance(value, str | PurePath) and os.path.isabs(value)
+
 
 def _is_scalar(value: Any) -> bool:
-    return isinstance(value, SCALARS)
+    return issubclass(type(value), SCALARS)
 
 
 def _is_small(value: Any) -> bool:
     if frameworks.is_array(value):
         return bool(np.prod(value.shape) <= _MOST_DATA_ITEMS)
-    if isinstance(value, CONTAINERS) and len(value) <= _MOST_DATA_ITEMS:
+    if issubclass(type(value), CONTAINERS) and len(value) <= _MOST_DATA_ITEMS:
         items = value.values() if isinstance(value, dict) else value
         return all(map(_is_scalar, items))
     return False
@@ -156,7 +221,7 @@ class Stateful(Holder):
     def __init__(self, target: Any, keeper: Any = None, *, saves_weights: bool = True) -> None:
         self.saves_weights = saves_weights
         self._keeper = target if keeper is None else keeper
-        self.target, self._first = target, {}
+        self.target, self.given = target, {}
 
     def values(self) -> dict[str, Any]:
         try:
@@ -176,4 +241,4 @@ class Stateful(Holder):
 
 
 def is_stateful(value: Any) -> bool:
-    return all(callable(getattr(type(value), m, None)) for m in ("state_dict", "load_state_dict"))
+    return defines(type(value), "state_dict", "load_state_dict")

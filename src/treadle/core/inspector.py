@@ -65,6 +65,13 @@ class Inspector:
         """Whether it is not a value of its holder's own, and so is never copied."""
         return self.fingerprint(array) is None
 
+    def is_parameter(self, array: Any) -> bool:
+        return False
+
+    def filled(self, array: Any, value: Any) -> bool:
+        """Give the array these values, if it can take them."""
+        return False
+
     def device_of(self, array: Any, where: str) -> str | None:
         """What `placed` needs. It refuses an array that the inventory must leave out."""
         if self.is_variable(array):

@@ -1,30 +1,48 @@
 """State that a run was not told of: finding it, saving it, and keeping validation out of it."""
 
-import copy
+import enum
 import functools
-from collections import deque
+import weakref
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from types import FunctionType
+from dataclasses import dataclass
+from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
 from treadle import frameworks
+from treadle.core.changes import Entry, copy_of, snapshot
 from treadle.core.fingerprints import differing, fingerprint, sketch
 from treadle.core.generators import Generators, as_generator, generators_in, key_of, remade
 from treadle.core.holders import ABSENT, STATE_DICT, DataAttributes, Holder, Stateful, is_stateful
-from treadle.core.inspector import inspector_of, inspectors
-from treadle.core.walk import CONTAINERS, SCALARS, Found, is_ours, is_users, walk
-from treadle.errors import UsageError
+from treadle.core.inspector import inspectors
+from treadle.core.walk import (
+    CONTAINERS,
+    SCALARS,
+    Found,
+    defines,
+    guards_of,
+    is_ours,
+    is_users,
+    walk,
+)
+from treadle.errors import UsageError, warn
 
 T = TypeVar("T")
 
 STREAM_COLLATE = "batcher"
 """The root of a stream's collate. It may use its items up, so it cannot be tried twice."""
 
-_MOST_DATA_HOLDERS = 32
+_MOST_DATA_HOLDERS = 16
+_MOST_RESTING = 8
 _MOST_ALIKE = 3
 _MOST_CONSTANT_BYTES = 1 << 17
+
+
+_SETTINGS = (bool, int, float, str)
+
+_left: dict[int, dict[str, tuple[Any, str]]] = {}
+"""By an object's id, each plain attribute as the script gave it, and as a run left it."""
 
 
 @dataclass
@@ -37,34 +55,6 @@ class Roots:
     tracked: Mapping[str, Any]
 
 
-@dataclass
-class _Entry:
-    holder: Holder
-    trains: bool
-    """Whether a training step can reach it."""
-    first: dict[str, Hashable] = field(default_factory=dict)
-    """Its slots' fingerprints as the script made it. A slot that is not here counts as changed."""
-    undo: dict[str, tuple[Any, Any, Hashable]] = field(default_factory=dict)
-    """For each slot that a validation changed: its object, its value, and how it was left."""
-
-    def unvalidated(self) -> dict[str, Any]:
-        """The slots, as they would be with no validation."""
-        values = self.holder.values()
-        for name, (_, before, left) in self.undo.items():
-            if fingerprint(values.get(name, ABSENT)) == left:
-                values[name] = before
-        return values
-
-    def changed(self) -> dict[str, Any]:
-        """The slots that training or a handler changed."""
-        values = self.unvalidated()
-        return {
-            name: value
-            for name, value in values.items()
-            if value is not ABSENT and self.first.get(name) != fingerprint(value)
-        }
-
-
 class Inventory:
     """`check_storable` refuses a value that no checkpoint could hold."""
 
@@ -74,14 +64,15 @@ class Inventory:
         self.generators = Generators()
         self._roots = roots
         self._check_storable = check_storable
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, Entry] = {}
         self._data_holders: list[DataAttributes] = []
+        self._data: dict[int, Any] = {}
         self._keys: dict[str, int] = {}
         self._unclaimed: dict[str, Any] = {}
         self._constants: dict[str, Any] = {}
         self._unchecked: dict[str, Any] = {}
         self._paths: dict[int, str] = {}
-        self._looked = self._trained = self._pending = False
+        self._looked = self._trained = self._stepped = self._pending = False
         self._refusal: UsageError | None = None
 
     def update(self, *, generators: bool = True) -> None:
@@ -90,9 +81,18 @@ class Inventory:
         own = {name: value for name, value in roots.learner.items() if "eval_fn" not in name}
         named = {**own, **roots.learner, **roots.data, **roots.handlers, **roots.tracked}
         found = [each for each in walk(named) if not isinstance(each.value, SCALARS)]
+        if generators:
+            self._choose_data(roots)
         self._find_holders(found, roots, own)
         for path in self._unclaimed.keys() & self._entries.keys():
             self._put(self._entries[path], self._unclaimed.pop(path))
+            if self._stepped and self._entries[path].trains:
+                warn(
+                    "restored-late",
+                    f"{path} was made during a step, and has only now got its stored state, so the "
+                    "bits differ from an unbroken run's. Make it before the Run.",
+                )
+        self._stepped = False
         if generators:
             self._find_generators(found, roots)
 
@@ -100,10 +100,9 @@ class Inventory:
         old = {id(entry.holder.target): entry for entry in self._entries.values()}
         tracked, entries = [*roots.tracked.values()], {}
         finders = [each.holder_finder([*own.values()], tracked) for each in inspectors()]
-        self._data_holders = []
         for each in found:
             holder = next((h for find in finders if (h := find(each)) is not None), None)
-            holder = _plain_holder(each, roots) if holder is None else holder
+            holder = self._plain_holder(each, roots) if holder is None else holder
             if any(each.value is obj for obj in tracked) and not (holder and holder.is_layer):
                 # It is saved as tracked, and only has to be kept from validation.
                 plain = each.root in own and type(holder) is Stateful
@@ -113,22 +112,47 @@ class Inventory:
             entry = old.get(id(each.value))
             if entry is None or entry.holder.saves_weights != holder.saves_weights:
                 first = {} if entry is None else entry.first
-                entry = _Entry(holder, each.root in own, first)
+                entry = Entry(holder, each.root in own, first)
                 # What is made after the run may be a copy of a model that was then restored.
                 late = self._trained or (self._looked and entry.trains)
                 if not (first or (late and holder.saves_weights)):
                     entry.first = {name: fingerprint(v) for name, v in holder.values().items()}
-            if isinstance(entry.holder, DataAttributes):
-                # Many objects of one class are the samples.
-                alike = sum(type(h.target) is type(each.value) for h in self._data_holders)
-                if len(self._data_holders) == _MOST_DATA_HOLDERS or alike == _MOST_ALIKE:
-                    continue
-                self._data_holders.append(entry.holder)
-            path = each.path
+            # Any handler may be the first to name an object, so its name is left out if it can be.
+            inside = each.path.removeprefix(each.root)
+            path = f"handler{inside}" if inside and each.root in roots.handlers else each.path
+            path = each.path if path in entries else path
             while path in entries:
                 path += "'"
             entries[path] = entry
         self._entries, self._looked = entries, True
+        holders = (entry.holder for entry in entries.values())
+        self._data_holders = [each for each in holders if isinstance(each, DataAttributes)]
+
+    def _choose_data(self, roots: Roots) -> None:
+        """Only so many, as they are looked at around every load. Those of handlers come first."""
+        reached = {id(each.value) for each in walk(roots.handlers)}
+        found = [each.value for each in walk(roots.data) if _is_plain(each.value)]
+        found = sorted((v for v in found if is_users(type(v))), key=lambda v: id(v) not in reached)
+        counts: Counter[type] = Counter()
+        for value in found:
+            kind = type(value)
+            counts[kind] += 1
+            # Many objects of one class that is no dataset are the samples.
+            is_dataset = defines(kind, "__getitem__") or defines(kind, "__iter__")
+            few = len(self._data) < _MOST_DATA_HOLDERS * (1 + (id(value) in reached))
+            if few and (is_dataset or counts[kind] <= _MOST_ALIKE):
+                self._data[id(value)] = value
+
+    def _plain_holder(self, found: Found, roots: Roots) -> Holder | None:
+        value, kind = found.value, type(found.value)
+        if not _is_plain(value):
+            return None
+        if found.root not in roots.data and is_stateful(value) and not defines(kind, "__iter__"):
+            return Stateful(value)
+        own = is_users(kind) or kind is SimpleNamespace
+        if own and found.root in roots.learner and not found.loose:
+            return Holder(value, in_model=found.root.rpartition(".")[2] == "model")
+        return DataAttributes(value) if id(value) in self._data else None
 
     def _find_generators(self, found: list[Found], roots: Roots) -> None:
         known, ignored = self.generators.known, self.generators.ignored
@@ -147,7 +171,9 @@ class Inventory:
             if entry and any(value is each.value for value in entry.changed().values()):
                 continue
             generator.key = self._keys.setdefault(each.path, key_of(generator.get()))
-            generator.advances = each.root not in roots.data or each.root.endswith(STREAM_COLLATE)
+            # Watching them costs time at every load, and many are never a fixed choice.
+            in_data = each.root in roots.data and not each.root.endswith(STREAM_COLLATE)
+            generator.resting = generator.get() if in_data and len(known) < _MOST_RESTING else None
             known[id(each.value)], self._paths[id(each.value)] = generator, each.path
 
     def keys(self) -> dict[str, int]:
@@ -184,7 +210,7 @@ class Inventory:
         states = watched()
         # One that holds the time differs from itself.
         states = {name: mark for name, mark in watched().items() if mark == states[name]}
-        before = {path: _snapshot(entry.holder) for path, entry in self._entries.items()}
+        before = {path: snapshot(entry.holder) for path, entry in self._entries.items()}
         entries, learnt = dict(self._entries), []
         held = (value for slots in before.values() for value, _, _ in slots.values())
         drawn = [(each, each.get()) for each in map(as_generator, held) if each is not None]
@@ -194,28 +220,12 @@ class Inventory:
             for generator, state in drawn:
                 generator.set(state)
             for path, slots in before.items():
-                learnt += [f"{path}.{name}" for name in self._note(entries[path], slots)]
+                learnt += [f"{path}.{name}" for name in entries[path].note_validation(slots)]
+            self._pending = any(entry.undo for entry in entries.values())
             learnt += [name for name, mark in watched().items() if states.get(name, mark) != mark]
             if learnt:
                 self._refusal = _learnt_in_validation(learnt[0], tracked is not None)
         self.check_whole()
-
-    def _note(self, entry: _Entry, before: Mapping[str, tuple[Any, Any, Hashable]]) -> list[str]:
-        """Remember how to undo a validation, and name the slots where that cannot be done."""
-        holder, now, learnt = entry.holder, entry.holder.values(), []
-        for name in before.keys() | now.keys():
-            held, value, mark = before.get(name, (ABSENT, ABSENT, fingerprint(ABSENT)))
-            if (left := fingerprint(now.get(name, ABSENT))) == mark:
-                continue
-            if holder.is_learnt(name):
-                learnt += [name] * entry.trains
-            elif holder.is_shipped(name):
-                holder.put(name, value, into=held)
-            elif holder.is_undone(name):
-                earlier = entry.undo.get(name)
-                kept = earlier[:2] if earlier and earlier[2] == mark else (held, value)
-                entry.undo[name], self._pending = (*kept, left), True
-        return sorted(learnt)
 
     def undo(self) -> None:
         """Put back what validations changed, unless a handler has changed it since."""
@@ -257,6 +267,11 @@ class Inventory:
                     f"the same file, or pass Run(allow_changes=[{path!r}])."
                 )
 
+    def after_first_step(self) -> None:
+        """Refuse what no checkpoint could hold, and restore what the step has made."""
+        self._stepped = True
+        self.state()
+
     def allow(self, allowed: Callable[[str], bool]) -> None:
         for path in [*filter(allowed, self._unchecked)]:
             del self._unchecked[path], self._constants[path]
@@ -274,7 +289,9 @@ class Inventory:
         self.update(generators=False)
         small, state = self._small_modules(), dict(self._unclaimed)
         for path, entry in self._entries.items():
-            slots = (entry.holder.weights() if path in small else {}) | entry.changed()
+            slots = (entry.holder.weights() if path in small else {}) | entry.changed(
+                entry.restored
+            )
             slots = {name: value for name, value in slots.items() if entry.holder.is_saved(name)}
             now = entry.holder.values() if slots else {}
             stored = {name: self._stored(entry, path, name, v) for name, v in slots.items()}
@@ -314,50 +331,90 @@ class Inventory:
         for entry in self._entries.values():
             entry.holder.relink()
 
+    def hold(self, copied: Callable[[Any], Any]) -> Callable[[], None]:
+        """A function that goes back to the present state, on the objects that are then in place."""
+        state = copied(self.state())
+        slots = [(entry.holder, snapshot(entry.holder)) for entry in self._entries.values()]
+
+        def go_back() -> None:
+            for holder, before in slots:
+                now = holder.values()
+                for name, (held, value, mark) in before.items():
+                    if not holder.is_learnt(name) and fingerprint(now.get(name, ABSENT)) != mark:
+                        holder.put(name, copy_of(value), into=held)
+            self.load(copied(state))
+
+        return go_back
+
+    def note_how_it_is_left(self) -> None:
+        """A notebook may hand the same objects to a new run, which must not take this for edits."""
+        for entry in self._entries.values():
+            holder = entry.holder
+            left = {
+                name: (holder.given[name], repr(value))
+                for name, value in holder.values().items()
+                if type(value) in _SETTINGS and type(holder.given.get(name)) in _SETTINGS
+                if holder.given[name] != value
+            }
+            if left and id(holder.target) not in _left:
+                with suppress(TypeError):  # It cannot be referred to weakly.
+                    weakref.finalize(holder.target, _left.pop, id(holder.target), None)
+                    _left[id(holder.target)] = {}
+            _left.get(id(holder.target), {}).update(left)
+
+    def take_back_earlier_changes(self) -> None:
+        """Before a resume, undo what an earlier run in this process did to these very objects."""
+        for entry in self._entries.values():
+            holder = entry.holder
+            for name, (given, left) in _left.get(id(holder.target), {}).items():
+                if repr(holder.values().get(name)) == left:
+                    holder.put(name, given)
+                    holder.given[name], entry.first[name] = given, fingerprint(given)
+
     def _small_modules(self) -> set[str]:
         """Saved though unchanged, for a script that does not seed them. They share an allowance."""
         sizes = {path: _size(entry.holder.weights()) for path, entry in self._entries.items()}
         fits = sum(sizes.values()) <= _MOST_CONSTANT_BYTES
         return {path for path, size in sizes.items() if size and fits}
 
-    def _sketch(self, entry: _Entry, names: Any = None) -> dict[str, Any]:
+    def _sketch(self, entry: Entry, names: Any = None) -> dict[str, Any]:
         weights = entry.holder.weights() if entry.trains else {}
         chosen = (name for name in weights if names is None or name in names)
         return {name: v for name in chosen for v in sketch(entry.holder.corner(name)).values()}
 
-    def _stored(self, entry: _Entry, path: str, name: str, value: Any) -> dict[str, Any] | None:
+    def _stored(self, entry: Entry, path: str, name: str, value: Any) -> dict[str, Any] | None:
         if (generator := as_generator(value)) is not None:
             return {"generator": generator.kind, "value": generator.get()}
         try:
             stored = entry.holder.pack(name, value, f"{path}.{name}")
             self._check_storable(stored, f"{path}.{name}")
-        except UsageError:
+        except (UsageError, RecursionError):
             if entry.holder.is_learnt(name):
                 raise
             return None
         return stored
 
-    def _put(self, entry: _Entry, slots: Mapping[str, Any]) -> None:
+    def _put(self, entry: Entry, slots: Mapping[str, Any]) -> None:
         for name, stored in slots.items():
             if "generator" in stored:
                 entry.holder.put(name, remade(stored["generator"], stored["value"]))
             else:
                 entry.holder.unpack(name, stored)
-            # A notebook may have handed over the very object that was trained.
-            entry.first.pop(name, None)
+            entry.restored.add(name)
 
     def _that_agree(
-        self, entry: _Entry, slots: Mapping[str, Any], now: Mapping[str, Any]
+        self, entry: Entry, slots: Mapping[str, Any], now: Mapping[str, Any]
     ) -> list[str]:
-        """Leave out flags where the object has gained what they may stand for, such as a hook."""
-        if not any(isinstance(value, bool) or value is ABSENT for value in slots.values()):
-            return [*slots]
+        """Leave out what may stand for something that is left out: a flag, or a cache's key."""
         others = (
-            v for k, v in now.items() if k not in slots and entry.first.get(k) != fingerprint(v)
+            k for k, v in now.items() if k not in slots and entry.first.get(k) != fingerprint(v)
         )
-        if entry.holder.gained_parts() or not all(map(self._is_storable, others)):
-            return [name for name in slots if not isinstance(now.get(name), bool)]
-        return [*slots]
+        lost = [name for name in others if not self._is_storable(now[name])] if slots else []
+        kind: type = type(entry.holder.target)
+        out = {guard for name in lost for guard in guards_of(kind, name)}
+        flags = {name for name in slots if isinstance(now.get(name), bool)} - {"training"}
+        out |= flags if flags and (lost or entry.holder.gained_parts()) else set()
+        return [name for name in slots if name not in out]
 
     def _is_storable(self, value: Any) -> bool:
         with suppress(UsageError):
@@ -366,22 +423,10 @@ class Inventory:
         return as_generator(value) is not None
 
 
-def _plain_holder(found: Found, roots: Roots) -> Holder | None:
-    value = found.value
+def _is_plain(value: Any) -> bool:
     kind: type = type(value)
-    if (
-        not hasattr(value, "__dict__")
-        or _is_code(kind)
-        or is_ours(value)
-        or isinstance(value, CONTAINERS)
-    ):
-        return None
-    if found.root in roots.data:
-        return DataAttributes(value) if is_users(kind) else None
-    if is_stateful(value) and not hasattr(kind, "__iter__"):
-        return Stateful(value)
-    handed = found.root in roots.learner and not found.loose
-    return Holder(value) if handed and is_users(kind) else None
+    others = issubclass(kind, (*CONTAINERS, *SCALARS, enum.Enum)) or frameworks.is_array(value)
+    return not (others or _is_code(kind) or is_ours(value))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -395,37 +440,6 @@ def _kind_of_variable(value: Any) -> str | None:
     if isinstance(value, list | deque | set):
         return "collection"
     return "array" if frameworks.is_array(value) else None
-
-
-def _snapshot(holder: Holder) -> dict[str, tuple[Any, Any, Hashable]]:
-    return {
-        name: (value, None if holder.is_learnt(name) else _copied(value), fingerprint(value))
-        for name, value in holder.values().items()
-    }
-
-
-def _copied(value: Any, depth: int = 4) -> Any:
-    """Arrays and containers are copied, and all else is shared."""
-    if isinstance(value, SCALARS):
-        return value
-    if (framework := frameworks.owner(value)) and (inspector := inspector_of(value)):
-        return value if inspector.is_variable(value) else framework.hold(value)
-    if frameworks.is_array(value) or isinstance(value, set):
-        return value.copy()
-    if type(value) is tuple and depth:
-        return tuple(_copied(item, depth - 1) for item in value)
-    if not isinstance(value, dict | list | deque) or not _is_stock(type(value)):
-        return value
-    twin = copy.copy(value)
-    for key in (
-        (twin if isinstance(twin, dict) else range(len(twin))) if depth and len(twin) < 1024 else ()
-    ):
-        twin[key] = _copied(twin[key], depth - 1)
-    return twin
-
-
-def _is_stock(kind: type) -> bool:
-    return kind.__module__ in ("builtins", "collections")
 
 
 def _size(arrays: Mapping[str, Any]) -> int:

@@ -11,12 +11,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, Pipe
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from treadle import frameworks
 
 T = TypeVar("T")
 
+_CHANGES = ("os.mkdir", "os.remove", "os.rename", "os.truncate", "subprocess.Popen")
 _SECONDS = 3.0
 """After this long no further item is begun. After twice as long the process is killed."""
 
@@ -41,7 +43,7 @@ def isolated(produce: Callable[[], Iterable[T]]) -> list[T]:
         theirs.close()
         try:
             with contextlib.suppress(EOFError, OSError):
-                while ours.poll(max(0.0, started + 2 * _SECONDS - time.monotonic())):
+                while _answers(ours, child, started + 2 * _SECONDS):
                     if not (message := ours.recv_bytes()):
                         break
                     items.append(pickle.loads(message))
@@ -50,6 +52,25 @@ def isolated(produce: Callable[[], Iterable[T]]) -> list[T]:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
     return items
+
+
+def _answers(pipe: Connection, child: int, deadline: float) -> bool:
+    """Wait for a message, unless the child only sleeps, as on a thread that the fork lacks."""
+    before = None
+    while not pipe.poll(_SECONDS / 8):
+        fields = Path(f"/proc/{child}/stat").read_text().rpartition(")")[2].split()
+        now = (fields[0], *fields[11:13])  # Its state, and its time on the processor.
+        if time.monotonic() > deadline or (now == before and now[0] == "S"):
+            return False
+        before = now
+    return True
+
+
+def _stop_at_a_write(event: str, arguments: tuple[Any, ...]) -> None:
+    """A cache that is killed half written would be read as whole."""
+    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if (writes and not str(arguments[0]).startswith("/dev/")) or event in _CHANGES:
+        os._exit(0)
 
 
 def _serve(produce: Callable[[], Iterable[object]], pipe: Connection, started: float) -> None:
@@ -61,6 +82,8 @@ def _serve(produce: Callable[[], Iterable[object]], pipe: Connection, started: f
             if int(name) != pipe.fileno():
                 with contextlib.suppress(OSError):
                     _unshare(int(name))
+        sys.dont_write_bytecode = True
+        sys.addaudithook(_stop_at_a_write)
         with frameworks.one_thread():
             for item in produce():
                 pipe.send_bytes(pickle.dumps(item))

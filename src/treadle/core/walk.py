@@ -1,12 +1,14 @@
 """A bounded walk over the objects that a script handed over, which names each by its path."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
 import re
 import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
@@ -57,6 +59,8 @@ def walk(
         while waiting:
             found = waiting.popleft()
             value = found.value
+            if type(value) in weakref.ProxyTypes:
+                continue
             if isinstance(value, SCALARS) or frameworks.is_array(value):
                 yield found
             elif id(value) not in visited and id(value) not in skip:
@@ -67,7 +71,7 @@ def walk(
                 loose = found.loose or isinstance(value, types.FunctionType | type)
                 # Scalars are many and lead nowhere, so they count for less.
                 taken = list(others) if left > 0 or layers is not None else []
-                left -= sum(0 if isinstance(item, SCALARS) else 1 for _, item in taken)
+                left -= sum(0 if issubclass(type(item), SCALARS) else 1 for _, item in taken)
                 left -= len(taken) // 8
                 for name, item in (*(layers or ()), *taken):
                     waiting.append(Found(found.path + name, item, root, owner, loose))
@@ -85,6 +89,36 @@ def _is_users_module(name: str | None) -> bool:
         return False
     file = getattr(sys.modules.get(str(name)), "__file__", None) or ""
     return name == "__main__" or not re.search(r"(site|dist)-packages", file)
+
+
+def defines(kind: type, *names: str) -> bool:
+    """Whether a class has all these members. Unlike `hasattr`, it runs none of its code."""
+    return all(any(vars(base).get(name) is not None for base in kind.__mro__) for name in names)
+
+
+@functools.lru_cache(maxsize=256)
+def guards_of(kind: type, name: str) -> set[str]:
+    """The attributes that a method tests, and sets where it sets `name`: a cache's key."""
+    guards: set[str] = set()
+    for steps in attribute_steps(kind):
+        stored = {attribute for operation, attribute in steps if operation == "STORE_ATTR"}
+        tested: set[str] = set()
+        for operation, attribute in steps if name in stored else ():
+            if operation == "LOAD_ATTR":
+                tested.add(attribute)
+            elif operation.startswith("STORE") or "JUMP" in operation:
+                guards |= tested & stored if "IF" in operation else set()
+                tested = set()
+    return guards
+
+
+def attribute_steps(kind: type) -> Iterator[list[tuple[str, Any]]]:
+    """For each method but the constructor, its instructions' names and arguments."""
+    for base in kind.__mro__:
+        for name, method in vars(base).items():
+            if isinstance(method, types.FunctionType) and name != "__init__":
+                steps = dis.get_instructions(inspect.unwrap(method))
+                yield [(each.opname, each.argval) for each in steps]
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -135,7 +169,7 @@ def _inside(value: Any, streams: bool) -> tuple[list[tuple[str, Any]] | None, _I
         if (parts := inspector.layer_parts(value)) is not None:
             return parts[0], _held(value, parts[1])
     kind = type(value)
-    is_stream = hasattr(kind, "__iter__") and not hasattr(kind, "__len__")
+    is_stream = defines(kind, "__iter__") and not defines(kind, "__len__")
     if inspect.ismodule(value) or (is_stream and not streams):
         return None, iter(())
     return None, _held(value, attributes(value))

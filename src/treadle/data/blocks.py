@@ -1,7 +1,7 @@
 """Reading a shard in blocks, so that a place in it can be stored without any sample."""
 
 from collections.abc import Callable, Collection, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import frameworks
@@ -24,7 +24,8 @@ class Mark:
     had after `start` items, and read from there. Without a state, `start` is 0.
 
     `generators` has the states of the shard's own at the epoch's start, or at its end once it has
-    `ended`, where they are not the first ones. `head` has sketches of the epoch's first items.
+    `ended`, where they are not the first ones. `drawn` has them at `start`, if they move from
+    item to item. `head` has sketches of the epoch's first items.
     """
 
     used: int = 0
@@ -34,6 +35,7 @@ class Mark:
     ended: bool = False
     generators: dict[str, Any] | None = None
     head: list[Sketch] | None = None
+    drawn: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +51,7 @@ class Block:
         """The place once `used` items of the shard have been handed out."""
         if used >= self.after.used:
             return self.after
-        before, after = self.before, self.after
-        return Mark(
-            used, before.start, before.state, after.stateful, False, before.generators, after.head
-        )
+        return replace(self.before, used=used, stateful=self.after.stateful, head=self.after.head)
 
 
 @dataclass(frozen=True)
@@ -79,9 +78,7 @@ def read_blocks(request: Request) -> Generator[Block]:
     try:
         while not mark.ended:
             shard.reader = reader
-            at = Mark(
-                mark.start, mark.start, mark.state, generators=mark.generators, head=mark.head
-            )
+            at = replace(mark, used=mark.start)
             opened, states = _open(request, at)
             # If a validation reads the same object meanwhile, it is opened again at the mark.
             while not at.ended and (shard.reader is reader or not opened.shared):
@@ -107,11 +104,12 @@ def _open(request: Request, at: Mark) -> tuple[Opened, dict[str, Any]]:
     states = request.shard.first_states | (at.generators or {})
     request.seeds.apply("open", 0)
     with frameworks.one_thread(), request.shard.drawing(states):
-        return request.shard.open(request.epoch, at.state), states
+        opened = request.shard.open(request.epoch, at.state)
+    return opened, states | (at.drawn or {})
 
 
 def _read_block(opened: Opened, states: dict[str, Any], before: Mark, request: Request) -> Block:
-    first, shard = before.used, request.shard
+    first, shard, earlier = before.used, request.shard, dict(states)
     request.seeds.apply("read", first)
     with frameworks.one_thread(), shard.drawing(states):
         items = opened.take(request.size)
@@ -121,12 +119,15 @@ def _read_block(opened: Opened, states: dict[str, Any], before: Mark, request: R
             # Each shard draws from its own copy, which must not go on as the others' do.
             if (generator := shard.generators[path][1]).get() != shard.first_states[path]:
                 generator.seed(request.seeds.derive("generator", 0) ^ key_of(generator.get()))
-    generators = before.generators
+    generators, drawn = before.generators, before.drawn
+    if states != earlier and state is not None:
+        # In the first block it may also have drawn the epoch's order, which must be drawn again.
+        state, drawn = (state, dict(states)) if first else (None, None)
     if ended:
         generators = {k: v for k, v in states.items() if v != shard.first_states.get(k, v)} or None
     head = before.head if first else [sketch(item) for item in items[:_HEAD]]
     start = 0 if state is None else stop
-    after = Mark(stop, start, state, opened.keeper is not None, ended, generators, head)
+    after = Mark(stop, start, state, opened.keeper is not None, ended, generators, head, drawn)
     if not request.shuffle:
         return Block(items, list(range(first, stop)), before, after)
     turns = order.ranked(request.seeds.key("shuffle", first), len(items)).tolist()
@@ -139,11 +140,8 @@ def _check_head(request: Request, head: list[Sketch], name: str) -> bool:
 
     def again() -> list[Sketch]:
         nonlocal reads
-        if shard.follows_the_run():
+        if shard.is_iterator or shard.follows_the_run():
             return []
-        if shard.is_iterator:
-            # It cannot be asked twice, and noise from the system's entropy is in its floats.
-            return [{k: v if isinstance(v, str) else "" for k, v in each.items()} for each in head]
         reads, start = reads + 1, Mark(generators=request.mark.generators)
         return _read_block(*_open(request, start), start, request).after.head or []
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.core.generators import generators_in
 from treadle.core.holders import is_stateful
-from treadle.core.walk import is_ours, walk
+from treadle.core.walk import is_ours, is_users, walk
 from treadle.data import hugging_face
 from treadle.data.opened import Opened, used_up
 from treadle.data.samples import is_indexed
@@ -26,6 +26,10 @@ class Shard:
         if self._rewinds:
             _warn_of_repeated_order(given)
         self._claimed = False
+        own = is_users(type(given)) and not _keeps_state(given)
+        self.settable = given if own else None
+        """The object, if a handler may set its attributes and it has no state to hold them."""
+        self._attributes = _attributes(given) if own else {}
         self._latest: Opened | None = None
         self.sized = isinstance(given, Sized)
         self.is_iterator = isinstance(given, Iterator) and not _keeps_state(given)
@@ -55,7 +59,12 @@ class Shard:
                 generator.set(before)
 
     def follows_the_run(self) -> bool:
-        """Whether it can reach the run or a model, and so rightly gives other items later."""
+        """Whether it can reach the run or a model, or was changed, and so may give other items."""
+        now = _attributes(self._given)
+        if self.settable is not None and any(
+            v is not self._attributes.get(k) for k, v in now.items()
+        ):
+            return True
         found = (each.value for each in walk({"": self._given}, streams=True, most=2000))
         return any(v is not self._given and (is_ours(v) or is_stateful(v)) for v in found)
 

@@ -110,7 +110,7 @@ class Source(ABC):
         return False
 
     def _objects(self) -> dict[str, Any]:
-        """The script's objects that loading calls, apart from a stream's shards."""
+        """The script's objects that loading calls."""
         return {}
 
     def _fixed_length(self) -> int | None:

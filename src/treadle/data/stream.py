@@ -228,7 +228,8 @@ class Stream(Source):
         return not all(shard.sized for shard in self._shards)
 
     def _objects(self) -> dict[str, Any]:
-        return {STREAM_COLLATE: self._collate}
+        own = {f"shards[{n}]": shard.settable for n, shard in enumerate(self._shards[:64])}
+        return {STREAM_COLLATE: self._collate, **own}
 
     def _shard_generators(self) -> dict[str, tuple[int, Any]]:
         return {

@@ -4,7 +4,6 @@ import functools
 import platform
 import re
 import uuid
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,7 +44,6 @@ class Description:
     config: dict[str, Any]
     group: Group
     _launch: dict[str, Any] = field(default_factory=dict)
-    _trained_before: list[str] = field(default_factory=list)
 
     def settings(self, position: Position) -> dict[str, dict[str, Any]]:
         return {
@@ -74,11 +72,10 @@ class Description:
     def take(self, *, wanted: bool) -> None:
         """Describe this launch. Unless it is `wanted`, what takes time is left out."""
         self._launch = {"id": self.group.gather(uuid.uuid4().hex)[0], "config": self.config}
-        layers = [*self._layers()]
+        layers = self._layers()
         self._launch["layers"] = {
             f"{found.path}:{name}": value for found, own in layers for name, value in own.items()
         }
-        self._trained_before = [found.path for found, _ in layers if _met_before(found.value)]
         rates = self.learner.schedule(_RATE_STEPS) if wanted else {}
         self._launch["rates"] = [[step, *each] for step, each in rates.items()]
         names = self.sources if wanted or self.group.size > 1 else ()
@@ -131,9 +128,9 @@ class Description:
         epochs = at.epoch + bool(at.offset)
         rate_is_named = any(re.search(r"learning.rate|scheduler$", each.name) for each in found)
         found += [] if rate_is_named else self._rate_changes(old.get("rates", []), step, epochs)
-        found += self._layer_changes(old.get("layers", {}), stored["inventory"].get("held", {}))
-        moved = {name: value for name, value in self.config.items() if not is_path(value)}
-        found += changes(old.get("config", {}), moved, "config")
+        found += self._layer_changes(old.get("layers", {}))
+        before = {k: v for k, v in old.get("config", {}).items() if not is_path(v, k)}
+        found += changes(before, {k: v for k, v in self.config.items() if not is_path(v)}, "config")
         named = {each.group for each in found if re.search("length|checksum", each.name)}
         found += [each for each in self._data_changes(old) if each.group not in named]
         return self.group.gather(found)[0]
@@ -156,12 +153,10 @@ class Description:
                 yield Change("schedule", "learner", text)
                 return
 
-    def _layer_changes(self, old: Mapping[str, Any], held: Mapping[str, Any]) -> Iterator[Change]:
+    def _layer_changes(self, old: Mapping[str, Any]) -> Iterator[Change]:
         for key, value in self._launch["layers"].items():
             path, _, name = key.partition("@")[0].rpartition(":")
-            # A notebook may hand over the very layer that a handler has changed.
-            excused = path in self._trained_before and name in held.get(path, ())
-            if key in old and not (excused or same(old[key], value)):
+            if key in old and not same(old[key], value):
                 text = f"the {name} of {path} was {old[key]!r} and is now {value!r}"
                 yield Change(f"{path}.{name}", path.partition(".")[0], text)
 
@@ -205,15 +200,6 @@ class Description:
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part for name, part in self._launch.items() if part}
-
-
-def _met_before(layer: Any) -> bool:
-    met = layer in _layers_met
-    _layers_met.add(layer)
-    return met
-
-
-_layers_met: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _title(name: str) -> str:

@@ -3,12 +3,14 @@
 A resumed script runs from its top, so `lr *= 0.1` between two fits would meet a state that has it.
 """
 
+import zlib
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.core.fingerprints import fingerprint
+from treadle.core.walk import SCALARS
 from treadle.engine.script_state import ScriptState
 from treadle.group import Group
 from treadle.learner import Learner, State
@@ -17,13 +19,19 @@ from treadle.progress import Progress
 from treadle.trees import map_leaves
 
 _START = "start"
+_LEARNERS = ("weights", "learner")
+# A script may call `fit` in a long loop, and every checkpoint holds what is recorded of its gaps.
+_MOST_WITH_VALUES = 16
+
+_Marks = dict[str, dict[str, Hashable]]
+"""For each part of the state, the fingerprint of each leaf."""
 
 
 @dataclass
 class _Gap:
     name: str
     """After what it comes."""
-    marks: dict[str, Hashable]
+    marks: _Marks
     held: dict[str, Any] | None
     """A copy of the state at its beginning, if the run may have been through it."""
     read_position: bool = False
@@ -31,7 +39,11 @@ class _Gap:
 
 @dataclass
 class Gaps:
-    """Every process must make the same calls, `note_read` and `note_tracked` aside."""
+    """Every process must make the same calls, `note_read` and `note_tracked` aside.
+
+    A record has a gap's `name`, the `fit` that followed, the parts that it `changed`, and digests
+    of the `values` that it left. Those show up a line that set a value to what it already was.
+    """
 
     learner: Learner
     script: ScriptState
@@ -40,18 +52,25 @@ class Gaps:
     enabled: bool
     fits: list[str] = field(default_factory=list)
     """The limits of each `fit` that the run has begun."""
+    unsaved: set[str] = field(default_factory=set)
+    """What the last gap changed, if a launch that skips what is done might never come to it."""
+    _read: bool = False
     _records: list[dict[str, Any]] = field(default_factory=list)
     _restored: list[dict[str, Any]] = field(default_factory=list)
     _restored_at: int | None = None
+    _reload: Callable[[], State] | None = None
     _seen: Counter[str] = field(default_factory=Counter)
     _open: _Gap | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"fits": list(self.fits), "gaps": list(self._records)}
 
-    def load(self, state: dict[str, Any], *, own: bool) -> None:
-        """What another run's script did before its first `fit` is not what this one's does."""
-        self.fits = state.get("fits", [])
+    def load(self, state: dict[str, Any], reload: Callable[[], State] | None, *, own: bool) -> None:
+        """`reload` reads the learner's present state again, which spares a copy in memory.
+
+        What another run's script did before its first `fit` is not what this one's does.
+        """
+        self.fits, self._reload = state.get("fits", []), reload
         records = state.get("gaps", [])
         self._restored = [each for each in records if own or not each["name"].startswith(_START)]
         self._records, self._restored_at = list(self._restored), self.progress.step
@@ -63,9 +82,11 @@ class Gaps:
         name = f"{after} {self._seen[after]}"
         if self.progress.step != self._restored_at:
             self._restored = []
-        parts, known = self._parts(), [each["name"] for each in self._restored]
-        wanted = name in known or (known and after == _START)
-        held = _copied(parts | {"inventory": self.script.inventory.state()}) if wanted else None
+        parts, held = self._parts(), None
+        if any(each["name"] == name for each in self._restored):
+            spared = ("inventory", *(_LEARNERS if self._reload else ()))
+            held = _copied({key: part for key, part in parts.items() if key not in spared})
+            held["inventory"] = self.script.inventory.hold(_copied)
         self._open = _Gap(name, _marks(parts), held)
 
     def note_read(self) -> None:
@@ -80,50 +101,86 @@ class Gaps:
 
     def end(self, fit: str | None = None) -> str | None:
         """Before training or a save. `fit` names the limits of a `fit`. It gives the gap's name."""
+        if (gap := self._open) is not None:
+            marks, changed = self._undo(gap, fit)
+            self._open = None
+            self._record(gap.name, fit, marks, changed)
+            self.unsaved = changed if self._read and not gap.name.startswith(_START) else set()
+            if changed.intersection(_LEARNERS):
+                self._reload = None
         if fit is not None and fit not in self.fits:
             self.fits.append(fit)
-        if (gap := self._open) is None:
-            return None
-        changed, undone = self._undo(gap, fit)
-        self._open = None
-        if fresh := sorted(changed - undone):
-            same = [
-                each for each in self._records if each["name"] == gap.name and each["fit"] == fit
-            ]
-            self._records = [each for each in self._records if each not in same]
-            parts = sorted({*fresh, *(part for each in same for part in each["changed"])})
-            self._records.append({"name": gap.name, "fit": fit, "changed": parts})
-        return gap.name
+        return None if gap is None else gap.name
 
     def settle(self) -> None:
         """Before the state is evaluated, though the gap goes on."""
         if self._open is not None and self._open.held is not None:
             self._undo(self._open, None)
 
-    def _undo(self, gap: _Gap, fit: str | None) -> tuple[set[str], set[str]]:
-        """The parts that the gap has changed, and those among them that it had changed before."""
+    def _record(self, name: str, fit: str | None, marks: _Marks, changed: set[str]) -> None:
+        earlier = [each for each in self._records if (each["name"], each["fit"]) == (name, fit)]
+        first = not any(each["name"] == name for each in self._records)
+        with_values = (first or changed) and len(self._records) < _MOST_WITH_VALUES
+        if not (changed or with_values):
+            return
+        leaves = ((part, *leaf) for part, own in marks.items() for leaf in own.items())
+        values = b"".join(sorted({*map(_digest, leaves)})) if with_values else b""
+        parts = sorted(changed.union(*(each["changed"] for each in earlier)))
+        self._records = [each for each in self._records if each not in earlier]
+        self._records.append({"name": name, "fit": fit, "changed": parts, "values": values})
+
+    def _undo(self, gap: _Gap, fit: str | None) -> tuple[_Marks, set[str]]:
+        """Undo second effects. It gives the gap's last marks, and the parts whose change stands."""
         marks = _marks(parts := self._parts())
-        mine = {name for name, mark in marks.items() if gap.marks.get(name, mark) != mark}
+        mine = {part: self._verdicts(gap, fit, part, own) for part, own in marks.items()}
+        mine = {
+            part: v for part, v in mine.items() if gap.marks.get(part, marks[part]) != marks[part]
+        }
         everyone = self.group.gather((mine, gap.read_position))
-        changed = {name for names, _ in everyone for name in names}
-        # A script that asks where the run stands skips what is done, so its gaps are known only
-        # by the fit that follows them.
-        if any(read for _, read in everyone):
-            earlier = [each for each in self._restored if fit is not None and each["fit"] == fit]
-        else:
-            earlier = [each for each in self._restored if each["name"] == gap.name]
-        held = gap.held or {}
-        undone = changed & held.keys() & {part for each in earlier for part in each["changed"]}
-        back = parts | _copied({name: held[name] for name in undone})
-        if undone & {"weights", "learner"}:
-            state = State(back["weights"], _copied(back["learner"]))
-            self.learner.restore(state, self.learner.settings())
-        if "inventory" in undone:
-            self.script.inventory.load(back["inventory"])
-        for name in undone:
+        read = any(own for _, own in everyone)
+        self._read = self._read or read
+        verdicts = [(part, each[read]) for own, _ in everyone for part, each in own.items()]
+        undone = {part for part, again in verdicts if again and gap.held is not None}
+        self._put_back(parts, gap.held or {}, undone)
+        return marks, {part for part, _ in verdicts} - undone
+
+    def _verdicts(
+        self, gap: _Gap, fit: str | None, part: str, now: Mapping[str, Hashable]
+    ) -> tuple[bool, bool]:
+        """Whether a part's change is a second one: if the run's position was not read, and if so.
+
+        A script that reads it may skip what is done, so that a gap's name stands for another gap.
+        """
+        before = gap.marks.get(part, {})
+        moved = [_digest((part, key, mark)) for key, mark in now.items() if before.get(key) != mark]
+
+        def lands_as(record: Mapping[str, Any]) -> bool:
+            return bool(record["values"]) and all(each in record["values"] for each in moved)
+
+        named = [each for each in self._restored if each["name"] == gap.name]
+        by_name = any(part in each["changed"] or lands_as(each) for each in named)
+        followed = (each for each in self._restored if fit is not None and each["fit"] == fit)
+        by_fit = any(part in each["changed"] or lands_as(each) for each in followed)
+        # With no fit after the one that followed, this is that gap, before a longer fit or a save.
+        last = [each for each in named if fit is None or each["fit"] in (None, *self.fits[-1:])]
+        later = not gap.name.startswith(_START)
+        longer = any(lands_as(each) or (later and part in each["changed"]) for each in last)
+        return by_name, by_fit or longer
+
+    def _put_back(self, parts: dict[str, Any], held: dict[str, Any], names: set[str]) -> None:
+        if names.intersection(_LEARNERS):
+            if self._reload is None:
+                earlier = _copied({name: held[name] for name in _LEARNERS})
+            else:
+                stored = self._reload()
+                earlier = {"weights": stored.weights, "learner": stored.rest}
+            back = (earlier[name] if name in names else _copied(parts[name]) for name in _LEARNERS)
+            self.learner.restore(State(*back), self.learner.settings())
+        if "inventory" in names:
+            held["inventory"]()
+        for name in names & held.keys():
             if name.startswith("tracked "):
-                self.script.tracked.put(name.removeprefix("tracked "), back[name])
-        return changed, undone
+                self.script.tracked.put(name.removeprefix("tracked "), _copied(held[name]))
 
     def _parts(self) -> dict[str, Any]:
         state = self.learner.snapshot()
@@ -135,8 +192,23 @@ class Gaps:
         }
 
 
-def _marks(parts: dict[str, Any]) -> dict[str, Hashable]:
-    return {name: fingerprint(part, whole=True) for name, part in parts.items()}
+def _marks(parts: dict[str, Any]) -> _Marks:
+    return {name: dict(_leaves(part, "", 6)) for name, part in parts.items()}
+
+
+def _leaves(tree: Any, path: str, depth: int) -> Iterator[tuple[str, Hashable]]:
+    branches = isinstance(tree, dict) or (
+        isinstance(tree, list) and tree and not isinstance(tree[0], SCALARS)
+    )
+    if not (branches and depth):
+        yield path, fingerprint(tree, whole=True)
+        return
+    for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        yield from _leaves(item, f"{path}/{key}", depth - 1)
+
+
+def _digest(leaf: object) -> bytes:
+    return zlib.crc32(ascii(leaf).encode()).to_bytes(4)
 
 
 def _copied(tree: Any) -> Any:

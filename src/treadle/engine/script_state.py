@@ -81,7 +81,7 @@ class ScriptState:
             check_storable(part, f"The learner's {name}")
         for name, state in self.tracked.states().items():
             check_storable(state, f"The state of {name!r}")
-        self.inventory.state()
+        self.inventory.after_first_step()
 
     def prepare(self) -> None:
         """Gather, for the `state_dict` that follows, what the processes hold differently."""

@@ -73,10 +73,12 @@ def names_to_allow(found: Iterable[Change]) -> str:
     return repr(names) if len(names) <= _MOST_LISTED else "True"
 
 
-def is_path(value: Any) -> bool:
+def is_path(value: Any, name: str = "") -> bool:
     """Whether it says where something is, which may move. A model's name, `org/name`, does not."""
     if isinstance(value, list):
         return any(map(is_path, value))
+    if isinstance(value, str) and re.search(r"(dir|directory|folder|root)$", name):
+        return True
     return isinstance(value, str) and bool(re.match(r"\.{0,2}/|~|\w+://", value))
 
 

@@ -10,6 +10,7 @@ from treadle.fitting.plan import Plan, Stream
 from treadle.metrics.values import scalars
 from treadle.progress import Progress
 from treadle.sinks.display import rounded
+from treadle.workloads import Checkpoint
 
 _WHY = {
     "epochs": "it has done its epochs",
@@ -42,6 +43,11 @@ def fit(executor: Executor, options: Options) -> Fitted:
 
     def workloads() -> Stream:
         before = (progress.step, dict(memory.validated))
+        changed, contents.gaps.unsaved = contents.gaps.unsaved, set()
+        # The save replaces the one of this step, so it must not change the best weights.
+        is_best = memory.best_step == progress.step and "weights" in changed
+        if changed and not is_best and options.checkpoint is not None:
+            yield Checkpoint(wait=False)
         yield from plan.workloads()
         if plan.reason != "paused":
             executor.reporter.outcome = "finished"

@@ -29,6 +29,9 @@ class Optimizer:
         self.scaling: dict[str, Any] = {}
         if compiled.built:
             self._name_variables()
+        else:
+            # A script may set the rate before the first step, which the run must be able to see.
+            self.variables = {v.name: v for v in self._inner.variables if v.name == "learning_rate"}
 
     def optimized(self) -> list[str]:
         """The names of the weights that it has state for, some of which may be frozen by now."""

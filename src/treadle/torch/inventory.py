@@ -1,11 +1,6 @@
 """PyTorch's modules, optimizers and generators in the inventory and the description."""
 
-import dis
 import functools
-import inspect
-import re
-import sys
-import types
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -18,22 +13,19 @@ from treadle import trees
 from treadle.core.generators import Generator
 from treadle.core.holders import ABSENT, STATE_DICT, Holder, Stateful, Unheld, filled
 from treadle.core.inspector import HolderFinder, Inspector, LayerParts
-from treadle.core.walk import Found, attributes, is_users
+from treadle.core.walk import Found, attribute_steps, attributes
 from treadle.errors import UsageError
 from treadle.torch import sharding
+from treadle.torch.description import layer_settings
 from treadle.torch.model import fingerprint, is_dense, is_writable
 from treadle.torch.optimizers import load_state
 
 _INTERNALS = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_FROZEN = "frozen parameters"
+_MOST_GETTER_STEPS = 5
 _MOST_ACTIVATION_BYTES = 1 << 12
-# Constructors' arguments that say where or how fast a layer runs, or how long the run is.
-_NO_SETTING = re.compile(
-    r"(^|_)(rank|world|device|devices|gpus?|workers?|threads?|seed|verbose|debug|inplace|cache|"
-    r"time|timestamp|started|created|id|name|dir|path|host|epochs|steps|version|dtype|"
-    r"checkpoint|checkpointing|compile|batch_size)($|_)"
-)
 
 
 class _Inspector(Inspector):
@@ -56,25 +48,7 @@ class _Inspector(Inspector):
         scripted = isinstance(value, torch.jit.ScriptModule)
         if not isinstance(value, nn.Module) or scripted or _wrapped(value) is not None:
             return None
-        made: type = type(value)
-        kind = _kind(made)
-        settings = {"type": kind.__name__, "number of layers": len(value._modules)}
-        if issubclass(kind, nn.modules.batchnorm._BatchNorm):
-            settings["type"] = "BatchNorm"  # A script may convert it on several processes.
-        own = vars(value)
-        given = {name: own[name] for name in _arguments(kind) if name in own}
-        if type(given.get("config")).__module__.startswith("transformers."):
-            given |= {f"config.{k}": v for k, v in vars(given["config"]).items() if k[0] != "_"}
-        for name, setting in given.items():
-            wanted = not _NO_SETTING.search(name.removeprefix("config."))
-            if wanted and (plain := _as_setting(setting)) is not ABSENT:
-                settings[name] = plain
-        package = kind.__module__.partition(".")[0]
-        if not (is_users(kind) or package == "torch"):
-            # Its inside may change with its version, and is then under other names.
-            version = getattr(sys.modules.get(package), "__version__", "")
-            return {f"{name}@{package} {version}": item for name, item in settings.items()}
-        return settings
+        return layer_settings(value)
 
     def holder_finder(self, own: Sequence[Any], tracked: Sequence[Any]) -> HolderFinder:
         given = [getattr(each, "scheduler", each) for v in own for each in _listed(v)]
@@ -132,6 +106,20 @@ class _Inspector(Inspector):
     def is_variable(self, array: Any) -> bool:
         return isinstance(array, nn.Parameter) or array.grad_fn is not None
 
+    def is_parameter(self, array: Any) -> bool:
+        return isinstance(array, nn.Parameter)
+
+    def filled(self, array: Any, value: Any) -> bool:
+        fits = torch.is_tensor(value) and (array.shape, array.dtype) == (value.shape, value.dtype)
+        if (
+            fits := fits
+            and array.grad_fn is None
+            and is_writable(array)
+            and not array.is_inference()
+        ):
+            array.detach().copy_(value)
+        return fits
+
     def device_of(self, array: Any, where: str) -> str:
         if sharding.is_sharded(array):
             raise UsageError(
@@ -163,6 +151,8 @@ class _Module(Holder):
         module = self.target
         if not self._inside:
             weights = {**module._parameters, **module._buffers, "training": module.training}
+            held = module._parameters.items()
+            weights[_FROZEN] = [k for k, p in held if p is not None and not p.requires_grad]
             return _attributes(module) | weights
         loose = module._non_persistent_buffers_set
         return _attributes(module) | {k: v for k, v in module._buffers.items() if k in loose}
@@ -185,10 +175,11 @@ class _Module(Holder):
         return self.saves_weights or name not in self._weights()
 
     def is_learnt(self, name: str) -> bool:
-        return name in self.target._parameters
+        # An embedding with `max_norm` scales its own rows, which is undone as a buffer's change is.
+        return name in self.target._parameters and vars(self.target).get("max_norm") is None
 
     def is_shipped(self, name: str) -> bool:
-        return name == "training" or name in self._weights()
+        return name in ("training", _FROZEN) or name in self._weights()
 
     def is_undone(self, name: str) -> bool:
         return True
@@ -201,7 +192,7 @@ class _Module(Holder):
 
     def pack(self, name: str, value: Any, where: str) -> dict[str, Any]:
         tensors = [leaf for leaf in trees.leaves(value) if isinstance(leaf, torch.Tensor)]
-        if not self.is_learnt(name) and any(isinstance(each, nn.Parameter) for each in tensors):
+        if isinstance(value, nn.Parameter) and name not in self.target._parameters:
             raise UsageError(f"{where} only refers to parameters.")
         large = sum(t.numel() * t.element_size() for t in tensors) > _MOST_ACTIVATION_BYTES
         in_graph = any(each.grad_fn is not None for each in tensors)
@@ -215,11 +206,17 @@ class _Module(Holder):
         if stored["buffer"] and name not in module._buffers:
             vars(module).pop(name, None)
             module.register_buffer(name, None, persistent=False)
-        super().unpack(name, {**stored, "in_place": stored["in_place"] or self.is_learnt(name)})
+        super().unpack(
+            name, {**stored, "in_place": stored["in_place"] or name in module._parameters}
+        )
 
     def put(self, name: str, value: Any, into: Any = None) -> None:
         module = self.target
-        if self.is_learnt(name):
+        if name == _FROZEN:
+            for key, parameter in module.named_parameters(recurse=False):
+                parameter.requires_grad = key not in value
+            return
+        if name in module._parameters:
             if into is None or into.shape != value.shape:
                 raise UsageError(
                     f"The stored {name} of a {type(module).__name__} outside the model has the "
@@ -231,7 +228,7 @@ class _Module(Holder):
         if value is ABSENT:
             slots.pop(name, None)
         else:
-            slots[name] = into if _filled(into, value) else value
+            slots[name] = into if filled(into, value) else value
 
 
 class _Optimizer(Holder):
@@ -270,8 +267,6 @@ class _Optimizer(Holder):
         return False  # A schedule-free optimizer's mode is the learner's to put back.
 
     def pack(self, name: str, value: Any, where: str) -> dict[str, Any]:
-        if any(isinstance(leaf, nn.Parameter) for leaf in trees.leaves(value)):
-            raise UsageError(f"{where} only refers to parameters.")
         packed = super().pack(name, value, where)
         # Loading puts each tensor beside its parameter.
         return packed | {"devices": []} if name == STATE_DICT else packed
@@ -279,7 +274,7 @@ class _Optimizer(Holder):
     def put(self, name: str, value: Any, into: Any = None) -> None:
         optimizer = self.target
         if name != STATE_DICT:
-            vars(optimizer)[name] = into if _filled(into, value) else value
+            vars(optimizer)[name] = into if filled(into, value) else value
         else:
             self._load(value)
 
@@ -318,15 +313,6 @@ class _Optimizer(Holder):
 _OPTIMIZER_INTERNALS = ("_optimizer_", "_warned", "_zero_grad", "_step_supports", "grad_scale")
 
 
-def _filled(into: Any, value: Any) -> bool:
-    if into is value or not (isinstance(into, torch.Tensor) and isinstance(value, torch.Tensor)):
-        return filled(into, value)
-    fits = (into.shape, into.dtype) == (value.shape, value.dtype) and into.grad_fn is None
-    if fits := fits and is_writable(into) and not into.is_inference():
-        into.detach().copy_(value)
-    return fits
-
-
 def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -353,50 +339,16 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
     return next((module._modules[name] for name in names if name in module._modules), None)
 
 
-@functools.lru_cache(maxsize=1024)
-def _kind(kind: type) -> type:
-    """FSDP2 and parametrizations give a layer a subclass that they make up."""
-    made_up = ("torch.distributed.", "torch.nn.utils.parametrize")
-    for base in kind.__mro__:
-        sharded = base.__name__.startswith("FSDP") and len(base.__bases__) > 1
-        if issubclass(base, nn.Module) and not (sharded or base.__module__.startswith(made_up)):
-            return base
-    return kind
-
-
-@functools.lru_cache(maxsize=1024)
-def _arguments(kind: type) -> list[str]:
-    constructors = (vars(base).get("__init__") for base in kind.__mro__)
-    functions = (inspect.unwrap(fn) for fn in constructors if isinstance(fn, types.FunctionType))
-    codes = [fn.__code__ for fn in functions if isinstance(fn, types.FunctionType)]
-    return [
-        n for code in codes for n in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    ]
-
-
-def _as_setting(value: Any) -> Any:
-    """A number, a word, a stock function's name, or a few numbers. Anything else is `ABSENT`."""
-    if value is None or type(value) in (bool, int, float):
-        return value
-    if type(value) is str:
-        return value if re.fullmatch(r"[A-Za-z_-]+\d?", value) else ABSENT
-    if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
-        return value.__name__ if str(value.__module__).startswith("torch") else ABSENT
-    short = isinstance(value, list | tuple) and len(value) <= 8
-    return [*value] if short and all(type(item) in (int, float) for item in value) else ABSENT
-
-
 @functools.lru_cache(maxsize=256)
 def _read_first(kind: type) -> set[str]:
     """The attributes that some method reads before it sets them, as a carried hidden state is."""
     found = set()
-    for method in (m for base in kind.__mro__ for k, m in vars(base).items() if k != "__init__"):
-        first: dict[str, str] = {}
-        if isinstance(method, types.FunctionType) and not method.__name__.startswith("get_"):
-            for each in dis.get_instructions(inspect.unwrap(method)):
-                if each.opname in ("LOAD_ATTR", "STORE_ATTR"):
-                    first.setdefault(each.argval, each.opname)
-        found |= {name for name, operation in first.items() if operation == "LOAD_ATTR"}
+    for steps in attribute_steps(kind):
+        uses = [(name, use) for use, name in steps if use in ("LOAD_ATTR", "STORE_ATTR")]
+        # A method that only reads it hands it to whoever wants to look at it.
+        found |= {n for n, use in dict(reversed(uses)).items() if use == "LOAD_ATTR"} & {
+            name for name, use in uses if use == "STORE_ATTR" or len(steps) > _MOST_GETTER_STEPS
+        }
     return found
 
 
