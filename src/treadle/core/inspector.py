@@ -87,7 +87,7 @@ def checksum(array: Any) -> str:
     return f"{values.dtype}{values.shape}{zlib.crc32(values.reshape(-1).view(np.uint8).data)}"
 
 
-_MODULES = {"keras": "treadle.keras.inventory", "torch": "treadle.torch.inventory"}
+_MODULES = {name: f"treadle.{name}.inventory" for name in ("jax", "keras", "torch")}
 
 
 @functools.cache

@@ -23,6 +23,7 @@ import jax
 import numpy as np
 
 from treadle.errors import warn
+from treadle.jax import nnx
 
 _LIBRARIES = {"treadle", "jax", "jaxlib", "optax", "flax", "keras", "numpy"}
 _MOST_OBJECTS = 2000
@@ -118,6 +119,7 @@ class Walk:
         self.slots: list[_Slot] = []
         self.names = {"__call__", "__wrapped__", "setup"}
         self._texts: set[str] = set()
+        self._nodes: dict[int, Any] = {}
         self._home = _package(getattr(getattr(roots[0], "func", roots[0]), "__module__", None))
         self._queue = deque(("", root, True) for root in roots)
         # Members that no code has named so far, and dicts, which are read when most code has been.
@@ -163,7 +165,22 @@ class Walk:
                 else:
                     self._queue.append((f"{path}[{place}]", item, own))
         else:
+            if nnx.is_node(value) and id(value) not in self._nodes:
+                self._graph(path, value)
             self._members(path, value)
+
+    def _graph(self, path: str, root: Any) -> None:
+        """Flax reads an NNX object's variables and flags, so the script's code names none."""
+        for inner, node in nnx.nodes(root):
+            self._nodes[id(node)], name = node, f"{path}.{inner}".rstrip(".")
+            reads: dict[str, Callable[[], Any]] = {}
+            if nnx.is_a(node, "Variable"):
+                reads[name] = functools.partial(nnx.raw_value, node)
+            elif not nnx.is_a(node, "State"):
+                for key, item in nnx.members(node).items():
+                    if _is_plain(item) or nnx.is_node(item):
+                        reads[f"{name}.{key}"] = functools.partial(getattr, node, key)
+            self.slots += [_Slot(label, read, read()) for label, read in reads.items()]
 
     def _function(self, fn: types.FunctionType) -> None:
         own = not self._is_library(fn.__globals__.get("__name__"))
@@ -267,6 +284,8 @@ def _is_plain(value: Any) -> bool:
 def _equal(new: Any, old: Any) -> bool:
     if type(new) is not type(old):
         return False
+    if isinstance(old, jax.Array) and old.is_deleted():
+        return False  # A jitted update was given its memory.
     if isinstance(new, jax.Array | np.ndarray):
         small = new.size <= _MOST_NUMBERS and new.dtype == old.dtype
         return small and new.shape == old.shape and bool((new == old).all())

@@ -1,0 +1,64 @@
+"""Flax NNX's objects in the inventory. They are the only ones in JAX that change in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.core.holders import Holder, Stateful, Unheld
+from treadle.core.inspector import HolderFinder, Inspector, LayerParts
+from treadle.core.walk import Found
+from treadle.jax import nnx
+
+
+class _Inspector(Inspector):
+    def layer_parts(self, value: Any) -> LayerParts | None:
+        if not nnx.is_node(value):
+            return None
+        inner = [(f".{name}", v) for name, v in nnx.members(value).items() if nnx.is_node(v)]
+        return inner, _attributes(value)
+
+    def holder_finder(self, own: Sequence[Any], tracked: Sequence[Any]) -> HolderFinder:
+        saved = {id(v) for each in tracked if nnx.is_node(each) for _, v in nnx.nodes(each)}
+
+        def find(found: Found) -> Holder | None:
+            value = found.value
+            if not nnx.is_node(value):
+                return None
+            if not nnx.is_a(value, "Variable"):
+                return Unheld(value) if nnx.is_a(value, "State") else _Module(value)
+            is_metric = nnx.is_a(found.owner, "Metric")
+            if is_metric and id(value) in saved:
+                return Unheld(value)
+            kind = Stateful if is_metric else _Variable
+            return kind(value, nnx.Variables(value), saves_weights=id(value) not in saved)
+
+        return find
+
+    def stateful(self, value: Any) -> Any:
+        has_own = hasattr(type(value), "state_dict")
+        return nnx.Variables(value) if nnx.is_node(value) and not has_own else None
+
+
+class _Module(Holder):
+    """A node's plain attributes, such as the flags that `eval()` sets."""
+
+    is_layer = True
+
+    def values(self) -> dict[str, Any]:
+        return _attributes(self.target)
+
+
+class _Variable(Stateful):
+    """A validation must not change what is trained. Statistics and generators are put back."""
+
+    def is_learnt(self, name: str) -> bool:
+        return nnx.is_a(self.target, "Param", "OptState")
+
+    def is_shipped(self, name: str) -> bool:
+        return True
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    return {name: item for name, item in nnx.members(node).items() if not nnx.is_node(item)}
+
+
+INSPECTOR = _Inspector()
