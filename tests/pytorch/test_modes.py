@@ -7,7 +7,7 @@ from torch import nn
 import treadle
 import treadle.torch
 
-from support.compare import assert_same_run
+from support.compare import assert_same_run, assert_same_weights
 from support.models import classify, points
 
 
@@ -84,6 +84,20 @@ def test_a_trained_part_in_evaluation_mode_is_refused_with_both_ways_out(make):
         run.train(1)
     model[0].train()
     assert run.train(1).step == 1
+
+
+def test_a_part_in_evaluation_mode_is_refused_only_when_it_gets_a_gradient():
+    def loss_fn(model, batch):
+        features = model[0](batch[0])
+        return classify(model[1], (features.detach() if run.step < 3 else features, batch[1]))
+
+    model = under_a_head(body().eval())
+    run = run_of(model, loss_fn=loss_fn)
+    run.train(2)
+    with pytest.raises(treadle.UsageError, match=r"model\[0\]\.train\(\)"):
+        run.train(2)
+    assert not model[0].training
+    assert_same_weights(model[0], body())
 
 
 def test_a_pretrained_model_with_a_new_last_layer_is_refused():

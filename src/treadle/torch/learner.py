@@ -142,6 +142,7 @@ class Learner(core.Learner):
         try:
             passed = self._gradient(step, parameters, start)
             if passed.weight and passed.out_of_memory is None:
+                self._modes.check(parameters)
                 self._optimizers.check_none_replaced(of_peers, first_step=step.number == 1)
             may_defer = not start or self._passes.buffers.in_place(start)
             skipped = self._judge.skips(passed, parameters, metrics, may_defer=may_defer)

@@ -25,6 +25,7 @@ class Modes:
     def __init__(self, model: Model, parameters: Sequence[nn.Parameter], *, keep: bool) -> None:
         self._model, self._root, self._keep = model, inside_wrappers(model.module), keep
         self._moved: set[int] | None = None
+        self._checked: set[int] | None = None
         self._unclear: dict[nn.Module, list[nn.Module]] = {}
         """The parts that came in evaluation mode and have not yet trained, with their layers."""
         if not keep:
@@ -45,8 +46,16 @@ class Modes:
         self._unclear = {part: rest for part, rest in self._unclear.items() if not part.training}
         if wholly or moved != self._moved:
             self._switch(moved)
-            self._check(_moved(own))
             self._moved = moved
+
+    def check(self, own: Sequence[nn.Parameter]) -> None:
+        """Called before each update. A part is trained only if it has got a gradient."""
+        if not self._unclear:
+            return
+        trained = {id(parameter) for parameter in own if parameter.grad is not None}
+        if trained != self._checked:
+            self._refuse_unclear(trained)
+            self._checked = trained
 
     def _is_wholly_evaluating(self) -> bool:
         return not self._root.training and not any(m.training for m in self._root.modules())
@@ -73,7 +82,7 @@ class Modes:
         """A script that has switched any of a part's layers has said what it means."""
         return [part for part, rest in self._unclear.items() if not any(m.training for m in rest)]
 
-    def _check(self, moved: set[int]) -> None:
+    def _refuse_unclear(self, moved: set[int]) -> None:
         for part in self._undecided():
             if moved.isdisjoint(map(id, part.parameters())):
                 continue
@@ -127,7 +136,8 @@ class Modes:
         )
         _spared.difference_update(self._spared())
         _spared.update(spared)
-        self._unclear, self._moved = {part: _resting(part) for part in unclear}, None
+        self._unclear = {part: _resting(part) for part in unclear}
+        self._moved = self._checked = None
 
 
 def _moved(parameters: Sequence[nn.Parameter]) -> set[int]:
