@@ -23,8 +23,10 @@ class _Inspector(Inspector):
             value = found.value
             if not nnx.is_node(value):
                 return None
+            if nnx.is_a(value, "State"):
+                return Unheld(value)
             if not nnx.is_a(value, "Variable"):
-                return Unheld(value) if nnx.is_a(value, "State") else _Module(value)
+                return _Module(value, in_model=True)
             is_metric = nnx.is_a(found.owner, "Metric")
             if is_metric and id(value) in saved:
                 return Unheld(value)
