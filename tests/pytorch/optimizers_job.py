@@ -16,12 +16,12 @@ from support.models import classify, points
 from support.optimizers import AskingFirst, ScheduleFree
 
 
-def run_of(make, directory=None, *, shard=False, **options):
+def run_of(make, directory=None, *, shard=False, loss_fn=classify, **options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Dropout(0.2), nn.Linear(4, 2))
     if shard and several:
         fully_shard(model)
-    learner = treadle.torch.Learner(model, make(model), classify, **options)
+    learner = treadle.torch.Learner(model, make(model), loss_fn, **options)
     # The last step of an epoch leaves a process with no micro-batch.
     data = treadle.Batches(points(12), 9, micro_batch_size=3)
     return treadle.Run(learner, data, data, directory=directory, sinks=[])
@@ -36,6 +36,13 @@ def adapt_on_one_process(model, batch):
     return classify(model, batch)
 
 
+def without_labels(model, batch):
+    logits = model(batch[0])
+    ignored = torch.full_like(batch[1], -100)
+    guarded = nn.functional.cross_entropy(logits, ignored).nan_to_num()
+    return guarded + logits.square().mean()
+
+
 treadle.torch.setup()
 several, root = dist.is_initialized() and dist.get_world_size() > 1, Path(sys.argv[1])
 for make in (sharpness_aware, ScheduleFree):
@@ -43,6 +50,9 @@ for make in (sharpness_aware, ScheduleFree):
         for steps in (2, 4) if several else (4,):
             directory = root / f"{make.__name__}-{shard}"
             run_of(make, directory, shard=shard, clip_value=0.1).fit(steps=steps)
+for shard in (False, True):
+    run = run_of(sharpness_aware, shard=shard, loss_fn=without_labels)
+    assert [row["train/skipped"] for row in run.train(2).per_step] == [0, 0]
 if several:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
