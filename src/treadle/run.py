@@ -100,7 +100,7 @@ class Run:
         self._script, self._gaps = contents.script, contents.gaps
         restorer = Restorer(stored, contents, self._group, told.note, allowed, seed is not None)
         self._script.share()
-        with self._script.inventory.generators.in_use():
+        with self._script.inventory.generators.in_use(working=False):
             self._resumed = restorer.restore(start_from)
         contents.description.watch_streams(allowed, contents.validate_afresh)
         if self._resumed:
@@ -171,7 +171,7 @@ class Run:
     def track(self, name: str, obj: T) -> T:
         """Save `obj` with the run, restore it now if it was saved, and return it.
 
-        It needs `state_dict()` and `load_state_dict(state)`, or is a Keras model or optimizer.
+        It needs `state_dict()` and `load_state_dict(state)`, or is of Keras or Flax NNX.
         """
         self._script.tracked.add(name, obj)
         self._script.stale = True

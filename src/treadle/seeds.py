@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import frameworks
 from treadle.arguments import whole_number
-from treadle.core.generators import Generators
+from treadle.core.generators import in_use
 from treadle.core.inspector import inspectors
 from treadle.errors import UsageError
 
@@ -92,8 +92,8 @@ class Seeds:
         np.random.seed(value ^ _NUMPY_MASK)
         for framework in frameworks.loaded():
             framework.seed(value)
-        if Generators.current is not None:
-            Generators.current.seed(value)
+        if (own := in_use.get()) is not None:
+            own.seed(value)
 
 
 @contextmanager
@@ -105,6 +105,6 @@ def generators_kept() -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))
         for framework in frameworks.loaded():
             stack.enter_context(framework.generators_kept())
-        if Generators.current is not None:
-            stack.enter_context(Generators.current.kept())
+        if (own := in_use.get()) is not None:
+            stack.enter_context(own.kept())
         yield

@@ -16,7 +16,7 @@ from treadle import frameworks
 from treadle.core.inspector import checksum, inspector_of
 from treadle.core.walk import CONTAINERS, SCALARS, attributes, defines
 
-_PLAIN = (type(None), bool, int, float, str)
+_PLAIN = (type(None), bool, float, str)
 _MOST_ITEMS = 2048
 _MOST_DEPTH = 24
 _MOST_LEAVES = 16
@@ -38,6 +38,8 @@ def fingerprint(value: Any, *, whole: bool = False) -> Hashable:
     """
     if type(value) in _PLAIN:
         return repr(value)
+    if type(value) is int:
+        return hex(value)  # Unlike `repr`, it takes any size.
     met: set[int] = set()
     left = math.inf if whole else _MOST_ITEMS
 
@@ -45,7 +47,7 @@ def fingerprint(value: Any, *, whole: bool = False) -> Hashable:
         nonlocal left
         kind = type(value)
         if issubclass(kind, SCALARS):
-            return repr(value)
+            return hex(value) if kind is int else repr(value)
         if not issubclass(kind, CONTAINERS):
             return _of_leaf(value)
         if not depth or left < 0 or (id(value) in met and not issubclass(kind, tuple)):

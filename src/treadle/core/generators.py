@@ -7,8 +7,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -97,9 +98,6 @@ class Generators:
     Like the global ones, they are seeded by whoever calls `Seeds.apply`, while they are `in_use`.
     """
 
-    current: ClassVar["Generators | None"] = None
-    _turn: ClassVar[threading.RLock] = threading.RLock()
-
     def __init__(self) -> None:
         self.known: dict[int, Generator] = {}
         self.loading = False
@@ -107,18 +105,20 @@ class Generators:
         """Objects that the script saves itself, and the generators in them."""
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        if not Generators._turn.acquire(blocking=False):
+    def in_use(self, *, working: bool = True) -> Iterator[None]:
+        """Only one thread at a time may be `working`, since the global generators are shared."""
+        if working and not _turn.acquire(blocking=False):
             raise UsageError(
                 "Another thread is working with a Run, and the two would draw each other's random "
                 "numbers. Give each run a process of its own, or let one finish first."
             )
-        before, Generators.current = Generators.current, self
+        token = in_use.set(self)
         try:
             yield
         finally:
-            Generators.current = before
-            Generators._turn.release()
+            in_use.reset(token)
+            if working:
+                _turn.release()
 
     def seed(self, value: int) -> None:
         for generator in [*self.known.values()]:
@@ -149,13 +149,17 @@ class Generators:
         return new
 
 
+in_use: ContextVar[Generators | None] = ContextVar("treadle_generators", default=None)
+_turn = threading.RLock()
+
+
 def seeded_load(load: Callable[[], T], search: tuple[Any, object] | None = None) -> T:
     """Call `load`, which seeds. If it drew from a generator that was not seeded, do it again.
 
     That happens once for a generator, in each process: at its first use, or when `load` has just
     made it in the objects to `search`, which are given with their owner.
     """
-    if (generators := Generators.current) is None:
+    if (generators := in_use.get()) is None:
         return load()
     before, generators.loading = generators.loading, True
     try:

@@ -224,7 +224,9 @@ class Inventory:
             self._pending = any(entry.undo for entry in entries.values())
             learnt += [name for name, mark in watched().items() if states.get(name, mark) != mark]
             if learnt:
-                self._refusal = _learnt_in_validation(learnt[0], tracked is not None)
+                self._refusal = _learnt_in_validation(
+                    learnt[0].removesuffix(f".{STATE_DICT}"), tracked is not None
+                )
         self.check_whole()
 
     def undo(self) -> None:

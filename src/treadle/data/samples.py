@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import frameworks
-from treadle.core.generators import Generators
+from treadle.core.generators import in_use
 from treadle.data.collate import collate as default_collate
 from treadle.data.order import Indices
 from treadle.errors import UsageError
@@ -44,9 +44,9 @@ class Samples:
 
     def unsearched(self) -> tuple[Any, object] | None:
         """Once for each run, the objects in which a first load may have made a generator."""
-        if self._searched_by is Generators.current:
+        if self._searched_by is in_use.get():
             return None
-        self._searched_by = Generators.current
+        self._searched_by = in_use.get()
         return (self._data, self._collate), self
 
     @functools.cached_property
