@@ -32,7 +32,7 @@ def cli():
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setitem(fsspec.config.conf, "treadle", {"timeout": 0.5, "lease": 0.5})
+    monkeypatch.setitem(fsspec.config.conf, "treadle", {"timeout": 2, "lease": 0.5})
 
 
 @pytest.fixture(scope="session")
