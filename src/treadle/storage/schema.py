@@ -101,6 +101,16 @@ def _record(**forms: Form) -> Form:
     return check
 
 
+def _some_of(forms: Mapping[str, Form]) -> Form:
+    """An object in which each of these fields may be missing."""
+
+    def check(value: Any, where: str) -> None:
+        _OBJECT(value, where)
+        _record(**{name: form for name, form in forms.items() if name in value})(value, where)
+
+    return check
+
+
 def _shape(value: Any, where: str) -> None:
     _list_of(COUNT)(value, where)
     if len(value) > _MOST_AXES:
@@ -134,12 +144,47 @@ _STANDING = _record(
     waited=COUNT,
 )
 _PENDING = _row(TEXT, COUNT, COUNT, _optional(_list_of(_row(TEXT, TEXT, TEXT))))
+_SKETCH = by_name(
+    lambda leaf, where: None if isinstance(leaf, str) else _row(*[_NUMBER] * 4)(leaf, where)
+)
+_GAP = _record(
+    name=TEXT,
+    fit=_optional(TEXT),
+    changed=_list_of(TEXT),
+    values=_kind("bytes", lambda value: isinstance(value, bytes)),
+)
+_LAUNCH = _some_of(
+    {
+        "id": TEXT,
+        "start_from": _record(name=TEXT, place=TEXT, identity=_optional(TEXT)),
+        "config": by_name(_ANY),
+        "layers": by_name(_ANY),
+        "rates": _list_of(_list_of(_NUMBER)),
+        "samples": by_name(_list_of(_SKETCH)),
+        "lengths": by_name(_optional(COUNT)),
+        "first_items": by_name(_list_of(_SKETCH)),
+        "changes": _LIST,
+        "fits": _list_of(TEXT),
+        "gaps": _list_of(_GAP),
+    }
+)
+_SLOTS = by_name(_OBJECT)
+_INVENTORY = _some_of(
+    {
+        "held": by_name(_SLOTS),
+        "constants": by_name(_SKETCH),
+        "keys": by_name(COUNT),
+        "shards": by_name(_ANY),
+        "held by process": by_name(_list_of(_optional(_SLOTS))),
+        "tracked by process": by_name(_LIST),
+    }
+)
 _STATE = _record(
     id=TEXT,
     settings=_record(data=by_name(_ANY), learner=by_name(_ANY)),
     environment=by_name(_ANY),
-    launch=_OBJECT,
-    inventory=_OBJECT,
+    launch=_LAUNCH,
+    inventory=_INVENTORY,
     progress=_record(
         step=COUNT,
         position=_record(epoch=COUNT, offset=COUNT, micro_batches=COUNT, cursor=_ANY),
