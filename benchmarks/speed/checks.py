@@ -95,13 +95,15 @@ def launch(data, directory):
 
 
 def measure(quick):
-    with scratch() as directory:
-        run = transformer.make_run(transformer.SMALL, directory)
-        run.train(2)
-        shares = [100 * share_of_a_step(run, 10) for _ in range(2 if quick else 11)]
-    low, median, high = Spread.of(shares)
-    measured = f"{median:.2f}% ({low:.2f} to {high:.2f})"
-    yield Target("The checks in a step of the small transformer", "under 1%", measured, median < 1)
+    sizes = {"full-size": (transformer.FULL, 1), "small": (transformer.SMALL, 10)}
+    for name, (size, steps) in sizes.items():
+        with scratch() as directory:
+            run = transformer.make_run(size, directory)
+            run.train(2)
+            shares = [100 * share_of_a_step(run, steps) for _ in range(2 if quick else 11)]
+        low, median, high = Spread.of(shares)
+        measured = f"{median:.2f}% ({low:.2f} to {high:.2f})"
+        yield Target(f"The checks in a step, {name} transformer", "under 1%", measured, median < 1)
 
     data = Records(10_000 if quick else 1_000_000)
 
