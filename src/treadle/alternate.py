@@ -1,7 +1,7 @@
 """Several learners that take turns on each batch."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -81,12 +81,8 @@ class Alternate(Learner):
             others = [other for other in self._learners.values() if other is not learner]
             learner.join(replace(setup, peers=(*setup.peers, *others)))
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for learner in self._learners.values():
-                stack.enter_context(learner.working())
-            yield
+    def working(self) -> AbstractContextManager[None]:
+        return _all_entered(learner.working() for learner in self._learners.values())
 
     def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
         for learner in self._learners.values():
@@ -110,12 +106,8 @@ class Alternate(Learner):
     def schedule_arguments(self) -> dict[str, Any]:
         return _joined({name: each.schedule_arguments() for name, each in self._learners.items()})
 
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for learner in self._learners.values():
-                stack.enter_context(learner.averaged())
-            yield
+    def averaged(self) -> AbstractContextManager[None]:
+        return _all_entered(learner.averaged() for learner in self._learners.values())
 
     def finished(self) -> None:
         for learner in self._learners.values():
@@ -152,12 +144,9 @@ class Alternate(Learner):
         for name, learner in self._with_weights().items():
             learner.load_weights(_part(weights, name))
 
-    @contextmanager
-    def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, learner in self._with_weights().items():
-                stack.enter_context(learner.holding(_part(weights, name)))
-            yield
+    def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[None]:
+        learners = self._with_weights().items()
+        return _all_entered(each.holding(_part(weights, name)) for name, each in learners)
 
     def _with_weights(self) -> dict[str, Learner]:
         """The learners that have weights. If none has, all, so that the first says so."""
@@ -167,6 +156,14 @@ class Alternate(Learner):
     def _check_whole(self) -> None:
         if self._torn:
             raise torn("a step failed after some of its learners had moved")
+
+
+@contextmanager
+def _all_entered(contexts: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
 
 
 def _joined(parts: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -73,7 +73,8 @@ class Restorer:
             description.check_same_everywhere(Position())
             return []
         fields = {name: stored.read(name) for name in ("settings", "launch")}
-        inventory = stored.read("inventory")
+        # Only its generators are needed yet, and it may hold a whole teacher.
+        inventory = stored.read("inventory", lazily=True)
         with untrusted.understood(stored.path):
             position, step = Position(**stored.read("progress")["position"]), stored.read("step")
             script.take_generators(inventory)

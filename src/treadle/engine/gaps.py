@@ -132,10 +132,8 @@ class Gaps:
     def _undo(self, gap: _Gap, fit: str | None) -> tuple[_Marks, set[str]]:
         """Undo second effects. It gives the gap's last marks, and the parts whose change stands."""
         marks = _marks(parts := self._parts())
-        mine = {part: self._verdicts(gap, fit, part, own) for part, own in marks.items()}
-        mine = {
-            part: v for part, v in mine.items() if gap.marks.get(part, marks[part]) != marks[part]
-        }
+        moved = (part for part, own in marks.items() if gap.marks.get(part, own) != own)
+        mine = {part: self._verdicts(gap, fit, part, marks[part]) for part in moved}
         everyone = self.group.gather((mine, gap.read_position))
         read = any(own for _, own in everyone)
         self._read = self._read or read
