@@ -49,7 +49,7 @@ class Entry:
         holder, now, learnt = self.holder, self.holder.values(), []
         if any(holder.is_learnt(name) and slot[2] is None for name, slot in before.items()):
             return []  # It is a lazy layer, which has only now been made.
-        for name in before.keys() | now.keys():
+        for name in {**before, **now}:
             held, value, mark = before.get(name, (ABSENT, ABSENT, fingerprint(ABSENT)))
             if (left := fingerprint(now.get(name, ABSENT))) == mark:
                 continue

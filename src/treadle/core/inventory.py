@@ -84,7 +84,7 @@ class Inventory:
         if generators:
             self._choose_data(roots)
         self._find_holders(found, roots, own)
-        for path in self._unclaimed.keys() & self._entries.keys():
+        for path in [each for each in self._entries if each in self._unclaimed]:
             self._put(self._entries[path], self._unclaimed.pop(path))
             if self._stepped and self._entries[path].trains:
                 warn(
@@ -260,7 +260,7 @@ class Inventory:
         """Refuse a fixed module that is not the first launch's. The script had its last say."""
         self._trained = True
         unchecked, self._unchecked = self._unchecked, {}
-        for path in unchecked.keys() & self._entries.keys():
+        for path in filter(unchecked.__contains__, self._entries):
             if names := differing(unchecked[path], self._sketch(self._entries[path])):
                 self._unchecked = unchecked
                 raise UsageError(
