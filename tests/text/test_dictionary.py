@@ -73,12 +73,19 @@ def test_a_new_dictionary_is_written_as_its_project_writes_it(tmp_path, project,
         lambda text: "\n" + text.replace("\n", "\n\n \t\n"),
         lambda text: text.replace("\n", " \t\n"),
         lambda text: text.rstrip(),
+        lambda text: text.replace(" ", "\t"),
     ],
-    ids=["mark", "crlf", "cr", "blank lines", "trailing space", "no last newline"],
+    ids=["mark", "crlf", "cr", "blank lines", "trailing space", "no last newline", "tabs"],
 )
 def test_a_file_from_another_editor_reads_the_same(load, project, name, text, change):
     plain, changed = load(name, text), load(name, change(text))
     assert (changed.symbols, changed.counts) == (plain.symbols, plain.counts)
+
+
+@pytest.mark.parametrize("symbols", [["a", " b"], ["a ", "b"], [" a", "a"], [" ", " b"]])
+def test_white_space_that_is_meant_survives_saving(tmp_path, symbols):
+    Dictionary(dict.fromkeys(symbols, 1)).save(tmp_path / "dict.txt")
+    assert list(Dictionary.load(tmp_path / "dict.txt").symbols[4:]) == symbols
 
 
 def test_odd_symbols_are_read_as_written(load):
@@ -134,6 +141,10 @@ def test_symbols_are_encoded_and_decoded(load, kind):
     [
         ("dict.txt", "a 1\n\nb\n", "line 3: found 'b'"),
         ("dict.txt", "a\u2028b 1\r\nb\t2\n", r"line 2: found 'b\\t2'"),
+        ("dict.txt", "one 100\ntwo  20\n", "line 2: .* 'two ', .* Write 'two 20'"),
+        ("dict.txt", "\n\tone 1\n\ttwo 2\n", "line 2: .* Write 'one 1'"),
+        ("dict.txt", "one\t\t1\n", "line 1: .* Write 'one 1'"),
+        ("dict.txt", "one\xa0 1\n", "line 1: .* Write 'one 1'"),
         ("dict.txt", "a 1.5\n", "line 1: .* a space and a count"),
         ("dict.txt", "a 1\nb 1\na 2\n", "line 3: 'a' is already on line 1.*#fairseq:overwrite"),
         ("dict.txt", "<pad> 1\n", "line 1: '<pad>' is already a special symbol"),

@@ -39,6 +39,14 @@ def pair(sequences=SEQUENCES, code=4):
     return index_bytes([len(each) for each in sequences], offsets, code), b"".join(parts)
 
 
+def megatron_pair(documents=(0, 2, 3, 4), modes=(), code=8):
+    parts = [np.array(each, "<f4" if code == 7 else LETTERS[code]).tobytes() for each in SEQUENCES]
+    offsets = [0, *itertools.accumulate(map(len, parts))][:-1]
+    numbers = (1, code, 4, len(documents), *map(len, SEQUENCES), *offsets, *documents, *modes)
+    index = struct.pack(f"<QBQQ4i4q{len(documents)}q{len(modes)}b", *numbers)
+    return b"MMIDIDX\0\0" + index, b"".join(parts)
+
+
 def put(path, index, tokens):
     path.with_suffix(".idx").write_bytes(index)
     path.write_bytes(tokens)
@@ -60,6 +68,37 @@ def test_every_type_code_is_read(tmp_path, code):
     assert (len(data), data.lengths.tolist()) == (4, [3, 0, 1, 2])
     assert data.dtype == np.dtype(LETTERS[code])
     assert data[0].dtype == (np.float64 if code in (6, 7) else np.int64)
+
+
+@pytest.mark.parametrize("code", range(1, 9))
+@pytest.mark.parametrize("modes", [(), (0, 1, 1, 0)])
+def test_megatrons_files_are_read_with_its_own_type_codes(tmp_path, code, modes):
+    data = TokenFile(put(tmp_path / "web.bin", *megatron_pair(modes=modes, code=code)))
+    assert (listed(data), data.lengths.tolist()) == (SEQUENCES, [3, 0, 1, 2])
+    assert data.dtype == np.dtype("f" if code == 7 else LETTERS[code])
+    assert tuple(data.modes) == modes if modes else data.modes is None
+
+
+@pytest.mark.parametrize(
+    ("starts", "expected"),
+    [
+        ((0, 2, 4), [[5, 6, 7], [8, 100, 2]]),
+        ((0, 3, 3), [[5, 6, 7, 8], [], [100, 2]]),
+        ((0,), [[5, 6, 7, 8, 100, 2]]),
+    ],
+)
+def test_megatrons_sequences_can_be_joined_into_its_documents(tmp_path, starts, expected):
+    data = TokenFile(put(tmp_path / "web.bin", *megatron_pair(starts)), documents=True)
+    assert listed(data) == listed(pickle.loads(pickle.dumps(data))) == expected
+    assert data.lengths.tolist() == [len(each) for each in expected]
+
+
+def test_a_megatron_index_that_is_cut_or_has_impossible_documents_is_named(tmp_path):
+    index, tokens = megatron_pair()
+    impossible = [megatron_pair(starts)[0] for starts in ((1, 4), (0, 5), (0, 3, 2))]
+    for content in [*(index[:size] for size in range(len(index))), index + b"\0", *impossible]:
+        with pytest.raises(treadle.StorageError, match="web.idx .*Copy both files again"):
+            TokenFile(put(tmp_path / "web.bin", content, tokens))
 
 
 @pytest.mark.parametrize("suffix", [".bin", ".mmap"])

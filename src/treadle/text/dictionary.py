@@ -60,7 +60,7 @@ class Dictionary:
         """Read NaturalCC's format if the name ends in `.jsonl`, and fairseq's otherwise."""
         path = files.as_path("A dictionary's path", path)
         project = formats.project_of(path)
-        entries = list(formats.read(path, FORMATS[project]))
+        entries = formats.read(path, FORMATS[project])
         if not entries:
             raise StorageError(f"{path} holds no symbols. Copy or make the dictionary again.")
         loaded = cls.__new__(cls)
@@ -92,11 +92,11 @@ class Dictionary:
                 partial.unlink(missing_ok=True)
 
     def _lines(self) -> Iterator[str]:
-        form, seen = FORMATS[self.project], set()
+        form, marked = FORMATS[self.project], formats.doubtful(self.symbols)
         for place, (symbol, count) in enumerate(zip(self.symbols, self.counts, strict=True)):
             if not form.implied or place >= len(form.specials):
-                yield form.line(Entry(symbol, count, symbol in seen))
-            seen.add(symbol)
+                yield form.line(Entry(symbol, count, symbol in marked))
+            marked.add(symbol)
 
     def encode(self, symbols: Iterable[str], *, eos: bool = False) -> NDArray[np.int64]:
         """The ids of a list of symbols, `unk` for unknown ones, and last `eos` if asked for."""

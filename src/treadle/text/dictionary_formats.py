@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,17 +11,18 @@ from treadle.errors import StorageError, UsageError
 from treadle.text.failures import reading
 
 _OVERWRITE = " #fairseq:overwrite"
-_TEXT_LINE = re.compile(rf"(.*) (-?[0-9]{{1,30}})({_OVERWRITE})?")
+_TEXT_LINE = re.compile(rf"(.*)([ \t])(-?[0-9]{{1,30}})({_OVERWRITE})?")
 # Not `splitlines`, which also breaks at characters that are symbols, such as U+2028.
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
 class Entry(NamedTuple):
-    """A line. One that `repeats` an earlier symbol takes over its name, under a new id."""
+    """A line. One that `repeats` is taken as written, and may give an earlier symbol a new id."""
 
     symbol: str
     frequency: int
     repeats: bool = False
+    separator: str = " "
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Format:
 
 def _parse_text(line: str) -> Entry | None:
     match = _TEXT_LINE.fullmatch(line.rstrip())
-    return Entry(match[1], int(match[2]), bool(match[3])) if match else None
+    return Entry(match[1], int(match[3]), bool(match[4]), match[2]) if match else None
 
 
 def _text_line(entry: Entry) -> str:
@@ -95,14 +96,25 @@ def project_of(path: Path) -> str:
     return "naturalcc" if path.suffix.lower() == ".jsonl" else "fairseq"
 
 
-def read(path: Path, form: Format) -> Iterator[Entry]:
+def doubtful(symbols: Collection[str]) -> set[str]:
+    """The symbols whose outer white space may only be there to line up a text file's columns.
+
+    It is meant if a symbol is nothing else, or if it is all that tells two symbols apart.
+    """
+    bare = {symbol.strip() for symbol in symbols}
+    meant = "" in bare or len(bare) < len(set(symbols))
+    return set() if meant else set(symbols) - bare
+
+
+def read(path: Path, form: Format) -> list[Entry]:
     """The file's entries, in order, without the special symbols that it implies."""
     seen = dict.fromkeys(form.specials.values() if form.implied else (), "a special symbol")
+    entries: list[Entry] = []
     for number, line in enumerate(_lines(path), 1):
         if not line.strip():
             continue
         entry = form.parse(line)
-        if entry is None:
+        if entry is None or (entries and entry.separator != entries[0].separator):
             raise StorageError(
                 f"{path}, line {number}: found {line[:80]!r}. Write {form.expected}."
             )
@@ -112,7 +124,16 @@ def read(path: Path, form: Format) -> Iterator[Entry]:
                 f"{form.on_repeat}."
             )
         seen[entry.symbol] = f"on line {number}"
-        yield entry
+        entries.append(entry)
+    padded = doubtful(seen) if form is FORMATS["fairseq"] else ()
+    for entry in entries:
+        if entry.symbol in padded and not entry.repeats:
+            raise StorageError(
+                f"{path}, {seen[entry.symbol].removeprefix('on ')}: fairseq would read the symbol "
+                f"{entry.symbol!r}, with its white space. Write '{entry.symbol.strip()} "
+                f"{entry.frequency}' or, if the white space is meant, end the line in{_OVERWRITE}."
+            )
+    return entries
 
 
 def _lines(path: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reading the memory-mapped token files of fairseq and NaturalCC."""
+"""Reading the memory-mapped token files of fairseq, NaturalCC and Megatron."""
 
 import operator
 import os
@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.data.source import flag
 from treadle.errors import StorageError, counted
 from treadle.storage.files import as_path
 from treadle.text import token_index
@@ -18,14 +19,17 @@ _Stamp = tuple[int, int, int]
 
 
 class TokenFile:
-    """The sequences in a `.bin` (fairseq) or `.mmap` (NaturalCC) file, by way of its `.idx`.
+    """The sequences in a `.bin` (fairseq, Megatron) or `.mmap` (NaturalCC) file and its `.idx`.
 
     `path` names either file, or is their common prefix. `data[i]` is a new int64 array (float64
     if the file holds floats), and `lengths` has every sequence's length. Tokens stay on the disk
     until they are used, and worker processes map the same files.
+
+    Megatron may store a document as several sequences, which `documents=True` joins. `modes` has
+    each sequence's mode in its multimodal files, and is None for others and for joined documents.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, documents: bool = False) -> None:
         self.path = _find_tokens(as_path("A token file's path", path))
         index_path = self.path.with_suffix(SUFFIX)
         if not index_path.exists():
@@ -50,11 +54,20 @@ class TokenFile:
             # A writer removes the index first, so one that is still there fits the tokens.
             if _stamp(index_path) != index_stamp:
                 raise _changed(self.path)
-        self.lengths = index.lengths
+        self.lengths: NDArray[np.integer] = index.lengths
+        self.modes = index.modes
         self.dtype = index.dtype
         self._tokens = np.asarray(mapped)
         self._offsets = index.offsets
         self._wide = np.float64 if index.dtype.kind == "f" else np.int64
+        self._documents = flag("documents", documents)
+        if documents and index.documents is not None:
+            ends = np.append(index.offsets, index.size)
+            # Sequences after the last document that was ended are one more.
+            bounds = np.append(index.documents[index.documents < len(self)], len(self))
+            self._offsets, self.modes = ends[bounds[:-1]], None
+            self.lengths = np.diff(ends[bounds]) // index.dtype.itemsize
+            self.lengths.flags.writeable = False
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -68,14 +81,14 @@ class TokenFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling the arrays would copy the whole corpus into every spawned worker.
-        return _reopen, (self.path, self._stamps)
+        return _reopen, (self.path, self._stamps, self._documents)
 
     def __repr__(self) -> str:
         return f"<TokenFile of {counted(len(self), 'sequence')} in {self.path}>"
 
 
-def _reopen(path: Path, stamps: tuple[_Stamp, _Stamp]) -> TokenFile:
-    data = TokenFile(path)
+def _reopen(path: Path, stamps: tuple[_Stamp, _Stamp], documents: bool) -> TokenFile:
+    data = TokenFile(path, documents=documents)
     if data._stamps != stamps:
         raise _changed(path)
     return data

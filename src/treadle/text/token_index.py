@@ -21,10 +21,13 @@ DTYPES = {
     for code, name in enumerate(("u1", "i1", "i2", "i4", "i8", "f8", "f8", "u2", "u4", "u8"), 1)
 }
 LAST_NATURALCC_CODE = 8
+_MEGATRON_DTYPES = DTYPES | {7: np.dtype("<f4")}
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
 _HEADER = struct.Struct("<9sQBQ")
+# Megatron follows it with the number of entries in its index of documents.
+_ENTRIES = struct.Struct("<Q")
 _LENGTH, _OFFSET = np.dtype("<i4"), np.dtype("<i8")
 _OTHER_KINDS = {b"TNTIDX": "lazy or cached", b"HUFFIDX": "huffman", b"SEQIDX": "seq"}
 # Offsets are worked out this many at a time, so that a large index needs little memory.
@@ -33,23 +36,30 @@ _CHUNK = 1 << 20
 
 @dataclass(frozen=True)
 class Index:
-    """`offsets` are in bytes, and `size` is that of the file of tokens."""
+    """`offsets` are in bytes, and `size` is that of the file of tokens.
+
+    Only Megatron has `documents`, the sequence at which each starts, and may have `modes`.
+    """
 
     dtype: np.dtype[Any]
     lengths: NDArray[np.int32]
     offsets: NDArray[np.int64]
     size: int
+    documents: NDArray[np.int64] | None
+    modes: NDArray[np.int8] | None
 
 
 def read(file: BinaryIO, path: Path) -> Index:
     """Map an index into memory, after checking that it is whole and agrees with itself."""
-    dtype, count = _read_header(file, path)
+    dtype, count, entries = _read_header(file, path)
     content = np.asarray(np.memmap(file, np.uint8, "r"))
-    split = _HEADER.size + count * _LENGTH.itemsize
+    first = _HEADER.size + (_ENTRIES.size if entries else 0)
+    sizes = [first, count * _LENGTH.itemsize, count * _OFFSET.itemsize, entries * _OFFSET.itemsize]
+    _, *parts, modes = np.split(content, np.cumsum(sizes))
     # A copy, because the header leaves them unaligned and batching reads all of them often.
-    lengths = content[_HEADER.size : split].view(_LENGTH).astype(np.int32)
+    lengths = parts[0].view(_LENGTH).astype(np.int32)
     lengths.flags.writeable = False
-    offsets = content[split:].view(_OFFSET)
+    offsets, documents = parts[1].view(_OFFSET), parts[2].view(_OFFSET)
     for start, expected in _offsets(lengths, dtype):
         part = slice(start, start + _CHUNK)
         wrong = (offsets[part] != expected) | (lengths[part] < 0)
@@ -60,10 +70,24 @@ def read(file: BinaryIO, path: Path) -> Index:
                 f"starts at byte {offsets[place]:,}, and those before it end at byte "
                 f"{expected[place - start]:,}. {AGAIN}"
             )
-    return Index(dtype, lengths, offsets, int(lengths.sum(dtype=np.int64)) * dtype.itemsize)
+    falls = (documents[1:] < documents[:-1]).any()
+    if entries and (documents[0] or documents[-1] > count or falls):
+        raise StorageError(
+            f"{path} is damaged: its documents do not start at sequences that rise from 0 to at "
+            f"most {count:,}. {AGAIN}"
+        )
+    return Index(
+        dtype,
+        lengths,
+        offsets,
+        int(lengths.sum(dtype=np.int64)) * dtype.itemsize,
+        documents if entries else None,
+        modes.view(np.int8) if len(modes) else None,
+    )
 
 
-def _read_header(file: BinaryIO, path: Path) -> tuple[np.dtype[Any], int]:
+def _read_header(file: BinaryIO, path: Path) -> tuple[np.dtype[Any], int, int]:
+    """The tokens' type, the number of sequences, and the entries of Megatron's document index."""
     size, header = os.fstat(file.fileno()).st_size, file.read(_HEADER.size)
     for magic, kind in _OTHER_KINDS.items():
         if header.startswith(magic):
@@ -86,13 +110,18 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[np.dtype[Any], int]:
             f"{path} has the type code {code}, and only 1 to {len(DTYPES)} are known. {AGAIN}"
         )
     needed = _HEADER.size + count * (_LENGTH.itemsize + _OFFSET.itemsize)
-    if size != needed:
-        cause = "cut short or damaged" if size < needed else "damaged or of another format"
-        raise StorageError(
-            f"{path} is {cause}: it has {size:,} bytes, and the {count:,} sequences that its "
-            f"header counts need {needed:,}. {AGAIN}"
-        )
-    return DTYPES[code], count
+    if size == needed:
+        return DTYPES[code], count, 0
+    # The formats have the same magic and version, so only the size tells them apart.
+    (entries,) = _ENTRIES.unpack(file.read(_ENTRIES.size).ljust(_ENTRIES.size, b"\0"))
+    modes = size - needed - _ENTRIES.size - entries * _OFFSET.itemsize
+    if entries and modes in (0, count):
+        return _MEGATRON_DTYPES[code], count, entries
+    cause = "cut short or damaged" if size < needed else "cut short, damaged or of another format"
+    raise StorageError(
+        f"{path} is {cause}: it has {size:,} bytes, and the {count:,} sequences that its header "
+        f"counts need {needed:,}, or as Megatron writes them {size - modes:,}. {AGAIN}"
+    )
 
 
 def write(file: BinaryIO, code: int, lengths: NDArray[np.int32]) -> None:
