@@ -43,6 +43,7 @@ def assemble(
     directory: RunDirectory | None,
     seed: int,
     exact: bool,
+    steps_per_epoch: int | None,
     sinks: Sinks,
     group: Group,
     config: dict[str, Any],
@@ -50,7 +51,7 @@ def assemble(
 ) -> Executor:
     """The executor of a run at step 0. `run` is only handed to users' functions."""
     seeds = Seeds(seed)
-    progress, requests = Progress(), Requests(group)
+    progress, requests = Progress(steps_per_epoch=steps_per_epoch), Requests(group)
     split = 1 if exact else group.size
     reading = Reading(seeds, True, group.rank, group.size, split, sinks.note, learner.sharded)
     storable = None if directory is None else check_storable

@@ -69,7 +69,7 @@ class Contents:
     def adopt_position(self) -> None:
         """Go on in data that is other than it was, or is cut otherwise."""
         progress, feed = self.progress, self.description.feed
-        progress.position = feed.source._adopt(progress.position, feed.reading)
+        progress.move(feed.source._adopt(progress.position, feed.reading), steps=0)
         progress.origin = (progress.step, replace(progress.position, cursor=None))
 
     def validate_afresh(self, name: str) -> None:

@@ -28,7 +28,7 @@ class Feed:
         self._expected = None
         drawn = next(self._reader)
         self._expected = drawn.after
-        if drawn.after.epoch != position.epoch:
+        if drawn.after.epoch != position.epoch or self._progress.ends_epoch(drawn.after):
             self.close()
         return drawn
 
@@ -60,8 +60,19 @@ class Feed:
 
     def last_step(self, epochs: int) -> int | None:
         """The step that will end that many epochs, if it is known."""
-        steps = self.source._steps_until(self._progress.position, epochs, self.reading)
-        return None if steps is None else self._progress.step + steps
+        progress = self._progress
+        if length := progress.steps_per_epoch:
+            return max((progress.step // length + epochs - progress.epoch) * length, progress.step)
+        steps = self.source._steps_until(
+            progress.position, epochs - progress.epoch_shift, self.reading
+        )
+        return None if steps is None else progress.step + steps
+
+    def epochs_entered(self, position: Position, step: int) -> int:
+        """The epochs of which a run that stands there has made a step."""
+        length = self._progress.steps_per_epoch
+        return -(-step // length) if length else position.epoch + bool(position.offset)
 
     def settings(self, position: Position) -> dict[str, Any]:
-        return self.source._settings(position, self.reading)
+        own = {"steps_per_epoch": self._progress.steps_per_epoch}
+        return self.source._settings(position, self.reading) | own

@@ -98,7 +98,7 @@ class Loop:
 
     def _begin_epoch(self) -> bool:
         """Fire `epoch_start` if it is due, and say whether to go on."""
-        if self.progress.epochs_begun > self.progress.position.epoch:
+        if self.progress.epochs_begun > self.progress.epoch:
             return True
         self.progress.epochs_begun = self.progress.epoch + 1
         occurrences = [("epoch_start", self.progress.epochs_begun)]
@@ -117,8 +117,7 @@ class Loop:
         times = {"time/data_seconds": time.perf_counter() - started}
         if not self._announced:
             self._announce(drawn)
-        number, epoch = progress.step + 1, drawn.after.epoch
-        ends_epoch = epoch != progress.position.epoch
+        number, ends_epoch = progress.step + 1, progress.ends_epoch(drawn.after)
         count, size = len(drawn.indices), sum(map(len, drawn.indices))
         own, fillers = reading.dealt(drawn)
         step = Step(number, own, count, size, ends_epoch, reading.seeds, True, fillers)
@@ -130,10 +129,10 @@ class Loop:
         except Exception as error:
             error.add_note(f"It was raised in step {number}, on {_samples(drawn)}.")
             raise
-        progress.step, progress.position = number, drawn.after
+        progress.move(drawn.after, steps=1)
         samples = sum([micro_batch.samples for micro_batch in own])
         logged = capture.release() if capture.logged else capture.logged
-        return Entry(number, epoch, ends_epoch, samples, updates, logged, times)
+        return Entry(number, progress.epoch, ends_epoch, samples, updates, logged, times)
 
     def _call_handlers(self, entry: Entry) -> bool:
         """Say whether a handler may have run, whose requests then take effect at this step."""

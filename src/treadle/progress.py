@@ -16,14 +16,31 @@ class Progress:
     restarts: int = 0
     origin: tuple[int, Position] = (0, Position())
     """The step and position from which the data has been cut as it is now."""
+    steps_per_epoch: int | None = None
+    """If given, an epoch ends at each multiple of it, and not where the data does."""
+    epoch_shift: int = 0
+    """The run's epochs, less the data's own."""
 
     @property
     def epoch(self) -> int:
-        return self.position.epoch
+        return self.position.epoch + self.epoch_shift
 
     @property
     def at_epoch_end(self) -> bool:
-        return self.step > 0 and self.position.offset == 0
+        length = self.steps_per_epoch
+        return self.step > 0 and not (self.step % length if length else self.position.offset)
+
+    def ends_epoch(self, after: Position) -> bool:
+        """Whether the next step, which leads to `after`, is an epoch's last."""
+        length = self.steps_per_epoch
+        return (self.step + 1) % length == 0 if length else after.epoch != self.position.epoch
+
+    def move(self, position: Position, *, steps: int) -> None:
+        """Go to a position, by one step or by none."""
+        if self.steps_per_epoch:
+            ended = bool(steps) and self.ends_epoch(position)
+            self.epoch_shift = self.epoch + ended - position.epoch
+        self.step, self.position = self.step + steps, position
 
     def state_dict(self) -> dict[str, Any]:
         step, position = self.origin
@@ -33,6 +50,7 @@ class Progress:
             "epochs_begun": self.epochs_begun,
             "restarts": self.restarts,
             "origin": [step, position.epoch, position.offset],
+            **({"epoch_shift": self.epoch_shift} if self.epoch_shift else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -40,5 +58,6 @@ class Progress:
         self.position = Position(**state["position"])
         self.epochs_begun = state["epochs_begun"]
         self.restarts = state["restarts"]
+        self.epoch_shift = state.get("epoch_shift", 0)
         step, epoch, offset = state["origin"]
         self.origin = (step, Position(epoch, offset))

@@ -51,6 +51,8 @@ class Run:
 
     A launch that is not the program that began the run is refused. `config` is a dict of your own
     settings, to be stored and compared too. `allow_changes` is True, or lists what may change.
+
+    With `steps_per_epoch`, an epoch ends after that many steps, and the data goes on where it is.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Run:
         sinks: Iterable[Any] | None = None,
         config: Mapping[str, Any] | None = None,
         allow_changes: bool | Sequence[str] = False,
+        steps_per_epoch: int | None = None,
     ) -> None:
         self._learner = as_learner(learner)
         self._directory = None if directory is None else as_place("directory", directory)
@@ -87,6 +90,7 @@ class Run:
             directory=stored,
             seed=whole_number("seed", chosen, least=0),
             exact=flag("exact", exact),
+            steps_per_epoch=optional_whole_number("steps_per_epoch", steps_per_epoch),
             sinks=told,
             group=self._group,
             config=read_config(config),

@@ -135,6 +135,7 @@ SOURCES = {
     "tokens": tokens(accumulate=2),
     "tokens, lists": tokens(accumulate=[3, 2], shuffle=[False, True], max_length=5, skip_long=True),
     "tokens, same process": tokens(accumulate=2, same_process=True),
+    "tokens, drop_last": tokens(accumulate=4, drop_last=True),
     "tokens, function": partial(
         TokenBatches, sequences, lengths, 10, accumulate=2, collate=noisy_pad
     ),

@@ -270,3 +270,17 @@ def test_wrong_arguments_are_named(options, message):
     options = {"data": [1, 2, 3], "lengths": [1, 2, 3], "max_tokens": 4, **options}
     with pytest.raises(UsageError, match=message):
         make_run(TokenBatches(**options)).train(1)
+
+
+@pytest.mark.parametrize("same_process", [False, True])
+def test_drop_last_leaves_whole_steps_and_drops_other_samples_in_each_epoch(same_process):
+    source = numbered([5] * 22, 10, accumulate=4, drop_last=True, same_process=same_process)
+    assert [len(step) for step in steps(source)] == [4, 4]
+    assert source.total_steps(3) == 6
+    assert {index for epoch in range(8) for index in samples(source, epoch)} == set(range(22))
+    assert samples(source, training=False) == list(range(22))
+
+
+def test_drop_last_is_refused_if_it_leaves_no_step():
+    with pytest.raises(UsageError, match="leaves nothing of 2 micro-batches in steps of 3"):
+        make_run(numbered([5] * 4, 10, accumulate=3, drop_last=True))

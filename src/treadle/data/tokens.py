@@ -30,6 +30,7 @@ class TokenBatches(Indexed):
 
     A sample over `max_length` or `max_tokens` is an error. With `skip_long`, training leaves it
     out. Validation keeps the data's order and every sample: one that is too long goes alone.
+    With `drop_last`, training leaves out an epoch's last step if it lacks a micro-batch.
 
     `same_process` makes the micro-batches once, and keeps each on one process in every epoch.
     Steps still hold the same samples on any number of processes, but which part of the data a
@@ -48,6 +49,7 @@ class TokenBatches(Indexed):
         max_length: int | None = None,
         skip_long: bool = False,
         shuffle: bool | Sequence[bool] = True,
+        drop_last: bool = False,
         same_process: bool = False,
         collate: Collate | None = None,
         workers: int = 0,
@@ -61,6 +63,7 @@ class TokenBatches(Indexed):
         )
         self._accumulate = PerEpoch("accumulate", accumulate, whole_number)
         self._shuffle = PerEpoch("shuffle", shuffle, flag)
+        self._drop_last = flag("drop_last", drop_last)
         self._same_process = flag("same_process", same_process)
         super().__init__(data, collate, workers, batched=False)
         if same_process and (self._data_fn or len(self._accumulate.values) > 1):
@@ -131,14 +134,18 @@ class TokenBatches(Indexed):
         arrange: Callable[[int], Indices] = _unmoved
         if self._shuffle[epoch] and self._same_process:
             deal = seeds.key("deal") if by_length else None
-            arrange = functools.partial(_in_lanes, deal, key, accumulate)
+            arrange = functools.partial(_in_lanes, deal, key, accumulate, self._drop_last)
         elif self._shuffle[epoch]:
             arrange = functools.partial(order.ranked, key)
-        if not by_length:
-            return _Packed(lengths.sizes_in_order, accumulate, lengths.in_order, arrange)
+        sizes = lengths.sizes_by_length if by_length else lengths.sizes_in_order
+        if self._drop_last and len(sizes) < accumulate:
+            raise UsageError(
+                f"drop_last=True leaves nothing of {counted(len(sizes), 'micro-batch')} in steps "
+                f"of {accumulate}. Lower accumulate or max_tokens, or keep the last step."
+            )
         ties = seeds.key("ties", 0 if self._same_process else epoch)
-        samples = functools.partial(lengths.by_length, ties)
-        return _Packed(lengths.sizes_by_length, accumulate, samples, arrange)
+        samples = functools.partial(lengths.by_length, ties) if by_length else lengths.in_order
+        return _Packed(sizes, accumulate, samples, arrange, self._drop_last)
 
     def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
         return {
@@ -151,6 +158,7 @@ class TokenBatches(Indexed):
             "max_length": self._budget.max_length,
             "accumulate": self._accumulate.setting(),
             "shuffle": self._shuffle.setting(),
+            "drop_last": self._drop_last,
             "same_process": self._same_process,
         }
 
@@ -162,16 +170,17 @@ def _unmoved(count: int) -> Indices:
     return order.in_order(0, count)
 
 
-def _in_lanes(deal: int | None, key: int, lanes: int, count: int) -> Indices:
+def _in_lanes(deal: int | None, key: int, lanes: int, drop_last: bool, count: int) -> Indices:
     """A shuffle in which each micro-batch keeps its place within a step, and so its process.
 
-    A short last step is shared out differently, so it keeps its micro-batches.
+    A short last step is shared out differently, so it keeps its micro-batches. One that is
+    dropped must not, or they would never be trained on.
     """
     dealt = _unmoved(count) if deal is None else order.ranked(deal, count)
-    whole = count - count % lanes
-    steps = dealt[:whole].reshape(-1, lanes)
-    moved = np.take_along_axis(steps, np.argsort(order.hashed(key, steps), axis=0), axis=0)
-    return np.concatenate([moved.ravel(), dealt[whole:]])
+    moving = count if drop_last else count - count % lanes
+    for lane in (dealt[first:moving:lanes] for first in range(lanes)):
+        lane[:] = lane[np.argsort(order.hashed(key, lane))]
+    return dealt
 
 
 @dataclass
@@ -182,6 +191,7 @@ class _Packed:
     accumulate: int
     make_samples: Callable[[], Indices]
     arrange: Callable[[int], Indices]
+    drop_last: bool = False
 
     @functools.cached_property
     def _samples(self) -> Indices:
@@ -197,7 +207,8 @@ class _Packed:
         return int(np.searchsorted(self._places[0], offset, side="right")) if offset else 0
 
     def steps_from(self, offset: int) -> int:
-        return -(-(len(self.sizes) - self._done(offset)) // self.accumulate)
+        left = len(self.sizes) - self._done(offset)
+        return left // self.accumulate if self.drop_last else -(-left // self.accumulate)
 
     def advance(self, offset: int, steps: int) -> int:
         done = min(self._done(offset) + steps * self.accumulate, len(self.sizes))

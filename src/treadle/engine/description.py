@@ -125,7 +125,7 @@ class Description:
             *changes(stored["settings"]["data"], now["data"], DATA),
             *changes(stored["settings"]["learner"], now["learner"], "learner"),
         ]
-        epochs = at.epoch + bool(at.offset)
+        epochs = self.feed.epochs_entered(at, step)
         rate_is_named = any(re.search(r"learning.rate|scheduler$", each.name) for each in found)
         found += [] if rate_is_named else self._rate_changes(old.get("rates", []), step, epochs)
         found += self._layer_changes(old.get("layers", {}))

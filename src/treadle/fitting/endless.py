@@ -33,6 +33,6 @@ class EpochWatch:
             warn(
                 "endless-epoch",
                 f"The stream's first epoch has not ended in {counted(step, 'step')}, which holds "
-                f"up {waiting}. If the stream is endless, write "
+                f"up {waiting}. If the stream is endless, pass Run(steps_per_epoch=...), or write "
                 "fit(steps=..., validate=treadle.every(steps=...)).",
             )

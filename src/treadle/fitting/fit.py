@@ -26,8 +26,8 @@ def fit(executor: Executor, options: Options) -> Fitted:
         raise UsageError("This run is already working. Call fit outside handlers and plans.")
     loop, note = executor.loop, executor.stint.sinks.note
     memory, progress = executor.saver.contents.memory, loop.progress
-    endless = executor.loop.feed.source._may_be_endless() and loop.group.rank == 0
-    watch = EpochWatch(options, progress, may_be_endless=endless)
+    endless = loop.feed.source._may_be_endless() and not progress.steps_per_epoch
+    watch = EpochWatch(options, progress, may_be_endless=endless and loop.group.rank == 0)
     plan = Plan(
         options,
         memory,

@@ -83,8 +83,8 @@ class Plan:
         for limits, reason in self.memory.ended:
             if limits == options.limits:
                 return cast(Reason, reason)
-        position = (progress.epoch, progress.position.offset)
-        if options.epochs is not None and position > (options.epochs, 0):
+        position = (progress.epoch, progress.step > 0 and not progress.at_epoch_end)
+        if options.epochs is not None and position > (options.epochs, False):
             return "epochs"
         return "steps" if options.steps is not None and progress.step > options.steps else None
 

@@ -88,11 +88,12 @@ def by_name(form: Form) -> Form:
     return check
 
 
-def _record(**forms: Form) -> Form:
-    """An object with at least these fields."""
+def _record(optional: Form = _ANY, /, **forms: Form) -> Form:
+    """An object with at least these fields, and perhaps those of `optional`."""
 
     def check(value: Any, where: str) -> None:
         _OBJECT(value, where)
+        optional(value, where)
         for name, form in forms.items():
             if name not in value:
                 raise Misfit(f"{where} lacks {name!r}")
@@ -186,6 +187,7 @@ _STATE = _record(
     launch=_LAUNCH,
     inventory=_INVENTORY,
     progress=_record(
+        _some_of({"epoch_shift": _kind("a whole number", lambda value: type(value) is int)}),
         step=COUNT,
         position=_record(epoch=COUNT, offset=COUNT, micro_batches=COUNT, cursor=_ANY),
         epochs_begun=COUNT,
