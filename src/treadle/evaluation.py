@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from treadle import frameworks
@@ -36,6 +37,7 @@ def evaluate(
     """Every metric over one pass of `source`, merged in data order."""
     tally, watch, samples = Tally(), Stopwatch(), 0
     waiting: list[tuple[int, Report]] = []
+    reading = replace(reading, name=f"the data set {name!r}")
     watch.start()
     with (
         learner.evaluating(name, fn) as measure,

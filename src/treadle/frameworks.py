@@ -65,6 +65,17 @@ class Framework(Protocol):
     def one_thread(self) -> AbstractContextManager[None]:
         """Compute on one thread, as a loader worker does."""
 
+    def as_worker(
+        self, number: int, count: int, seed: int, dataset: Any
+    ) -> AbstractContextManager[None]:
+        """Tell code that asks the framework which loader worker it runs in."""
+
+    def reduce(self, array: Any) -> tuple[Any, ...] | None:
+        """How to pickle an array's elements as one buffer, if its own way is another."""
+
+    def python_floats(self, values: NDArray[np.float64]) -> Any:
+        """The values in the default float type, or None if that is float32."""
+
     def no_gradients(self) -> AbstractContextManager[object]:
         """Record no gradients."""
 

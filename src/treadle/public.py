@@ -3,6 +3,7 @@
 from treadle.alternate import Alternate
 from treadle.best import maximize, minimize
 from treadle.data.batches import Batches
+from treadle.data.counting import Counted
 from treadle.data.stream import Stream
 from treadle.data.tokens import TokenBatches
 from treadle.diagnostics import Diagnostics
@@ -36,6 +37,7 @@ __all__ = [
     "Checkpoint",
     "Collect",
     "Console",
+    "Counted",
     "CrossValidated",
     "Diagnostics",
     "Fold",

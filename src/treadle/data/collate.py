@@ -66,9 +66,11 @@ def _numbers(samples: Sequence[Any]) -> Any:
     if isinstance(samples[0], list):
         _check_alike([len(sample) for sample in samples], "lengths")
     array = np.array(samples)
+    if array.dtype != np.float64 or isinstance(samples[0], np.generic):
+        return array
     # A Python float has no width of its own, and models are float32 unless told otherwise.
-    narrow = array.dtype == np.float64 and not isinstance(samples[0], np.generic)
-    return array.astype(np.float32) if narrow else array
+    chosen = (framework.python_floats(array) for framework in frameworks.loaded())
+    return next((each for each in chosen if each is not None), array.astype(np.float32))
 
 
 def _check_alike(properties: list[Any], what: str) -> None:

@@ -15,7 +15,6 @@ from treadle.arguments import whole_number
 from treadle.core.fingerprints import READS, Sketch, sketch
 from treadle.core.generators import seeded_load
 from treadle.core.isolation import isolated
-from treadle.data.collate import samples_in
 from treadle.data.order import Indices
 from treadle.data.samples import Collate, Samples, checked_collate, is_indexed
 from treadle.data.source import Drawn, Position, Reading, Source
@@ -99,18 +98,19 @@ class Indexed(Source):
         samples = self._data(start.epoch, reading)
         steps = _planned(self._plan(start.epoch, reading), start, reading)
         load = functools.partial(_load, samples, reading.seeds)
-        if self._workers:
-            yield from _prefetched(steps, load, self._workers, self._assemble)
-        else:
-            for step in steps:
-                yield self._assemble(step, [load(task) for task in step[0]])
+        with reading.named():
+            if self._workers:
+                yield from _prefetched(steps, load, self._workers, self._assemble)
+            else:
+                for step in steps:
+                    yield self._assemble(step, [load(task) for task in step[0]])
 
     def _assemble(self, step: "_Planned", batches: list[Any]) -> Drawn:
         tasks, indices, after = step
         first = after.micro_batches - len(indices)
         micro_batches = [
-            MicroBatch(batch, samples_in(batch) if self._batched else len(own), at - first, at)
-            for (own, at), batch in zip(tasks, batches, strict=True)
+            MicroBatch(batch, samples, at - first, at)
+            for (_, at), (batch, samples) in zip(tasks, batches, strict=True)
         ]
         return Drawn(micro_batches, indices, after)  # type: ignore[arg-type]
 
@@ -178,8 +178,8 @@ def _planned(plan: Plan, start: Position, reading: Reading) -> Iterator[_Planned
 def _load(samples: Samples, seeds: Seeds, task: _Task) -> Any:
     indices, position = task
     if not samples.runs_user_code:
-        return samples.batch(indices)
-    return _seeded(samples, seeds, position, lambda: samples.batch(indices))
+        return samples.load(indices)
+    return _seeded(samples, seeds, position, lambda: samples.load(indices))
 
 
 def _seeded(samples: Samples, seeds: Seeds, position: int, read: Callable[[], T]) -> T:
@@ -192,7 +192,8 @@ def _seeded(samples: Samples, seeds: Seeds, position: int, read: Callable[[], T]
         with frameworks.one_thread():
             return seeded_load(load, samples.unsearched())
     except StopIteration as error:
-        raise RuntimeError("The dataset raised StopIteration.") from error
+        notes = getattr(error, "__notes__", [])
+        raise RuntimeError(" ".join(["The dataset raised StopIteration.", *notes])) from error
 
 
 def _sketch(samples: Samples, indices: Indices, place: int) -> Sketch:
@@ -206,7 +207,7 @@ def _sketch(samples: Samples, indices: Indices, place: int) -> Sketch:
     # A collate may need more than one sample, or a run that is not made yet.
     with contextlib.suppress(Exception):
         if samples.collates:
-            batch = sketch(_load(samples, seeds, (indices, place)))
+            batch = sketch(_load(samples, seeds, (indices, place))[0])
             found |= {f" (collated){path}": leaf for path, leaf in batch.items()}
     return found
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -11,10 +12,15 @@ from numpy.typing import NDArray
 from treadle import frameworks
 from treadle.core.generators import in_use
 from treadle.data.collate import collate as default_collate
+from treadle.data.counting import collated, ready_made
 from treadle.data.order import Indices
 from treadle.errors import UsageError
 
 Collate = Callable[[Any], Any]
+Keys = Indices | list[Any]
+"""What a dataset is indexed with. A sampler may give other things than numbers."""
+
+_MOST_NAMED = 1024
 
 
 class Samples:
@@ -43,10 +49,10 @@ class Samples:
         self._searched_by: object = None
 
     def unsearched(self) -> tuple[Any, object] | None:
-        """Once for each run, the objects in which a first load may have made a generator."""
-        if self._searched_by is in_use.get():
+        """Once a run and process, the objects in which a first load may have made a generator."""
+        if self._searched_by == (searcher := (in_use.get(), os.getpid())):
             return None
-        self._searched_by = in_use.get()
+        self._searched_by = searcher
         return (self._data, self._collate), self
 
     @functools.cached_property
@@ -56,22 +62,65 @@ class Samples:
     def __len__(self) -> int:
         return self._length
 
-    def batch(self, indices: Indices) -> Any:
-        if self.batched:
-            item = self.item(int(indices[0]))
-            return item if self._collate is None else self._collate(item)
-        if self._columnar and self._collate is None:
-            return self._gather(indices)
-        if not self._columnar and callable(many := getattr(self._data, "__getitems__", None)):
-            items = many(indices.tolist())
-        else:
-            items = [self.item(index) for index in indices.tolist()]
-        return (self._collate or default_collate)(items)
+    def batch(self, indices: Keys) -> Any:
+        return self.load(indices)[0]
 
-    def item(self, index: int) -> Any:
+    def load(self, indices: Keys) -> tuple[Any, int]:
+        """A batch, and the number of samples in it. An error names the samples at fault."""
+        if self._columnar and self._collate is None and not self.batched:
+            return self._gather(np.asarray(indices)), len(indices)
+        keys = indices.tolist() if isinstance(indices, np.ndarray) else indices
+        items = self._items(keys)
+        try:
+            if self.batched:
+                return ready_made(items[0] if self._collate is None else self._collate(items[0]))
+            if self._collate is None:
+                return default_collate(items), len(items)
+            return collated(self._collate, items, len(keys))
+        except Exception as error:
+            _name_samples(error, "making a batch of", keys, self._data)
+            raise
+
+    def _items(self, keys: list[Any]) -> Any:
+        many = None if self._columnar or self.batched else getattr(self._data, "__getitems__", None)
+        if not callable(many):
+            return _each(self.item, keys, self._data)
+        try:
+            return many(keys)
+        except Exception as error:
+            culprit = next(([key] for key in keys if _fails_alike(many, [key], error)), keys)
+            _name_samples(error, "reading", culprit, self._data)
+            raise
+
+    def item(self, index: Any) -> Any:
         if self._columnar:
             return _map_columns(lambda column: column[index], self._data)
         return self._data[index]
+
+
+def _each(read: Callable[[Any], Any], keys: list[Any], data: Any) -> list[Any]:
+    items = []
+    for key in keys:
+        try:
+            items.append(read(key))
+        except Exception as error:
+            _name_samples(error, "reading", [key], data)
+            raise
+    return items
+
+
+def _fails_alike(read: Callable[[Any], Any], keys: list[Any], error: Exception) -> bool:
+    try:
+        read(keys)
+    except Exception as other:
+        return type(other) is type(error)
+    return False
+
+
+def _name_samples(error: Exception, doing: str, keys: list[Any], data: Any) -> None:
+    which = f"sample {keys[0]!r}" if len(keys) == 1 else f"the samples {keys[:_MOST_NAMED]}"
+    more = f" and {len(keys) - _MOST_NAMED:,} more" if len(keys) > _MOST_NAMED else ""
+    error.add_note(f"It was raised in {doing} {which}{more} of the {type(data).__name__}.")
 
 
 def _is_columnar(data: Any) -> bool:
@@ -123,7 +172,7 @@ def _gatherer(data: Any) -> Callable[[Indices], Any]:
         return functools.partial(data.take, axis=0)
     if isinstance(data, np.ndarray):
         return lambda indices: np.asarray(data[indices])
-    return lambda indices: default_collate([data[index] for index in indices.tolist()])
+    return lambda indices: default_collate(_each(data.__getitem__, indices.tolist(), data))
 
 
 def _column_length(data: Any) -> int:

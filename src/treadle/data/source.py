@@ -1,7 +1,8 @@
 """What the loop asks of a data source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +14,10 @@ from treadle.learner import MicroBatch
 from treadle.seeds import Seeds
 
 T = TypeVar("T")
+
+
+class EmptyEpoch(UsageError):
+    """A source gave no sample at all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,18 @@ class Reading:
     """Refuses a state that no checkpoint could hold. None where nothing will be saved."""
     may_change: bool = False
     """Whether the training data may be other than it was when the run was saved."""
+    name: str = "the training data"
+
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        """An error inside the block says which data was being loaded."""
+        try:
+            yield
+        except Exception as error:
+            note = f"It was raised in loading {self.name}."
+            if note not in getattr(error, "__notes__", ()):
+                error.add_note(note)
+            raise
 
     def share(self, count: int, before: int) -> range:
         """Which of a step's `count` micro-batches to load, with `before` done so far.

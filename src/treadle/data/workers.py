@@ -1,24 +1,30 @@
 """Worker processes that load data ahead of the loop."""
 
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import pickle
 import queue
 import signal
+import stat
 import sys
 import threading
 import time
+import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize
 from typing import Any
 
 from treadle import frameworks
-from treadle.errors import StepError, portable
+from treadle.core.generators import Generators, in_use
+from treadle.data.transport import Packed, Receiver, Sender
+from treadle.errors import StepError
 from treadle.stopping import SIGNALS
 
 PREFETCH = 2
@@ -27,19 +33,56 @@ PREFETCH = 2
 _GRACE_SECONDS = 0.5
 
 
+@dataclass(frozen=True)
+class Startup:
+    """How workers begin: by a start method of `multiprocessing`, and inside `role(number)`."""
+
+    method: str | None = None
+    role: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+_PLAIN = Startup()
+_startup: ContextVar[Startup] = ContextVar("treadle_startup", default=_PLAIN)
+
+
+@contextlib.contextmanager
+def starting(startup: Startup) -> Iterator[None]:
+    """Workers that are made inside the block begin in this way."""
+    token = _startup.set(startup)
+    try:
+        yield
+    finally:
+        _startup.reset(token)
+
+
+@contextlib.contextmanager
+def seen_as_worker(number: int, count: int, seed: int, dataset: Any) -> Iterator[None]:
+    """Inside the block, this is what PyTorch's `get_worker_info()` tells the script."""
+    with contextlib.ExitStack() as stack:
+        for framework in frameworks.loaded():
+            stack.enter_context(framework.as_worker(number, count, seed, dataset))
+        yield
+
+
 class Workers:
     """Processes that each apply `fn` to their tasks, and answer in order."""
 
     def __init__(self, count: int, fn: Callable[[Any], Any]) -> None:
+        startup = _startup.get()
         # Forking lets datasets hold closures and share memory, but is unsafe on macOS.
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        method = startup.method or ("fork" if sys.platform == "linux" else "spawn")
+        context: Any = multiprocessing.get_context(method)
+        offsets = _offsets() if method == "fork" and sys.platform == "linux" else {}
         self._pipes: list[Connection] = []
         self._processes: list[BaseProcess] = []
+        self._receivers = [Receiver() for _ in range(count)]
         # Workers ignore SIGTERM, so this must run before multiprocessing's own clean-up at exit.
-        self.close = Finalize(self, _shut_down, (self._pipes, self._processes), exitpriority=10)
-        for _ in range(count):
+        parts = (self._pipes, self._processes, self._receivers)
+        self.close = Finalize(self, _shut_down, parts, exitpriority=10)
+        for number in range(count):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, fn, os.getpid()), daemon=True)
+            arguments = (theirs, fn, startup, number, offsets)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             with warnings.catch_warnings():
                 # JAX warns of every fork. Its adapter keeps a worker from needing its threads.
                 warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
@@ -51,7 +94,7 @@ class Workers:
     def submit(self, worker: int, task: Any) -> None:
         # A dead worker is reported by `result`, when its answer is needed.
         with contextlib.suppress(OSError):
-            self._pipes[worker].send((task,))
+            self._pipes[worker].send((task, self._receivers[worker].freed()))
 
     def result(self, worker: int) -> Any:
         """The answer to the worker's oldest task. An error there is raised here."""
@@ -59,7 +102,7 @@ class Workers:
         try:
             if pipe not in wait([pipe, process.sentinel]):
                 raise EOFError
-            value, error = pipe.recv()
+            value, failure = self._receivers[worker].receive(pipe)
         except (EOFError, OSError) as cause:
             process.join(_GRACE_SECONDS)
             if process.exitcode is None:
@@ -68,50 +111,141 @@ class Workers:
                 f"A loader worker died with status {process.exitcode}. -9 usually means that "
                 "memory ran out. Use fewer workers, or workers=0 to see the cause."
             ) from cause
-        if error is not None:
-            raise error
+        if failure is not None:
+            raise failure.rebuilt()
         return value
 
 
-def _shut_down(pipes: list[Connection], processes: list[BaseProcess]) -> None:
+def _shut_down(
+    pipes: list[Connection], processes: list[BaseProcess], receivers: list[Receiver]
+) -> None:
     for pipe in pipes:
         with contextlib.suppress(OSError):
             pipe.send(None)
     deadline = time.monotonic() + _GRACE_SECONDS
-    for pipe, process in zip(pipes, processes, strict=True):
+    for pipe, process, receiver in zip(pipes, processes, receivers, strict=False):
         process.join(max(0.0, deadline - time.monotonic()))
         process.kill()
         process.join()
         pipe.close()
+        receiver.close()
 
 
-def _serve(pipe: Connection, fn: Callable[[Any], Any], parent: int) -> None:
+def _offsets() -> dict[int, int]:
+    """Where each file that is open for reading stands, by its descriptor."""
+    found = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # The listing's own is closed by now.
+            reads = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+            if descriptor > 2 and reads and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                found[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return found
+
+
+def _open_again(descriptor: int, offset: int) -> None:
+    """A fork shares each file's offset, so one worker's `seek` would move another's `read`."""
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT)
+        own = os.open(f"/proc/self/fd/{descriptor}", flags)
+        os.lseek(own, offset, os.SEEK_SET)
+        os.dup2(own, descriptor, os.get_inheritable(descriptor))
+        os.close(own)
+
+
+def _serve(
+    pipe: Connection,
+    fn: Callable[[Any], Any],
+    startup: Startup,
+    number: int,
+    offsets: dict[int, int],
+) -> None:
     # Signals often go to the whole process group, and the loop needs its workers to end the step.
-    for number in SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    for each in SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    for descriptor, offset in offsets.items():
+        with contextlib.suppress(OSError):  # Another thread closed it before the fork.
+            _open_again(descriptor, offset)
+    _startup.set(_PLAIN)
+    in_use.set(in_use.get() or Generators())  # One that was not forked finds them as it loads.
+    answers: queue.SimpleQueue[Packed] = queue.SimpleQueue()
     threading.Thread(target=_send_all, args=(pipe, answers), daemon=True).start()
-    with frameworks.one_thread(), contextlib.suppress(EOFError, OSError):
-        while os.getppid() == parent:
-            if not pipe.poll(0.2):
-                continue
-            message = pipe.recv()
-            if message is None:
-                return
-            answers.put(_answer(fn, *message))
+    sender, begun = Sender(), False
+    with contextlib.ExitStack() as stack, frameworks.one_thread():
+        for task, freed in _tasks(pipe):
+            sender.free.update(freed)
+            try:
+                if not begun:
+                    stack.enter_context(startup.role(number))
+                    begun = True
+                answers.put(sender.pack((fn(task), None)))
+            except Exception as error:
+                answers.put(sender.pack((None, _Failure(error))))
 
 
-def _send_all(pipe: Connection, answers: "queue.SimpleQueue[bytes]") -> None:
+def _tasks(pipe: Connection) -> Iterator[tuple[Any, list[int]]]:
+    parent: Any = multiprocessing.parent_process()
+    # A fork server stands between the two, and ends with the loop's process.
+    direct = os.getppid()
+    with contextlib.suppress(EOFError, OSError):
+        while os.getppid() == direct and (direct == parent.pid or parent.is_alive()):
+            if pipe.poll(0.2):
+                if (message := pipe.recv()) is None:
+                    return
+                yield message
+
+
+def _send_all(pipe: Connection, answers: "queue.SimpleQueue[Packed]") -> None:
     """Write on a thread of its own, so that loading goes on while the pipe is full."""
     with contextlib.suppress(OSError):
         while True:
-            pipe.send_bytes(answers.get())
+            answers.get().send(pipe)
 
 
-def _answer(fn: Callable[[Any], Any], task: Any) -> bytes:
+class _Failure:
+    """An error as it leaves a worker. Many cannot be pickled, and must still keep their type."""
+
+    def __init__(self, error: Exception) -> None:
+        self._whole = _pickled(error)
+        self._kinds = [(id(kind), kind.__qualname__) for kind in type(error).__mro__]
+        self._text, self._notes = str(error), getattr(error, "__notes__", [])
+        self._arguments = _pickled(error.args)
+        self._fields = {name: _pickled(value) for name, value in vars(error).items()}
+        self._trace = "".join(traceback.format_exception(error))
+
+    def rebuilt(self) -> Exception:
+        error = self._unpickled() or self._made_again()
+        error.__notes__ = [*self._notes, f"It was raised in a loader worker:\n{self._trace}"]
+        return error
+
+    def _unpickled(self) -> Exception | None:
+        with contextlib.suppress(Exception):
+            error: Exception = pickle.loads(self._whole)
+            if str(error) == self._text:
+                return error
+        return None
+
+    def _made_again(self) -> Exception:
+        """A class that was there at the fork has the same address in both processes."""
+        known = {(id(kind), kind.__qualname__): kind for kind in _subclasses(Exception)}
+        with contextlib.suppress(Exception):
+            kind = next(known[each] for each in self._kinds if each in known)
+            error = kind.__new__(kind)
+            error.args = pickle.loads(self._arguments) if self._arguments else (self._text,)
+            vars(error).update({k: pickle.loads(v) for k, v in self._fields.items() if v})
+            if str(error) != self._text:
+                error.args = (self._text,)
+            return error
+        return RuntimeError(f"{self._kinds[0][1]}: {self._text}")
+
+
+def _pickled(value: Any) -> bytes:
     try:
-        return bytes(ForkingPickler.dumps((fn(task), None)))
-    except Exception as error:
-        return pickle.dumps(
-            (None, portable(error, pickle.dumps, "It was raised in a loader worker"))
-        )
+        return pickle.dumps(value)
+    except Exception:
+        return b""
+
+
+def _subclasses(kind: type[Exception]) -> Iterator[type[Exception]]:
+    for each in type.__subclasses__(kind):
+        yield each
+        yield from _subclasses(each)

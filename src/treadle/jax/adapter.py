@@ -54,6 +54,18 @@ def generators_kept() -> AbstractContextManager[None]:
 no_gradients = generators_kept
 
 
+def as_worker(number: int, count: int, seed: int, dataset: Any) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+def reduce(array: Any) -> None:
+    return None
+
+
+def python_floats(values: NDArray[np.float64]) -> Any:
+    return values if jax.dtypes.canonicalize_dtype(float) == np.float64 else None
+
+
 def one_thread() -> AbstractContextManager[None]:
     return nullcontext() if _started_in in (None, os.getpid()) else _refusing_work()
 

@@ -75,6 +75,19 @@ def eagerly() -> AbstractContextManager[object]:
     return _tensorflow.init_scope() if _tensorflow else nullcontext()
 
 
+def as_worker(number: int, count: int, seed: int, dataset: Any) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+def reduce(array: Any) -> None:
+    return None
+
+
+def python_floats(values: NDArray[np.float64]) -> Any:
+    kind = keras.backend.floatx()
+    return None if kind == "float32" else values.astype(kind)
+
+
 def one_thread() -> AbstractContextManager[None]:
     return nullcontext()
 

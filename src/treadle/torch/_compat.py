@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from treadle.errors import TreadleError
 
 CHUNKED_LOSS = "_linear_cross_entropy_batch_chunked"
 KERNELS = ("cross_entropy_loss", "nll_loss_nd", CHUNKED_LOSS)
+_WORKER_MODULE: Any = importlib.import_module(torch.utils.data.get_worker_info.__module__)
 
 
 def _private(holder: Any, name: str) -> Any:
@@ -21,6 +23,21 @@ def _private(holder: Any, name: str) -> Any:
             f"Treadle needs PyTorch's {name}, which PyTorch {torch.__version__} lacks. Upgrade "
             "Treadle, or install PyTorch 2.13."
         ) from None
+
+
+def as_worker(number: int, count: int, seed: int, dataset: Any) -> AbstractContextManager[None]:
+    """Set what `get_worker_info()` returns."""
+    kind = _private(_WORKER_MODULE, "WorkerInfo")
+    return worker_info(kind(id=number, num_workers=count, seed=seed, dataset=dataset))
+
+
+@contextmanager
+def worker_info(info: Any) -> Iterator[None]:
+    before, _WORKER_MODULE._worker_info = _private(_WORKER_MODULE, "_worker_info"), info
+    try:
+        yield
+    finally:
+        _WORKER_MODULE._worker_info = before
 
 
 def version(tensor: torch.Tensor) -> int:

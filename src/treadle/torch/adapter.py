@@ -13,11 +13,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from treadle.frameworks import Raw
 from treadle.group import Group
 from treadle.torch import sharding
+from treadle.torch._compat import as_worker as as_worker
 from treadle.torch.devices import accelerator_in_use
 from treadle.torch.exactness import one_thread as one_thread
 from treadle.torch.loader import read_loader
 from treadle.torch.parallel.control import processes
 from treadle.torch.transfers import host_memory
+from treadle.torch.transfers import reduce as reduce
 
 NAME = "torch"
 ARRAY = torch.Tensor
@@ -45,6 +47,12 @@ def generators_kept() -> Iterator[None]:
     finally:
         for module, state in zip(modules, states, strict=True):
             module.set_rng_state(state)
+
+
+def python_floats(values: NDArray[np.float64]) -> Any:
+    if (kind := torch.get_default_dtype()) == torch.float64:
+        return values
+    return None if kind == torch.float32 else torch.from_numpy(values).to(kind)
 
 
 def no_gradients() -> AbstractContextManager[object]:

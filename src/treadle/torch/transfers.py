@@ -4,6 +4,7 @@ import functools
 import mmap
 import os
 import weakref
+from abc import ABC
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,27 @@ from torch.nn.utils.rnn import PackedSequence
 
 from treadle import trees
 
-_ATOMS = (torch.Tensor, np.ndarray, PackedSequence)
 _LEAST_PINNED_BYTES = 1 << 20
+_ALIGNMENT = 64
+
+
+class _SelfMoving(ABC):  # noqa: B024
+    """Any value with a method `to`, also a dataclass or a mapping.
+
+    Transformers' batches are plain mappings, whose own `to` would leave NumPy's arrays behind.
+    """
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        plain = str(kind.__module__).startswith("transformers.")
+        return callable(getattr(kind, "to", None)) and not plain
+
+
+_ATOMS = (torch.Tensor, np.ndarray, _SelfMoving)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """`batch` with its arrays as tensors on `device`. Other values pass through."""
+    """`batch` with its arrays as tensors on `device`. A value with a `to` is asked to move."""
 
     def move(leaf: Any) -> Any:
         if type(leaf) is torch.Tensor and leaf.device == device:
@@ -26,7 +42,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
         if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
             leaf = _from_numpy(np.asarray(leaf))
         if not isinstance(leaf, torch.Tensor | PackedSequence):
-            return leaf
+            return _moved(leaf, device) if isinstance(leaf, _SelfMoving) else leaf
         if device.type == "cuda" and _is_dense_on_host(leaf):
             return _uploaded(leaf, device)
         movable: Any = leaf
@@ -34,6 +50,32 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return movable.to(device, non_blocking=device.type == "cuda")
 
     return trees.map_leaves(move, batch, _ATOMS)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    moved = value.to(device)
+    return value if moved is None else moved
+
+
+def reduce(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    """For `pickle`: a dense tensor's own elements as one buffer, with their order in memory."""
+    if not _is_dense_on_host(tensor) or tensor.is_quantized or vars(tensor):
+        return None
+    tensor = tensor.resolve_conj().resolve_neg()
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    if not tensor.permute(order).is_contiguous():
+        tensor = tensor.contiguous()
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    return _rebuilt, (flat.view(torch.uint8).numpy(), tensor.dtype, tensor.shape, tensor.stride())
+
+
+def _rebuilt(memory: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
+    if not len(memory):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.from_numpy(memory)
+    # Some kernels give other bits at another alignment than that of PyTorch's own memory.
+    flat = flat.clone() if flat.data_ptr() % _ALIGNMENT else flat
+    return flat.view(dtype).as_strided(shape, strides)
 
 
 def _from_numpy(array: Any) -> torch.Tensor:

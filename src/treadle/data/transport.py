@@ -1,0 +1,147 @@
+"""How a worker's answers reach the loop: large arrays in shared memory, and the rest in a pipe.
+
+Fresh memory costs more than the copy into it, so a segment is used again once the loop has dropped
+every array in it.
+"""
+
+import io
+import mmap
+import os
+import pickle
+import socket
+import sys
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from treadle import frameworks
+
+_LEAST_SHARED_BYTES = 1 << 15
+_ALIGNMENT = 64  # PyTorch's own. Some kernels give other bits at another.
+_MOST_SEGMENTS = 48
+"""For each worker. A segment keeps a file open."""
+_MOST_LENT = 16
+"""If the script holds on to more batches than this, further ones are copied out."""
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An answer on its way. `descriptor` is set for a segment that the loop has yet to see."""
+
+    message: bytes
+    descriptor: int | None = None
+
+    def send(self, pipe: Connection) -> None:
+        pipe.send_bytes(self.message)
+        if self.descriptor is not None:
+            with _socket(pipe) as channel:
+                socket.send_fds(channel, [b"\0"], [self.descriptor])
+            os.close(self.descriptor)
+
+
+class Sender:
+    """The worker's end."""
+
+    def __init__(self) -> None:
+        self._segments: list[mmap.mmap] = []
+        self.free: set[int] = set()
+
+    def pack(self, value: Any) -> Packed:
+        buffers: list[memoryview] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < _LEAST_SHARED_BYTES:
+                return True
+            buffers.append(buffer.raw())
+            return False
+
+        file = io.BytesIO()
+        _ByValue(file, 5, buffer_callback=stays_inside).dump(value)
+        spans, size = [], 0
+        for buffer in buffers:
+            spans.append((size, size + buffer.nbytes))
+            size += buffer.nbytes + -buffer.nbytes % _ALIGNMENT
+        number, descriptor = self._segment(size) if buffers else (None, None)
+        if number is None:
+            return Packed(pickle.dumps((file.getvalue(), None, False, [*map(bytearray, buffers)])))
+        for (start, stop), buffer in zip(spans, buffers, strict=True):
+            self._segments[number][start:stop] = buffer
+        is_new = descriptor is not None
+        return Packed(pickle.dumps((file.getvalue(), number, is_new, spans)), descriptor)
+
+    def _segment(self, size: int) -> tuple[int | None, int | None]:
+        """The number of a segment to fill, and its file if it is new."""
+        fitting = [number for number in self.free if len(self._segments[number]) >= size]
+        if fitting:
+            self.free.remove(number := min(fitting))
+            return number, None
+        if sys.platform != "linux" or (len(self._segments) == _MOST_SEGMENTS and not self.free):
+            return None, None
+        descriptor = os.memfd_create("treadle-batch")
+        # Batches vary in size, and pages that are never written cost nothing.
+        os.ftruncate(descriptor, 2 * size)
+        number = self.free.pop() if self.free else len(self._segments)
+        self._segments[number : number + 1] = [mmap.mmap(descriptor, 0)]
+        return number, descriptor
+
+
+class Receiver:
+    """The loop's end."""
+
+    def __init__(self) -> None:
+        self._segments: dict[int, mmap.mmap] = {}
+        self._dropped: deque[int] = deque()
+        self._lent = 0
+
+    def freed(self) -> list[int]:
+        """The segments that the worker may fill again, each told once."""
+        numbers = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        self._lent -= len(numbers)
+        return numbers
+
+    def receive(self, pipe: Connection) -> Any:
+        pickled, number, is_new, parts = pipe.recv()
+        if is_new:
+            with _socket(pipe) as channel:
+                _, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
+            if not descriptors:
+                raise OSError("A batch could not be received. Too many files may be open.")
+            self._segments[number] = mmap.mmap(descriptors[0], 0)
+            os.close(descriptors[0])
+        if number is not None:
+            memory = np.frombuffer(self._segments[number], np.uint8, parts[-1][1])
+            weakref.finalize(memory, self._dropped.append, number).atexit = False
+            self._lent += 1
+            if self._lent - len(self._dropped) > _MOST_LENT:
+                memory = _aligned_copy(memory)
+            parts = [memory[start:stop] for start, stop in parts]
+        return pickle.loads(pickled, buffers=parts)
+
+    def close(self) -> None:
+        """A segment lives on for as long as an array in it does, and no longer."""
+        self._segments.clear()
+
+
+def _aligned_copy(memory: Any) -> Any:
+    room = np.empty(len(memory) + _ALIGNMENT, np.uint8)
+    copy = room[-room.ctypes.data % _ALIGNMENT :][: len(memory)]
+    copy[:] = memory
+    return copy
+
+
+def _socket(pipe: Connection) -> socket.socket:
+    return socket.socket(fileno=os.dup(pipe.fileno()))
+
+
+class _ByValue(pickle.Pickler):
+    """Hands over an array's own elements as one buffer, and not all that it is a view of."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.flags.forc:
+            return value.copy().__reduce_ex__(5)
+        framework = frameworks.owner(value)
+        return (framework and framework.reduce(value)) or NotImplemented
