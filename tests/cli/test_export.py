@@ -186,3 +186,34 @@ def test_a_missing_checkpoint_is_explained(cli, finished, out):
     shutil.rmtree(finished / "checkpoints")
     assert "has no checkpoint" in cli("export", finished, "-o", out, status=2).stderr
     assert "or never saved" in cli("export", finished, "--best", "-o", out, status=2).stderr
+
+
+RARE_FLOATS = ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"]
+
+
+def test_floats_of_8_and_4_bits_load_in_pytorch_with_their_types(cli, tmp_path, out):
+    def make(start, directory=None, **options):
+        model, content = network(), torch.arange(start, start + 6, dtype=torch.uint8).view(2, 3)
+        for name in RARE_FLOATS:
+            model.register_buffer(name, content.clone().view(getattr(torch, name)))
+        return noisy(directory, model=model, valid=None, **options)[0], model.state_dict()
+
+    run, expected = make(1, tmp_path / "run")
+    run.fit(steps=1)
+    assert cli.json("export", tmp_path / "run", "-o", out)["as_bytes"] == []
+    resumed, started = make(1, tmp_path / "run")[1], make(9, start_from=treadle.weights(out))[1]
+    for found in (load_file(out), resumed, started):
+        for name in RARE_FLOATS:
+            assert found[name].dtype == getattr(torch, name)
+            assert torch.equal(found[name].view(torch.uint8), expected[name].view(torch.uint8))
+
+
+@pytest.mark.parametrize("name", RARE_FLOATS)
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_a_rare_float_is_read_back_whether_it_was_stored_as_bytes_or_not(tmp_path, name, shape):
+    content = torch.ones(shape, dtype=torch.uint8)
+    arrays = {"bytes": content.flatten(), "typed": content.view(getattr(torch, name))}
+    tensors.write(tmp_path / "a", {key: to_raw(each, None) for key, each in arrays.items()})
+    for key in arrays:
+        found = from_raw(tensors.pick(tensors.read(tmp_path / "a"), key, name, shape))
+        assert found.dtype == getattr(torch, name) and torch.equal(found.view(torch.uint8), content)

@@ -12,11 +12,18 @@ import safetensors
 
 from treadle.frameworks import Raw
 
+# PyTorch counts these in pairs, a byte each, and the file counts them singly.
+_PAIRS = "float4_e2m1fn_x2"
+# A file may hold these as plain bytes too: a single pair, for one, has no shape in the format.
+_RARE = {
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu", "F4": _PAIRS,
+}  # fmt: skip
 _DTYPES = {
     "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16",
     "U32": "uint32", "I32": "int32", "U64": "uint64", "I64": "int64", "F16": "float16",
     "BF16": "bfloat16", "F32": "float32", "F64": "float64", "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", **_RARE,
 }  # fmt: skip
 _KNOWN = frozenset(_DTYPES.values())
 
@@ -25,8 +32,8 @@ def write(path: Path, arrays: Mapping[str, Raw]) -> None:
     """Write the arrays. One of a type that the format lacks is written as its bytes."""
     specs = {
         key: safetensors.TensorSpec(
-            dtype=raw.dtype if raw.dtype in _KNOWN else "uint8",
-            shape=raw.shape if raw.dtype in _KNOWN else raw.bytes.shape,
+            dtype=raw.dtype if _has_type(raw) else "uint8",
+            shape=raw.shape if _has_type(raw) else raw.bytes.shape,
             data_ptr=raw.bytes.ctypes.data,
             data_len=raw.bytes.nbytes,
         )
@@ -46,6 +53,10 @@ def write(path: Path, arrays: Mapping[str, Raw]) -> None:
     path.chmod(mode)
 
 
+def _has_type(raw: Raw) -> bool:
+    return raw.dtype in _KNOWN and (raw.dtype != _PAIRS or bool(raw.shape))
+
+
 def read(path: Path) -> dict[str, Raw]:
     """Map the file's arrays into memory. Only the parts that are used get read."""
     try:
@@ -59,20 +70,29 @@ def read(path: Path) -> dict[str, Raw]:
     header.pop("__metadata__", None)
     return {
         key: Raw(
-            _DTYPES.get(entry["dtype"], entry["dtype"]),
-            tuple(entry["shape"]),
+            *_type_and_shape(entry["dtype"], entry["shape"]),
             content[start + entry["data_offsets"][0] : start + entry["data_offsets"][1]],
         )
         for key, entry in header.items()
     }
 
 
+def _type_and_shape(code: str, shape: list[int]) -> tuple[str, tuple[int, ...]]:
+    if (dtype := _DTYPES.get(code, code)) != _PAIRS:
+        return dtype, tuple(shape)
+    if shape[-1] % 2:
+        raise ValueError(f"4-bit floats must come in pairs along the last axis, unlike {shape}")
+    return dtype, (*shape[:-1], shape[-1] // 2)
+
+
 def pick(arrays: Mapping[str, Raw], key: str, dtype: str, shape: Sequence[int]) -> Raw | None:
     """The array that `write` was given, or None unless the file has one of this description."""
     if (found := arrays.get(key)) is None:
         return None
-    if dtype in _KNOWN:
-        return found if (found.dtype, found.shape) == (dtype, tuple(shape)) else None
+    if (found.dtype, found.shape) == (dtype, tuple(shape)):
+        return found
+    if dtype in _KNOWN and (dtype not in _RARE.values() or found.bytes.nbytes != math.prod(shape)):
+        return None
     count, size = math.prod(shape), found.bytes.nbytes
     fits = size >= count and size % count == 0 if count else size == 0
     return Raw(dtype, tuple(shape), found.bytes) if fits and found.dtype == "uint8" else None
