@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
+from treadle.core.redaction import names_a_credential, redacted, secrets_of, without_credentials
 from treadle.errors import UsageError
 
 _ADDRESS = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]*://")
@@ -14,9 +15,8 @@ _MANGLED = re.compile(r"(s3a?|gs|gcs|az|abfss?|memory|sftp):/[^/]")
 _LOCAL = re.compile(r"(file|local)://(localhost(?=/))?")
 # A cache would hide what another launch has written, and a bare `dir::` repeats the path.
 _LEFT_OUT = re.compile(r"(?:^|(?<=::))(simplecache|filecache|blockcache|cached|dir)(://)?::")
-# A password may hold a slash or an `@`. Digits before a slash are a port.
-_LOGIN = re.compile(r"(?<=://)([^/:]*:(?!\d+/)[^@]*@(?:[^/@]*@)*)|(?<=ttps://)([^/]*@)")
-_QUERY = re.compile(r"\?.*?(?=::|$)")
+# The parameters that choose a version of an object, in S3 and in Google's store.
+_VERSION = re.compile(r"(versionId|generation)=[^&]*")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,14 +27,7 @@ class Origin:
 
     def scrubbed(self, text: str) -> str:
         """A driver's message, without the credentials that it may quote in pieces."""
-        logins = [match[0] for match in _LOGIN.finditer(self.url)]
-        values = re.findall(r"[?&](?:[^=&]*=)?([^&]*)", "".join(_QUERY.findall(self.url)))
-        pieces = {piece for secret in logins + values for piece in re.split("[:/@]", secret)}
-        for piece in sorted(pieces | set(map(unquote, pieces)), key=len, reverse=True):
-            # A short piece is also a part of ordinary words.
-            edge = "" if len(piece) > 3 else r"\b"
-            text = re.sub(edge + re.escape(piece) + edge, "***", text) if piece else text
-        return text
+        return redacted(text, secrets_of(self.url))
 
 
 class Address(str):
@@ -106,8 +99,37 @@ def as_given(name: str, value: Any) -> Place:
     return Address(Origin(text))
 
 
-def without_credentials(url: str) -> str:
-    return _QUERY.sub("", _LOGIN.sub("", url))
+def without_token(root: str, names_in: Callable[[str], Collection[str]]) -> str:
+    """The path to use, given the `root` that a driver has made of an address.
+
+    Most drivers take a query for a part of the name. A token would then be in the name of every
+    object, and a renewed one would name an empty folder. `names_in` lists a folder's paths.
+    """
+    bare, mark, query = root.partition("?")
+    if not mark or _is_url(root) or _VERSION.fullmatch(query):
+        return root
+    bare = bare.rstrip("/")
+    parent = bare.rpartition("/")[0]
+    beside = names_in(parent) if parent.strip("/") else ()
+    if not names_a_credential(query):
+        if root in (*beside, *names_in(root.rpartition("/")[0])):
+            return root
+        raise UsageError(
+            "Its driver would put all that follows the `?` into the name of every object. If that "
+            "is a secret, give it in the driver's settings. If it is a name, choose one with no `?`"
+        )
+    named = (*(() if bare in beside else beside), *names_in(bare))
+    if any(each.startswith((f"{bare}?", f"{bare}/?")) for each in named):
+        raise UsageError(
+            f"A folder there has a token in its name, after {bare}. Move what it holds to {bare}, "
+            "and run the same command again"
+        )
+    return bare
+
+
+def _is_url(path: str) -> bool:
+    """HTTP's driver keeps the whole address as its path, and sends the query along."""
+    return path.startswith(("http://", "https://"))
 
 
 def is_plain_name(name: str) -> bool:
@@ -116,9 +138,10 @@ def is_plain_name(name: str) -> bool:
 
 
 def follow(path: str, route: tuple[str, ...]) -> str:
+    path, mark, query = path.partition("?") if _is_url(path) else (path, "", "")
     for part in route:
         path = path.rpartition("/")[0] if part == ".." else f"{path}/{part}" if path else part
-    return path
+    return path + mark + query
 
 
 def _around_path(url: str) -> tuple[str, str, str]:

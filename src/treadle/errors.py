@@ -2,13 +2,24 @@
 
 import difflib
 import pickle
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
 
+from treadle.core.redaction import clean, printable, redact_error
+
 
 class TreadleError(Exception):
-    """The base of every error that Treadle raises."""
+    """The base of every error that Treadle raises. Its text shows no address's credentials."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(clean(each) if isinstance(each, str) else each for each in args))
+        # The error that is being handled becomes this one's cause, and is printed with it.
+        redact_error(sys.exception())
+
+    def add_note(self, note: str) -> None:
+        super().add_note(clean(note))
 
 
 class UsageError(TreadleError, ValueError):
@@ -33,7 +44,7 @@ class TreadleWarning(UserWarning):
 
 def warn(code: str, message: str) -> None:
     """Each `code` has a row in docs/warnings.md."""
-    warnings.warn(f"[{code}] {message}", TreadleWarning, stacklevel=2)
+    warnings.warn(f"[{code}] {clean(message)}", TreadleWarning, stacklevel=2)
 
 
 def choices(wrong: object, known: Iterable[str]) -> str:
@@ -43,7 +54,7 @@ def choices(wrong: object, known: Iterable[str]) -> str:
         return "There are none."
     near = difflib.get_close_matches(str(wrong), names, n=1)
     guess = f"Did you mean {near[0]!r}? " if near else ""
-    return f"{guess}The names are: {', '.join(names)}."
+    return f"{guess}The names are: {printable(', '.join(names))}."
 
 
 def counted(count: int, noun: str) -> str:
@@ -68,4 +79,5 @@ def portable(error: BaseException, dumps: Callable[[object], bytes], heading: st
     except Exception:
         copy = RuntimeError(f"{type(error).__name__}: {error}")
     copy.add_note(f"{heading}:\n{trace}")
+    redact_error(copy)
     return copy

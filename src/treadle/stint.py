@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from treadle import stopping
+from treadle.core.redaction import redact_error
 from treadle.errors import torn, warn
 from treadle.feed import Feed
 from treadle.group import Group
@@ -50,7 +51,8 @@ class Stint:
                 try:
                     yield
                     self.saver.wait()
-                except BaseException:
+                except BaseException as error:
+                    redact_error(error)
                     self._fail()
                     raise
                 if self.requests.leaving:

@@ -23,7 +23,7 @@ def write(source: Place, file: Path, *, best: bool, average: int | None, as_json
         raise UsageError("Give --best or --average, not both.")
     if suffix == ".csv" and (best or average):
         raise UsageError(f"--best and --average choose weights, and {file} gets the history.")
-    real = target.checked(file)
+    real = target.checked(file, suffix)
     if suffix == ".csv":
         facts, what = _history(open_run(source), real)
     else:

@@ -3,14 +3,31 @@
 import enum
 import importlib.util
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from treadle.addresses import Place, as_given
 from treadle.cli.output import explaining
+from treadle.core.redaction import clean, redact_error
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # The parser's own errors quote the arguments as they were typed.
+            if isinstance(message := getattr(error, "message", None), str):
+                vars(error)["message"] = clean(message)
+            redact_error(error)
+            raise
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+)
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 # As text, because a `Path` would make `s3:/bucket` of `s3://bucket`.

@@ -3,14 +3,14 @@
 import json
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import typer
 
+from treadle.core.redaction import clean_line, redacted
 from treadle.errors import TreadleError
-from treadle.sinks.display import printable
 
 
 @contextmanager
@@ -41,11 +41,20 @@ def remark(text: str) -> None:
 def shown(text: str) -> str:
     """`text` with all that the terminal would obey, or could not encode, spelt out."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    return clean_line(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_json(data: Any) -> None:
-    typer.echo(as_json(data))
+    typer.echo(as_json(each_string(data, redacted)))
+
+
+def each_string(data: Any, change: Callable[[str], str]) -> Any:
+    """Plain data with its strings changed. Keys stay, so that no two become one."""
+    if isinstance(data, dict):
+        return {key: each_string(item, change) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        return [each_string(item, change) for item in data]
+    return change(data) if isinstance(data, str) else data
 
 
 def as_json(data: Any) -> str:

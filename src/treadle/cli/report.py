@@ -8,6 +8,7 @@ from treadle.addresses import Place
 from treadle.cli import output, target
 from treadle.cli.portrait import portrait
 from treadle.cli.runs import open_run
+from treadle.core.redaction import clean_line
 from treadle.errors import UsageError, counted
 
 # At about 16 bytes a point, this keeps a page of many runs quick to open.
@@ -16,7 +17,7 @@ _POINTS = 600_000
 
 def write(directories: list[Place], file: Path, *, as_json: bool) -> None:
     """Write one page that lays the runs over each other."""
-    real = target.checked(file)
+    real = target.checked(file, ".html")
     runs = {_full_name(directory): open_run(directory) for directory in directories}
     library = _library()
     names = _names(list(runs))
@@ -28,7 +29,7 @@ def write(directories: list[Place], file: Path, *, as_json: bool) -> None:
         style=_asset("report.css"),
         library=library,
         # With no `<` in it, no name can end the element that holds it.
-        runs=output.as_json(shown).replace("<", "\\u003c"),
+        runs=output.as_json(output.each_string(shown, clean_line)).replace("<", "\\u003c"),
         script=_asset("charts.js") + _asset("report.js"),
     )
     with target.writing(real) as partial:

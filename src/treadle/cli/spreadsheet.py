@@ -8,7 +8,7 @@ from pathlib import Path
 
 from treadle.addresses import Place
 from treadle.cli import rows
-from treadle.sinks.display import printable
+from treadle.core.redaction import clean_line
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -33,7 +33,7 @@ def write(history: Path, run: Place, target: Path) -> tuple[int, int]:
 
 def _heading(name: str) -> str:
     """A spreadsheet takes a cell that starts with an apostrophe for text."""
-    text = printable(name)
+    text = clean_line(name)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 

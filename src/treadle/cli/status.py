@@ -9,8 +9,9 @@ from treadle.addresses import Place
 from treadle.cli import output
 from treadle.cli.overview import Overview, overview
 from treadle.cli.runs import open_run
+from treadle.core.redaction import clean_line
 from treadle.errors import UsageError
-from treadle.sinks.display import columns, duration, printable, rounded
+from treadle.sinks.display import columns, duration, rounded
 
 _MEANINGS = {
     "dead": "dead: it was killed. Run the same command again to resume",
@@ -101,7 +102,7 @@ def _facts(found: Overview) -> Iterator[tuple[str, str]]:
 
 
 def _metrics(found: Overview) -> Iterator[tuple[str, str]]:
-    steps = {printable(name): step for name, step in found.measured_at.items()}
+    steps = {clean_line(name): step for name, step in found.measured_at.items()}
     for name, value in columns(found.metrics):
         step = steps.get(name, found.step)
         yield name, value if step == found.step else f"{value} at step {step:,}"

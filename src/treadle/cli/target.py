@@ -1,4 +1,4 @@
-"""An output file that appears whole or not at all, and never in place of a run's own."""
+"""An output file that appears whole or not at all, and never in place of another kind of file."""
 
 import os
 import re
@@ -11,12 +11,19 @@ from treadle.errors import StorageError, TreadleError, UsageError
 from treadle.storage import commit, files, history, manifest, places
 from treadle.storage.directory import STATUS
 
-_OWN_FILES = (STATUS, history.NAME, places.LOCK)
+_OWN_FILES = (STATUS, history.NAME, places.LOCK, "mlflow.db", "mlflow.json", "wandb.json")
 _OWN_FOLDERS = (manifest.CHECKPOINTS, manifest.FROZEN)
 
+# What each kind of output is called, and how it starts. A spreadsheet may have saved the CSV again.
+_KINDS = {
+    ".html": ("a report", rb"(?s)<!doctype html>.*<title>Treadle report</title>"),
+    ".csv": ("an exported history", rb'(\xef\xbb\xbf)?"?step"?[,;]"?epoch\b'),
+    ".safetensors": ("a safetensors file", rb"(?s).{4}\0{4}\s*\{"),
+}
 
-def checked(path: Path) -> Path:
-    """Where writing to `path` would land. Raises `UsageError` if nothing may be written there."""
+
+def checked(path: Path, suffix: str) -> Path:
+    """Where writing to `path` would land. Raises unless a `suffix` file may be written there."""
     if re.match(r"[a-zA-Z][\w+.-]+:/", str(path)):
         raise UsageError("-o takes a file on a disk, not an address. Write it here, then copy it.")
     real = Path(os.path.realpath(path))
@@ -25,6 +32,8 @@ def checked(path: Path) -> Path:
     # Either side of a link may be the run's.
     if _belongs_to_a_run(real) or _belongs_to_a_run(Path(os.path.abspath(path))):
         raise UsageError(f"{path} would be among a run's own files. Write to another path.")
+    kind, start = _KINDS[suffix]
+    files.refuse_other_kind(path, kind, re.compile(start).match)
     return real
 
 

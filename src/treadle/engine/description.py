@@ -13,6 +13,7 @@ import numpy as np
 from treadle import frameworks
 from treadle.core.fingerprints import Sketch, changed_leaf
 from treadle.core.inspector import inspectors
+from treadle.core.redaction import redacted, redacted_setting
 from treadle.core.walk import Found, walk
 from treadle.data.source import Position, Reading, Source
 from treadle.engine.settings import Change, changes, is_path, listed, same
@@ -55,7 +56,7 @@ class Description:
         """The settings as text, for people, without the shape of every weight."""
         settings = self.settings(position)
         both = settings["data"] | settings["learner"] | self.config
-        return {name: repr(value) for name, value in both.items() if "shape of " not in name}
+        return {k: redacted(repr(value)) for k, value in both.items() if "shape of " not in k}
 
     def environment(self) -> dict[str, Any]:
         found: dict[str, Any] = {
@@ -89,7 +90,7 @@ class Description:
         for found in walk({name: value for name, value in given if "eval_fn" not in name}):
             own = (each.layer_settings(found.value) for each in inspectors())
             if settings := next((each for each in own if each is not None), None):
-                yield found, settings
+                yield found, redacted_setting("", settings)
 
     def _sample(self, name: str) -> list[Sketch]:
         return self.sources[name]._sample(self.feed.reading if name == TRAINING else self.checking)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import frameworks
+from treadle.core.redaction import redacted_setting
 from treadle.errors import UsageError
 
 _MOST_LISTED = 6
@@ -83,7 +84,7 @@ def is_path(value: Any, name: str = "") -> bool:
 
 
 def read_config(config: Any) -> dict[str, Any]:
-    """Plain values under dotted names, such as `config.model.width`."""
+    """Plain values under dotted names, such as `config.model.width`, without secrets."""
     if not isinstance(config, Mapping | None):
         raise UsageError(
             f"config must be a dict of your settings, not a {type(config).__name__}. Write "
@@ -91,7 +92,7 @@ def read_config(config: Any) -> dict[str, Any]:
         )
     found = {}
     for name, value in _flattened("config", config or {}, _MOST_DEPTH):
-        found[name] = value
+        found[name] = redacted_setting(name, value)
         if len(found) > _MOST_SETTINGS:
             raise UsageError(f"config has over {_MOST_SETTINGS:,} settings. Leave the data out.")
     return found

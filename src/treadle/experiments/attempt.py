@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle import seeds
 from treadle.addresses import Place
+from treadle.core.redaction import redact_error
 from treadle.errors import TreadleError
 from treadle.experiments import packing
 from treadle.experiments.folds import Fold
@@ -33,6 +34,7 @@ def attempt(train_fold: TrainFold, fold: Fold, shared: Shared, group: Group) -> 
             result = train_fold(replace(fold, train=fold.train.copy(), test=fold.test.copy()))
         except Exception as error:
             error.add_note(f"It was raised in fold {fold.index}, in {fold.directory}.")
+            redact_error(error)
             raise
         group.from_main(lambda: _check_not_paused(fold))
         return packing.pack(fold.index, result)

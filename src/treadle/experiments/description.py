@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.core.redaction import redacted_setting
 from treadle.core.walk import attributes
 from treadle.engine.settings import is_path, same
 from treadle.experiments import functions
@@ -184,6 +185,7 @@ def _stored(value: Any) -> Any:
     elif isinstance(value, tuple | frozenset):
         items = [_stored(item) for item in value]
         value = items if isinstance(value, tuple) else sorted(items, key=repr)
+    value = redacted_setting("", value)
     if len(text := ascii(value)) > _LONGEST:
         return f"{text[:40]}... (SHA-256 {hashlib.sha256(text.encode()).hexdigest()[:16]})"
     native = value is None or isinstance(value, int | str | list)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from treadle.core.redaction import clean_line
 from treadle.errors import UsageError
 from treadle.experiments.folds import Indices
 from treadle.metrics.values import Values, scalars
-from treadle.sinks.display import printable, rounded
+from treadle.sinks.display import rounded
 
 
 class CrossValidated:
@@ -47,7 +48,7 @@ class CrossValidated:
         names = list(dict.fromkeys(name for each in self._numbers for name in each))
         rows = [*enumerate(self._numbers), ("mean", self.mean), ("std", self.std)]
         return [
-            ["fold", *(printable(str(name)) for name in names)],
+            ["fold", *(clean_line(str(name)) for name in names)],
             *(
                 [str(label), *(rounded(row[n]) if n in row else "" for n in names)]
                 for label, row in rows

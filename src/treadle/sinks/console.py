@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from treadle.arguments import optional_whole_number
 from treadle.errors import UsageError, choices
-from treadle.sinks.display import columns, duration, printable, rounded
+from treadle.sinks.display import columns, duration, rounded
 from treadle.sinks.notebook import NotebookBar, shell_of
 from treadle.sinks.sink import Sink, Stretch
 from treadle.storage.history import as_json
@@ -113,7 +113,7 @@ class Console(Sink):
     def note(self, text: str) -> None:
         if self._summary:
             self._print_summary()
-        self._print(as_json({"note": text}) if self._format == "json" else printable(text))
+        self._print(as_json({"note": text}) if self._format == "json" else text)
 
     def end(self) -> None:
         if self._summary:

@@ -1,16 +1,9 @@
 """Metrics as text for people. Rounding and column order live here and nowhere else."""
 
-import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-
-def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that a name cannot steer the terminal."""
-    return "".join(
-        repr(character)[1:-1] if unicodedata.category(character) == "Cc" else character
-        for character in text
-    )
+from treadle.core.redaction import clean_line
 
 
 def rounded(value: Any) -> str:
@@ -31,7 +24,7 @@ def columns(row: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
     sets = list(dict.fromkeys(name.partition("/")[0] for name in shown))
     shown.sort(key=lambda name: (sets.index(name.partition("/")[0]), not name.endswith("/loss")))
-    return [(printable(name), rounded(row[name])) for name in shown]
+    return [(clean_line(name), rounded(row[name])) for name in shown]
 
 
 def duration(seconds: float) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.addresses import Place
+from treadle.core.redaction import clean_line
 from treadle.errors import UsageError, warn
 
 
@@ -66,7 +67,7 @@ class Sinks:
                     )
 
     def note(self, text: str) -> None:
-        self.tell("note", text)
+        self.tell("note", clean_line(text))
 
 
 def checked(sinks: Any) -> Sequence[Any]:

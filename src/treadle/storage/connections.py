@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
-from treadle.addresses import Address, Origin, follow
+from treadle.addresses import Address, Origin, follow, without_token
 from treadle.errors import UsageError
 
 T = TypeVar("T")
@@ -97,7 +97,14 @@ def _connect(url: str) -> tuple[Any, str]:
     if hasattr(filesystem, "dircache"):
         filesystem.dircache.use_listings_cache = False
     _keep_clients_off_the_global_generator()
-    return filesystem, root.rstrip("/")
+    return filesystem, without_token(root.rstrip("/"), functools.partial(_paths_in, filesystem))
+
+
+def _paths_in(filesystem: Any, folder: str) -> list[str]:
+    try:
+        return [path.rstrip("/") for path in filesystem.ls(folder, detail=False)]
+    except (FileNotFoundError, PermissionError):
+        return []  # The credentials may be good for the run's own folder only.
 
 
 def _layers(filesystem: Any) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from treadle.addresses import as_place
 from treadle.errors import StorageError, UsageError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_START_BYTES = 4096
 
 
 def as_path(name: str, value: Any) -> Path:
@@ -29,6 +30,18 @@ def refuse_link(path: Path) -> None:
             f"{path} is a symbolic link, which Treadle does not follow inside a run. "
             "Put what it points to in its place, or remove it."
         )
+
+
+def refuse_other_kind(path: Path, kind: str, is_kind: Callable[[bytes], object]) -> None:
+    """Raise if writing a `kind` to `path` would destroy something else, judged by how it starts."""
+    if path.is_file():
+        with explained(f"read {path}"), path.open("rb") as file:
+            start = file.read(_START_BYTES)
+        if start and not is_kind(start):
+            raise UsageError(
+                f"{path} exists and is not {kind}, so it is left as it is. Write to another path, "
+                "or delete it first."
+            )
 
 
 def make_folder(path: Path) -> None:

@@ -80,6 +80,7 @@ class Dictionary:
         if text.startswith("\ufeff"):
             first = self.symbols[len(_specials(self.project))]
             raise formats.unwritable(first, "would pass for a byte-order mark on the first line")
+        files.refuse_other_kind(path, "a dictionary", FORMATS[self.project].begins)
         partial = commit.hidden(path)
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -37,6 +37,11 @@ class Format:
     expected: str
     on_repeat: str
 
+    def begins(self, start: bytes) -> bool:
+        """Whether a file that starts so is of this format. Its last line may be cut short."""
+        lines = start.decode("utf-8-sig", "replace").split("\n")
+        return all(self.parse(line) for line in lines[:-1] or lines if line.strip())
+
 
 def _parse_text(line: str) -> Entry | None:
     match = _TEXT_LINE.fullmatch(line.rstrip())

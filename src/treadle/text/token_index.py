@@ -49,6 +49,11 @@ class Index:
     modes: NDArray[np.int8] | None
 
 
+def begins(start: bytes) -> bool:
+    """Whether a file that starts so is an index, of this kind or another of fairseq's."""
+    return start.startswith((_MAGIC, *_OTHER_KINDS))
+
+
 def read(file: BinaryIO, path: Path) -> Index:
     """Map an index into memory, after checking that it is whole and agrees with itself."""
     dtype, count, entries = _read_header(file, path)

@@ -33,6 +33,7 @@ def write_tokens(
     path = files.as_path("A token file's path", path)
     _check_name(path)
     code, index_path = _code(dtype, path), path.with_suffix(SUFFIX)
+    _check_kind(path, index_path)
     with _alone(index_path), _partial(path) as tokens, _partial(index_path) as index:
         lengths = _write_sequences(tokens, sequences, DTYPES[code])
         with writing(path):
@@ -102,6 +103,13 @@ def _check_name(path: Path) -> None:
             )
 
 
+def _check_kind(path: Path, index_path: Path) -> None:
+    """Only an index tells tokens from other bytes, such as a model's weights in a `.bin`."""
+    files.refuse_other_kind(index_path, "an index of tokens", token_index.begins)
+    indexed = index_path.exists() or _partial_path(index_path).exists()
+    files.refuse_other_kind(path, "a token file with an index", lambda _: indexed)
+
+
 def _code(dtype: Any, path: Path) -> int:
     codes = {
         known.name: code
@@ -132,10 +140,14 @@ def _alone(index_path: Path) -> Iterator[None]:
         release()
 
 
+def _partial_path(path: Path) -> Path:
+    """Always the same hidden name, so that the next try replaces what a kill left."""
+    return path.with_name(f".{path.name}.partial")
+
+
 @contextmanager
 def _partial(path: Path) -> Iterator[Path]:
-    """Always the same hidden name, so that the next try replaces what a kill left."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = _partial_path(path)
     try:
         yield partial
     finally:
