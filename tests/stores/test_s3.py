@@ -11,6 +11,7 @@ from treadle.addresses import as_place
 from treadle.storage import objects
 
 from support import compare
+from support.seaweed import KEY, SECRET
 from support.stores import summing
 
 
@@ -52,10 +53,45 @@ def test_the_parts_of_our_unfinished_uploads_are_dropped_and_no_others(s3):
     assert sorted(each["Key"] for each in client.list_multipart_uploads("bucket")) == sorted(theirs)
 
 
+def test_unfinished_uploads_are_dropped_from_every_page_of_their_list(s3, monkeypatch):
+    client, prefix = s3.client(), s3.address.removeprefix("s3://bucket/")
+    for step in range(1, 6):
+        key = f"{prefix}/checkpoints/step-00000000{step}/model.safetensors"
+        client.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
+    ask = type(client)._call_s3
+
+    async def in_pairs(self, method, *arguments, **options):
+        options |= {"MaxUploads": 2} if method == "list_multipart_uploads" else {}
+        return await ask(self, method, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(client), "call_s3", fsspec.asyn.sync_wrapper(in_pairs))
+        summing(s3.address)[0].train(1)
+    assert not [each for each in client.list_multipart_uploads("bucket") if prefix in each["Key"]]
+
+
 def test_wrong_credentials_are_a_clear_error(s3, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistaken")
     with pytest.raises(treadle.StorageError, match=f"{s3.address}.*Check the credentials"):
         summing(s3.address)
+
+
+def test_a_secret_that_is_renewed_in_the_credentials_file_is_taken_up(
+    s3, whole, tmp_path, monkeypatch
+):
+    def issue(secret):
+        text = f"[default]\naws_access_key_id = {KEY}\naws_secret_access_key = {secret}\n"
+        (tmp_path / "credentials").write_text(text)
+        s3.start(secret)
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    issue(SECRET)
+    run, total = summing(s3.address)
+    run.on("step", once=3)(lambda run: issue("renewed"))
+    run.fit(steps=8)
+    assert (compare.rows(run.directory), total.value.tolist()) == whole
 
 
 def test_a_server_killed_during_an_upload_costs_no_checkpoint(s3, whole, monkeypatch):

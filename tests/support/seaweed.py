@@ -50,10 +50,13 @@ class Seaweed:
             "no_proxy": "127.0.0.1",
         }
         self._processes = {}
+        self._secret = SECRET
 
-    def start(self):
-        """Start whichever process is not running."""
-        ports = self._ports
+    def start(self, secret=SECRET):
+        """Start whichever process is not running. It then accepts only that secret."""
+        if secret != self._secret:
+            self.kill()
+        ports, self._secret = self._ports, secret
         if "server" not in self._processes:
             options = {
                 **{name: port for name, port in ports.items() if not name.startswith("s3")},
@@ -69,7 +72,7 @@ class Seaweed:
             }
             self._launch("server", options, ports["filer.port"])
         if "s3" not in self._processes:
-            user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
+            user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": secret}]}
             user["actions"] = ["Admin", "Read", "Write", "List", "Tagging"]
             (self._folder / "s3.json").write_text(json.dumps({"identities": [user]}))
             options = {

@@ -39,7 +39,8 @@ class EventObjects:
     def add(self, rows: Iterable[Points]) -> None:
         for points in rows:
             due = time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS
-            if due and points.step != self._last:
+            # While the store is out, the events gather here.
+            if due and points.step != self._last and not self._background.is_busy():
                 self._upload()
             self._first = self._first if self._records else points.step
             self._last = points.step

@@ -1,5 +1,8 @@
 """Work on a second thread: one job at a time, or one again and again."""
 
+import contextvars
+import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,8 +37,16 @@ class Background:
                     self._error = error
 
         # A daemon, so that a second Ctrl-C need not wait for a slow disk.
-        self._thread = threading.Thread(target=run, name="treadle-checkpoint", daemon=True)
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run,
+            args=[run],
+            name="treadle-checkpoint",
+            daemon=True,
+        )
         self._thread.start()
+
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
 
     def check(self) -> None:
         """Raise the error of a job that has failed."""
@@ -54,13 +65,19 @@ class Background:
         self._thread = None
 
 
+def doubling(first: float, most: float) -> Callable[[], float]:
+    """Pauses for `repeating`: short work is followed closely, and long work makes few requests."""
+    pauses = itertools.accumulate(itertools.repeat(2.0), operator.mul, initial=first)
+    return lambda: min(next(pauses), most)
+
+
 @contextmanager
-def repeating(seconds: float, job: Callable[[], None]) -> Iterator[None]:
-    """Call `job` with pauses of `seconds` during the block. Leaving waits for a call under way."""
+def repeating(pause: Callable[[], float], job: Callable[[], None]) -> Iterator[None]:
+    """Call `job` after each `pause()` seconds in the block. Leaving waits for a call under way."""
     ended = threading.Event()
 
     def run() -> None:
-        while not ended.wait(seconds):
+        while not ended.wait(pause()):
             job()
 
     thread = threading.Thread(target=run, name="treadle-upkeep", daemon=True)

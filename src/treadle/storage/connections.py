@@ -1,5 +1,6 @@
 """A process's fsspec file systems: with no cache, and drawing no number from a step's generator."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -16,7 +17,10 @@ from treadle.errors import UsageError
 T = TypeVar("T")
 
 # Only these: another driver may share its package with code that is meant to draw seeded numbers.
-_CLIENTS = ("s3fs.", "botocore.", "aiobotocore.", "aiohttp.", "gcsfs.", "google.auth.", "azure.")
+_CLIENTS = (
+    *("s3fs.", "botocore.", "aiobotocore.", "aiohttp.", "adlfs.", "azure.", "gcsfs."),
+    *("google.api_core.", "google.auth.", "google.cloud.storage.", "google.resumable_media."),
+)
 
 
 class Pool:
@@ -28,29 +32,44 @@ class Pool:
     def __init__(self, url: str) -> None:
         self._url = url
         self._idle: list[tuple[Any, str]] = []
+        self._shared: tuple[Any, str] | None = None
+        self._connected = False
 
     def use(self, route: tuple[str, ...], fn: Callable[[Any, str], T]) -> T:
-        try:
-            filesystem, root = self._idle.pop()
-        except IndexError:
-            filesystem, root = _connect(self._url)
-        # Only an asynchronous driver is sure to bear several threads at once.
-        if filesystem.async_impl:
-            self._idle.append((filesystem, root))
+        connection = filesystem, root = self._take()
         try:
             for layer in _layers(filesystem):
                 layer.invalidate_cache()
             result = fn(filesystem, follow(root, route))
         except FileNotFoundError:
-            self._give_back(filesystem, root)
+            self._give_back(connection)
             raise
-        # After any other failure its connection may be broken, so the next try makes a new one.
-        self._give_back(filesystem, root)
+        except Exception:
+            # The connections may be broken, or hold credentials that have since been renewed.
+            self._shared, self._idle = None, []
+            raise
+        self._give_back(connection)
         return result
 
-    def _give_back(self, filesystem: Any, root: str) -> None:
-        if not filesystem.async_impl:
-            self._idle.append((filesystem, root))
+    def _take(self) -> tuple[Any, str]:
+        with contextlib.suppress(IndexError):
+            return self._shared or self._idle.pop()
+        try:
+            connection = _connect(self._url)
+        except (FileNotFoundError, ValueError) as error:
+            if not self._connected:
+                raise
+            # A file of credentials may be missing or half written while it is being renewed.
+            raise PermissionError(f"{type(error).__name__}: {error}") from None
+        self._connected = True
+        # Only an asynchronous driver is sure to bear several threads at once.
+        if connection[0].async_impl:
+            self._shared = connection
+        return connection
+
+    def _give_back(self, connection: tuple[Any, str]) -> None:
+        if not connection[0].async_impl:
+            self._idle.append(connection)
 
 
 # By process too: a fork must neither use its parent's connections nor close them.
@@ -92,7 +111,25 @@ def _fsspec() -> Any:
     return fsspec
 
 
+_in_files: dict[str, dict[str, Any]] = {}
+
+
+def _read_settings_again() -> None:
+    """fsspec reads its files once, and a token in them may be renewed.
+
+    A value that a variable or the script has put in place of a file's stays.
+    """
+    config = _fsspec().config
+    now: dict[str, dict[str, Any]] = {}
+    config.set_conf_files(config.conf_dir, now)
+    for section, values in now.items():
+        current, before = config.conf.setdefault(section, {}), _in_files.get(section, {})
+        current.update({k: v for k, v in values.items() if current.get(k) == before.get(k)})
+    _in_files.update(now)
+
+
 def _connect(url: str) -> tuple[Any, str]:
+    _read_settings_again()
     filesystem, root = _fsspec().url_to_fs(url, skip_instance_cache=True)
     if hasattr(filesystem, "dircache"):
         filesystem.dircache.use_listings_cache = False

@@ -1,28 +1,44 @@
-"""Calling an fsspec driver: with a time limit, a few retries, and a clear error."""
+"""Calling an fsspec driver: with a time limit, retries, and a clear error."""
 
 import contextvars
 import errno
 import functools
 import inspect
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from treadle.addresses import Address
-from treadle.errors import StorageError, UsageError
+from treadle.errors import StorageError, UsageError, warn
 from treadle.storage import connections, files
 
 T = TypeVar("T")
 
-_DEFAULT_SECONDS = {"timeout": 30.0, "lease": 20.0}
+_DEFAULT_SECONDS = {"timeout": 30.0, "lease": 60.0, "outage": 900.0}
 _BRIEF_SECONDS = 5.0
 _BYTES_PER_TIMEOUT = 8 << 20
 _PAUSES = (0.25, 0.5, 1, 2, 4)
-_FINAL = (PermissionError, NotImplementedError, TypeError, ValueError, ImportError)
+# So many in a row are no mere hiccup.
+_FAILURES_OF_AN_OUTAGE = 3
+_SECONDS_BETWEEN_CHECKS = 0.05
+_FINAL = (NotImplementedError, TypeError, ValueError, ImportError)
+# Drivers share no class for a refusal. gcsfs raises a plain `OSError` for a 403.
+_REFUSAL_CLASS = re.compile("Credential|Authenticat|Unauthorized|Permission|Token|RefreshError")
+_REFUSAL_TEXT = re.compile(
+    r"^Forbidden|invalid_(grant|token)|(Expired|Invalid)Token|TokenRefresh|[Ii]nvalid.*redentials"
+)
 
-_brief = contextvars.ContextVar("brief", default=False)
+
+class Unreachable(StorageError):
+    """A request failed in a way that may pass."""
+
+
+class Refused(Unreachable):
+    """The store did not accept the credentials, which may yet be renewed."""
 
 
 def seconds(name: str) -> float:
@@ -38,39 +54,154 @@ def seconds(name: str) -> float:
     )
 
 
+@dataclass
+class Outage:
+    """How long a stretch of work has waited for its store. Its threads share it."""
+
+    home: Address | None = None
+    """Where the credentials have worked, so that a refusal is worth waiting out."""
+    signalled: Callable[[], bool] = lambda: False
+    since: float | None = None
+    _signalled_at: float | None = None
+
+    def may_pass(self, error: Exception, address: Address) -> bool:
+        at_home = self.home is not None and address.origin is self.home.origin
+        return at_home if isinstance(error, Refused) else isinstance(error, Unreachable)
+
+    def begin(self, started: float, error: Exception, meanwhile: str) -> None:
+        """Start the clock and tell the user, unless that has been done."""
+        if self.since is None:
+            self.since = started
+            if (left := started + seconds("outage") - time.monotonic()) > 0:
+                until = time.strftime("%X", time.localtime(time.time() + left))
+                cause = str(error).partition(". Check the ")[0]
+                warn("store-outage", f"{cause}. Treadle keeps trying until {until}. {meanwhile}.")
+
+    def is_too_long(self) -> bool:
+        """After a signal, one more time-out is all that is left."""
+        now = time.monotonic()
+        if self._signalled_at is None and self.signalled():
+            self._signalled_at = now
+        leaving = self._signalled_at is not None and now - self._signalled_at > seconds("timeout")
+        return self.since is not None and (leaving or now - self.since > seconds("outage"))
+
+    def end(self) -> None:
+        since, self.since = self.since, None
+        if since is not None:
+            lasted = time.monotonic() - since
+            warn("store-outage", f"The store works again, after {lasted:,.0f} s.")
+
+
+@dataclass(frozen=True)
+class _Manner:
+    brief: bool = False
+    outage: Outage | None = None
+    hurry: Callable[[], bool] = lambda: False
+
+
+_manner = contextvars.ContextVar("manner", default=_Manner())  # noqa: B039 (it is frozen)
+
+
 @contextmanager
-def briefly() -> Iterator[None]:
-    """Inside it a call gets one short try: for what is repeated anyway, or is only a courtesy."""
-    token = _brief.set(True)
+def _in_manner(manner: _Manner) -> Iterator[None]:
+    token = _manner.set(manner)
     try:
         yield
     finally:
-        _brief.reset(token)
+        _manner.reset(token)
 
 
-def call(action: str, address: Address, fn: Callable[[Any, str], T], size: int = 0) -> T:
+def briefly() -> AbstractContextManager[None]:
+    """Inside it a call gets one short try: for what is repeated anyway, or is only a courtesy."""
+    return _in_manner(_Manner(brief=True))
+
+
+def patiently(outage: Outage | None) -> AbstractContextManager[None]:
+    """Inside it a call is tried until the outage is too long. With None, for one time-out."""
+    return _in_manner(_Manner(outage=outage, hurry=outage.is_too_long if outage else lambda: False))
+
+
+def unless(hurry: Callable[[], bool]) -> AbstractContextManager[None]:
+    """Inside it a call that is in trouble is given up as soon as `hurry` says so."""
+    return _in_manner(_Manner(hurry=hurry))
+
+
+def call(
+    action: str,
+    address: Address,
+    fn: Callable[[Any, str], T],
+    size: int = 0,
+    fence: Callable[[], None] = lambda: None,
+) -> T:
     """`fn(filesystem, path)`, which moves `size` bytes and is safe to repeat.
 
-    Raises `FileNotFoundError` as the driver does, and `StorageError` for any other failure.
+    `fence` is called before each try, and may raise. Raises `FileNotFoundError` as the driver does,
+    and `StorageError` for any other failure.
     """
-    patience = min(seconds("timeout"), _BRIEF_SECONDS) if _brief.get() else seconds("timeout")
-    pauses = [] if _brief.get() else list(_PAUSES)
+    manner = _manner.get()
+    timeout = min(seconds("timeout"), _BRIEF_SECONDS) if manner.brief else seconds("timeout")
+    allowed = timeout * (1 + size / _BYTES_PER_TIMEOUT)
     pool = connections.pool(address, bulky=size > _BYTES_PER_TIMEOUT)
-    deadline = time.monotonic() + patience * (1 + size / _BYTES_PER_TIMEOUT)
+    started, outage, told = time.monotonic(), manner.outage, False
+
+    def give_up() -> bool:
+        slow = time.monotonic() - started > allowed / 3 and size <= _BYTES_PER_TIMEOUT
+        return (slow or failures >= _FAILURES_OF_AN_OUTAGE) and manner.hurry()
 
     def attempt() -> T:
-        return pool.use(address.route, lambda fs, path: fn(_Until(deadline, fs), path))
-
-    while True:
         try:
-            return _before(deadline, attempt)
+            with _in_manner(replace(manner, outage=None)):
+                fence()
+        except Unreachable as error:
+            raise type(error)(f"Could not {action} {address}. {error}") from None
+        deadline = time.monotonic() + allowed - (0 if outage else spent)
+        use = functools.partial(pool.use, address.route, lambda fs, p: fn(_Until(deadline, fs), p))
+        try:
+            return _before(deadline, use, give_up)
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, "No such object", str(address)) from None
+        except UsageError:
+            raise
         except Exception as error:
-            if _is_final(error) or not pauses or time.monotonic() + pauses[0] >= deadline:
-                # With no cause attached, whose text could hold credentials.
-                raise _explained(action, address, error) from None
-        time.sleep(pauses.pop(0))
+            # With no cause attached, whose text could hold credentials.
+            raise _explained(action, address, error) from None
+
+    def answered() -> None:
+        if told and outage is not None:
+            outage.end()
+
+    failures, spent = 0, 0.0
+    while True:
+        try:
+            result = attempt()
+        except FileNotFoundError:
+            answered()
+            raise
+        except Unreachable as error:
+            pause = _PAUSES[min(failures, len(_PAUSES) - 1)]
+            failures, spent = failures + 1, time.monotonic() - started + pause
+            # One more try, on a new connection, shows whether the credentials were renewed.
+            most = 0 if manner.brief else 1 if isinstance(error, Refused) else len(_PAUSES)
+            if failures > most or spent >= allowed:
+                if outage is None or not outage.may_pass(error, address):
+                    raise
+                outage.begin(started, error, "The run waits meanwhile")
+                told = True
+            if not pause_unless(pause, give_up):
+                raise
+        else:
+            answered()
+            return result
+
+
+def pause_unless(pause: float, give_up: Callable[[], bool]) -> bool:
+    """Say whether it paused to the end."""
+    end = time.monotonic() + pause
+    while not give_up():
+        if (left := end - time.monotonic()) <= 0:
+            return True
+        time.sleep(min(left, _SECONDS_BETWEEN_CHECKS))
+    return False
 
 
 class _Until:
@@ -93,7 +224,7 @@ class _Until:
         return functools.partial(found, timeout=left) if wraps_coroutine else found
 
 
-def _before(deadline: float, fn: Callable[[], T]) -> T:
+def _before(deadline: float, fn: Callable[[], T], give_up: Callable[[], bool]) -> T:
     """fsspec has no time limit that all drivers obey, so the call gets a thread to hang in."""
     results: list[T] = []
     errors: list[BaseException] = []
@@ -106,7 +237,10 @@ def _before(deadline: float, fn: Callable[[], T]) -> T:
 
     thread = threading.Thread(target=run, name="treadle-store", daemon=True)
     thread.start()
-    thread.join(max(0, deadline - time.monotonic()))
+    while thread.is_alive() and (left := deadline - time.monotonic()) > 0:
+        thread.join(min(left, _BRIEF_SECONDS / 5))
+        if give_up():
+            break
     if results:
         return results[0]
     if errors and not isinstance(errors[0], TimeoutError):
@@ -114,26 +248,32 @@ def _before(deadline: float, fn: Callable[[], T]) -> T:
     raise TimeoutError("the store did not answer in time")
 
 
-def _is_final(error: Exception) -> bool:
-    refused = isinstance(error, _FINAL) or type(error).__name__ == "ParamValidationError"
-    return refused or _lacks_credentials(error) or getattr(error, "errno", None) in files.NO_ROOM
-
-
-def _lacks_credentials(error: Exception) -> bool:
-    return "Credentials" in type(error).__name__
+def _is_refusal(error: BaseException | None) -> bool:
+    # s3fs leaves the store's own code in the cause.
+    for each in filter(None, (error, error and error.__cause__)):
+        status = (getattr(each, name, None) for name in ("code", "status", "status_code"))
+        if _REFUSAL_CLASS.search(type(each).__name__) or _REFUSAL_TEXT.search(str(each)):
+            return True
+        if any(number in (401, 403) for number in status):
+            return True
+    return False
 
 
 def _explained(action: str, address: Address, error: Exception) -> StorageError:
-    if isinstance(error, PermissionError) or _lacks_credentials(error):
+    kind = StorageError
+    if _is_refusal(error):
+        kind = Refused
         advice = "Check the credentials, and that they may read, write, list and delete there"
     elif getattr(error, "errno", None) in files.NO_ROOM:
         advice = "Free some space in the store, or in the temporary folder (TMPDIR)"
-    elif _is_final(error):
+    elif isinstance(error, _FINAL) or type(error).__name__ == "ParamValidationError":
         advice = "Check the address, and fsspec's settings for it"
     else:
+        kind = Unreachable
         advice = (
             "Check the network and the store, and run the same command again: what was saved "
-            "before is intact. FSSPEC_TREADLE_TIMEOUT sets the seconds to wait"
+            "before is intact. FSSPEC_TREADLE_TIMEOUT sets the seconds to wait for a request, "
+            "and FSSPEC_TREADLE_OUTAGE those for which a run keeps trying"
         )
     cause = address.origin.scrubbed(f"{type(error).__name__}: {error}").rstrip(".")
-    return StorageError(f"Could not {action} {address}: {cause}. {advice}.")
+    return kind(f"Could not {action} {address}: {cause}. {advice}.")

@@ -19,44 +19,56 @@ from treadle.storage import (
     status_file,
     uploads,
 )
-from treadle.storage.background import repeating
+from treadle.storage.background import doubling, repeating
 from treadle.storage.snapshot import Snapshot
 from treadle.storage.store_mailbox import SECONDS_BETWEEN_LOOKS, StoreMailbox
 
+_MOST_SECONDS_BETWEEN_LOOKS = 20
 _SECONDS_BETWEEN_UPLOADS_OF_HISTORY = 10
+_MOST_SECONDS_BETWEEN_UPLOADS_OF_HISTORY = 120
+# A long run may have left thousands, and no clean-up should take long.
+_MOST_FOLDERS_PRUNED = 16
 
 
 class InStore:
-    """A `Site`. While it holds the lease it remembers the steps, so training asks nothing."""
+    """A `Site`. While it holds the lease it remembers the steps, so training asks nothing.
+
+    The lease itself sees to it that the store is asked before each change.
+    """
 
     def __init__(self, path: Address) -> None:
         self.log = segments.SegmentedLog(path, self._fence, self._check)
-        self.mailbox = StoreMailbox(path, self._fence)
+        self.mailbox = StoreMailbox(path)
         self._path = path
         self._checkpoints = path / manifest.CHECKPOINTS
         self._lease: lease.Lease | None = None
-        self._last_lease: int | None = None
+        self._last_lease: str | None = None
         self._steps: frozenset[int] = frozenset()
         self._leftovers: dict[int, list[str]] = {}
+        self._emptied: list[int] = []
         self._uploads_cut_short = True
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         with lease.Lease(self._path / places.LEASE, site.busy(self._path)) as held:
-            steps, self._leftovers = self._scan()
-            if self._last_lease not in (None, held.number - 1):
+            alone = self._last_lease is not None and held.follows == self._last_lease
+            steps = self._steps
+            if self._uploads_cut_short or not alone:
+                steps, self._leftovers, self._emptied = self._scan()
+            if self._last_lease is not None and not alone:
                 newest = (max(each, default=None) for each in (steps, self._steps))
                 end = segments.end_of(segments.chain(segments.listed(self._path)))
                 if len(set(newest)) > 1 or end != self.log.sent:
                     raise site.changed(self._path)
-            self._lease, self._last_lease, self._steps = held, held.number, steps
+            self._lease, self._last_lease, self._steps = held, held.token, steps
+            looks = doubling(SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS)
+            syncs = doubling(
+                _SECONDS_BETWEEN_UPLOADS_OF_HISTORY, _MOST_SECONDS_BETWEEN_UPLOADS_OF_HISTORY
+            )
             try:
                 # Work may come in stretches too short for the thread ever to look.
                 self.mailbox.look()
-                with (
-                    repeating(SECONDS_BETWEEN_LOOKS, self.mailbox.look),
-                    repeating(_SECONDS_BETWEEN_UPLOADS_OF_HISTORY, self._upload_history),
-                ):
+                with repeating(looks, self.mailbox.look), repeating(syncs, self._upload_history):
                     yield
             except BaseException:
                 self._uploads_cut_short = True
@@ -72,7 +84,7 @@ class InStore:
     def _fence(self) -> None:
         if (held := self._lease) is None:
             raise site.changed(self._path)
-        held.confirm()
+        held.check()
 
     def _check(self) -> None:
         if (held := self._lease) is not None:
@@ -93,12 +105,17 @@ class InStore:
         listed = objects.entries(self._checkpoints)
         return [self._checkpoints / name for name, size in listed.items() if size is None]
 
-    def _scan(self) -> tuple[frozenset[int], dict[int, list[str]]]:
-        """The steps that have a checkpoint, and our objects that are part of none."""
+    def _scan(self) -> tuple[frozenset[int], dict[int, list[str]], list[int]]:
+        """The steps with a checkpoint, our objects that are part of none, and empty folders."""
         found: dict[int, dict[str, int]] = defaultdict(dict)
+        emptied = []
         for name, size in objects.tree(self._checkpoints, depth=3).items():
             folder, _, rest = name.partition("/")
-            if (match := site.STEP.fullmatch(folder)) and uploads.OWN_OBJECT.fullmatch(rest):
+            if (match := site.STEP.fullmatch(folder)) is None:
+                continue
+            if size is None and rest in ("", uploads.NEXT):
+                emptied.append(int(match[1]))
+            elif size is not None and uploads.OWN_OBJECT.fullmatch(rest):
                 found[int(match[1])][rest] = size
         steps = {step for step, sizes in found.items() if uploads.is_committed(sizes)}
         if newer := {step for step in found if step > max(steps, default=-1)}:
@@ -111,11 +128,19 @@ class InStore:
                 leftovers[step] = list(sizes)
             elif sizes.get(manifest.NAME):
                 leftovers[step] = [name for name in sizes if name.startswith(uploads.NEXT)]
-        return frozenset(steps), {step: names for step, names in leftovers.items() if names}
+        return (
+            frozenset(steps),
+            {step: names for step, names in leftovers.items() if names},
+            emptied,
+        )
 
     def clear_leftovers(self) -> None:
-        while self._leftovers:
-            self._delete(*self._leftovers.popitem())
+        for step, names in list(self._leftovers.items()):
+            self._delete(step, names)
+        for step in self._emptied[:_MOST_FOLDERS_PRUNED]:
+            objects.prune(self._checkpoint(step) / uploads.NEXT)
+            objects.prune(self._checkpoint(step))
+            self._emptied.remove(step)
         if self._uploads_cut_short:
             self._fence()
             objects.abort_uploads(self._path, _is_ours)
@@ -129,7 +154,14 @@ class InStore:
         before_commit: Callable[[], Mapping[str, Any]],
     ) -> None:
         self._leftovers.pop(step, None)
-        uploads.write(snapshot, self._checkpoint(step), group, before_commit, self._fence)
+        try:
+            uploads.write(snapshot, self._checkpoint(step), group, before_commit, self._fence)
+        except OSError:
+            self._uploads_cut_short = True
+            if step not in self._steps:
+                shards = map(manifest.shard_file, range(group.size))
+                self._leftovers[step] = [manifest.NAME, manifest.MODEL, manifest.STATE, *shards]
+            raise
         self._steps |= {step}
 
     def write_frozen(self, name: str, arrays: Mapping[str, Raw]) -> dict[str, Any]:
@@ -141,7 +173,8 @@ class InStore:
         objects.delete(self._path / name)
 
     def remove(self, step: int) -> None:
-        names = list(objects.tree(self._checkpoint(step), depth=8))
+        found = objects.tree(self._checkpoint(step), depth=8)
+        names = [name for name, size in found.items() if size is not None]
         if all(map(uploads.OWN_OBJECT.fullmatch, names)):
             self._steps -= {step}
             self._delete(step, names)
@@ -158,8 +191,10 @@ class InStore:
 
     def _delete(self, step: int, names: list[str]) -> None:
         self._fence()
+        self._leftovers[step] = names
         uploads.delete(self._checkpoint(step), names)
         objects.prune(self._checkpoint(step))
+        del self._leftovers[step]
 
     def write_status(self, status: dict[str, Any]) -> None:
         # A reader who sees that the run has ended must find all its rows.

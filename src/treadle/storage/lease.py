@@ -5,6 +5,7 @@ creating the next number, and rewrites that object to show that it is alive.
 """
 
 import contextlib
+import hashlib
 import json
 import re
 import threading
@@ -18,7 +19,8 @@ from treadle.storage import drivers, liveness, objects
 from treadle.storage.background import repeating
 
 _NAME = re.compile(r"\d{12}\.json")
-_RENEWALS_PER_TERM = 5
+_RENEWALS_PER_TERM = 3
+_LOOKS_PER_TERM = 20
 _LONGEST_TERM = 600
 _MOST_BYTES = 1 << 12
 # S3 refuses a request from a clock that is further off than this.
@@ -36,11 +38,15 @@ class _Record:
     time: float
     term: float
     released: bool
+    place: str = ""
 
-    def alive(self) -> bool | None:
+    def alive(self, folder: Address) -> bool | None:
         """Whether its holder lives. None if only watching the lease can tell."""
-        if self.released:
+        if self.released or liveness.is_alive(self.process) is False:
             return False
+        # It may have come with a copy of a live run.
+        if self.place not in ("", _place(folder)):
+            return None
         if self.process == liveness.own_mark():
             return self.token in _held_here
         return liveness.is_alive(self.process)
@@ -53,18 +59,23 @@ class _Record:
 def is_held(folder: Address) -> bool:
     """For a glance: of a holder on another machine, it trusts the two clocks to agree."""
     record = _newest(folder)[1]
-    if record is None or (alive := record.alive()) is False:
+    if record is None or (alive := record.alive(folder)) is False:
         return False
     return bool(alive) or record.overdue() < record.term
 
 
 class Lease:
-    """Held inside a `with` block. Entering raises `busy` if a live launch has it."""
+    """Held inside a `with` block. Entering raises `busy` if a live launch has it.
+
+    It is confirmed before each write or deletion in the folder that holds its own.
+    """
 
     def __init__(self, folder: Address, busy: str) -> None:
         self._folder = folder
         self._busy = busy
-        self._token = uuid.uuid4().hex
+        self.token = uuid.uuid4().hex
+        self.follows: str | None = None
+        """The token of the lease before."""
         self._term = min(drivers.seconds("lease"), _LONGEST_TERM)
         self._renewed = 0.0
         self._writing = threading.Lock()
@@ -75,8 +86,8 @@ class Lease:
     def __enter__(self) -> "Lease":
         self.number = self._wait_until_free() + 1
         with contextlib.ExitStack() as stack:
-            _held_here.add(self._token)
-            stack.callback(_held_here.discard, self._token)
+            _held_here.add(self.token)
+            stack.callback(_held_here.discard, self.token)
             self._renewed = time.time()
             won = objects.create(_object(self._folder, self.number), self._record())
             # A launch that was slow may have created a number that had been used and cleared.
@@ -85,7 +96,8 @@ class Lease:
             stack.callback(self._release)
             for number in numbers[:-1]:
                 objects.delete(_object(self._folder, number))
-            stack.enter_context(repeating(self._term / _RENEWALS_PER_TERM, self._keep))
+            stack.enter_context(repeating(self._pause, self._keep))
+            stack.enter_context(objects.fenced(self._folder, self.confirm))
             self._stack = stack.pop_all()
         return self
 
@@ -94,33 +106,48 @@ class Lease:
 
     def confirm(self) -> None:
         """Before a write: ask the store, and raise unless the lease is still this launch's."""
-        # By the wall clock, which goes on while a machine is suspended.
-        if time.time() - self._renewed > self._term / 2:
+        if self._is_late():
             self._renew()
         self._look()
+
+    def _is_late(self) -> bool:
+        # By the wall clock, which goes on while a machine is suspended.
+        return time.time() - self._renewed > self._term / 2
 
     def check(self) -> None:
         """Raise if the lease is known to be lost. It costs no request."""
         if self._over:
             raise StorageError(
-                f"This launch has lost its lock on {self._folder.parent}, most likely to another "
-                "that found it silent, and writes no more there. Let that one go on, or stop it "
-                "and run the same command again."
+                f"This launch has lost its lock on {self._folder.parent}, and writes no more "
+                "there. Another found it silent and took over, or the run was deleted or replaced. "
+                "Let the other one go on, or stop it and run the same command again."
             )
 
     def _look(self) -> None:
         self.check()
         number, record = _newest(self._folder)
-        if number != self.number or record is None or record.token not in (self._token, ""):
+        self._judge(record if number == self.number else None)
+
+    def _judge(self, record: _Record | None) -> None:
+        if record is None or record.token not in (self.token, ""):
             self._over = True
         self.check()
 
     def _renew(self) -> None:
         with self._writing:
-            self._look()
+            # While it is in time, no launch may take it, so one request shows that it is there.
+            if self._is_late() or self._over:
+                self._look()
+            else:
+                self._judge(_read(self._folder, self.number))
             started = time.time()
             objects.write(_object(self._folder, self.number), self._record())
             self._renewed = started
+
+    def _pause(self) -> float:
+        """Short after a renewal that failed."""
+        due = self._renewed + self._term / _RENEWALS_PER_TERM - time.time()
+        return min(max(due, self._term / _LOOKS_PER_TERM), self._term / _RENEWALS_PER_TERM)
 
     def _keep(self) -> None:
         with contextlib.suppress(OSError), drivers.briefly():
@@ -136,14 +163,15 @@ class Lease:
                 self._over = True
 
     def _record(self, *, released: bool = False) -> bytes:
-        record = _Record(self._token, liveness.own_mark(), time.time(), self._term, released)
+        mark, place = liveness.own_mark(), _place(self._folder)
+        record = _Record(self.token, mark, time.time(), self._term, released, place)
         return json.dumps(asdict(record)).encode()
 
     def _wait_until_free(self) -> int:
         """The newest number, once its holder has let go, died, or been silent for a term."""
         first = number, record = _newest(self._folder)
         started = time.monotonic()
-        while record is not None and (alive := record.alive()) is not False:
+        while record is not None and (alive := record.alive(self._folder)) is not False:
             watched = time.monotonic() - started
             if (number, record) != first or (
                 alive and record.overdue() < 0 and watched > _SECONDS_TO_DIE
@@ -151,9 +179,14 @@ class Lease:
                 raise StorageError(self._busy)
             if watched > record.term or record.overdue() > (0 if alive else _MOST_CLOCK_ERROR):
                 break
-            time.sleep(_SECONDS_TO_DIE if alive else record.term / _RENEWALS_PER_TERM / 4)
+            time.sleep(_SECONDS_TO_DIE if alive else record.term / _LOOKS_PER_TERM)
             number, record = _newest(self._folder)
+        self.follows = record and record.token
         return number
+
+
+def _place(folder: Address) -> str:
+    return hashlib.sha256(ascii(str(folder)).encode()).hexdigest()[:16]
 
 
 def _object(folder: Address, number: int) -> Address:
@@ -169,9 +202,15 @@ def _newest(folder: Address) -> tuple[int, _Record | None]:
         if not (numbers := _numbers(folder)):
             return 0, None
         # Whoever takes the lease deletes the number before.
-        with contextlib.suppress(FileNotFoundError):
-            return numbers[-1], _parse(objects.read(_object(folder, numbers[-1])))
-    return numbers[-1], None
+        if (record := _read(folder, numbers[-1])) is not None:
+            break
+    return numbers[-1], record
+
+
+def _read(folder: Address, number: int) -> _Record | None:
+    with contextlib.suppress(FileNotFoundError):
+        return _parse(objects.read(_object(folder, number)))
+    return None
 
 
 def _parse(content: bytes) -> _Record:
@@ -180,7 +219,9 @@ def _parse(content: bytes) -> _Record:
         when, term = float(found["time"]), float(found["term"])
         if 0 < term <= _LONGEST_TERM and when > 0:
             names = str(found["token"]), str(found["process"])
-            return _Record(*names, when, term, found["released"] is True)
+            return _Record(
+                *names, when, term, found["released"] is True, str(found.get("place", ""))
+            )
     except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
         pass
     # Half written or damaged. It is watched like any other, and never counts as old.

@@ -4,17 +4,58 @@ fsspec's `exists`, `isfile` and `walk` take a failure for absence, so they decid
 """
 
 import contextlib
+import contextvars
 import errno
-from collections.abc import Callable
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from treadle.addresses import Address, is_plain_name
 from treadle.errors import StorageError
+from treadle.storage import drivers
 from treadle.storage.drivers import call
 
 # These list all under a prefix in one request, and raise if that fails.
 _FLAT = {"s3", "gs"}
+_LISTERS = 8
+_SECONDS_BETWEEN_WRITES_ON_GOOGLE = 1.0
+
+_fences: dict[object, tuple[int, Address, Callable[[], None]]] = {}
+_written: dict[str, float] = {}
+
+
+@contextlib.contextmanager
+def fenced(lock: Address, confirm: Callable[[], None]) -> Iterator[None]:
+    """In the block, each try to change anything beside `lock` first calls `confirm`, on any thread.
+
+    A try may come minutes after the one before, when another launch has taken the lock.
+    """
+    _fences[key := object()] = (os.getpid(), lock, confirm)
+    try:
+        yield
+    finally:
+        del _fences[key]
+
+
+def _change(action: str, address: Address, fn: Callable[[Any, str], Any], size: int = 0) -> Any:
+    def is_in(folder: Address) -> bool:
+        return (
+            address.origin is folder.origin and address.route[: len(folder.route)] == folder.route
+        )
+
+    def fence() -> None:
+        for confirm in confirms:
+            confirm()
+
+    confirms = [
+        confirm
+        for process, lock, confirm in list(_fences.values())
+        if process == os.getpid() and is_in(lock.parent) and not is_in(lock)
+    ]
+    return call(action, address, fn, size, fence)
 
 
 def read(address: Address, size: int = 0) -> bytes:
@@ -70,7 +111,8 @@ def _is_unsupported(error: Exception) -> bool:
 def _put(address: Address, fn: Callable[[Any, str], Any], size: int) -> Any:
     def with_folder(fs: Any, path: str) -> Any:
         try:
-            return fn(fs, path)
+            with _paced(path) if "gs" in _protocols(fs) else contextlib.nullcontext():
+                return fn(fs, path)
         except FileNotFoundError:
             # Some stores have real folders. In the others this would make a mistyped bucket.
             if fs.async_impl:
@@ -79,11 +121,22 @@ def _put(address: Address, fn: Callable[[Any, str], Any], size: int) -> Any:
             return fn(fs, path)
 
     try:
-        return call("write", address, with_folder, size)
+        return _change("write", address, with_folder, size)
     except FileNotFoundError:
         raise StorageError(
             f"Could not write {address}: its bucket does not exist. Make it, or mend the address."
         ) from None
+
+
+@contextlib.contextmanager
+def _paced(path: str) -> Iterator[None]:
+    """Google's store refuses a second write to one object within a second."""
+    for name, free in list(_written.items()):
+        if free < time.monotonic():
+            _written.pop(name, None)
+    time.sleep(max(0, _written.get(path, 0) - time.monotonic()))
+    yield
+    _written[path] = time.monotonic() + _SECONDS_BETWEEN_WRITES_ON_GOOGLE
 
 
 def delete(address: Address) -> None:
@@ -96,18 +149,28 @@ def delete(address: Address) -> None:
             fs.rm(path)
 
     with contextlib.suppress(FileNotFoundError):
-        call("delete", address, remove)
+        _change("delete", address, remove)
 
 
 def prune(folder: Address) -> None:
     """Remove a folder that has been emptied, in a store that has real ones."""
 
-    def remove(fs: Any, path: str) -> None:
-        with contextlib.suppress(OSError, NotImplementedError):
-            if not fs.async_impl and not fs.ls(path):
-                fs.rmdir(path)
+    def is_empty(fs: Any, path: str) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            if "s3" not in _protocols(fs):
+                names = {entry["name"].strip("/") for entry in fs.ls(path, detail=True)}
+                return names <= {path.strip("/")} and _size(fs.info(path)) is None
+        return False
 
-    call("delete", folder, remove)
+    def remove(fs: Any, path: str) -> None:
+        # On Azure's Data Lake, `rmdir` does nothing, and a folder is deleted as an object is.
+        for way in ("rmdir", "rm_file"):
+            with contextlib.suppress(OSError, NotImplementedError):
+                if is_empty(fs, path):
+                    getattr(fs, way)(path)
+
+    if call("list", folder, is_empty):
+        _change("delete", folder, remove)
 
 
 def size(address: Address) -> int | None:
@@ -133,46 +196,66 @@ def entries(folder: Address) -> dict[str, int | None]:
     return call("list", folder, _entries)
 
 
-def tree(folder: Address, depth: int) -> dict[str, int]:
-    """The sizes of the objects down to `depth` names below a folder, by their relative paths."""
+def tree(folder: Address, depth: int) -> dict[str, int | None]:
+    """The sizes of the objects down to `depth` names below a folder, by their relative paths.
 
-    def walk(fs: Any, path: str, left: int) -> dict[str, int]:
-        found = {}
-        for name, size in _entries(fs, path).items():
-            if size is not None:
-                found[name] = size
-            elif left > 1:
-                below = walk(fs, f"{path}/{name}", left - 1)
-                found |= {f"{name}/{rest}": each for rest, each in below.items()}
-        return found
+    A folder that is found empty has None.
+    """
+    from concurrent.futures import ThreadPoolExecutor  # Slow to import, for a local run.
 
-    def find(fs: Any, path: str) -> dict[str, int]:
+    def find(fs: Any, path: str) -> dict[str, int | None] | None:
         if not _FLAT & _protocols(fs):
-            return walk(fs, path, depth)
+            return None
         try:
             listed = _relative(fs.find(path, detail=True).values(), path, depth)
         except FileNotFoundError:
             return {}
         return {name: size for name, size in listed.items() if size is not None}
 
-    return call("list", folder, find)
+    if (found := call("list", folder, find)) is not None:
+        return found
+    found, context = entries(folder), contextvars.copy_context()
+    # Each listing has a time limit of its own, since there may be thousands.
+    with ThreadPoolExecutor(_LISTERS) as pool:
+        for level in range(depth - 1):
+            names = [k for k, size in found.items() if size is None and k.count("/") == level]
+            listings = pool.map(lambda name: context.copy().run(entries, folder / name), names)
+            for name, below in zip(names, listings, strict=True):
+                if below:
+                    del found[name]
+                    found |= {f"{name}/{rest}": size for rest, size in below.items()}
+    return found
 
 
 def abort_uploads(folder: Address, ours: Callable[[str], bool]) -> None:
     """Drop the parts of large uploads that a kill cut short. S3 hides them, and bills them."""
 
-    def abort(fs: Any, path: str) -> None:
+    def page(fs: Any, path: str) -> Any:
         if "s3" not in _protocols(fs) or not hasattr(fs, "call_s3"):
-            return
+            return {}
         bucket, _, prefix = f"{path}/".partition("/")
-        listed = fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
+        listed = fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix, **markers)
         for each in listed.get("Uploads", []):
             if each["Key"].startswith(prefix) and ours(each["Key"].removeprefix(prefix)):
-                fs.abort_mpu(bucket, each["Key"], each["UploadId"])
+                found[each["UploadId"]] = (bucket, each["Key"], each["UploadId"])
+        return listed
 
-    # It takes rights that nothing else needs.
-    with contextlib.suppress(OSError):
-        call("list", folder, abort)
+    def abort(upload: tuple[str, str, str], fs: Any, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            fs.abort_mpu(*upload)
+
+    found: dict[str, tuple[str, str, str]] = {}
+    markers: dict[str, str] = {}
+    # It takes rights that nothing else needs, so a refusal is not waited out.
+    with contextlib.suppress(OSError), drivers.patiently(None):
+        while (listed := call("list", folder, page)).get("IsTruncated"):
+            names = ("KeyMarker", "UploadIdMarker")
+            following = {name: listed[f"Next{name}"] for name in names if f"Next{name}" in listed}
+            if following == markers:
+                break
+            markers = following
+        for upload in found.values():
+            _change("delete", folder, functools.partial(abort, upload))
 
 
 def _protocols(fs: Any) -> set[str]:

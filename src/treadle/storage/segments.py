@@ -107,7 +107,7 @@ class SegmentedLog:
     """A `Log`. `append` only remembers, and `sync` uploads. Two threads may call `sync`."""
 
     def __init__(self, run: Address, fence: Callable[[], None], check: Callable[[], None]) -> None:
-        """Both functions raise if the run's lock is lost. `fence` asks the store."""
+        """Both functions raise if the run's lock is lost, and `fence` also if it is not held."""
         self.path = run / FOLDER
         self.length = 0
         self.sent = 0

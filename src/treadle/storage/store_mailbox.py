@@ -3,21 +3,20 @@
 import contextlib
 import time
 import uuid
-from collections.abc import Callable
 
 from treadle.addresses import Address
 from treadle.storage import drivers, objects, places
 from treadle.storage.mailbox import FOLDER, OURS, Request
 
 SECONDS_BETWEEN_LOOKS = 2
+"""At first. Then the pauses grow."""
 
 
 class StoreMailbox:
     """A `Mailbox`. Whoever first creates a request's `.partial`, run or sender, has won it."""
 
-    def __init__(self, directory: Address, fence: Callable[[], None]) -> None:
+    def __init__(self, directory: Address) -> None:
         self._folder = directory / FOLDER
-        self._fence = fence
         self._looked = -float(SECONDS_BETWEEN_LOOKS)
         self._waiting: list[Request] = []
         self._taken: set[Request] = set()
@@ -52,7 +51,6 @@ class StoreMailbox:
     def take(self) -> list[Request]:
         waiting, self._waiting, taken = self._waiting, [], []
         with contextlib.suppress(OSError), drivers.briefly():
-            self._fence()
             for request in waiting:
                 if request not in self._taken and self._claim(request):
                     taken.append(request)
@@ -74,8 +72,7 @@ class StoreMailbox:
             objects.delete(self._folder / request.file(kind))
 
     def answer(self, request: Request, reply: bytes) -> None:
-        with contextlib.suppress(OSError):
-            self._fence()
+        with contextlib.suppress(OSError), drivers.patiently(None):
             objects.write(self._folder / request.file("reply"), reply)
 
     def clear(self) -> None:
