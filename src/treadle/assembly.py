@@ -55,7 +55,13 @@ def assemble(
     split = 1 if exact else group.size
     reading = Reading(seeds, True, group.rank, group.size, split, sinks.note, learner.sharded)
     storable = None if directory is None else check_storable
-    reading = replace(reading, check_storable=storable, may_change=allowed(DATA))
+
+    def is_steered() -> bool:
+        return bool(events.handlers()) or len(gaps.fits) > progress.restarts + 1
+
+    reading = replace(
+        reading, check_storable=storable, may_change=allowed(DATA), is_steered=is_steered
+    )
     _check_data(train, reading, exact=exact)
     check_same_everywhere({"seed": seed, "exact": exact, **learner.settings()}, group)
     learner.join(Setup(group, exact, tuple(valid), sinks.note))

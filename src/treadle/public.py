@@ -4,7 +4,7 @@ from treadle.alternate import Alternate
 from treadle.best import maximize, minimize
 from treadle.data.batches import Batches
 from treadle.data.counting import Counted
-from treadle.data.stream import Stream
+from treadle.data.streaming.stream import Stream
 from treadle.data.tokens import TokenBatches
 from treadle.diagnostics import Diagnostics
 from treadle.errors import StepError, StorageError, TreadleError, TreadleWarning, UsageError

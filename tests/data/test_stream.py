@@ -87,14 +87,9 @@ def test_a_step_is_cut_into_micro_batches_and_the_last_is_short():
     assert steps(source) == [[[0, 1], [2, 3], [4]], [[5, 6], [7]]]
 
 
-def test_shards_take_turns_by_micro_batch_until_all_have_ended():
+def test_shards_take_turns_by_item_until_all_have_ended():
     source = Stream(range(3), [], range(10, 18), batch_size=4, micro_batch_size=2)
-    assert steps(source) == [[[0, 1], [10, 11]], [[2], [12, 13]], [[14, 15], [16, 17]]]
-
-
-def test_without_a_micro_batch_size_a_step_comes_from_one_shard():
-    source = Stream(range(4), range(10, 14), batch_size=4)
-    assert steps(source, split=2) == [[[0, 1], [2, 3]], [[10, 11], [12, 13]]]
+    assert steps(source) == [[[0, 10], [1, 11]], [[2, 12], [13, 14]], [[15, 16], [17]]]
 
 
 @pytest.mark.parametrize("count", [7, 8])
@@ -149,19 +144,20 @@ def test_the_buffer_shuffles_within_blocks_by_epoch_and_seed():
 def test_the_order_and_the_cursor_are_part_of_the_stored_format():
     source = Stream(Counting(), range(100, 103), batch_size=3, shuffle_buffer=4)
     drawn = list(itertools.islice(source._read(Position(), Reading(Seeds(0))), 3))
-    assert [each.micro_batches[0].data.tolist() for each in drawn] == [
-        [2, 0, 1],
-        [102, 101, 100],
-        [3, 5, 6],
-    ]
-    assert [len(mark.pop("head")) for mark in drawn[-1].after.cursor["shards"]] == [4, 3]
-    assert drawn[-1].after.cursor == {
-        "turn": 1,
-        "shards": [
-            {"used": 6, "start": 4, "state": {"next": 4}, "stateful": True, "ended": False},
-            {"used": 3, "start": 0, "state": None, "stateful": False, "ended": True},
-        ],
+    batches = [each.micro_batches[0].data.tolist() for each in drawn]
+    assert batches == [[102, 2, 101], [0, 100, 1], [3, 5, 6]]
+    counting, ended = drawn[-1].after.cursor["shards"]
+    assert drawn[-1].after.cursor["step"] == 3
+    assert {**counting, "head": len(counting["head"]), "near": len(counting["near"])} == {
+        "used": 6,
+        "start": 4,
+        "state": {"next": 4},
+        "begin": {"next": 0},
+        "block": [4, True],
+        "head": 4,
+        "near": 2,
     }
+    assert (ended["used"], ended["ended"]) == (3, True)
 
 
 @pytest.mark.parametrize(("buffer", "first"), [(0, 15), (10, 10), (20, 0)])
@@ -186,12 +182,12 @@ def test_a_state_outlives_an_iterator_that_restarts_in_iter(tmp_path):
     assert seen == list(range(8))
 
 
-def test_unshuffled_shards_read_nothing_twice_with_uneven_micro_batches(tmp_path):
-    options = {"batch_size": 5, "micro_batch_size": 3}
-    save_after(2, Stream(Counting(), Counting(), Counting(), **options), tmp_path)
+def test_unshuffled_shards_read_only_their_last_block_again(tmp_path):
+    options = {"batch_size": 6, "micro_batch_size": 4}
+    save_after(5, Stream(Counting(), Counting(), Counting(), **options), tmp_path)
     shards = [Counting(), Counting(), Counting()]
     make_run(Stream(*shards, **options), tmp_path).train(2)
-    assert [shard.read[0] for shard in shards] == [3 + 2, 2, 3]
+    assert [shard.read[0] for shard in shards] == [10 // 4 * 4] * 3
 
 
 def test_any_other_iterator_is_read_forward_with_one_notice(tmp_path):
@@ -315,7 +311,7 @@ def test_resuming_on_other_settings_or_less_data_is_refused(tmp_path):
     save_after(2, Stream(range(10), batch_size=3), tmp_path)
     with pytest.raises(UsageError, match="shuffle_buffer was 0 and is now 5"):
         make_run(Stream(range(10), batch_size=3, shuffle_buffer=5), tmp_path)
-    with pytest.raises(UsageError, match="ends within 6 samples"):
+    with pytest.raises(UsageError, match="shard 0 ends within 6 items"):
         make_run(Stream(range(4), batch_size=3), tmp_path).train(1)
 
 

@@ -7,7 +7,6 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import RandomSampler
 
 import treadle
 from treadle import Stream, TreadleWarning, UsageError
@@ -102,13 +101,6 @@ def test_a_state_that_cannot_be_stored_is_refused_before_the_first_step(workers,
     assert run.step == 0
     assert make_run(stream()).train(1).step == 1
     assert run.evaluate(stream())["test/samples"] == 100
-
-
-def test_a_loader_whose_state_would_repeat_its_shuffle_gets_a_warning():
-    loader = Keeping(0)
-    loader.sampler = RandomSampler(range(100))
-    with pytest.warns(TreadleWarning, match="same order each time.*lambda epoch: Keeping"):
-        Stream(loader, batch_size=None)
 
 
 def test_only_a_stream_without_a_length_is_suspected_of_being_endless():

@@ -81,13 +81,3 @@ def _check_alike(properties: list[Any], what: str) -> None:
                 "Pass collate=, a function that pads a list of samples into a batch. For "
                 "sequences of tokens, write collate=functools.partial(treadle.text.pad, value=0)."
             )
-
-
-def samples_in(batch: Any) -> int:
-    """The length of a ready-made batch: that of its first array, or else its own."""
-    for leaf in trees.leaves(batch):
-        if frameworks.is_array(leaf) and leaf.ndim:
-            return len(leaf)
-    while isinstance(batch, Mapping) and batch:
-        batch = next(iter(batch.values()))
-    return len(batch) if isinstance(batch, list) else 1

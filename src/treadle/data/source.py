@@ -51,6 +51,8 @@ class Reading:
     may_change: bool = False
     """Whether the training data may be other than it was when the run was saved."""
     name: str = "the training data"
+    is_steered: Callable[[], bool] = lambda: False
+    """Whether the script acts while the run is under way, and so may change its data."""
 
     @contextmanager
     def named(self) -> Iterator[None]:

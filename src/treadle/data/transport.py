@@ -60,7 +60,7 @@ class Sender:
             return False
 
         file = io.BytesIO()
-        _ByValue(file, 5, buffer_callback=stays_inside).dump(value)
+        ByValue(file, 5, buffer_callback=stays_inside).dump(value)
         spans, size = [], 0
         for buffer in buffers:
             spans.append((size, size + buffer.nbytes))
@@ -137,7 +137,7 @@ def _socket(pipe: Connection) -> socket.socket:
     return socket.socket(fileno=os.dup(pipe.fileno()))
 
 
-class _ByValue(pickle.Pickler):
+class ByValue(pickle.Pickler):
     """Hands over an array's own elements as one buffer, and not all that it is a view of."""
 
     def reducer_override(self, value: Any) -> Any:

@@ -10,7 +10,7 @@ from treadle.data.batches import Batches
 from treadle.data.order import Order
 from treadle.data.samples import digest
 from treadle.data.source import Position, Reading, Source
-from treadle.data.stream import Stream
+from treadle.data.streaming.stream import Stream
 from treadle.errors import UsageError, warn
 
 

@@ -4,6 +4,7 @@ A migration is a pure function from a manifest's fields, as JSON has them, to th
 version. It runs in memory whenever the manifest is read, so no stored file is ever rewritten.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -46,11 +47,32 @@ def _from_1(fields: Fields) -> Fields:
         "environment": {k: v for k, v in environment.items() if k not in moved},
         # With no names, the calls that were made are counted along the script's own handlers.
         "events": {"counts": events["counts"], "pending": [[*e, None] for e in events["owed"]]},
+        "progress": _with_new_cursor(fields["progress"], settings["data"]),
         "launch": {},
         "inventory": {"held": held} if held else {},
         # Nothing says how many the run was told to keep, so it loses none that it has.
         "keep": {"last": 3, "through": fields["step"]},
     }
+
+
+def _with_new_cursor(progress: Fields, data: Fields) -> Fields:
+    """A stream's shards took turns. Each goes on from its place, in the blocks that it had."""
+    position = progress["position"]
+    if (cursor := position["cursor"]) is None:
+        return progress
+    sizes = data["batch_size"] if isinstance(data["batch_size"], list) else [data["batch_size"]]
+    size = sizes[min(position["epoch"], len(sizes) - 1)] or 1
+    turn = min(data["micro_batch_size"] or size, size)
+    block = [data["shuffle_buffer"] or math.gcd(size, turn), bool(data["shuffle_buffer"])]
+
+    def mark(old: Fields) -> Fields | None:
+        if old["ended"]:
+            return {"used": old["used"], "ended": True}
+        state = {} if old["state"] is None else {"start": old["start"], "state": old["state"]}
+        return {"used": old["used"], "block": block, **state} if old["used"] else None
+
+    shards = [mark(each) for each in cursor["shards"]]
+    return {**progress, "position": {**position, "cursor": {"step": 0, "shards": shards}}}
 
 
 def _held_buffers(learner: Any, settings: Fields, prefix: str) -> Fields:

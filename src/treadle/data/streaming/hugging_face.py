@@ -6,13 +6,14 @@ They have no public way to be copied or to list their stages, so this reads priv
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from treadle.errors import UsageError
 
 _ATTRIBUTES = {"_distributed", "_epoch", "_ex_iterable", "_starting_state_dict"}
 _SHUFFLING = "BufferShuffledExamplesIterable"
+_LARGEST_SEED = 2**96  # Without a seed, NumPy takes 128 bits from the system.
 
 
 def is_iterable_dataset(value: Any) -> bool:
@@ -34,7 +35,7 @@ def private_copy(dataset: Any) -> Any:
         )
     if dataset._distributed is not None:
         raise UsageError(
-            "The dataset is split by node, and every process must read the same stream. "
+            "The dataset is split by node, and every process must be given the same stream. "
             "Drop split_dataset_by_node: Treadle deals the micro-batches out itself."
         )
     # `copy.copy` would share the attributes, and `copy.deepcopy` would copy the data.
@@ -56,6 +57,24 @@ def state_replays(dataset: Any) -> bool:
     """
     batched = any(getattr(stage, "batched", False) for stage in _stages(dataset._ex_iterable))
     return batched or dataset.info.builder_name == "generator"
+
+
+def flaw(dataset: Any, restored: Container[int]) -> str | None:
+    """Why another launch would read other samples. `restored` has the ids of known generators."""
+    stages = [*_stages(getattr(dataset, "_ex_iterable", None))]
+    several = any(getattr(stage, "num_shards", 1) > 1 for stage in stages)
+    for stage in stages:
+        generator, shuffles = getattr(stage, "generator", None), type(stage).__name__ == _SHUFFLING
+        source = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
+        entropy = getattr(source, "entropy", None)
+        unseeded = isinstance(entropy, int) and entropy > _LARGEST_SEED
+        # A shuffle puts the files in order when it is called, before any state can be restored.
+        if unseeded and (id(generator) not in restored or (shuffles and several)):
+            call = "shuffle" if shuffles else "interleave_datasets"
+            return (
+                f"is a Hugging Face dataset whose {call}() has no seed. Write {call}(..., seed=0)"
+            )
+    return None
 
 
 def _copied(stage: Any) -> Any:

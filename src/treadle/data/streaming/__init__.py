@@ -1,0 +1,1 @@
+"""Reading iterables, with a position that can be stored."""

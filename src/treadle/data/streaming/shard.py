@@ -1,0 +1,341 @@
+"""Opening a stream's shard: at the start of an epoch, or at a saved state."""
+
+import copy
+import dataclasses
+import dis
+import functools
+import inspect
+import random
+import re
+import sys
+import types
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from treadle import frameworks
+from treadle.core.generators import Generator, generators_in
+from treadle.core.holders import is_stateful
+from treadle.core.walk import SCALARS, Found, is_ours, is_users, walk
+from treadle.data.samples import is_indexed
+from treadle.data.streaming import hugging_face, pipelines
+from treadle.errors import UsageError
+
+REUSE = (
+    "To read it again, for another epoch, validation or Run, pass a function that makes a new "
+    "iterator each time, as in treadle.Stream(lambda epoch: read_samples(), batch_size=32)."
+)
+_DATA_LIBRARIES = ("datasets.", "torchdata.")
+_CONTAINERS = (list, tuple, range, np.ndarray)
+_PLAIN_ITERATORS = re.compile(r"(list|tuple|range)_iterator|TextIOWrapper|BufferedReader")
+
+
+@dataclasses.dataclass
+class Opened:
+    """An iterator, and the object with its `state_dict` if there is one."""
+
+    iterator: Iterator[Any]
+    keeper: Any
+    shared: bool
+    """Whether opening the shard again moves this iterator too."""
+    replays: bool = False
+    """Whether loading a state makes some earlier items again."""
+    owes_items: bool = False
+    """Whether an earlier pass found items in this same iterator."""
+    gave_items: bool = False
+    ended: bool = False
+    flaw: str | None = None
+    """Why another launch could not read the same items, and what to write instead."""
+
+    def take(self, count: int) -> list[Any]:
+        return list(self.each(count))
+
+    def each(self, count: int) -> Iterator[Any]:
+        before = _global_generators() if self.replays else None
+        # `islice` would call `__iter__` again, and some iterators start afresh there.
+        for _ in range(count):
+            try:
+                item = next(self.iterator)
+            except StopIteration:
+                self.ended = True
+                break
+            self.gave_items = True
+            yield item
+        if self.replays and _global_generators() != before:
+            # A replay would come under another block's seeds, and so draw other numbers.
+            self.keeper, self.replays = None, False
+        if self.owes_items and not self.gave_items:
+            raise _used_up(self.iterator)
+
+    def state(self) -> Any:
+        return None if self.keeper is None else copy.deepcopy(self.keeper.state_dict())
+
+
+class Shard:
+    """An iterable, or a function of the epoch that gives one. Make it with `shard_of`."""
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        self._inner: Shard | None = getattr(given, "_inner_shard", None)
+        self._rewinds = _keeps_state(given) and not hugging_face.is_iterable_dataset(given)
+        self.first_state = copy.deepcopy(given.state_dict()) if self._rewinds else None
+        self.carries = self._rewinds and not hasattr(given, "set_epoch")
+        """Whether only its state can tell it that another epoch has begun."""
+        self._claimed = False
+        own = is_users(type(given)) and not _keeps_state(given)
+        self.settable = given if own else None
+        """The object, if a handler may set its attributes and it has no state to hold them."""
+        self._attributes = _attributes(given) if own else {}
+        self._latest: Opened | None = None
+        self.sized = isinstance(given, Sized)
+        self.is_iterator: bool = isinstance(given, Iterator) and not _keeps_state(given)
+        """Whether reading the shard may use it up."""
+        self.is_plain = type(given) in _CONTAINERS or bool(
+            _PLAIN_ITERATORS.fullmatch(type(given).__name__)
+        )
+        """Whether reading it runs none of the script's code."""
+        self.reader: object = None
+        """Whoever opened the shard last."""
+        found = [] if self.is_plain else [*self.parts()]
+        self._pipelines = [each.value for each in found if pipelines.is_pipeline(each.value)]
+        self.forks: bool = not any(pipelines.is_tensorflow(each.value) for each in found)
+        """Whether a forked process can read it."""
+        self.generators: dict[str, tuple[int, Generator]] = {
+            **{each.path: (id(each.value), made) for each, made in generators_in(found)},
+            **({} if _keeps_state(given) else dict(_pass_counters(found))),
+        }
+        self.first_states: dict[str, Any] = {
+            path: made.get() for path, (_, made) in self.generators.items()
+        }
+        if (inner := self._inner) is not None:
+            self.generators, self.first_states = inner.generators, inner.first_states
+            self.is_iterator, self.forks = inner.is_iterator, inner.forks
+
+    def parts(self) -> Iterator[Found]:
+        if self._inner is not None:
+            return self._inner.parts()
+        return walk({"": self._given}, streams=True, most=2000)
+
+    @contextmanager
+    def drawing(self, states: dict[str, Any]) -> Iterator[None]:
+        """Give the shard's generators these states inside the block, and update them after it.
+
+        They are never seeded by position: one that is only copied may decide a split of the data.
+        """
+        held = [(path, made, made.get()) for path, (_, made) in self.generators.items()]
+        for path, generator, _ in held:
+            generator.set(states[path])
+        attributes = _attributes(self.settable)
+        try:
+            yield
+        finally:
+            for path, generator, before in held:
+                states[path] = generator.get()
+                generator.set(before)
+            # What it sets as it is read does not mean that the script has changed it.
+            now = _attributes(self.settable).items()
+            self._attributes |= {k: v for k, v in now if v is not attributes.get(k)}
+
+    def follows_the_run(self) -> bool:
+        """Whether it can reach the run or a model, or was changed, and so may give other items."""
+        if self._inner is not None:
+            return self._inner.follows_the_run()
+        now = _attributes(self._given)
+        if self.settable is not None and any(
+            v is not self._attributes.get(k) for k, v in now.items()
+        ):
+            return True
+        found = (each.value for each in self.parts() if each.value is not self._given)
+        others = (v for v in found if not str(type(v).__module__).startswith(_DATA_LIBRARIES))
+        return any(is_ours(v) or is_stateful(v) for v in others)
+
+    def claim(self) -> None:
+        """Announce a pass. Called on the loop's process, as a worker uses up only a copy."""
+        if self._inner is not None:
+            self._inner.claim()
+        # A class written in Python may start afresh in `__iter__`, which only opening it shows.
+        elif self._claimed and self.is_iterator and not inspect.ismethod(self._given.__iter__):
+            raise _used_up(self._given)
+        self._claimed = True
+
+    def open(self, epoch: int, state: Any, *, rewind: bool = True) -> Opened:
+        """Start the epoch, or go on from `state` if that is not None."""
+        if rewind:
+            self.rewind()
+        iterable = self._given if _is_iterable(self._given) else self._called(epoch)
+        if (inner := getattr(iterable, "_inner_shard", None)) is not None:
+            iterator = iterable._open(epoch, state)
+            inside = inner._latest or Opened(iterator, None, False)
+            return Opened(iterator, iterator, inside.shared, flaw=inside.flaw)
+        trusted, replays, flaw = True, False, pipelines.flaw(iterable, self._pipelines)
+        if hugging_face.is_iterable_dataset(iterable):
+            restored = {identity for identity, _ in self.generators.values()}
+            flaw = hugging_face.flaw(iterable, restored)
+            iterable = hugging_face.private_copy(iterable)
+            trusted = not hugging_face.state_loses_samples(iterable)
+            replays = hugging_face.state_replays(iterable)
+        if callable(getattr(iterable, "set_epoch", None)):
+            iterable.set_epoch(epoch)
+        if trusted and _keeps_state(iterable):
+            _load(iterable, state)
+            iterator = iter(iterable)
+            if iterator is iterable:
+                # Its `__iter__` may have started afresh.
+                _load(iterable, state)
+            opened = Opened(iterator, iterable, iterable is self._given, replays)
+        else:
+            opened = self._iterated(iterable, state)
+        opened.flaw, self._latest = flaw, opened
+        return opened
+
+    def _iterated(self, iterable: Any, state: Any) -> Opened:
+        before = _attributes(iterable)
+        iterator = iter(iterable)
+        if _keeps_state(iterator):
+            _load(iterator, state)
+            return Opened(iterator, iterator, iterator is self._given)
+        if state is not None:
+            raise UsageError(
+                f"The checkpoint holds a shard's state, and this {type(iterable).__name__} cannot "
+                "load one. Pass the data that the run had, with its shards in the same order, or "
+                "start from treadle.weights(...)."
+            )
+        opened, last = Opened(iterator, None, iterator is self._given), self._latest
+        if last is not None and last.iterator is iterator:
+            # An iterator that comes a second time must show that it has started afresh. If it had
+            # ended, it must have items again. If not, `__iter__` must have set an attribute.
+            moved = any(v is not before.get(name) for name, v in _attributes(iterator).items())
+            if not (last.ended or moved):
+                raise _used_up(iterator)
+            opened.owes_items = last.gave_items or last.owes_items
+        return opened
+
+    def release(self, opened: Opened) -> None:
+        """A pass is over. Let go of an iterator that nobody else has, with its files and memory."""
+        if opened.keeper is not None:
+            opened.iterator, opened.keeper = iter(()), None
+        # Many iterators have no weak references. The two here are `opened` and the argument.
+        if sys.getrefcount(opened.iterator) <= 2:
+            opened.iterator = iter(())
+        if self._inner is not None and self._inner._latest is not None:
+            self._inner.release(self._inner._latest)
+
+    def rewind(self, state: Any = None) -> None:
+        """Load a state in which an epoch began: by default, the one that the iterable came with."""
+        if self._rewinds:
+            _load(self._given, self.first_state if state is None else state)
+
+    def _called(self, epoch: int) -> Any:
+        iterable = self._given(epoch)
+        if not _is_iterable(iterable):
+            raise UsageError(
+                f"A shard's function returned a {type(iterable).__name__}. It must return an "
+                "iterable of the epoch's samples, or yield them."
+            )
+        return iterable
+
+
+_shards: "weakref.WeakValueDictionary[int, Shard]" = weakref.WeakValueDictionary()
+
+
+def shard_of(given: Any) -> Shard:
+    """The one `Shard` of an object, so that streams that share it know of each other."""
+    if not (_is_iterable(given) or callable(given)):
+        advice = " If these are splits, pass one of them." if isinstance(given, Mapping) else ""
+        raise UsageError(
+            "A shard must be an iterable of samples or a function epoch -> iterator, not a "
+            f"{type(given).__name__}. Write treadle.Stream(samples, batch_size=32).{advice}"
+        )
+    return _shards.get(id(given)) or _shards.setdefault(id(given), Shard(given))
+
+
+def private(item: Any, depth: int = 4) -> Any:
+    """A copy of all that an iterator could fill again for its next item."""
+    kind = type(item)
+    if issubclass(kind, SCALARS) or not depth:
+        return item
+    if isinstance(item, np.ndarray):
+        return item.copy("K")
+    if frameworks.is_array(item):
+        return item.clone() if hasattr(item, "clone") else item
+    if kind is list and item and isinstance(item[0], SCALARS) and isinstance(item[-1], SCALARS):
+        return item.copy()
+    if kind in (list, tuple) or (isinstance(item, tuple) and hasattr(item, "_make")):
+        return getattr(kind, "_make", kind)([private(part, depth - 1) for part in item])
+    if kind is dict:
+        return {key: private(part, depth - 1) for key, part in item.items()}
+    if kind in (bytearray, memoryview):
+        return kind(bytearray(item))
+    if isinstance(item, MutableMapping):
+        twin = copy.copy(item)
+        for key, part in [*item.items()]:
+            twin[key] = private(part, depth - 1)
+        return twin
+    if hasattr(item, "__dict__") and (kind is types.SimpleNamespace or is_users(kind)):
+        twin = copy.copy(item)
+        vars(twin).update({name: private(part, 1) for name, part in vars(item).items()})
+        return twin
+    return item
+
+
+def _pass_counters(found: list[Found]) -> Iterator[tuple[str, tuple[int, Generator]]]:
+    """An iterable may seed from its own count of passes, so that is kept as a generator is."""
+    for each in found:
+        owner, kind = each.value, type(each.value)
+        for name in _counted_in(kind) if not isinstance(owner, SCALARS) else ():
+            if type(getattr(owner, name, None)) is int:
+                get, put = (functools.partial(fn, owner, name) for fn in (getattr, setattr))
+                yield f"{each.path}.{name}", (id(owner), Generator("count", get, put, int))
+
+
+@functools.lru_cache(maxsize=1024)
+def _counted_in(kind: type) -> set[str]:
+    # WebDataset's stages are iterated through `run`.
+    methods = (inspect.getattr_static(kind, name, None) for name in ("__iter__", "run"))
+    return {
+        step.argval
+        for method in methods
+        if isinstance(method, types.FunctionType) and not hasattr(kind, "set_epoch")
+        for steps in [[*dis.get_instructions(method)]]
+        for at, step in enumerate(steps)
+        if step.opname == "STORE_ATTR"
+        and re.search("epoch|pass", step.argval)
+        and any(each.argrepr in ("+", "+=") for each in steps[at - 2 : at])
+    }
+
+
+def _used_up(iterator: Any) -> UsageError:
+    return UsageError(
+        f"The shard is a {type(iterator).__name__}, which can be read once, and has been. {REUSE}"
+    )
+
+
+def _global_generators() -> tuple[Any, ...]:
+    """A value that changes with any draw from the global generators that loading code uses."""
+    numpy_state: Any = np.random.get_state(legacy=False)
+    words = [np.asarray(part).tobytes() for part in numpy_state["state"].values()]
+    torch = sys.modules.get("torch")
+    return random.getstate(), words, torch and torch.get_rng_state().numpy().tobytes()
+
+
+def _is_iterable(value: Any) -> bool:
+    if isinstance(value, str | bytes | Mapping | type):
+        return False
+    return isinstance(value, Iterable) or is_indexed(value)
+
+
+def _keeps_state(value: Any) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return _is_iterable(value) and all(map(callable, methods))
+
+
+def _load(keeper: Any, state: Any) -> None:
+    if state is not None:
+        keeper.load_state_dict(copy.deepcopy(state))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return dict(getattr(value, "__dict__", {}))

@@ -1,0 +1,266 @@
+"""One pass over a stream: this process's readers, and what the processes tell each other."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from treadle import frameworks
+from treadle.data.source import Drawn, Position, Reading, cut
+from treadle.data.streaming import proof
+from treadle.data.streaming.blocks import ShardReader, changed_head, next_epoch, read_head
+from treadle.data.streaming.readers import Reader, Rows, Share
+from treadle.data.streaming.shard import Shard
+from treadle.data.streaming.suppliers import Job, Loaded, Local
+from treadle.errors import StepError, TreadleError, UsageError
+from treadle.group import share_of
+from treadle.learner import MicroBatch
+from treadle.seeds import Seeds
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a step's rows are shared among readers, and cut into micro-batches."""
+
+    shares: Sequence[Share]
+    micro_batch: int | None
+    reading: Reading
+    drop_last: bool
+    shuffle: Seeds | None
+
+    @property
+    def size(self) -> int:
+        return self.shares[-1].rows.stop
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether a process may lack some of the readers."""
+        return len(self.shares) > 1 and self.reading.processes > 1
+
+    def parts(self, size: int) -> list[range]:
+        return [range(size)[part] for part in cut(size, self.micro_batch, self.reading.split)]
+
+    def own_parts(self, rank: int) -> range:
+        return share_of(len(self.parts(self.size)), rank, self.reading.processes)
+
+    def own_readers(self) -> list[int]:
+        if not self.is_shared:
+            return [*range(len(self.shares))]
+        parts, own = self.parts(self.size), self.own_parts(self.reading.rank)
+        first, stop = (parts[own[0]].start, parts[own[-1]].stop) if own else (0, 0)
+        rows = (share.rows for share in self.shares)
+        return [n for n, each in enumerate(rows) if each.start < stop and first < each.stop]
+
+
+@dataclass
+class Step:
+    """A step from the moment its rows are dealt. `items` and `loads` are by own micro-batch."""
+
+    number: int
+    rows: dict[int, Rows]
+    items: dict[int, list[Any]]
+    loads: dict[int, Callable[[], Loaded]] = field(default_factory=dict)
+    indices: dict[int, list[int]] = field(default_factory=dict)
+    """Those of every micro-batch that is not empty, on any process."""
+    start: Position = field(default_factory=Position)
+    after: Position = field(default_factory=Position)
+
+
+class Steps:
+    """Every process must make the same calls. Each then knows the whole position."""
+
+    def __init__(
+        self, job: Job, supplier: Local, layout: Layout, start: Position, *, loading: bool
+    ) -> None:
+        self._job, self._supplier, self._layout = job, supplier, layout
+        self._loading = loading
+        self.position = start
+        self.marks = [*job.marks]
+        self._number: int = (start.cursor or {}).get("step", 0)
+        self._before = start.micro_batches
+        self._dealt: deque[Step | Exception] = deque()
+        self._latest: Step | None = None
+        self._again = False
+        count = len(layout.shares) if layout.reading.training else None
+        self._readers = {
+            number: Reader(layout.shares[number], job.marks, self._open, count, layout.shuffle)
+            for number in layout.own_readers()
+        }
+        self._dry = False
+
+    def take(self) -> Step | None:
+        """The next step, or None if the epoch has none."""
+        if self._again:
+            self._again = False
+            return self._latest
+        if self._latest is not None:
+            self._supplier.release(
+                item for each in self._latest.rows.values() for item in each.items
+            )
+        if self._layout.is_shared:
+            rows = {k: v for each in _from_everyone(self._next_rows) for k, v in each.items()}
+        else:
+            rows = self._next_rows()
+        step = self._latest
+        assert step is not None
+        indices = self._by_row(rows, lambda each: each.indices)
+        if len(indices) < (self._layout.size if self._layout.drop_last else 1):
+            return None
+        step.indices = _by_part(indices, self._parts(len(indices)))
+        last = self._note(rows)
+        if self._layout.drop_last and not last:
+            following = self._dealt[0]
+            if isinstance(following, Step) and len(following.rows[0].items) < self._layout.size:
+                last = self._note(following.rows)
+        step.start, count = self.position, self.position.micro_batches + len(step.indices)
+        if last:
+            marks = [next_epoch(mark) for mark in self.marks]
+            cursor = {"step": 0, "shards": marks} if any(marks) else None
+            step.after = Position(step.start.epoch + 1, 0, count, cursor)
+        else:
+            cursor = {"step": step.number + 1, "shards": [*self.marks]}
+            step.after = Position(step.start.epoch, step.start.offset + len(indices), count, cursor)
+        self.position = step.after
+        return step
+
+    def repeat(self, start: Position) -> bool:
+        """Give the latest step again, if it began at `start`."""
+        self._again = self._latest is not None and self._latest.start is start
+        return self._again
+
+    def load(self, step: Step) -> Drawn:
+        reading, filled, before = self._layout.reading, [*step.indices], step.start.micro_batches
+        loads, step.loads = step.loads or self._loads(step), {}
+        loaded = {part: load() for part, load in loads.items()}
+        if self._layout.is_shared:
+            loaded |= self._moved(loaded, filled)
+        own = [
+            MicroBatch(*loaded[filled[index]], index, before + index)
+            for index in reading.share(len(filled), before)
+        ]
+        return Drawn(own, [*step.indices.values()], step.after)
+
+    def check_same_everywhere(self, shards: Sequence[Shard]) -> None:
+        """Refuse a stream that is split by rank, or whose shards come in another order on one."""
+        group, supplier = frameworks.group(), self._supplier
+        if self._layout.is_shared:
+            # No shard need be read by two processes, so one is compared only on suspicion.
+            outlines = zip(*group.gather([proof.outline(each) for each in shards]), strict=True)
+            odd = [n for n, each in enumerate(outlines) if None in each or len({*each}) > 1]
+            odd = [n for n in odd if not shards[n].is_iterator][:2]
+            everyone = _from_everyone(lambda: {n: supplier.call(n, read_head) for n in odd})
+        else:
+            marks = enumerate(self.marks)
+            everyone = group.gather({n: m["head"] for n, m in marks if m and "head" in m})
+        first, heads = everyone[0], everyone[group.rank]
+
+        def differs(shard: int) -> bool:
+            old, new = first.get(shard, []), heads[shard]
+            return bool(
+                proof.differences(old, new) and supplier.call(shard, changed_head, old, new)
+            )
+
+        for rank, shard in enumerate(group.gather(next(filter(differs, heads), None))):
+            if shard is not None:
+                raise UsageError(
+                    f"Shard {shard} gives different items on processes 0 and {rank}. Give every "
+                    "process the whole stream, with its shards in the same order and any shuffle "
+                    "seeded, and do not split it by rank: Treadle deals it out."
+                )
+
+    def close(self) -> None:
+        for reader in self._readers.values():
+            reader.close()
+        self._supplier.close()
+        self._dealt.clear()
+
+    def _open(self, shard: int) -> ShardReader:
+        job = self._job
+        return ShardReader(job.requests[shard], job.marks[shard], self._supplier.blocks(shard))
+
+    def _next_rows(self) -> dict[int, Rows]:
+        wanted = 1 + max(self._supplier.ahead, self._layout.drop_last)
+        while not self._dealt or (len(self._dealt) < wanted and not self._dry):
+            try:
+                self._dealt.append(self._deal())
+            except Exception as error:
+                # The steps before it are sound, so it waits for its turn.
+                self._dealt.append(error)
+                self._dry = True
+        if isinstance(step := self._dealt.popleft(), Exception):
+            raise step
+        self._latest = step
+        return {number: replace(each, items=[]) for number, each in step.rows.items()}
+
+    def _deal(self) -> Step:
+        layout = self._layout
+        rows = {number: reader.take(self._number) for number, reader in self._readers.items()}
+        self._dry = all(each.dry for each in rows.values())
+        by_row = self._by_row(rows, lambda each: each.items)
+        items = _by_part(by_row, self._parts(len(by_row))) if by_row else {}
+        own: Sequence[int] = [*items]
+        if layout.is_shared:
+            own = layout.own_parts(layout.reading.rank)
+        elif len(layout.shares) == 1:
+            own = layout.reading.share(len(items), self._before)
+        step = Step(self._number, rows, {part: items[part] for part in own if part in items})
+        if self._loading and (not layout.drop_last or len(by_row) == layout.size):
+            step.loads = self._loads(step)
+        self._number, self._before = self._number + 1, self._before + len(items)
+        return step
+
+    def _loads(self, step: Step) -> dict[int, Callable[[], Loaded]]:
+        first = step.number * self._layout.size
+        return {n: self._supplier.load(items, first + n) for n, items in step.items.items()}
+
+    def _parts(self, filled: int) -> list[range]:
+        # Every process has a lone reader's items, so its short last step can be cut evenly.
+        return self._layout.parts(filled if len(self._layout.shares) == 1 else self._layout.size)
+
+    def _by_row(self, rows: dict[int, Rows], get: Callable[[Rows], list[T]]) -> dict[int, T]:
+        found: dict[int, T] = {}
+        for number, each in rows.items():
+            found.update(zip(self._layout.shares[number].rows, get(each), strict=False))
+        return found
+
+    def _note(self, rows: dict[int, Rows]) -> bool:
+        """Take the marks up, and say whether the epoch has ended."""
+        for each in rows.values():
+            for shard, mark in each.marks.items():
+                self.marks[shard] = mark
+        return all(each.dry for each in rows.values())
+
+    def _moved(self, loaded: dict[int, Loaded], filled: list[int]) -> dict[int, Loaded]:
+        """Empty micro-batches do not count, so another process may have to train on one of ours."""
+        layout, wanted = self._layout, set()
+        for rank in range(layout.reading.processes):
+            share = replace(layout.reading, rank=rank).share(len(filled), 0)
+            wanted |= {filled[index] for index in share} - {*layout.own_parts(rank)}
+        if not wanted:
+            return {}
+        everyone = frameworks.group().gather({n: loaded[n] for n in wanted & loaded.keys()})
+        return {part: batch for each in everyone for part, batch in each.items()}
+
+
+def _from_everyone(fn: Callable[[], T]) -> list[T]:
+    """Every process's result. If a shard fails on one, the others do not wait for it."""
+    group = frameworks.group()
+    try:
+        result = fn()
+    except Exception as error:
+        text = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        failure = StepError(f"Process {group.rank} could not read its shards. {text}")
+        group.gather(UsageError(str(error)) if isinstance(error, UsageError) else failure)
+        raise
+    results = group.gather(result)
+    for each in results:
+        if isinstance(each, TreadleError):
+            raise each
+    return results
+
+
+def _by_part(by_row: dict[int, T], parts: Sequence[range]) -> dict[int, list[T]]:
+    found = ([by_row[row] for row in part if row in by_row] for part in parts)
+    return {number: each for number, each in enumerate(found) if each}

@@ -1,0 +1,303 @@
+"""Batches from iterators, which may be endless."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle.arguments import optional_whole_number, whole_number
+from treadle.core.fingerprints import Sketch, differing
+from treadle.core.inventory import STREAM_COLLATE
+from treadle.data.samples import Collate, checked_collate
+from treadle.data.sizes import Sizes
+from treadle.data.source import Drawn, EmptyEpoch, Position, Reading, Source
+from treadle.data.streaming import readers as dealing
+from treadle.data.streaming.blocks import Mark, Request, without_proof
+from treadle.data.streaming.shard import REUSE, shard_of
+from treadle.data.streaming.steps import Layout, Steps
+from treadle.data.streaming.suppliers import Job, Local, Remote
+from treadle.errors import UsageError, counted
+from treadle.seeds import generators_kept
+
+_LEAST_BLOCK = 4
+_SHARDS_COMPARED_BY_EPOCH = 4
+
+
+class Stream(Source):
+    """Steps of `batch_size` samples, counted over all processes, from iterators.
+
+    An iterable or iterator with `state_dict` and `load_state_dict` resumes at once. Any other is
+    read forward. Either way the items are compared with those that the run has read. Validation
+    reads the shards one after another, unshuffled.
+
+    Args:
+        shards: Each is an iterable, or a function that gives one for each epoch, counted from 0.
+            It may be endless. `set_epoch` is called where there is one.
+        batch_size: A list has a value per epoch. None says that each item is a batch.
+        micro_batch_size: Cuts a step into these. By default there is one for each process.
+        shuffle_buffer: Each open shard is shuffled in blocks of so many items. The shards then
+            come in another order in every epoch.
+        collate: Makes a batch from a list of samples.
+        workers: Processes that read and collate ahead.
+        readers: Each owns some shards, mixes a few at a time, and fills fixed rows of every step.
+            A process runs only those that fill its rows. The default is the most that leaves each
+            eight shards and one row. An epoch ends when all have run dry.
+    """
+
+    _drop_last = False
+
+    def __init__(
+        self,
+        *shards: Any,
+        batch_size: int | Sequence[int] | None,
+        micro_batch_size: int | None = None,
+        shuffle_buffer: int = 0,
+        collate: Collate | None = None,
+        workers: int = 0,
+        readers: int | None = None,
+    ) -> None:
+        if not shards:
+            raise UsageError("A Stream needs a shard: write Stream(samples, batch_size=32).")
+        self._sizes = Sizes(batch_size, micro_batch_size)
+        self._batched = self._sizes.batched
+        self._shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, least=0)
+        self._collate = checked_collate(collate)
+        self._workers = whole_number("workers", workers, least=0)
+        rows = min(self._sizes.step.values)
+        default = max(min(len(shards) // dealing.SHARDS_PER_READER, rows), 1)
+        self._readers = optional_whole_number("readers", readers) or default
+        if self._readers > min(len(shards), rows):
+            raise UsageError(
+                f"Each reader needs a shard and a row of a step, and readers={readers} has "
+                f"{counted(len(shards), 'shard')} and {counted(rows, 'row')}. Write "
+                f"readers={min(len(shards), rows)} or fewer."
+            )
+        self._shards = [shard_of(shard) for shard in shards]
+        self._parked: tuple[Steps, Reading] | None = None
+        """A pass that waits between workloads, since opening it again is slow or impossible."""
+        self._trained = False
+        self._watch: _Watch | None = None
+
+    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+        steps, first = self._unpark(start, reading), False
+        if steps is None:
+            steps, first = self._open(start, reading), True
+        self._trained |= reading.training
+        ended = False
+        try:
+            while not ended:
+                if (step := steps.take()) is None:
+                    raise self._nothing_at(start)
+                if first and reading.processes > 1:
+                    steps.check_same_everywhere(self._shards)
+                if first and self._watch is not None and not reading.training:
+                    self._watch.note((steps.marks[0] or {}).get("head"))
+                first, ended = False, step.after.epoch != start.epoch
+                try:
+                    yield steps.load(step)
+                except GeneratorExit:
+                    if reading.training and self._worth_parking(steps.marks):
+                        self._parked = (steps, reading)
+                    raise
+        finally:
+            if self._parked is None or self._parked[0] is not steps:
+                steps.close()
+
+    def _worth_parking(self, marks: Sequence[Mark | None]) -> bool:
+        """Workers are not left waiting if new ones could resume at once."""
+        begun = [mark for mark in marks if mark and "used" in mark and not mark.get("ended")]
+        slow = any("state" not in mark for mark in begun)
+        return not self._workers or slow or any(shard.is_iterator for shard in self._shards)
+
+    def _unpark(self, start: Position, reading: Reading) -> Steps | None:
+        if self._parked is None or not reading.training:
+            return None
+        (steps, parked_reading), self._parked = self._parked, None
+        # After a failed step, the run is one step behind the pass.
+        goes_on = steps.repeat(start) or (start is steps.position and start.offset)
+        if goes_on and reading is parked_reading:
+            return steps
+        steps.close()
+        return None
+
+    def _open(self, start: Position, reading: Reading, *, loading: bool = True) -> Steps:
+        marks = start.cursor["shards"] if start.cursor else [None] * len(self._shards)
+        _note_reading_forward(marks, reading)
+        name = None if reading.may_change else "data"
+        if not reading.training and (watch := self._watch) is not None:
+            name, marks = watch.name, [{"head": watch.expected() or []}, *marks[1:]]
+        seeds = reading.seeds.child(f"epoch {start.epoch}")
+        size, count = self._sizes.step[start.epoch], self._readers if reading.training else 1
+        shuffle = seeds if reading.training and self._shuffle_buffer else None
+        shares = dealing.deal(len(marks), count, size, shuffle)
+        drop_last = self._drop_last and reading.training
+        layout = Layout(shares, self._sizes.micro_batch, reading, drop_last, shuffle)
+        # What a step takes of each open shard.
+        at_once = min(len(marks), count * dealing.room(count)) if reading.training else 1
+        items = size if at_once == 1 else max(-(-size // at_once), _LEAST_BLOCK)
+        template = Request(
+            self._shards[0],
+            start.epoch,
+            seeds,
+            self._shuffle_buffer if shuffle else items,
+            shuffle=shuffle is not None,
+            check_storable=reading.check_storable if reading.training else None,
+            name=name,
+            batched=self._batched,
+            repeated=reading.processes > 1,
+            others=marks,
+        )
+        requests = self._requests(template, reading)
+        for number, request in requests.items():
+            if not (marks[number] or {}).get("ended"):
+                request.shard.claim()
+        job = Job(requests, marks, self._collate, self._batched, seeds)
+        supplier, own = Local(job), layout.own_readers()
+        if self._workers and own and all(shard.forks for shard in self._shards):
+            left = [[n for n in shares[r].shards if "used" not in (marks[n] or {})] for r in own]
+            supplier = Remote(job, self._workers, items, left)
+        return Steps(job, supplier, layout, start, loading=loading)
+
+    def _requests(self, template: Request, reading: Reading) -> dict[int, Request]:
+        # A script that acts between epochs may change the data there, and rightly so.
+        resumed = reading.training and not (self._trained or reading.is_steered())
+        requests, met = {}, set()
+        for number, shard in enumerate(self._shards):
+            shared = [path for path, (identity, _) in shard.generators.items() if identity in met]
+            met |= {identity for identity, _ in shard.generators.values()}
+            earlier = reading.seeds.child(f"epoch {template.epoch - 1}/shard {number}")
+            requests[number] = replace(
+                template,
+                shard=shard,
+                seeds=template.seeds.child(f"shard {number}"),
+                label=f"shard {number}",
+                shared=shared,
+                compares_epochs=number < _SHARDS_COMPARED_BY_EPOCH,
+                earlier_seeds=earlier if resumed else None,
+            )
+        return requests
+
+    def _nothing_at(self, position: Position) -> UsageError:
+        if position.offset:
+            return UsageError(
+                f"The stream ends within {counted(position.offset, 'sample')}, and had more when "
+                "the checkpoint was saved. Put the data back, or use a new directory."
+            )
+        what = "no whole batch, as drop_last asks," if self._drop_last else "nothing"
+        return EmptyEpoch(
+            f"The stream gave {what} for epoch {position.epoch}, counted from 0. "
+            f"It is empty, or has been used up. {REUSE}"
+        )
+
+    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+        if any(shard.is_iterator for shard in self._shards):
+            raise UsageError(f"Finding a step's samples would use up a shard's iterator. {REUSE}")
+        if start.offset and start.cursor is None:
+            raise UsageError(
+                "This run took its stream over in mid-epoch, so it cannot read the steps that it "
+                "has made again. It knows only those to come."
+            )
+        # Only one process may be asking, so it runs every reader.
+        alone = replace(reading, rank=0, processes=1, note=lambda text: None)
+        with generators_kept():
+            while True:
+                with closing(self._open(start, alone, loading=False)) as found:
+                    while found.position.epoch == start.epoch:
+                        if (step := found.take()) is None:
+                            raise self._nothing_at(start)
+                        if not steps:
+                            return [*step.indices.values()]
+                        steps -= 1
+                start = found.position
+
+    def _adopt(self, position: Position, reading: Reading) -> Position:
+        cursor = position.cursor if isinstance(position.cursor, dict) else {}
+        at = replace(position, offset=0, cursor=None)
+        if "step" in cursor and len(cursor.get("shards", ())) == len(self._shards):
+            marks = [without_proof(mark) for mark in cursor["shards"]]
+            at = replace(position, cursor=cursor | {"shards": marks})
+        if not position.offset:
+            return at
+        if not at.offset:
+            reading.note(f"Reading the stream forward, past {counted(position.offset, 'sample')}.")
+        with generators_kept():
+            steps = self._open(at, replace(reading, may_change=True))
+            while (step := steps.take()) and step.start.offset < position.offset:
+                if step.after.epoch != position.epoch:
+                    step = None
+                    break
+        if step is None:
+            steps.close()
+            return Position(position.epoch + 1, 0, position.micro_batches)
+        self._parked = (steps, reading)
+        step.start = replace(step.start, micro_batches=position.micro_batches)
+        count = position.micro_batches + len(step.indices)
+        steps.position = step.after = replace(step.after, micro_batches=count)
+        return step.start
+
+    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+        return {
+            "data source": "Stream",
+            "number of shards": len(self._shards),
+            "batch_size": self._sizes.setting(),
+            "readers": self._readers,
+            "shuffle_buffer": self._shuffle_buffer,
+            "drop_last": self._drop_last,
+        }
+
+    def _micro_batching(self) -> int | None:
+        return self._sizes.micro_batching()
+
+    def _may_be_endless(self) -> bool:
+        return not all(shard.sized for shard in self._shards)
+
+    def _objects(self) -> dict[str, Any]:
+        own = {f"shards[{n}]": shard.settable for n, shard in enumerate(self._shards[:64])}
+        return {STREAM_COLLATE: self._collate, **own}
+
+    def _shard_generators(self) -> dict[str, tuple[int, Any]]:
+        return {
+            f"[{number}]{path}": (identity, shard.first_states[path])
+            for number, shard in enumerate(self._shards)
+            for path, (identity, _) in shard.generators.items()
+        }
+
+    def _start_shards(self, states: Mapping[int, Any]) -> None:
+        for shard in self._shards:
+            for path, (identity, _) in shard.generators.items():
+                shard.first_states[path] = states.get(identity, shard.first_states[path])
+
+    def _watch_first_items(
+        self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
+    ) -> None:
+        self._watch = _Watch(stored, name, on_change)
+
+
+@dataclass
+class _Watch:
+    """A validation stream's first items. Once they have varied within a launch, none are kept."""
+
+    stored: dict[str, Any]
+    name: str
+    on_change: Callable[[], None] | None
+    read: bool = False
+
+    def expected(self) -> list[Sketch] | None:
+        return None if self.read or self.on_change else self.stored.get(self.name) or None
+
+    def note(self, head: list[Sketch] | None) -> None:
+        old, new = self.stored.get(self.name), head or []
+        changed = old == [] or any(map(differing, old or [], new))
+        if changed and old and self.on_change is not None and not self.read:
+            self.on_change()
+            changed = False
+        self.stored[self.name], self.read = [] if changed else new, True
+
+
+def _note_reading_forward(marks: Sequence[Mark | None], reading: Reading) -> None:
+    spans = [(m["used"] - m.get("start", 0), m["block"][0]) for m in marks if m and "block" in m]
+    if behind := sum(span for span, block in spans if span >= block):
+        reading.note(
+            f"Reading the stream forward, past {counted(behind, 'item')}. To resume at once, give "
+            "its iterator state_dict and load_state_dict, and shuffle only with shuffle_buffer."
+        )
