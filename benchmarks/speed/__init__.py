@@ -11,6 +11,7 @@ ROWS = {
     "diagnostics": ("diagnostics", {}),
     "checks": ("checks", {}),
     "checkpoint": ("checkpoint", {}),
+    "keeping": ("keeping", {}),
     "million": ("million", {}),
     "import": ("importing", {}),
 }

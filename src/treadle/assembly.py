@@ -1,7 +1,7 @@
 """Connecting the small objects behind a `Run`."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -71,12 +71,20 @@ def assemble(
         if name in BUILT_IN:
             seeds.apply(f"event/{name}", 0 if name in ("start", "end") else count)
 
-    def hear_handlers(name: str) -> AbstractContextManager[None]:
-        return validator.handling() if name == "validation" else ledger.handling(name)
+    @contextmanager
+    def hear_handlers(name: str) -> Iterator[None]:
+        try:
+            with validator.handling() if name == "validation" else ledger.handling(name):
+                yield
+        except BaseException:
+            # Whatever emits a user's own event may well catch its errors.
+            if name in BUILT_IN:
+                progress.half_done = f"a handler of the event {name!r} raised an error"
+            raise
 
     def publish(rows: Sequence[tuple[str, Row]]) -> None:
         if directory is not None and group.rank == 0:
-            directory.history.append(row for kind, row in rows if kind != "epoch")
+            directory.append(row for kind, row in rows if kind != "epoch")
         for kind, row in rows:
             sinks.tell("epoch" if kind == "epoch" else "write", row)
 

@@ -1,7 +1,7 @@
 """What counts as the best checkpoint, and when patience runs out."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from treadle.addresses import Place
 from treadle.arguments import number, optional_whole_number
@@ -63,13 +63,28 @@ class Standing:
     value: float | None = None
     bar: float | None = None
     waited: int = 0
+    runners_up: list[tuple[int, float]] = field(default_factory=list)
+    """The step and value of the next best validations, best first."""
 
-    def consider(self, goal: Goal, step: int, value: float, *, on_cadence: bool) -> bool:
-        """Take in a validation, and say whether it is a new best."""
+    def steps(self, count: int) -> list[int]:
+        """Those of the `count` best validations."""
+        ranked = [] if self.step is None else [self.step, *(step for step, _ in self.runners_up)]
+        return ranked[:count]
+
+    def consider(
+        self, goal: Goal, step: int, value: float, count: int, *, on_cadence: bool
+    ) -> bool:
+        """Take in a validation, remember the `count` best, and say whether it is a new best."""
         if on_cadence:
             better = goal.improves(value, self.bar)
             self.bar, self.waited = (value, 0) if better else (self.bar, self.waited + 1)
-        if not goal.improves(value, self.value):
+        if math.isnan(value):
             return False
-        self.step, self.value = step, value
-        return True
+        others = dict(self.runners_up) | {step: value}
+        if is_best := goal.improves(value, self.value):
+            if self.step is not None and self.value is not None:
+                others[self.step] = self.value
+            self.step, self.value = step, value
+        ranked = sorted(others.items(), key=lambda pair: (-self.sign * pair[1], pair[0]))
+        self.runners_up = [pair for pair in ranked if pair[0] != self.step][: max(0, count - 1)]
+        return is_best

@@ -51,6 +51,10 @@ class BestWeights:
                 "earlier launch ran with checkpoint=None."
             )
         stored = StoredCheckpoint(path).verify(needed=())
+        if self.directory is not None and not stored.belongs_to(self.directory.identity):
+            raise StorageError(
+                f"{path} is now a checkpoint of another run. Bring this run's directory back."
+            )
         weights: Mapping[str, Any] = stored.read("weights", lazily=self.learner.sharded)
         return weights
 

@@ -39,14 +39,14 @@ class Contents:
         validations = self.parts["events"].state_dict()["counts"].get("validation")
         return self.progress.step, self.progress.epochs_begun, validations, self.memory.state_dict()
 
-    def gather(self, identity: str, history_bytes: int) -> tuple[dict[str, Any], State]:
+    def gather(self, identity: str, history: Mapping[str, int]) -> tuple[dict[str, Any], State]:
         """The manifest's fields, and the learner's state. Their arrays are still live."""
         state = self.learner.snapshot()
         fields = {
             "id": identity,
             "step": self.progress.step,
             "epoch": self.progress.epoch,
-            "history_bytes": history_bytes,
+            **history,
             "settings": self.description.settings(self.progress.position),
             "environment": self.description.environment(),
             "launch": self.description.state_dict() | self.gaps.state_dict(),

@@ -131,6 +131,9 @@ class Events:
     def filters(self, name: str) -> list[Filter]:
         return [entry.filter for entry in self._entries.get(name, ())]
 
+    def is_firing(self) -> bool:
+        return bool(self._pending)
+
     def has_pending_calls(self) -> bool:
         """Whether a resume from here would begin by calling a handler."""
         return any(

@@ -20,7 +20,7 @@ from treadle.saving import Saver
 from treadle.seeds import generators_kept
 from treadle.steering import Steering
 from treadle.stint import Stint
-from treadle.stopping import Requests
+from treadle.stopping import PAUSE, SAVE, Requests
 from treadle.validation import Validator
 from treadle.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated
 
@@ -42,7 +42,9 @@ class Executor:
     borrowed: bool = False
     """Whether the model holds weights other than the run's own."""
     rehearsal: Rehearsal | None = None
+    first_step: int = 0
     _trains_after_stop: int = 0
+    _fitting: bool = False
 
     def __post_init__(self) -> None:
         validate = self.validate if self.validator.sets else None
@@ -54,19 +56,61 @@ class Executor:
             validate,
             self.checkpoint,
         )
-        self.loop.attend = self._attend
+        self.loop.attend, self.loop.failed_to_load = self._attend, self._save_on_the_way_out
 
     def _attend(self) -> bool:
         self.saver.check()
         if self.rehearsal is not None:
             self.rehearsal.before_step(self.run, self.loop.script.inventory)
-        return self._steering.attend()
+        return self._steering.attend() | self._guard_the_work()
+
+    def _guard_the_work(self) -> bool:
+        """Leave a directory that was lost, and save what is overdue. Say if either was done."""
+        if (directory := self.saver.directory) is None:
+            return False
+        alone = self.loop.group.size == 1
+        if directory.displaced:
+            self.requests.ask(PAUSE)
+            return alone
+        # `fit` saves on its own cadence, which its caller may have chosen.
+        if not self._fitting and self.saver.is_overdue() and not self.loop.progress.half_done:
+            self.requests.ask(SAVE)
+            if alone:
+                self.requests.agree()
+        if not self.requests.save:
+            return False
+        self.requests.agree()
+        self.requests.withdraw(SAVE)
+        if self.saver.unsaved():
+            self._checkpoint(Checkpoint(wait=False))
+        self.saver.unsaved_since = time.monotonic()
+        return True
+
+    def _save_on_the_way_out(self, error: Exception) -> None:
+        """For an error that has left the last step whole. Other processes would not take part."""
+        directory, progress = self.saver.directory, self.loop.progress
+        # After a refusal the script is corrected, and a checkpoint would hold it to what it was.
+        if isinstance(error, UsageError | Interrupted) or self.loop.group.size > 1:
+            return
+        if directory is None or progress.half_done or self.events.is_firing():
+            return
+        try:
+            self.saver.wait()
+            # Replacing a step's checkpoint would gain little, and it may be the best.
+            if progress.step == self.first_step or directory.saved_path(progress.step):
+                return
+            if not self.loop.script.inventory.data_reaches_tracked():
+                saved = self._checkpoint(Checkpoint())
+                error.add_note(f"The last whole step, {saved.step:,}, is saved in {saved.path}.")
+        except Exception as failure:
+            error.add_note(f"Step {progress.step:,} could not be saved on the way out: {failure}")
 
     def execute(self, workloads: Any, *, last_step: int | None = None, fit: bool = False) -> None:
         """With `fit`, a signal may cut a validation short: `fit` knows to redo it."""
         outermost = not self.stint.active
         with closing(as_stream(workloads)) as stream:
             try:
+                self._fitting |= fit
                 with self._launch(last_step):
                     drive(stream, functools.partial(self._do, interruptible=fit))
                     if self.rehearsal is not None and self.loop.progress.step:
@@ -74,6 +118,7 @@ class Executor:
                     self.stint.redoing.finish()
             finally:
                 if not self.stint.active:
+                    self._fitting = False
                     self.loop.feed.close()
                     self.saver.release_memory()
                     if self.saver.directory is not None:
@@ -105,7 +150,7 @@ class Executor:
         gaps = self.saver.contents.gaps
         # A save in the middle of a gap makes it two, since it holds only the first half.
         interrupted = None if self.stint.active else gaps.end()
-        with self._working():
+        with self._working(elsewhere=workload.path is not None):
             saved = self._checkpoint(workload)
         if interrupted is not None:
             gaps.begin(f"{interrupted.partition(', then')[0]}, then a save")
@@ -179,12 +224,17 @@ class Executor:
             self._trains_after_stop = 0
             self.reporter.outcome = "idle"
             self.saver.clean_up()
+            if self.events.is_firing():
+                # The script has caught a handler's error and goes on, as a plain loop would.
+                self.loop.progress.half_done = None
             with generators_kept():
                 self.events.emit("start")
                 self._catch_up()
             yield
             self._save_if_leaving()
             self.saver.wait()
+            if self.saver.is_displaced():
+                self._checkpoint(Checkpoint())  # It saves elsewhere, and raises.
             self._steering.finish()
             if self.requests.signal is None:
                 with generators_kept():
@@ -192,9 +242,9 @@ class Executor:
             self.ledger.publish()
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
+    def _working(self, *, elsewhere: bool = False) -> Iterator[None]:
         outermost = not self.stint.active
-        with self.stint.working():
+        with self.stint.working(elsewhere=elsewhere):
             yield
             if outermost:
                 self._save_if_leaving()
@@ -222,10 +272,21 @@ class Executor:
         def interrupted() -> bool:
             return interruptible and self.requests.poll() and self.requests.signal is not None
 
+        def failed(error: Exception) -> None:
+            # A plan of the user's own would not know to validate again.
+            if interruptible:
+                self._save_on_the_way_out(error)
+
         with self.aside():
-            return self.validator.validate(workload, interrupted)
+            return self.validator.validate(workload, interrupted, failed)
 
     def _checkpoint(self, workload: Checkpoint) -> Saved:
+        if (why := self.loop.progress.half_done) is not None:
+            raise UsageError(
+                f"This Run cannot be saved now, because {why}, and may have left its work half "
+                "done. Make a new Run, which goes back to the last checkpoint. To end a run from "
+                "a handler, call run.stop()."
+            )
         # A rehearsal writes nowhere but in its scratch directory.
         own = self.saver.target(None if self.rehearsal else workload.path)
         with self.aside():

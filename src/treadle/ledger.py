@@ -19,11 +19,9 @@ from treadle.metrics.values import NUMBER, Values, scalars
 from treadle.progress import Progress
 from treadle.settling import Block, Entry, blocks, fetch, finished, full_name
 from treadle.settling import Row as Row
+from treadle.storage.history import AFTER_CHECKPOINT
 
 MOST_SKIPPED_IN_A_ROW = 25
-
-AFTER_CHECKPOINT = "time/checkpoint"
-"""Marks a row with the save that it followed, by handlers that a resume does not call again."""
 
 # Values wait on the device for this many steps or, on one process, this long.
 _MOST_STEPS = 128

@@ -36,6 +36,7 @@ class Loop:
     group: Group
     script: ScriptState
     attend: Callable[[], bool] = lambda: False
+    failed_to_load: Callable[[Exception], None] = lambda error: None
     active: bool = False
     _announced: bool = False
     _checked: bool = False
@@ -113,7 +114,11 @@ class Loop:
         progress, reading = self.progress, self.feed.reading
         started = time.perf_counter()
         self.script.inventory.undo()
-        drawn = self.script.inventory.reading(self.feed.draw)
+        try:
+            drawn = self.script.inventory.reading(self.feed.draw)
+        except Exception as error:
+            self.failed_to_load(error)
+            raise
         times = {"time/data_seconds": time.perf_counter() - started}
         if not self._announced:
             self._announce(drawn)
@@ -121,6 +126,7 @@ class Loop:
         count, size = len(drawn.indices), sum(map(len, drawn.indices))
         own, fillers = reading.dealt(drawn)
         step = Step(number, own, count, size, ends_epoch, reading.seeds, True, fillers)
+        progress.half_done = "a step is under way or has raised an error"
         try:
             with Capture() as capture:
                 updates = self.learner.step(step)
@@ -130,6 +136,7 @@ class Loop:
             error.add_note(f"It was raised in step {number}, on {_samples(drawn)}.")
             raise
         progress.move(drawn.after, steps=1)
+        progress.half_done = None
         samples = sum([micro_batch.samples for micro_batch in own])
         logged = capture.release() if capture.logged else capture.logged
         return Entry(number, progress.epoch, ends_epoch, samples, updates, logged, times)

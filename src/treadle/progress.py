@@ -20,6 +20,8 @@ class Progress:
     """If given, an epoch ends at each multiple of it, and not where the data does."""
     epoch_shift: int = 0
     """The run's epochs, less the data's own."""
+    half_done: str | None = None
+    """Why the state may lie between two steps. It is not saved unless training goes on."""
 
     @property
     def epoch(self) -> int:

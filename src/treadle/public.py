@@ -29,6 +29,7 @@ from treadle.sinks.tensorboard import TensorBoard
 from treadle.sinks.wandb import WandB
 from treadle.starting import weights
 from treadle.storage.history import history
+from treadle.storage.retention import Keep
 from treadle.workloads import Checkpoint, Stop, Train, Validate
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "Diagnostics",
     "Fold",
     "Function",
+    "Keep",
     "Last",
     "Loss",
     "MLflow",

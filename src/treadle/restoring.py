@@ -14,12 +14,10 @@ from treadle.engine.settings import Allowed, Change, changes, listed, names_to_a
 from treadle.errors import UsageError
 from treadle.group import Group
 from treadle.learner import State
-from treadle.ledger import AFTER_CHECKPOINT
 from treadle.starting import StartFrom, Weights
 from treadle.storage import places, untrusted
 from treadle.storage.checkpoint import StoredCheckpoint
 from treadle.storage.directory import Rejected, RunDirectory
-from treadle.storage.history import History
 
 
 @dataclass(frozen=True)
@@ -51,14 +49,13 @@ class Restorer:
             if stored is None and places.exists(directory.history.path):
                 self.note(f"{directory.path} has no checkpoint, so the run starts again.")
             directory.go_back_to(stored, rejected)
-            if stored is not None:
-                _keep_rows_of_the_save(directory.history, stored)
 
         with ExitStack() as stack:
             if (stored := starting.shared(open_directory, self.group)) is None:
                 self._start(start_from)
             else:
                 self._resume(stored, directory.path, start_from)
+            directory.take_up(stored, self.contents.description.state_dict()["id"])
             # Only once every process has loaded is it certain that the run will go on, so only
             # then may what is stored change.
             self.group.gather(None)
@@ -161,10 +158,3 @@ class Restorer:
         )
         # A validation that was under way there may have been of other data.
         contents.parts["validation"].load_state_dict({"open": None})
-
-
-def _keep_rows_of_the_save(history: History, stored: StoredCheckpoint) -> None:
-    """What handlers logged right after the save was cut, and no handler will log it again."""
-    save = (stored.read("step"), stored.read("events")["counts"].get("checkpoint", 0))
-    if rows := [row for row in history.dropped if (row["step"], row.get(AFTER_CHECKPOINT)) == save]:
-        history.append(rows)

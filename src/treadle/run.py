@@ -28,7 +28,8 @@ from treadle.sinks.console import Console
 from treadle.sinks.sink import Sinks, checked
 from treadle.starting import Weights
 from treadle.stopping import PAUSE, STOP
-from treadle.storage.directory import STORED, RunDirectory, Stored
+from treadle.storage.directory import RunDirectory
+from treadle.storage.retention import STORED, Keep, Stored, as_keep
 from treadle.tracing import refuse_if_tracing
 from treadle.validation import validation_sets
 from treadle.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated, Workload
@@ -45,9 +46,9 @@ class Run:
     and `start_from` are paths, or fsspec addresses such as `s3://bucket/run`.
 
     `seed` is by default the stored run's, else the last one that the script gave to `treadle.seed`,
-    PyTorch or Keras, else 0. `exact` gives the same bits on any number of processes. The `keep`
-    newest checkpoints and the best are kept, or all with None: by default as the stored run did,
-    else 3. `sinks` lists where progress goes: by default the console.
+    PyTorch or Keras, else 0. `exact` gives the same bits on any number of processes. `keep` says
+    which checkpoints stay: a `Keep`, a number of the newest, or None for all. By default it is the
+    stored run's, else `Keep()`. `sinks` lists where progress goes: by default the console.
 
     A launch that is not the program that began the run is refused. `config` is a dict of your own
     settings, to be stored and compared too. `allow_changes` is True, or lists what may change.
@@ -65,7 +66,7 @@ class Run:
         seed: int | None = None,
         exact: bool = False,
         start_from: str | os.PathLike[str] | Weights | None = None,
-        keep: int | Stored | None = STORED,
+        keep: Keep | int | Stored | None = STORED,
         sinks: Iterable[Any] | None = None,
         config: Mapping[str, Any] | None = None,
         allow_changes: bool | Sequence[str] = False,
@@ -75,13 +76,13 @@ class Run:
         self._directory = None if directory is None else as_place("directory", directory)
         if (rehearsal := Rehearsal.ordered()) is not None:
             self._directory, sinks = rehearsal.directory, []
-        keep = keep if keep is STORED else optional_whole_number("keep", keep)
+        policy = as_keep(keep)
         self._group = frameworks.group()
         allowed = Allowed(allow_changes)
         chosen = self._group.gather(script_seed())[0] if seed is None else seed
         listed = [Console()] if sinks is None else checked(sinks)
         told = Sinks(listed if self.is_main else [])
-        stored = None if self._directory is None else RunDirectory(self._directory, keep)
+        stored = None if self._directory is None else RunDirectory(self._directory, policy)
         self._executor = assemble(
             self,
             learner=self._learner,
@@ -109,7 +110,7 @@ class Run:
         contents.description.watch_streams(allowed, contents.validate_afresh)
         if self._resumed:
             self._executor.take_up()
-        self._executor.stint.watch_redoing()
+        self._executor.first_step = self._progress.step
         self._script.stale = True
         self._gaps.begin()
 
@@ -286,7 +287,7 @@ class Run:
         """
         options = read_options(
             list(self._executor.validator.sets),
-            stored=self._directory is not None,
+            keep=self._executor.saver.keep,
             epochs=epochs,
             steps=steps,
             min_lr=min_lr,

@@ -31,7 +31,7 @@ class Steering:
         directory, group = self.directory, self.group
         if directory is None:
             return False
-        if group.rank == 0 and directory.mailbox.has_mail():
+        if group.rank == 0 and directory.mailbox.has_mail() and not directory.is_displaced():
             self.requests.ask(MAIL)
             if group.size == 1:
                 self.requests.agree()

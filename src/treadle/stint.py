@@ -20,6 +20,7 @@ from treadle.sinks.sink import Sinks, Stretch
 from treadle.stopping import Requests
 from treadle.storage import drivers
 from treadle.storage.directory import RunDirectory
+from treadle.storage.site import Displaced
 
 
 @dataclass
@@ -40,14 +41,15 @@ class Stint:
     redoing: Redoing = field(default_factory=lambda: Redoing((), print))
 
     @contextmanager
-    def working(self, last_step: int | None = None) -> Iterator[None]:
+    def working(self, last_step: int | None = None, *, elsewhere: bool = False) -> Iterator[None]:
+        """Work that writes `elsewhere` can do without a directory that is no longer the run's."""
         self.check_whole()
         if self.active:
             yield
             return
         try:
             with ExitStack() as stack:
-                self._enter(stack, last_step)
+                self._enter(stack, last_step, elsewhere)
                 try:
                     yield
                     self.saver.wait()
@@ -72,11 +74,23 @@ class Stint:
         if self.ledger.lost_rows:
             raise torn("a metric raised an error and its rows are missing")
 
-    def _enter(self, stack: ExitStack, last_step: int | None) -> None:
+    def _enter(self, stack: ExitStack, last_step: int | None, elsewhere: bool) -> None:
         directory = self.directory
+
+        def lock(directory: RunDirectory) -> None:
+            try:
+                stack.enter_context(directory.locked())
+            except Displaced:
+                if not elsewhere:
+                    raise
+                directory.displaced = True
+            if cut := directory.begin():
+                self.redoing = Redoing(cut, self.sinks.note)
+                self.sinks.add(self.redoing)
+
         stack.enter_context(self.saver.contents.script.inventory.generators.in_use())
         if directory is not None:
-            self.group.from_main(lambda: stack.enter_context(directory.locked()))
+            self.group.from_main(lambda: lock(directory))
         self.active = True
         stack.enter_context(self.requests.catching_signals())
         stack.enter_context(self.learner.working())
@@ -101,10 +115,3 @@ class Stint:
             # The store may be what failed, and has then been waited for already.
             with contextlib.suppress(OSError), drivers.briefly():
                 self.reporter.report("failed")
-
-    def watch_redoing(self) -> None:
-        """Compare the steps to come with those that were cut from the history."""
-        if self.directory is not None and self.directory.history.dropped:
-            history = self.directory.history
-            self.redoing, history.dropped = Redoing(history.dropped, self.sinks.note), []
-            self.sinks.add(self.redoing)

@@ -12,8 +12,8 @@ SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
 )
 
-STOP, PAUSE, TIME_UP, MAIL = 1, 2, 4, 8
-_SIGNAL_BITS = {number: 16 << place for place, number in enumerate(SIGNALS)}
+STOP, PAUSE, TIME_UP, MAIL, SAVE = 1, 2, 4, 8, 16
+_SIGNAL_BITS = {number: 32 << place for place, number in enumerate(SIGNALS)}
 
 
 class Requests:
@@ -65,9 +65,13 @@ class Requests:
         return bool(self._agreed & MAIL)
 
     @property
+    def save(self) -> bool:
+        return bool(self._agreed & SAVE)
+
+    @property
     def leaving(self) -> bool:
         """Whether the run is to save and return, for a pause or a signal."""
-        return bool(self._agreed & ~(STOP | TIME_UP | MAIL))
+        return bool(self._agreed & ~(STOP | TIME_UP | MAIL | SAVE))
 
     @property
     def signal(self) -> int | None:

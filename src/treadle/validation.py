@@ -118,14 +118,24 @@ class Validator:
         with self.script.validating(options.get("fn")):
             return self.script.inventory.reading(lambda: evaluate(*arguments, name=name, **options))
 
-    def validate(self, workload: Validate, interrupted: Callable[[], bool]) -> Validated:
+    def validate(
+        self,
+        workload: Validate,
+        interrupted: Callable[[], bool],
+        failed: Callable[[Exception], None],
+    ) -> Validated:
+        """`failed` hears of an error in measuring, which has left the state as it was."""
         step, names = self.progress.step, self._names(workload)
         self.record()
         if self._open and (self._open["step"], self._open["names"]) == (step, names):
             metrics = Values(self._open["metrics"])
         else:
             started = time.perf_counter()
-            metrics = self.measure(workload, interrupted)
+            try:
+                metrics = self.measure(workload, interrupted)
+            except Exception as error:
+                failed(error)
+                raise
             self.ledger.add_validation(metrics, time.perf_counter() - started)
             numbers = dict(scalars(metrics))
             due = not isinstance(workload, Glance)

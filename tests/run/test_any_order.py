@@ -139,6 +139,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.rows = self.saved.get(self.step, [])
         self.run, self.state = launch(self.directory)
         assert self.run.resumed == bool(self.saved)
+        self.run.train(0)  # The later rows stay until there is work.
 
     @invariant()
     def is_where_the_unbroken_run_was(self):

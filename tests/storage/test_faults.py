@@ -71,12 +71,8 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(tmp_path, launch
         assert compare.rows(directory) == compare.rows(unbroken.directory)
         assert total.value.tolist() == expected.value.tolist()
         assert os.listdir(directory / "checkpoints") == ["step-000000008"]
-        assert sorted(os.listdir(directory)) == [
-            ".lock",
-            "checkpoints",
-            "metrics.jsonl",
-            "run.json",
-        ]
+        names = {".lock", ".owner", "checkpoints", "metrics.jsonl", "run.json"}
+        assert {*os.listdir(directory)} - {"dropped"} == names
     assert steps == sorted(steps) and steps.count(1) > 10 and steps.count(2) > 10
 
 
@@ -295,9 +291,9 @@ def test_a_half_written_row_is_harmless(tmp_path, whole):
 def test_a_lost_history_is_a_warning(tmp_path):
     noisy(tmp_path)[0].fit(steps=4)
     (tmp_path / "metrics.jsonl").unlink()
+    run, model = noisy(tmp_path)
     with pytest.warns(treadle.TreadleWarning, match="rows are missing"):
-        run, model = noisy(tmp_path)
-    run.fit(steps=6)
+        run.fit(steps=6)
     saved = load_file(compare.checkpoints(tmp_path)[-1] / FILES[1])
     assert [row["step"] for row in compare.step_rows(tmp_path)] == [5, 6]
     assert saved["0.weight"].equal(model[0].weight)

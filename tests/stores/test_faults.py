@@ -64,7 +64,7 @@ def test_a_kill_before_any_write_or_delete_loses_no_checkpoint(
         run.fit(steps=8)
         assert (compare.rows(run.directory), total.value.tolist()) == whole
         left = {name.rpartition("/")[0] for name in stores.names(store / str(number))}
-        assert left == {"", "history", "checkpoints/step-000000008"}
+        assert left - {"dropped"} == {"", "history", "checkpoints/step-000000008"}
     assert steps == sorted(steps) and min(map(steps.count, (0, 1, 2))) > 3 and len(steps) > 30
     assert not list(scratch.iterdir())
 

@@ -32,6 +32,7 @@ def test_a_resume_cuts_the_history_back_and_ends_as_an_unbroken_run(store, whole
     summing(address)[0].execute([treadle.Train(3), treadle.Checkpoint(), treadle.Train(2)])
     assert len(treadle.history(address)) == 5
     run, total = summing(address)
+    run.train(0)
     assert run.resumed and run.step == len(treadle.history(address)) == 3
     run.train(5)
     assert (compare.rows(run.directory), total.value.tolist()) == whole
@@ -182,13 +183,20 @@ def test_no_byte_of_history_goes_up_more_than_twice_and_its_objects_stay_few(sto
     assert [row["step"] for row in treadle.history(RUN)] == list(range(1, 35))
 
 
-def test_a_resume_does_not_download_the_history_and_warns_of_a_hole_in_it(store, monkeypatch):
+def test_a_resume_downloads_only_the_end_of_the_history(store, monkeypatch):
+    monkeypatch.setattr("treadle.storage.history._LOOK_BACK_BYTES", 1000)
+    summing(RUN)[0].execute([treadle.Train(10), treadle.Checkpoint()] * 3)
+    last, seen = max((store / "run/history").iterdir()), stores.watch(monkeypatch)
+    summing(RUN)[0].train(1)
+    read = {path for operation, path in seen if operation == "get" and "history" in path}
+    assert read == {f"run/history/{last.name}"}
+
+
+def test_a_resume_warns_of_a_hole_in_the_history(store):
     summing(RUN)[0].execute([treadle.Train(1), treadle.Checkpoint()] * 3)
     sorted((store / "run/history").iterdir())[1].unlink()
-    seen = stores.watch(monkeypatch)
     with pytest.warns(treadle.TreadleWarning, match="rows are missing"):
         summing(RUN)[0].fit(steps=4)
-    assert not [path for operation, path in seen if operation == "get" and "history" in path]
     assert [row["step"] for row in treadle.history(RUN)] == [1, 3, 4]
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from treadle.addresses import Place
 from treadle.cli import rows, thinning
 from treadle.cli.thinning import Curve
 
@@ -14,13 +15,13 @@ _VALUES_PER_BATCH = 1 << 18
 _MOST_DIAGNOSTIC_POINTS = 20_000
 
 
-def read(history: Path) -> tuple[dict[str, Curve], int]:
+def read(history: Path, run: Place) -> tuple[dict[str, Curve], int]:
     """The curves by name, and the number of damaged lines that were left out."""
     pieces: dict[str, list[Curve]] = defaultdict(list)
     # Rows with the same names make a table, which NumPy cuts into columns.
     tables: dict[tuple[str, ...], list[float]] = defaultdict(list)
     held = damaged = 0
-    for lines in rows.blocks(history):
+    for lines in rows.blocks(history, run):
         for line, row in zip(lines, rows.parse_all(lines), strict=True):
             if row is None:
                 damaged += bool(line.strip())

@@ -35,7 +35,7 @@ def portrait(run: RunDirectory, name: str, points: int) -> dict[str, Any]:
     """The run's facts and marks, and its curves thinned to about `points` in all."""
     facts = asdict(overview(run))
     with history.on_disk(run.path) as file:
-        found, damaged = curves.read(file)
+        found, damaged = curves.read(file, run.path)
     if damaged:
         facts["problems"].append(f"Left out: {counted(damaged, 'line')} of the history.")
     layers: dict[str, dict[str, Curve]] = defaultdict(dict)

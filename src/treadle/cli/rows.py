@@ -53,24 +53,31 @@ def is_step(row: Row) -> bool:
     return "train/samples" in row
 
 
-def blocks(path: Path) -> Iterator[list[bytes]]:
+def blocks(path: Path, run: Place) -> Iterator[list[bytes]]:
     """The whole lines that the file had when it was opened, many at a time."""
     if not path.exists():
         return
     with path.open("rb") as file:
-        left, rest = os.fstat(file.fileno()).st_size, b""
+        left, rest, count = os.fstat(file.fileno()).st_size, bytearray(), 0
         while block := file.read(min(left, _BLOCK)):
             left -= len(block)
-            *lines, rest = (rest + block).split(b"\n")
-            yield lines
+            first, *others = block.split(b"\n")
+            rest += first
+            if len(rest) >= history.MOST_LINE_BYTES:
+                raise history.too_long(count + 1, run)
+            if others:
+                lines, rest = [bytes(rest), *others[:-1]], bytearray(others[-1])
+                count += len(lines)
+                yield lines
     # After the last line break may come a row still being written, or cut by a kill.
-    if parse(rest) is not None:
-        yield [rest]
+    if parse(last := bytes(rest)) is not None:
+        yield [last]
 
 
 def forwards(path: Path, run: Place) -> Iterator[Row]:
     """The rows in the file of `run`, in constant memory. A bad line raises `StorageError`."""
-    pairs = (pair for lines in blocks(path) for pair in zip(lines, parse_all(lines), strict=True))
+    found = blocks(path, run)
+    pairs = (pair for lines in found for pair in zip(lines, parse_all(lines), strict=True))
     for number, (line, row) in enumerate(pairs, start=1):
         if row is not None:
             yield row

@@ -67,12 +67,9 @@ def _problems(run: RunDirectory, verdicts: list[Verdict]) -> Iterator[str]:
         gone = run.status().get("saved")
         yield "The run had checkpoints, and they are gone." if gone else "There is no checkpoint."
     # In this order, because a live run's history grows before its next checkpoint appears.
-    recorded = newest_state(run, "history_bytes").get("history_bytes", 0)
-    if (size := history.size(run.path)) < recorded:
-        yield (
-            f"{run.history.path} has {size:,} bytes, and the newest checkpoint recorded "
-            f"{recorded:,}. The run can resume, but rows are missing."
-        )
+    place = newest_state(run, "step", "history_rows", "history_bytes").values()
+    if place and history.lacks_rows(run.path, history.Mark(*place)):
+        yield f"The run can resume, but rows are missing from {run.history.path}."
 
 
 def _lines(verdicts: list[Verdict], aside: list[str]) -> Iterator[str]:

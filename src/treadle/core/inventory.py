@@ -320,6 +320,13 @@ class Inventory:
                 found[f"the {kind} {each.path}"] = str(key_of(mark))
         return found
 
+    def data_reaches_tracked(self) -> bool:
+        """Whether loading may change what is tracked, and so leave it half changed by an error."""
+        roots = self._roots()
+        inside = (each.value for each in walk(roots.tracked) if as_generator(each.value))
+        tracked = {*map(id, roots.tracked.values()), *map(id, inside)}
+        return any(id(each.value) in tracked for each in walk(roots.data, streams=True))
+
     def constants(self) -> dict[str, Any]:
         """Sketches of the weights outside the model that `state` leaves to the script."""
         return self._constants

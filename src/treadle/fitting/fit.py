@@ -45,7 +45,7 @@ def fit(executor: Executor, options: Options) -> Fitted:
         before = (progress.step, dict(memory.validated))
         changed, contents.gaps.unsaved = contents.gaps.unsaved, set()
         # The save replaces the one of this step, so it must not change the best weights.
-        is_best = memory.best_step == progress.step and "weights" in changed
+        is_best = progress.step in memory.best_steps(options.keep.best) and "weights" in changed
         if changed and not is_best and options.checkpoint is not None:
             yield Checkpoint(wait=False)
         yield from plan.workloads()

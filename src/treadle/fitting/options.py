@@ -9,6 +9,7 @@ from treadle.best import Best, Goal
 from treadle.errors import UsageError
 from treadle.fitting import cadence
 from treadle.fitting.cadence import Cadence
+from treadle.storage.retention import Keep
 from treadle.validation import check_watched
 
 Reason = Literal["epochs", "steps", "patience", "min_lr", "stopped", "paused"]
@@ -33,6 +34,7 @@ class Options:
     max_time: float | None
     validate: dict[str, Cadence]
     checkpoint: Cadence | None
+    keep: Keep
     goal: Goal | None
 
     @property
@@ -47,11 +49,15 @@ class Options:
 
     @property
     def cadences(self) -> list[Cadence]:
-        return [*self.validate.values(), *([self.checkpoint] if self.checkpoint else [])]
+        return [*self.validate.values(), *self.saves]
+
+    @property
+    def saves(self) -> list[Cadence]:
+        return [self.checkpoint, Cadence(self.keep.every)] if self.checkpoint else []
 
 
-def read_options(sets: Sequence[str], *, stored: bool, **given: Any) -> Options:
-    """Check the arguments of `fit`, for a run with these validation sets."""
+def read_options(sets: Sequence[str], *, keep: Keep | None, **given: Any) -> Options:
+    """Check the arguments, for a run with these sets. With no directory it has no `keep`."""
     checkpoint = cadence.checked("checkpoint", given["checkpoint"])
     min_lr, max_time, goal = given["min_lr"], given["max_time"], given["best"]
     if not isinstance(goal, Goal | None):
@@ -65,7 +71,8 @@ def read_options(sets: Sequence[str], *, stored: bool, **given: Any) -> Options:
         min_lr=None if min_lr is None else number("min_lr", min_lr, zero=True),
         max_time=None if max_time is None else number("max_time (seconds)", max_time, zero=True),
         validate=cadence.per_set(given["validate"], sets),
-        checkpoint=checkpoint if stored else None,
+        checkpoint=None if keep is None else checkpoint,
+        keep=keep or Keep(),
         goal=goal,
     )
     if max_time is None and all(limit is None for limit in options.limits):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, cast
 
-from treadle.best import Standing
 from treadle.best_weights import BestWeights
 from treadle.errors import UsageError
 from treadle.fit_memory import FitMemory
@@ -98,11 +97,8 @@ class Plan:
         memory, goal = self.memory, self.options.goal
         if memory.stopped_under != self.options.limits:
             memory.stopped_under = None
-        held = memory.standing
-        if goal is not None and (held is None or (held.name, held.sign) != (goal.name, goal.sign)):
-            if held is not None:
-                self.note(f"The best was chosen otherwise ({held.name}), so it starts afresh.")
-            memory.standing = Standing(goal.name, goal.sign)
+        if goal is not None and (held := memory.follow(goal, self.progress.step)) is not None:
+            self.note(f"The best was chosen by {held.name}. That checkpoint stays.")
 
     def _leaving(self) -> bool:
         self.requests.agree()
@@ -144,22 +140,24 @@ class Plan:
         self.memory.validated.update(dict.fromkeys(names, reply.step))
         if goal is None or standing is None or value is None:
             return
-        if standing.consider(goal, reply.step, value, on_cadence=on_cadence):
+        count = self.options.keep.best
+        is_best = standing.consider(goal, reply.step, value, count, on_cadence=on_cadence)
+        if reply.step in standing.steps(count):
             self._saved_for = None
-            if self.options.checkpoint is None:
-                self.best.keep_in_memory()
+        if is_best and self.options.checkpoint is None:
+            self.best.keep_in_memory()
 
     def _checkpoint_due(self, reason: Reason | None) -> bool:
-        cadence = self.options.checkpoint
         # A checkpoint's handler may itself move the run, which must not call for another.
-        if cadence is None or self._saved_for == (self.progress.step, reason):
+        if self.options.checkpoint is None or self._saved_for == (self.progress.step, reason):
             return False
         if not self.saver.unsaved():
             return False
-        if reason is not None or self.memory.best_step == self.progress.step:
+        step = self.progress.step
+        if reason is not None or step in self.memory.best_steps(self.options.keep.best):
             return True
-        trained = self.progress.step > self._first_step
-        return trained and (cadence.due(self.progress) or self._seconds_to_checkpoint() <= 0)
+        due = any(each.due(self.progress) for each in self.options.saves)
+        return step > self._first_step and (due or self._seconds_to_checkpoint() <= 0)
 
     def _train(self) -> Leg:
         stops = [cadence.next_step(self.progress.step) for cadence in self.options.cadences]

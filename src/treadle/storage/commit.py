@@ -7,16 +7,17 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from treadle.addresses import is_plain_name
+from treadle.errors import StorageError
 from treadle.group import Group
 from treadle.storage import files, manifest, tensors
 from treadle.storage.snapshot import Snapshot
 
-_LEFTOVER = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{12}\.(?P<kind>partial|replaced)")
+LEFTOVER = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{12}\.(?P<kind>partial|replaced)")
 
 
 def hidden(path: Path, kind: str = "partial") -> Path:
@@ -34,7 +35,6 @@ def write(
 
     def prepare() -> Path:
         files.make_folder(path.parent)
-        clear_leftovers(path.parent, path.name)
         (partial := hidden(path)).mkdir()
         return partial
 
@@ -48,18 +48,24 @@ def write(
         (partial / manifest.NAME).write_bytes(manifest.to_bytes(fields))
         files.sync(partial / manifest.NAME)
         files.sync(partial)
-        if path.exists():
-            os.rename(path, hidden(path, "replaced"))
+        if os.path.lexists(path):
+            if path.is_symlink() or not path.is_dir():
+                raise in_the_way(path)
+            os.rename(path, replaced)
         os.rename(partial, path)
         files.sync(path.parent)
 
-    partial = group.from_main(prepare)
+    partial, replaced = group.from_main(prepare), hidden(path, "replaced")
     try:
         written = group._everywhere(write_own)
         group.from_main(commit)
     finally:
         if group.rank == 0:
-            clear_leftovers(path.parent, path.name)
+            clear_leftovers(path.parent, [partial.name, replaced.name])
+
+
+def in_the_way(path: Path) -> StorageError:
+    return StorageError(f"{path} is not a checkpoint, and the run needs its name. Move it away.")
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,10 +85,10 @@ def remove(path: Path) -> None:
         _discard(doomed)
 
 
-def clear_leftovers(folder: Path, only: str | None = None) -> None:
-    """Finish or undo what a kill interrupted in `folder`, for one name or for all."""
-    for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
-        match = _LEFTOVER.fullmatch(entry.name)
+def clear_leftovers(folder: Path, names: Iterable[str], only: str | None = None) -> None:
+    """Finish or undo what a kill interrupted among these `names`, for one checkpoint or for all."""
+    for name in sorted(names):
+        match, entry = LEFTOVER.fullmatch(name), folder / name
         if match is None or only not in (None, match["name"]):
             continue
         # A name of dots would be this folder's, or its parent's.

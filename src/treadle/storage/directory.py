@@ -1,76 +1,66 @@
-"""A run directory: which checkpoint to resume from, and which to keep."""
+"""A run directory: which checkpoint to resume from, and what may be deleted."""
 
-import enum
+import bisect
 import itertools
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
 from treadle.addresses import Address, Place
 from treadle.errors import StorageError, UsageError, warn
 from treadle.group import Group
+from treadle.metrics.values import Values
 from treadle.storage import files, history, manifest, places, site, status_file
 from treadle.storage.checkpoint import StoredCheckpoint
 from treadle.storage.history import History
 from treadle.storage.in_store import InStore
 from treadle.storage.manifest import Damaged
 from treadle.storage.on_disk import OnDisk
-from treadle.storage.snapshot import Snapshot
+from treadle.storage.retention import STORED, Keep, Retention, Stored
+from treadle.storage.snapshot import Snapshot, count_not_finite
 
 STATUS = status_file.NAME
 
 Rejected = list[tuple[int, Damaged]]
 
 
-class Stored(enum.Enum):
-    """Stands for an argument that was not given, so that the run's stored value holds."""
-
-    STORED = enum.auto()
-
-    def __repr__(self) -> str:
-        return "<as stored>"
-
-
-STORED: Final = Stored.STORED
-
-
-@dataclass(frozen=True)
-class _KeepPolicy:
-    """Which checkpoints stay, besides the best. Each manifest holds it, under these names."""
-
-    last: int | None = 3
-    """How many of the newest, or None for all."""
-    through: int | None = None
-    """A step up to which all stay."""
-
-    def surplus(self, steps: list[int]) -> list[int]:
-        older = steps[: -self.last] if self.last else []
-        return [step for step in older if self.through is None or step > self.through]
-
-
 class RunDirectory:
     """On a disk or in an object store. Only the main process changes it, under the lock.
 
-    `keep` is how many of the newest checkpoints stay, or None for all. By default it is the policy
-    of the checkpoint that the run goes on from, else 3.
+    It deletes a checkpoint only if the manifest, read just before, has this run's identity.
     """
 
-    def __init__(self, path: Place, keep: int | Stored | None = STORED) -> None:
+    def __init__(self, path: Place, keep: Keep | Stored = STORED) -> None:
         self._site: site.Site = InStore(path) if isinstance(path, Address) else OnDisk(path)
         self.path = path
-        self.history = History(self._site.log)
+        self.history = History(path, self._site.log)
         self.mailbox = self._site.mailbox
+        self.retention = Retention(keep)
+        self.identity: str | None = None
+        self.displaced = False
+        """Whether the path no longer leads to this launch's directory. Nothing is written then."""
+        self._checkpoints = path / manifest.CHECKPOINTS
+        self._newest = -1
+        self._not_finite: dict[int, int | None] = {}
+        """By step, as `Retention.surplus` asks for it."""
+        self._undeletable: set[int] = set()
         self._frozen: dict[str, Any] = {}
         """The manifest entries of the shared files that are known to be sound."""
-        self._keep_given = keep is not STORED
-        self._keep = _KeepPolicy() if keep is STORED else _KeepPolicy(keep)
-        self._checkpoints = path / manifest.CHECKPOINTS
+        self._frozen_users: dict[str, Place] = {}
+        """For each other shared file, a checkpoint that refers to it."""
 
     def locked(self) -> AbstractContextManager[None]:
         """Keep other launches out, and check that none has worked here since this one did."""
+        if self.displaced:
+            raise site.changed(self.path)
         return self._site.locked()
+
+    def is_displaced(self) -> bool:
+        """Look whether the directory was moved, deleted or replaced since it was locked."""
+        self.displaced = self.displaced or not self._site.is_in_place()
+        return self.displaced
 
     def in_use(self) -> bool | None:
         """Whether a launch holds the lock, or None if there is no telling. It changes nothing."""
@@ -120,6 +110,7 @@ class RunDirectory:
             status = self.status()
             self._site.clear_leftovers()
             found, rejected = self.newest_sound()
+            self._site.check_free_after(found.fields["step"] if found else -1)
         if found is None and status.get("saved"):
             raise StorageError(
                 f"The run in {self.path} had checkpoints, and they are gone. Bring them back, "
@@ -132,14 +123,27 @@ class RunDirectory:
                         f"{path} is not part of a Treadle run, and a run here would overwrite "
                         "it. Move it, or use another directory."
                     )
+        if found and status.get("saved") and not found.belongs_to(status.get("id")):
+            raise StorageError(
+                f"{found.path} is a checkpoint of another run than the one in {self.path}. Move it "
+                "away. To carry on from it, pass it as start_from= with a new directory."
+            )
         return found, rejected
 
+    def take_up(self, found: StoredCheckpoint | None, identity: str) -> None:
+        """Go on from a checkpoint, or from nothing. Every process calls it. It changes nothing."""
+        self.identity = identity
+        if found is not None:
+            self._newest, listed = found.fields["step"], found.fields["files"]
+            self._frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
+            if policy := found.fields["keep"]:
+                self.retention.take_up(policy)
+
     def go_back_to(self, found: StoredCheckpoint | None, rejected: Rejected) -> None:
-        """Drop all that came after a checkpoint, or everything if there is none."""
+        """Set aside the damaged checkpoints. The rows after `found` follow once work begins."""
         with files.explained(f"write to {self.path}"):
             for step, damage in rejected:
-                aside = self._unused(f"damaged-{site.step_name(step)}")
-                self._site.set_aside(step, aside)
+                aside = self._set_aside(step, "damaged")
                 warn(
                     "checkpoint-damaged",
                     f"The checkpoint {site.step_name(step)} is damaged: {damage}. It was set aside "
@@ -148,24 +152,42 @@ class RunDirectory:
             if isinstance(self._checkpoints, Path):
                 self._checkpoints.mkdir(exist_ok=True)
             self.mailbox.clear()
-            self.history.cut(found.fields["history_bytes"] if found else 0)
-        if not self._keep_given and found and (policy := found.fields["keep"]):
-            self._keep = _KeepPolicy(policy["last"], policy["through"])
-        listed = found.fields["files"] if found else {}
-        self._frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
+            self.history.open(history.Mark.of(found))
 
-    def _unused(self, name: str) -> str:
-        taken = places.names(self._checkpoints)
+    def begin(self) -> list[Values]:
+        """Before any work. Returns the first rows after the checkpoint, which it has taken out."""
+        with files.explained(f"write to {self.path}"):
+            return [] if self.is_displaced() else self.history.begin()
+
+    def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        if not self.is_displaced():
+            with files.explained(f"write to {self.history.path}"):
+                self.history.append(rows)
+
+    def _set_aside(self, step: int, why: str) -> str:
+        name, taken = f"{why}-{site.step_name(step)}", places.names(self._checkpoints)
         candidates = (f"{name}-{n}" if n else name for n in itertools.count())
-        return next(candidate for candidate in candidates if candidate not in taken)
+        aside = next(candidate for candidate in candidates if candidate not in taken)
+        self._site.set_aside(step, aside)
+        return aside
 
     def frozen_stored(self) -> dict[str, Any]:
         """The shared files that a new checkpoint need not write again."""
         self._frozen = {k: v for k, v in self._frozen.items() if places.size(self.path / k)}
         return self._frozen
 
-    def write(self, snapshot: Snapshot, step: int, group: Group, go_on: Callable[[], None]) -> None:
-        """Save a checkpoint, and first all that it refers to. `go_on` may raise, to give it up."""
+    def write(
+        self,
+        snapshot: Snapshot,
+        step: int,
+        best: Collection[int],
+        group: Group,
+        go_on: Callable[[], None],
+    ) -> None:
+        """Save a checkpoint, and first all that it refers to. `go_on` may raise, to give it up.
+
+        `best` has the steps whose checkpoints must stay for their validations' sake.
+        """
 
         def before_commit() -> dict[str, Any]:
             go_on()
@@ -177,34 +199,85 @@ class RunDirectory:
             self._site.log.sync()
             return self._frozen
 
-        fields = {**snapshot.fields, "keep": asdict(self._keep)}
-        self._site.write(replace(snapshot, fields=fields), step, group, before_commit)
+        def make_room() -> dict[str, Any]:
+            if self._site.has(step):
+                self._spare_if_better(step, count)
+            return self.retention.entry(best, lambda each: each == step or self._site.has(each))
 
-    def clean_up(self, best: int | None) -> None:
-        """Delete checkpoints that are neither kept nor the best, and files that none refers to."""
+        count = sum(group.gather(count_not_finite(snapshot.files)))
+        fields = {**snapshot.fields, "keep": group.from_main(make_room), "not_finite": count}
+        self._site.write(replace(snapshot, fields=fields), step, group, before_commit)
+        self.retention.take_up(fields["keep"])
+        self._newest, self._not_finite[step] = step, count
+        self._undeletable.discard(step)
+        path = self.checkpoint_path(step)
+        self._frozen_users = {k: v for k, v in self._frozen_users.items() if v != path}
+
+    def _spare_if_better(self, step: int, not_finite: int) -> None:
+        """A save replaces its step's checkpoint only if that is the run's own, and no sounder."""
+        old = self._count_not_finite(step, afresh=True)
+        if old is None or old < not_finite:
+            aside = self._set_aside(step, "earlier")
+            why = "is not this run's" if old is None else "has fewer weights that are not finite"
+            warn(
+                "checkpoint-set-aside",
+                f"The checkpoint {site.step_name(step)} that was in {self._checkpoints} {why}. It "
+                f"was not replaced, but set aside as {aside}.",
+            )
+
+    def _count_not_finite(self, step: int, *, afresh: bool = False) -> int | None:
+        if afresh or step not in self._not_finite:
+            self._not_finite[step] = None
+            with suppress(Damaged):
+                stored = StoredCheckpoint(self.checkpoint_path(step))
+                if stored.belongs_to(self.identity):
+                    self._not_finite[step] = stored.not_finite()
+        return self._not_finite[step]
+
+    def clean_up(self) -> None:
+        """Delete the checkpoints that need not stay, and the shared files that none refers to."""
+        if self.is_displaced():
+            return
         self._site.clear_leftovers()
-        for step in self._keep.surplus(self.steps()):
-            if step != best:
-                self._site.remove(step)
+        if not self.retention.is_stored:
+            return  # A new policy holds from the first save under it.
+        steps = self.steps()
+        steps = steps[: bisect.bisect_right(steps, self._newest)]
+        for step in self.retention.surplus(steps, self._count_not_finite):
+            if step in self._undeletable or self._count_not_finite(step, afresh=True) is None:
+                continue
+            self._site.remove(step)
+            del self._not_finite[step]
+            if self._site.has(step):
+                self._undeletable.add(step)
+        self._remove_unused_frozen()
+
+    def _remove_unused_frozen(self) -> None:
         shared = (f"{manifest.FROZEN}/{name}" for name in places.names(self.path / manifest.FROZEN))
-        if unused := set(filter(manifest.FROZEN_FILE.fullmatch, shared)) - set(self._frozen):
-            for folder in self._site.folders():
-                try:
-                    unused -= set(StoredCheckpoint(folder).fields["files"])
-                except Damaged:
-                    continue
-                except OSError:
-                    return  # It may refer to any of them.
-            for name in unused:
-                self._site.remove_frozen(name)
+        unused = set(filter(manifest.FROZEN_FILE.fullmatch, shared)) - set(self._frozen)
+        users = self._frozen_users
+        unused = {name for name in unused if name not in users or not places.exists(users[name])}
+        for folder in self._site.folders() if unused else ():
+            try:
+                used = unused & StoredCheckpoint(folder).fields["files"].keys()
+            except Damaged:
+                continue
+            except OSError:
+                return  # It may refer to any of them.
+            users |= dict.fromkeys(used, folder)
+            if not (unused := unused - used):
+                return
+        for name in unused:
+            self._site.remove_frozen(name)
 
     def status(self) -> dict[str, Any]:
         """What `run.json` says, or nothing if it is missing or damaged."""
         return status_file.read(self.path)
 
     def write_status(self, status: dict[str, Any]) -> None:
-        with files.explained(f"write to {self.path}"):
-            self._site.write_status(status)
+        if not self.is_displaced():
+            with files.explained(f"write to {self.path}"):
+                self._site.write_status(status | {"id": self.identity})
 
 
 def _real(place: Place) -> Place:

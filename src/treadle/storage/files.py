@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -67,6 +68,14 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         yield file
     sync(partial)
     os.replace(partial, path)
+
+
+def unshare(path: Path) -> None:
+    """Before changing a file in place, part it from its hard links, such as `cp -al` makes."""
+    if path.is_file() and path.stat().st_nlink > 1:
+        with path.open("rb") as shared, replacing(path) as own:
+            shutil.copyfileobj(shared, own)
+        sync(path.parent)
 
 
 def sync(path: Path) -> None:

@@ -1,21 +1,32 @@
 """The history: one JSON object per step and per validation."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from treadle.addresses import Place, as_place
-from treadle.errors import StorageError, warn
+from treadle.errors import StorageError, UsageError, warn
 from treadle.metrics.values import Values
 from treadle.storage import places, scratch, segments, status_file, untrusted
+from treadle.storage.checkpoint import StoredCheckpoint
 
 NAME = segments.WHOLE
+DROPPED = "dropped"
+MOST_LINE_BYTES = 16 << 20
 
-_MOST_DROPPED_BYTES = 16 << 20
+AFTER_CHECKPOINT = "time/checkpoint"
+"""Marks a row with the save that it followed, by handlers that a resume does not call again."""
+
+_MOST_COMPARED_BYTES = 16 << 20
+_LOOK_BACK_BYTES = 1 << 18
+_OUR_ROW = re.compile(rb'\{"step": (\d{1,18}), .*\}\r?\n')
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _encode = json.JSONEncoder(allow_nan=False).encode
 
@@ -23,29 +34,45 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 def history(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows of a run's history, in order. Each has `step` and `epoch`. Safe on a live run."""
     folder = as_place("directory", directory)
-    with on_disk(folder) as file:
-        content = places.read(file)
-    if not content and places.size(folder / status_file.NAME) is None:
-        raise StorageError(
-            f"{folder} holds no run. Pass the path that was given as Run(directory=)."
-        )
     rows: list[dict[str, Any]] = []
-    lines = (content or b"").removeprefix(b"\xef\xbb\xbf").split(b"\n")
-    for number, line in enumerate(lines, start=1):
-        try:
-            if line.strip():
-                rows.append(_row(line))
-        except (ValueError, AttributeError):
-            # After the last line break may come a row still being written, or cut by a kill.
-            if number == len(lines):
-                break
-            raise not_a_row(number, folder) from None
+    with on_disk(folder) as path:
+        if not places.size(path):
+            if places.size(folder / status_file.NAME) is None:
+                raise StorageError(
+                    f"{folder} holds no run. Pass the path that was given as Run(directory=)."
+                )
+            return rows
+        with path.open("rb") as file:
+            for number, line in enumerate(_lines(file), start=1):
+                if len(line) > MOST_LINE_BYTES:
+                    raise too_long(number, folder)
+                if (row := _row(line)) is not None:
+                    rows.append(row)
+                elif not line.endswith(b"\n"):
+                    break  # It is still being written, or was cut by a kill.
+                elif not _is_blank(line):
+                    raise not_a_row(number, folder)
     return rows
 
 
-def not_a_row(number: int, run: Place) -> StorageError:
+def not_a_row(number: int, run: Place, why: str = "") -> StorageError:
     where = run / NAME if isinstance(run, Path) else f"the history in {run}"
-    return StorageError(f"Line {number} of {where} is not a row of history. Mend or delete it.")
+    return StorageError(
+        f"Line {number} of {where} is not a row of history{why}. Repair or delete it."
+    )
+
+
+def too_long(number: int, run: Place) -> StorageError:
+    return not_a_row(number, run, f": it is longer than the limit of {MOST_LINE_BYTES >> 20} MiB")
+
+
+def _lines(file: IO[bytes]) -> Iterator[bytes]:
+    """A line that is past the limit comes in pieces, the first of which is too."""
+    return iter(lambda: file.readline(MOST_LINE_BYTES + 1), b"")
+
+
+def _is_blank(line: bytes) -> bool:
+    return not line.removeprefix(b"\xef\xbb\xbf").strip()
 
 
 @contextlib.contextmanager
@@ -74,9 +101,20 @@ def modified(run: Place) -> float | None:
     return places.modified(linked[-1].file) if linked else None
 
 
-def _row(line: bytes) -> Values:
-    items = untrusted.loads(line).items()
+def _row(line: bytes) -> Values | None:
+    try:
+        items = untrusted.loads(line).items()
+    except (ValueError, AttributeError):
+        return None
     return Values({name: _NOT_FINITE.get(v, v) if type(v) is str else v for name, v in items})
+
+
+def _step_of(line: bytes) -> int | None:
+    """The step of the row on a line. Parsing every row of a long run would make a resume slow."""
+    if match := _OUR_ROW.fullmatch(line):
+        return int(match[1])
+    step = (_row(line) or Values()).get("step")
+    return step if type(step) is int else None
 
 
 def as_json(row: Mapping[str, Any]) -> str:
@@ -98,8 +136,14 @@ class Log(Protocol):
     @property
     def path(self) -> Place: ...
 
-    def cut(self, length: int, most: int) -> tuple[int, bytes]:
-        """Keep `length` bytes. Returns how many of them exist, and about `most` of the rest."""
+    def open(self) -> None:
+        """Take up what is stored, to append to it."""
+
+    def is_disturbed(self) -> bool:
+        """Whether something else has changed its length since."""
+
+    def drop(self, count: int) -> None:
+        """Remove the last `count` bytes."""
 
     def append(self, content: bytes) -> None: ...
 
@@ -107,33 +151,157 @@ class Log(Protocol):
         """Make all that was appended last."""
 
 
+@dataclass(frozen=True)
+class Mark:
+    """A place in a history: after the rows of earlier steps, and after `rows` of `step`'s own."""
+
+    step: int = 0
+    rows: int | None = 0
+    """None stands for all of them."""
+    length: int = 0
+    """The bytes up to there, unless the file was saved again by another program."""
+    save: int | None = None
+    """The number of the save that was made there."""
+
+    @classmethod
+    def of(cls, stored: StoredCheckpoint | None) -> "Mark":
+        if stored is None:
+            return cls()
+        fields, save = stored.fields, stored.read("events")["counts"].get("checkpoint", 0)
+        return cls(fields["step"], fields["history_rows"], fields["history_bytes"], save)
+
+
+@dataclass
+class _Division:
+    """A history's lines, told apart by whether they come before a mark."""
+
+    tail: int = 0
+    """How many bytes there are from the first line that does not."""
+    stragglers: bytearray = field(default_factory=bytearray)
+    """The lines in the tail that do."""
+    later: list[Values] = field(default_factory=list)
+    """The first of the rows that do not."""
+    rows: int = 0
+    """How many of the mark's own step do."""
+    missing: bool = False
+
+
+def _divided(run: Place, mark: Mark) -> _Division:
+    """Where the mark should be is looked at first. What the rows say decides."""
+    length = size(run)
+    if length >= mark.length > _LOOK_BACK_BYTES:
+        last = length - mark.length + _LOOK_BACK_BYTES
+        with on_disk(run, last) as path, path.open("rb") as file:
+            file.seek(-last, os.SEEK_END)
+            next(lines := _lines(file))
+            if (step := _step_of(next(lines, b""))) is not None and step < mark.step:
+                return _divide(lines, mark, shorter=False, reached=step)
+    if not length:
+        return _divide((), mark, shorter=mark.length > 0)
+    with on_disk(run) as path, path.open("rb") as file:
+        return _divide(_lines(file), mark, shorter=length < mark.length)
+
+
+def _divide(lines: Iterable[bytes], mark: Mark, *, shorter: bool, reached: int = 0) -> _Division:
+    found, counted, damaged = _Division(), 0, False
+    for line in lines:
+        whole, step = line.endswith(b"\n"), _step_of(line)
+        if step is None:
+            stays = whole and not found.tail and _is_blank(line)
+            damaged |= not _is_blank(line)
+        elif step == mark.step:
+            counted += 1
+            stays = mark.rows is None or counted <= mark.rows or _follows_save(line, mark)
+            found.rows += stays
+        else:
+            stays = step < mark.step
+        if stays and step is not None:
+            found.missing |= (shorter or damaged) and step > reached + 1
+            reached = step
+        if stays and whole and not found.tail:
+            continue
+        found.tail += len(line)
+        if stays:
+            found.stragglers += line if whole else line + b"\n"
+        elif step is not None and found.tail < _MOST_COMPARED_BYTES and (row := _row(line)):
+            found.later += [row] * (row.get("step") == step)
+    ends_early = reached < mark.step - 1 or (mark.rows is None and reached < mark.step)
+    found.missing |= found.rows < (mark.rows or 0) or (shorter and ends_early)
+    return found
+
+
+def _follows_save(line: bytes, mark: Mark) -> bool:
+    return mark.save is not None and (_row(line) or Values()).get(AFTER_CHECKPOINT) == mark.save
+
+
+def lacks_rows(run: Place, mark: Mark) -> bool:
+    """Whether rows from before the mark are gone."""
+    return _divided(run, mark).missing
+
+
 class History:
-    """Appends rows, and cuts them back."""
+    """Appends rows, and takes out those that a resume will make again."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, run: Place, log: Log) -> None:
         self.path = log.path
-        self.dropped: list[Values] = []
-        """The first of the rows that `cut` took away."""
+        self._run = run
         self._log = log
+        self._resumed_at: Mark | None = None
+        self._step = self._rows = 0
 
-    @property
-    def length(self) -> int:
-        """In bytes."""
-        return self._log.length
+    def open(self, mark: Mark) -> None:
+        """Note where the run goes on. Nothing is taken out until `begin`."""
+        self._log.open()
+        self._resumed_at = mark
 
-    def cut(self, length: int) -> None:
-        """Drop the rows that came after a checkpoint which recorded this length."""
-        kept, dropped = self._log.cut(length, _MOST_DROPPED_BYTES)
-        if kept < length:
-            warn(
-                "history-short",
-                f"{self.path} is not as long as its checkpoint recorded. Some rows are missing.",
-            )
-        self.dropped = []
-        for line in dropped.splitlines():
-            with contextlib.suppress(ValueError, AttributeError):
-                if type((row := _row(line)).get("step")) is int:
-                    self.dropped.append(row)
+    def begin(self) -> list[Values]:
+        """Before any work. Returns the first of the rows that it took out."""
+        later = [] if self._resumed_at is None else self._cut(self._resumed_at)
+        self._resumed_at = None
+        return later
+
+    def fields(self, step: int) -> dict[str, int]:
+        """What a checkpoint of this step records, for `Mark.of`."""
+        rows = self._rows if step == self._step else 0
+        return {"history_bytes": self._log.length, "history_rows": rows}
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        self._log.append("".join([as_json(row) + "\n" for row in rows]).encode())
+        if self._log.is_disturbed():
+            mark = Mark(self._step, self._rows, self._log.length)
+            self._log.open()
+            self._cut(mark)
+        step, count, lines = self._step, self._rows, []
+        for row in rows:
+            step, count = row["step"], count + 1 if row["step"] == step else 1
+            lines.append(as_json(row) + "\n")
+        if max(map(len, lines), default=0) > MOST_LINE_BYTES:
+            raise UsageError(
+                f"A row of the history would be longer than the limit of {MOST_LINE_BYTES >> 20} "
+                "MiB. Report fewer metrics, or shorten their names."
+            )
+        self._log.append("".join(lines).encode())
+        self._step, self._rows = step, count
+
+    def _cut(self, mark: Mark) -> list[Values]:
+        found = _divided(self._run, mark)
+        if found.tail:
+            self._set_aside(found.tail, mark.step)
+        self._log.drop(found.tail)
+        if found.stragglers:
+            self._log.append(bytes(found.stragglers))
+        self._step, self._rows = mark.step, found.rows
+        if found.missing:
+            warn(
+                "history-short",
+                f"Some rows are missing from the history {self.path}, up to step {mark.step:,}: "
+                "something else has cut or edited it. The run goes on, and adds to what is left.",
+            )
+        return found.later
+
+    def _set_aside(self, count: int, step: int) -> None:
+        """Named for its content, so that doing it again after a kill leaves one file."""
+        with on_disk(self._run, count) as path, path.open("rb") as file:
+            start = file.seek(-count, os.SEEK_END)
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
+            file.seek(start)
+            places.write_from(self._run / DROPPED / f"after-step-{step:09d}-{digest}.jsonl", file)

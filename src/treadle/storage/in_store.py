@@ -93,6 +93,12 @@ class InStore:
     def in_use(self) -> bool:
         return lease.is_held(self._path / places.LEASE)
 
+    def is_in_place(self) -> bool:
+        return True  # The lease is confirmed before each change.
+
+    def check_free_after(self, step: int) -> None:
+        """An object is in no folder's way."""
+
     def steps(self) -> list[int]:
         return sorted(self._scan()[0] if self._lease is None else self._steps)
 

@@ -32,7 +32,8 @@ def shard_file(rank: int) -> str:
 
 def to_bytes(fields: dict[str, Any]) -> bytes:
     """One line per field, and last the SHA-256 of all that comes before it."""
-    entries = {"format": FORMAT, "keep": None, "launch": {}, "inventory": {}, **fields}.items()
+    unset = dict.fromkeys(("keep", "not_finite", "history_rows"))
+    entries = {"format": FORMAT, **unset, "launch": {}, "inventory": {}, **fields}.items()
     try:
         lines = {name: json.dumps(value, allow_nan=False) for name, value in entries}
         if (size := sum(map(len, lines.values()))) <= MOST_BYTES:

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from treadle.addresses import Place
-from treadle.errors import StorageError
 from treadle.frameworks import Raw
 from treadle.group import Group
 from treadle.storage import commit, files, manifest, places, site, status_file, untrusted
 from treadle.storage.logs import FileLog
 from treadle.storage.mailbox import FolderMailbox
+from treadle.storage.ownership import Ownership
 from treadle.storage.snapshot import Snapshot
 
 
 class OnDisk:
-    """A `Site`."""
+    """A `Site`. While it holds the lock it remembers the steps, and looks again to clean up."""
 
     def __init__(self, path: Path) -> None:
         self.log = FileLog(path)
@@ -26,60 +26,83 @@ class OnDisk:
         self._path = path
         self._checkpoints = path / manifest.CHECKPOINTS
         self._frozen = path / manifest.FROZEN
+        self._ownership = Ownership(path, self._checkpoints)
         self._left_as: object = None
-        self._entries_synced = False
+        self._locked = self._entries_synced = False
+        self._steps: dict[str, int] = {}
+        """By the name of its folder."""
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        if self._left_as is not None and not self._path.is_dir():
+            raise site.changed(self._path)
+        self._ownership.unshare_lock()
         with places.locked(self._path, site.busy(self._path)):
             files.refuse_link(self._frozen)
             untrusted.plain_file(self.log.path)
+            self._scan()
             if self._left_as not in (None, self._fingerprint()):
                 raise site.changed(self._path)
+            self._ownership.begin()
+            self._locked = True
             try:
                 yield
             finally:
-                self._left_as = self._fingerprint()
+                self._locked, self._left_as = False, self._fingerprint()
 
     def _fingerprint(self) -> object:
-        history = self.log.path.stat() if self.log.path.exists() else None
-        return history and (history.st_size, history.st_mtime_ns), self.steps()[-1:]
+        newest = self._checkpoint(max(self._steps.values(), default=0)) / manifest.NAME
+        found = (path.stat() if path.is_file() else None for path in (self.log.path, newest))
+        return newest, [each and (each.st_size, each.st_mtime_ns) for each in found]
+
+    def is_in_place(self) -> bool:
+        with files.explained(f"write to {self._path}"):
+            return self._ownership.holds()
+
+    def _fence(self) -> None:
+        if not self.is_in_place():
+            raise site.changed(self._path)
 
     def in_use(self) -> bool | None:
         return files.is_locked(untrusted.plain_file(self._path / places.LOCK))
 
     def steps(self) -> list[int]:
-        found = []
-        for entry in self._entries():
-            if match := site.STEP.fullmatch(entry.name):
-                files.refuse_link(Path(entry.path))
-                found += [int(match[1])] * entry.is_dir()
-        return sorted(found)
+        if not self._locked:
+            self._scan()
+        return sorted(self._steps.values())
+
+    def _scan(self) -> set[str]:
+        """Note which checkpoints there are, and return the names of all else."""
+        self._ownership.check_link()
+        names = set(os.listdir(self._checkpoints) if self._checkpoints.is_dir() else ())
+        steps = self._steps.copy()
+        for name in steps.keys() - names:
+            del steps[name]
+        for name in names - steps.keys():
+            if match := site.STEP.fullmatch(name):
+                files.refuse_link(self._checkpoints / name)
+                if (self._checkpoints / name).is_dir():
+                    steps[name] = int(match[1])
+        self._steps = steps
+        return names - steps.keys()
+
+    def check_free_after(self, step: int) -> None:
+        for name in sorted(self._scan()):
+            if (match := site.STEP.fullmatch(name)) and int(match[1]) > step:
+                raise commit.in_the_way(self._checkpoints / name)
 
     def has(self, step: int) -> bool:
         return self._checkpoint(step).is_dir()
 
     def folders(self) -> list[Place]:
-        return [Path(each.path) for each in self._entries() if each.is_dir(follow_symlinks=False)]
-
-    def _entries(self) -> list[os.DirEntry[str]]:
-        self._check_checkpoints()
-        return list(os.scandir(self._checkpoints)) if self._checkpoints.is_dir() else []
-
-    def _check_checkpoints(self) -> None:
-        """A link may put the checkpoints on another disk, but may not reach another run's."""
-        if self._checkpoints.is_symlink():
-            beside = self._checkpoints.resolve().parent
-            if beside != self._path.resolve() and (beside / status_file.NAME).exists():
-                raise StorageError(
-                    f"{self._checkpoints} is a symbolic link into another run, {beside}, whose "
-                    "checkpoints this one would delete. Remove the link, and use start_from=."
-                )
+        found = (self._checkpoints / name for name in places.names(self._checkpoints))
+        return [each for each in found if each.is_dir() and not each.is_symlink()]
 
     def clear_leftovers(self) -> None:
-        self._check_checkpoints()
-        commit.clear_leftovers(self._checkpoints)
-        commit.clear_leftovers(self._frozen)
+        if leftovers := [*filter(commit.LEFTOVER.fullmatch, self._scan())]:
+            commit.clear_leftovers(self._checkpoints, leftovers)
+            self._scan()
+        commit.clear_leftovers(self._frozen, places.names(self._frozen))
 
     def write(
         self,
@@ -89,6 +112,7 @@ class OnDisk:
         before_commit: Callable[[], Mapping[str, Any]],
     ) -> None:
         def synced() -> Mapping[str, Any]:
+            self._fence()
             shared = before_commit()
             # The entries of `checkpoints/` and of the history may be new.
             if not self._entries_synced:
@@ -97,7 +121,9 @@ class OnDisk:
                 self._entries_synced = complete
             return shared
 
+        group.from_main(self._fence)
         commit.write(snapshot, self._checkpoint(step), group, synced)
+        self._steps = self._steps | {site.step_name(step): step}
 
     def write_frozen(self, name: str, arrays: Mapping[str, Raw]) -> dict[str, Any]:
         path = self._path / name
@@ -112,15 +138,24 @@ class OnDisk:
         return entry
 
     def remove_frozen(self, name: str) -> None:
+        self._fence()
         (self._path / name).unlink()
 
     def remove(self, step: int) -> None:
+        self._fence()
         commit.remove(self._checkpoint(step))
+        self._forget_if_gone(step)
+
+    def _forget_if_gone(self, step: int) -> None:
+        if not self.has(step):
+            self._steps = self._steps.copy()
+            self._steps.pop(site.step_name(step), None)
 
     def set_aside(self, step: int, name: str) -> None:
         os.rename(self._checkpoint(step), self._checkpoints / name)
         # Before the history is cut back to an older one.
         files.sync(self._checkpoints)
+        self._forget_if_gone(step)
 
     def write_status(self, status: dict[str, Any]) -> None:
         path = self._path / status_file.NAME

@@ -1,9 +1,11 @@
 """Reading, writing and locking small files, alike on a disk and in an object store."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from treadle.addresses import Address, Place, is_plain_name
 from treadle.storage import files, objects, scratch, untrusted
@@ -35,6 +37,19 @@ def write(file: Place, content: bytes) -> None:
             with files.replacing(file) as new:
                 new.write(content)
             files.sync(file.parent)
+
+
+def write_from(file: Place, source: IO[bytes]) -> None:
+    """As `write`, with the rest of an open file, which may be too large for memory."""
+    if isinstance(file, Address):
+        with scratch.folder() as folder:
+            write_from(folder / "copy", source)
+            objects.upload(folder / "copy", file)
+    else:
+        files.refuse_link(file.parent)
+        with files.replacing(file) as new:
+            shutil.copyfileobj(source, new)
+        files.sync(file.parent)
 
 
 def delete(file: Place) -> None:

@@ -47,6 +47,7 @@ def _is_tally(value: Any) -> bool:
 
 
 COUNT = _kind("a count", lambda value: type(value) is int and 0 <= value < 1 << 62)
+_POSITIVE = _kind("a count above 0", lambda value: type(value) is int and 0 < value < 1 << 62)
 TEXT = _kind("a string", lambda value: isinstance(value, str))
 _NUMBER = _kind("a number", lambda value: _is_number(value) and not isinstance(value, complex))
 _ANY = _kind("anything", lambda value: True)
@@ -132,7 +133,17 @@ _CONTENTS = _record(
     step=COUNT,
     epoch=COUNT,
     history_bytes=COUNT,
-    keep=_optional(_record(last=_optional(COUNT), through=_optional(COUNT))),
+    history_rows=_optional(COUNT),
+    not_finite=_optional(COUNT),
+    keep=_optional(
+        _record(
+            last=_optional(_POSITIVE),
+            best=COUNT,
+            every=_optional(_POSITIVE),
+            through=_optional(COUNT),
+            best_steps=_list_of(COUNT),
+        )
+    ),
     files=by_name(_record(size=COUNT, sha256=TEXT)),
     shards=by_name(_list_of(_record(file=TEXT, key=TEXT, offset=_shape, shape=_shape))),
 )
@@ -143,6 +154,7 @@ _STANDING = _record(
     value=_optional(_NUMBER),
     bar=_optional(_NUMBER),
     waited=COUNT,
+    runners_up=_list_of(_row(COUNT, _NUMBER)),
 )
 _PENDING = _row(TEXT, COUNT, COUNT, _optional(_list_of(_row(TEXT, TEXT, TEXT))))
 _SKETCH = by_name(
@@ -209,6 +221,7 @@ _STATE = _record(
         stopped_under=_optional(_LIST),
         ended=_list_of(_row(_LIST, TEXT)),
         standing=_optional(_STANDING),
+        earlier=_list_of(_row(COUNT, _STANDING)),
         validated=by_name(COUNT),
         peak_rate=_optional(_NUMBER),
     ),

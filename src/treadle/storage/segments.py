@@ -119,18 +119,20 @@ class SegmentedLog:
         self._unjoined = bytearray()
         self._pieces: list[Segment] = []
 
-    def cut(self, length: int, most: int) -> tuple[int, bytes]:
+    def open(self) -> None:
+        self.length = self.sent = end_of(chain(listed(self._run)))
+
+    def is_disturbed(self) -> bool:
+        return False
+
+    def drop(self, count: int) -> None:
         segments = listed(self._run)
-        linked = chain(segments)
-        kept = [each for each in linked if each.end <= length]
-        dropped = b""
-        for segment in linked[len(kept) :]:
-            if len(dropped) >= most:
-                break
-            content, inside = _read(segment), max(0, length - segment.start)
-            dropped += content[inside : inside + most]
-            if inside:
-                kept.append(self._write(segment.start, content[:inside]))
+        kept = chain(segments)
+        while count > 0:
+            last = kept.pop()
+            count -= last.end - last.start
+            if count < 0:
+                kept.append(self._write(last.start, _read(last)[:-count]))
         # From the end, so that a reader never sees a hole.
         doomed = {each.file for each in segments} - {each.file for each in kept}
         if doomed:
@@ -139,7 +141,6 @@ class SegmentedLog:
             if segment.file in doomed:
                 places.delete(segment.file)
         self.length = self.sent = end_of(kept)
-        return sum(each.end - each.start for each in kept), dropped
 
     def append(self, content: bytes) -> None:
         self._check()

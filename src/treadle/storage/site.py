@@ -38,6 +38,12 @@ class Site(Protocol):
     def in_use(self) -> bool | None:
         """Whether a launch holds the lock, or None if there is no telling. It changes nothing."""
 
+    def is_in_place(self) -> bool:
+        """Whether the path still leads to the directory that was locked. It asks no store."""
+
+    def check_free_after(self, step: int) -> None:
+        """Refuse anything that is no checkpoint, and has the name of one that is still to come."""
+
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
 
@@ -80,8 +86,12 @@ def busy(path: Place) -> str:
     )
 
 
-def changed(path: Place) -> StorageError:
-    return StorageError(
-        f"{path} has changed since this Run last used it. "
-        "Make a new Run, which will go on from the newest checkpoint."
+class Displaced(StorageError):
+    """The directory is no longer the one that this launch has worked in."""
+
+
+def changed(path: Place) -> Displaced:
+    return Displaced(
+        f"{path} has changed since this Run last used it. Make a new Run, which will go on from "
+        "the newest checkpoint. To keep this one's state first, call run.checkpoint(another_path)."
     )

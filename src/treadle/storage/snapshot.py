@@ -26,6 +26,16 @@ Buffers = dict[tuple[str, str], NDArray[np.uint8]]
 # Below this, a file of their own would save nothing worth an incomplete `model.safetensors`.
 _LEAST_FROZEN_BYTES = 1 << 16
 
+# By dtype, the whole number that is as wide as one of its floats, and the bits of the exponent.
+_EXPONENTS = {
+    "float16": ("u2", 0x7C00),
+    "bfloat16": ("u2", 0x7F80),
+    "float32": ("u4", 0x7F80_0000),
+    "complex64": ("u4", 0x7F80_0000),
+    "float64": ("u8", 0x7FF << 52),
+}
+_BLOCK = 1 << 16
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -43,6 +53,26 @@ def frozen_file(weights: Mapping[str, Any], frozen: Mapping[str, str]) -> str | 
     described = [(name, str(weights[name].dtype), weights[name].shape) for name in frozen]
     digest = hashlib.sha256(json.dumps([described, frozen]).encode()).hexdigest()
     return f"{manifest.FROZEN}/{digest[:32]}.safetensors"
+
+
+def count_not_finite(files: Mapping[str, Mapping[str, Raw]]) -> int:
+    """NaNs and infinities among the trained weights or, with none, among all other arrays."""
+    own = [name for name in files if manifest.OWN_FILE.fullmatch(name)]
+    weights = [
+        raw
+        for name in own
+        if name != manifest.STATE
+        for key, raw in files[name].items()
+        if not key.startswith("#")
+    ]
+    count = 0
+    for raw in weights or [raw for name in own for raw in files[name].values()]:
+        if raw.dtype in _EXPONENTS:
+            kind, bits = _EXPONENTS[raw.dtype]
+            words = raw.bytes.view(kind)
+            for start in range(0, len(words), _BLOCK):
+                count += int(np.count_nonzero(words[start : start + _BLOCK] & bits == bits))
+    return count
 
 
 def take(

@@ -43,6 +43,8 @@ def write(snapshot: Snapshot, path: Place, group: Group, go_on: Callable[[], Non
         uploads.write(snapshot, path, group, before_commit)
         group.from_main(lambda: _finish(path))
     else:
+        beside = path.parent
+        group.from_main(lambda: commit.clear_leftovers(beside, places.names(beside), path.name))
         commit.write(snapshot, path, group, before_commit)
 
 

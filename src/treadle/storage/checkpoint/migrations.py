@@ -41,8 +41,17 @@ def _from_1(fields: Fields) -> Fields:
     settings, environment, events = fields["settings"], fields["environment"], fields["events"]
     moved = {k: v for k, v in environment.items() if k.rpartition(".")[2] in _NOW_SETTINGS}
     held = _held_buffers(fields["learner"], settings["learner"], "")
+    standing = fields["fit"]["standing"]
+    best = [] if standing is None or standing["step"] is None else [standing["step"]]
     return {
         **fields,
+        "history_rows": None,
+        "not_finite": None,
+        "fit": {
+            **fields["fit"],
+            "standing": standing and {**standing, "runners_up": []},
+            "earlier": [],
+        },
         "settings": {**settings, "learner": {**settings["learner"], **moved}},
         "environment": {k: v for k, v in environment.items() if k not in moved},
         # With no names, the calls that were made are counted along the script's own handlers.
@@ -51,7 +60,13 @@ def _from_1(fields: Fields) -> Fields:
         "launch": {},
         "inventory": {"held": held} if held else {},
         # Nothing says how many the run was told to keep, so it loses none that it has.
-        "keep": {"last": 3, "through": fields["step"]},
+        "keep": {
+            "last": 3,
+            "best": 1,
+            "every": None,
+            "through": fields["step"],
+            "best_steps": best,
+        },
     }
 
 

@@ -26,6 +26,7 @@ from treadle.storage import (
 from treadle.storage.checkpoint import migrations, shards
 from treadle.storage.encoding import decode, outline
 from treadle.storage.manifest import Damaged
+from treadle.storage.snapshot import count_not_finite
 
 Shared = dict[tuple[str, str], dict[str, Raw]]
 """The arrays of frozen files that are known to be sound, by name and checksum."""
@@ -62,6 +63,18 @@ class StoredCheckpoint:
         for name in self.fields["files"] if everything else self.files_of(needed or ()):
             self._arrays[name] = self._checked(name, {} if shared is None else shared)
         return self
+
+    def belongs_to(self, identity: object) -> bool:
+        """False only if it is surely another run's. Not every stored run has an identity."""
+        own = self.fields["launch"].get("id")
+        return own is None or not isinstance(identity, str) or own == identity
+
+    def not_finite(self) -> int:
+        """How many of its weights are NaN or infinite."""
+        if (count := self.fields["not_finite"]) is None:
+            own = filter(manifest.OWN_FILE.fullmatch, self.fields["files"])
+            count = count_not_finite({name: self._checked(name, {}) for name in own})
+        return int(count)
 
     def files_of(self, fields: Collection[str]) -> dict[str, Any]:
         """The manifest's entries for the files that hold these fields' arrays."""
