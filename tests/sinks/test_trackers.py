@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import shutil
 import signal
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 
 import treadle
-from treadle.sinks import wandb
+from treadle.sinks import run_ids, wandb
 from treadle.sinks.courier import Target
 from treadle.sinks.points import Points
 
@@ -253,6 +254,36 @@ def test_the_history_makes_up_what_the_event_files_have_lost(tmp_path, kept):
         path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     small_run(tmp_path, treadle.TensorBoard()).fit(steps=12)
     assert tensorboard_curves(tensorboard_reader(path.parent)) == curves(tmp_path, np.float32)
+
+
+def test_a_hard_linked_copy_that_goes_on_leaves_the_originals_events_alone(tmp_path):
+    first, copy = tmp_path / "first", tmp_path / "copy"
+    work = [treadle.Train(3), treadle.Checkpoint(), treadle.Train(4)]
+    small_run(first, treadle.TensorBoard()).execute(work)
+    shutil.copytree(first, copy, ignore=shutil.ignore_patterns("tensorboard"))
+    shutil.copytree(first / "tensorboard", copy / "tensorboard", copy_function=os.link)
+    small_run(copy, treadle.TensorBoard(), shift=1).train(2)
+    for run in (first, copy):
+        shown = tensorboard_curves(tensorboard_reader(run / "tensorboard"))
+        assert shown == curves(run, np.float32)
+
+
+def test_a_moved_run_keeps_its_id_in_the_tracker_and_a_copy_gets_its_own(tmp_path):
+    (first := tmp_path / "first").mkdir()
+    identity, _ = run_ids.kept(first, "wandb", {"step": 1})
+    moved = first.rename(tmp_path / "moved")
+    (link := tmp_path / "link").symlink_to(moved)
+    for same in (moved, link):
+        assert run_ids.kept(same, "wandb", {"step": 1}) == (identity, True)
+    copy = shutil.copytree(moved, tmp_path / "copy", copy_function=os.link)
+    assert run_ids.kept(copy, "wandb", {"step": 1})[0] != identity
+    assert run_ids.kept(moved, "wandb", {"step": 1}) == (identity, True)
+
+
+def test_a_users_file_with_the_name_of_the_id_file_stays(tmp_path):
+    (tmp_path / "mlflow.json").write_text('{"id": "mine"}')
+    with pytest.raises(treadle.UsageError, match="is left as it is"):
+        run_ids.kept(tmp_path, "mlflow", {"step": 1})
 
 
 def test_many_stretches_share_one_event_file_and_a_step_has_one_point(tmp_path):

@@ -13,7 +13,7 @@ MASK = "***"
 
 _SCHEME = r"[a-zA-Z][\w+.-]{1,30}"
 # The `::` between the links of an fsspec chain, and not one in a password or an IPv6 address.
-_LINKS = re.compile(rf"(::(?=(?:\w+::)*{_SCHEME}://))")
+_LINKS = re.compile(rf"(::(?=(?:\w{{1,30}}::){{0,8}}{_SCHEME}://))")
 _WHOLE_ADDRESS = re.compile(rf"(\w+::)*{_SCHEME}://.*")
 # In prose an address ends at a space, unless only a password can explain the colon before it.
 # `Path` leaves one slash of the two.
@@ -52,8 +52,8 @@ def printable(text: str) -> str:
 
 
 def clean(text: str) -> str:
-    """A message as it may be shown. It keeps its line breaks."""
-    return "\n".join(map(printable, redacted(text).split("\n")))
+    """A message as it may be shown. It keeps its line breaks and tabs."""
+    return re.sub(r"[^\n\t]+", lambda part: printable(part[0]), redacted(text))
 
 
 def clean_line(text: str) -> str:
@@ -170,7 +170,7 @@ def _parts(link: str) -> tuple[str, str, str, str]:
         # Alone before the host, a name is a token for HTTP, and a container for Azure.
         is_token = re.search(r"https?://$", start) and re.match(r"[^/?]*@", rest)
         login, place = (is_token[0][:-1], rest[is_token.end() :]) if is_token else ("", rest)
-    elif re.search(r"/.*\?[\w.-]+=", login):
+    elif re.search(r"\?[\w.-]+=", login.partition("/")[2]):
         return start, rest, MASK, ""
     elif authority != login and re.search(r"@|^[^:]*:\d+$", authority):
         place = f"{MASK}@{place}"

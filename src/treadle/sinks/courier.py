@@ -4,10 +4,8 @@ A thread would not do: MLflow's client draws from Python's global generator, whi
 the random numbers of whichever step was under way.
 """
 
-import hashlib
 import importlib
 import itertools
-import json
 import os
 import sys
 import threading
@@ -19,12 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from treadle.addresses import Place, as_place
+from treadle.addresses import Address, Origin, Place
+from treadle.sinks import run_ids
 from treadle.sinks.points import Curves, Points, earlier_rows
 from treadle.sinks.spool import Spool
-from treadle.storage import places
+from treadle.storage import files
 from treadle.storage.directory import RunDirectory
-from treadle.storage.history import as_json
 
 # Beside rows, the sender adds these to the spool. Each is sent back once it has been dealt with.
 FINISHED = "finished"
@@ -38,12 +36,20 @@ _MOST_SECONDS_BETWEEN_TRIES = 60
 
 @dataclass(frozen=True)
 class Target:
-    """The run as a tracker knows it. `options` are the sink's."""
+    """The run as a tracker knows it. `options` are the sink's.
+
+    An id that `is_old` comes from an earlier connection, which has most likely made the run.
+    """
 
     id: str
     directory: Place | None
     settings: dict[str, str]
     options: dict[str, Any]
+    is_old: bool = False
+
+
+class RunGone(Exception):
+    """The tracker seems no longer to have the run of an old id, which it may never take again."""
 
 
 class Connection(Protocol):
@@ -66,8 +72,11 @@ class Courier:
         self._inbox = inbox
         self._replies = replies
         self._job = next(inbox.unread())
-        given = self._job["directory"]
-        self._directory = as_place("directory", given) if given else None
+        self._directory: Place | None = None
+        if given := self._job["directory"]:
+            place, *route = given
+            is_path = os.path.isabs(place)
+            self._directory = Path(place) if is_path else Address(Origin(place), tuple(route))
         self._new_id = uuid.uuid4().hex
 
     def run(self) -> None:
@@ -125,19 +134,28 @@ class Courier:
             time.sleep(_POLL_SECONDS)
 
     def _connect(self, first_row: dict[str, Any], stack: ExitStack) -> Connection:
-        identity = self._new_id
+        tracker, identity, is_old = self._job["tracker"], self._new_id, False
         if isinstance(self._directory, Path):
             import filelock
 
             # The courier of a launch that was killed may still be at work.
-            lock = self._directory / f".{self._job['tracker']}.lock"
+            lock = self._directory / f".{tracker}.lock"
+            files.unshare(lock)
             stack.enter_context(filelock.FileLock(lock, timeout=self._job["timeout"]))
         if self._directory is not None:
-            identity = _identity(self._directory / f"{self._job['tracker']}.json", first_row)
-        settings = self._status().get("settings", {})
-        target = Target(identity, self._directory, settings, self._job["options"])
-        module = importlib.import_module(f"treadle.sinks.{self._job['tracker']}")
-        connection: Connection = module.Connection(target)
+            identity, is_old = run_ids.kept(self._directory, tracker, first_row)
+        settings, options = self._status().get("settings", {}), self._job["options"]
+        connect = importlib.import_module(f"treadle.sinks.{tracker}").Connection
+        try:
+            connection: Connection = connect(
+                Target(identity, self._directory, settings, options, is_old)
+            )
+        except RunGone:
+            assert self._directory is not None
+            # Only if a new id works was the old one at fault, and not the login or an option.
+            identity = uuid.uuid4().hex
+            connection = connect(Target(identity, self._directory, settings, options))
+            run_ids.write(self._directory, tracker, identity, first_row)
         return stack.enter_context(closing(connection))
 
     def _status(self) -> dict[str, Any]:
@@ -154,25 +172,6 @@ class Courier:
             time.sleep(1)
         time.sleep(self._job["timeout"])
         os._exit(1)
-
-
-def _identity(path: Place, first_row: dict[str, Any]) -> str:
-    """The run's id in the tracker, which is kept at `path`.
-
-    A run that ends before its first checkpoint starts again from nothing, perhaps with other code.
-    It is the same run only if it begins with the same row.
-    """
-    untimed = {name: value for name, value in first_row.items() if not name.startswith("time/")}
-    beginning = hashlib.sha256(as_json(untimed).encode()).hexdigest()
-    try:
-        kept = json.loads(places.read(path) or b"")
-        if kept["first_row"] == beginning:
-            return str(kept["id"])
-    except (ValueError, KeyError, TypeError):
-        pass  # No usable id, so the tracker gets a new run with the whole history.
-    identity = uuid.uuid4().hex
-    places.write(path, f"{json.dumps({'id': identity, 'first_row': beginning})}\n".encode())
-    return identity
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from treadle.sinks.points import Points
+from treadle.storage import files
 
 _NAME = "events.out.tfevents.{}.treadle"
 
@@ -51,6 +52,7 @@ class EventFile:
         self.path = begin(folder, self.since)
 
     def add(self, rows: Iterable[Points]) -> None:
+        files.unshare(self.path)
         with self.path.open("ab") as file:
             file.writelines(map(record, rows))
 
@@ -64,7 +66,9 @@ class EventFile:
 def record(points: Points) -> bytes:
     event = Event(wall_time=time.time(), step=points.step)
     for name, value in points.values.items():
-        event.summary.value.add(tag=name, simple_value=value)
+        event.summary.value.add(
+            tag=name.encode(errors="backslashreplace").decode(), simple_value=value
+        )
     return _record(event)
 
 
@@ -80,6 +84,7 @@ def cut(folder: Path, step: int) -> None:
     """Drop the events from `step` on, and any that was written only in part."""
     for path in reversed(_files(folder)):
         if end := max((end for at, end in _events(path) if at < step), default=0):
+            files.unshare(path)
             os.truncate(path, end)
             return
         path.unlink()

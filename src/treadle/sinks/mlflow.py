@@ -1,22 +1,27 @@
 """Runs in MLflow."""
 
+import contextlib
+import hashlib
 import os
 import re
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from treadle.addresses import Address
+from treadle.core.redaction import printable, redacted_setting
 from treadle.errors import UsageError
 from treadle.sinks.courier import Target
 from treadle.sinks.points import Points
 from treadle.sinks.remote import Remote
 from treadle.sinks.tracker import require
+from treadle.storage import files
 
 _DATABASE = "mlflow.db"
 _ID_TAG = "treadle.id"
+_PARENT_TAG = "mlflow.parentRunId"
 _MOST_METRICS = 1000
 _LONGEST_NAME = 250
 _STATUSES = {"finished": "FINISHED", "idle": "FINISHED", "failed": "FAILED"}
@@ -28,6 +33,9 @@ class MLflow(Remote):
     The store is `tracking_uri`, else the one that MLflow has been told to use, else `mlflow.db` in
     the run's directory. `name` defaults to that directory's. `params` are logged beside the run's
     settings. `timeout` is the most seconds to wait for the store, when `fit` finishes and at exit.
+
+    `experiment` defaults to that of `mlflow.set_experiment`. If the script has started an MLflow
+    run itself, the history goes to that run, or with a `name` to a child of it.
     """
 
     def __init__(
@@ -44,17 +52,62 @@ class MLflow(Remote):
         for argument, value in (("params", params), ("tags", tags)):
             if not isinstance(value, Mapping | None):
                 raise UsageError(f"{argument} must be a dict such as {{'a': 1}}, not {value!r}.")
-        imported = sys.modules.get("mlflow")
-        if tracking_uri is None and imported is not None and imported.is_tracking_uri_set():
-            tracking_uri = imported.get_tracking_uri()
         options = {
-            "uri": tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or None,
-            "experiment": experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default",
+            "uri": tracking_uri,
+            "experiment": experiment,
             "name": name,
             "params": dict(params or {}),
             "tags": dict(tags or {}),
         }
         super().__init__("mlflow", options, timeout)
+        for key in ("name", "params", "tags"):
+            self._options[key] = redacted_setting(key, self._options[key])
+
+    def _script_run(self) -> str | None:
+        """The active run's id, or the one that `mlflow run` has made for the script."""
+        imported = sys.modules.get("mlflow")
+        active = imported and imported.active_run()
+        return active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID") or None
+
+    def _options_now(self) -> dict[str, Any]:
+        # `set_experiment` and `set_tracking_uri` set these variables.
+        script = {
+            "uri": os.environ.get("MLFLOW_TRACKING_URI") or None,
+            "experiment_id": os.environ.get("MLFLOW_EXPERIMENT_ID") or None,
+            "run_id": self._joined,
+        }
+        # An id means something only in its own store, which may be MLflow's default one.
+        if any(script.values()) and (imported := sys.modules.get("mlflow")):
+            script["uri"] = imported.get_tracking_uri()
+        return {**self._options, "uri": self._options["uri"] or script["uri"], "script": script}
+
+
+class _Names:
+    """Gives each name one that MLflow accepts, and no two the same.
+
+    Every launch meets the names in the history's order, and so gives them the same ones.
+    """
+
+    def __init__(self) -> None:
+        self.keys: dict[str, str] = {}
+        self._taken: set[str] = set()
+
+    def add(self, names: Iterable[str]) -> list[str]:
+        """Returns those that are new and had to change."""
+        new = [name for name in names if name not in self.keys]
+        for name in sorted(new, key=lambda name: _allowed(name) != name):
+            key = _allowed(name)
+            while key in self._taken:
+                digest = hashlib.sha256(ascii((name, key)).encode()).hexdigest()[:6]
+                key = f"{key[: _LONGEST_NAME - 7]}-{digest}"
+            self.keys[name] = key
+            self._taken.add(key)
+        return [name for name in new if self.keys[name] != name]
+
+
+def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
+    (names := _Names()).add(values)
+    return {names.keys[name]: str(value) for name, value in values.items()}
 
 
 class Connection:
@@ -67,20 +120,24 @@ class Connection:
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
-        uri = target.options["uri"]
-        if uri is None and isinstance(target.directory, Address):
-            raise UsageError(
-                "MLflow's database cannot be in an object store. Pass MLflow(tracking_uri)."
-            )
-        if uri is None and isinstance(target.directory, Path):
-            uri = _own_store(target.directory)
+        uri, script = target.options["uri"], target.options["script"]
+        if uri is None and not any(script.values()):
+            if isinstance(target.directory, Address):
+                raise UsageError(
+                    "MLflow's database cannot be in an object store. Pass MLflow(tracking_uri)."
+                )
+            uri = target.directory and _own_store(target.directory)
         self._client: Any = MlflowClient(uri)
         run = self._find_or_create(target)
         self._id, self._status = run.info.run_id, run.info.status
+        self._is_scripts = self._id == script["run_id"]
+        self._names = _Names()
         self._last = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-        given = target.settings | target.options["params"]
+        # The script may yet log a parameter of the same name, which would then fail.
+        prefix = "treadle." if self._is_scripts else ""
+        settings = {prefix + name: value for name, value in target.settings.items()}
         # A parameter cannot be changed once it is logged.
-        params = {_allowed(key): str(value) for key, value in given.items()}
+        params = _as_text(settings | target.options["params"])
         if new := [
             Param(key, value) for key, value in params.items() if key not in run.data.params
         ]:
@@ -88,27 +145,68 @@ class Connection:
 
     def _find_or_create(self, target: Target) -> Any:
         client, options = self._client, target.options
-        found = client.get_experiment_by_name(options["experiment"])
-        experiment = (
-            found.experiment_id if found else client.create_experiment(options["experiment"])
-        )
+        tags, parent = _as_text(options["tags"]), self._scripts_run(options)
+        if parent is not None and options["name"] is None and self._claim(parent, target.id):
+            for key, value in tags.items():
+                client.set_tag(parent.run_id, key, value, synchronous=True)
+            return client.get_run(parent.run_id)
+        experiment = parent.experiment_id if parent else self._experiment(options)
+        tags |= {_ID_TAG: target.id} | ({_PARENT_TAG: parent.run_id} if parent else {})
         # Found by a tag, since a kill could come before MLflow's own id had been written down.
+        # A deleted run is not found, so a new one gets the whole history.
         for run in client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{target.id}'"):
             return client.get_run(run.info.run_id)
-        tags = {key: str(value) for key, value in options["tags"].items()} | {_ID_TAG: target.id}
         name = options["name"] or (target.directory and target.directory.name)
         return client.create_run(experiment, tags=tags, run_name=name)
 
-    def add(self, rows: Sequence[Points]) -> None:
-        from mlflow.entities import Metric
+    def _scripts_run(self, options: dict[str, Any]) -> Any:
+        """The facts of the script's run, unless the sink names another store or experiment."""
+        script = options["script"]
+        if script["run_id"] is None or script["uri"] not in (None, options["uri"]):
+            return None
+        info = self._client.get_run(script["run_id"]).info
+        elsewhere = options["experiment"] and self._experiment(options) != info.experiment_id
+        return None if elsewhere or info.lifecycle_stage != "active" else info
 
-        now, metrics = int(time.time() * 1000), []
+    def _claim(self, run: Any, identity: str) -> bool:
+        """Of several `Run`s, whose curves would mix, the first gets it: a parameter is set once."""
+        from mlflow.exceptions import MlflowException
+
+        with contextlib.suppress(MlflowException):
+            self._client.log_param(run.run_id, _ID_TAG, identity, synchronous=True)
+        return bool(self._client.get_run(run.run_id).data.params[_ID_TAG] == identity)
+
+    def _experiment(self, options: dict[str, Any]) -> Any:
+        from mlflow import MlflowClient
+
+        name, script = options["experiment"], options["script"]
+        if not name and script["experiment_id"]:
+            store = MlflowClient(script["uri"]) if script["uri"] else self._client
+            name = store.get_experiment(script["experiment_id"]).name
+        name = name or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
+        if (found := self._client.get_experiment_by_name(name)) is None:
+            return self._client.create_experiment(name)
+        if found.lifecycle_stage != "active":
+            raise UsageError(
+                f"The experiment {name!r} was deleted, and MLflow keeps its name. Restore it, or "
+                "pass another as MLflow(experiment=)."
+            )
+        return found.experiment_id
+
+    def add(self, rows: Sequence[Points]) -> None:
+        from mlflow.entities import Metric, RunTag
+
+        now, metrics, keys = int(time.time() * 1000), [], self._names.keys
+        if changed := [name for row in rows for name in self._names.add(row.values)]:
+            names = _as_text({f"treadle.name.{keys[name]}": printable(name) for name in changed})
+            tags = [RunTag(*pair) for pair in names.items()]
+            self._client.log_batch(self._id, tags=tags, synchronous=True)
         for row in rows:
             for name, value in row.values.items():
-                if row.step > self._last.get(key := _allowed(name), -1):
+                if row.step > self._last.get(key := keys[name], -1):
                     self._last[key] = row.step
                     metrics.append(Metric(key, value, now, row.step))
-        if metrics and self._status != "RUNNING":
+        if metrics and self._status != "RUNNING" and not self._is_scripts:
             self._client.update_run(self._id, status="RUNNING")
             self._status = "RUNNING"
         for start in range(0, len(metrics), _MOST_METRICS):
@@ -116,7 +214,7 @@ class Connection:
             self._client.log_batch(self._id, metrics=batch, synchronous=True)
 
     def mark(self, status: str) -> None:
-        if (wanted := _STATUSES.get(status, "KILLED")) != self._status:
+        if (wanted := _STATUSES.get(status, "KILLED")) != self._status and not self._is_scripts:
             self._client.set_terminated(self._id, wanted)
             self._status = wanted
 
@@ -129,6 +227,7 @@ def _own_store(directory: Path) -> str:
 
     # A relative path spares the directory's name from being read as part of a URI.
     os.chdir(directory)
+    files.unshare(Path(_DATABASE))
     if not Path(_DATABASE).exists():
         # MLflow cannot open a database whose tables a kill left half made.
         for leftover in Path().glob(f".{_DATABASE}.*"):

@@ -1,5 +1,6 @@
 """The training process's side of a tracker that may be slow or out of reach."""
 
+import contextlib
 import json
 import os
 import signal
@@ -7,12 +8,14 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.util import Finalize
 from typing import Any
 
-from treadle.addresses import Place
+from treadle.addresses import Address, Place
 from treadle.arguments import number
+from treadle.core.redaction import clean, redacted, secrets_of
 from treadle.errors import TreadleError, UsageError, warn
 from treadle.sinks.courier import CLOSE, FINISHED
 from treadle.sinks.points import history_length
@@ -22,6 +25,7 @@ from treadle.stopping import SIGNALS
 from treadle.storage.directory import RunDirectory
 
 _COMMAND = ("-P", "-c", "from treadle.sinks.courier import main; main()")
+_SECRET_VARIABLES = ("_PASSWORD", "_TOKEN", "_API_KEY")
 
 # A notebook cell that is run again makes a new sink, and the old one must make way.
 _at_work: "weakref.WeakValueDictionary[tuple[str, Place], Remote]" = weakref.WeakValueDictionary()
@@ -40,9 +44,18 @@ class Remote(Tracker):
         self._timeout = number("timeout", timeout)
         self._link: _Link | None = None
         self._finalizer: Any = None
+        self._joined: Any = None
+        self._has_rows = False
 
     def write(self, row: Mapping[str, Any]) -> None:
         self._step = row["step"]
+        is_first, self._has_rows = not self._has_rows, True
+        # A `start` handler may have begun the script's run.
+        if is_first and self._joined is None and self._script_run() is not None:
+            self._open()
+        self._send(row)
+
+    def _send(self, row: Mapping[str, Any]) -> None:
         if self._link is not None:
             self._link.rows.add(dict(row))
             self._link.check()
@@ -65,11 +78,24 @@ class Remote(Tracker):
             self._link = None
             self._finalizer()
 
+    @abstractmethod
+    def _script_run(self) -> Any:
+        """What stands for the run that the script itself has open in the tracker, if it has one."""
+
+    def _options_now(self) -> dict[str, Any]:
+        """The options, with what the script has told the tracker's library by now."""
+        return dict(self._options)
+
+    def _environment(self) -> dict[str, str]:
+        return dict(os.environ)
+
     def _is_open(self) -> bool:
-        return self._link is not None and self._link.alive()
+        is_alive = self._link is not None and self._link.alive()
+        return is_alive and self._script_run() in (None, self._joined)
 
     def _open(self) -> None:
         self.close()
+        self._joined = self._script_run()
         if self._directory is not None:
             key = (self._tracker, self._directory)
             if (other := _at_work.get(key)) is not None and other._directory == self._directory:
@@ -77,22 +103,41 @@ class Remote(Tracker):
             _at_work[key] = self
         job = {
             "tracker": self._tracker,
-            "options": self._options,
-            "directory": self._directory and str(self._directory),
+            "options": self._options_now(),
+            "directory": _with_credentials(self._directory),
             "history_length": history_length(self._directory),
             "timeout": self._timeout,
             "parent": os.getpid(),
         }
-        self._link = _Link(type(self).__name__, job)
+        self._link = _Link(type(self).__name__, job, self._environment())
         # Unlike `atexit`, this also runs at the end of a process that `multiprocessing` started.
         self._finalizer = Finalize(self, self._link.close, exitpriority=10)
 
 
-class _Link:
-    """A courier, and the spools to and from it."""
+def _with_credentials(directory: Place | None) -> Sequence[str] | None:
+    """An address as it was given and the route from there, or a path alone."""
+    if isinstance(directory, Address):
+        return [directory.origin.url, *directory.route]
+    return None if directory is None else [str(directory)]
 
-    def __init__(self, name: str, job: dict[str, Any]) -> None:
-        self.rows, self._replies = Spool(), Spool()
+
+def _secrets(settings: Mapping[str, Any]) -> Iterator[str]:
+    """The credentials among options or variables, which the tracker's library may quote."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str):
+            is_secret = f"_{name.upper()}".endswith(_SECRET_VARIABLES)
+            yield from [value] if is_secret else secrets_of(value)
+
+
+class _Link:
+    """A courier, and the spools to and from it. All that it says is cleaned here."""
+
+    def __init__(self, name: str, job: dict[str, Any], environment: dict[str, str]) -> None:
+        self.rows, self._replies, self._log = Spool(), Spool(), Spool()
+        own = {k: v for k, v in environment.items() if k.startswith(job["tracker"].upper())}
+        self._secrets = [*_secrets(job["options"] | own)]
         self._name = name
         self._job = job
         self._problem: str | None = None
@@ -107,8 +152,9 @@ class _Link:
                 [sys.executable, *_COMMAND, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
+                stderr=self._log.descriptor,
                 pass_fds=descriptors,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -147,18 +193,26 @@ class _Link:
             self._process.kill()
             self._process.wait()
             self._read_replies()
-            self.rows.close()
-            self._replies.close()
+            self._show(self._log.unfinished_line())
+            for spool in (self.rows, self._replies, self._log):
+                spool.close()
         if not self._delivered:
             advice = " Run the same command again to send them." if self._job["directory"] else ""
             why = self._problem or "its process ended early."
             warn("rows-unsent", f"The sink {self._name} may not have sent all rows: {why}{advice}")
 
+    def _show(self, line: bytes) -> None:
+        if text := line.decode(errors="replace").rstrip():
+            with contextlib.suppress(OSError, ValueError):  # At exit, stderr may be closed.
+                print(clean(redacted(text, self._secrets)), file=sys.stderr, flush=True)
+
     def _read_replies(self) -> None:
+        for line in self._log.unread_lines():
+            self._show(line)
         for reply in self._replies.unread():
             if reply == CLOSE:
                 self._delivered = True
             elif reply == FINISHED:
                 self._unanswered, self._problem = max(self._unanswered - 1, 0), None
             else:
-                self._problem = reply["problem"].rstrip(".") + "."
+                self._problem = redacted(reply["problem"], self._secrets).rstrip(".") + "."

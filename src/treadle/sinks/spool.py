@@ -30,11 +30,17 @@ class Spool:
 
     def unread(self) -> Iterator[Any]:
         """The messages that have arrived whole since the last call."""
+        return map(json.loads, self.unread_lines())
+
+    def unread_lines(self) -> Iterator[bytes]:
         # The file's own position is shared with the sender, so the reader keeps another.
         while chunk := os.pread(self.descriptor, _READ_BYTES, self._position):
             self._position += len(chunk)
             *lines, self._partial = (self._partial + chunk).split(b"\n")
-            yield from map(json.loads, lines)
+            yield from lines
+
+    def unfinished_line(self) -> bytes:
+        return self._partial
 
     def ends_with(self, message: Any) -> bool:
         line = b"\n" + json.dumps(message).encode() + b"\n"

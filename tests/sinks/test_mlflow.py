@@ -1,0 +1,142 @@
+"""MLflow beside the script's own use of it, on a real store."""
+
+import http.server
+import os
+import threading
+from unittest import mock
+
+import fsspec
+import numpy as np
+import pytest
+
+import treadle
+from treadle.sinks.courier import Target
+from treadle.sinks.mlflow import Connection
+from treadle.sinks.points import Points
+
+DRIVER = "support.noisy_driver.Guarded"
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
+
+
+@pytest.fixture
+def mlflow(store, tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+    with mock.patch.dict(os.environ):
+        mlflow.set_tracking_uri(store)
+        yield mlflow
+        mlflow.set_tracking_uri(None)
+
+
+def fit(sink, directory=None, **options):
+    data = treadle.Batches(np.arange(4.0), 2, shuffle=False)
+    step = lambda batch: {"loss": batch.mean()}  # noqa: E731
+    treadle.Run(step, data, directory=directory, sinks=[sink], **options).fit(steps=2)
+    sink.close()
+
+
+def deliver(sink, identity, *rows):
+    """What the sink's process does, without the seconds that it takes to start one."""
+    sink._joined = sink._script_run()
+    connection = Connection(Target(identity, None, {}, sink._options_now()))
+    connection.add([Points(step, 0, values) for step, values in enumerate(rows, 1)])
+    connection.mark("finished")
+
+
+def run_of(mlflow, identity):
+    query = f"tags.`treadle.id` = '{identity}'"
+    (run,) = mlflow.search_runs(None, query, search_all_experiments=True, output_format="list")
+    return run
+
+
+def curve(mlflow, run, name):
+    points = mlflow.MlflowClient().get_metric_history(run.info.run_id, name)
+    return sorted((point.step, point.value) for point in points)
+
+
+def test_the_scripts_own_run_gets_the_history_and_no_secret_and_stays_open(mlflow, tmp_path):
+    secrets = {"data": "https://me:hunter2@host/a", "api_key": "hunter2"}
+    sink = treadle.MLflow(params=secrets, tags=secrets, timeout=100)
+    experiment = mlflow.set_experiment("own").experiment_id
+    with mlflow.start_run():
+        fit(sink, tmp_path / "run", config=secrets)
+        mlflow.log_param("seed", "the script's")
+        (run,) = mlflow.search_runs([experiment], output_format="list")
+    assert run.info.status == "RUNNING"
+    assert curve(mlflow, run, "train/loss") == [(1, 0.5), (2, 2.5)]
+    assert run.data.params["data"] == run.data.tags["data"] == "https://***@host/a"
+    assert "treadle.config.data" in run.data.params and "hunter2" not in str(run.data)
+
+
+def test_set_experiment_counts_unless_the_sink_names_one(mlflow):
+    sinks = {"set": treadle.MLflow(), "named": treadle.MLflow(experiment="named")}
+    mlflow.set_experiment("set")
+    for name, sink in sinks.items():
+        deliver(sink, name, {"a": 1})
+        assert mlflow.get_experiment(run_of(mlflow, name).info.experiment_id).name == name
+
+
+def test_a_second_run_inside_the_scripts_becomes_its_child(mlflow):
+    with mlflow.start_run() as parent:
+        for value, identity in enumerate(["first", "second"]):
+            deliver(treadle.MLflow(), identity, {"a": value})
+    child = run_of(mlflow, "second")
+    assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
+    assert [curve(mlflow, run, "a") for run in (parent, child)] == [[(1, 0)], [(1, 1)]]
+
+
+def test_distinct_names_stay_distinct_over_launches(mlflow):
+    names = ["acc>0.5", "acc<0.5", "acc_0.5", "a//b", "a/_/b", "x" * 300, "x" * 301]
+    row = {name: float(place) for place, name in enumerate(names)}
+    for rows in ([row], [row, dict(reversed(row.items()))]):
+        deliver(treadle.MLflow(params=row), "names", *rows)
+    run = run_of(mlflow, "names")
+    curves = sorted(curve(mlflow, run, key) for key in run.data.metrics)
+    assert curves == [[(1, value), (2, value)] for value in row.values()]
+    assert run.data.metrics["acc_0.5"] == row["acc_0.5"] and len(run.data.params) == len(names)
+    (key,) = [key for key, value in run.data.metrics.items() if value == row["acc<0.5"]]
+    assert run.data.tags[f"treadle.name.{key}"] == "acc<0.5"
+
+
+def test_a_deleted_run_is_made_again_and_a_deleted_experiment_is_named(mlflow):
+    sink = treadle.MLflow(experiment="doomed")
+    deliver(sink, "deleted", {"a": 1})
+    mlflow.delete_run(run_of(mlflow, "deleted").info.run_id)
+    deliver(sink, "deleted", {"a": 1}, {"a": 2})
+    run = run_of(mlflow, "deleted")
+    assert curve(mlflow, run, "a") == [(1, 1), (2, 2)]
+    mlflow.delete_experiment(run.info.experiment_id)
+    with pytest.raises(treadle.UsageError, match="'doomed' was deleted"):
+        deliver(sink, "deleted", {"a": 1})
+
+
+def test_the_trackers_process_gets_the_credentials_and_shows_none(tmp_path, monkeypatch, capfd):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(400, "No user me with the password hunter2")
+
+        def log_message(self, *_):
+            pass
+
+    # The sink's process finds the driver as an installed one.
+    (installed := tmp_path / "guarded-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: guarded\n")
+    (installed / "entry_points.txt").write_text(f"[fsspec.specs]\nguarded = {DRIVER}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    fsspec.register_implementation("guarded", DRIVER, clobber=True)
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "swordfish")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        sink = treadle.MLflow(f"http://me:hunter2@127.0.0.1:{server.server_port}", timeout=100)
+        with pytest.warns(treadle.TreadleWarning) as seen:
+            fit(sink, f"guarded://you:opensesame@{tmp_path}/run")
+        server.shutdown()
+    shown = " ".join([*(str(each.message) for each in seen), *capfd.readouterr()])
+    assert "No user *** with the password ***" in shown and "Opening guarded://" in shown
+    assert not [word for word in ("hunter2", "opensesame", "swordfish", "\x1b") if word in shown]
