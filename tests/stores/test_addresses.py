@@ -63,3 +63,12 @@ def test_an_http_server_gets_the_query_after_the_whole_path(tmp_path):
         content = objects.read(run / file.name)
         server.shutdown()
     assert (content, asked) == (file.read_bytes(), ["/run/a.safetensors?sig=abc"])
+
+
+def test_on_s3_a_renewed_token_opens_the_same_run(s3):
+    summing(f"{s3.address}/run?token=first")[0].fit(steps=2)
+    assert summing(f"{s3.address}/run?token=second")[0].step == 2
+    assert not [name for name in s3.client().find(s3.address) if "?" in name]
+    s3.client().pipe_file(f"{s3.address}/old?token=first/run.json", b"{}")
+    with pytest.raises(treadle.TreadleError, match="has a token in its name"):
+        summing(f"{s3.address}/old?token=second")
