@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.best_weights import BestWeights
+from treadle.data.loading import keeping_workers
 from treadle.driving import as_stream, drive
 from treadle.errors import UsageError
 from treadle.evaluation import Interrupted
@@ -111,7 +112,9 @@ class Executor:
         with closing(as_stream(workloads)) as stream:
             try:
                 self._fitting |= fit
-                with self._launch(last_step):
+                # A plan of the script's own may change anything between two workloads.
+                code = self.loop.script.inventory.code if fit else None
+                with self._launch(last_step), keeping_workers(code):
                     drive(stream, functools.partial(self._do, interruptible=fit))
                     if self.rehearsal is not None and self.loop.progress.step:
                         self.rehearsal.end(self.run)
@@ -133,7 +136,8 @@ class Executor:
         self.ledger.add_time("restarts", self.loop.progress.restarts)
 
     def train(self, workload: Train) -> Trained:
-        with self._launch(self.loop.progress.step + (workload.steps or 0)):
+        last_step = self.loop.progress.step + (workload.steps or 0)
+        with self._launch(last_step), keeping_workers(self.loop.script.inventory.code):
             return self._train(workload)[0]
 
     def validate(self, workload: Validate) -> Validated:

@@ -54,6 +54,7 @@ class Step:
     micro-batches and the samples on all processes. `last_turn` is False while `Alternate` has
     further updates to make with the same learner and batch. A sharded learner also gets
     `fillers`: passes to make, and count for nothing, so that all processes make equally many.
+    `sizes` has each micro-batch's part of `size`, which includes samples that a collate dropped.
     """
 
     number: int
@@ -64,6 +65,7 @@ class Step:
     seeds: Seeds
     last_turn: bool = True
     fillers: Sequence[MicroBatch] = ()
+    sizes: Sequence[int] = ()
 
 
 @dataclass(slots=True)

@@ -123,9 +123,10 @@ class Loop:
         if not self._announced:
             self._announce(drawn)
         number, ends_epoch = progress.step + 1, progress.ends_epoch(drawn.after)
-        count, size = len(drawn.indices), sum(map(len, drawn.indices))
+        sizes = [*map(len, drawn.indices)]
+        count, size = len(sizes), sum(sizes)
         own, fillers = reading.dealt(drawn)
-        step = Step(number, own, count, size, ends_epoch, reading.seeds, True, fillers)
+        step = Step(number, own, count, size, ends_epoch, reading.seeds, True, fillers, sizes)
         progress.half_done = "a step is under way or has raised an error"
         try:
             with Capture() as capture:

@@ -17,7 +17,7 @@ from treadle import Batches
 from treadle.data import order
 
 from support import compare
-from support.models import Augmented, noisy, points
+from support.models import Augmented, noisy
 
 
 def batches_of(source, steps, **options):
@@ -197,14 +197,6 @@ def test_stock_samplers_have_their_equals(options, epoch):
     loader = DataLoader(torch_data.TensorDataset(torch.arange(5)), 2, **options)
     treadle.Run(lambda batch: seen.extend(batch[0].tolist()), loader, sinks=[]).fit(epochs=1)
     assert sorted(seen) == epoch
-
-
-def test_a_sampler_with_no_equal_is_refused_by_name():
-    class Bucketed(torch_data.SequentialSampler):
-        pass
-
-    with pytest.raises(treadle.UsageError, match="Bucketed"):
-        noisy(train=DataLoader(torch_data.TensorDataset(*points()), sampler=Bucketed(range(22))))
 
 
 def test_any_sized_column_serves_and_a_tuple_of_tuples_is_refused():

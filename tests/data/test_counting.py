@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
 import treadle
-from treadle import Batches, Counted
+from treadle import Batches, Counted, Stream
 
 z = torch.zeros
 
@@ -60,9 +60,10 @@ def test_a_ready_made_batch_counts_its_samples(batch):
     "source",
     [
         lambda batches: Batches(batches, None),
+        lambda batches: Stream(batches, batch_size=None),
         lambda batches: DataLoader(batches, batch_size=None),
     ],
-    ids=["Batches", "DataLoader"],
+    ids=["Batches", "Stream", "DataLoader"],
 )
 def test_shapes_that_do_not_tell_are_refused_until_the_count_is_given(source):
     time_first = (z(7, 5), z(5))
@@ -99,3 +100,4 @@ COLLATES = {
 @pytest.mark.parametrize(("items", "collate", "kept"), COLLATES.values(), ids=list(COLLATES))
 def test_only_what_a_collate_dropped_is_left_out(items, collate, kept):
     assert counted(Batches(items, 4, collate=collate))[0] == kept
+    assert counted(Stream(items, batch_size=4, collate=collate))[0] == kept

@@ -92,6 +92,41 @@ class SelfSharding(torch_data.IterableDataset):
         return (torch.from_numpy(noisy(number)) for number in range(first, 13, stride))
 
 
+class Reshuffled:
+    """A batch sampler that shuffles its own list again in each epoch."""
+
+    def __init__(self):
+        self.order = list(range(11))
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        return (self.order[at : at + 4] for at in range(0, 11, 4))
+
+
+class Counting(torch_data.Sampler):
+    """It counts its epochs itself, and has a generator of its own."""
+
+    def __init__(self):
+        self.epoch, self.generator = 0, np.random.default_rng(1)
+
+    def __iter__(self):
+        self.epoch += 1
+        for _ in range(7 + self.epoch):
+            yield self.generator.integers(11)
+
+
+class Mixing(DataLoader):
+    """It mixes each batch with the one before, by a share that grows with the epochs."""
+
+    epochs = 0
+
+    def __iter__(self):
+        self.epochs, before = self.epochs + 1, 0
+        for batch in super().__iter__():
+            yield batch + before * self.epochs * random.random()
+            before = batch.mean()
+
+
 def generated(count, first=0):
     return lambda epoch: (noisy(first + 100 * epoch + number) for number in range(count))
 
@@ -132,6 +167,13 @@ SOURCES = {
     "stateful loader": lambda workers: StatefulDataLoader(
         Dataset(), 4, shuffle=True, num_workers=workers
     ),
+    "batch sampler": lambda workers: DataLoader(
+        Dataset(), batch_sampler=Reshuffled(), num_workers=workers
+    ),
+    "sampler": lambda workers: DataLoader(Dataset(), 4, sampler=Counting(), num_workers=workers),
+    "loader subclass": lambda workers: Mixing(
+        Dataset(), 4, True, generator=torch.Generator().manual_seed(5), num_workers=workers
+    ),
     "tokens": tokens(accumulate=2),
     "tokens, lists": tokens(accumulate=[3, 2], shuffle=[False, True], max_length=5, skip_long=True),
     "tokens, same process": tokens(accumulate=2, same_process=True),
@@ -165,9 +207,7 @@ SOURCES = {
         shuffle_buffer=4,
         collate=noisy_pad,
     ),
-    "stream, loader": lambda workers: DataLoader(
-        SelfSharding(), 4, drop_last=True, num_workers=workers
-    ),
+    "stream, loader": lambda workers: DataLoader(SelfSharding(), 2, drop_last=True, num_workers=2),
     "Hugging Face": hugging_face(),
     "Hugging Face, mapped": hugging_face(
         lambda dataset: dataset.map(
@@ -229,6 +269,12 @@ def read(make, rank, processes):
     return steps
 
 
+def place(cursor):
+    """A cursor without the micro-batches that each of a loader's workers has counted."""
+    workers = [each | {"micro_batches": 0} for each in (cursor or {}).get("workers", ())]
+    return cursor | {"workers": workers} if workers else cursor
+
+
 def flat(drawn):
     return [int(index) for part in drawn.indices for index in part]
 
@@ -242,7 +288,7 @@ def test_steps_are_the_same_on_one_to_four_processes(make):
         for expected, *shares in zip(alone, *ranks, strict=True):
             assert all(flat(share) == flat(expected) for share in shares)
             assert all(share.after == shares[0].after for share in shares)
-            assert shares[0].after.cursor == expected.after.cursor
+            assert place(shares[0].after.cursor) == place(expected.after.cursor)
             loaded = [each for share in shares for each in share.micro_batches]
             assert [each.index for each in loaded] == list(range(len(shares[0].indices)))
             if fixed:

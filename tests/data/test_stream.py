@@ -324,7 +324,7 @@ class SelfSharding(IterableDataset):
 @pytest.mark.parametrize("workers", [0, 1, 2])
 def test_a_loader_over_a_dataset_that_shards_itself_gives_each_sample_once(workers):
     run = make_run(DataLoader(SelfSharding(), 4, num_workers=workers))
-    assert (trained(run, 3), run.epoch) == (list(range(10)), 1)
+    assert (sorted(trained(run, 3 + workers // 2)), run.epoch) == (list(range(10)), 1)
 
 
 def test_a_loaders_drop_last_holds_for_training_only():

@@ -132,7 +132,9 @@ class Inventory:
         """Only so many, as they are looked at around every load. Those of handlers come first."""
         reached = {id(each.value) for each in walk(roots.handlers)}
         found = [each.value for each in walk(roots.data) if _is_plain(each.value)]
-        found = sorted((v for v in found if is_users(type(v))), key=lambda v: id(v) not in reached)
+        samplers = reached & {id(v) for name, v in roots.data.items() if name.endswith(".sampler")}
+        found = [v for v in found if is_users(type(v)) or id(v) in samplers]
+        found.sort(key=lambda v: id(v) not in reached)
         counts: Counter[type] = Counter()
         for value in found:
             kind = type(value)
@@ -175,6 +177,11 @@ class Inventory:
             in_data = each.root in roots.data and not each.root.endswith(STREAM_COLLATE)
             generator.resting = generator.get() if in_data and len(known) < _MOST_RESTING else None
             known[id(each.value)], self._paths[id(each.value)] = generator, each.path
+
+    def code(self) -> dict[str, Any]:
+        """What the script handed over, but for the data."""
+        roots = self._roots()
+        return {**roots.learner, **roots.handlers, **roots.tracked}
 
     def keys(self) -> dict[str, int]:
         """The generators' keys, by path."""

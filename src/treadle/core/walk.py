@@ -23,7 +23,7 @@ from treadle.schedules import Schedule
 
 MOST_OBJECTS = 20_000
 """For each root. Layers are not counted."""
-_MOST_ITEMS = 256
+MOST_ITEMS = 256
 
 SCALARS = (types.NoneType, bool, int, float, complex, str, bytes, PurePath, np.generic)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
@@ -147,15 +147,24 @@ def is_ours(value: Any) -> bool:
     )
 
 
+def held_by(value: Any) -> _Inside:
+    """What a walk goes on to from `value`, each after what it adds to a path."""
+    layers, others = _inside(value, streams=True)
+    return itertools.chain(layers or (), others)
+
+
 def _inside(value: Any, streams: bool) -> tuple[list[tuple[str, Any]] | None, _Inside]:
     """If `value` is a layer, the layers in it. Then all else that it holds."""
     if is_ours(value):
         return None, iter(())
     if isinstance(value, dict):
-        items = itertools.islice(dict.items(value), _MOST_ITEMS)
+        items = itertools.islice(dict.items(value), MOST_ITEMS)
         return None, ((f"[{k!r}]", item) for k, item in items if type(k) in (str, int))
     if isinstance(value, list | tuple | deque):
-        return None, ((f"[{i}]", item) for i, item in zip(range(_MOST_ITEMS), value, strict=False))
+        # A subclass's own `__iter__` may shuffle it.
+        base: Any = next(kind for kind in (list, tuple, deque) if isinstance(value, kind))
+        listed = itertools.islice(base.__iter__(value), MOST_ITEMS)
+        return None, ((f"[{i}]", item) for i, item in enumerate(listed))
     if isinstance(value, types.FunctionType):
         return None, _named_by(value)
     if isinstance(value, functools.partial):
@@ -176,7 +185,7 @@ def _inside(value: Any, streams: bool) -> tuple[list[tuple[str, Any]] | None, _I
 
 
 def _held(value: Any, own: Mapping[str, Any]) -> _Inside:
-    yield from ((f".{name}", item) for name, item in itertools.islice(own.items(), _MOST_ITEMS))
+    yield from ((f".{name}", item) for name, item in itertools.islice(own.items(), MOST_ITEMS))
     yield from (("", base) for base in type(value).__mro__ if is_users(base))
 
 

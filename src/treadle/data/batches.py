@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treadle import frameworks
 from treadle.data import order
-from treadle.data.indexed import Indexed, Plan, latest_epoch
+from treadle.data.indexed import Indexed, Plan
 from treadle.data.order import Indices, Order
 from treadle.data.samples import Collate, digest
 from treadle.data.sizes import Sizes
@@ -47,7 +47,7 @@ class Batches(Indexed):
         self._shuffle = PerEpoch("shuffle", shuffle, flag)
         self._drop_last = flag("drop_last", drop_last)
         super().__init__(data, collate, workers, batched=self._sizes.batched)
-        self._cumulative = None if weights is None else _cumulative(weights)
+        self._cumulative = None if weights is None else running_sum(weights)
         self._weights_digest = None if self._cumulative is None else digest(self._cumulative)
         if self._latest is not None:
             self._check_weights(len(self._latest[1]))
@@ -86,8 +86,7 @@ class Batches(Indexed):
     def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
         return {
             "data source": "Batches",
-            "data length": self._length(position, reading),
-            "checksum of the split": self._data(latest_epoch(position), reading).split,
+            **self._length_setting(position, reading),
             "batch_size": self._sizes.setting(),
             "shuffle": self._shuffle.setting(),
             "drop_last": self._drop_last,
@@ -123,7 +122,7 @@ class _Even:
         return [indices[part] for part in cut(len(indices), self.micro_batch_size, self.split)]
 
 
-def _cumulative(weights: Any) -> NDArray[np.float64]:
+def running_sum(weights: Any) -> NDArray[np.float64]:
     values = frameworks.to_numpy(weights)
     numeric = values.ndim == 1 and values.dtype.kind in "biuf"
     if not (numeric and np.isfinite(values).all() and (values >= 0).all() and values.any()):

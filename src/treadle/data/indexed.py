@@ -3,27 +3,41 @@
 import contextlib
 import functools
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from treadle import frameworks
+from treadle import frameworks, trees
 from treadle.arguments import whole_number
-from treadle.core.fingerprints import READS, Sketch, sketch
+from treadle.core.fingerprints import READS, Sketch, changed_leaf, sketch
 from treadle.core.generators import seeded_load
+from treadle.core.holders import is_stateful
+from treadle.core.imprint import Imprint
 from treadle.core.isolation import isolated
+from treadle.core.walk import CONTAINERS, defines, is_ours, walk
+from treadle.data.loading import Loading, Planned, load, seeded
 from treadle.data.order import Indices
-from treadle.data.samples import Collate, Samples, checked_collate, is_indexed
+from treadle.data.samples import (
+    Collate,
+    Rows,
+    Samples,
+    checked_collate,
+    has_epochs,
+    is_indexed,
+    tell_epoch,
+)
 from treadle.data.source import Drawn, Position, Reading, Source
-from treadle.data.workers import PREFETCH, Workers
 from treadle.errors import UsageError
-from treadle.learner import MicroBatch
 from treadle.seeds import Seeds, generators_kept
 
 T = TypeVar("T")
+
+_MOST_EPOCHS_COUNTED = 20_000
+_MOST_STORED_BYTES = 32 << 20
+_MOST_STORED_LEAVES = 4096
+_LASTING = ("generator", "carries", "follows")
 
 
 class Plan(Protocol):
@@ -39,16 +53,138 @@ class Plan(Protocol):
         """The next step."""
 
 
-class Indexed(Source):
-    """Loads the steps that a subclass plans."""
+class Loaded(Source):
+    """Loads, by index, the steps that a subclass chooses.
+
+    A position's cursor has only those of these entries that apply. They are in the stored format.
+
+    - `length`: the epoch's number of samples, where it is not the first epoch's.
+    - `carries`: `set_epoch` changes the dataset in place, so a resume must call it for each epoch.
+    - `follows`: the function of the epoch can reach a model or the run. What it gave is in `data`
+      or, if that cannot be stored, sketched in `sketches`.
+    """
 
     def __init__(self, data: Any, collate: Collate | None, workers: int, *, batched: bool) -> None:
-        self._workers = whole_number("workers", workers, least=0)
+        self._loading = Loading(whole_number("workers", workers, least=0))
         self._batched = batched
         self._wrap = functools.partial(Samples, collate=checked_collate(collate), batched=batched)
         self._data_fn = data if callable(data) and not is_indexed(data) else None
         self._latest = None if self._data_fn else (0, self._wrap(data))
-        self._given = {"dataset": data, "collate": collate}
+        self._given = {"dataset": data.dataset if isinstance(data, Rows) else data}
+        self._given["collate"] = collate
+        self._begun: tuple[Seeds, int, dict[str, Any]] | None = None
+
+    @abstractmethod
+    def _steps(self, start: Position, reading: Reading) -> Iterator[Planned]:
+        """The steps from `start` to the end of its epoch."""
+
+    def _data(self, epoch: int, reading: Reading) -> Samples:
+        if self._data_fn is not None:
+            make, wrap = self._data_fn, self._wrap
+            self._latest = for_epoch(self._latest, lambda: wrap(make(epoch)), epoch, reading)
+        assert self._latest is not None
+        return self._latest[1]
+
+    def _objects(self) -> dict[str, Any]:
+        return self._given
+
+    def _fixed_length(self) -> int | None:
+        return None if self._data_fn or self._latest is None else self._latest[1].first_length
+
+    def _is_plain(self) -> bool:
+        return self._data_fn is None and self._latest is not None and self._latest[1].is_plain
+
+    def _follows_the_run(self) -> bool:
+        """Whether the function of the epoch may give other data once the state has changed."""
+        found = walk({"": self._data_fn}, most=2000) if self._data_fn else ()
+        return any(_is_trained(each.value) for each in found)
+
+    def _sample(self, reading: Reading) -> list[Sketch]:
+        def read() -> Iterator[Sketch]:
+            samples = self._data(0, reading)
+            if has_epochs(samples.given):
+                _tell(samples, 0, Seeds(0))
+            return _sketches(samples)
+
+        if self._follows_the_run():
+            return []
+        return [*read()] if self._is_plain() else isolated(read)
+
+    def _length_setting(self, position: Position, reading: Reading) -> dict[str, Any]:
+        # It is asked before the model is restored.
+        if "follows" in (position.cursor or {}) or self._follows_the_run():
+            return {}
+        samples = self._data(latest_epoch(position), reading)
+        return {"data length": samples.first_length, "checksum of the split": samples.split}
+
+    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+        with reading.named():
+            planned = self._prepared(start, reading)
+            samples = self._data(start.epoch, reading)
+        yield from self._loading.steps(samples, planned, start.epoch, reading)
+
+    def _prepared(self, start: Position, reading: Reading) -> Iterator[Planned]:
+        if not reading.training:
+            self._latest = None if self._follows_the_run() else self._latest
+            self._data(0, reading).measure()
+            return self._steps(start, reading)
+        if self._begun is None or self._begun[:2] != (reading.seeds, start.epoch):
+            self._begun = (reading.seeds, start.epoch, self._begin(start, reading))
+        entries, steps = self._begun[2], self._steps(start, reading)
+        return (_with_entries(step, entries) for step in steps) if entries else steps
+
+    def _begin(self, start: Position, reading: Reading) -> dict[str, Any]:
+        """Get the data ready for an epoch, and give the cursor's entries for it."""
+        stored, entries = start.cursor or {}, {}
+        if self._follows_the_run():
+            entries = self._make_anew(start, reading)
+        samples = self._data(start.epoch, reading)
+        if has_epochs(samples.given):
+            missed = stored.get("carries") and self._begun is None and not self._data_fn
+            for epoch in range(start.epoch if missed else 0):
+                _tell(samples, epoch, reading.seeds)
+            if _tell(samples, start.epoch, reading.seeds) or stored.get("carries"):
+                entries["carries"] = True
+        samples.measure()
+        if start.offset and not (self._data_fn or reading.may_change):
+            if (length := stored.get("length", samples.first_length)) > len(samples):
+                raise UsageError(
+                    f"The dataset had {length:,} samples in this epoch, and has {len(samples):,} "
+                    "now. Give what changes its length to run.track."
+                )
+            samples.measure(length)
+        return entries | ({"length": len(samples)} if len(samples) != samples.first_length else {})
+
+    def _make_anew(self, start: Position, reading: Reading) -> dict[str, Any]:
+        """The data of an epoch that follows the run. In mid-epoch the run has moved on."""
+        stored = start.cursor if start.offset and start.cursor else {}
+        self._latest = None
+        if "data" in stored:
+            self._latest = (reading.seeds.derive("data", start.epoch), self._wrap(stored["data"]))
+        samples = self._data(start.epoch, reading)
+        if reading.check_storable is None:
+            return {"follows": True}
+        data = samples.objects()["data"]
+        if _can_be_stored(data, reading.check_storable):
+            return {"follows": True, "data": data}
+        with generators_kept():
+            sketches = isolated(lambda: _sketches(samples))
+            old = stored.get("sketches", [])
+            leaf = changed_leaf(old, sketches, lambda: isolated(lambda: _sketches(samples)))
+        resized = stored.get("size", len(samples)) != len(samples)
+        if (leaf is not None or resized) and not reading.may_change:
+            raise UsageError(
+                f"The function of the epoch gives other samples for epoch {start.epoch} than it "
+                "did before the checkpoint, as the model has changed since. Make the data in an "
+                "epoch_start handler, keep it in an object that is given to run.track, and let the "
+                "function return that. To go on with the new samples, pass "
+                "Run(allow_changes=['data'])."
+            )
+        return {"follows": True, "sketches": sketches, "size": len(samples)}
+
+
+class Indexed(Loaded):
+    """Loads the steps that a subclass plans."""
 
     def total_steps(self, epochs: int) -> int:
         """The number of steps in the first `epochs` epochs, as a schedule needs it."""
@@ -64,64 +200,24 @@ class Indexed(Source):
     def _plan(self, epoch: int, reading: Reading) -> Plan:
         """The epoch's steps. Counting them must be cheap."""
 
-    def _data(self, epoch: int, reading: Reading) -> Samples:
-        if self._data_fn is not None:
-            make, wrap = self._data_fn, self._wrap
-            self._latest = for_epoch(self._latest, lambda: wrap(make(epoch)), epoch, reading)
-        assert self._latest is not None
-        return self._latest[1]
-
-    def _objects(self) -> dict[str, Any]:
-        return self._given
-
-    def _fixed_length(self) -> int | None:
-        return None if self._data_fn or self._latest is None else len(self._latest[1])
-
-    def _is_plain(self) -> bool:
-        return self._data_fn is None and self._latest is not None and self._latest[1].is_plain
-
-    def _sample(self, reading: Reading) -> list[Sketch]:
-        def read() -> Iterator[Sketch]:
-            samples = self._data(0, reading)
-            # Rows of arrays are cheap, so there a sketch covers several.
-            count = READS if samples.runs_user_code else READS * READS
-            spread = np.linspace(0, len(samples) - 1, count, dtype=np.int64)
-            for place, indices in enumerate(spread.reshape(READS, -1)):
-                yield _sketch(samples, indices, place)
-
-        return [*read()] if self._is_plain() else isolated(read)
-
-    def _length(self, position: Position, reading: Reading) -> int:
-        return len(self._data(latest_epoch(position), reading))
-
-    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
-        samples = self._data(start.epoch, reading)
-        steps = _planned(self._plan(start.epoch, reading), start, reading)
-        load = functools.partial(_load, samples, reading.seeds)
-        with reading.named():
-            if self._workers:
-                yield from _prefetched(steps, load, self._workers, self._assemble)
-            else:
-                for step in steps:
-                    yield self._assemble(step, [load(task) for task in step[0]])
-
-    def _assemble(self, step: "_Planned", batches: list[Any]) -> Drawn:
-        tasks, indices, after = step
-        first = after.micro_batches - len(indices)
-        micro_batches = [
-            MicroBatch(batch, samples, at - first, at)
-            for (_, at), (batch, samples) in zip(tasks, batches, strict=True)
-        ]
-        return Drawn(micro_batches, indices, after)  # type: ignore[arg-type]
+    def _steps(self, start: Position, reading: Reading) -> Iterator[Planned]:
+        plan, offset, before = self._plan(start.epoch, reading), start.offset, start.micro_batches
+        for left in reversed(range(plan.steps_from(offset))):
+            indices = plan.micro_batches(offset)
+            offset, before = plan.advance(offset, 1), before + len(indices)
+            epoch, kept = (start.epoch, offset) if left else (start.epoch + 1, 0)
+            yield Planned(indices, indices, Position(epoch, kept, before))
 
     def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
-        epoch, offset = start.epoch, start.offset
+        epoch, offset, held = start.epoch, start.offset, self._latest
         while steps >= (left := (plan := self._plan(epoch, reading)).steps_from(offset)):
             steps, epoch, offset = steps - left, epoch + 1, 0
-        return [indices.tolist() for indices in plan.micro_batches(plan.advance(offset, steps))]
+        found = [indices.tolist() for indices in plan.micro_batches(plan.advance(offset, steps))]
+        self._latest = held if self._begun else self._latest
+        return found
 
     def _adopt(self, position: Position, reading: Reading) -> Position:
-        position = replace(position, cursor=None)
+        position = replace(position, cursor=lasting(position.cursor or {}) or None)
         if position.offset and not self._plan(position.epoch, reading).steps_from(position.offset):
             return replace(position, epoch=position.epoch + 1, offset=0)
         return position
@@ -135,12 +231,6 @@ class Indexed(Source):
         )
 
 
-_MOST_EPOCHS_COUNTED = 20_000
-
-_Task = tuple[Indices, int]
-_Planned = tuple[list[_Task], list[Indices], Position]
-
-
 def for_epoch(
     held: tuple[int, T] | None, make: Callable[[], T], epoch: int, reading: Reading
 ) -> tuple[int, T]:
@@ -152,12 +242,12 @@ def for_epoch(
     if held is not None and held[0] == key:
         return held
 
-    def seeded() -> T:
+    def attempt() -> T:
         reading.seeds.apply("data", epoch)
         return make()
 
     with generators_kept():
-        return key, seeded_load(seeded)
+        return key, seeded_load(attempt)
 
 
 def latest_epoch(position: Position) -> int:
@@ -165,35 +255,54 @@ def latest_epoch(position: Position) -> int:
     return position.epoch if position.offset else max(position.epoch - 1, 0)
 
 
-def _planned(plan: Plan, start: Position, reading: Reading) -> Iterator[_Planned]:
-    offset, before = start.offset, start.micro_batches
-    for left in reversed(range(plan.steps_from(offset))):
-        indices = plan.micro_batches(offset)
-        tasks = [(indices[i], before + i) for i in reading.share(len(indices), before)]
-        offset, before = plan.advance(offset, 1), before + len(indices)
-        epoch, kept = (start.epoch, offset) if left else (start.epoch + 1, 0)
-        yield tasks, indices, Position(epoch, kept, before)
+def lasting(entries: dict[str, Any]) -> dict[str, Any]:
+    """The entries of a cursor that hold beyond their epoch."""
+    return {name: value for name, value in entries.items() if name in _LASTING}
 
 
-def _load(samples: Samples, seeds: Seeds, task: _Task) -> Any:
-    indices, position = task
-    if not samples.runs_user_code:
-        return samples.load(indices)
-    return _seeded(samples, seeds, position, lambda: samples.load(indices))
+def _with_entries(step: Planned, entries: dict[str, Any]) -> Planned:
+    at = step.after
+    cursor = (at.cursor or {}) | (entries if at.offset else lasting(entries))
+    step.after = Position(at.epoch, at.offset, at.micro_batches, cursor or None)
+    return step
 
 
-def _seeded(samples: Samples, seeds: Seeds, position: int, read: Callable[[], T]) -> T:
-    def load() -> T:
-        seeds.apply("load", position)
-        return read()
+def _tell(samples: Samples, epoch: int, seeds: Seeds) -> bool:
+    """Call the dataset's `set_epoch`, and say whether it changed something in place."""
+    before = Imprint({"": samples.given})
+    with generators_kept():
+        seeds.apply("set_epoch", epoch)
+        tell_epoch(samples.given, epoch)
+    changed = before.changed(Imprint({"": samples.given}))
+    return any(isinstance(each, CONTAINERS) or frameworks.is_array(each) for each in changed)
 
-    try:
-        # The thread count changes the bits of a sum, and a worker has one thread.
-        with frameworks.one_thread():
-            return seeded_load(load, samples.unsearched())
-    except StopIteration as error:
-        notes = getattr(error, "__notes__", [])
-        raise RuntimeError(" ".join(["The dataset raised StopIteration.", *notes])) from error
+
+def _is_trained(value: Any) -> bool:
+    """A model, a tracked object, a learner or a run."""
+    kind = type(value)
+    return is_stateful(value) or defines(kind, "fit") or (is_ours(value) and defines(kind, "step"))
+
+
+def _can_be_stored(data: Any, check: Callable[[Any, str], None]) -> bool:
+    if isinstance(data, list) and len(data) > _MOST_STORED_LEAVES:
+        return False
+    leaves = trees.leaves(data)
+    arrays = [*filter(frameworks.is_array, leaves)]
+    size = sum(array.nbytes for array in arrays)
+    if len(leaves) > _MOST_STORED_LEAVES or size > _MOST_STORED_BYTES:
+        return False
+    with contextlib.suppress(UsageError):
+        check(data, "")
+        return not any(getattr(array, "requires_grad", False) for array in arrays)
+    return False
+
+
+def _sketches(samples: Samples) -> Iterator[Sketch]:
+    # Rows of arrays are cheap, so there a sketch covers several.
+    count = READS if samples.runs_user_code else READS * READS
+    spread = np.linspace(0, len(samples) - 1, count, dtype=np.int64)
+    for place, indices in enumerate(spread.reshape(READS, -1)):
+        yield _sketch(samples, indices, place)
 
 
 def _sketch(samples: Samples, indices: Indices, place: int) -> Sketch:
@@ -203,34 +312,10 @@ def _sketch(samples: Samples, indices: Indices, place: int) -> Sketch:
             return sketch(samples.batch(indices))
     if samples.is_plain:
         return sketch(samples.item(index))
-    found = sketch(_seeded(samples, seeds, place, lambda: samples.item(index)))
+    found = sketch(seeded(samples, seeds, place, lambda: samples.item(index)))
     # A collate may need more than one sample, or a run that is not made yet.
     with contextlib.suppress(Exception):
         if samples.collates:
-            batch = sketch(_load(samples, seeds, (indices, place))[0])
+            batch = sketch(load(samples, seeds, indices, place)[0])
             found |= {f" (collated){path}": leaf for path, leaf in batch.items()}
     return found
-
-
-def _prefetched(steps: Iterator[_Planned], load: Any, count: int, assemble: Any) -> Iterator[Drawn]:
-    """Workers live for one epoch, so that they see what an `epoch_start` handler changed."""
-    workers = Workers(count, load)
-    waiting: deque[_Planned] = deque()
-    sent = received = 0
-    try:
-        while True:
-            while sent - received < count * PREFETCH or len(waiting) < PREFETCH:
-                if (step := next(steps, None)) is None:
-                    break
-                waiting.append(step)
-                for task in step[0]:
-                    workers.submit(sent % count, task)
-                    sent += 1
-            if not waiting:
-                return
-            step = waiting.popleft()
-            batches = [workers.result((received + i) % count) for i in range(len(step[0]))]
-            received += len(batches)
-            yield assemble(step, batches)
-    finally:
-        workers.close()

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from treadle import frameworks
 from treadle.core.generators import in_use
+from treadle.core.walk import attributes, defines
 from treadle.data.collate import collate as default_collate
 from treadle.data.counting import collated, ready_made
 from treadle.data.order import Indices
@@ -21,6 +23,15 @@ Keys = Indices | list[Any]
 """What a dataset is indexed with. A sampler may give other things than numbers."""
 
 _MOST_NAMED = 1024
+_UNKNOWN_LENGTH = 1
+"""For a dataset that only its sampler knows the keys of."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A dataset that is indexed as it is, even if it is a tuple or a dict."""
+
+    dataset: Any
 
 
 class Samples:
@@ -30,15 +41,19 @@ class Samples:
     """
 
     def __init__(self, data: Any, collate: Collate | None, *, batched: bool = False) -> None:
+        self.given = data = data.dataset if (as_it_is := isinstance(data, Rows)) else data
         for framework in frameworks.loaded():
             data = framework.columns(data) or data
-        self._columnar = _is_columnar(data) and not (batched and isinstance(data, tuple))
+        columns = not as_it_is or data is not self.given
+        self._columnar = (
+            columns and _is_columnar(data) and not (batched and isinstance(data, tuple))
+        )
         self._data = _map_columns(_as_column, data) if self._columnar else data
         self._collate = collate
         self.batched = batched
-        self._length = _column_length(self._data) if self._columnar else _length(data)
-        if not self._length:
-            raise UsageError("The data is empty. Pass at least one sample.")
+        self._as_it_is = as_it_is
+        self.measure()
+        self.first_length = self._length
         # `random_split` gives other samples at each launch, and on each process, unless seeded.
         subset = type(data).__name__ == "Subset" and hasattr(data, "indices")
         self.split = digest(frameworks.to_numpy(data.indices).astype(np.int64)) if subset else None
@@ -47,6 +62,24 @@ class Samples:
         self.is_plain = not self.runs_user_code or (type(data) is list and collate is None)
         """Whether taking an item runs no code of the script's."""
         self._searched_by: object = None
+
+    def measure(self, length: int | None = None) -> None:
+        """Take the data's length again, as it may change between epochs, or use `length`."""
+        data = self._data
+        if length is not None:
+            self._length = length
+        elif self._columnar:
+            self._length = _column_length(data)
+        elif self._as_it_is:
+            self._length = len(data) if hasattr(data, "__len__") else _UNKNOWN_LENGTH
+        else:
+            self._length = _length(data)
+        if not self._length:
+            raise UsageError("The data is empty. Pass at least one sample.")
+
+    def objects(self) -> dict[str, Any]:
+        """All of the script's that loading uses."""
+        return {"data": self._data, "collate": self._collate}
 
     def unsearched(self) -> tuple[Any, object] | None:
         """Once a run and process, the objects in which a first load may have made a generator."""
@@ -204,6 +237,26 @@ def _length(data: Any) -> int:
             "dataset has, or must be a tuple or dict of arrays. For an iterable use treadle.Stream."
         )
     return len(data)
+
+
+def tell_epoch(value: Any, epoch: int, wrapped: Sequence[str] = ("dataset", "datasets")) -> None:
+    """Call `set_epoch` on `value` or, if it has none, on what it wraps under these names."""
+    for each in _listeners(value, wrapped):
+        each.set_epoch(epoch)
+
+
+def has_epochs(dataset: Any) -> bool:
+    return bool(_listeners(dataset, ("dataset", "datasets")))
+
+
+def _listeners(value: Any, wrapped: Sequence[str]) -> list[Any]:
+    if defines(type(value), "set_epoch"):
+        return [value]
+    inner = [held for name, held in attributes(value).items() if name in wrapped]
+    inner = [
+        each for held in inner for each in (held[:_MOST_NAMED] if type(held) is list else [held])
+    ]
+    return [*{id(found): found for each in inner for found in _listeners(each, wrapped)}.values()]
 
 
 def checked_collate(collate: Any) -> Collate | None:

@@ -150,7 +150,7 @@ class TokenBatches(Indexed):
     def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
         return {
             "data source": "TokenBatches",
-            "data length": self._length(position, reading),
+            **self._length_setting(position, reading),
             "checksum of the lengths": self._lengths(latest_epoch(position), reading).digest,
             "max_tokens": self._budget.max_tokens,
             "max_samples": self._budget.max_samples,

@@ -12,6 +12,7 @@ from treadle.errors import TreadleError
 
 CHUNKED_LOSS = "_linear_cross_entropy_batch_chunked"
 KERNELS = ("cross_entropy_loss", "nll_loss_nd", CHUNKED_LOSS)
+ITERATOR_MAKER = "_get_iterator"
 _WORKER_MODULE: Any = importlib.import_module(torch.utils.data.get_worker_info.__module__)
 
 
@@ -38,6 +39,20 @@ def worker_info(info: Any) -> Iterator[None]:
         yield
     finally:
         _WORKER_MODULE._worker_info = before
+
+
+@contextmanager
+def iterating_with(loader: Any, make: Callable[[], Iterator[Any]]) -> Iterator[None]:
+    """Inside the block, `DataLoader.__iter__` returns what `make` gives."""
+    _private(loader, ITERATOR_MAKER)
+    own = vars(loader)
+    before = {name: _private(loader, name) for name in ("_iterator", "persistent_workers")}
+    own |= {ITERATOR_MAKER: make, "_iterator": None, "persistent_workers": False}
+    try:
+        yield
+    finally:
+        del own[ITERATOR_MAKER]
+        own |= before
 
 
 def version(tensor: torch.Tensor) -> int:

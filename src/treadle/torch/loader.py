@@ -1,75 +1,86 @@
-"""Reading a `DataLoader` as the data source that it describes."""
+"""A `DataLoader` as a data source.
 
+Its dataset, samplers, collate and `worker_init_fn` are run as they are written, in workers of our
+own that seed each batch. PyTorch's stock samplers become orders that resume at once.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch.utils import data as torch_data
-from torch.utils.data import DataLoader
 
-from treadle.data.batches import Batches
+from treadle import frameworks
+from treadle.data.batches import Batches, running_sum
+from treadle.data.indexed import Loaded
+from treadle.data.loading import Loading
 from treadle.data.order import Order
-from treadle.data.samples import digest
+from treadle.data.sampled import Sampled
+from treadle.data.samples import Rows, Samples, digest
 from treadle.data.source import Position, Reading, Source
-from treadle.data.streaming.stream import Stream
-from treadle.errors import UsageError, warn
+from treadle.errors import UsageError
+from treadle.torch import _compat
+from treadle.torch.loader_subclass import OwnIteration, iterates_itself
+from treadle.torch.loader_workers import ByWorker
 
 
 def read_loader(loader: Any) -> Source:
-    if loader.worker_init_fn is not None:
-        warn(
-            "worker-init-fn",
-            "The DataLoader's worker_init_fn is not called. Treadle seeds each micro-batch "
-            "itself. Do any other set-up in the dataset, on first use.",
-        )
+    return OwnIteration(loader, _stock(loader)) if iterates_itself(loader) else _stock(loader)
+
+
+def _stock(loader: Any) -> Source:
+    """What `DataLoader.__iter__` would give."""
     if isinstance(loader.dataset, torch_data.IterableDataset):
-        return _as_stream(loader)
+        return ByWorker(loader)
+    source = _translated(loader) or _sampled(loader)
+    context = loader.multiprocessing_context
+    source._loading = Loading(
+        loader.num_workers,
+        loader.worker_init_fn,
+        loader.persistent_workers,
+        None if context is None else context.get_start_method(),
+    )
+    return source
+
+
+def _translated(loader: Any) -> Loaded | None:
     sampler, size, drop_last = loader.sampler, loader.batch_size, loader.drop_last
     if (batcher := loader.batch_sampler) is not None:
         if _kind(batcher) is not torch_data.BatchSampler:
-            raise _refused(f"batch sampler {type(batcher).__name__}")
+            return None
         sampler, size, drop_last = batcher.sampler, batcher.batch_size, batcher.drop_last
-    if _kind(sampler) is torch_data.DistributedSampler and size is not None:
-        size *= sampler.num_replicas
-    stock = (torch_data.default_collate, torch_data.default_convert)
-    indexable = type(loader.dataset) is torch_data.TensorDataset and loader.collate_fn in stock
-    options = {
-        "drop_last": drop_last,
-        "collate": None if indexable else loader.collate_fn,
-        "workers": loader.num_workers,
-    }
-    return _by_sampler(loader.dataset, size, sampler, options)
-
-
-def _as_stream(loader: DataLoader[Any]) -> Source:
-    # `get_worker_info()` is None in our workers, so a dataset that shards itself by it gives all
-    # its samples. Letting it shard would make the steps depend on the number of workers.
-    kind = _WholeBatches if loader.drop_last else Stream
-    return kind(
-        loader.dataset,
-        batch_size=loader.batch_size,
-        collate=loader.collate_fn,
-        workers=loader.num_workers,
-    )
-
-
-def _by_sampler(dataset: Any, size: int | None, sampler: Any, options: dict[str, Any]) -> Source:
-    kind = _kind(sampler)
+    kind, made = _kind(sampler), (loader, sampler, size, drop_last)
     if kind is torch_data.SubsetRandomSampler:
-        return _Subset(dataset, size, sampler.indices, **options)
-    if kind is torch_data.DistributedSampler:
-        return Batches(dataset, size, shuffle=sampler.shuffle, **options)
-    if kind is torch_data.WeightedRandomSampler and sampler.replacement:
-        return _Draws(dataset, size, sampler.num_samples, weights=sampler.weights, **options)
-    if kind is torch_data.RandomSampler and len(sampler.data_source) == len(dataset):
+        return _Subset(*made) if _are_places(sampler.indices) else None
+    if not hasattr(loader.dataset, "__len__"):
+        return None
+    length = len(loader.dataset)
+    if kind is torch_data.DistributedSampler and len(sampler.dataset) == length:
+        size = size and size * sampler.num_replicas
+        return _Stock(loader, sampler, size, drop_last, shuffle=sampler.shuffle)
+    if kind is torch_data.WeightedRandomSampler and len(sampler.weights) == length:
+        return _Draws(*made, weights=sampler.weights) if sampler.replacement else None
+    if kind is torch_data.RandomSampler and len(sampler.data_source) == length:
         if sampler.replacement:
-            weights = np.ones(len(dataset))
-            return _Draws(dataset, size, sampler.num_samples, weights=weights, **options)
-        if sampler.num_samples == len(dataset):
-            return Batches(dataset, size, **options)
-    if kind is torch_data.SequentialSampler and len(sampler) == len(dataset):
-        return Batches(dataset, size, shuffle=False, **options)
-    stock = kind.__module__.startswith("torch.")
-    raise _refused(f"sampler {kind.__name__}{', with these options,' if stock else ''}")
+            return _Draws(*made, weights=np.ones(length))
+        return _Stock(*made) if sampler.num_samples == length else None
+    if kind is torch_data.SequentialSampler and len(sampler) == length:
+        return _Stock(*made, shuffle=False)
+    return None
+
+
+def _sampled(loader: Any) -> Loaded:
+    batched = loader.batch_sampler is None
+    sampler = whole = loader.sampler if batched else loader.batch_sampler
+    if _kind(sampler) is torch_data.BatchSampler:
+        whole = torch_data.BatchSampler(sampler.sampler, sampler.batch_size, drop_last=False)
+    options = {"batched": batched, "collate": _collate(loader), "workers": 0}
+    return Sampled(Rows(loader.dataset), sampler, whole, **options)
+
+
+def _are_places(indices: Any) -> bool:
+    return not len(indices) or frameworks.to_numpy(indices[0]).dtype.kind in "iu"
 
 
 def _kind(sampler: Any) -> Any:
@@ -80,50 +91,107 @@ def _kind(sampler: Any) -> Any:
     return getattr(torch_data, kind.__name__.removeprefix("Stateful"), kind)
 
 
-def _refused(what: str) -> UsageError:
-    return UsageError(
-        f"The DataLoader's {what} has no equal here, so a run could not resume it exactly. Write "
-        "treadle.Batches(dataset, batch_size), with shuffle= or weights=. For ready-made batches, "
-        "pass a dataset of them with batch_size=None."
-    )
+def _collate(loader: Any) -> Callable[[Any], Any]:
+    given: Callable[[Any], Any] = loader.collate_fn
+    return _default_collate if given is torch_data.default_collate else given
 
 
-class _WholeBatches(Stream):
-    """A stream that trains without its short last batch."""
+def _default_collate(samples: Any) -> Any:
+    """In a worker, PyTorch's would fill fresh shared memory, which is slower than our own."""
+    with _compat.worker_info(None):
+        return torch_data.default_collate(samples)
 
-    _drop_last = True
+
+class _Tensors(Samples):
+    """A `TensorDataset`, whose rows are taken all at once, in the list that PyTorch would give."""
+
+    def load(self, indices: Any) -> tuple[Any, int]:
+        batch, count = super().load(indices)
+        return [*batch], count
 
 
-class _Draws(Batches):
-    """Draws with replacement, with an epoch of any length."""
+class _Stock(Batches):
+    """The batches of a stock sampler. The seed of a `generator=` at the first launch counts."""
 
-    def __init__(self, dataset: Any, size: int | None, draws: int, **options: Any) -> None:
-        super().__init__(dataset, size, **options)
-        self._draws = draws
+    def __init__(
+        self, loader: Any, sampler: Any, size: int | None, drop_last: bool, **options: Any
+    ) -> None:
+        dataset, collate = loader.dataset, _collate(loader)
+        super().__init__(Rows(dataset), size, drop_last=drop_last, collate=collate, **options)
+        if type(dataset) is torch_data.TensorDataset and size and collate is _default_collate:
+            self._latest = (0, _Tensors(dataset, None))
+        self._sampler = sampler
+        # TorchData's sampler makes a generator of its own if it is given none.
+        own = getattr(sampler, "generator", None) if type(sampler) is _kind(sampler) else None
+        generator = own or (loader.generator if hasattr(sampler, "generator") else None)
+        self._seed = generator.initial_seed() if generator else getattr(sampler, "seed", 0) or None
+
+    def _objects(self) -> dict[str, Any]:
+        return super()._objects() | {"sampler": self._sampler}
+
+    def _begin(self, start: Position, reading: Reading) -> dict[str, Any]:
+        if start.epoch or start.offset:
+            self._seed = (start.cursor or {}).get("generator")
+        elif reading.processes > 1:
+            self._seed = frameworks.group().gather(self._seed)[0]
+        entries = super()._begin(start, reading)
+        return entries if self._seed is None else entries | {"generator": self._seed}
+
+    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+        self._seed = (start.cursor or {}).get("generator", self._seed)
+        return super()._samples(start, steps, reading)
+
+    def _order(self, epoch: int, length: int, reading: Reading) -> Order:
+        if self._seed is not None:
+            reading = replace(reading, seeds=reading.seeds.child(f"generator {self._seed}"))
+        return super()._order(epoch, length, reading)
+
+
+class _Draws(_Stock):
+    """Draws with replacement, with an epoch of any length. A handler may replace the weights."""
+
+    def __init__(self, *arguments: Any, weights: Any) -> None:
+        super().__init__(*arguments, weights=weights)
+        self._first_draws = self._sampler.num_samples
+
+    def _begin(self, start: Position, reading: Reading) -> dict[str, Any]:
+        entries = super()._begin(start, reading)
+        length = len(self._data(start.epoch, reading))
+        self._cumulative = running_sum(getattr(self._sampler, "weights", np.ones(length)))
+        self._check_weights(length)
+        return entries
 
     def _epoch_length(self, epoch: int, reading: Reading) -> int:
-        return self._draws if reading.training else super()._epoch_length(epoch, reading)
+        draws: int = self._sampler.num_samples
+        return draws if reading.training else len(self._data(epoch, reading))
 
     def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
-        return super()._settings(position, reading) | {"draws per epoch": self._draws}
+        return super()._settings(position, reading) | {"draws per epoch": self._first_draws}
 
 
-class _Subset(Batches):
+class _Subset(_Stock):
     """Some samples of a dataset, shuffled, under the indices that they have in the whole."""
 
-    def __init__(self, dataset: Any, size: int | None, indices: Any, **options: Any) -> None:
-        super().__init__(dataset, size, **options)
-        self._indices = np.asarray(indices, dtype=np.int64)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._take_indices()
+        self._digest = digest(self._indices)
+
+    def _take_indices(self) -> None:
+        self._indices = np.array(frameworks.to_numpy(self._sampler.indices), dtype=np.int64)
         if not len(self._indices):
             raise UsageError("The sampler's indices are empty. Pass at least one sample.")
-        self._digest = digest(self._indices)
+
+    def _begin(self, start: Position, reading: Reading) -> dict[str, Any]:
+        self._take_indices()
+        return super()._begin(start, reading)
 
     def _epoch_length(self, epoch: int, reading: Reading) -> int:
         return len(self._indices)
 
     def _order(self, epoch: int, length: int, reading: Reading) -> Order:
-        order = super()._order(epoch, length, reading)
-        return lambda start, stop: self._indices[order(start, stop)]
+        order, indices = super()._order(epoch, length, reading), self._indices
+        return lambda start, stop: indices[order(start, stop)]
 
     def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
         return super()._settings(position, reading) | {"checksum of the subset": self._digest}

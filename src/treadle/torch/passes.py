@@ -87,6 +87,9 @@ class _Forward:
     ) -> None:
         self._none_elsewhere = unlabelled or (step is not None and step.count == 1)
         self._fn, self._watch, self._samples, self._step = fn, Watch(), micro_batch.samples, step
+        several = step is not None and len(step.sizes) > 1
+        self._part = step.sizes[micro_batch.index] if step and several else micro_batch.samples
+        """Its part of the step's size, by which a summed loss is weighted."""
         self._origin: Origin | None = None
         self._divisors: dict[Origin, Any] = {}
         self.loss, self.report = measure(self._call, micro_batch, seeds, self._reducer)
@@ -104,7 +107,7 @@ class _Forward:
             return None
         if origin.call.reduction == "mean":
             return Mean(value, self._weight_of(value, origin))
-        return Sum(value) if self._step is None else Mean(self._as_mean(value), self._samples)
+        return Sum(value) if self._step is None else Mean(self._as_mean(value), self._part)
 
     def _weight_of(self, value: Any, origin: Origin) -> Any:
         """The mean's divisor. In a step without labels, a finite loss counts by its samples."""
@@ -122,7 +125,7 @@ class _Forward:
             return total
         if isinstance(total, torch.Tensor):
             total = total.detach().to(summing_dtype(total))
-        return total * (self._step.size / self._samples)
+        return total * (self._step.size / self._part)
 
     @property
     def value(self) -> Any:
@@ -145,8 +148,10 @@ class _Forward:
     @property
     def weight(self) -> Any:
         assert self.loss is not None
-        if self._origin is None or self.summed:
+        if self._origin is None:
             return self.loss.weight
+        if self.summed:
+            return self._part
         return self._weight_of(self.value, self._origin)
 
     @property

@@ -1,0 +1,285 @@
+"""An iteration that the script wrote, such as a sampler's, which can only run from its start."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle import frameworks
+from treadle.core.fingerprints import Sketch, differing
+from treadle.core.generators import generators_in, in_use
+from treadle.core.imprint import Imprint
+from treadle.core.walk import CONTAINERS, Found, attributes, defines, is_ours, is_users, walk
+from treadle.data.source import EmptyEpoch, Reading
+from treadle.errors import UsageError, counted
+from treadle.seeds import Seeds
+
+_MOST_OWNERS = 8
+_COUNTERS = (bool, int, float, str, type(None))
+
+Cursor = dict[str, Any]
+"""A part of the stored format.
+
+`proof` stands for the epoch's items so far. `counters` has, by path, the numbers that iterating
+changes, as they were at the epoch's start. `carries` says that it changes more than numbers, so
+that an epoch can be reached only through those before it.
+"""
+
+
+@dataclass(slots=True)
+class Item:
+    """What the iteration gave. It moves the epoch's offset from `start` to `stop`."""
+
+    value: Any
+    start: int
+    stop: int
+    cursor: Cursor
+    last: bool = False
+
+
+@dataclass
+class _Pass:
+    """An epoch under way. `ahead` has the items that the run may still ask for."""
+
+    epoch: int
+    seeds: Seeds
+    items: Iterator[Item]
+    ahead: deque[Item] = field(default_factory=deque)
+
+
+class Replay:
+    """Runs `owner`'s iteration under seeds by position, and resumes it by reading forward.
+
+    `name` is for messages, and `purpose` for seeds. `start(epoch, reading)` gives the iterator, and
+    `measure(value, proof)` a value's size and the proof after it. `skip()` has the ids of what
+    `owner` holds and does not iterate with.
+    """
+
+    def __init__(
+        self,
+        owner: Any,
+        name: str,
+        purpose: str,
+        start: Callable[[int, Reading], Iterator[Any]],
+        measure: Callable[[Any, Sketch], tuple[int, Sketch]],
+        skip: Callable[[], Container[int]],
+    ) -> None:
+        self._owner, self._start, self._measure, self._skip = owner, start, measure, skip
+        self._name, self._purpose = name, purpose
+        found = [*walk({"": owner}, skip(), streams=True, most=2000)]
+        self._generators = {each.path: (each.value, made) for each, made in generators_in(found)}
+        owners = [each for each in found if _iterates(each)][:_MOST_OWNERS]
+        self._owners = {each.path: each.value for each in owners}
+        self._given = self._attributes()
+        self._counters: set[str] = set()
+        self._carries = False
+        self._epochs_run = 0
+        self._pass: _Pass | None = None
+
+    def objects(self, name: str) -> dict[str, Any]:
+        """For the inventory, which does not look inside an iterable that has no length."""
+        own = {name + path: value for path, (value, _) in self._generators.items()}
+        return {name: self._owner, **own}
+
+    def read(
+        self, epoch: int, offset: int, cursor: Cursor | None, reading: Reading
+    ) -> Iterator[Item]:
+        """The epoch's items after `offset`. Those that `trained` has not covered are kept."""
+        if not reading.training:
+            with self._counters_kept():
+                yield from self._agreed(self._epoch(0, reading), reading)
+            return
+        now = self._pass
+        is_open = now is not None and (now.epoch, now.seeds) == (epoch, reading.seeds)
+        if not (now and is_open and any(offset in (i.start, i.stop) for i in now.ahead)):
+            self._pass = None
+            now = _Pass(epoch, reading.seeds, self._resumed(epoch, offset, cursor or {}, reading))
+        self._pass = now
+        yield from [item for item in now.ahead if item.start >= offset]
+        while True:
+            try:
+                now.ahead.append(item := next(now.items))
+            except StopIteration:
+                return
+            except BaseException:
+                self._pass = None
+                raise
+            yield item
+
+    def trained(self, offset: int) -> None:
+        """The run has reached `offset`, and will ask for nothing before it."""
+        ahead = self._pass.ahead if self._pass else deque()
+        while len(ahead) > 1 and ahead[0].stop <= offset:
+            ahead.popleft()
+
+    def can_restart(self) -> bool:
+        """Whether the first epoch would be as it was, if it were run again."""
+        return not self._carries
+
+    def _resumed(self, epoch: int, offset: int, cursor: Cursor, reading: Reading) -> Iterator[Item]:
+        if offset or epoch != self._epochs_run or not cursor:
+            self._go_to(epoch, cursor, reading)
+        items, proof = self._epoch(epoch, reading), cursor.get("proof") if offset else None
+        if offset:
+            reading.note(f"Running the {self._name} again, up to where the checkpoint was saved.")
+        for item in self._agreed(items, reading):
+            if proof is not None and (item.stop >= offset or item.last):
+                if item.stop != offset or item.last or differing(proof, item.cursor["proof"]):
+                    self._refuse_other_items(reading)
+                proof = None
+            if item.stop > offset:
+                offset = -1
+                yield item
+        if offset > 0:  # The data has been changed, and this epoch is now shorter.
+            yield from self._epoch(epoch + 1, reading)
+
+    def _go_to(self, epoch: int, cursor: Cursor, reading: Reading) -> None:
+        self._put({path: self._given.get(path) for path in self._counters})
+        if cursor.get("carries") and self._epochs_run < epoch:
+            reading.note(
+                f"Running the {self._name} through {counted(epoch, 'earlier epoch')}, as it keeps "
+                "something from each for the next."
+            )
+            self._put({path: self._given.get(path) for path in cursor["counters"]})
+            for earlier in range(epoch):
+                deque(self._epoch(earlier, reading), maxlen=0)
+        self._carries |= cursor.get("carries", False)
+        self._counters |= {*cursor.get("counters", ())}
+        self._put(cursor.get("counters", {}))
+
+    def _epoch(self, epoch: int, reading: Reading) -> Iterator[Item]:
+        """It reads one item ahead, to know which is the last."""
+        seeds, begun = reading.seeds.child(f"{self._purpose}/epoch {epoch}"), self._attributes()
+        before = Imprint({"": self._owner}, self._skip())
+        iterator = self._call(lambda: self._start(epoch, reading), seeds, 0)
+        held: Item | None = None
+        for number in range(1, 1 << 62):
+            try:
+                value = self._call(lambda: next(iterator, _END), seeds, number)
+                if value is _END:
+                    break
+                size, proof = self._measure(value, held.cursor["proof"] if held else {})
+            except Exception:
+                yield from [held] if held else ()
+                raise
+            if held is None:
+                self._note_changes(before)
+            offset = held.stop if held else 0
+            item = Item(value, offset, offset + size, self._cursor(begun, proof))
+            yield from [held] if held else ()
+            held = item
+        if held is None:
+            raise EmptyEpoch(
+                f"The {self._name} gave nothing for epoch {epoch}, counted from 0. It is empty, or "
+                "can be read only once: its __iter__ must start afresh each time."
+            )
+        self._note_changes(before, ended=True)
+        self._epochs_run = epoch + 1 if reading.training else self._epochs_run
+        yield Item(held.value, held.start, held.stop, self._cursor(self._attributes(), {}), True)
+
+    def _call(self, work: Callable[[], Any], seeds: Seeds, number: int) -> Any:
+        """Seed, do the work, and note which attributes it set."""
+        seeds.apply("iterate", number)
+        tracked = generators.ignored if (generators := in_use.get()) else {}
+        for path, (value, generator) in self._generators.items():
+            if id(value) in tracked:  # Its saved state is of mid-epoch, too late to start from.
+                generator.seed(seeds.derive(path, number))
+        before = self._attributes()
+        with frameworks.one_thread():
+            result = work()
+        for path, value in self._attributes().items():
+            if value is before.get(path):
+                continue
+            if type(value) in _COUNTERS and type(self._given.get(path)) in _COUNTERS:
+                self._counters.add(path)
+            elif self._given.get(path) is not None:
+                self._carries = True
+        return result
+
+    def _note_changes(self, before: Imprint, *, ended: bool = False) -> None:
+        after = Imprint({"": self._owner}, self._skip())
+        lasting = [value for key, value in before.values.items() if key in after.values]
+        if ended:
+            others = [value for value in lasting if value is not self._owner]
+            self._carries |= any(isinstance(value, Iterator) for value in others)
+        # Over a whole epoch, an array is more likely to have been changed by the training.
+        kinds = [each for each in before.changed(after) if not _is_owner(each, self._owners)]
+        self._carries |= any(not ended or isinstance(each, CONTAINERS) for each in kinds)
+
+    def _cursor(self, values: dict[str, Any], proof: Sketch) -> Cursor:
+        counters = {path: values.get(path) for path in sorted(self._counters)}
+        counters = {path: v for path, v in counters.items() if type(v) in _COUNTERS}
+        return {"proof": proof, "counters": counters, "carries": self._carries}
+
+    def _attributes(self) -> dict[str, Any]:
+        skip = self._skip()
+        return {
+            f"{path}.{name}": value
+            for path, owner in self._owners.items()
+            if id(owner) not in skip
+            for name, value in attributes(owner).items()
+        }
+
+    def _put(self, counters: dict[str, Any]) -> None:
+        for path, value in counters.items():
+            owner, _, name = path.rpartition(".")
+            if owner in self._owners and (value is not None or path in self._given):
+                object.__setattr__(self._owners[owner], name, value)
+            elif owner in self._owners:
+                with contextlib.suppress(AttributeError):
+                    object.__delattr__(self._owners[owner], name)
+
+    @contextlib.contextmanager
+    def _counters_kept(self) -> Iterator[None]:
+        """Every validation then sees the same, whichever launch makes it."""
+        before = self._attributes()
+        try:
+            yield
+        finally:
+            self._put({path: before.get(path) for path in self._counters})
+
+    def _agreed(self, items: Iterator[Item], reading: Reading) -> Iterator[Item]:
+        """Refuse an iteration that differs between the processes, which would hang or miscount."""
+        for item in items:
+            if reading.processes > 1 and not item.start:
+                everyone = frameworks.group().gather((item.stop, item.last, self._proof_of(item)))
+                if any(
+                    o[:2] != everyone[0][:2] or differing(o[2], everyone[0][2]) for o in everyone
+                ):
+                    raise UsageError(
+                        f"The {self._name} of {reading.name} gives other samples on each process. "
+                        "Treadle deals each batch out itself, so make it alike everywhere, with "
+                        "the batch size of all processes together: pass num_replicas=1, rank=0, "
+                        "and seed what it draws from."
+                    )
+            yield item
+
+    def _proof_of(self, item: Item) -> Sketch:
+        proof: Sketch = self._measure(item.value, {})[1] if item.last else item.cursor["proof"]
+        return proof
+
+    def _refuse_other_items(self, reading: Reading) -> None:
+        if not reading.may_change:
+            raise UsageError(
+                f"The {self._name} does not begin this epoch as it did before the checkpoint, so "
+                "samples would be repeated or lost. Seed what it draws from, and change what it "
+                "reads only between epochs, in an object that is given to run.track. To go on in "
+                "its new order, pass Run(allow_changes=['data'])."
+            )
+
+
+_END = object()
+
+
+def _is_owner(value: Any, owners: dict[str, Any]) -> bool:
+    return any(value is each for each in owners.values())
+
+
+def _iterates(found: Found) -> bool:
+    """Whether it is the owner, or a part of it that may count as it iterates."""
+    kind = type(found.value)
+    if isinstance(found.value, (*CONTAINERS, type)) or frameworks.is_array(found.value):
+        return False
+    own = is_users(kind) and not found.loose and not defines(kind, "state_dict", "forward")
+    return (own or defines(kind, "__iter__")) and not is_ours(found.value)

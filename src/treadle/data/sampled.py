@@ -1,0 +1,163 @@
+"""Steps whose samples the script's own sampler chooses."""
+
+import hashlib
+import itertools
+import numbers
+import re
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from treadle import frameworks
+from treadle.core.fingerprints import Sketch
+from treadle.core.isolation import isolated
+from treadle.core.walk import attributes, is_users
+from treadle.data.indexed import Loaded
+from treadle.data.loading import Planned
+from treadle.data.replay import Replay
+from treadle.data.samples import Collate, tell_epoch
+from treadle.data.source import Drawn, Position, Reading, cut
+from treadle.errors import UsageError
+
+_STEPS_TRIED = 16
+
+
+class Sampled(Loaded):
+    """A step for each list of keys that `sampler` gives. If `batched`, each key reads a batch.
+
+    Validation uses `whole`, which drops nothing.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        sampler: Iterable[Any],
+        whole: Iterable[Any],
+        *,
+        batched: bool,
+        collate: Collate | None,
+        workers: int,
+    ) -> None:
+        super().__init__(data, collate, workers, batched=batched)
+        self._sampler, self._whole, self._skip = sampler, whole, {id(data)}
+        own = is_users(type(sampler)) or not hasattr(sampler, "sampler")
+        self._name = type(sampler if own else attributes(sampler).get("sampler")).__name__
+        self._replay = Replay(
+            sampler, self._name, "sampler", self._keys, _measure, lambda: self._skip
+        )
+        self._tried = False
+        self._size = size if type(size := getattr(sampler, "batch_size", None)) is int else None
+
+    def _keys(self, epoch: int, reading: Reading) -> Iterator[list[Any]]:
+        if reading.training:
+            tell_epoch(self._sampler, epoch, ("sampler", "batch_sampler"))
+        given = iter(self._sampler if reading.training else self._whole)
+        # The list is copied, as a sampler may fill the same one again.
+        return ([key] for key in given) if self._batched else filter(None, map(_listed, given))
+
+    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+        with closing(super()._read(start, reading)) as steps:
+            for drawn in steps:
+                yield drawn
+                self._replay.trained(drawn.after.offset if reading.training else 0)
+
+    def _steps(self, start: Position, reading: Reading) -> Iterator[Planned]:
+        if reading.training and reading.check_storable is not None and not self._tried:
+            self._check_repeatable(start, reading)
+        before, cursor = start.micro_batches, (start.cursor or {}).get("sampler")
+        first = start.offset
+        for item in self._replay.read(start.epoch, start.offset, cursor, reading):
+            # Only after a change of the batch size does a run stand inside an item.
+            keys = (
+                item.value[first - item.start :] if item.start < first < item.stop else item.value
+            )
+            parts, first = cut(len(keys), None, reading.split), 0
+            named = all(isinstance(key, numbers.Integral) for key in keys)
+            indices = keys if named else range(item.stop - len(keys), item.stop)
+            before += len(parts)
+            at = (start.epoch + 1, 0) if item.last else (start.epoch, item.stop)
+            after = Position(*at, before, {"sampler": item.cursor})
+            yield Planned([keys[p] for p in parts], [[*indices[p]] for p in parts], after)
+
+    def _check_repeatable(self, start: Position, reading: Reading) -> None:
+        """Refuse now what no resume could follow, such as a draw from the system's entropy."""
+
+        def first_steps() -> Iterator[str]:
+            steps = self._steps(start, _quiet(reading))
+            return (_text(step.keys) for step in itertools.islice(steps, _STEPS_TRIED))
+
+        if not start.offset and any(map(str.__ne__, isolated(first_steps), isolated(first_steps))):
+            raise UsageError(
+                f"The {self._name} gives another order each time that it is run "
+                "from the same seeds, so a resume would repeat some samples and lose others. Draw "
+                "from the global generators, or seed its own, as in default_rng([seed, epoch])."
+            )
+        self._tried = True
+
+    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+        def find() -> Iterator[list[list[int]]]:
+            at, left = start, steps
+            while True:
+                for step in self._prepared(at, _quiet(reading)):
+                    if not left:
+                        yield [[int(index) for index in part] for part in step.indices]
+                        return
+                    at, left = step.after, left - 1
+
+        if (start.cursor or self._replay.can_restart()) and (found := isolated(find)):
+            return found[0]
+        raise UsageError(
+            f"That step's samples are not known: the {self._name} cannot be run "
+            "up to it within a few seconds, or cannot go back to it."
+        )
+
+    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+        return {
+            "data source": "DataLoader with a sampler",
+            "batch_size": self._size,
+            **self._length_setting(position, reading),
+        }
+
+    def _micro_batching(self) -> int | None:
+        return 1 if self._batched else None
+
+    def _may_be_endless(self) -> bool:
+        return not hasattr(getattr(self._sampler, "sampler", self._sampler), "__len__")
+
+    def _objects(self) -> dict[str, Any]:
+        return super()._objects() | self._replay.objects("sampler")
+
+    def _adopt(self, position: Position, reading: Reading) -> Position:
+        own = (position.cursor or {}).get("sampler")
+        return replace(position, cursor=own and {"sampler": own | {"proof": None}})
+
+
+def _quiet(reading: Reading) -> Reading:
+    return replace(reading, rank=0, processes=1, note=lambda text: None, check_storable=None)
+
+
+def _listed(keys: Any) -> list[Any]:
+    if frameworks.is_array(keys):
+        return list(keys.tolist())
+    if not isinstance(keys, Iterable):
+        raise UsageError(
+            f"A batch sampler must give lists of indices, and this one gave {keys!r}. If it gives "
+            "one index at a time, pass it as sampler=."
+        )
+    return [*keys]
+
+
+def _text(keys: Any) -> str:
+    if frameworks.is_array(keys) or isinstance(keys, numbers.Integral):
+        return repr(frameworks.to_numpy(keys).tolist())
+    if isinstance(keys, list | tuple):
+        plain = all(type(key) is int for key in keys)
+        return f"[{', '.join(map(repr if plain else _text, keys))}]"
+    # An object's address, and a path's folder, are not the same at the next launch.
+    return re.sub(r" at 0x\w+|/.*/", "", repr(keys))
+
+
+def _measure(keys: list[Any], proof: Sketch) -> tuple[int, Sketch]:
+    text = proof.get("keys", "") + _text(keys)
+    return len(keys), {"keys": hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]}

@@ -1,0 +1,229 @@
+"""A subclass of `DataLoader` that has an `__iter__` of its own."""
+
+import contextlib
+import contextvars
+import copy
+import inspect
+import threading
+from collections.abc import Generator, Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from treadle import frameworks, trees
+from treadle.core.fingerprints import Sketch, sketch
+from treadle.core.walk import defines
+from treadle.data.counting import ready_made
+from treadle.data.indexed import lasting
+from treadle.data.replay import Replay
+from treadle.data.sampled import Sampled
+from treadle.data.samples import tell_epoch
+from treadle.data.source import Drawn, Position, Reading, Source, cut
+from treadle.errors import UsageError
+from treadle.learner import MicroBatch
+from treadle.torch import _compat
+
+_STOCK = (DataLoader.__module__, "torchdata.stateful_dataloader.stateful_dataloader")
+
+
+def iterates_itself(loader: Any) -> bool:
+    return not all(_is_stock(loader, name) for name in ("__iter__", _compat.ITERATOR_MAKER))
+
+
+def _is_stock(loader: Any, method: str) -> bool:
+    return getattr(getattr(type(loader), method, None), "__module__", None) in _STOCK
+
+
+class OwnIteration(Source):
+    """A step for each batch that the loader's `__iter__` gives, which every process runs whole.
+
+    Inside it, `super().__iter__()` gives the batches of `stock`, so those are seeded and loaded
+    ahead as any loader's are. The cursor has the `Replay`'s under `loader`, and under `stock` the
+    position in `stock` at the epoch's start.
+    """
+
+    def __init__(self, loader: Any, stock: Source) -> None:
+        self._loader, self._stock, self._batched = loader, stock, stock._batched
+        self._skip = {id(loader.dataset), id(loader.collate_fn)}
+        code = getattr(inspect.unwrap(type(loader).__iter__), "__code__", None)
+        self._delegates = "__iter__" in getattr(code, "co_names", ())
+        """Whether it calls `super().__iter__()`, as far as its code shows."""
+        self._replay = Replay(
+            loader,
+            type(loader).__name__,
+            "loader",
+            self._batches,
+            self._measure,
+            lambda: self._skip,
+        )
+        self._next = Position()
+        """Where the next pass over `stock` starts."""
+        self._starts: dict[int, Position] = {}
+        self._latest: Drawn | None = None
+        self._readings: dict[bool, tuple[Reading, Reading]] = {}
+        self._refusal: UsageError | None = None
+
+    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+        cursor, before = start.cursor or {}, start.micro_batches
+        if reading.training:
+            stored = cursor.get("stock")
+            self._starts[start.epoch] = Position(**stored) if stored else Position(start.epoch)
+        with reading.named():
+            for item in self._replay.read(start.epoch, start.offset, cursor.get("loader"), reading):
+                batch, samples, stock = item.value
+                parts = _parts(batch, samples, reading.split)
+                own = [
+                    MicroBatch(*parts[index], index, before + index)
+                    for index in reading.share(len(parts), before)
+                ]
+                before += len(parts)
+                at = (start.epoch + 1, 0) if item.last else (start.epoch, item.stop)
+                stock = self._next if item.last else stock
+                after = Position(*at, before, {"loader": item.cursor, "stock": asdict(stock)})
+                places = range(item.start, item.stop)
+                yield Drawn(own, [places[p] for p in cut(len(places), None, len(parts))], after)
+                self._replay.trained(after.offset if reading.training else 0)
+
+    def _batches(self, epoch: int, reading: Reading) -> Iterator[tuple[Any, int, Position]]:
+        """The loader's batches, each with its samples and the epoch's start in `stock`."""
+        first = self._starts.pop(epoch, self._next) if reading.training else Position()
+        self._latest = None
+        if reading.training:
+            self._next = first
+            parts = () if self._delegates else ("dataset", "datasets", "sampler", "batch_sampler")
+            tell_epoch(self._loader, epoch, parts)
+        with self._substituted(reading):
+            batches = iter(self._loader)
+        while True:
+            with self._substituted(reading):
+                given = next(batches, self)
+            if self._refusal is not None:
+                raise self._refusal
+            if given is self:
+                return
+            # The next is read before this one is used, and may be put in the same memory.
+            batch, samples = ready_made(given)
+            yield trees.map_leaves(_copied, batch), samples, first
+
+    def _measure(self, value: tuple[Any, int, Position], proof: Sketch) -> tuple[int, Sketch]:
+        size = 1 if self._batched else max(value[1], 1)
+        if self._latest is None:
+            return size, proof or sketch(value[0])
+        chosen = self._latest.after.cursor or {}
+        keys = chosen.get("sampler", {}).get("proof") or {}
+        return size, proof | keys | {"generator": str(chosen.get("generator"))}
+
+    def _substituted(self, reading: Reading) -> contextlib.AbstractContextManager[None]:
+        if not _is_stock(self._loader, _compat.ITERATOR_MAKER):
+            return contextlib.nullcontext()
+        return _compat.iterating_with(self._loader, lambda: _Pass(self, reading))
+
+    def stock_batches(self, reading: Reading, *, apart: bool) -> Iterator[Any]:
+        """One pass over `stock`. If `apart`, a thread of the script's is asking."""
+        if self._readings.get(reading.training, (None,))[0] is not reading:
+            alone = replace(reading, rank=0, processes=1, split=1, lockstep=False)
+            self._readings[reading.training] = (reading, alone)
+        self._skip |= {id(self._loader.sampler), id(self._loader.batch_sampler)}
+        start = self._next if reading.training else Position()
+        if apart and not self._load_apart():
+            return
+        with contextlib.closing(
+            self._stock._read(start, self._readings[reading.training][1])
+        ) as steps:
+            for drawn in steps:
+                self._latest, after = drawn, drawn.after
+                # A pass that is left in the middle is over too.
+                cursor = after.cursor
+                if after.offset:
+                    cursor = lasting(cursor or {}) or None
+                if reading.training:
+                    self._next = Position(start.epoch + 1, 0, after.micro_batches, cursor)
+                if not apart:
+                    # The script's own draws must not depend on where the batch was loaded.
+                    reading.seeds.apply("loader", after.micro_batches)
+                yield drawn.micro_batches[0].data
+
+    def _load_apart(self) -> bool:
+        """Seeding on another thread would disturb the step's draws, so it is left to a worker."""
+        loading = getattr(self._stock, "_loading", None)
+        if loading is not None and not isinstance(self._stock, Sampled):
+            loading.workers = loading.workers or 1
+            return True
+        self._refusal = UsageError(
+            f"The {type(self._loader).__name__} reads its batches on a thread of its own, which "
+            "would draw the step's random numbers. Use a plain DataLoader: num_workers loads ahead."
+        )
+        return False
+
+    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+        return self._stock._settings(replace(position, cursor=None), reading)
+
+    def _micro_batching(self) -> int | None:
+        return None
+
+    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+        raise UsageError(
+            f"The {type(self._loader).__name__} has an __iter__ of its own, which does not tell "
+            "which samples a batch has."
+        )
+
+    def _adopt(self, position: Position, reading: Reading) -> Position:
+        cursor = position.cursor or {}
+        own = (
+            cursor | {"loader": cursor["loader"] | {"proof": None}} if "loader" in cursor else None
+        )
+        return replace(position, cursor=own)
+
+    def _may_be_endless(self) -> bool:
+        return self._stock._may_be_endless()
+
+    def _objects(self) -> dict[str, Any]:
+        return self._stock._objects() | self._replay.objects("loader")
+
+    def _fixed_length(self) -> int | None:
+        return self._stock._fixed_length()
+
+    def _sample(self, reading: Reading) -> list[Sketch]:
+        return self._stock._sample(reading)
+
+    def _is_plain(self) -> bool:
+        return self._stock._is_plain()
+
+
+class _Pass:
+    """What `super().__iter__()` returns."""
+
+    _finished = False
+    """TorchData's loader asks."""
+
+    def __init__(self, source: OwnIteration, reading: Reading) -> None:
+        self._source, self._reading = source, reading
+        self._thread, self._context = threading.current_thread(), contextvars.copy_context()
+        self._batches: Iterator[Any] | None = None
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __next__(self) -> Any:
+        apart = threading.current_thread() is not self._thread
+        self._batches = self._batches or self._source.stock_batches(self._reading, apart=apart)
+        return self._context.run(next, self._batches) if apart else next(self._batches)
+
+    def __len__(self) -> int:
+        return DataLoader.__len__(self._source._loader)
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.clone() if defines(type(leaf), "clone") else copy.copy(leaf)
+
+
+def _parts(batch: Any, samples: int, split: int) -> list[tuple[Any, int]]:
+    """A batch that is only arrays with a row for each sample is shared among the processes."""
+    leaves = trees.leaves(batch) if split > 1 and samples > 1 else ()
+    if not leaves or not all(frameworks.is_array(x) and x.shape[:1] == (samples,) for x in leaves):
+        return [(batch, samples)]
+    return [
+        (trees.map_leaves(lambda leaf, rows=rows: leaf[rows], batch), len(range(samples)[rows]))  # type: ignore[misc]
+        for rows in cut(samples, None, split)
+    ]

@@ -1,0 +1,225 @@
+"""A `DataLoader` over an `IterableDataset`, of which each worker iterates a copy."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from treadle.core.walk import is_users, walk
+from treadle.data.source import Drawn, EmptyEpoch, Position, Reading, Source
+from treadle.data.streaming.stream import Stream
+from treadle.data.workers import Startup, seen_as_worker, starting
+from treadle.learner import MicroBatch
+from treadle.seeds import Seeds, generators_kept
+
+
+class _WholeBatches(Stream):
+    """A stream that trains without its short last batch."""
+
+    _drop_last = True
+
+
+class ByWorker(Source):
+    """The workers take turns to give a batch, as in PyTorch. Each is a `Stream` of one shard.
+
+    With one, the cursor is that stream's. With several it has the `turn`, and each one's position
+    under `workers`. An epoch ends with as many workers as it began with.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._batched = loader.batch_size is None
+        shares = loader.worker_init_fn is not None or _may_share_itself_out(loader.dataset)
+        self._count = max(loader.num_workers, 1) if shares else 1
+        self._streams = {(0, 1): self._new_stream(min(loader.num_workers, 1))}
+        self._single = self._streams[0, 1]
+        self._readings: dict[tuple[int, bool], tuple[Reading, Reading]] = {}
+        self._recent: list[tuple[Position, list[Position]]] = []
+        """A stream goes on without reading forward only from the very position that it gave."""
+
+    def _new_stream(self, workers: int) -> Stream:
+        loader = self._loader
+        return (_WholeBatches if loader.drop_last else Stream)(
+            loader.dataset, batch_size=loader.batch_size, collate=loader.collate_fn, workers=workers
+        )
+
+    def _stream(self, number: int, count: int) -> Stream:
+        if (number, count) not in self._streams:
+            self._streams[number, count] = self._new_stream(1)
+        return self._streams[number, count]
+
+    def _as_worker(
+        self, number: int, count: int, epoch: int, reading: Reading
+    ) -> contextlib.AbstractContextManager[None]:
+        role = functools.partial(_role, self._loader, number, count, reading.seeds, epoch)
+        return starting(Startup(role=role))
+
+    def _reading(self, number: int, reading: Reading) -> Reading:
+        if self._readings.get(key := (number, reading.training), (None,))[0] is not reading:
+            own = replace(reading, seeds=reading.seeds.child(f"worker {number}"))
+            self._readings[key] = (reading, own)
+        return self._readings[key][1]
+
+    def _positions(self, start: Position) -> list[Position]:
+        """Each worker's. One that has ended its epoch is in the next."""
+        for position, known in self._recent:
+            if position is start and (start.offset or len(known) == self._count):
+                return [*known]
+        stored = [Position(**each) for each in (start.cursor or {}).get("workers", ())]
+        if start.offset or len(stored) == self._count:
+            return stored or [start]
+        if self._count == 1 and not stored:
+            return [start]
+        return [Position(start.epoch, 0, start.micro_batches)] * self._count
+
+    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+        positions = self._positions(start)
+        if len(positions) > 1:
+            yield from self._in_turn(start, positions, reading)
+            return
+        with contextlib.closing(self._single._read(positions[0], reading)) as steps:
+            while True:
+                with self._as_worker(0, 1, start.epoch, reading):
+                    drawn = next(steps, None)
+                if drawn is None:
+                    return
+                yield drawn
+
+    def _in_turn(
+        self, start: Position, positions: list[Position], reading: Reading
+    ) -> Generator[Drawn]:
+        count, epoch = len(positions), start.epoch
+        turn = start.cursor["turn"] if start.offset else 0
+        with contextlib.ExitStack() as stack:
+            readers, ready = {}, {}
+
+            def draw(number: int) -> Drawn:
+                with self._as_worker(number, count, epoch, reading):
+                    return next(readers[number])
+
+            for number in [n for n in range(count) if positions[n].epoch == epoch]:
+                steps = self._stream(number, count)._read(
+                    positions[number], self._reading(number, reading)
+                )
+                readers[number] = stack.enter_context(contextlib.closing(steps))
+                try:
+                    # Only its first batch shows that a worker has any.
+                    ready |= {} if positions[number].offset else {number: draw(number)}
+                except EmptyEpoch:
+                    positions[number] = Position(epoch + 1, 0, positions[number].micro_batches)
+                    if all(each.epoch > epoch for each in positions):
+                        raise
+            while start.epoch == epoch:
+                order = [(turn + n) % count for n in range(count)]
+                number = next(n for n in order if positions[n].epoch == epoch)
+                drawn = ready.pop(number) if number in ready else draw(number)
+                self._recent = [(start, [*positions])] if reading.training else self._recent
+                positions[number], turn = drawn.after, (number + 1) % count
+                drawn = _joined(drawn, number, start, positions, turn, reading)
+                start = drawn.after
+                self._recent += [(start, [*positions])] if reading.training else []
+                yield drawn
+
+    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+        if self._count == 1 and "workers" not in (start.cursor or {}):
+            with self._as_worker(0, 1, start.epoch, reading):
+                return self._single._samples(start, steps, reading)
+        other, quiet = ByWorker(self._loader), replace(reading, processes=1, rank=0, note=_ignore)
+        with generators_kept():
+            while True:
+                with contextlib.closing(other._read(start, quiet)) as found:
+                    for drawn in found:
+                        if not steps:
+                            return [[*part] for part in drawn.indices]
+                        start, steps = drawn.after, steps - 1
+
+    def _adopt(self, position: Position, reading: Reading) -> Position:
+        positions, epoch = self._positions(position), position.epoch
+        count = len(positions)
+        for number, own in enumerate(positions):
+            own_reading = self._reading(number, reading) if count > 1 else reading
+            with self._as_worker(number, count, epoch, reading):
+                positions[number] = self._stream(number, count)._adopt(own, own_reading)
+        if count == 1:
+            return positions[0]
+        ended = all(each.epoch > epoch for each in positions)
+        cursor = {
+            "turn": (position.cursor or {}).get("turn", 0),
+            "workers": [*map(_fields, positions)],
+        }
+        at = (epoch + 1, 0) if ended else (epoch, position.offset)
+        self._recent = [(Position(*at, position.micro_batches, cursor), positions)]
+        return self._recent[0][0]
+
+    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+        return self._single._settings(self._positions(position)[0], reading)
+
+    def _micro_batching(self) -> int | None:
+        return self._single._micro_batching()
+
+    def _may_be_endless(self) -> bool:
+        return self._single._may_be_endless()
+
+    def _objects(self) -> dict[str, Any]:
+        return self._single._objects()
+
+    def _shard_generators(self) -> dict[str, tuple[int, Any]]:
+        return self._single._shard_generators()
+
+    def _start_shards(self, states: Mapping[int, Any]) -> None:
+        self._single._start_shards(states)
+
+    def _watch_first_items(
+        self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
+    ) -> None:
+        # With several workers, the first items change with their number.
+        self._single._watch_first_items(stored, name, on_change)
+
+
+def _joined(
+    drawn: Drawn, number: int, start: Position, positions: list[Position], turn: int, how: Reading
+) -> Drawn:
+    """A worker's step as the loader's. Item i of worker w has the index i × workers + w."""
+    count, before = len(drawn.indices), start.micro_batches
+    if not how.training:
+        # Validation deals micro-batches out by their positions, as the worker's stream has done.
+        before += (drawn.after.micro_batches - count - before) % how.processes
+    own = [MicroBatch(m.data, m.samples, m.index, before + m.index) for m in drawn.micro_batches]
+    indices = [[index * len(positions) + number for index in part] for part in drawn.indices]
+    ended = all(each.epoch > start.epoch for each in positions)
+    at = (start.epoch + 1, 0) if ended else (start.epoch, start.offset + sum(map(len, indices)))
+    cursor = {"turn": turn, "workers": [_fields(each) for each in positions]}
+    return Drawn(own, indices, Position(*at, before + count, cursor))
+
+
+def _ignore(text: str) -> None:
+    return None
+
+
+def _fields(position: Position) -> dict[str, Any]:
+    """Unlike `asdict`, it copies nothing."""
+    return {name: getattr(position, name) for name in Position.__slots__}
+
+
+@contextlib.contextmanager
+def _role(loader: Any, number: int, count: int, seeds: Seeds, epoch: int, _: int) -> Iterator[None]:
+    with seen_as_worker(number, count, seeds.derive("worker", epoch) // 2 + number, loader.dataset):
+        if loader.worker_init_fn is not None:
+            seeds.apply(f"worker {number}", epoch)
+            loader.worker_init_fn(number)
+        yield
+
+
+def _may_share_itself_out(dataset: Any) -> bool:
+    """One that never asks which worker it is in would give each sample once for each worker."""
+    for found in walk({"": dataset}, streams=True, most=2000):
+        value = found.value
+        names = value.__code__.co_names if isinstance(value, types.FunctionType) else ()
+        of_a_library = isinstance(value, IterableDataset) and not is_users(type(value).__iter__)
+        if value is get_worker_info or "get_worker_info" in names or of_a_library:
+            return True
+    return False
