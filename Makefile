@@ -7,8 +7,11 @@ BIN := $(VENV)/bin
 demo: $(VENV)/demo.stamp
 	$(BIN)/treadle demo
 
+# Tests start hundreds of processes, each of which would compile the source where Python keeps no
+# bytecode. A file stays on one worker, so that its fixtures are made once.
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/python -m compileall -q src tests/support
+	$(BIN)/pytest -n 2 --dist loadfile
 
 soak: $(VENV)/dev.stamp
 	PYTHONPATH=tests $(BIN)/python -m soak
