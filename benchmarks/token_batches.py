@@ -17,7 +17,7 @@ import numpy as np
 
 import treadle
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+ROOT = Path(__file__).parents[1]
 ROUNDS, STEPS_PER_ROUND = 6, 8
 
 
@@ -38,13 +38,14 @@ def tokens_per_second(run, lengths, steps):
 
 def compare_training():
     # Imported here, so that the processes that measure planning hold no PyTorch.
-    sys.path.insert(0, str(EXAMPLES))
-    import language_model as example
+    sys.path.insert(0, str(ROOT))
     import torch
+
+    from benchmarks import paragraphs as example
 
     torch.set_num_threads(1)
     size = dataclasses.replace(example.FULL, width=128, layers=2, max_tokens=2048, accumulate=1)
-    samples = example.read_corpus(size)["train"]
+    samples = example.read_corpus(size)
     lengths = np.array([len(sample) for sample in samples])
     print(f"{len(samples):,} samples of {lengths.mean():.0f} bytes on average")
 

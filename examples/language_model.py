@@ -1,4 +1,4 @@
-"""Train a byte-level transformer on the source of Python's standard library.
+"""Pre-train a byte-level transformer on a mixture of Python's own code and prose.
 
     python examples/language_model.py --small
     torchrun --nproc-per-node 4 examples/language_model.py
@@ -11,6 +11,7 @@ import math
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import torch
@@ -21,9 +22,11 @@ import treadle.text
 import treadle.torch
 
 START = 256
-"""The token before a sample's first byte."""
+"""The token before a document's first byte."""
 IGNORED = -100
-"""The target at padded places, which `cross_entropy` leaves out."""
+"""The label of what is not to be predicted, which `cross_entropy` leaves out."""
+HEADS = 4
+WEIGHTS = {"code": 0.85, "prose": 0.15}
 
 
 @dataclass(frozen=True)
@@ -31,50 +34,34 @@ class Size:
     width: int
     layers: int
     context: int
-    max_tokens: int
-    accumulate: int
+    batch_size: int
+    micro_batch_size: int
     bytes_per_file: int | None
     steps: int
     warm_up: int
     lr: float
 
 
-FULL = Size(256, 4, 512, 4096, 8, bytes_per_file=None, steps=2000, warm_up=200, lr=2e-3)
-SMALL = Size(32, 1, 64, 256, 4, bytes_per_file=400, steps=100, warm_up=10, lr=1e-2)
+FULL = Size(256, 4, 512, 64, 8, bytes_per_file=None, steps=2000, warm_up=200, lr=2e-3)
+SMALL = Size(32, 1, 64, 16, 4, bytes_per_file=400, steps=100, warm_up=10, lr=1e-2)
 
 
-def read_corpus(size):
-    """Samples to train on, those of held-out modules, and those of a package of another style."""
+def read_corpora(size):
+    """The corpora to train on, and those to validate on: held-out files, and another style."""
     root = Path(sysconfig.get_path("stdlib"))
-    modules = sorted(root.glob("*.py"))
-    files = {
-        "train": [path for number, path in enumerate(modules) if number % 20],
-        "modules": modules[::20],
-        "asyncio": sorted(root.glob("asyncio/*.py")),
-    }
-    return {name: paragraphs(paths, size) for name, paths in files.items()}
+    code = [path.read_bytes() for path in sorted(root.glob("*.py"))]
+    prose = [topics[name].encode() for name in sorted(topics)]
+    asyncio = [path.read_bytes() for path in sorted(root.glob("asyncio/*.py"))]
+    train = {"code": code, "prose": prose}
+    train = {name: [f for n, f in enumerate(files) if n % 20] for name, files in train.items()}
+    valid = {"modules": code[::20], "prose": prose[::20], "asyncio": asyncio}
+    return ({name: packed(files, size) for name, files in part.items()} for part in (train, valid))
 
 
-def paragraphs(paths, size):
-    """The text between blank lines, in pieces that fit the model's context."""
-    return [
-        np.frombuffer(paragraph[start : start + size.context], np.uint8)
-        for path in paths
-        for paragraph in path.read_bytes()[: size.bytes_per_file].split(b"\n\n")
-        for start in range(0, len(paragraph), size.context)
-    ]
-
-
-def collate(samples):
-    inputs = [np.concatenate([[START], sample[:-1]]) for sample in samples]
-    return treadle.text.pad(inputs), treadle.text.pad(samples, IGNORED)
-
-
-def make_batches(samples, size):
-    lengths = [len(sample) for sample in samples]
-    return treadle.TokenBatches(
-        samples, lengths, size.max_tokens, accumulate=size.accumulate, collate=collate
-    )
+def packed(files, size):
+    """Each file is a document. They are joined, and cut into blocks that fill the context."""
+    texts = (np.frombuffer(file[: size.bytes_per_file], np.uint8) for file in files)
+    return treadle.text.Packed([np.append(START, text) for text in texts], size.context)
 
 
 class Transformer(nn.Module):
@@ -85,38 +72,40 @@ class Transformer(nn.Module):
         self.places = nn.Embedding(size.context, width)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                width, 4, 4 * width, dropout=0.1, batch_first=True, norm_first=True
+                width, HEADS, 4 * width, dropout=0.1, batch_first=True, norm_first=True
             )
             for _ in range(size.layers)
         )
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
 
-    def forward(self, inputs):
-        length = inputs.shape[1]
-        hidden = self.tokens(inputs) + self.places.weight[:length]
-        # Padding is on the right, so the causal mask already hides it from every real token.
-        mask = nn.Transformer.generate_square_subsequent_mask(length, device=inputs.device)
+    def forward(self, inputs, positions):
+        hidden = self.tokens(inputs) + self.places(positions)
+        # A token sees only those before it in its own document, which began at position 0.
+        places = torch.arange(inputs.shape[1], device=inputs.device)
+        back = places[:, None] - places
+        unseen = ((back < 0) | (back > positions[:, :, None])).repeat_interleave(HEADS, 0)
         for layer in self.layers:
-            hidden = layer(hidden, mask, is_causal=True)
+            hidden = layer(hidden, unseen)
         return self.head(hidden)
 
 
 def loss_fn(model, batch):
-    inputs, targets = batch
-    loss = nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+    logits = model(batch["input_ids"], batch["position_ids"])[:, :-1]
+    targets = batch["labels"][:, 1:]
+    loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
     tokens = (targets != IGNORED).sum()
     perplexity = treadle.Mean(loss, tokens).map(math.exp)
     return treadle.Loss(loss, weight=tokens, metrics={"perplexity": perplexity})
 
 
-def make_learner(model, size):
+def make_learner(model, size, loss=loss_fn):
     def warm_up_then_decay(done):
         progress = (done + 1) / size.warm_up
         return min(progress, progress**-0.5)
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=size.lr, betas=(0.9, 0.98))
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
-    return treadle.torch.Learner(model, optimizer, loss_fn, scheduler=scheduler, clip_norm=1.0)
+    return treadle.torch.Learner(model, optimizer, loss, scheduler=scheduler, clip_norm=1.0)
 
 
 def main():
@@ -131,11 +120,12 @@ def main():
 
     device = treadle.torch.setup()
     treadle.seed(0)
-    data = {name: make_batches(samples, size) for name, samples in read_corpus(size).items()}
+    train, valid = read_corpora(size)
+    sizes = {"batch_size": size.batch_size, "micro_batch_size": size.micro_batch_size}
     run = treadle.Run(
         make_learner(Transformer(size).to(device), size),
-        train=data.pop("train"),
-        valid=data,
+        train=treadle.Mix(train, WEIGHTS, **sizes),
+        valid={name: treadle.Batches(blocks, **sizes) for name, blocks in valid.items()},
         directory=args.directory or f"runs/language-model{'-small' if args.small else ''}",
         exact=args.exact,
     )
@@ -146,7 +136,7 @@ def main():
         best=treadle.minimize("modules/loss"),
     )
     if run.is_main:
-        for name in ("modules/perplexity", "asyncio/perplexity", "time/tokens_per_second"):
+        for name in (*(f"{each}/perplexity" for each in valid), "time/tokens_per_second"):
             if name in result.metrics:
                 print(f"{name}: {result.metrics[name]:,.2f}")
 

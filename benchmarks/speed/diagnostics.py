@@ -1,9 +1,9 @@
 """What diagnostics at every step add to the language-model example."""
 
 import treadle
+from benchmarks import paragraphs as example
 from benchmarks.speed.transformer import FULL, SMALL, make_run
 from benchmarks.timing import in_stretches, scratch
-from examples import language_model as example
 
 SETTINGS = {
     "No diagnostics": None,

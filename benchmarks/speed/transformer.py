@@ -1,4 +1,4 @@
-"""The language-model example, at both its sizes, against a bare loop on the same micro-batches."""
+"""The example's transformer, at both its sizes, against a bare loop on the same micro-batches."""
 
 import dataclasses
 from functools import cache, partial
@@ -7,8 +7,8 @@ import torch
 
 import treadle
 import treadle.torch
+from benchmarks import paragraphs as example
 from benchmarks.timing import Times, in_stretches, interleave, scratch, seconds
-from examples import language_model as example
 
 SMALL = example.SMALL
 # A sixteenth of the example's tokens in a step, so that there is time for rounds.
@@ -17,7 +17,7 @@ FULL = dataclasses.replace(example.FULL, max_tokens=1024, accumulate=2)
 
 @cache
 def corpus(size):
-    return example.read_corpus(size)["train"]
+    return example.read_corpus(size)
 
 
 def parts(size):

@@ -17,6 +17,7 @@ from treadle.events import BUILT_IN, Events
 from treadle.executor import Executor
 from treadle.feed import Feed
 from treadle.fit_memory import FitMemory
+from treadle.fitting.endless import no_epochs
 from treadle.group import Group
 from treadle.learner import Learner, Setup
 from treadle.ledger import Ledger, Row
@@ -62,9 +63,12 @@ def assemble(
     reading = replace(
         reading, check_storable=storable, may_change=allowed(DATA), is_steered=is_steered
     )
+    reading = replace(reading, steps_done=lambda: progress.step)
     _check_data(train, reading, exact=exact)
     check_same_everywhere({"seed": seed, "exact": exact, **learner.settings()}, group)
     learner.join(Setup(group, exact, tuple(valid), sinks.note))
+    if train._endless and not steps_per_epoch and any(at < 0 for at in learner.schedule([1])):
+        raise no_epochs("the per_epoch scheduler would never step", "drop per_epoch")
 
     def seed_handlers(name: str, count: int) -> None:
         # A user's own event belongs to whatever emits it, and launches are no part of the result.

@@ -70,7 +70,9 @@ class Contents:
         """Go on in data that is other than it was, or is cut otherwise."""
         progress, feed = self.progress, self.description.feed
         progress.move(feed.source._adopt(progress.position, feed.reading), steps=0)
-        progress.origin = (progress.step, replace(progress.position, cursor=None))
+        # Endless data has no start of an epoch from which past steps could be found again.
+        cursor = progress.position.cursor if feed.source._endless else None
+        progress.origin = (progress.step, replace(progress.position, cursor=cursor))
 
     def validate_afresh(self, name: str) -> None:
         """What was measured on a validation set says nothing of the one that has replaced it."""

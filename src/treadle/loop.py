@@ -15,6 +15,7 @@ from treadle.group import Group
 from treadle.learner import Learner, Step
 from treadle.ledger import Ledger, Summary
 from treadle.metrics.aggregation import Capture
+from treadle.metrics.reducers import Sum
 from treadle.progress import Progress
 from treadle.settling import Entry
 from treadle.stopping import TIME_UP, Requests
@@ -140,6 +141,8 @@ class Loop:
         progress.half_done = None
         samples = sum([micro_batch.samples for micro_batch in own])
         logged = capture.release() if capture.logged else capture.logged
+        if drawn.counts:
+            logged = [*logged, *((name, Sum(count)) for name, count in drawn.counts.items())]
         return Entry(number, progress.epoch, ends_epoch, samples, updates, logged, times)
 
     def _call_handlers(self, entry: Entry) -> bool:

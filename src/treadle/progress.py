@@ -53,6 +53,7 @@ class Progress:
             "restarts": self.restarts,
             "origin": [step, position.epoch, position.offset],
             **({"epoch_shift": self.epoch_shift} if self.epoch_shift else {}),
+            **({"origin_cursor": position.cursor} if position.cursor else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -62,4 +63,4 @@ class Progress:
         self.restarts = state["restarts"]
         self.epoch_shift = state.get("epoch_shift", 0)
         step, epoch, offset = state["origin"]
-        self.origin = (step, Position(epoch, offset))
+        self.origin = (step, Position(epoch, offset, cursor=state.get("origin_cursor")))

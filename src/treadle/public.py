@@ -4,6 +4,7 @@ from treadle.alternate import Alternate
 from treadle.best import maximize, minimize
 from treadle.data.batches import Batches
 from treadle.data.counting import Counted
+from treadle.data.mixing.mix import Mix
 from treadle.data.streaming.stream import Stream
 from treadle.data.tokens import TokenBatches
 from treadle.diagnostics import Diagnostics
@@ -51,6 +52,7 @@ __all__ = [
     "Mean",
     "Metric",
     "Min",
+    "Mix",
     "Rate",
     "Reduce",
     "Run",

@@ -14,9 +14,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
 import treadle.text
-from treadle import Batches, Stream, TokenBatches, trees
+from treadle import Batches, Mix, Stream, TokenBatches, trees
 from treadle.data.source import Position, Reading, as_source
 from treadle.seeds import Seeds
+from treadle.text import Packed
 
 from support.compare import rows
 
@@ -152,6 +153,26 @@ def hugging_face(change=lambda dataset: dataset):
     return make
 
 
+def document(sample):
+    """Its length and its tokens depend on what was drawn for the sample."""
+    number, drawn = (int(1000 * each) for each in sample)
+    return [number + drawn] * (1 + drawn % 5)
+
+
+class StatefulDocuments(StatefulIterator):
+    def __next__(self):
+        return document(super().__next__())
+
+
+def mixed_blocks(workers):
+    corpora = {
+        "indexed": Packed(sequences(), 7, split=False),
+        "cut": Packed(lambda epoch: StatefulDocuments(0, 9), 7),
+        "forward": Packed(lambda epoch: map(document, generated(6)(epoch)), 7, split=False),
+    }
+    return Mix(corpora, dict.fromkeys(corpora, 1), 4, micro_batch_size=3, workers=workers)
+
+
 ARRAYS = (np.arange(11), torch.arange(11.0))
 
 SOURCES = {
@@ -208,6 +229,19 @@ SOURCES = {
         collate=noisy_pad,
     ),
     "stream, loader": lambda workers: DataLoader(SelfSharding(), 2, drop_last=True, num_workers=2),
+    "mix": lambda workers: Mix(
+        {"a": Dataset(5), "b": StatefulIterable(), "c": map(noisy, itertools.count())},
+        lambda step: {"a": step % 3, "b": 2, "c": 0.7},
+        5,
+        workers=workers,
+    ),
+    "mix, packed": mixed_blocks,
+    "stream, packed": lambda workers: Stream(
+        Packed(lambda epoch: StatefulDocuments(0, 40), 5, split=False),
+        Packed(lambda epoch: StatefulDocuments(100, 109), 5),
+        batch_size=4,
+        workers=workers,
+    ),
     "Hugging Face": hugging_face(),
     "Hugging Face, mapped": hugging_face(
         lambda dataset: dataset.map(

@@ -22,6 +22,9 @@ with pytest.raises(treadle.UsageError, match="training data has other samples"):
     run_for(mlp(), train=treadle.Batches((X[rank::2], Y[rank::2]), 4))
 with pytest.raises(treadle.UsageError, match="validation set 'valid' has other samples"):
     run_for(mlp(), valid=treadle.Batches((X + rank, Y), 4))
+by_rank = treadle.Mix({"web": lambda epoch: range(rank, 99, 2)}, {"web": 1}, 4)
+with pytest.raises(treadle.UsageError, match="'web' gives different items on processes 0 and 1"):
+    batches_of(by_rank, steps=1)
 
 # A script that seeds by rank has the first process's seed, and its generators too.
 treadle.seed(rank)

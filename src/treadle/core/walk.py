@@ -156,7 +156,8 @@ def held_by(value: Any) -> _Inside:
 def _inside(value: Any, streams: bool) -> tuple[list[tuple[str, Any]] | None, _Inside]:
     """If `value` is a layer, the layers in it. Then all else that it holds."""
     if is_ours(value):
-        return None, iter(())
+        # A dataset of ours may stand for one of the script's.
+        return None, iter([("", value._wrapped())] if defines(type(value), "_wrapped") else ())
     if isinstance(value, dict):
         items = itertools.islice(dict.items(value), MOST_ITEMS)
         return None, ((f"[{k!r}]", item) for k, item in items if type(k) in (str, int))

@@ -47,7 +47,7 @@ class Lengths:
     """Checked lengths. The micro-batches' sizes are the same in each epoch, so they are kept."""
 
     def __init__(self, given: Any, budget: Budget) -> None:
-        self._values = _checked(given)
+        self._values = checked_lengths(given)
         self._budget = budget
         self._fits = self._values <= budget.longest
         self.too_long = len(self) - int(self._fits.sum())
@@ -94,7 +94,7 @@ class Lengths:
         return samples
 
 
-def _checked(given: Any) -> Indices:
+def checked_lengths(given: Any) -> Indices:
     try:
         values = frameworks.to_numpy(given)
     except ValueError:

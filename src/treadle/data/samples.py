@@ -272,3 +272,9 @@ def digest(array: NDArray[Any]) -> str:
 
 def is_indexed(data: Any) -> bool:
     return hasattr(data, "__getitem__")
+
+
+def has_random_access(data: Any) -> bool:
+    """PyTorch's and Hugging Face's iterable datasets have a `__getitem__` that gives no sample."""
+    iterable = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
+    return is_indexed(data) and hasattr(data, "__len__") and not iterable

@@ -53,6 +53,7 @@ class Reading:
     name: str = "the training data"
     is_steered: Callable[[], bool] = lambda: False
     """Whether the script acts while the run is under way, and so may change its data."""
+    steps_done: Callable[[], int] = lambda: 0
 
     @contextmanager
     def named(self) -> Iterator[None]:
@@ -93,6 +94,8 @@ class Drawn:
     micro_batches: Sequence[MicroBatch]
     indices: Sequence[Sequence[int]]
     after: Position
+    counts: Mapping[str, int] | None = None
+    """Numbers for the step's row, by name, which are the same on every process."""
 
 
 class Source(ABC):
@@ -100,6 +103,8 @@ class Source(ABC):
 
     _batched = False
     """Whether each item is already a batch."""
+    _endless = False
+    """Whether it is certain that no epoch ends."""
 
     @abstractmethod
     def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:

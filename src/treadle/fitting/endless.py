@@ -2,11 +2,27 @@
 
 from collections.abc import Callable
 
-from treadle.errors import counted, warn
+from treadle.errors import UsageError, counted, warn
 from treadle.fitting.options import Options
 from treadle.progress import Progress
 
 _STEPS_BEFORE_WARNING = 1000
+
+
+def no_epochs(effect: str, otherwise: str) -> UsageError:
+    return UsageError(
+        f"The training data never ends an epoch, so {effect}. Give epochs a length with "
+        f"Run(steps_per_epoch=...), or {otherwise}."
+    )
+
+
+def check_needs_no_epoch(options: Options) -> None:
+    """For data that is known to be endless."""
+    if options.epochs and options.steps is None:
+        raise no_epochs(f"fit(epochs={options.epochs}) would not finish", "write fit(steps=...)")
+    watched = options.goal and options.validate[options.goal.name.partition("/")[0]]
+    if options.patience is not None and watched and watched.steps is None:
+        raise no_epochs("patience would never run out", "pass validate=treadle.every(steps=...)")
 
 
 class EpochWatch:

@@ -4,7 +4,7 @@ from treadle.best import Best
 from treadle.errors import UsageError
 from treadle.executor import Executor
 from treadle.fit_memory import FitMemory
-from treadle.fitting.endless import EpochWatch
+from treadle.fitting.endless import EpochWatch, check_needs_no_epoch
 from treadle.fitting.options import Fitted, Options
 from treadle.fitting.plan import Plan, Stream
 from treadle.metrics.values import scalars
@@ -27,6 +27,8 @@ def fit(executor: Executor, options: Options) -> Fitted:
     loop, note = executor.loop, executor.stint.sinks.note
     memory, progress = executor.saver.contents.memory, loop.progress
     endless = loop.feed.source._may_be_endless() and not progress.steps_per_epoch
+    if endless and loop.feed.source._endless:
+        check_needs_no_epoch(options)
     watch = EpochWatch(options, progress, may_be_endless=endless and loop.group.rank == 0)
     plan = Plan(
         options,

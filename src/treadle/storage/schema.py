@@ -199,7 +199,12 @@ _STATE = _record(
     launch=_LAUNCH,
     inventory=_INVENTORY,
     progress=_record(
-        _some_of({"epoch_shift": _kind("a whole number", lambda value: type(value) is int)}),
+        _some_of(
+            {
+                "epoch_shift": _kind("a whole number", lambda value: type(value) is int),
+                "origin_cursor": _OBJECT,
+            }
+        ),
         step=COUNT,
         position=_record(epoch=COUNT, offset=COUNT, micro_batches=COUNT, cursor=_ANY),
         epochs_begun=COUNT,

@@ -120,6 +120,15 @@ def without_proof(mark: Mark | None) -> Mark | None:
     return mark and {name: value for name, value in mark.items() if name not in _PROOF}
 
 
+def note_reading_forward(marks: Sequence[Mark | None], note: Callable[[str], None]) -> None:
+    spans = [(m["used"] - m.get("start", 0), m["block"][0]) for m in marks if m and "block" in m]
+    if behind := sum(span for span, block in spans if span >= block):
+        note(
+            f"Reading the stream forward, past {counted(behind, 'item')}. To resume at once, give "
+            "its iterator state_dict and load_state_dict, and shuffle only with shuffle_buffer."
+        )
+
+
 def read_blocks(
     request: Request, mark: Mark, keep: Callable[[Any], Any] | None = None
 ) -> Generator[Block]:

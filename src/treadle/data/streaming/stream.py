@@ -12,7 +12,7 @@ from treadle.data.samples import Collate, checked_collate
 from treadle.data.sizes import Sizes
 from treadle.data.source import Drawn, EmptyEpoch, Position, Reading, Source
 from treadle.data.streaming import readers as dealing
-from treadle.data.streaming.blocks import Mark, Request, without_proof
+from treadle.data.streaming.blocks import Mark, Request, note_reading_forward, without_proof
 from treadle.data.streaming.shard import REUSE, shard_of
 from treadle.data.streaming.steps import Layout, Steps
 from treadle.data.streaming.suppliers import Job, Local, Remote
@@ -122,7 +122,7 @@ class Stream(Source):
 
     def _open(self, start: Position, reading: Reading, *, loading: bool = True) -> Steps:
         marks = start.cursor["shards"] if start.cursor else [None] * len(self._shards)
-        _note_reading_forward(marks, reading)
+        note_reading_forward(marks, reading.note)
         name = None if reading.may_change else "data"
         if not reading.training and (watch := self._watch) is not None:
             name, marks = watch.name, [{"head": watch.expected() or []}, *marks[1:]]
@@ -292,12 +292,3 @@ class _Watch:
             self.on_change()
             changed = False
         self.stored[self.name], self.read = [] if changed else new, True
-
-
-def _note_reading_forward(marks: Sequence[Mark | None], reading: Reading) -> None:
-    spans = [(m["used"] - m.get("start", 0), m["block"][0]) for m in marks if m and "block" in m]
-    if behind := sum(span for span, block in spans if span >= block):
-        reading.note(
-            f"Reading the stream forward, past {counted(behind, 'item')}. To resume at once, give "
-            "its iterator state_dict and load_state_dict, and shuffle only with shuffle_buffer."
-        )

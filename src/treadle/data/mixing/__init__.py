@@ -1,0 +1,1 @@
+"""`Mix`: several datasets, drawn from by weight."""

@@ -1,0 +1,338 @@
+"""Steps drawn without end from several datasets."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.arguments import optional_whole_number, whole_number
+from treadle.core.fingerprints import Sketch
+from treadle.data import order
+from treadle.data.batches import Batches
+from treadle.data.loading import Loading, Planned
+from treadle.data.mixing.streams import Streams
+from treadle.data.mixing.weights import Weights, apportion
+from treadle.data.order import Order
+from treadle.data.samples import Collate, Samples, checked_collate, has_random_access, tell_epoch
+from treadle.data.source import Drawn, Position, Reading, Source, cut
+from treadle.data.streaming.blocks import without_proof
+from treadle.data.streaming.shard import Shard, shard_of
+from treadle.errors import UsageError
+from treadle.seeds import Seeds, generators_kept
+
+Cursor = dict[str, Any]
+"""The `step` that was made last, and for each name in `mix` a dataset's place."""
+
+
+class Mix(Source):
+    """Steps of `batch_size` samples, drawn without end from named datasets by their weights.
+
+    A dataset is indexed, as for `Batches`, or is a shard, as for `Stream`. Each goes through its
+    own epochs, shuffled if it is indexed. `weights` is a dict by name, or a function of the step,
+    from 1, that gives one. Only their ratios matter. A dataset's count in a step is its share,
+    rounded so that the errors do not add up, and is reported as `train/mix/<name>`.
+
+    `micro_batch_size`, `collate` and `workers` are as for `Batches`. To count in epochs, pass
+    `Run(steps_per_epoch=)`.
+    """
+
+    _endless = True
+
+    def __init__(
+        self,
+        datasets: Mapping[str, Any],
+        weights: Mapping[str, float] | Callable[[int], Mapping[str, float]],
+        batch_size: int,
+        *,
+        micro_batch_size: int | None = None,
+        collate: Collate | None = None,
+        workers: int = 0,
+    ) -> None:
+        named = isinstance(datasets, Mapping) and all(isinstance(n, str) and n for n in datasets)
+        if not (named and datasets):
+            raise UsageError(
+                "A Mix needs a dict of datasets by name, as in "
+                "Mix({'web': web, 'code': code}, {'web': 3, 'code': 1}, batch_size=32)."
+            )
+        # The order in which the script lists them decides nothing.
+        self._given = {name: datasets[name] for name in sorted(datasets)}
+        self._batch_size = whole_number("batch_size", batch_size)
+        self._micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
+        self._weights = Weights(weights, [*self._given], self._batch_size)
+        self._collate = checked_collate(collate)
+        self._loading = Loading(whole_number("workers", workers, least=0))
+        opened = {name: _opened(name, data) for name, data in self._given.items()}
+        self._indexed = {name: each for name, each in opened.items() if isinstance(each, Samples)}
+        self._shards = {name: each for name, each in opened.items() if isinstance(each, Shard)}
+        self._all = Samples(_Lookup(self._given, self._indexed), self._collate)
+        self._streams: Streams | None = None
+
+    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+        _check_training(reading)
+        while True:
+            with reading.named():
+                streams = self._streams_at(start, reading)
+            planned = self._planned(start, reading, streams)
+            with closing(self._loading.steps(self._all, planned, start.epoch, reading)) as steps:
+                for place, drawn in enumerate(steps):
+                    before, after = self._cursor(start), drawn.after.cursor
+                    if place and self._loading.workers and self._is_stale(before, after, reading):
+                        break
+                    streams.go_to(before["mix"])
+                    streams.check_same_everywhere(after["mix"])
+                    counts = {f"mix/{name}": n for name, n in _counts(before, after).items()}
+                    start, drawn.counts = drawn.after, counts
+                    yield drawn
+
+    def _is_stale(self, before: Cursor, after: Cursor, reading: Reading) -> bool:
+        """A step is planned ahead for the workers, and a handler may since have moved a weight."""
+        now = self._advance(before, reading)["mix"]
+        return any(
+            now[name][key] != after["mix"][name][key] for name in now for key in ("used", "owed")
+        )
+
+    def _streams_at(self, start: Position, reading: Reading) -> Streams:
+        """They stay open between workloads, since opening one again is slow or impossible."""
+        held, places = self._streams, self._cursor(start)["mix"]
+        if held is None or held.reading is not reading or not held.go_to(places):
+            self._close_streams()
+            held = self._streams = Streams(self._shards, places, reading, self._loading.workers)
+        return held
+
+    def _close_streams(self) -> None:
+        held, self._streams = self._streams, None
+        if held is not None:
+            held.close()
+
+    def _planned(self, start: Position, reading: Reading, streams: Streams) -> Iterator[Planned]:
+        orders, at = _Orders(reading.seeds), start
+        while True:
+            try:
+                step = self._plan(at, reading, streams, orders)
+            except BaseException as error:
+                if at is not start and isinstance(error, Exception):
+                    return  # The run may end before this step. If not, it is planned again.
+                self._close_streams()
+                raise
+            yield step
+            at = step.after
+
+    def _plan(self, at: Position, reading: Reading, streams: Streams, orders: "_Orders") -> Planned:
+        before = self._cursor(at)
+        cursor = self._advance(before, reading)
+        keys: list[_Key] = []
+        for name, count in _counts(before, cursor).items():
+            used = before["mix"][name]["used"]
+            epochs, indices = orders.take(name, self._length(name), used, count)
+            samples: list[Any] = [None] * count
+            if name in self._shards and count:
+                items = streams.items(name, used, count)
+                cursor["mix"][name] |= {"epoch": items[-1].epoch, "mark": items[-1].mark}
+                samples = [item.sample for item in items]
+            keys += map(functools.partial(_Key, name), epochs, indices, samples)
+        parts = self._cut(keys, reading)
+        done = at.micro_batches + len(parts)
+        after = Position(at.epoch, at.offset + self._batch_size, done, cursor)
+        return Planned(parts, self._numbers(parts), after)
+
+    def _advance(self, cursor: Cursor, reading: Reading) -> Cursor:
+        """The cursor a step later, but with the marks that the streams had."""
+        step, places = cursor["step"] + 1, [cursor["mix"][name] for name in self._given]
+        shares = self._weights.shares(step, reading.seeds)
+        counts, owed = apportion(shares, [place["owed"] for place in places])
+        moved = {
+            name: place | {"used": place["used"] + count, "owed": left}
+            for name, place, count, left in zip(self._given, places, counts, owed, strict=True)
+        }
+        return {"step": step, "mix": moved}
+
+    def _cut(self, keys: list["_Key"], reading: Reading) -> list[list["_Key"]]:
+        """Micro-batches, with each dataset's samples spread evenly over the step."""
+        counts = Counter(key.name for key in keys).values()
+        spread = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
+        keys = [keys[place] for place in spread.argsort(kind="stable").tolist()]
+        return [keys[part] for part in cut(len(keys), self._micro_batch_size, reading.split)]
+
+    def _numbers(self, parts: list[list["_Key"]]) -> list[list[int]]:
+        first = {name: place for place, name in enumerate(self._given)}
+        return [[key.place * len(first) + first[key.name] for key in part] for part in parts]
+
+    def _length(self, name: str) -> int | None:
+        return len(self._indexed[name]) if name in self._indexed else None
+
+    def _cursor(self, position: Position) -> Cursor:
+        cursor = position.cursor
+        if isinstance(cursor, dict) and "mix" in cursor:
+            return cursor
+        return {"step": 0, "mix": {name: self._unused(name) for name in self._given}}
+
+    def _unused(self, name: str) -> dict[str, Any]:
+        place = {"used": 0, "owed": 0, "length": self._length(name)}
+        return place | ({"epoch": 0, "mark": None} if name in self._shards else {})
+
+    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+        cursor, orders, keys = self._cursor(start), _Orders(reading.seeds), []
+        with generators_kept():
+            for _ in range(steps):
+                cursor = self._advance(cursor, reading)
+            counts = _counts(cursor, self._advance(cursor, reading))
+        for name, count in counts.items():
+            taken = orders.take(name, self._length(name), cursor["mix"][name]["used"], count)
+            keys += map(functools.partial(_Key, name), *taken)
+        return self._numbers(self._cut(keys, reading))
+
+    def _adopt(self, position: Position, reading: Reading) -> Position:
+        """A dataset that is still there keeps its epoch and its place in it."""
+        old = self._cursor(position)["mix"]
+        places = {name: self._unused(name) for name in self._given}
+        for name in places.keys() & old.keys():
+            was, length = old[name], self._length(name)
+            if length and was["length"]:
+                epoch, used = divmod(was["used"], was["length"])
+                places[name]["used"] = epoch * length + min(used, length)
+            elif length == was["length"]:
+                places[name] = was | {"mark": without_proof(was["mark"])}
+            # What is owed adds up to 0 only over the same datasets.
+            places[name]["owed"] = was["owed"] if places.keys() == old.keys() else 0
+        return replace(position, cursor={"step": reading.steps_done(), "mix": places})
+
+    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+        return {
+            "data source": "Mix",
+            "datasets": [*self._given],
+            **{f"length of {name!r}": self._length(name) for name in self._given},
+            **{f"checksum of the split of {n!r}": each.split for n, each in self._indexed.items()},
+            **self._weights.settings(self._cursor(position)["step"]),
+            "batch_size": self._batch_size,
+        }
+
+    def _micro_batching(self) -> int | None:
+        return self._micro_batch_size
+
+    def _may_be_endless(self) -> bool:
+        return True
+
+    def _objects(self) -> dict[str, Any]:
+        own = {name: self._given[name] for name in self._indexed}
+        own |= {name: shard.settable for name, shard in self._shards.items()}
+        named = {f"datasets[{name!r}]": each for name, each in own.items()}
+        return {**named, "collate": self._collate, "weights": self._weights.function}
+
+    def _sample(self, reading: Reading) -> list[Sketch]:
+        """Each sketch has a part for every dataset, so a change to one shows in most of them."""
+        _check_training(reading)
+        self._weights.foresee(reading.seeds)
+        own = [Batches(self._given[name], 1)._sample(reading) for name in self._indexed]
+        return [
+            {
+                f"{path} in {name!r}": leaf
+                for name, sketch in zip(self._indexed, row, strict=True)
+                for path, leaf in sketch.items()
+            }
+            for row in itertools.zip_longest(*own, fillvalue={})
+        ]
+
+    def _is_plain(self) -> bool:
+        return all(samples.is_plain for samples in self._indexed.values())
+
+    def _shard_generators(self) -> dict[str, tuple[int, Any]]:
+        return {
+            f"[{name!r}]{path}": (identity, shard.first_states[path])
+            for name, shard in self._shards.items()
+            for path, (identity, _) in shard.generators.items()
+        }
+
+    def _start_shards(self, states: Mapping[int, Any]) -> None:
+        for shard in self._shards.values():
+            for path, (identity, _) in shard.generators.items():
+                shard.first_states[path] = states.get(identity, shard.first_states[path])
+
+
+class _Key(NamedTuple):
+    """A sample: its place in its dataset's epoch or, from a stream, the item itself too."""
+
+    name: str
+    epoch: int
+    place: int
+    item: Any = None
+
+    def __repr__(self) -> str:
+        return f"{self.name}[{self.place}]"
+
+
+@dataclass
+class _Lookup:
+    """All the datasets as one, which keys index."""
+
+    given: Mapping[str, Any]
+    indexed: Mapping[str, Samples]
+    _told: dict[int, int] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.given)
+
+    def __getitem__(self, key: _Key) -> Any:
+        if key.name not in self.indexed:
+            return key.item
+        data = self.given[key.name]
+        if self._told.get(id(data)) != key.epoch:
+            tell_epoch(data, key.epoch)
+            self._told[id(data)] = key.epoch
+        return self.indexed[key.name].item(key.place)
+
+    def _wrapped(self) -> Any:
+        return {name: self.given[name] for name in self.indexed}
+
+
+@dataclass
+class _Orders:
+    """The shuffle of the epoch in which each indexed dataset stands."""
+
+    seeds: Seeds
+    _latest: dict[str, tuple[int, Order]] = field(default_factory=dict)
+
+    def take(
+        self, name: str, length: int | None, used: int, count: int
+    ) -> tuple[list[int], list[int]]:
+        """The epochs and places of the next samples. A stream's are counted through its epochs."""
+        if length is None:
+            return [0] * count, [*range(used, used + count)]
+        epochs: list[int] = []
+        places: list[int] = []
+        while (left := count - len(places)) > 0:
+            epoch, start = divmod(used + len(places), length)
+            if name not in self._latest or self._latest[name][0] != epoch:
+                key = self.seeds.key(f"shuffle {name}", epoch)
+                self._latest[name] = (epoch, order.shuffled(key, length))
+            places += self._latest[name][1](start, min(start + left, length)).tolist()
+            epochs += [epoch] * (len(places) - len(epochs))
+        return epochs, places
+
+
+def _counts(before: Cursor, after: Cursor) -> dict[str, int]:
+    return {name: at["used"] - before["mix"][name]["used"] for name, at in after["mix"].items()}
+
+
+def _opened(name: str, data: Any) -> Samples | Shard:
+    if isinstance(data, Source) or hasattr(data, "batch_sampler"):
+        raise UsageError(
+            f"The dataset {name!r} is a {type(data).__name__}, which makes batches, and a Mix "
+            "draws single samples. Pass the data that it was made from."
+        )
+    try:
+        return Samples(data, None) if has_random_access(data) else shard_of(data)
+    except UsageError as error:
+        raise UsageError(f"The dataset {name!r} cannot be mixed. {error}") from None
+
+
+def _check_training(reading: Reading) -> None:
+    if not reading.training:
+        raise UsageError(
+            "A Mix never ends, so it cannot be validated on. Make each dataset a set of its own, "
+            "as in valid={'web': treadle.Batches(web, 32), 'code': treadle.Batches(code, 32)}."
+        )

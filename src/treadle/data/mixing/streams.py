@@ -1,0 +1,164 @@
+"""The datasets of a mixture that can only be iterated."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from treadle import frameworks
+from treadle.data.source import Reading
+from treadle.data.streaming import proof
+from treadle.data.streaming.blocks import (
+    Request,
+    ShardReader,
+    changed_head,
+    next_epoch,
+    note_reading_forward,
+)
+from treadle.data.streaming.shard import Shard
+from treadle.data.workers import PREFETCH, Workers
+from treadle.errors import UsageError
+from treadle.seeds import Seeds
+
+_BLOCK = 16
+"""Items that are read under one seed. It is part of the stored format."""
+
+
+class Item(NamedTuple):
+    """A sample, and the place in its stream after it."""
+
+    sample: Any
+    epoch: int
+    mark: Any
+
+
+class Streams:
+    """Reads each stream from its place in `cursor` on, epoch after epoch.
+
+    Items are kept until the run has passed them, so a step can be planned ahead, or again.
+    """
+
+    def __init__(
+        self, shards: Mapping[str, Shard], cursor: Mapping[str, Any], reading: Reading, workers: int
+    ) -> None:
+        self.reading = reading
+        self._first = {name: cursor[name]["used"] for name in shards}
+        self._held: dict[str, deque[Item]] = {name: deque() for name in shards}
+        self._errors: dict[str, Exception] = {}
+        self._uncompared = [*shards] if reading.processes > 1 else []
+        note_reading_forward([cursor[name]["mark"] for name in shards], reading.note)
+        request = functools.partial(
+            Request,
+            check_storable=reading.check_storable,
+            name=None if reading.may_change else "data",
+            repeated=reading.processes > 1,
+        )
+        self._read = _Reader(shards, cursor, reading.seeds, request)
+        forking = [name for name, shard in shards.items() if workers and shard.forks]
+        count = min(workers, len(forking))
+        self._worker = {name: place % count for place, name in enumerate(forking)}
+        self._asked: list[deque[str]] = [deque() for _ in range(count)]
+        for shard in shards.values():
+            shard.claim()
+        self._workers = Workers(count, self._read) if count else None
+
+    def go_to(self, cursor: Mapping[str, Any]) -> bool:
+        """Drop the items before a cursor. Say whether it lay among those that are held."""
+        for name, held in self._held.items():
+            if not 0 <= (passed := cursor[name]["used"] - self._first[name]) <= len(held):
+                return False
+            self._first[name] += passed
+            for _ in range(passed):
+                held.popleft()
+        return True
+
+    def items(self, name: str, used: int, count: int) -> list[Item]:
+        held, start = self._held[name], used - self._first[name]
+        while len(held) < start + count:
+            if name in self._errors:
+                raise self._errors[name]
+            self._fetch(name, start + count - len(held))
+        return [*itertools.islice(held, start, start + count)]
+
+    def check_same_everywhere(self, cursor: Mapping[str, Any]) -> None:
+        """Refuse a stream that splits itself by rank, of which most would go unread."""
+        for name in [name for name in self._uncompared if "head" in (cursor[name]["mark"] or ())]:
+            self._uncompared.remove(name)
+            group, mark = frameworks.group(), cursor[name]["mark"]
+            heads = group.gather(mark["head"])[0], mark["head"]
+            request = self._read.request_of(name, cursor[name]["epoch"])
+            differs = bool(proof.differences(*heads)) and changed_head(request, mark, *heads)
+            if True in (everyone := group.gather(differs)):
+                raise UsageError(
+                    f"The dataset {name!r} gives different items on processes 0 and "
+                    f"{everyone.index(True)}. Give every process all of it, with any shuffle "
+                    "seeded, and do not split it by rank: Treadle deals out the micro-batches."
+                )
+
+    def _fetch(self, name: str, missing: int) -> None:
+        """Take one block. An error waits until its stream's items are needed."""
+        worker = self._worker.get(name, 0)
+        workers = self._workers if name in self._worker else None
+        if workers is not None:
+            asked = self._asked[worker]
+            for _ in range(missing // _BLOCK + PREFETCH + 1 - asked.count(name)):
+                workers.submit(worker, name)
+                asked.append(name)
+            name = asked.popleft()
+        try:
+            block = self._read(name) if workers is None else workers.result(worker)
+        except Exception as error:
+            self._errors.setdefault(name, error)
+        else:
+            self._held[name] += block
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+        for blocks in self._read.opened.values():
+            blocks.close()
+
+
+@dataclass
+class _Reader:
+    """A function from a stream's name to its next items, on this process or in a worker."""
+
+    shards: Mapping[str, Shard]
+    cursor: Mapping[str, Any]
+    seeds: Seeds
+    request: Callable[..., Request]
+    opened: dict[str, Generator[list[Item]]] = field(default_factory=dict)
+
+    def __call__(self, name: str) -> list[Item]:
+        if name not in self.opened:
+            self.opened[name] = self._blocks(name)
+        return next(self.opened[name], [])
+
+    def request_of(self, name: str, epoch: int) -> Request:
+        seeds = self.seeds.child(f"epoch {epoch}/mix {name}")
+        return self.request(self.shards[name], epoch, seeds, _BLOCK, label=f"the dataset {name!r}")
+
+    def _blocks(self, name: str) -> Generator[list[Item]]:
+        shard, mark = self.shards[name], self.cursor[name]["mark"]
+        begun = self.cursor[name]["used"] > 0
+        for epoch in itertools.count(self.cursor[name]["epoch"]):
+            with closing(ShardReader(self.request_of(name, epoch), mark)) as reader:
+                while block := [*itertools.islice(_items(reader, epoch), _BLOCK)]:
+                    begun = True
+                    yield block
+                mark = next_epoch(reader.mark())
+            if not begun:
+                raise UsageError(
+                    f"A Mix draws without end, and {name!r} gave nothing for its epoch {epoch}, "
+                    "counted from 0. Give it samples, or the weight 0."
+                )
+            begun = False
+            shard.claim()
+
+
+def _items(reader: ShardReader, epoch: int) -> Generator[Item]:
+    while samples := reader.take(1)[0]:
+        yield Item(samples[0], epoch, reader.mark())

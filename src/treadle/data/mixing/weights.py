@@ -1,0 +1,106 @@
+"""How many samples each dataset gives to a step. It is part of the stored format."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from treadle import frameworks
+from treadle.core.isolation import isolated
+from treadle.errors import UsageError, choices
+from treadle.seeds import Seeds
+
+SAMPLE = 1 << 48
+"""Shares are whole numbers of this many parts to a sample, so adding them loses nothing."""
+
+
+class Weights:
+    """A dict of weights by name, or a function of the step that gives one."""
+
+    def __init__(self, given: Any, names: Sequence[str], batch_size: int) -> None:
+        self._names, self._batch_size = names, batch_size
+        self.function = given if callable(given) else None
+        self._values: list[float] = []
+        self._shares: list[int] = []
+        self._foreseen: dict[int, list[float]] | None = None
+        if self.function is None:
+            self._take(given, "weights")
+
+    def shares(self, step: int, seeds: Seeds) -> list[int]:
+        """Each dataset's part of the step. They add up to the batch size."""
+        if self.function is not None:
+            seeds.apply("weights", step)
+            self._take(self.function(step), f"weights({step})")
+        return self._shares
+
+    def foresee(self, seeds: Seeds) -> None:
+        """Note what the function gives at a few steps, before any handler has run."""
+
+        def ratios() -> Iterator[tuple[int, list[float]]]:
+            for step in (1 << power for power in range(32)):
+                self.shares(step, seeds)
+                yield step, self._ratios()
+
+        if self.function is not None and self._foreseen is None:
+            self._foreseen = dict(isolated(ratios))
+
+    def settings(self, done: int) -> dict[str, Any]:
+        """What a resume compares. The weights of steps to come are free to change."""
+        if self.function is None:
+            return {"weights": self._ratios()}
+        past = {at: ratios for at, ratios in (self._foreseen or {}).items() if at <= done}
+        named = {f"weights at step {at}": ratios for at, ratios in past.items()}
+        return {"weights": "a function of the step", **named}
+
+    def _ratios(self) -> list[float]:
+        return [value / sum(self._values) for value in self._values]
+
+    def _take(self, given: Any, what: str) -> None:
+        if (values := self._checked(given, what)) == self._values:
+            return
+        sums = [*itertools.accumulate(map(Fraction, values), initial=Fraction())]
+        ends = [round(each / sums[-1] * self._batch_size * SAMPLE) for each in sums]
+        self._values, self._shares = values, [end - at for at, end in itertools.pairwise(ends)]
+
+    def _checked(self, given: Any, what: str) -> list[float]:
+        if not isinstance(given, Mapping):
+            raise UsageError(
+                f"{what} is a {type(given).__name__}. It must be a dict with a number for each "
+                f"dataset, as in {dict.fromkeys(self._names, 1)}."
+            )
+        for name in given:
+            if name not in self._names:
+                advice = choices(str(name), self._names)
+                raise UsageError(f"{what} names no dataset {name!r}. {advice}")
+        values = []
+        for name in self._names:
+            if name not in given:
+                raise UsageError(f"{what} lacks {name!r}. To leave it out, give it the weight 0.")
+            value = given[name]
+            if frameworks.is_array(value) and not value.shape:
+                value = frameworks.to_numpy(value).item()
+            if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+                raise UsageError(f"{what} gives {name!r} {value!r}. Use a number, 0 or more.")
+            values.append(float(value))
+        if not any(values):
+            raise UsageError(f"{what} gives every dataset 0. At least one needs more.")
+        return values
+
+
+def apportion(shares: Sequence[int], owed: Sequence[int]) -> tuple[list[int], list[int]]:
+    """A step's counts, and what each dataset is then owed: its shares so far, less its counts.
+
+    Each count is its share, rounded up for those that are owed most and down for the rest. This is
+    the greedy rule of the carpool problem: whatever the shares, none of n datasets is ever owed,
+    or owes, more than (n - 1) / 2 samples.
+    """
+    counts = [share // SAMPLE for share in shares]
+    parts = [share % SAMPLE for share in shares]
+    after = [before + part for before, part in zip(owed, parts, strict=True)]
+    waiting = sorted((place for place, part in enumerate(parts) if part), key=lambda i: -after[i])
+    for place in waiting[: sum(parts) // SAMPLE]:
+        counts[place] += 1
+        after[place] -= SAMPLE
+    return counts, after

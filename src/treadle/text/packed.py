@@ -1,0 +1,243 @@
+"""`Packed`: documents as blocks of one length. How they are fitted is part of the stored format."""
+
+import bisect
+import operator
+import os
+from collections.abc import Iterable
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.arguments import whole_number
+from treadle.data.order import Indices
+from treadle.data.samples import has_random_access
+from treadle.data.source import flag
+from treadle.data.streaming.shard import shard_of
+from treadle.errors import UsageError, counted
+from treadle.text.documents import IGNORED, Document, Documents, as_document
+
+Block = dict[str, NDArray[np.int64]]
+
+_BLOCKS_TO_CHOOSE_FROM = 8
+_MOST_STORED_TOKENS = 1 << 19
+
+
+class Packed:
+    """Blocks of `length` tokens, each a dict of `input_ids`, `position_ids` and `labels`.
+
+    A document is a row of ids, or a mapping with `input_ids`. If `documents` has `len` and
+    indexing, so do the blocks, and `lengths` saves reading every document to measure it. If it is
+    an iterable, or a function of the epoch that gives one, the blocks are a shard for a `Stream`
+    or a `Mix`.
+
+    With `split`, the documents are joined in order and cut anywhere. Without, whole documents are
+    fitted together, and one that is longer than `length` is an error. Positions count from 0 in
+    each piece of a document. Labels are the ids, not shifted, but -100 on each piece's first
+    token, on padding, and where the document's own `labels` or masks say so.
+    """
+
+    def __new__(
+        cls, documents: Any, length: int, *, lengths: Any = None, split: bool = True
+    ) -> Self:
+        # Whoever reads data tells the two kinds apart by their methods.
+        kind: Any = _Indexed if has_random_access(documents) else _Streamed
+        made: Self = object.__new__(kind)
+        return made
+
+    def __init__(
+        self, documents: Any, length: int, *, lengths: Any = None, split: bool = True
+    ) -> None:
+        if isinstance(documents, str | os.PathLike):
+            raise UsageError("Packed takes documents, not a path. Pass TokenFile(path).")
+        self.dataset = documents
+        """Under the name that PyTorch's wrappers use, by which `set_epoch` is passed on."""
+        self._length = whole_number("length", length)
+        self._split = flag("split", split)
+        self._prepare(lengths)
+
+    def __getnewargs__(self) -> tuple[Any, int]:
+        return self.dataset, self._length
+
+    def _prepare(self, lengths: Any) -> None:
+        raise NotImplementedError
+
+
+class _Indexed(Packed):
+    def _prepare(self, lengths: Any) -> None:
+        self._documents = Documents(self.dataset, lengths)
+        lengths = self._documents.lengths
+        if not lengths.any():
+            raise UsageError("The documents have no tokens. Pass at least one that has.")
+        if self._split:
+            self._ends = np.cumsum(lengths)
+            self._count = -(-int(self._ends[-1]) // self._length)
+        else:
+            _check_fits(int(lengths.argmax()), int(lengths.max()), self._length)
+            self._members, self._bounds = _first_fit(lengths, self._length)
+            self._count = len(self._bounds) - 1
+
+    def _wrapped(self) -> Any:
+        return self.dataset
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: SupportsIndex) -> Block:
+        place = operator.index(index)
+        if not -self._count <= place < self._count:
+            raise IndexError(f"There is no block {place} among {counted(self._count, 'block')}.")
+        place %= self._count
+        if self._split:
+            return _block(self._pieces(place * self._length), self._length)
+        members = self._members[self._bounds[place] : self._bounds[place + 1]]
+        return _block(map(self._documents.__getitem__, members.tolist()), self._length)
+
+    def _pieces(self, start: int) -> Iterable[Document]:
+        stop = min(start + self._length, int(self._ends[-1]))
+        while start < stop:
+            index = int(self._ends.searchsorted(start, side="right"))
+            document, end = self._documents[index], int(self._ends[index])
+            first = end - document.shape[1]
+            yield document[:, start - first : stop - first]
+            start = end
+
+
+class _Streamed(Packed):
+    def _prepare(self, lengths: Any) -> None:
+        if lengths is not None:
+            raise UsageError("lengths is for indexed documents, and these are a stream. Drop it.")
+        self._inner_shard = shard_of(self.dataset)
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> "_Blocks":
+        return self._open(self._epoch, None)
+
+    def _open(self, epoch: int, state: Any) -> "_Blocks":
+        opened = None
+        if state is None or not state["ended"]:
+            opened = self._inner_shard.open(epoch, state and state["documents"])
+        return _Blocks(opened, state, self._length, self._split)
+
+
+class _Blocks:
+    """One pass. Its state holds the tokens that were read and are in no block yet.
+
+    Reading them again instead could give others, since a tokenizer may draw random numbers.
+    """
+
+    def __init__(self, opened: Any, state: Any, length: int, split: bool) -> None:
+        self._opened, self._length, self._split = opened, length, split
+        self._read: int = state["read"] if state else 0
+        self._waiting: list[Document] = [
+            np.frombuffer(content, "<i8").reshape(rows, -1)
+            for rows, content in (state["waiting"] if state else ())
+        ]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Block:
+        self._fill(self._length * (1 if self._split else _BLOCKS_TO_CHOOSE_FROM))
+        if not self._waiting:
+            raise StopIteration
+        return _block(self._cut() if self._split else self._chosen(), self._length)
+
+    def _tokens(self) -> int:
+        return sum(document.shape[1] for document in self._waiting)
+
+    def _fill(self, wanted: int) -> None:
+        held = self._tokens()
+        while held < wanted and self._opened is not None:
+            if not (items := self._opened.take(1)):
+                self._opened = None
+                return
+            document = as_document(items[0], self._read)
+            if not self._split:
+                _check_fits(self._read, document.shape[1], self._length)
+            if document.size:
+                self._waiting.append(document.copy())  # The stream may use its buffer again.
+            held, self._read = held + document.shape[1], self._read + 1
+
+    def _cut(self) -> list[Document]:
+        *whole, last = self._waiting
+        room = last.shape[1] + self._length - self._tokens()
+        self._waiting = [last[:, room:]] if room < last.shape[1] else []
+        return [*whole, last[:, :room]]
+
+    def _chosen(self) -> list[Document]:
+        """The oldest document, so that none waits for ever, and then the longest that fit."""
+        sizes = [document.shape[1] for document in self._waiting]
+        chosen, room = {0}, self._length - sizes[0]
+        for place in sorted(range(1, len(sizes)), key=lambda place: -sizes[place]):
+            if sizes[place] <= room:
+                chosen.add(place)
+                room -= sizes[place]
+        documents = [self._waiting[place] for place in sorted(chosen)]
+        self._waiting = [each for place, each in enumerate(self._waiting) if place not in chosen]
+        return documents
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """None if there is no state now, so that a resume reads the stream forward."""
+        ended = self._opened is None
+        documents = None if ended else self._opened.state()
+        if (documents is None and not ended) or self._tokens() > self._most_stored:
+            return None
+        waiting = [[len(each), each.astype("<i8", copy=False).tobytes()] for each in self._waiting]
+        return {"documents": documents, "ended": ended, "read": self._read, "waiting": waiting}
+
+    @property
+    def _most_stored(self) -> int:
+        return max(_MOST_STORED_TOKENS, (_BLOCKS_TO_CHOOSE_FROM + 1) * self._length)
+
+
+def _block(pieces: Iterable[Document], length: int) -> Block:
+    ids, positions = np.zeros(length, np.int64), np.zeros(length, np.int64)
+    labels, start = np.full(length, IGNORED, np.int64), 0
+    for piece in pieces:
+        stop = start + piece.shape[1]
+        ids[start:stop], positions[start:stop] = piece[0], np.arange(stop - start)
+        labels[start + 1 : stop] = piece[-1, 1:]
+        start = stop
+    return {"input_ids": ids, "position_ids": positions, "labels": labels}
+
+
+def _check_fits(place: int, tokens: int, length: int) -> None:
+    if tokens > length:
+        raise UsageError(
+            f"Document {place:,} has {tokens:,} tokens, and split=False keeps it whole in a block "
+            f"of {length:,}. Raise length, pass split=True, or cut or leave out such documents."
+        )
+
+
+def _first_fit(lengths: Indices, length: int) -> tuple[Indices, Indices]:
+    """The documents, block after block, and where each block starts among them.
+
+    A block takes the longest documents that still fit. As many blocks as can be are then made of
+    the same lengths at once, so the work in Python does not grow with the number of documents.
+    """
+    # NumPy's stable sort takes linear time on integers of up to 16 bits.
+    by_length = np.argsort(lengths.astype(np.min_scalar_type(length)), kind="stable")
+    ends = np.cumsum(np.bincount(lengths)).tolist()
+    left = np.diff(ends, prepend=0).tolist()
+    sizes = [size for size, count in enumerate(left) if size and count]
+    members, counts = [], [np.zeros(1, np.int64)]
+    while sizes:
+        pattern, room, place = {}, length, len(sizes)
+        while (place := bisect.bisect_right(sizes, room, hi=place) - 1) >= 0:
+            size = sizes[place]
+            pattern[size] = min(left[size], room // size)
+            room -= size * pattern[size]
+        blocks, columns = min(left[size] // each for size, each in pattern.items()), []
+        for size, each in pattern.items():
+            first = ends[size] - left[size]
+            columns.append(by_length[first : first + blocks * each].reshape(blocks, each))
+            left[size] -= blocks * each
+            if not left[size]:
+                del sizes[bisect.bisect_left(sizes, size)]
+        members.append(np.hstack(columns).ravel())
+        counts.append(np.full(blocks, sum(pattern.values())))
+    return np.concatenate(members), np.cumsum(np.concatenate(counts))
