@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench compare gpu-check soak
+.PHONY: demo test lint bench compare gpu-check soak outage
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/treadle demo
@@ -15,6 +15,9 @@ test: lint
 
 soak: $(VENV)/dev.stamp
 	PYTHONPATH=tests $(BIN)/python -m soak
+
+outage: $(VENV)/dev.stamp
+	$(BIN)/pytest -s tests/stores/long_outage.py
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -61,7 +61,7 @@ class BestWeights:
     def _awaited(self, step: int) -> Place | None:
         # A handler may ask on one process only, so this waits for the save without the others.
         self.saver.wait_alone()
-        coming = self.saver.writing == step and not self.is_main
+        coming = step in self.saver.writing and not self.is_main
         deadline = time.monotonic() + (_MOST_SECONDS_WAITED if coming else 0)
         in_store = self.directory is not None and isinstance(self.directory.path, Address)
         while (path := self.path()) is None and time.monotonic() < deadline:

@@ -74,7 +74,8 @@ class Executor:
             self.requests.ask(PAUSE)
             return alone
         # `fit` saves on its own cadence, which its caller may have chosen.
-        if not self._fitting and self.saver.is_overdue() and not self.loop.progress.half_done:
+        overdue = not self._fitting and self.saver.is_overdue()
+        if (overdue or self.saver.is_out_of_patience()) and not self.loop.progress.half_done:
             self.requests.ask(SAVE)
             if alone:
                 self.requests.agree()
@@ -84,6 +85,8 @@ class Executor:
         self.requests.withdraw(SAVE)
         if self.saver.unsaved():
             self._checkpoint(Checkpoint(wait=False))
+        if any(self.loop.group.gather(self.saver.is_out_of_patience())):
+            self.saver.wait()
         self.saver.unsaved_since = time.monotonic()
         return True
 
@@ -154,7 +157,7 @@ class Executor:
         gaps = self.saver.contents.gaps
         # A save in the middle of a gap makes it two, since it holds only the first half.
         interrupted = None if self.stint.active else gaps.end()
-        with self._working(elsewhere=workload.path is not None):
+        with self._working(workload):
             saved = self._checkpoint(workload)
         if interrupted is not None:
             gaps.begin(f"{interrupted.partition(', then')[0]}, then a save")
@@ -246,9 +249,9 @@ class Executor:
             self.ledger.publish()
 
     @contextmanager
-    def _working(self, *, elsewhere: bool = False) -> Iterator[None]:
+    def _working(self, save: Checkpoint | None = None) -> Iterator[None]:
         outermost = not self.stint.active
-        with self.stint.working(elsewhere=elsewhere):
+        with self.stint.working(save=save):
             yield
             if outermost:
                 self._save_if_leaving()

@@ -3,16 +3,18 @@
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn
 
-from treadle.addresses import Place
+from treadle.addresses import Address, Place
 from treadle.contents import Contents
 from treadle.errors import StorageError, UsageError
 from treadle.group import Group
-from treadle.storage import files, snapshot, targets
+from treadle.storage import drivers, files, snapshot, targets
 from treadle.storage.background import Background
+from treadle.storage.backlog import Backlog, Upload
 from treadle.storage.directory import RunDirectory
 from treadle.storage.retention import Keep
 from treadle.storage.site import Displaced, step_name
@@ -28,12 +30,15 @@ class Saver:
     directory: RunDirectory | None
     contents: Contents
     group: Group
-    writing: int | None = None
-    """The step that may still be on its way to the run's directory."""
+    writing: set[int] = field(default_factory=set)
+    """The steps that may still be on their way to the run's directory."""
+    outage: drivers.Outage = field(default_factory=drivers.Outage)
     unsaved_since: float | None = None
     _background: Background = field(default_factory=Background)
     _buffers: snapshot.Buffers = field(default_factory=dict)
     _saved: object = None
+    _backlog: Backlog | None = None
+    """That of the run's directory, in a store."""
 
     @property
     def keep(self) -> Keep | None:
@@ -53,6 +58,10 @@ class Saver:
             self.unsaved_since = now
         return now - self.unsaved_since >= _MOST_SECONDS_UNSAVED
 
+    def is_out_of_patience(self) -> bool:
+        """Whether a save has waited too long for its store. The run then saves once more."""
+        return self._backlog is not None and self.outage.is_too_long()
+
     def target(self, path: Any) -> Place | None:
         """The user's own path for a checkpoint, checked, or None for the run's directory."""
         if path is None and self.directory is None:
@@ -61,7 +70,10 @@ class Saver:
 
     def save(self, own: Place | None, *, wait: bool, status: dict[str, Any]) -> Saved:
         """Save to `own`, or else to the run's directory, whose `status` is then written too."""
-        self.wait()
+        if own is None:
+            self._make_way()
+        else:
+            self.wait()
         if own is None and self.is_displaced():
             self._rescue()
         self.contents.script.prepare()
@@ -70,28 +82,10 @@ class Saver:
         assert path is not None
         saved = Saved(step, path, self.group.gather(uuid.uuid4().hex)[0])
         best = self.contents.memory.best_steps((self.keep or Keep()).best)
-        self.writing = step if directory is not None else None
+        self.writing |= {step} if directory is not None else set()
         writers = self.group._second() if self.contents.learner.sharded else Group()
         if self.group.rank < writers.size:
-            taken = self._snapshot(saved, directory, writers)
-
-            def write(go_on: Callable[[], None]) -> None:
-                with files.explained(f"write the checkpoint {path}"):
-                    if directory is None:
-                        targets.write(taken, path, writers, go_on)
-                        return
-                    try:
-                        directory.write(taken, step, best, writers, go_on)
-                        if writers.rank == 0:
-                            go_on()
-                            directory.clean_up()
-                            directory.write_status(status)
-                    except OSError:
-                        # The loop hears of that, and saves elsewhere.
-                        if writers.size > 1 or not directory.is_displaced():
-                            raise
-
-            self._background.start(write)
+            self._background.start(self._job(saved, directory, writers, best, status))
         if directory is not None:
             self.mark_saved()
         if wait:
@@ -99,6 +93,87 @@ class Saver:
             if directory is not None and self.is_displaced():
                 self._rescue()
         return saved
+
+    def _make_way(self) -> None:
+        """Wait for the last save, unless its store is out. The next one then takes it along."""
+        if self._backlog is not None:
+            self._backlog.give_way.set()
+
+        def is_stored() -> bool:
+            self._background.wait()
+            return self._backlog is None or not self._backlog.waiting
+
+        with self._unsaved_on_failure():
+            if all(self.group._everywhere(is_stored)):
+                self.writing, self._backlog = set(), None
+
+    def _job(
+        self,
+        saved: Saved,
+        directory: RunDirectory | None,
+        writers: Group,
+        best: set[int],
+        status: dict[str, Any],
+    ) -> Callable[[Callable[[], None]], None]:
+        """Copy the state, and return what the second thread is to do with it."""
+        step, path, shared = saved.step, saved.path, self._frozen_stored(directory)
+        taken = self._snapshot(saved, directory, writers, shared)
+
+        @contextmanager
+        def writing() -> Iterator[None]:
+            with files.explained(f"write the checkpoint {path}"):
+                try:
+                    yield
+                except OSError:
+                    # The loop hears of that, and saves elsewhere.
+                    if directory is None or writers.size > 1 or not directory.is_displaced():
+                        raise
+
+        def write(go_on: Callable[[], None], taken: snapshot.Snapshot) -> None:
+            with writing():
+                if directory is None:
+                    targets.write(taken, path, writers, go_on)
+                else:
+                    directory.write(taken, step, best, writers, go_on)
+
+        def finish(go_on: Callable[[], None]) -> None:
+            if directory is not None and writers.rank == 0:
+                with writing():
+                    go_on()
+                    directory.clean_up()
+                    directory.write_status(status)
+
+        def on_disk(go_on: Callable[[], None]) -> None:
+            write(go_on, taken)
+            finish(go_on)
+
+        if not isinstance(place := path if directory is None else directory.path, Address):
+            return on_disk
+        if directory is None:
+            backlog = Backlog(place, saved.id, self.outage)
+        else:
+            fresh = Backlog(place, saved.id, self.outage, directory.unsent_rows)
+            backlog = self._backlog = self._backlog or fresh
+            backlog.give_way.clear()
+            backlog.awaited.clear()
+            keep = directory.retention.entry(best, lambda step: True)
+            taken = replace(taken, fields={**taken.fields, "keep": keep})
+
+        def spares(older: int) -> bool:
+            return directory is not None and (older in best or directory.retention.lasts(older))
+
+        def in_store(go_on: Callable[[], None]) -> None:
+            upload = Upload(step, taken, partial(write, go_on), shared, spares)
+            backlog.send(upload, writers, go_on, partial(finish, go_on))
+
+        return in_store
+
+    def _frozen_stored(self, directory: RunDirectory | None) -> dict[str, Any]:
+        """While a store is out they count as missing, so that no step waits for its answer."""
+        if directory is not None and self.outage.since is None:
+            with suppress(drivers.Unreachable), drivers.unless(lambda: True):
+                return directory.frozen_stored()
+        return {}
 
     def is_displaced(self) -> bool:
         """Whether the run has lost its directory. Every process must call it."""
@@ -122,11 +197,11 @@ class Saver:
         )
 
     def _snapshot(
-        self, saved: Saved, directory: RunDirectory | None, writers: Group
+        self, saved: Saved, directory: RunDirectory | None, writers: Group, stored: dict[str, Any]
     ) -> snapshot.Snapshot:
         history = self.directory.history.fields(saved.step) if self.directory else {}
         fields, state = self.contents.gather(saved.id, {"history_bytes": 0, **history})
-        frozen, stored = (state.frozen, directory.frozen_stored()) if directory else ({}, {})
+        frozen = state.frozen if directory else {}
         return snapshot.take(fields, state.weights, frozen, self._buffers, stored, writers)
 
     def check(self) -> None:
@@ -141,13 +216,18 @@ class Saver:
     def wait(self) -> None:
         """Return when the last save is stored. Every process must call it."""
         with self._unsaved_on_failure():
-            self.group._everywhere(self._background.wait)
-        self.writing = None
+            self.group._everywhere(self._await)
+        self.writing, self._backlog = set(), None
 
     def wait_alone(self) -> None:
         """Wait for this process's part in the last save, with no word to the others."""
         with self._unsaved_on_failure():
-            self._background.wait()
+            self._await()
+
+    def _await(self) -> None:
+        if self._backlog is not None:
+            self._backlog.awaited.set()
+        self._background.wait()
 
     @contextmanager
     def _unsaved_on_failure(self) -> Iterator[None]:
@@ -160,6 +240,7 @@ class Saver:
     def abandon(self) -> None:
         """Let a save that is under way change nothing more."""
         self._background.abandon()
+        self._backlog = None
 
     def clean_up(self) -> None:
         """Finish a clean-up that a kill interrupted."""

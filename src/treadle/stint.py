@@ -21,6 +21,7 @@ from treadle.stopping import Requests
 from treadle.storage import drivers
 from treadle.storage.directory import RunDirectory
 from treadle.storage.site import Displaced
+from treadle.workloads import Checkpoint
 
 
 @dataclass
@@ -39,17 +40,21 @@ class Stint:
     sinks: Sinks
     active: bool = False
     redoing: Redoing = field(default_factory=lambda: Redoing((), print))
+    _cut_off: bool = False
+    """Whether the store was out, so that the lock is not held."""
 
     @contextmanager
-    def working(self, last_step: int | None = None, *, elsewhere: bool = False) -> Iterator[None]:
-        """Work that writes `elsewhere` can do without a directory that is no longer the run's."""
+    def working(
+        self, last_step: int | None = None, save: Checkpoint | None = None
+    ) -> Iterator[None]:
+        """A lone `save` goes ahead without the run's directory, where that can keep the state."""
         self.check_whole()
         if self.active:
             yield
             return
         try:
             with ExitStack() as stack:
-                self._enter(stack, last_step, elsewhere)
+                self._enter(stack, last_step, save)
                 try:
                     yield
                     self.saver.wait()
@@ -60,7 +65,8 @@ class Stint:
                 if self.requests.leaving:
                     # A validation or a save that follows must not make the run look finished.
                     self.reporter.outcome = "paused"
-                self.reporter.report(self.reporter.outcome)
+                if not self._cut_off:
+                    self.reporter.report(self.reporter.outcome)
             number = self.requests.signal_here
         finally:
             self.active = False
@@ -74,12 +80,19 @@ class Stint:
         if self.ledger.lost_rows:
             raise torn("a metric raised an error and its rows are missing")
 
-    def _enter(self, stack: ExitStack, last_step: int | None, elsewhere: bool) -> None:
-        directory = self.directory
+    def _enter(self, stack: ExitStack, last_step: int | None, save: Checkpoint | None) -> None:
+        directory, self._cut_off = self.directory, False
+        elsewhere = save is not None and save.path is not None
 
         def lock(directory: RunDirectory) -> None:
             try:
-                stack.enter_context(directory.locked())
+                with drivers.patiently(None if elsewhere else self.saver.outage):
+                    stack.enter_context(directory.locked())
+            except drivers.Unreachable:
+                if save is None:
+                    raise
+                self._cut_off = True
+                return
             except Displaced:
                 if not elsewhere:
                     raise
@@ -88,14 +101,19 @@ class Stint:
                 self.redoing = Redoing(cut, self.sinks.note)
                 self.sinks.add(self.redoing)
 
+        path = directory.path if directory else None
+        self.saver.outage = drivers.Outage(
+            path, lambda: self.requests.signal_here is not None, tells=self.group.rank == 0
+        )
+        stack.enter_context(drivers.patiently(self.saver.outage))
         stack.enter_context(self.saver.contents.script.inventory.generators.in_use())
         if directory is not None:
             self.group.from_main(lambda: lock(directory))
         self.active = True
         stack.enter_context(self.requests.catching_signals())
         stack.enter_context(self.learner.working())
-        self.reporter.begin(last_step)
-        path = directory.path if directory else None
+        if not self._cut_off:
+            self.reporter.begin(last_step)
         self.sinks.tell("start", Stretch(self.progress.step, last_step, path))
         stack.callback(self.sinks.tell, "end")
 

@@ -1,4 +1,5 @@
 import re
+import tempfile
 
 import fsspec
 import pytest
@@ -8,6 +9,14 @@ import treadle
 from support import compare, stores
 from support.commands import Commands
 from support.seaweed import Seaweed
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path_factory, monkeypatch):
+    """The temporary folder, in which a failed save leaves its checkpoint."""
+    folder = tmp_path_factory.mktemp("scratch")
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
 
 
 @pytest.fixture
@@ -32,7 +41,7 @@ def cli():
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setitem(fsspec.config.conf, "treadle", {"timeout": 2, "lease": 0.5})
+    monkeypatch.setitem(fsspec.config.conf, "treadle", {"timeout": 2, "lease": 0.5, "outage": 0.1})
 
 
 @pytest.fixture(scope="session")

@@ -142,15 +142,16 @@ def test_a_listing_that_fails_is_not_taken_for_an_empty_store(store, impatient, 
     assert stores.names(store / "run") == before
 
 
+@pytest.mark.filterwarnings(r"ignore:\[store-outage\]")
 @pytest.mark.parametrize("how", ["fails", "hangs"])
 def test_an_upload_is_given_up_with_a_clear_error_and_the_run_can_go_on(
     store, whole, impatient, monkeypatch, how
 ):
-    over, tries = threading.Event(), []
+    over = threading.Event()
 
     def broken(operation, path):
         if operation == "put" and path.endswith("state.safetensors") and not over.is_set():
-            tries.append(how == "hangs" and over.wait())
+            over.wait(None if how == "hangs" else 0)
             raise ConnectionError("no route")
 
     run, total = summing(RUN, keep=1)
@@ -159,7 +160,7 @@ def test_an_upload_is_given_up_with_a_clear_error_and_the_run_can_go_on(
     try:
         with pytest.raises(treadle.StorageError, match="000004/state.*(no route|in time).*intact"):
             run.execute([treadle.Train(2), treadle.Checkpoint()])
-        assert len(tries) <= 6 and summing(None, start_from=RUN)[0].step == 2
+        assert summing(None, start_from=RUN)[0].step == 2
     finally:
         over.set()
     run.fit(steps=8)

@@ -94,20 +94,21 @@ def test_a_secret_that_is_renewed_in_the_credentials_file_is_taken_up(
     assert (compare.rows(run.directory), total.value.tolist()) == whole
 
 
+@pytest.mark.filterwarnings(r"ignore:\[store-outage\]")
 def test_a_server_killed_during_an_upload_costs_no_checkpoint(s3, whole, monkeypatch):
     upload = objects.upload
 
     def killing(file, target):
         if target.endswith("step-000000004/state.safetensors"):
             s3.kill()
-            patch.setitem(fsspec.config.conf, "treadle", {"timeout": 0.5})
+            patch.setitem(fsspec.config.conf, "treadle", {"timeout": 0.5, "outage": 0.1})
         upload(file, target)
 
     run, _ = summing(s3.address, keep=1)
     run.fit(steps=2)
     with monkeypatch.context() as patch:
         patch.setattr(objects, "upload", killing)
-        with pytest.raises(treadle.StorageError, match="000004/state.*Check the network"):
+        with pytest.raises(treadle.StorageError, match="Check the network.*Step 4 is not"):
             run.execute([treadle.Train(2), treadle.Checkpoint()])
     s3.start()
     run, total = summing(s3.address, keep=1)

@@ -171,6 +171,10 @@ class RunDirectory:
         self._site.set_aside(step, aside)
         return aside
 
+    def unsent_rows(self) -> dict[str, bytes]:
+        """The objects of history that a store lacks, by their paths in the run."""
+        return self._site.log.unsent() if isinstance(self._site, InStore) else {}
+
     def frozen_stored(self) -> dict[str, Any]:
         """The shared files that a new checkpoint need not write again."""
         self._frozen = {k: v for k, v in self._frozen.items() if places.size(self.path / k)}
@@ -227,11 +231,12 @@ class RunDirectory:
 
     def _count_not_finite(self, step: int, *, afresh: bool = False) -> int | None:
         if afresh or step not in self._not_finite:
-            self._not_finite[step] = None
+            count = None
             with suppress(Damaged):
                 stored = StoredCheckpoint(self.checkpoint_path(step))
                 if stored.belongs_to(self.identity):
-                    self._not_finite[step] = stored.not_finite()
+                    count = stored.not_finite()
+            self._not_finite[step] = count
         return self._not_finite[step]
 
     def clean_up(self) -> None:

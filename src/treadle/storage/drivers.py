@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from treadle.addresses import Address
+from treadle.addresses import Address, Place
 from treadle.errors import StorageError, UsageError, warn
 from treadle.storage import connections, files
 
@@ -58,24 +58,24 @@ def seconds(name: str) -> float:
 class Outage:
     """How long a stretch of work has waited for its store. Its threads share it."""
 
-    home: Address | None = None
+    home: Place | None = None
     """Where the credentials have worked, so that a refusal is worth waiting out."""
     signalled: Callable[[], bool] = lambda: False
+    tells: bool = True
     since: float | None = None
     _signalled_at: float | None = None
 
     def may_pass(self, error: Exception, address: Address) -> bool:
-        at_home = self.home is not None and address.origin is self.home.origin
+        at_home = isinstance(self.home, Address) and address.origin is self.home.origin
         return at_home if isinstance(error, Refused) else isinstance(error, Unreachable)
 
-    def begin(self, started: float, error: Exception, meanwhile: str) -> None:
+    def begin(self, error: Exception, meanwhile: str) -> None:
         """Start the clock and tell the user, unless that has been done."""
         if self.since is None:
-            self.since = started
-            if (left := started + seconds("outage") - time.monotonic()) > 0:
-                until = time.strftime("%X", time.localtime(time.time() + left))
-                cause = str(error).partition(". Check the ")[0]
-                warn("store-outage", f"{cause}. Treadle keeps trying until {until}. {meanwhile}.")
+            self.since = time.monotonic()
+            until = time.strftime("%X", time.localtime(time.time() + seconds("outage")))
+            cause = str(error).partition(". Check the ")[0]
+            self._tell(f"{cause}. Treadle keeps trying until {until}. {meanwhile}.")
 
     def is_too_long(self) -> bool:
         """After a signal, one more time-out is all that is left."""
@@ -88,8 +88,11 @@ class Outage:
     def end(self) -> None:
         since, self.since = self.since, None
         if since is not None:
-            lasted = time.monotonic() - since
-            warn("store-outage", f"The store works again, after {lasted:,.0f} s.")
+            self._tell(f"The store works again, after {time.monotonic() - since:,.0f} s.")
+
+    def _tell(self, text: str) -> None:
+        if self.tells:
+            warn("store-outage", text)
 
 
 @dataclass(frozen=True)
@@ -185,7 +188,7 @@ def call(
             if failures > most or spent >= allowed:
                 if outage is None or not outage.may_pass(error, address):
                     raise
-                outage.begin(started, error, "The run waits meanwhile")
+                outage.begin(error, "The run waits meanwhile")
                 told = True
             if not pause_unless(pause, give_up):
                 raise

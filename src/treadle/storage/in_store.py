@@ -43,6 +43,7 @@ class InStore:
         self._checkpoints = path / manifest.CHECKPOINTS
         self._lease: lease.Lease | None = None
         self._last_lease: str | None = None
+        self._identity: str | None = None
         self._steps: frozenset[int] = frozenset()
         self._leftovers: dict[int, list[str]] = {}
         self._emptied: list[int] = []
@@ -58,7 +59,8 @@ class InStore:
             if self._last_lease is not None and not alone:
                 newest = (max(each, default=None) for each in (steps, self._steps))
                 end = segments.end_of(segments.chain(segments.listed(self._path)))
-                if len(set(newest)) > 1 or end != self.log.sent:
+                same = self._identity in (None, status_file.read(self._path).get("id"))
+                if len(set(newest)) > 1 or end != self.log.sent or not same:
                     raise site.changed(self._path)
             self._lease, self._last_lease, self._steps = held, held.token, steps
             looks = doubling(SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS)
@@ -94,7 +96,7 @@ class InStore:
         return lease.is_held(self._path / places.LEASE)
 
     def is_in_place(self) -> bool:
-        return True  # The lease is confirmed before each change.
+        return (held := self._lease) is None or not held.displaced
 
     def check_free_after(self, step: int) -> None:
         """An object is in no folder's way."""
@@ -208,6 +210,7 @@ class InStore:
         self._fence()
         newest = {"newest": max(self._steps, default=None)}
         objects.write(self._path / status_file.NAME, status_file.to_bytes(status | newest))
+        self._identity = status.get("id")
 
     def _checkpoint(self, step: int) -> Address:
         return self._checkpoints / site.step_name(step)

@@ -81,6 +81,8 @@ class Lease:
         self._writing = threading.Lock()
         self._stack = contextlib.ExitStack()
         self._over = False
+        self.displaced = False
+        """Whether it was lost because its folder was deleted or replaced, and not to a launch."""
         self.number = 0
 
     def __enter__(self) -> "Lease":
@@ -126,20 +128,26 @@ class Lease:
     def _look(self) -> None:
         self.check()
         number, record = _newest(self._folder)
-        self._judge(record if number == self.number else None)
-
-    def _judge(self, record: _Record | None) -> None:
-        if record is None or record.token not in (self.token, ""):
-            self._over = True
+        if not self._is_own(record) or number != self.number:
+            here = record is not None and record.place in ("", _place(self._folder))
+            self.displaced, self._over = not (here and number > self.number), True
         self.check()
+
+    def _is_own(self, record: _Record | None) -> bool:
+        return record is not None and record.token in (self.token, "")
+
+    def _is_there(self) -> bool:
+        # To read a whole object, s3fs makes two requests.
+        with contextlib.suppress(FileNotFoundError):
+            content = objects.start_of(_object(self._folder, self.number), _MOST_BYTES)
+            return self._is_own(_parse(content))
+        return False
 
     def _renew(self) -> None:
         with self._writing:
             # While it is in time, no launch may take it, so one request shows that it is there.
-            if self._is_late() or self._over:
+            if self._is_late() or self._over or not self._is_there():
                 self._look()
-            else:
-                self._judge(_read(self._folder, self.number))
             started = time.time()
             objects.write(_object(self._folder, self.number), self._record())
             self._renewed = started
@@ -181,7 +189,7 @@ class Lease:
                 break
             time.sleep(_SECONDS_TO_DIE if alive else record.term / _LOOKS_PER_TERM)
             number, record = _newest(self._folder)
-        self.follows = record and record.token
+        self.follows = record.token if record else None
         return number
 
 
@@ -202,15 +210,9 @@ def _newest(folder: Address) -> tuple[int, _Record | None]:
         if not (numbers := _numbers(folder)):
             return 0, None
         # Whoever takes the lease deletes the number before.
-        if (record := _read(folder, numbers[-1])) is not None:
-            break
-    return numbers[-1], record
-
-
-def _read(folder: Address, number: int) -> _Record | None:
-    with contextlib.suppress(FileNotFoundError):
-        return _parse(objects.read(_object(folder, number)))
-    return None
+        with contextlib.suppress(FileNotFoundError):
+            return numbers[-1], _parse(objects.read(_object(folder, numbers[-1])))
+    return numbers[-1], None
 
 
 def _parse(content: bytes) -> _Record:

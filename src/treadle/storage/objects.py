@@ -42,9 +42,8 @@ def fenced(lock: Address, confirm: Callable[[], None]) -> Iterator[None]:
 
 def _change(action: str, address: Address, fn: Callable[[Any, str], Any], size: int = 0) -> Any:
     def is_in(folder: Address) -> bool:
-        return (
-            address.origin is folder.origin and address.route[: len(folder.route)] == folder.route
-        )
+        start, rest = address.route[: len(folder.route)], address.route[len(folder.route) :]
+        return address.origin is folder.origin and start == folder.route and ".." not in rest
 
     def fence() -> None:
         for confirm in confirms:

@@ -76,6 +76,10 @@ class Retention:
         steps |= {*filter(saved, self._best)} if len(steps) < len(best) else set()
         return {**asdict(self.keep), "through": self._through, "best_steps": sorted(steps)}
 
+    def lasts(self, step: int) -> bool:
+        """Whether the step's checkpoint stays, however many follow."""
+        return self.keep.last is None or bool(self.keep.every and step % self.keep.every == 0)
+
     def surplus(self, steps: Sequence[int], not_finite: Callable[[int], int | None]) -> list[int]:
         """Those of the sorted `steps` that may go.
 

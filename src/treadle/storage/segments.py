@@ -103,6 +103,10 @@ def _read(segment: Segment) -> bytes:
     return untrusted.plain_file(segment.file).read_bytes()
 
 
+def _name(start: int, end: int) -> str:
+    return f"{start:015d}-{end:015d}.jsonl"
+
+
 class SegmentedLog:
     """A `Log`. `append` only remembers, and `sync` uploads. Two threads may call `sync`."""
 
@@ -163,9 +167,17 @@ class SegmentedLog:
             for piece in joined:
                 places.delete(piece.file)
 
+    def unsent(self) -> dict[str, bytes]:
+        """The object that the store lacks, if any, by its path in the run."""
+        with self._sending:
+            start = self._pieces[0].start if self._pieces else self.sent
+            content = b"".join([self._unjoined[self.sent - start :], *self._appended.copy()])
+            name = _name(self.sent, self.sent + len(content))
+        return {f"{FOLDER}/{name}": content} if content else {}
+
     def _write(self, start: int, content: bytes | bytearray) -> Segment:
         end = start + len(content)
-        file = self.path / f"{start:015d}-{end:015d}.jsonl"
+        file = self.path / _name(start, end)
         self._fence()
         objects.write(file, bytes(content))
         return Segment(start, end, file)

@@ -1,0 +1,252 @@
+"""A store that is out for a while, or for good."""
+
+import json
+import re
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import fsspec
+import pytest
+
+import treadle
+from treadle import every
+from treadle.storage import backlog, drivers
+
+from support import compare, stores
+from support.models import network, noisy
+from support.processes import wait_until
+from support.stores import Strict, summing
+
+RUN = "strict://run"
+JOB = Path(__file__).with_name("outage_job.py")
+
+pytestmark = pytest.mark.filterwarnings(r"ignore:\[store-outage\]")
+
+
+class Switch:
+    """While `error` is set, each request raises it."""
+
+    error = None
+
+    def __call__(self, operation, path):
+        if error := self.error:
+            raise error("no route")
+
+    def at(self, run, step, error):
+        run.on("step", once=step)(lambda run: setattr(self, "error", error))
+
+
+@pytest.fixture
+def switch(store, monkeypatch):
+    monkeypatch.setattr(Strict, "before", Switch())
+    monkeypatch.setattr(drivers, "_PAUSES", (0.001,) * 5)
+    monkeypatch.setattr(backlog, "_PAUSES_PER_TIMEOUT", 1000)
+    return Strict.before
+
+
+def settle(monkeypatch, **seconds):
+    monkeypatch.setitem(fsspec.config.conf, "treadle", seconds)
+
+
+def steps_in(run):
+    return sorted(int(path.parent.name[5:]) for path in run.glob("checkpoints/*/manifest.json"))
+
+
+def left_by(error):
+    return Path(re.search(r"on this disk, in (\S+)\.", str(error))[1])
+
+
+@pytest.mark.parametrize("error", [ConnectionError, PermissionError])
+@pytest.mark.parametrize(
+    ("keep", "kept"), [(1, [8]), (None, [*range(1, 9)]), (treadle.Keep(1, every=3), [3, 6, 8])]
+)
+def test_training_goes_on_through_an_outage_and_says_so(
+    store, switch, scratch, whole, error, keep, kept
+):
+    run, total = summing(RUN, keep=keep)
+    switch.at(run, 2, error)
+    switch.at(run, 7, None)
+    with pytest.warns(treadle.TreadleWarning) as told:
+        run.fit(steps=8, checkpoint=every(steps=1))
+    first, *_, last = (str(each.message) for each in told if "store-outage" in str(each.message))
+    assert re.search("no route.*keeps trying until.*Training goes on", first)
+    assert "works again" in last
+    assert (compare.rows(RUN), total.value.tolist()) == whole
+    assert steps_in(store / "run") == kept and not list(scratch.glob("treadle-*"))
+    assert len(stores.names(store / "run/checkpoints")) == 3 * len(kept)
+
+
+def test_a_best_from_within_an_outage_goes_up_and_superseded_saves_leave_the_disk(
+    store, switch, scratch, tmp_path
+):
+    options = {"validate": every(steps=2), "best": treadle.maximize("valid/loss")}
+    local, expected = noisy(tmp_path / "local", keep=1)
+    best = local.fit(steps=12, **options).best.step
+    run, model = noisy(RUN, keep=1)
+    switch.at(run, 1, ConnectionError)
+    waiting = []
+
+    @run.on("step", once=11)
+    def once_the_last_save_is_on_the_disk(run):
+        (folder,) = scratch.glob("treadle-unsent-*")
+        wait_until(lambda: waiting.append(steps_in(folder)) or waiting[-1] == [best, 10])
+        switch.error = None
+
+    run.fit(steps=12, checkpoint=every(steps=1), **options)
+    assert best < 10 and steps_in(store / "run") == [best, 12]
+    with run.best_weights(), local.best_weights():
+        compare.assert_same_weights(model, expected)
+
+
+def test_a_store_that_hangs_does_not_hold_training_up(store, whole, monkeypatch):
+    back = threading.Event()
+    run, total = summing(RUN)
+
+    def hanging(operation, path):
+        if run.step >= 2 and not back.is_set():
+            back.wait()
+            raise ConnectionError
+
+    run.on("step", once=2)(lambda run: settle(monkeypatch, timeout=0.3))
+    run.on("step", once=5)(lambda run: settle(monkeypatch) or back.set())
+    monkeypatch.setattr(Strict, "before", staticmethod(hanging))
+    run.fit(steps=8, checkpoint=every(steps=2))
+    assert (compare.rows(RUN), total.value.tolist()) == whole
+
+
+def test_a_lease_that_ran_out_in_an_outage_is_kept_if_no_one_took_it(switch, whole, monkeypatch):
+    settle(monkeypatch, lease=0.2)
+    run, total = summing(RUN)
+    switch.at(run, 2, ConnectionError)
+    run.on("step", once=5)(lambda run: time.sleep(0.5))
+    switch.at(run, 6, None)
+    run.fit(steps=8, checkpoint=every(steps=2))
+    assert (compare.rows(RUN), total.value.tolist()) == whole
+
+
+def test_a_launch_that_was_replaced_in_an_outage_keeps_its_work_to_itself(store, switch):
+    run, _ = summing(RUN)
+    taken = {}
+
+    def plan():
+        yield treadle.Train(2)
+        switch.error = ConnectionError
+        yield treadle.Checkpoint(wait=False)
+        yield treadle.Train(2)
+        yield treadle.Checkpoint(wait=False)
+        (store / "run/.lease/000000000099.json").write_text("{}")
+        taken.update(compare.contents(store / "run"))
+        switch.error = None
+
+    with pytest.raises(treadle.StorageError, match="lost its lock.*Step 4 is not in") as caught:
+        run.execute(plan())
+    assert compare.contents(store / "run") == taken
+    assert summing(None, start_from=left_by(caught.value))[0].step == 4
+
+
+def test_what_cannot_go_up_is_left_to_start_from_or_to_copy(store, switch, whole, monkeypatch):
+    settle(monkeypatch, outage=0.05)
+    run, _ = summing(RUN)
+    run.fit(steps=2)
+    switch.at(run, 3, ConnectionError)
+    with pytest.raises(treadle.StorageError, match=f"Step 5 is not in.*into {RUN} ") as caught:
+        run.fit(steps=5)
+    left, switch.error = left_by(caught.value), None
+    assert compare.rows(left) == whole[0][2:5]
+    run, total = summing(None, start_from=left)
+    run.train(3)
+    assert total.value.tolist() == whole[1]
+    shutil.copytree(left, store / "run", dirs_exist_ok=True)
+    run, total = summing(RUN)
+    assert run.step == 5 and run.fit(steps=8)
+    assert (compare.rows(RUN), total.value.tolist()) == whole
+
+
+def test_an_outage_that_lasts_too_long_ends_the_run_with_its_last_step_on_the_disk(
+    switch, monkeypatch
+):
+    run, _ = summing(RUN)
+    switch.at(run, 1, ConnectionError)
+    run.on("step", once=7)(lambda run: settle(monkeypatch, outage=1e-9))
+    with pytest.raises(treadle.StorageError, match="Step 7 is not in the store") as caught:
+        run.fit(steps=20, checkpoint=every(steps=3))
+    assert summing(None, start_from=left_by(caught.value))[0].step == run.step == 7
+
+
+def test_frozen_weights_are_left_too(switch, monkeypatch):
+    def adapted(seed, directory=None, **options):
+        model = network(seed, width=5000)
+        model[0].requires_grad_(False)
+        return noisy(directory, model=model, valid=None, **options)
+
+    settle(monkeypatch, outage=0.05)
+    run, expected = adapted(0, RUN)
+    run.fit(steps=1)
+    switch.at(run, 2, ConnectionError)
+    with pytest.raises(treadle.StorageError) as caught:
+        run.fit(steps=3)
+    compare.assert_same_weights(adapted(1, start_from=left_by(caught.value))[1], expected)
+
+
+def test_a_save_that_begins_in_an_outage_is_left_on_the_disk_too(switch, tmp_path, monkeypatch):
+    run, _ = summing(RUN)
+    run.train(3)
+    switch.error = ConnectionError
+    assert summing(None, start_from=run.checkpoint(tmp_path / "mine").path)[0].step == 3
+    settle(monkeypatch, outage=0.05)
+    with pytest.raises(treadle.StorageError, match="no route") as caught:
+        run.checkpoint()
+    assert summing(None, start_from=left_by(caught.value))[0].step == 3
+    switch.error = None
+    run.checkpoint()
+    assert summing(RUN)[0].step == 3
+
+
+@pytest.mark.parametrize("address", [None, "strict://mine"])
+def test_a_call_that_begins_in_an_outage_waits_for_its_end(switch, monkeypatch, address):
+    run, _ = summing(RUN)
+    run.train(3)
+    switch.error = ConnectionError
+    # The outage ends once the user has been told of it.
+    monkeypatch.setattr(drivers, "warn", lambda *words: setattr(switch, "error", None))
+    assert summing(None, start_from=run.checkpoint(address).path)[0].step == 3
+
+
+def test_with_no_room_on_the_disk_a_save_waits_in_memory(switch, whole, monkeypatch):
+    def full(path, arrays):
+        raise OSError(28, "No space left on device")
+
+    def told(code, text):
+        texts.append(text)
+        switch.error = None
+
+    texts = []
+    monkeypatch.setattr(backlog.commit, "write_arrays", full)
+    monkeypatch.setattr(drivers, "warn", told)
+    run, total = summing(RUN, keep=None)
+    switch.at(run, 2, ConnectionError)
+    run.fit(steps=8, checkpoint=every(steps=2))
+    assert "waits in memory" in texts[0] and summing(RUN)[0].step == 8
+    assert (compare.rows(RUN), total.value.tolist()) == whole
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_in_an_outage_leaves_the_step_on_the_disk_and_ends_the_wait(
+    launch_on_store, scratch, number
+):
+    child = launch_on_store(JOB, "signal", number.value, TMPDIR=scratch)
+    assert child.wait() == 1 and "[store-outage]" in child.stderr
+    assert summing(None, start_from=left_by(child.stderr))[0].step == 5
+
+
+def test_processes_with_shards_go_through_one_outage_and_leave_their_work_in_another(
+    store, launch, scratch
+):
+    env = json.dumps({stores.VARIABLE: str(store), "TMPDIR": str(scratch)})
+    first, second = launch.job(2, JOB, "shards", env)
+    assert first == second and steps_in(store / "run") == [3, 6]
+    # The processes agree on a request a step or two after it is made.
+    assert noisy(start_from=left_by(first))[0].step in (14, 15)
