@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
 import treadle
+import treadle.torch
 from treadle import Batches, Counted, Stream
 
 z = torch.zeros
@@ -101,3 +102,16 @@ COLLATES = {
 def test_only_what_a_collate_dropped_is_left_out(items, collate, kept):
     assert counted(Batches(items, 4, collate=collate))[0] == kept
     assert counted(Stream(items, batch_size=4, collate=collate))[0] == kept
+
+
+def test_a_batch_of_which_nothing_is_left_counts_for_nothing():
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+    keep = lambda rows: torch.tensor([row for row in rows if row is not None]).view(-1, 1)  # noqa: E731
+    data = Batches([None, None, 3.0, None], 2, shuffle=False, collate=keep)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    learner = treadle.torch.Learner(model, optimizer, lambda model, x: model(x).mean())
+    run = treadle.Run(learner, data, sinks=[])
+    assert run.evaluate(data)["test/loss"] == 3
+    run.fit(epochs=1)
+    assert (model.weight.item(), run.totals["samples"]) == (1 - 3, 1)

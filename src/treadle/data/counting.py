@@ -150,10 +150,10 @@ def _declared(value: Any) -> int | None:
     fields = value if isinstance(value, Mapping) else attributes(value)
     if "edge_index" not in fields and not hasattr(type(value), "edge_index"):
         return None
-    if frameworks.is_array(starts := fields.get("ptr")):
-        return len(starts) - 1
-    if frameworks.is_array(owners := fields.get("batch")):
-        return int(owners.max()) + 1
+    if frameworks.is_array(fields.get("ptr")):
+        return len(fields["ptr"]) - 1
+    if frameworks.is_array(fields.get("batch")):
+        return int(fields["batch"].max()) + 1
     return 1 if hasattr(type(value), "num_nodes") else None
 
 

@@ -1,5 +1,6 @@
 """Loading planned steps: on the loop's thread, or ahead of it in workers."""
 
+import itertools
 import os
 import weakref
 from collections import deque
@@ -13,7 +14,7 @@ from treadle import frameworks
 from treadle.core.generators import seeded_load
 from treadle.core.imprint import Imprint
 from treadle.core.walk import defines, is_ours
-from treadle.data.samples import Keys, Samples
+from treadle.data.samples import Keys, Samples, has_epochs
 from treadle.data.source import Drawn, Position, Reading
 from treadle.data.workers import PREFETCH, Startup, Workers, seen_as_worker, starting
 from treadle.learner import MicroBatch
@@ -57,6 +58,8 @@ class Loading:
     def _prefetched(
         self, samples: Samples, planned: Iterator[Planned], epoch: int, reading: Reading
     ) -> Generator[Drawn]:
+        # A sampler may prepare the dataset as it begins, and the workers must see that.
+        planned = itertools.chain([*itertools.islice(planned, 1)], planned)
         pool, count = self._pool(samples, reading), self.workers
         waiting: deque[tuple[Planned, list[_Task], list[int]]] = deque()
         ahead, ended, failure, idle = 0, False, None, False
@@ -96,7 +99,8 @@ class Loading:
     def _pool(self, samples: Samples, reading: Reading) -> "_Pool":
         """The last epoch's workers, if new ones would have the same data."""
         kept, imprint = _kept.get(), None
-        if kept is not None and (self.set_up is None or self.persistent):
+        restarts = (self.set_up is not None and not self.persistent) or has_epochs(samples.given)
+        if kept is not None and not restarts:
             imprint = Imprint(samples.objects())
             pool = kept.pools.get(self, {}).pop(reading.training, None)
             if pool is not None and pool.serves(samples, reading, imprint, kept.code):

@@ -4,6 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 from treadle import frameworks
@@ -198,14 +199,19 @@ class Replay:
         return result
 
     def _note_changes(self, before: Imprint, *, ended: bool = False) -> None:
-        after = Imprint({"": self._owner}, self._skip())
-        lasting = [value for key, value in before.values.items() if key in after.values]
-        if ended:
-            others = [value for value in lasting if value is not self._owner]
-            self._carries |= any(isinstance(value, Iterator) for value in others)
-        # Over a whole epoch, an array is more likely to have been changed by the training.
-        kinds = [each for each in before.changed(after) if not _is_owner(each, self._owners)]
-        self._carries |= any(not ended or isinstance(each, CONTAINERS) for each in kinds)
+        """Over a whole epoch the training changes things too, so less is put down to iterating."""
+        roots, owners = {"": self._owner}, {*map(id, self._owners.values())}
+        changed = {*map(id, before.changed(Imprint(roots, self._skip())))} - owners
+        for found in walk(roots, self._skip(), streams=True, most=2000):
+            value, own = found.value, found.owner is None or id(found.owner) in owners
+            if ended and own:
+                lasts = id(value) in before.values and value is not self._owner
+                is_order = "int" in str(value.dtype) if frameworks.is_array(value) else True
+                self._carries |= lasts and isinstance(value, Iterator)
+                self._carries |= id(value) in changed and is_order
+            elif id(value) in changed and not ended:
+                is_function = isinstance(found.owner, FunctionType)
+                self._carries |= own or is_users(found.owner if is_function else type(found.owner))
 
     def _cursor(self, values: dict[str, Any], proof: Sketch) -> Cursor:
         counters = {path: values.get(path) for path in sorted(self._counters)}
@@ -264,16 +270,13 @@ class Replay:
             raise UsageError(
                 f"The {self._name} does not begin this epoch as it did before the checkpoint, so "
                 "samples would be repeated or lost. Seed what it draws from, and change what it "
-                "reads only between epochs, in an object that is given to run.track. To go on in "
-                "its new order, pass Run(allow_changes=['data'])."
+                "reads only between epochs, in an object that is given to run.track. One that is "
+                "made for a rank needs as many processes as before. To go on in its new order, "
+                "pass Run(allow_changes=['data'])."
             )
 
 
 _END = object()
-
-
-def _is_owner(value: Any, owners: dict[str, Any]) -> bool:
-    return any(value is each for each in owners.values())
 
 
 def _iterates(found: Found) -> bool:

@@ -26,7 +26,8 @@ _STEPS_TRIED = 16
 class Sampled(Loaded):
     """A step for each list of keys that `sampler` gives. If `batched`, each key reads a batch.
 
-    Validation uses `whole`, which drops nothing.
+    Validation uses `whole`, which drops nothing. If each process has a sampler that was made for
+    its rank, their lists are the step's micro-batches. Any other must give the same on all.
     """
 
     def __init__(
@@ -34,19 +35,18 @@ class Sampled(Loaded):
         data: Any,
         sampler: Iterable[Any],
         whole: Iterable[Any],
+        collate: Collate | None,
         *,
         batched: bool,
-        collate: Collate | None,
-        workers: int,
     ) -> None:
-        super().__init__(data, collate, workers, batched=batched)
+        super().__init__(data, collate, 0, batched=batched)
         self._sampler, self._whole, self._skip = sampler, whole, {id(data)}
         own = is_users(type(sampler)) or not hasattr(sampler, "sampler")
         self._name = type(sampler if own else attributes(sampler).get("sampler")).__name__
         self._replay = Replay(
             sampler, self._name, "sampler", self._keys, _measure, lambda: self._skip
         )
-        self._tried = False
+        self._tried = self._by_rank = False
         self._size = size if type(size := getattr(sampler, "batch_size", None)) is int else None
 
     def _keys(self, epoch: int, reading: Reading) -> Iterator[list[Any]]:
@@ -54,7 +54,11 @@ class Sampled(Loaded):
             tell_epoch(self._sampler, epoch, ("sampler", "batch_sampler"))
         given = iter(self._sampler if reading.training else self._whole)
         # The list is copied, as a sampler may fill the same one again.
-        return ([key] for key in given) if self._batched else filter(None, map(_listed, given))
+        own = ([key] for key in given) if self._batched else filter(None, map(_listed, given))
+        if reading.processes > 1:
+            told = frameworks.group().gather(_share_of(self._sampler))
+            self._by_rank = told == [(n, reading.processes) for n in range(reading.processes)]
+        return _from_everyone(own) if self._by_rank and reading.processes > 1 else own
 
     def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
         with closing(super()._read(start, reading)) as steps:
@@ -72,7 +76,7 @@ class Sampled(Loaded):
             keys = (
                 item.value[first - item.start :] if item.start < first < item.stop else item.value
             )
-            parts, first = cut(len(keys), None, reading.split), 0
+            parts, first = getattr(keys, "parts", None) or cut(len(keys), None, reading.split), 0
             named = all(isinstance(key, numbers.Integral) for key in keys)
             indices = keys if named else range(item.stop - len(keys), item.stop)
             before += len(parts)
@@ -105,11 +109,12 @@ class Sampled(Loaded):
                         return
                     at, left = step.after, left - 1
 
-        if (start.cursor or self._replay.can_restart()) and (found := isolated(find)):
+        alone = reading.processes == 1 or _share_of(self._sampler)[1] in (None, 1)
+        if alone and (start.cursor or self._replay.can_restart()) and (found := isolated(find)):
             return found[0]
         raise UsageError(
             f"That step's samples are not known: the {self._name} cannot be run "
-            "up to it within a few seconds, or cannot go back to it."
+            "up to it within a few seconds, cannot go back to it, or knows only one process's."
         )
 
     def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
@@ -131,6 +136,29 @@ class Sampled(Loaded):
     def _adopt(self, position: Position, reading: Reading) -> Position:
         own = (position.cursor or {}).get("sampler")
         return replace(position, cursor=own and {"sampler": own | {"proof": None}})
+
+
+class _Joined(list[Any]):
+    """The keys of several processes, one after the other."""
+
+    def __init__(self, shares: list[list[Any]]) -> None:
+        super().__init__(itertools.chain(*shares))
+        stops = itertools.accumulate(map(len, shares), initial=0)
+        self.parts = [slice(*each) for each in itertools.pairwise(stops)]
+
+
+def _from_everyone(own: Iterator[list[Any]]) -> Iterator[list[Any]]:
+    while shares := [*filter(None, frameworks.group().gather(next(own, None)))]:
+        yield _Joined(shares)
+
+
+def _share_of(sampler: Any) -> tuple[Any, Any]:
+    """The rank and the number of processes that a sampler, or the one in it, was made for."""
+    held = attributes(sampler)
+    if "rank" not in held and "sampler" in held:
+        return _share_of(held["sampler"])
+    said = held.get("rank"), held.get("num_replicas", held.get("world_size"))
+    return said if all(type(each) is int for each in said) else (None, None)
 
 
 def _quiet(reading: Reading) -> Reading:

@@ -23,6 +23,7 @@ Keys = Indices | list[Any]
 """What a dataset is indexed with. A sampler may give other things than numbers."""
 
 _MOST_NAMED = 1024
+_MOST_PARTS = 4096
 _UNKNOWN_LENGTH = 1
 """For a dataset that only its sampler knows the keys of."""
 
@@ -250,13 +251,18 @@ def has_epochs(dataset: Any) -> bool:
 
 
 def _listeners(value: Any, wrapped: Sequence[str]) -> list[Any]:
-    if defines(type(value), "set_epoch"):
-        return [value]
-    inner = [held for name, held in attributes(value).items() if name in wrapped]
-    inner = [
-        each for held in inner for each in (held[:_MOST_NAMED] if type(held) is list else [held])
-    ]
-    return [*{id(found): found for each in inner for found in _listeners(each, wrapped)}.values()]
+    found, waiting, met = [], [value], set()
+    while waiting:
+        if id(each := waiting.pop()) in met:
+            continue
+        met.add(id(each))
+        if defines(type(each), "set_epoch"):
+            found.append(each)
+            continue
+        for held in (held for name, held in attributes(each).items() if name in wrapped):
+            # A list under such a name may also be the samples themselves.
+            waiting += held[:_MOST_PARTS] if type(held) is list else [held]
+    return found
 
 
 def checked_collate(collate: Any) -> Collate | None:

@@ -75,8 +75,7 @@ def _sampled(loader: Any) -> Loaded:
     sampler = whole = loader.sampler if batched else loader.batch_sampler
     if _kind(sampler) is torch_data.BatchSampler:
         whole = torch_data.BatchSampler(sampler.sampler, sampler.batch_size, drop_last=False)
-    options = {"batched": batched, "collate": _collate(loader), "workers": 0}
-    return Sampled(Rows(loader.dataset), sampler, whole, **options)
+    return Sampled(Rows(loader.dataset), sampler, whole, _collate(loader), batched=batched)
 
 
 def _are_places(indices: Any) -> bool:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from treadle import frameworks, trees
 from treadle.core.fingerprints import Sketch, sketch
 from treadle.core.walk import defines
-from treadle.data.counting import ready_made
+from treadle.data.counting import Counted, ready_made
 from treadle.data.indexed import lasting
 from treadle.data.replay import Replay
 from treadle.data.sampled import Sampled
@@ -102,9 +102,20 @@ class OwnIteration(Source):
                 raise self._refusal
             if given is self:
                 return
-            # The next is read before this one is used, and may be put in the same memory.
+            yield *self._taken(given), first
+
+    def _taken(self, given: Any) -> tuple[Any, int]:
+        stock = None if self._latest is None else self._latest.micro_batches[0]
+        if stock is not None and given is stock.data:
+            return given, stock.samples
+        try:
             batch, samples = ready_made(given)
-            yield trees.map_leaves(_copied, batch), samples, first
+        except UsageError:
+            if stock is None or isinstance(given, Counted):
+                raise
+            batch, samples = given, stock.samples
+        # The next is read before this one is used, and may be put in the same memory.
+        return trees.map_leaves(_copied, batch), samples
 
     def _measure(self, value: tuple[Any, int, Position], proof: Sketch) -> tuple[int, Sketch]:
         size = 1 if self._batched else max(value[1], 1)

@@ -95,7 +95,8 @@ class ByWorker(Source):
         count, epoch = len(positions), start.epoch
         turn = start.cursor["turn"] if start.offset else 0
         with contextlib.ExitStack() as stack:
-            readers, ready = {}, {}
+            readers: dict[int, Iterator[Drawn]] = {}
+            ready: dict[int, Drawn] = {}
 
             def draw(number: int) -> Drawn:
                 with self._as_worker(number, count, epoch, reading):

@@ -62,7 +62,7 @@ def reduce(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     if not _is_dense_on_host(tensor) or tensor.is_quantized or vars(tensor):
         return None
     tensor = tensor.resolve_conj().resolve_neg()
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
     if not tensor.permute(order).is_contiguous():
         tensor = tensor.contiguous()
     flat = tensor.as_strided((tensor.numel(),), (1,))
