@@ -42,7 +42,7 @@ FIVE = {
     "texts": ["a"] * 5,
     "two views": ([z(5, 2), z(5, 2)], z(5)),
     "two views alone": {"views": [z(5, 2), z(5, 2)]},
-    "a row for all": {"positions": z(1, 7), "ids": z(5, 7), "task": "a"},
+    "a row for all": {"ids": z(5, 7), "positions": z(1, 7), "task": "a", "size": (2, 2)},
     "a dataclass": Pair(z(5, 2), z(5)),
     "an object": SimpleNamespace(x=z(5, 2), y=z(5)),
     "a packed sequence": (pack_sequence([z(2)] * 5), z(5)),

@@ -15,7 +15,7 @@ import numpy as np
 from treadle import frameworks
 from treadle.core.fingerprints import fingerprint
 from treadle.core.generators import as_generator
-from treadle.core.walk import MOST_ITEMS, SCALARS, attributes, held_by, is_ours, is_users, walk
+from treadle.core.walk import MOST_ITEMS, SCALARS, held_by, is_users, walk
 
 _MOST_OBJECTS = 1000
 _MOST_ELEMENTS = 1 << 19
@@ -51,8 +51,6 @@ class Imprint:
                 self._marks[id(value)] = self._of_array(value)
             elif as_generator(value) is None:
                 self._marks[id(value)] = self._of_object(value)
-            if is_ours(value) and type(value).__module__.startswith("treadle.text"):
-                self._take(attributes(value), skip)
 
     def _of_object(self, value: Any) -> Hashable:
         held = [(name, self._name(item)) for name, item in held_by(value)]

@@ -1,5 +1,6 @@
 """How many samples a batch has, which is its weight in every mean."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from treadle.core.walk import SCALARS, attributes
 from treadle.errors import UsageError
 
 _MOST_DEPTH = 6
-_MOST_FIELDS = 32
+_MOST_FIELDS = 16
 _CHANNELS = (1, 3)
 
 
@@ -165,19 +166,29 @@ def _attribute(value: Any, name: str) -> Any:
 
 
 def _agreed(fields: Sequence[Any], depth: int) -> list[int] | None:
-    votes = [_counts(field, depth + 1) for field in fields[:_MOST_FIELDS]]
-    known = [each for each in votes if each is not None]
-    # An array of one row may be meant for every sample.
-    known = [each for each in known if each != [1]] or known
+    votes = [(each, _counts(each, depth + 1)) for each in fields[:_MOST_FIELDS]]
+    known = [counts for _, counts in votes if counts is not None]
+    known = [c for each, c in votes if c is not None and not _is_aside(each)] or known
     if not known:
         return None
-    return [count for count in known[0] if all(count in each for each in known)]
+    # A later array of one row may be meant for every sample.
+    others = [each for each in known[1:] if each != [1]]
+    return [count for count in known[0] if all(count in each for each in others)]
+
+
+def _is_aside(field: Any) -> bool:
+    """A size such as `(224, 224)`, or an object without a length, may be about the whole batch."""
+    if isinstance(field, tuple):
+        return all(isinstance(item, int | float) for item in field)
+    return not (isinstance(field, Sized) or dataclasses.is_dataclass(field))
 
 
 def _of_sequence(items: Sequence[Any], depth: int) -> list[int] | None:
     """A list may hold a batch's fields, as PyTorch collates them, or its samples."""
     if not items:
         return None if depth else [0]
+    if all(isinstance(item, SCALARS) for item in items[:_MOST_FIELDS]):
+        return [len(items)]
     as_fields = _agreed(items, depth)
     if as_fields is None:
         return [len(items)]
