@@ -96,6 +96,45 @@ def test_an_indexed_dataset_is_told_its_own_epoch(workers):
     assert seen == [[0, 0], [0, 1], [1, 1], [2, 2]]
 
 
+class Reshuffled:
+    """It shuffles itself in place, with a generator of its own and the global one."""
+
+    def __init__(self):
+        self.values, self.generator = list(range(5)), np.random.default_rng(0)
+
+    def set_epoch(self, epoch):
+        self.generator.shuffle(self.values)
+        np.random.shuffle(self.values)
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return self.values[index] + np.random.rand()
+
+
+def test_a_dataset_that_shuffles_itself_in_each_epoch_resumes_with_any_workers(tmp_path):
+    def steps(last, workers, directory=tmp_path):
+        return trained(Mix({"a": Reshuffled()}, {"a": 1}, 3, workers=workers), last, directory)
+
+    assert steps(4, 2) + steps(6, 0) + steps(10, 1) == steps(10, 0, None)
+
+
+def test_a_dataset_whose_length_changes_by_epoch_is_refused():
+    class Growing(Reshuffled):
+        def set_epoch(self, epoch):
+            self.values = range(5 + epoch)
+
+    with pytest.raises(UsageError, match=r"'a' had 5 samples, and has 6 after set_epoch\(1\)"):
+        trained(Mix({"a": Growing()}, {"a": 1}, 3), 2)
+
+
+def test_streams_that_share_a_generator_do_not_draw_the_same():
+    generator = np.random.default_rng(0)
+    data = {name: lambda epoch: iter(generator.random, None) for name in "ab"}
+    assert len(set(of(trained(Mix(data, EVEN, 20), 5)[1:], 0, 1))) == 80
+
+
 def test_workers_follow_weights_that_a_handler_moves():
     def steered(workers):
         weights = {"a": 1, "b": 0}

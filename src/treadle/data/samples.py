@@ -247,7 +247,11 @@ def tell_epoch(value: Any, epoch: int, wrapped: Sequence[str] = ("dataset", "dat
 
 
 def has_epochs(dataset: Any) -> bool:
-    return bool(_listeners(dataset, ("dataset", "datasets")))
+    return bool(epoch_listeners(dataset))
+
+
+def epoch_listeners(dataset: Any) -> list[Any]:
+    return _listeners(dataset, ("dataset", "datasets"))
 
 
 def _listeners(value: Any, wrapped: Sequence[str]) -> list[Any]:

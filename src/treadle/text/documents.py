@@ -128,4 +128,4 @@ def _column_lengths(dataset: Any) -> Indices:
     chunks = dataset.data.column("input_ids").chunks
     # A missing value counts as one token, so that reading it names the document.
     stored = np.concatenate([chunk.value_lengths().fill_null(1).to_numpy() for chunk in chunks])
-    return stored[selected_rows(dataset)]
+    return np.asarray(stored[selected_rows(dataset)], np.int64)

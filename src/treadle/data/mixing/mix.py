@@ -5,25 +5,24 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from treadle.arguments import optional_whole_number, whole_number
 from treadle.core.fingerprints import Sketch
-from treadle.data import order
 from treadle.data.batches import Batches
 from treadle.data.loading import Loading, Planned
+from treadle.data.mixing.samples import Key, Lookup, Orders
 from treadle.data.mixing.streams import Streams
 from treadle.data.mixing.weights import Weights, apportion
-from treadle.data.order import Order
-from treadle.data.samples import Collate, Samples, checked_collate, has_random_access, tell_epoch
+from treadle.data.samples import Collate, Samples, checked_collate, has_random_access
 from treadle.data.source import Drawn, Position, Reading, Source, cut
 from treadle.data.streaming.blocks import without_proof
 from treadle.data.streaming.shard import Shard, shard_of
 from treadle.errors import UsageError
-from treadle.seeds import Seeds, generators_kept
+from treadle.seeds import generators_kept
 
 Cursor = dict[str, Any]
 """The `step` that was made last, and for each name in `mix` a dataset's place."""
@@ -65,15 +64,19 @@ class Mix(Source):
         self._micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
         self._weights = Weights(weights, [*self._given], self._batch_size)
         self._collate = checked_collate(collate)
-        self._loading = Loading(whole_number("workers", workers, least=0))
+        self._workers = whole_number("workers", workers, least=0)
         opened = {name: _opened(name, data) for name, data in self._given.items()}
         self._indexed = {name: each for name, each in opened.items() if isinstance(each, Samples)}
         self._shards = {name: each for name, each in opened.items() if isinstance(each, Shard)}
-        self._all = Samples(_Lookup(self._given, self._indexed), self._collate)
+        self._lookup = Lookup(self._indexed)
+        self._all = Samples(self._lookup, self._collate)
+        # Stacking a stream's items takes less time than sending them to a worker and back.
+        self._loading = Loading(self._workers if self._indexed or collate else 0)
         self._streams: Streams | None = None
 
     def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
         _check_training(reading)
+        self._lookup.seeds = reading.seeds
         while True:
             with reading.named():
                 streams = self._streams_at(start, reading)
@@ -101,7 +104,7 @@ class Mix(Source):
         held, places = self._streams, self._cursor(start)["mix"]
         if held is None or held.reading is not reading or not held.go_to(places):
             self._close_streams()
-            held = self._streams = Streams(self._shards, places, reading, self._loading.workers)
+            held = self._streams = Streams(self._shards, places, reading, self._workers)
         return held
 
     def _close_streams(self) -> None:
@@ -110,7 +113,7 @@ class Mix(Source):
             held.close()
 
     def _planned(self, start: Position, reading: Reading, streams: Streams) -> Iterator[Planned]:
-        orders, at = _Orders(reading.seeds), start
+        orders, at = Orders(reading.seeds), start
         while True:
             try:
                 step = self._plan(at, reading, streams, orders)
@@ -122,10 +125,10 @@ class Mix(Source):
             yield step
             at = step.after
 
-    def _plan(self, at: Position, reading: Reading, streams: Streams, orders: "_Orders") -> Planned:
+    def _plan(self, at: Position, reading: Reading, streams: Streams, orders: Orders) -> Planned:
         before = self._cursor(at)
         cursor = self._advance(before, reading)
-        keys: list[_Key] = []
+        keys: list[Key] = []
         for name, count in _counts(before, cursor).items():
             used = before["mix"][name]["used"]
             epochs, indices = orders.take(name, self._length(name), used, count)
@@ -134,7 +137,7 @@ class Mix(Source):
                 items = streams.items(name, used, count)
                 cursor["mix"][name] |= {"epoch": items[-1].epoch, "mark": items[-1].mark}
                 samples = [item.sample for item in items]
-            keys += map(functools.partial(_Key, name), epochs, indices, samples)
+            keys += map(functools.partial(Key, name), epochs, indices, samples)
         parts = self._cut(keys, reading)
         done = at.micro_batches + len(parts)
         after = Position(at.epoch, at.offset + self._batch_size, done, cursor)
@@ -151,14 +154,14 @@ class Mix(Source):
         }
         return {"step": step, "mix": moved}
 
-    def _cut(self, keys: list["_Key"], reading: Reading) -> list[list["_Key"]]:
+    def _cut(self, keys: list[Key], reading: Reading) -> list[list[Key]]:
         """Micro-batches, with each dataset's samples spread evenly over the step."""
         counts = Counter(key.name for key in keys).values()
         spread = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
         keys = [keys[place] for place in spread.argsort(kind="stable").tolist()]
         return [keys[part] for part in cut(len(keys), self._micro_batch_size, reading.split)]
 
-    def _numbers(self, parts: list[list["_Key"]]) -> list[list[int]]:
+    def _numbers(self, parts: list[list[Key]]) -> list[list[int]]:
         first = {name: place for place, name in enumerate(self._given)}
         return [[key.place * len(first) + first[key.name] for key in part] for part in parts]
 
@@ -176,14 +179,15 @@ class Mix(Source):
         return place | ({"epoch": 0, "mark": None} if name in self._shards else {})
 
     def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
-        cursor, orders, keys = self._cursor(start), _Orders(reading.seeds), []
+        cursor, orders = self._cursor(start), Orders(reading.seeds)
+        keys: list[Key] = []
         with generators_kept():
             for _ in range(steps):
                 cursor = self._advance(cursor, reading)
             counts = _counts(cursor, self._advance(cursor, reading))
         for name, count in counts.items():
             taken = orders.take(name, self._length(name), cursor["mix"][name]["used"], count)
-            keys += map(functools.partial(_Key, name), *taken)
+            keys += map(functools.partial(Key, name), *taken)
         return self._numbers(self._cut(keys, reading))
 
     def _adopt(self, position: Position, reading: Reading) -> Position:
@@ -251,67 +255,6 @@ class Mix(Source):
         for shard in self._shards.values():
             for path, (identity, _) in shard.generators.items():
                 shard.first_states[path] = states.get(identity, shard.first_states[path])
-
-
-class _Key(NamedTuple):
-    """A sample: its place in its dataset's epoch or, from a stream, the item itself too."""
-
-    name: str
-    epoch: int
-    place: int
-    item: Any = None
-
-    def __repr__(self) -> str:
-        return f"{self.name}[{self.place}]"
-
-
-@dataclass
-class _Lookup:
-    """All the datasets as one, which keys index."""
-
-    given: Mapping[str, Any]
-    indexed: Mapping[str, Samples]
-    _told: dict[int, int] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.given)
-
-    def __getitem__(self, key: _Key) -> Any:
-        if key.name not in self.indexed:
-            return key.item
-        data = self.given[key.name]
-        if self._told.get(id(data)) != key.epoch:
-            tell_epoch(data, key.epoch)
-            self._told[id(data)] = key.epoch
-        return self.indexed[key.name].item(key.place)
-
-    def _wrapped(self) -> Any:
-        return {name: self.given[name] for name in self.indexed}
-
-
-@dataclass
-class _Orders:
-    """The shuffle of the epoch in which each indexed dataset stands."""
-
-    seeds: Seeds
-    _latest: dict[str, tuple[int, Order]] = field(default_factory=dict)
-
-    def take(
-        self, name: str, length: int | None, used: int, count: int
-    ) -> tuple[list[int], list[int]]:
-        """The epochs and places of the next samples. A stream's are counted through its epochs."""
-        if length is None:
-            return [0] * count, [*range(used, used + count)]
-        epochs: list[int] = []
-        places: list[int] = []
-        while (left := count - len(places)) > 0:
-            epoch, start = divmod(used + len(places), length)
-            if name not in self._latest or self._latest[name][0] != epoch:
-                key = self.seeds.key(f"shuffle {name}", epoch)
-                self._latest[name] = (epoch, order.shuffled(key, length))
-            places += self._latest[name][1](start, min(start + left, length)).tolist()
-            epochs += [epoch] * (len(places) - len(epochs))
-        return epochs, places
 
 
 def _counts(before: Cursor, after: Cursor) -> dict[str, int]:

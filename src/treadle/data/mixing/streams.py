@@ -139,7 +139,11 @@ class _Reader:
 
     def request_of(self, name: str, epoch: int) -> Request:
         seeds = self.seeds.child(f"epoch {epoch}/mix {name}")
-        return self.request(self.shards[name], epoch, seeds, _BLOCK, label=f"the dataset {name!r}")
+        earlier = itertools.takewhile(lambda each: each != name, self.shards)
+        met = {identity for n in earlier for identity, _ in self.shards[n].generators.values()}
+        shard, label = self.shards[name], f"the dataset {name!r}"
+        shared = [path for path, (identity, _) in shard.generators.items() if identity in met]
+        return self.request(shard, epoch, seeds, _BLOCK, label=label, shared=shared)
 
     def _blocks(self, name: str) -> Generator[list[Item]]:
         shard, mark = self.shards[name], self.cursor[name]["mark"]
