@@ -35,6 +35,8 @@ def loss(model, batch):
 shards = [shard(number) for number in range(8)]
 if variant == "reversed" and RANK:
     shards.reverse()
+if variant == "split":
+    shards = [shard(number)(0) for number in range(16)[RANK::2]]
 treadle.torch.setup()
 treadle.seed(0)
 model = torch.nn.Linear(3, 2)

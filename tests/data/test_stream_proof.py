@@ -263,6 +263,18 @@ def test_a_buffer_that_is_filled_again_gives_each_item(make, holder, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+def test_the_steps_before_an_error_are_kept_and_the_mended_stream_goes_on(workers, tmp_path):
+    def stream(bad):
+        return Stream(
+            lambda epoch: (n + 0 // (n - bad) for n in range(16)), batch_size=4, workers=workers
+        )
+
+    with pytest.raises(ZeroDivisionError):
+        launch(stream(9), tmp_path, epochs=1)
+    assert flat(launch(stream(99), tmp_path, epochs=1)) == [*range(8, 16)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
 def test_an_error_keeps_its_type_and_names_its_shard_and_item(workers):
     data = Stream(
         range(20), lambda epoch: (1 // (9 - n) for n in range(20)), batch_size=4, workers=workers

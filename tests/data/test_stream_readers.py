@@ -171,7 +171,11 @@ def test_a_sharded_model_trains_on_while_one_process_has_run_dry(tmp_path, launc
 
 @pytest.mark.parametrize(
     ("variant", "message"),
-    [("reversed", "Shard 0 gives different items"), ("failing", "item 0 of shard 3")],
+    [
+        ("reversed", "Shard 0 gives different items"),
+        ("split", "do not split it by rank"),
+        ("failing", "item 0 of shard 3"),
+    ],
 )
 def test_every_process_is_told_of_a_fault_in_one_process(tmp_path, launch, variant, message):
     for child in launch.group(2, JOB, tmp_path / "run", variant, 0):

@@ -117,8 +117,8 @@ def source(data: Any) -> None:
     if any(kind.__name__ == "DatasetV2" for kind in type(data).__mro__):
         raise UsageError(
             "A tf.data.Dataset is no data source. For a batched one, write "
-            "treadle.Stream(lambda epoch: dataset.as_numpy_iterator(), batch_size=None). It "
-            "resumes exactly only if it gives the same batches at every launch."
+            "treadle.Stream(lambda epoch: dataset.as_numpy_iterator(), batch_size=None). If "
+            "it shuffles, do so inside that function, with seed=epoch."
         )
 
 

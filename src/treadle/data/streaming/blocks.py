@@ -63,6 +63,10 @@ class Block:
     end: Mark | None
     """The place after the last one, if the shard has ended."""
 
+    @property
+    def stop(self) -> int:
+        return int(self.mark["used"]) + len(self.items)
+
 
 class ShardReader:
     """Hands out the items after a mark. `blocks` gives them, if they are read elsewhere."""
@@ -72,6 +76,7 @@ class ShardReader:
     ) -> None:
         self._blocks = blocks or read_blocks(request, mark or {})
         self._block = Block([], [], mark, mark) if mark and mark.get("ended") else None
+        self._error: Exception | None = None
         self.used: int = (mark or {}).get("used", 0)
 
     def take(self, count: int) -> tuple[list[Any], list[int]]:
@@ -79,6 +84,8 @@ class ShardReader:
         items: list[Any] = []
         places: list[int] = []
         while len(items) < count and not self.ended:
+            if self._error is not None:
+                raise self._error
             block = self._current()
             first = self.used - block.mark["used"]
             taken = block.items[first : first + count - len(items)]
@@ -90,7 +97,7 @@ class ShardReader:
     @property
     def ended(self) -> bool:
         block = self._current()
-        return self.used >= block.mark["used"] + len(block.items)
+        return block.end is not None and self.used >= block.stop
 
     def mark(self) -> Mark:
         block = self._current()
@@ -101,13 +108,18 @@ class ShardReader:
 
     def _current(self) -> Block:
         """The block of the next item, which a mark needs for its proof. At the end, the last."""
-        block = self._block
-        while not block or (not block.end and self.used >= block.mark["used"] + len(block.items)):
-            block = self._block = None  # Two shuffle buffers are never held at once.
-            block = self._block = next(self._blocks)
-            if block.end:
-                self._blocks.close()
-        return block
+        if self._block is None:
+            self._block = next(self._blocks)
+        elif not (self._block.end or self._error) and self.used >= self._block.stop:
+            # The items are let go first, so that two shuffle buffers are never held at once.
+            self._block = Block([], [], self._block.mark | {"near": []}, None)
+            try:
+                self._block = next(self._blocks)
+            except Exception as error:
+                self._error = error  # It waits for the step that needs those items.
+        if self._block.end:
+            self._blocks.close()
+        return self._block
 
 
 def next_epoch(mark: Mark | None) -> Mark | None:
@@ -311,7 +323,7 @@ def _epoch_start(mark: Mark) -> Mark:
 def changed_head(request: Request, mark: Mark, old: list[Sketch], new: list[Sketch]) -> bool:
     """Whether the shard begins with `new` and not `old` for a reason other than augmentation."""
     if request.shard.is_iterator:
-        return changed_leaf(old, new, None) is not None
+        return changed_leaf(old, new, None) is not None and not proof.identifies(old, new)
     if changed_leaf(old, new, lambda: read_head(request, mark)) is not None:
         return True
     return not proof.identifies(old, new) and _is_reordered(request, mark)

@@ -4,28 +4,61 @@ Neither library is imported, and neither lists a stage's settings in public. If 
 changes, nothing is found here, and a resume still compares the items that it reads.
 """
 
+import functools
 import inspect
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-
-def is_tensorflow(value: Any) -> bool:
-    """TensorFlow's threads do not outlive a fork, so a worker that used it would hang."""
-    name = value.__name__ if inspect.ismodule(value) else type(value).__module__
-    return str(name).partition(".")[0] in ("tensorflow", "tensorflow_datasets")
+from treadle.core.generators import Generator
+from treadle.core.walk import Found
 
 
-def is_pipeline(value: Any) -> bool:
+def loads_in_parallel(value: Any) -> bool:
+    """TensorFlow would hang in a worker, and a `DataLoader` could start no processes there."""
+    is_loader = any(kind.__name__ == "DataLoader" for kind in type(value).__mro__)
+    return _uses_tensorflow(value) or (is_loader and bool(getattr(value, "num_workers", 0)))
+
+
+def _uses_tensorflow(value: Any) -> bool:
+    names = [value.__name__ if inspect.ismodule(value) else type(value).__module__]
+    names += value.__code__.co_names if isinstance(value, types.FunctionType) else ()
+    return any(str(name).startswith("tensorflow") for name in names)
+
+
+def tf_datasets(found: Sequence[Found]) -> list[Found]:
+    return [each for each in found if _is_tf_dataset(each.value)]
+
+
+def drawn_seeds(found: Sequence[Found]) -> Iterator[tuple[str, tuple[int, Generator]]]:
+    """WebDataset draws a seed when it is given none. It is kept as a generator's state is."""
+    for each in found:
+        if _is_webdataset(each.value) and hasattr(each.value, "__dict__"):
+            options = vars(each.value).get("kw", vars(each.value))
+            if isinstance(options, dict) and type(options.get("seed")) in (int, float):
+                get = functools.partial(options.__getitem__, "seed")
+                put = functools.partial(options.__setitem__, "seed")
+                yield f"{each.path}.seed", (id(options), Generator("seed", get, put, int))
+
+
+def flaw(iterable: Any, lasting: Sequence[Found]) -> str | None:
+    """What is wrong with a shard's iterable. The `lasting` datasets serve every epoch."""
+    if _is_webdataset(iterable):
+        return _of_webdataset(iterable)
+    old = [each.value for each in lasting]
+    if _uses_tensorflow(iterable):
+        return _of_tf_data(getattr(iterable, "_dataset", iterable), old)
+    # The script's own loop over a dataset that it names.
+    named = (each.value for each in lasting if each.path.count(".") == 1)
+    return next(filter(None, (_of_tf_data(dataset, old) for dataset in named)), None)
+
+
+def _is_tf_dataset(value: Any) -> bool:
     return any(kind.__name__ == "DatasetV2" for kind in type(value).__mro__)
 
 
-def flaw(iterable: Any, lasting: Sequence[Any]) -> str | None:
-    """What is wrong with a shard's iterable. The `lasting` datasets serve every epoch."""
-    if is_tensorflow(iterable):
-        return _of_tf_data(getattr(iterable, "_dataset", iterable), lasting)
-    if any(kind.__module__.startswith("webdataset.") for kind in type(iterable).__mro__):
-        return _of_webdataset(iterable)
-    return None
+def _is_webdataset(value: Any) -> bool:
+    return any(str(kind.__module__).startswith("webdataset.") for kind in type(value).__mro__)
 
 
 def _of_tf_data(dataset: Any, lasting: Sequence[Any]) -> str | None:

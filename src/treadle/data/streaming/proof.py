@@ -98,7 +98,9 @@ def turned_up(old: Sequence[Sketch], paths: Iterable[str], passed: Sequence[Sket
 
 
 def outline(shard: Shard) -> str | None:
-    """A digest of the values that a shard was made from. None if it asks which process it is on."""
+    """A digest of what a shard was made from. None if that is hidden, or it asks for the rank."""
+    if shard.is_iterator:
+        return None
     digest = hashlib.sha256()
     for each in itertools.islice(shard.parts(), 512):
         if isinstance(each.value, types.FunctionType):

@@ -10,8 +10,9 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sized
-from contextlib import contextmanager
+from collections import UserDict
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ REUSE = (
     "To read it again, for another epoch, validation or Run, pass a function that makes a new "
     "iterator each time, as in treadle.Stream(lambda epoch: read_samples(), batch_size=32)."
 )
-_DATA_LIBRARIES = ("datasets.", "torchdata.")
+_DATA_LIBRARIES = ("datasets.", "torchdata.", "treadle.text.", "treadle.data.")
 _CONTAINERS = (list, tuple, range, np.ndarray)
 _PLAIN_ITERATORS = re.compile(r"(list|tuple|range)_iterator|TextIOWrapper|BufferedReader")
 
@@ -100,12 +101,13 @@ class Shard:
         self.reader: object = None
         """Whoever opened the shard last."""
         found = [] if self.is_plain else [*self.parts()]
-        self._pipelines = [each.value for each in found if pipelines.is_pipeline(each.value)]
-        self.forks: bool = not any(pipelines.is_tensorflow(each.value) for each in found)
-        """Whether a forked process can read it."""
+        self._pipelines = pipelines.tf_datasets(found)
+        self.forks: bool = not any(pipelines.loads_in_parallel(each.value) for each in found)
+        """Whether a worker can read it."""
         self.generators: dict[str, tuple[int, Generator]] = {
             **{each.path: (id(each.value), made) for each, made in generators_in(found)},
             **({} if _keeps_state(given) else dict(_pass_counters(found))),
+            **dict(pipelines.drawn_seeds(found)),
         }
         self.first_states: dict[str, Any] = {
             path: made.get() for path, (_, made) in self.generators.items()
@@ -148,7 +150,8 @@ class Shard:
             v is not self._attributes.get(k) for k, v in now.items()
         ):
             return True
-        found = (each.value for each in self.parts() if each.value is not self._given)
+        own = {id(self._given), id(self._latest and self._latest.keeper)}
+        found = (each.value for each in self.parts() if id(each.value) not in own)
         others = (v for v in found if not str(type(v).__module__).startswith(_DATA_LIBRARIES))
         return any(is_ours(v) or is_stateful(v) for v in others)
 
@@ -258,7 +261,7 @@ def private(item: Any, depth: int = 4) -> Any:
     if issubclass(kind, SCALARS) or not depth:
         return item
     if isinstance(item, np.ndarray):
-        return item.copy("K")
+        return item if isinstance(item, np.memmap) else item.copy("K")
     if frameworks.is_array(item):
         return item.clone() if hasattr(item, "clone") else item
     if kind is list and item and isinstance(item[0], SCALARS) and isinstance(item[-1], SCALARS):
@@ -269,22 +272,24 @@ def private(item: Any, depth: int = 4) -> Any:
         return {key: private(part, depth - 1) for key, part in item.items()}
     if kind in (bytearray, memoryview):
         return kind(bytearray(item))
-    if isinstance(item, MutableMapping):
+    if isinstance(item, dict | UserDict):
         twin = copy.copy(item)
         for key, part in [*item.items()]:
             twin[key] = private(part, depth - 1)
         return twin
-    if hasattr(item, "__dict__") and (kind is types.SimpleNamespace or is_users(kind)):
-        twin = copy.copy(item)
-        vars(twin).update({name: private(part, 1) for name, part in vars(item).items()})
-        return twin
+    if (kind is types.SimpleNamespace or is_users(kind)) and not hasattr(kind, "__del__"):
+        with suppress(Exception):  # It may be anything, and need not have a way to be copied.
+            twin = copy.copy(item)
+            vars(twin).update({name: private(part, 1) for name, part in vars(item).items()})
+            return twin
     return item
 
 
 def _pass_counters(found: list[Found]) -> Iterator[tuple[str, tuple[int, Generator]]]:
     """An iterable may seed from its own count of passes, so that is kept as a generator is."""
     for each in found:
-        owner, kind = each.value, type(each.value)
+        owner = each.value
+        kind: type = type(owner)
         for name in _counted_in(kind) if not isinstance(owner, SCALARS) else ():
             if type(getattr(owner, name, None)) is int:
                 get, put = (functools.partial(fn, owner, name) for fn in (getattr, setattr))

@@ -1,11 +1,13 @@
 """One pass over a stream: this process's readers, and what the processes tell each other."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from treadle import frameworks
+from treadle.core.fingerprints import Sketch
 from treadle.data.source import Drawn, Position, Reading, cut
 from treadle.data.streaming import proof
 from treadle.data.streaming.blocks import ShardReader, changed_head, next_epoch, read_head
@@ -133,9 +135,15 @@ class Steps:
     def load(self, step: Step) -> Drawn:
         reading, filled, before = self._layout.reading, [*step.indices], step.start.micro_batches
         loads, step.loads = step.loads or self._loads(step), {}
-        loaded = {part: load() for part, load in loads.items()}
-        if self._layout.is_shared:
-            loaded |= self._moved(loaded, filled)
+        loaded: dict[int, Loaded] = {}
+        moving = self._moving(filled) if self._layout.is_shared else set()
+
+        def load_own() -> dict[int, Loaded]:
+            loaded.update({part: load() for part, load in loads.items()})
+            return {part: loaded[part] for part in moving & loads.keys()}
+
+        for moved in _from_everyone(load_own) if moving else [load_own()]:
+            loaded = moved | loaded
         own = [
             MicroBatch(*loaded[filled[index]], index, before + index)
             for index in reading.share(len(filled), before)
@@ -146,11 +154,7 @@ class Steps:
         """Refuse a stream that is split by rank, or whose shards come in another order on one."""
         group, supplier = frameworks.group(), self._supplier
         if self._layout.is_shared:
-            # No shard need be read by two processes, so one is compared only on suspicion.
-            outlines = zip(*group.gather([proof.outline(each) for each in shards]), strict=True)
-            odd = [n for n, each in enumerate(outlines) if None in each or len({*each}) > 1]
-            odd = [n for n in odd if not shards[n].is_iterator][:2]
-            everyone = _from_everyone(lambda: {n: supplier.call(n, read_head) for n in odd})
+            everyone = _from_everyone(functools.partial(self._heads, self._suspects(shards)))
         else:
             marks = enumerate(self.marks)
             everyone = group.gather({n: m["head"] for n, m in marks if m and "head" in m})
@@ -175,6 +179,20 @@ class Steps:
             reader.close()
         self._supplier.close()
         self._dealt.clear()
+
+    def _suspects(self, shards: Sequence[Shard]) -> list[int]:
+        """No shard need be read by two processes, so one is compared only if it might differ."""
+        everyone = frameworks.group().gather([proof.outline(each) for each in shards])
+        found = enumerate(zip(*everyone, strict=True))
+        odd = (n for n, each in found if None in each or len({*each}) > 1)
+        return [n for n in odd if "head" in (self.marks[n] or {})][:2]
+
+    def _heads(self, shards: Sequence[int]) -> dict[int, list[Sketch]]:
+        own = {shard for number in self._readers for shard in self._layout.shares[number].shards}
+        return {
+            n: (self.marks[n] or {})["head"] if n in own else self._supplier.call(n, read_head)
+            for n in shards
+        }
 
     def _open(self, shard: int) -> ShardReader:
         job = self._job
@@ -232,16 +250,14 @@ class Steps:
                 self.marks[shard] = mark
         return all(each.dry for each in rows.values())
 
-    def _moved(self, loaded: dict[int, Loaded], filled: list[int]) -> dict[int, Loaded]:
-        """Empty micro-batches do not count, so another process may have to train on one of ours."""
-        layout, wanted = self._layout, set()
-        for rank in range(layout.reading.processes):
-            share = replace(layout.reading, rank=rank).share(len(filled), 0)
-            wanted |= {filled[index] for index in share} - {*layout.own_parts(rank)}
-        if not wanted:
-            return {}
-        everyone = frameworks.group().gather({n: loaded[n] for n in wanted & loaded.keys()})
-        return {part: batch for each in everyone for part, batch in each.items()}
+    def _moving(self, filled: list[int]) -> set[int]:
+        """Empty micro-batches do not count, so one may fall to a process that did not read it."""
+        layout, moving = self._layout, set()
+        if len(filled) < max(len(layout.parts(layout.size)), layout.reading.processes):
+            for rank in range(layout.reading.processes):
+                share = replace(layout.reading, rank=rank).share(len(filled), 0)
+                moving |= {filled[index] for index in share} - {*layout.own_parts(rank)}
+        return moving
 
 
 def _from_everyone(fn: Callable[[], T]) -> list[T]:

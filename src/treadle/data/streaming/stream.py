@@ -79,7 +79,12 @@ class Stream(Source):
         self._watch: _Watch | None = None
 
     def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+        with reading.named():
+            yield from self._steps(start, reading)
+
+    def _steps(self, start: Position, reading: Reading) -> Generator[Drawn]:
         steps, first = self._unpark(start, reading), False
+        compared = reading.processes == 1 or (reading.training and self._trained)
         if steps is None:
             steps, first = self._open(start, reading), True
         self._trained |= reading.training
@@ -88,11 +93,11 @@ class Stream(Source):
             while not ended:
                 if (step := steps.take()) is None:
                     raise self._nothing_at(start)
-                if first and reading.processes > 1:
+                if not compared:
                     steps.check_same_everywhere(self._shards)
                 if first and self._watch is not None and not reading.training:
                     self._watch.note((steps.marks[0] or {}).get("head"))
-                first, ended = False, step.after.epoch != start.epoch
+                compared, first, ended = True, False, step.after.epoch != start.epoch
                 try:
                     yield steps.load(step)
                 except GeneratorExit:
@@ -144,7 +149,7 @@ class Stream(Source):
             check_storable=reading.check_storable if reading.training else None,
             name=name,
             batched=self._batched,
-            repeated=reading.processes > 1,
+            repeated=reading.training and reading.processes > 1,
             others=marks,
         )
         requests = self._requests(template, reading)
@@ -153,7 +158,12 @@ class Stream(Source):
                 request.shard.claim()
         job = Job(requests, marks, self._collate, self._batched, seeds)
         supplier, own = Local(job), layout.own_readers()
-        if self._workers and own and all(shard.forks for shard in self._shards):
+        if self._workers and not all(shard.forks for shard in self._shards):
+            if reading.training and not self._trained:
+                reading.note(
+                    "A shard has threads or workers of its own, so the stream starts none."
+                )
+        elif self._workers and own:
             left = [[n for n in shares[r].shards if "used" not in (marks[n] or {})] for r in own]
             supplier = Remote(job, self._workers, items, left)
         return Steps(job, supplier, layout, start, loading=loading)

@@ -30,6 +30,8 @@ Loaded = tuple[Any, int]
 """A batch and its number of samples."""
 
 _LEAST_SPOOLED_BYTES = 1 << 11
+_SMALL_ITEMS_AT_ONCE = 64
+"""Items that are too small to spool cost less than the message that brings them."""
 
 
 @dataclass(frozen=True)
@@ -109,19 +111,22 @@ class Remote(Local):
         if shard not in self._coming:
             # One shuffle buffer ahead is many steps, and much memory.
             depth = 1 if self._job.requests[shard].size > PREFETCH * self._items else PREFETCH
-            self._coming[shard] = deque(self._ask_to_read(shard) for _ in range(depth))
+            self._coming[shard] = deque(self._ask_to_read(shard, self._items) for _ in range(depth))
 
-    def _ask_to_read(self, shard: int) -> _Answer:
-        worker, count = self._owners[shard], -(-self._items // self._job.requests[shard].size)
+    def _ask_to_read(self, shard: int, items: int) -> _Answer:
+        worker, count = self._owners[shard], -(-items // self._job.requests[shard].size)
         freed, self._freed[worker] = self._freed[worker], []
         return self._ask(worker, "read", worker, shard, count, freed)
 
     def _blocks(self, shard: int) -> Generator[Block]:
-        coming = self._coming[shard]
+        coming, items = self._coming[shard], self._items
         while True:
             blocks = self._wait(coming.popleft())
             if not blocks[-1].end:
-                coming.append(self._ask_to_read(shard))
+                small = type(blocks[-1].items[-1]) is bytes and len(self._job.requests) > 1
+                if small and items < _SMALL_ITEMS_AT_ONCE:
+                    items *= 2
+                coming.append(self._ask_to_read(shard, items))
             else:
                 # Its file is closed, so the shard that will take its place can begin.
                 waiting = (each for each in self._later.get(shard, ()) if each not in self._coming)
