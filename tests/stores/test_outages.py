@@ -101,6 +101,26 @@ def test_a_best_from_within_an_outage_goes_up_and_superseded_saves_leave_the_dis
         compare.assert_same_weights(model, expected)
 
 
+def test_tensorboard_neither_holds_training_up_nor_loses_a_step(store, switch, monkeypatch):
+    monkeypatch.setattr("treadle.sinks.event_objects._SECONDS_BETWEEN_UPLOADS", 0)
+    run, _ = summing(RUN, sinks=[treadle.TensorBoard()])
+    switch.at(run, 2, ConnectionError)
+    switch.at(run, 7, None)
+    run.fit(steps=8, checkpoint=every(steps=1))
+    spans = [name.rpartition(".")[2].split("-") for name in stores.names(store / "run/tensorboard")]
+    assert [n for first, last in spans for n in range(int(first), int(last) + 1)] == [*range(1, 9)]
+
+
+def test_a_folds_result_waits_for_the_store(switch, monkeypatch):
+    def fold(fold):
+        switch.error = ConnectionError
+        return {"score": 1.0}
+
+    monkeypatch.setattr(drivers, "warn", lambda *words: setattr(switch, "error", None))
+    done = treadle.cross_validate(fold, [([0], [1]), ([1], [0])], directory=RUN)
+    assert done.folds == [{"score": 1.0}] * 2
+
+
 def test_a_store_that_hangs_does_not_hold_training_up(store, whole, monkeypatch):
     back = threading.Event()
     run, total = summing(RUN)

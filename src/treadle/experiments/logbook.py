@@ -12,7 +12,7 @@ from treadle.experiments import packing
 from treadle.experiments.description import Description, differences
 from treadle.experiments.folds import Split, describe
 from treadle.metrics.values import Values
-from treadle.storage import files, places, untrusted
+from treadle.storage import drivers, files, places, untrusted
 
 PLAN = "folds.json"
 RESULT = "fold-result.npz"
@@ -40,7 +40,8 @@ class Logbook:
         with places.locked(self.path, busy) as self._confirm_lock:
             with files.explained(f"use {self.path}"):
                 self._agree({"format": _FORMAT, "seed": seed, "splits": [*map(describe, splits)]})
-            yield
+            with drivers.patiently(drivers.Outage(self.path)):
+                yield
 
     def _agree(self, plan: dict[str, Any]) -> None:
         path = self.path / PLAN
