@@ -81,8 +81,8 @@ class Run:
         allowed = Allowed(allow_changes)
         chosen = self._group.gather(script_seed())[0] if seed is None else seed
         listed = [Console()] if sinks is None else checked(sinks)
-        told = Sinks(listed if self.is_main else [])
         stored = None if self._directory is None else RunDirectory(self._directory, policy)
+        told = Sinks(listed if self.is_main else [], stored)
         self._executor = assemble(
             self,
             learner=self._learner,

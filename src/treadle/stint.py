@@ -114,6 +114,8 @@ class Stint:
         stack.enter_context(self.learner.working())
         if not self._cut_off:
             self.reporter.begin(last_step)
+        if directory is not None and directory.displaced:
+            path = None
         self.sinks.tell("start", Stretch(self.progress.step, last_step, path))
         stack.callback(self.sinks.tell, "end")
 

@@ -60,6 +60,17 @@ def test_every_command_spells_out_escapes_and_bidirectional_marks(cli, tmp_path)
         assert r"a\x1b[2J\u202eb" in text and "\u202eb" not in text
 
 
-@pytest.mark.parametrize("before", [["status"], ["status", "run"], []])
-def test_a_mistaken_command_does_not_repeat_a_password(cli, before):
-    assert "hunter2" not in cli(*before, "memory://me:1/hunter2@host/a?sig=b", status=2).output
+@pytest.mark.parametrize(
+    "before", ["status", "status run", "", "export run -o", "demo --directory"]
+)
+@pytest.mark.parametrize("address", ["memory://me:1 /hunter2@host/a?sig=b", "nope://a/b?t=hunter2"])
+def test_a_mistaken_command_does_not_repeat_a_password(cli, before, address):
+    assert "hunter2" not in cli(*before.split(), address, status=2).output
+
+
+def test_export_replaces_a_history_that_was_saved_again_but_not_the_users_own_log(cli, finished):
+    (file := finished.parent / "log.csv").write_text("step,epoch,loss\n1,0,0.5\n")
+    assert "is left as it is" in cli("export", finished, "-o", file, status=2).stderr
+    file.write_text("step;epoch;train/loss\r\n1;0;0,5\r\n", encoding="utf-8-sig")
+    cli("export", finished, "-o", file)
+    assert file.read_text().startswith('"step","epoch"')

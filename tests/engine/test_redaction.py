@@ -2,7 +2,9 @@
 
 import io
 import pickle
+import subprocess
 import traceback
+import urllib.parse
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 import treadle
 from treadle import errors
 from treadle.addresses import as_place
-from treadle.core.redaction import clean, printable, redacted, redacted_setting
+from treadle.core.redaction import clean, printable, redact_error, redacted, redacted_setting
 
 from support import compare
 
@@ -57,6 +59,10 @@ def test_a_password_is_hidden_whatever_it_holds(before, after, user):
         ("with url: /api/runs?a=1&token=abc (Caused", "with url: /api/runs?a=1&token=*** (Caused"),
         ("{'Authorization': 'Bearer abc.def'}", "{'Authorization': 'Bearer ***'}"),
         ("https://host:80/a?to=me@b.org&t=abc", "https://***"),
+        ("host=db password=abc port=1", "host=db password=*** port=1"),
+        ("AccountKey=abc==;PWD=abc;a=1", "AccountKey=***;PWD=***;a=1"),
+        ("https://host/a#access_token=abc", "https://host/a#access_token=***"),
+        ("Login(api_key='abc', password=None)", "Login(api_key='***', password=None)"),
     ],
 )
 def test_credentials_are_masked_in_prose(text, expected):
@@ -69,7 +75,9 @@ def test_credentials_are_masked_in_prose(text, expected):
         "abfs://container@account.dfs.core.windows.net/run",
         "http://127.0.0.1:9000/runs/top@1 or http://[::1]:80/a@b",
         "hf://datasets/org/name@main/a.parquet",
-        "https://host/data?page=2",
+        "https://host/data?page=2&name=wikitext-103-raw-v1-train",
+        "s3://bucket/shard-?????-of-00064-train.tar",
+        "x=1;pass=2;monkey=3, or pass password=.",
         "Did you mean s3://bucket/run? Ask me@example.org.",
         "Could not read s3://bucket: ask me@example.org, or see http://host:80 or a@b.",
         "می\u200cخورم 👩\u200d💻 C:\\data\nOn two lines.",
@@ -103,6 +111,27 @@ def test_a_steps_own_error_keeps_its_class_and_loses_its_secret():
     assert not has_secret(shown(caught.value))
 
 
+def test_an_error_loses_a_secret_in_any_value_that_it_shows_and_keeps_the_others():
+    class HttpError(Exception):
+        def __str__(self):
+            return f"403 for {self.parts.query}, {self.parts.path}"
+
+    error = HttpError()
+    error.request, error.parts = {"url": ADDRESS}, urllib.parse.urlsplit("/a?b=1&sig=opensesame")
+    for each in (error, subprocess.CalledProcessError(1, ["curl", ADDRESS]), KeyError({ADDRESS})):
+        redact_error(each)
+        assert not has_secret(shown(each))
+    assert (str(error), error.request) == ("403 for b=1&sig=***, /a", {"url": ADDRESS})
+
+
+def test_a_setting_is_a_secret_by_its_name_or_else_by_its_look():
+    random = "3f9a0c7be21d48f6a5b09c17"
+    secrets = {"dbPassword": "a", "password": 1234, "wandb_key": random, "slack_token": random}
+    assert redacted_setting("", secrets) == dict.fromkeys(secrets, "***")
+    ordinary = {"sort_key": "valid/MulticlassF1ScoreMacro", "token": 5, "revision": random}
+    assert redacted_setting("", ordinary) == ordinary
+
+
 def test_a_warning_about_a_sink_shows_no_secret():
     class Failing(treadle.Sink):
         def write(self, row):
@@ -131,12 +160,14 @@ def test_a_config_is_stored_without_secrets_and_may_renew_them(tmp_path):
 
 
 def test_a_cross_validation_records_no_secret(tmp_path):
-    def train_fold(fold, source=ADDRESS):
-        return {"length": len(source)}
+    def train_fold(fold, source=ADDRESS, secret_key="hunter2"):
+        password = "hunter2"
+        settings = dict({"api_key": "hunter2"}, hf_token="hunter2")
+        return {"length": len([password, settings, f"s3://me:hunter2@bucket/{fold}"])}
 
     treadle.cross_validate(train_fold, [([0], [1]), ([1], [0])], directory=tmp_path)
     recorded = (tmp_path / "folds.json").read_text()
-    assert "example.org" in recorded and not has_secret(recorded)
+    assert "example.org" in recorded and "@bucket" in recorded and not has_secret(recorded)
 
 
 @pytest.mark.parametrize("format", ["lines", "bar"])

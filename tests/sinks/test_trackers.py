@@ -16,10 +16,12 @@ import numpy as np
 import pytest
 
 import treadle
+import treadle.protocol
 from treadle.sinks import run_ids, wandb
 from treadle.sinks.courier import Target
 from treadle.sinks.points import Points
 
+from support import compare
 from support.processes import TIMEOUT, Launcher, wait_until
 
 SCRIPT = """
@@ -266,6 +268,39 @@ def test_a_hard_linked_copy_that_goes_on_leaves_the_originals_events_alone(tmp_p
     for run in (first, copy):
         shown = tensorboard_curves(tensorboard_reader(run / "tensorboard"))
         assert shown == curves(run, np.float32)
+
+
+def test_sinks_change_nothing_once_another_run_has_taken_the_directory(tmp_path):
+    path, theirs = tmp_path / "run", {}
+    run = small_run(path, treadle.TensorBoard(), treadle.MLflow(timeout=100))
+    run.fit(steps=1)
+
+    @run.on("start")
+    def replace(run):
+        for entry in path.iterdir():
+            entry.rename(tmp_path / entry.name)
+        shutil.copytree(tmp_path / "other", path, dirs_exist_ok=True)
+        theirs.update(compare.contents(path))
+
+    small_run(tmp_path / "other", treadle.TensorBoard(), shift=1).fit(steps=6)
+    with (
+        pytest.warns(treadle.TreadleWarning, match="MLflow may not have sent all rows.*was moved"),
+        pytest.raises(treadle.StorageError, match="rescued"),
+    ):
+        run.fit(steps=4)
+    run.checkpoint(tmp_path / "elsewhere")
+    assert compare.contents(path) == theirs
+
+
+def test_a_tracker_that_connects_late_does_not_bring_back_a_directory_that_has_gone(tmp_path):
+    (path := tmp_path / "run").mkdir()
+    sink = treadle.WandB(timeout=100)
+    sink.start(treadle.protocol.Stretch(0, None, path))
+    path.rmdir()
+    sink.write({"step": 1, "loss": 1})
+    with pytest.warns(treadle.TreadleWarning, match="run was moved, deleted or replaced"):
+        sink.close()
+    assert not path.exists()
 
 
 def test_a_moved_run_keeps_its_id_in_the_tracker_and_a_copy_gets_its_own(tmp_path):

@@ -2,6 +2,7 @@
 
 import enum
 import importlib.util
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,17 +11,21 @@ from typer.core import TyperGroup
 
 from treadle.addresses import Place, as_given
 from treadle.cli.output import explaining
-from treadle.core.redaction import clean, redact_error
+from treadle.core.redaction import clean, redact_error, redacted, secrets_of
 
 
 class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> Any:
+        self._secrets = [secret for each in args for secret in secrets_of(each)]
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
         except Exception as error:
             # The parser's own errors quote the arguments as they were typed.
             if isinstance(message := getattr(error, "message", None), str):
-                vars(error)["message"] = clean(message)
+                vars(error)["message"] = clean(redacted(message, self._secrets))
             redact_error(error)
             raise
 
@@ -41,6 +46,13 @@ def main() -> None:
 
 def _place(text: str) -> Place:
     return as_given("A run's directory", text)
+
+
+def _on_a_disk(path: Path | None) -> Path | None:
+    # `Path` has left one slash of the two.
+    if re.match(r"(\w+::)*[a-zA-Z][\w+.-]+:/", str(path)):
+        raise typer.BadParameter("It takes a path, not an address. Write it here, then copy it.")
+    return path
 
 
 class Command(enum.StrEnum):
@@ -84,7 +96,8 @@ def check(
 @app.command()
 def demo(
     directory: Annotated[
-        Path | None, typer.Option(help="Keep the runs here. By default they are deleted.")
+        Path | None,
+        typer.Option(help="Keep the runs here. By default they are deleted.", callback=_on_a_disk),
     ] = None,
 ) -> None:
     """Train on handwritten digits, then kill the same run, resume it and compare the weights."""
@@ -117,7 +130,9 @@ def status(
 @app.command()
 def report(
     directories: Annotated[list[str], typer.Argument(help="One or more run directories.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The HTML file to write.", callback=_on_a_disk)
+    ],
     as_json: AsJson = False,
 ) -> None:
     """Draw runs' curves, diagnostics and time in one HTML file that works offline."""
@@ -156,7 +171,12 @@ def export(
     directory: RunOrCheckpoint,
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", help="A .safetensors file for weights, .csv for history."),
+        typer.Option(
+            "--output",
+            "-o",
+            help="A .safetensors file for weights, .csv for history.",
+            callback=_on_a_disk,
+        ),
     ],
     best: Annotated[bool, typer.Option("--best", help="Take the best checkpoint.")] = False,
     average: Annotated[

@@ -17,15 +17,16 @@ _OWN_FOLDERS = (manifest.CHECKPOINTS, manifest.FROZEN)
 # What each kind of output is called, and how it starts. A spreadsheet may have saved the CSV again.
 _KINDS = {
     ".html": ("a report", rb"(?s)<!doctype html>.*<title>Treadle report</title>"),
-    ".csv": ("an exported history", rb'(\xef\xbb\xbf)?"?step"?[,;]"?epoch\b'),
+    ".csv": (
+        "an exported history",
+        rb'(\xef\xbb\xbf)?"?step"?[,;]"?epoch("|[,;].*\b(train|valid)/)',
+    ),
     ".safetensors": ("a safetensors file", rb"(?s).{4}\0{4}\s*\{"),
 }
 
 
 def checked(path: Path, suffix: str) -> Path:
     """Where writing to `path` would land. Raises unless a `suffix` file may be written there."""
-    if re.match(r"[a-zA-Z][\w+.-]+:/", str(path)):
-        raise UsageError("-o takes a file on a disk, not an address. Write it here, then copy it.")
     real = Path(os.path.realpath(path))
     if real.exists() and not real.is_file():
         raise UsageError(f"{path} is not a plain file. Give -o the name of a file to write.")

@@ -27,18 +27,20 @@ _CREDENTIAL = (
     r"[\w.-]{0,40}(?:token|sig|signature|key|secret|pass|passw(?:or)?d|pwd|auth|authorization"
     r"|credentials?|jwt|sas|session|ticket|hmac|code)(?:id|[_.-][\w.-]{0,40})?="
 )
-# HTTP clients quote a request's path and headers without the host.
-_LOOSE = re.compile(
-    rf"([?&;]{_CREDENTIAL}|authorization\W{{1,5}}(?:bearer|basic) )[^\s&;'\")]+", re.IGNORECASE
-)
-_OPAQUE = re.compile(r"[^&=]{20}")
 # Not every `token`: a tokenizer's `pad_token` is an ordinary setting.
-_SECRET_NAME = re.compile(
-    r"(?:^|[._-])(?:password|passwd|secret|(?:api|access|secret|private|account)[_-]?key"
-    r"|(?:hf|hub|auth|access|api|bearer|github|refresh|sas|session|tracking)[_-]?token)$"
-    r"|(?:^|\.)token$",
+_SECRET = (
+    r"password|passwd|secret|(?:api|access|secret|private|account)[_-]?key"
+    r"|(?:hf|hub|auth|access|api|bearer|github|refresh|sas|secret|session|tracking)[_-]?token"
+)
+_SECRET_NAME = re.compile(rf"(?:{_SECRET}|(?:^|\.)(?:token|authorization))$", re.IGNORECASE)
+# HTTP clients quote a request's path and headers without the host, and a database's connection
+# string has no scheme.
+_LOOSE = re.compile(
+    rf"([?&]{_CREDENTIAL}|(?:{_SECRET}|;pwd|;token)=['\"]?(?!None\b|[.,`]+(?:\s|$))"
+    r"|authorization\W{1,5}(?:bearer|basic) )[^\s&;'\")]+",
     re.IGNORECASE,
 )
+_RANDOM = re.compile(r"[a-zA-Z\d]{20,}")
 # Controls, marks that reorder or hide text, and halves of surrogate pairs. The joiners that
 # Persian and emoji need are left alone.
 _UNPRINTABLE = re.compile(
@@ -81,11 +83,23 @@ def redacted_setting(name: str, value: Any) -> Any:
         return {key: redacted_setting(str(key), item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(redacted_setting(name, item) for item in value)
-    if not isinstance(value, str) or not value:
-        return value
-    if _SECRET_NAME.search(name):
+    if is_secret(name, value):
         return MASK
+    if not isinstance(value, str):
+        return value
     return redacted(_each_link(value, _masked) if _WHOLE_ADDRESS.fullmatch(value) else value)
+
+
+def is_secret(name: str, value: Any) -> bool:
+    """Whether a setting is a secret as a whole: by its name or, if that may be either, its look."""
+    if not isinstance(value, str) or not value:
+        # YAML reads a password of digits as a number.
+        return type(value) is int and name.lower().endswith("password")
+    if name.lower().endswith(("token", "key")) and " " not in value:
+        runs = _RANDOM.findall(value)
+        if any(len(re.findall(r"\d+", run)) > 1 for run in runs):
+            return True
+    return _SECRET_NAME.search(name) is not None
 
 
 def redact_error(error: BaseException | None) -> None:
@@ -104,18 +118,36 @@ def redact_error(error: BaseException | None) -> None:
 
 
 def _redact_one(error: BaseException) -> None:
-    def shows_secret(value: object) -> bool:
-        return redacted(text := str(value)) != text
-
     if notes := getattr(error, "__notes__", None):
         notes[:] = map(clean, notes)
-    if any(isinstance(item, str) and shows_secret(item) for item in error.args):
-        error.args = tuple(redacted(item) if isinstance(item, str) else item for item in error.args)
-    # Some classes make their text from attributes.
+    if _shows_secret(repr(error)) or _shows_secret(str(error)):
+        error.args = _without_secrets(error.args)
+    # Some classes make their text from attributes. The others stay, for whoever catches it.
     for name in ("strerror", "filename", "filename2", *vars(error)):
+        if not _shows_secret(before := str(error)):
+            return
         value = getattr(error, name, None)
-        if isinstance(value, str) and shows_secret(value) and shows_secret(error):
-            setattr(error, name, redacted(value))
+        if (changed := _without_secrets(value)) is not value:
+            setattr(error, name, changed)
+            with contextlib.suppress(Exception):
+                if str(error) != before:
+                    continue
+            setattr(error, name, value)
+
+
+def _shows_secret(text: str) -> bool:
+    return redacted(text) != text
+
+
+def _without_secrets(value: Any) -> Any:
+    """`value` itself if it shows none. Containers keep their shape, and all else becomes text."""
+    if isinstance(value, BaseException) or not _shows_secret(str(value)):
+        return value
+    if isinstance(value, Mapping):
+        return dict(map(_without_secrets, value.items()))
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(map(_without_secrets, value))
+    return redacted(str(value))
 
 
 def without_credentials(url: str) -> str:
@@ -143,7 +175,9 @@ def _in_prose(found: re.Match[str]) -> str:
 
 def _masked(start: str, login: str, place: str, query: str) -> str:
     # All of the query, since a signature's dates change with it.
-    if names_a_credential(query) or _OPAQUE.search(query):
+    # Short words in lower case are a name, or the rest of a pattern such as `part-??-of-64.tar`.
+    long = re.findall(r"[^&=]{20,}", query)
+    if names_a_credential(query) or any(re.search(r"[A-Z]|[a-z\d]{12}", each) for each in long):
         query = MASK
     hidden = f"{MASK}@" if login and not place.startswith(MASK) else ""
     return start + hidden + place + (f"?{query}" if query else "")

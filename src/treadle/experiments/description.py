@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.core.redaction import redacted_setting
+from treadle.core.redaction import is_secret, redacted_setting
 from treadle.core.walk import attributes
 from treadle.engine.settings import is_path, same
 from treadle.experiments import functions
@@ -79,7 +79,10 @@ class _Walk:
     def _visit(self, use: _Use) -> None:
         value, kind = use.value, type(use.value)
         if _is_plain(value):
-            if not (_NO_SETTING.search(use.label.rpartition(".")[2]) or _is_of_this_launch(value)):
+            name = use.label.rpartition(".")[2]
+            if not (
+                _NO_SETTING.search(name) or is_secret(name, value) or _is_of_this_launch(value)
+            ):
                 self._found.append((use, {"value": _stored(value)}))
         elif kind is FunctionType and self._script.owns(value):
             self._found.append((use, functions.describe_code(value)))

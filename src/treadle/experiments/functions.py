@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from treadle.core.redaction import redacted_setting
 from treadle.core.walk import attributes, is_users
 
 
@@ -102,7 +103,7 @@ def describe_code(function: FunctionType) -> dict[str, Any]:
 
 
 def _source(function: FunctionType) -> str | None:
-    """Without comments, layout, docstrings, annotations or the function's own name."""
+    """Without comments, layout, docstrings, annotations, secrets or the function's own name."""
     code = function.__code__
     linecache.checkcache(code.co_filename)
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
@@ -119,6 +120,9 @@ def _definitions(text: str) -> dict[tuple[str, int], list[ast.AST]]:
         return {}
     found: dict[tuple[str, int], list[ast.AST]] = {}
     for node in nodes:
+        for name, literal in _named(node):
+            if isinstance(literal, ast.Constant):
+                literal.value = redacted_setting(name, literal.value)
         if isinstance(node, ast.arg):
             node.annotation = None
         elif isinstance(node, ast.Lambda):
@@ -129,6 +133,23 @@ def _definitions(text: str) -> dict[tuple[str, int], list[ast.AST]]:
             first = min(each.lineno for each in (node, *node.decorator_list))
             found.setdefault((node.name, first), []).append(node)
     return found
+
+
+def _named(node: ast.AST) -> list[tuple[str, ast.AST | None]]:
+    """The values to which a node gives a name, or else the node itself."""
+    if isinstance(node, ast.keyword):
+        return [(node.arg or "", node.value)]
+    if isinstance(node, ast.arguments):
+        given = zip(reversed(node.posonlyargs + node.args), reversed(node.defaults), strict=False)
+        pairs = (*given, *zip(node.kwonlyargs, node.kw_defaults, strict=True))
+        return [(parameter.arg, default) for parameter, default in pairs]
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+        return [(ast.unparse(target).strip("']"), node.value)]
+    if isinstance(node, ast.Dict):
+        keys = (str(getattr(key, "value", "")) for key in node.keys)
+        return list(zip(keys, node.values, strict=True))
+    return [("", node)]
 
 
 def code_difference(

@@ -11,13 +11,14 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from treadle.addresses import Address, Origin, Place
+from treadle.errors import StorageError
 from treadle.sinks import run_ids
 from treadle.sinks.points import Curves, Points, earlier_rows
 from treadle.sinks.spool import Spool
@@ -27,6 +28,8 @@ from treadle.storage.directory import RunDirectory
 # Beside rows, the sender adds these to the spool. Each is sent back once it has been dealt with.
 FINISHED = "finished"
 CLOSE = "close"
+# In place of `CLOSE`, when the run has lost its directory.
+DISPLACED = "displaced"
 
 _IDLE = "idle"
 _POLL_SECONDS = 0.2
@@ -39,6 +42,7 @@ class Target:
     """The run as a tracker knows it. `options` are the sink's.
 
     An id that `is_old` comes from an earlier connection, which has most likely made the run.
+    Call `check_directory` before writing there: it raises if the path is no longer the run's.
     """
 
     id: str
@@ -46,6 +50,7 @@ class Target:
     settings: dict[str, str]
     options: dict[str, Any]
     is_old: bool = False
+    check_directory: Callable[[], None] = lambda: None
 
 
 class RunGone(Exception):
@@ -68,10 +73,12 @@ class Connection(Protocol):
 class Courier:
     """Delivers the history up to where the spool begins, and then the spool."""
 
-    def __init__(self, inbox: Spool, replies: Spool) -> None:
-        self._inbox = inbox
-        self._replies = replies
-        self._job = next(inbox.unread())
+    def __init__(self, inbox: int, replies: int, folder: int | None = None) -> None:
+        """Takes descriptors. That of a `folder` on a disk tells it from any later one there."""
+        self._inbox = Spool(inbox)
+        self._replies = Spool(replies)
+        self._folder = folder
+        self._job = next(self._inbox.unread())
         self._directory: Place | None = None
         if given := self._job["directory"]:
             place, *route = given
@@ -123,7 +130,9 @@ class Courier:
 
     def _messages(self) -> Iterator[Any]:
         """All of them from the first, with a word whenever there are no more for now."""
-        yield from earlier_rows(self._directory, self._job["history_length"])
+        if length := self._job["history_length"]:
+            self._check_directory()
+            yield from earlier_rows(self._directory, length)
         self._inbox.rewind()
         while True:
             last_round = self._sender_left()
@@ -140,32 +149,48 @@ class Courier:
 
             # The courier of a launch that was killed may still be at work.
             lock = self._directory / f".{tracker}.lock"
+            self._check_directory()
             files.unshare(lock)
             stack.enter_context(filelock.FileLock(lock, timeout=self._job["timeout"]))
         if self._directory is not None:
+            self._check_directory()
             identity, is_old = run_ids.kept(self._directory, tracker, first_row)
         settings, options = self._status().get("settings", {}), self._job["options"]
         connect = importlib.import_module(f"treadle.sinks.{tracker}").Connection
+        target = Target(identity, self._directory, settings, options, is_old, self._check_directory)
         try:
-            connection: Connection = connect(
-                Target(identity, self._directory, settings, options, is_old)
-            )
+            connection: Connection = connect(target)
         except RunGone:
             assert self._directory is not None
             # Only if a new id works was the old one at fault, and not the login or an option.
             identity = uuid.uuid4().hex
-            connection = connect(Target(identity, self._directory, settings, options))
-            run_ids.write(self._directory, tracker, identity, first_row)
+            connection = connect(replace(target, id=identity, is_old=False))
+            if self._is_in_place():
+                run_ids.write(self._directory, tracker, identity, first_row)
         return stack.enter_context(closing(connection))
 
     def _status(self) -> dict[str, Any]:
-        return {} if self._directory is None else RunDirectory(self._directory).status()
+        if self._directory is not None and self._is_in_place():
+            return RunDirectory(self._directory).status()
+        return {"status": "failed"} if self._inbox.ends_with(DISPLACED) else {}
+
+    def _is_in_place(self) -> bool:
+        if self._folder is None:
+            return True
+        with suppress(OSError):
+            is_same = os.path.samestat(os.fstat(self._folder), os.stat(str(self._directory)))
+            return is_same and not self._inbox.ends_with(DISPLACED)
+        return False
+
+    def _check_directory(self) -> None:
+        if not self._is_in_place():
+            raise StorageError(f"{self._directory} was moved, deleted or replaced.")
 
     def _abandoned(self) -> bool:
         return bool(os.getppid() != self._job["parent"])
 
     def _sender_left(self) -> bool:
-        return self._abandoned() or self._inbox.ends_with(CLOSE)
+        return self._abandoned() or any(map(self._inbox.ends_with, (CLOSE, DISPLACED)))
 
     def _end_when_abandoned(self) -> None:
         while not self._abandoned():
@@ -175,4 +200,4 @@ class Courier:
 
 
 def main() -> None:
-    Courier(*(Spool(int(descriptor)) for descriptor in sys.argv[1:])).run()
+    Courier(*map(int, sys.argv[1:])).run()

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -121,12 +121,16 @@ class Connection:
         from mlflow.entities import Param
 
         uri, script = target.options["uri"], target.options["script"]
+        self._check_store: Callable[[], None] = lambda: None
         if uri is None and not any(script.values()):
             if isinstance(target.directory, Address):
                 raise UsageError(
                     "MLflow's database cannot be in an object store. Pass MLflow(tracking_uri)."
                 )
+            self._check_store = target.check_directory
+            self._check_store()
             uri = target.directory and _own_store(target.directory)
+        self._check_store()
         self._client: Any = MlflowClient(uri)
         run = self._find_or_create(target)
         self._id, self._status = run.info.run_id, run.info.status
@@ -196,6 +200,7 @@ class Connection:
     def add(self, rows: Sequence[Points]) -> None:
         from mlflow.entities import Metric, RunTag
 
+        self._check_store()
         now, metrics, keys = int(time.time() * 1000), [], self._names.keys
         if changed := [name for row in rows for name in self._names.add(row.values)]:
             names = _as_text({f"treadle.name.{keys[name]}": printable(name) for name in changed})
@@ -215,6 +220,7 @@ class Connection:
 
     def mark(self, status: str) -> None:
         if (wanted := _STATUSES.get(status, "KILLED")) != self._status and not self._is_scripts:
+            self._check_store()
             self._client.set_terminated(self._id, wanted)
             self._status = wanted
 

@@ -11,13 +11,14 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.util import Finalize
+from pathlib import Path
 from typing import Any
 
 from treadle.addresses import Address, Place
 from treadle.arguments import number
 from treadle.core.redaction import clean, redacted, secrets_of
 from treadle.errors import TreadleError, UsageError, warn
-from treadle.sinks.courier import CLOSE, FINISHED
+from treadle.sinks.courier import CLOSE, DISPLACED, FINISHED
 from treadle.sinks.points import history_length
 from treadle.sinks.spool import Spool
 from treadle.sinks.tracker import Tracker
@@ -78,6 +79,12 @@ class Remote(Tracker):
             self._link = None
             self._finalizer()
 
+    def _let_go(self) -> bool:
+        if self._link is not None:
+            self._link.last_word = DISPLACED
+            Remote.close(self)
+        return super()._let_go()
+
     @abstractmethod
     def _script_run(self) -> Any:
         """What stands for the run that the script itself has open in the tracker, if it has one."""
@@ -109,7 +116,7 @@ class Remote(Tracker):
             "timeout": self._timeout,
             "parent": os.getpid(),
         }
-        self._link = _Link(type(self).__name__, job, self._environment())
+        self._link = _Link(type(self).__name__, job, self._environment(), self._directory)
         # Unlike `atexit`, this also runs at the end of a process that `multiprocessing` started.
         self._finalizer = Finalize(self, self._link.close, exitpriority=10)
 
@@ -134,7 +141,10 @@ def _secrets(settings: Mapping[str, Any]) -> Iterator[str]:
 class _Link:
     """A courier, and the spools to and from it. All that it says is cleaned here."""
 
-    def __init__(self, name: str, job: dict[str, Any], environment: dict[str, str]) -> None:
+    def __init__(
+        self, name: str, job: dict[str, Any], environment: dict[str, str], directory: Place | None
+    ) -> None:
+        self.last_word = CLOSE
         self.rows, self._replies, self._log = Spool(), Spool(), Spool()
         own = {k: v for k, v in environment.items() if k.startswith(job["tracker"].upper())}
         self._secrets = [*_secrets(job["options"] | own)]
@@ -144,7 +154,8 @@ class _Link:
         self._unanswered = 0
         self._delivered = False
         self.rows.add(job)
-        descriptors = (self.rows.descriptor, self._replies.descriptor)
+        folder = [os.open(directory, os.O_RDONLY)] if isinstance(directory, Path) else []
+        descriptors = (self.rows.descriptor, self._replies.descriptor, *folder)
         # The courier inherits the mask, and so outlasts a signal sent to the whole job.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
@@ -158,6 +169,8 @@ class _Link:
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            for descriptor in folder:
+                os.close(descriptor)
 
     def alive(self) -> bool:
         return self._process.poll() is None
@@ -185,7 +198,7 @@ class _Link:
 
     def close(self) -> None:
         try:
-            self.rows.add(CLOSE)
+            self.rows.add(self.last_word)
             self._process.wait(self._job["timeout"])
         except subprocess.TimeoutExpired:
             self._problem = f"it took over {self._job['timeout']:g} seconds (see timeout=)."

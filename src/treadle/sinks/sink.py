@@ -7,6 +7,7 @@ from typing import Any
 from treadle.addresses import Place
 from treadle.core.redaction import clean_line
 from treadle.errors import UsageError, warn
+from treadle.storage.directory import RunDirectory
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Sink:
     def end(self) -> None:
         """Work has ended, for whatever reason."""
 
+    def _let_go(self) -> bool:
+        """The run's directory was moved or replaced. Returns whether the sink ends with that."""
+        return False
+
 
 _METHODS = ("start", "write", "epoch", "note", "end")
 
@@ -46,16 +51,20 @@ _METHODS = ("start", "write", "epoch", "note", "end")
 class Sinks:
     """Calls every sink, and lets none of them stop the run."""
 
-    def __init__(self, sinks: Sequence[Any]) -> None:
+    def __init__(self, sinks: Sequence[Any], directory: RunDirectory | None = None) -> None:
         self._sinks = list(sinks)
+        self._directory = directory
         self._failed: set[int] = set()
 
     def add(self, sink: Sink) -> None:
         self._sinks.append(sink)
 
     def tell(self, method: str, *arguments: Any) -> None:
+        displaced = self._directory is not None and self._directory.displaced
         for sink in self._sinks:
             try:
+                if displaced and isinstance(sink, Sink) and sink._let_go():
+                    continue
                 if (call := getattr(sink, method, None)) is not None:
                     call(*arguments)
             except Exception as error:

@@ -42,6 +42,10 @@ class Tracker(Sink, ABC):
         with contextlib.suppress(OSError), drivers.briefly():
             self._left_at = self._place()
 
+    def _let_go(self) -> bool:
+        self._left_at = None
+        return True
+
     def _place(self) -> tuple[Place | None, int, int]:
         return self._directory, self._step, history_length(self._directory)
 

@@ -100,8 +100,10 @@ class WandB(Remote):
         options = {
             k: v for k, v in self._options.items() if k not in ("project", "entity", "config")
         }
+        # Its files stay with the agent's: nothing could stop them if the directory were replaced.
+        options["name"] = options["name"] or (self._directory and self._directory.name)
         try:
-            self._started = wandb.init(resume="allow", **_in_directory(options, self._directory))
+            self._started = wandb.init(resume="allow", **options)
         except Exception as error:
             # The process that started this one has it, as a cross-validation's does.
             if "is in use" not in str(error):
@@ -152,12 +154,6 @@ class _SharedRun:
         return counter
 
 
-def _in_directory(options: dict[str, Any], directory: Place | None) -> dict[str, Any]:
-    """The options, with the name and the folder that the run's directory gives."""
-    folder = {"dir": str(directory)} if isinstance(directory, Path) else {}
-    return folder | options | ({"name": options["name"] or directory.name} if directory else {})
-
-
 def _number(row: Points) -> int:
     return row.step * _ROWS_PER_STEP + row.place
 
@@ -168,13 +164,16 @@ class Connection:
     def __init__(self, target: Target) -> None:
         import wandb
 
-        options = _in_directory(target.options, target.directory)
+        directory = target.directory
+        options = ({"dir": str(directory)} if isinstance(directory, Path) else {}) | target.options
+        options["name"] = options.get("name") or (directory and directory.name)
         options["config"] = target.settings | options["config"]
         # The console and the code that W&B would record are the courier's, not the user's.
         own: dict[str, Any] = {"console": "off", "quiet": True, "save_code": False}
         options["settings"] = wandb.Settings(**own | (options.get("settings") or {}))
         # Asked to make a deleted run again, W&B's client tries until its time is up.
         options["resume"] = "must" if target.is_old else "allow"
+        target.check_directory()
         try:
             self._run: Any = wandb.init(id=target.id, reinit="create_new", **options)
         except wandb.Error as error:
