@@ -296,6 +296,7 @@ def test_a_tracker_that_connects_late_does_not_bring_back_a_directory_that_has_g
     (path := tmp_path / "run").mkdir()
     sink = treadle.WandB(timeout=100)
     sink.start(treadle.protocol.Stretch(0, None, path))
+    sink.end()
     path.rmdir()
     sink.write({"step": 1, "loss": 1})
     with pytest.warns(treadle.TreadleWarning, match="run was moved, deleted or replaced"):

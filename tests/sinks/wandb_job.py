@@ -21,8 +21,8 @@ fit("own", 2, lambda run: wandb.init(id="own", config={"width": 4}))
 fit("own", 3)
 wandb.log({"mine": 1})
 wandb.finish()
-with wandb.init(id="own", resume="must"):
-    fit("own", 4)
+fit("own", 4, lambda run: wandb.init(id="own", resume="must"))
+wandb.finish()
 
 for trial in ("bare", "with-init"):
     os.environ.update(WANDB_SWEEP_ID="sweep", WANDB_RUN_ID=trial)

@@ -19,7 +19,6 @@ from treadle.arguments import number
 from treadle.core.redaction import clean, redacted, secrets_of
 from treadle.errors import TreadleError, UsageError, warn
 from treadle.sinks.courier import CLOSE, DISPLACED, FINISHED
-from treadle.sinks.points import history_length
 from treadle.sinks.spool import Spool
 from treadle.sinks.tracker import Tracker
 from treadle.stopping import SIGNALS
@@ -46,14 +45,11 @@ class Remote(Tracker):
         self._link: _Link | None = None
         self._finalizer: Any = None
         self._joined: Any = None
-        self._has_rows = False
 
     def write(self, row: Mapping[str, Any]) -> None:
         self._step = row["step"]
-        is_first, self._has_rows = not self._has_rows, True
-        # A `start` handler may have begun the script's run.
-        if is_first and self._joined is None and self._script_run() is not None:
-            self._open()
+        # No sooner, since a `start` handler may begin the script's own run.
+        self._get_ready()
         self._send(row)
 
     def _send(self, row: Mapping[str, Any]) -> None:
@@ -62,6 +58,7 @@ class Remote(Tracker):
             self._link.check()
 
     def end(self) -> None:
+        self._get_ready()
         super().end()
         if self._link is None:
             return
@@ -112,7 +109,7 @@ class Remote(Tracker):
             "tracker": self._tracker,
             "options": self._options_now(),
             "directory": _with_credentials(self._directory),
-            "history_length": history_length(self._directory),
+            "history_length": self._earlier,
             "timeout": self._timeout,
             "parent": os.getpid(),
         }

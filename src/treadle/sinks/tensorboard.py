@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.addresses import Address, as_place
 from treadle.errors import UsageError
-from treadle.sinks.points import Curves, earlier_rows, history_length
+from treadle.sinks.points import Curves, earlier_rows
+from treadle.sinks.sink import Stretch
 from treadle.sinks.tracker import Tracker, require
 
 if TYPE_CHECKING:
@@ -27,6 +28,10 @@ class TensorBoard(Tracker):
         self._folder = None if directory is None else as_place("directory", directory)
         self._events: EventFile | EventObjects | None = None
         self._curves = Curves()
+
+    def start(self, stretch: Stretch) -> None:
+        super().start(stretch)
+        self._get_ready()
 
     def write(self, row: Mapping[str, Any]) -> None:
         self._step = row["step"]
@@ -59,7 +64,7 @@ class TensorBoard(Tracker):
         else:
             self._events = EventFile(folder, self._step, ours=ours and not folder.is_symlink())
         self._curves = Curves()
-        self._append(earlier_rows(run, history_length(run), self._events.since))
+        self._append(earlier_rows(run, self._earlier, self._events.since))
 
     def _append(self, rows: Iterable[Mapping[str, Any]]) -> None:
         # A failure may leave half an event, so nothing more is added until the next `start`.

@@ -30,24 +30,31 @@ class Tracker(Sink, ABC):
         self._directory: Place | None = None
         self._step = 0
         self._left_at: tuple[Place | None, int, int] | None = None
+        self._earlier = 0
+        """The history's length when this stretch began."""
+        self._follows_on = self._is_starting = False
 
     def start(self, stretch: Stretch) -> None:
         left_at, self._left_at = self._left_at, None
         self._directory, self._step = stretch.directory, stretch.step
-        if left_at != self._place() or not self._is_open():
+        self._earlier = history_length(self._directory)
+        self._follows_on = left_at == (self._directory, self._step, self._earlier)
+        self._is_starting = True
+
+    def _get_ready(self) -> None:
+        """Call it between `start` and the first row. Further calls do nothing."""
+        is_starting, self._is_starting = self._is_starting, False
+        if is_starting and not (self._follows_on and self._is_open()):
             self._open()
 
     def end(self) -> None:
         # The work may have ended because its store has failed.
         with contextlib.suppress(OSError), drivers.briefly():
-            self._left_at = self._place()
+            self._left_at = self._directory, self._step, history_length(self._directory)
 
     def _let_go(self) -> bool:
         self._left_at = None
         return True
-
-    def _place(self) -> tuple[Place | None, int, int]:
-        return self._directory, self._step, history_length(self._directory)
 
     @abstractmethod
     def _is_open(self) -> bool:

@@ -13,8 +13,9 @@ from treadle.core.redaction import redacted_setting
 from treadle.errors import UsageError
 from treadle.sinks import run_ids
 from treadle.sinks.courier import RunGone, Target
-from treadle.sinks.points import Curves, Points, earlier_rows, history_length
+from treadle.sinks.points import Curves, Points, earlier_rows
 from treadle.sinks.remote import Remote
+from treadle.sinks.sink import Stretch
 from treadle.sinks.tracker import require
 from treadle.storage.directory import RunDirectory
 
@@ -65,6 +66,11 @@ class WandB(Remote):
         self._shared: _SharedRun | None = None
         self._started: Any = None
 
+    def start(self, stretch: Stretch) -> None:
+        super().start(stretch)
+        if self._script_run() is None and any(map(os.environ.get, _AGENTS)):
+            self._start_agents_run()
+
     def close(self) -> None:
         """Wait for the rows to arrive, and end W&B's run, unless the script has started it."""
         super().close()
@@ -82,15 +88,13 @@ class WandB(Remote):
 
     def _open(self) -> None:
         self._shared = None
-        if self._script_run() is None and any(map(os.environ.get, _AGENTS)):
-            self._start_agents_run()
         if (run := self._script_run()) is None:
             super()._open()
             return
         super().close()
         self._joined = run
         self._shared = _SharedRun(run, self._directory, self._options["config"])
-        self._shared.add(earlier_rows(self._directory, history_length(self._directory)))
+        self._shared.add(earlier_rows(self._directory, self._earlier))
 
     def _start_agents_run(self) -> None:
         """In this process, so that the script finds it too, and the agent can finish it."""
