@@ -168,8 +168,9 @@ class Connection:
     def __init__(self, target: Target) -> None:
         import wandb
 
-        directory = target.directory
-        options = ({"dir": str(directory)} if isinstance(directory, Path) else {}) | target.options
+        directory, options = target.directory, dict(target.options)
+        if isinstance(directory, Path):
+            options.setdefault("dir", str(directory))
         options["name"] = options.get("name") or (directory and directory.name)
         options["config"] = target.settings | options["config"]
         # The console and the code that W&B would record are the courier's, not the user's.
