@@ -8,6 +8,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+import webdataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
@@ -234,6 +235,36 @@ def test_an_unseeded_hugging_face_shuffle_is_refused_at_once_in_a_stored_run(mak
     with refused(r"shuffle\(\.\.\., seed=0\)"):
         launch(Stream(make(), batch_size=4, collate=ids), tmp_path, steps=1)
     assert sorted(flat(launch(Stream(make(), batch_size=4, collate=ids), epochs=1))) == [*range(12)]
+
+
+@pytest.fixture
+def tars(tmp_path):
+    paths = [str(tmp_path / f"{number}.tar") for number in range(4)]
+    for number, path in enumerate(paths):
+        with webdataset.TarWriter(path) as file:
+            for sample in range(3 * number, 3 * number + 3):
+                file.write({"__key__": f"sample{sample}", "id": str(sample)})
+    return paths
+
+
+@pytest.mark.parametrize("detshuffle", [False, True])
+def test_a_webdataset_keeps_the_seed_that_it_drew_at_the_first_launch(detshuffle, tars, tmp_path):
+    def stream(seed, workers):
+        random.seed(seed)
+        dataset = webdataset.WebDataset(tars, shardshuffle=4, detshuffle=detshuffle).decode()
+        return Stream(dataset, batch_size=4, collate=ids, workers=workers)
+
+    stops = enumerate((1, 3, 5, 9))
+    parts = [launch(stream(n, n % 2), tmp_path / "run", steps=steps) for n, steps in stops]
+    assert flat(parts) == launch(stream(0, 0), steps=9)
+    assert sorted(flat(flat(parts))) == sorted([*range(12)] * 3)
+
+
+@pytest.mark.parametrize(("resampled", "match"), [(False, "shuffle_buffer"), (True, "resampled")])
+def test_a_webdataset_that_is_seeded_from_the_clock_is_refused(resampled, match, tars, tmp_path):
+    dataset = webdataset.WebDataset(tars, shardshuffle=False, resampled=resampled)
+    with refused(match):
+        launch(Stream(dataset.shuffle(4), batch_size=4), tmp_path / "run", steps=1)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """What is not supported is refused by name."""
 
 import sys
+import tempfile
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -160,6 +162,27 @@ def on_torch(monkeypatch):
         )
 
 
+def assert_a_tf_data_shuffle_resumes_or_is_refused_at_once(tmp_path):
+    import tensorflow as tf
+
+    def launch(shard, directory, steps):
+        seen, data = [], treadle.Stream(shard, batch_size=4, workers=1)
+        run = treadle.Run(lambda batch: seen.extend(batch), data, directory=directory, sinks=[])
+        run.fit(steps=steps)
+        return seen
+
+    def by_epoch(epoch):
+        return numbers.shuffle(12, seed=epoch).as_numpy_iterator()
+
+    numbers = tf.data.Dataset.range(12)
+    parts = [launch(by_epoch, tmp_path / "run", steps) for steps in (4, 6)]
+    assert parts[0] + parts[1] == [*by_epoch(0), *by_epoch(1)]
+    shuffled = numbers.shuffle(12, seed=0)
+    for shard in (lambda epoch: shuffled.as_numpy_iterator(), lambda epoch: map(int, shuffled)):
+        with pytest.raises(treadle.UsageError, match="seed=epoch"):
+            launch(shard, tmp_path / "refused", 1)
+
+
 def on_tensorflow(monkeypatch):
     import tensorflow as tf
 
@@ -174,6 +197,8 @@ def on_tensorflow(monkeypatch):
     start(streamed, stream).fit(epochs=2)
     start(indexed).fit(epochs=2)
     assert_weights(streamed, indexed, 1e-6)
+    with tempfile.TemporaryDirectory() as folder:
+        assert_a_tf_data_shuffle_resumes_or_is_refused_at_once(Path(folder))
     with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
         distributed = classifier()
     with pytest.raises(treadle.UsageError, match="tf.distribute"):

@@ -62,3 +62,12 @@ def test_an_old_manifest_of_the_wrong_form_counts_as_damaged(tmp_path, field, va
         fields[field] = value
     with pytest.warns(treadle.TreadleWarning, match="not as Treadle writes it"):
         assert kinds.stream(directory)[0].step == 4
+
+
+def test_a_stream_goes_on_in_the_blocks_that_it_was_read_in():
+    fields = json.loads((HERE / "stream/checkpoints/step-000000003/manifest.json").read_text())
+    fields["settings"]["data"] |= {"batch_size": [6, 5], "micro_batch_size": 4, "shuffle_buffer": 0}
+    assert migrations.migrated(fields)["progress"]["position"]["cursor"]["shards"] == [
+        {"used": 4, "block": [2, False], "start": 4, "state": {"next": 8}},
+        {"used": 2, "block": [2, False]},
+    ]
