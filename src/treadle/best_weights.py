@@ -34,7 +34,7 @@ class BestWeights:
         self._in_memory = (self.memory.best_step, {k: to_host(hold(v)) for k, v in weights.items()})
 
     def path(self) -> Place | None:
-        return self.directory.saved_path(self.memory.best_step) if self.directory else None
+        return self.directory.best_path(self.memory.best_step) if self.directory else None
 
     def read(self) -> Mapping[str, Any]:
         step = self.memory.best_step
@@ -48,7 +48,7 @@ class BestWeights:
         if (path := self._awaited(step)) is None:
             raise StorageError(
                 f"The best weights, of step {step}, have no checkpoint: it was deleted, or an "
-                "earlier launch ran with checkpoint=None."
+                "earlier launch ran with checkpoint=None or Keep(best=0)."
             )
         stored = StoredCheckpoint(path).verify(needed=())
         if self.directory is not None and not stored.belongs_to(self.directory.identity):

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.autosave import Autosave
 from treadle.best_weights import BestWeights
 from treadle.data.loading import keeping_workers
 from treadle.driving import as_stream, drive
@@ -21,7 +22,7 @@ from treadle.saving import Saver
 from treadle.seeds import generators_kept
 from treadle.steering import Steering
 from treadle.stint import Stint
-from treadle.stopping import PAUSE, SAVE, Requests
+from treadle.stopping import Requests
 from treadle.validation import Validator
 from treadle.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated
 
@@ -43,9 +44,7 @@ class Executor:
     borrowed: bool = False
     """Whether the model holds weights other than the run's own."""
     rehearsal: Rehearsal | None = None
-    first_step: int = 0
     _trains_after_stop: int = 0
-    _fitting: bool = False
 
     def __post_init__(self) -> None:
         validate = self.validate if self.validator.sets else None
@@ -57,64 +56,20 @@ class Executor:
             validate,
             self.checkpoint,
         )
-        self.loop.attend, self.loop.failed_to_load = self._attend, self._save_on_the_way_out
+        self.autosave = Autosave(self.loop, self.saver, self._checkpoint)
+        self.loop.attend, self.loop.failed_to_load = self._attend, self.autosave.on_the_way_out
 
     def _attend(self) -> bool:
         self.saver.check()
         if self.rehearsal is not None:
             self.rehearsal.before_step(self.run, self.loop.script.inventory)
-        return self._steering.attend() | self._guard_the_work()
-
-    def _guard_the_work(self) -> bool:
-        """Leave a directory that was lost, and save what is overdue. Say if either was done."""
-        if (directory := self.saver.directory) is None:
-            return False
-        alone = self.loop.group.size == 1
-        if directory.displaced:
-            self.requests.ask(PAUSE)
-            return alone
-        # `fit` saves on its own cadence, which its caller may have chosen.
-        overdue = not self._fitting and self.saver.is_overdue()
-        if (overdue or self.saver.is_out_of_patience()) and not self.loop.progress.half_done:
-            self.requests.ask(SAVE)
-            if alone:
-                self.requests.agree()
-        if not self.requests.save:
-            return False
-        self.requests.agree()
-        self.requests.withdraw(SAVE)
-        if self.saver.unsaved():
-            self._checkpoint(Checkpoint(wait=False))
-        if any(self.loop.group.gather(self.saver.is_out_of_patience())):
-            self.saver.wait()
-        self.saver.unsaved_since = time.monotonic()
-        return True
-
-    def _save_on_the_way_out(self, error: Exception) -> None:
-        """For an error that has left the last step whole. Other processes would not take part."""
-        directory, progress = self.saver.directory, self.loop.progress
-        # After a refusal the script is corrected, and a checkpoint would hold it to what it was.
-        if isinstance(error, UsageError | Interrupted) or self.loop.group.size > 1:
-            return
-        if directory is None or progress.half_done or self.events.is_firing():
-            return
-        try:
-            self.saver.wait()
-            # Replacing a step's checkpoint would gain little, and it may be the best.
-            if progress.step == self.first_step or directory.saved_path(progress.step):
-                return
-            if not self.loop.script.inventory.data_reaches_tracked():
-                saved = self._checkpoint(Checkpoint())
-                error.add_note(f"The last whole step, {saved.step:,}, is saved in {saved.path}.")
-        except Exception as failure:
-            error.add_note(f"Step {progress.step:,} could not be saved on the way out: {failure}")
+        return self._steering.attend() | self.autosave.attend()
 
     def execute(self, workloads: Any, *, last_step: int | None = None, fit: bool = False) -> None:
         """With `fit`, a signal may cut a validation short: `fit` knows to redo it."""
         outermost = not self.stint.active
         with closing(as_stream(workloads)) as stream:
             try:
-                self._fitting |= fit
                 # A plan of the script's own may change anything between two workloads.
                 code = self.loop.script.inventory.code if fit else None
                 with self._launch(last_step), keeping_workers(code):
@@ -124,7 +79,6 @@ class Executor:
                     self.stint.redoing.finish()
             finally:
                 if not self.stint.active:
-                    self._fitting = False
                     self.loop.feed.close()
                     self.saver.release_memory()
                     if self.saver.directory is not None:
@@ -231,9 +185,6 @@ class Executor:
             self._trains_after_stop = 0
             self.reporter.outcome = "idle"
             self.saver.clean_up()
-            if self.events.is_firing():
-                # The script has caught a handler's error and goes on, as a plain loop would.
-                self.loop.progress.half_done = None
             with generators_kept():
                 self.events.emit("start")
                 self._catch_up()
@@ -282,7 +233,7 @@ class Executor:
         def failed(error: Exception) -> None:
             # A plan of the user's own would not know to validate again.
             if interruptible:
-                self._save_on_the_way_out(error)
+                self.autosave.on_the_way_out(error)
 
         with self.aside():
             return self.validator.validate(workload, interrupted, failed)

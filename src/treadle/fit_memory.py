@@ -20,6 +20,8 @@ class FitMemory:
         self.standing: Standing | None = None
         self.earlier: list[tuple[int, Standing]] = []
         """Those of other goals, whose best checkpoints stay, each after the step when it ended."""
+        self.asked: Goal | None = None
+        """That of this launch's latest `fit`, which the run may have left long ago."""
         self.validated: dict[str, int] = {}
         self.peak_rate: float | None = None
         self.taken_over: tuple[int, list[str], bool] | None = None
@@ -71,8 +73,14 @@ class FitMemory:
         return {step for each in standings if each for step in each.steps(count)}
 
     @property
+    def best(self) -> Standing | None:
+        goal = self.asked and (self.asked.name, self.asked.sign)
+        earlier = (each for _, each in self.earlier if (each.name, each.sign) == goal)
+        return next(earlier, self.standing)
+
+    @property
     def best_step(self) -> int | None:
-        return self.standing.step if self.standing else None
+        return self.best.step if self.best else None
 
     def state_dict(self) -> dict[str, Any]:
         self.note_stop()

@@ -39,6 +39,8 @@ class Loop:
     attend: Callable[[], bool] = lambda: False
     failed_to_load: Callable[[Exception], None] = lambda error: None
     active: bool = False
+    under_way: list[int] | None = None
+    """The present `Train`, as `Progress.cut_short` has it."""
     _announced: bool = False
     _checked: bool = False
     _watched: dict[str, list[Filter]] = field(default_factory=dict)
@@ -57,7 +59,7 @@ class Loop:
             with self.ledger.training(None if isinstance(workload, Leg) else summary):
                 complete = self._steps(workload, run)
         finally:
-            self.active = False
+            self.active, self.under_way = False, None
         self.requests.agree()
         self.requests.withdraw(TIME_UP)
         metrics = summary.compute()
@@ -65,7 +67,7 @@ class Loop:
 
     def _steps(self, workload: Train, run: Any) -> bool:
         progress = self.progress
-        target = _target(workload, progress.step)
+        target = self._target(workload)
         seconds = workload.seconds if isinstance(workload, Leg) else math.inf
         deadline = time.monotonic() + seconds
         interrupted = self.requests.agree()
@@ -90,6 +92,16 @@ class Loop:
             if self._condition_holds(workload, run):
                 break
         return True
+
+    def _target(self, workload: Train) -> float:
+        """A script that is launched again asks for the same steps, of which some have been made."""
+        progress, steps = self.progress, workload.steps
+        cut_short, progress.cut_short = progress.cut_short, None
+        if steps is None:
+            return math.inf if workload.until is None else workload.until
+        anew = [steps, progress.step + steps]
+        self.under_way = cut_short if cut_short and cut_short[0] == steps else anew
+        return self.under_way[1]
 
     def _condition_holds(self, workload: Train, run: Any) -> bool:
         if workload.when is None:
@@ -186,12 +198,6 @@ class Loop:
                 f"{idle} of {self.group.size} processes have no micro-batch and will idle. "
                 "Make the micro-batches smaller, or put more of them in a step.",
             )
-
-
-def _target(workload: Train, step: int) -> float:
-    if workload.steps is not None:
-        return step + workload.steps
-    return math.inf if workload.until is None else workload.until
 
 
 def _samples(drawn: Drawn) -> str:

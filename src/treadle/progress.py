@@ -21,7 +21,9 @@ class Progress:
     epoch_shift: int = 0
     """The run's epochs, less the data's own."""
     half_done: str | None = None
-    """Why the state may lie between two steps. It is not saved unless training goes on."""
+    """Why the state may lie between two steps. It is not saved until a further step is made."""
+    cut_short: list[int] | None = None
+    """The `steps` and the last step of a `Train` in whose middle the run saved by itself."""
 
     @property
     def epoch(self) -> int:
@@ -54,6 +56,7 @@ class Progress:
             "origin": [step, position.epoch, position.offset],
             **({"epoch_shift": self.epoch_shift} if self.epoch_shift else {}),
             **({"origin_cursor": position.cursor} if position.cursor else {}),
+            **({"cut_short": self.cut_short} if self.cut_short else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -61,6 +64,6 @@ class Progress:
         self.position = Position(**state["position"])
         self.epochs_begun = state["epochs_begun"]
         self.restarts = state["restarts"]
-        self.epoch_shift = state.get("epoch_shift", 0)
+        self.epoch_shift, self.cut_short = state.get("epoch_shift", 0), state.get("cut_short")
         step, epoch, offset = state["origin"]
         self.origin = (step, Position(epoch, offset, cursor=state.get("origin_cursor")))

@@ -146,6 +146,7 @@ class Restorer:
         contents, found = self.contents, self._describe(stored)
         contents.load(stored)
         contents.script.inventory.allow(lambda path: True)
+        contents.progress.cut_short = None
         with untrusted.understood(stored.path):
             contents.gaps.load(stored.read("launch"), None, own=False)
         origin = contents.progress.origin

@@ -110,7 +110,7 @@ class Run:
         contents.description.watch_streams(allowed, contents.validate_afresh)
         if self._resumed:
             self._executor.take_up()
-        self._executor.first_step = self._progress.step
+        self._executor.autosave.first_step = self._progress.step
         self._script.stale = True
         self._gaps.begin()
 

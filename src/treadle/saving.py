@@ -1,6 +1,5 @@
 """Saving checkpoints while training goes on."""
 
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,8 +19,6 @@ from treadle.storage.retention import Keep
 from treadle.storage.site import Displaced, step_name
 from treadle.workloads import Saved
 
-_MOST_SECONDS_UNSAVED = 300
-
 
 @dataclass
 class Saver:
@@ -34,6 +31,9 @@ class Saver:
     """The steps that may still be on their way to the run's directory."""
     outage: drivers.Outage = field(default_factory=drivers.Outage)
     unsaved_since: float | None = None
+    """When the first step that is not saved began."""
+    unasked: bool = False
+    """Whether the next save is the run's own idea."""
     _background: Background = field(default_factory=Background)
     _buffers: snapshot.Buffers = field(default_factory=dict)
     _saved: object = None
@@ -50,13 +50,6 @@ class Saver:
 
     def mark_saved(self) -> None:
         self._saved, self.unsaved_since = self.contents.mark(), None
-
-    def is_overdue(self) -> bool:
-        """Called before each step: whether the first one that is not saved began too long ago."""
-        now = time.monotonic()
-        if self.unsaved_since is None:
-            self.unsaved_since = now
-        return now - self.unsaved_since >= _MOST_SECONDS_UNSAVED
 
     def is_out_of_patience(self) -> bool:
         """Whether a save has waited too long for its store. The run then saves once more."""
@@ -81,7 +74,10 @@ class Saver:
         path = own if directory is None else directory.checkpoint_path(step)
         assert path is not None
         saved = Saved(step, path, self.group.gather(uuid.uuid4().hex)[0])
-        best = self.contents.memory.best_steps((self.keep or Keep()).best)
+        best = self._best_steps()
+        if directory is not None:
+            directory.retention.note_save(step, unasked=self.unasked)
+            self.unasked = False
         self.writing |= {step} if directory is not None else set()
         writers = self.group._second() if self.contents.learner.sharded else Group()
         if self.group.rank < writers.size:
@@ -93,6 +89,9 @@ class Saver:
             if directory is not None and self.is_displaced():
                 self._rescue()
         return saved
+
+    def _best_steps(self) -> set[int]:
+        return self.contents.memory.best_steps((self.keep or Keep()).best)
 
     def _make_way(self) -> None:
         """Wait for the last save, unless its store is out. The next one then takes it along."""
@@ -201,6 +200,11 @@ class Saver:
     ) -> snapshot.Snapshot:
         history = self.directory.history.fields(saved.step) if self.directory else {}
         fields, state = self.contents.gather(saved.id, {"history_bytes": 0, **history})
+        if self.directory is not None and self.directory.displaced:
+            # It may yet be put among the run's checkpoints, and must then stand for one.
+            fields["keep"] = self.directory.retention.entry(self._best_steps(), lambda step: True)
+            rows = [["logged", dict(row)] for row in self.directory.unwritten]
+            fields["metrics"]["rows"] = rows + fields["metrics"].get("rows", [])
         frozen = state.frozen if directory else {}
         return snapshot.take(fields, state.weights, frozen, self._buffers, stored, writers)
 

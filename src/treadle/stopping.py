@@ -13,6 +13,7 @@ SIGNALS = tuple(
 )
 
 STOP, PAUSE, TIME_UP, MAIL, SAVE = 1, 2, 4, 8, 16
+_IN_PASSING = MAIL | SAVE
 _SIGNAL_BITS = {number: 32 << place for place, number in enumerate(SIGNALS)}
 
 
@@ -31,19 +32,19 @@ class Requests:
         self._asked |= request
 
     def poll(self) -> bool:
-        """Whether anything is requested. On several processes the answer is one call behind."""
+        """Whether the work is asked to end. On several processes the answer is one call behind."""
         if self._group.size == 1:
             self._agreed = self._asked
         else:
             self._collect()
             self._posted = self._group._post(self._asked)
-        return bool(self._agreed)
+        return bool(self._agreed & ~_IN_PASSING)
 
     def agree(self) -> bool:
-        """Whether anything is requested, by any process, up to now."""
+        """Whether the work is asked to end, by any process, up to now."""
         self._collect()
         self._agreed |= self._group._post(self._asked)()
-        return bool(self._agreed)
+        return bool(self._agreed & ~_IN_PASSING)
 
     def _collect(self) -> None:
         if self._posted is not None:
@@ -71,7 +72,7 @@ class Requests:
     @property
     def leaving(self) -> bool:
         """Whether the run is to save and return, for a pause or a signal."""
-        return bool(self._agreed & ~(STOP | TIME_UP | MAIL | SAVE))
+        return bool(self._agreed & ~(STOP | TIME_UP | _IN_PASSING))
 
     @property
     def signal(self) -> int | None:

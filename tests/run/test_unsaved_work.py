@@ -2,6 +2,7 @@
 
 import random
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,13 +97,21 @@ def test_a_handler_that_validates_unreadable_data_is_not_saved_in_its_middle(tmp
     assert compare.saved_steps(tmp_path) == []
 
 
-def test_a_script_that_catches_a_handlers_error_and_goes_on_is_saved(tmp_path, whole):
+def test_a_script_that_catches_a_handlers_error_is_saved_once_it_has_trained_on(tmp_path, whole):
     run = adding(tmp_path)
-    run.on("step", once=8)(lambda run: 1 / 0)
+    run.on("step", once=6)(lambda run: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run.fit(epochs=2)
+    with pytest.raises(treadle.UsageError, match="half done"):
+        run.fit(steps=6, validate=None)
     run.fit(epochs=2)
     assert compare.saved_steps(tmp_path) == [8] and compare.rows(tmp_path) == whole
+
+
+def test_a_fit_without_checkpoints_saves_none_on_the_way_out(tmp_path):
+    with pytest.raises(OSError):
+        adding(tmp_path, Flaky(bad=7)).fit(epochs=1, checkpoint=None)
+    assert compare.saved_steps(tmp_path) == []
 
 
 def slow(run, monkeypatch):
@@ -127,3 +136,26 @@ def test_train_and_execute_save_every_five_minutes(tmp_path, monkeypatch, work):
 def test_fit_keeps_the_cadence_that_it_was_given(tmp_path, monkeypatch):
     slow(adding(tmp_path), monkeypatch).fit(steps=8, checkpoint=treadle.every(steps=7))
     assert compare.saved_steps(tmp_path) == [7, 8]
+
+
+def test_saves_by_the_clock_do_not_push_out_those_of_the_script(tmp_path, monkeypatch):
+    plan = [treadle.Train(1), treadle.Checkpoint(), treadle.Train(16)]
+    slow(adding(tmp_path), monkeypatch).execute(plan)
+    assert compare.saved_steps(tmp_path) == [1, 10, 13, 16]
+    slow(adding(tmp_path), monkeypatch).execute([treadle.Train(1), treadle.Checkpoint()] * 2)
+    assert compare.saved_steps(tmp_path) == [1, 16, 17, 18]
+
+
+@pytest.mark.parametrize(("again", "end"), [(5, 10), (3, 11)])
+def test_the_same_train_in_a_later_launch_ends_as_before(tmp_path, monkeypatch, again, end):
+    with pytest.raises(ZeroDivisionError):
+        plan = [treadle.Train(5), treadle.Checkpoint(), treadle.Train(5)]
+        slow(adding(tmp_path, fail_at=10), monkeypatch).execute(plan)
+    run = adding(tmp_path)
+    assert run.step == 8 and run.train(again).step == end
+    assert run.train(5).step == end + 5
+
+
+def test_processes_save_by_the_clock_together_and_train_on(tmp_path, launch):
+    launch.job(2, Path(__file__).with_name("slow_steps.py"))
+    assert len(compare.saved_steps(tmp_path / "run")) == 3

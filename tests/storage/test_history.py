@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import numpy as np
 import pytest
@@ -46,6 +47,7 @@ RESAVED = {
     "blank lines": lambda content: content.replace(b"\n", b"\n\n"),
     "compact": lambda content: reformatted(content, separators=",:").encode(),
     "sorted keys": lambda content: reformatted(content, sort_keys=True).encode(),
+    "floats": lambda content: re.sub(rb'("step": \d+)', rb"\1.0", content),
     "no last line end": lambda content: b"\n".join(content.splitlines()[:32]),
 }
 
@@ -113,6 +115,21 @@ def test_a_history_that_is_saved_again_during_training_keeps_its_rows(tmp_path, 
         tmp_path, lambda path: path.write_bytes(RESAVED[how](path.read_bytes()))
     )
     assert steps == [*range(1, 21)]
+
+
+def test_a_history_that_is_saved_again_between_two_calls_is_no_other_launchs_work(tmp_path):
+    run, path = measured(tmp_path), tmp_path / "metrics.jsonl"
+    run.train(2)
+    path.write_bytes(RESAVED["CRLF"](path.read_bytes()))
+    run.train(2)
+    assert [row["step"] for row in treadle.history(tmp_path)] == [1, 2, 3, 4]
+
+
+def test_rows_behind_a_stray_line_are_never_out_of_the_history(tmp_path, monkeypatch):
+    whole, path = killed(tmp_path), tmp_path / "metrics.jsonl"
+    path.write_bytes(b"# my best run\n" + path.read_bytes())
+    monkeypatch.delattr(os, "truncate")
+    assert go_on(tmp_path) == whole
 
 
 @pytest.mark.parametrize("cut", [os.unlink, lambda path: os.truncate(path, 50)])

@@ -18,6 +18,7 @@ from treadle.storage.directory import RunDirectory
 
 from support import compare
 from support.forging import forged
+from support.models import Counter, noisy
 from support.stores import summing
 
 EACH_STEP = treadle.every(steps=1)
@@ -113,6 +114,31 @@ def test_a_best_without_a_checkpoint_does_not_cost_the_best_that_has_one(tmp_pat
     assert compare.saved_steps(tmp_path) == [2, 6]
 
 
+@pytest.mark.parametrize("place", ["disk", "memory://keep"])
+@pytest.mark.parametrize("how", ["checkpoint", "another goal"])
+def test_a_best_keeps_its_weights_when_others_are_saved_at_its_step(tmp_path, place, how):
+    directory = tmp_path if place == "disk" else f"{place}/{tmp_path.name}"
+    run, model = noisy(directory, keep=1)
+    first = {"steps": 1, "best": treadle.minimize("valid/loss")}
+    run.fit(**first)
+    validated = model[0].weight.detach().clone()
+    model[0].weight.data.zero_()
+    if how == "checkpoint":
+        run.checkpoint()
+    run.fit(steps=3, best=treadle.maximize("valid/accuracy"))
+    run, model = noisy(directory)
+    assert run.fit(**first).best.step == 1
+    with run.best_weights():
+        assert model[0].weight.equal(validated)
+
+
+def test_a_best_that_is_not_to_be_kept_is_held_for_the_launch(tmp_path):
+    run, _ = noisy(tmp_path, keep=Keep(last=1, best=0))
+    best = run.fit(epochs=2, best=treadle.maximize("valid/loss")).best
+    with run.best_weights():
+        assert run.validate().metrics["valid/loss"] == best.value
+
+
 def diverging(path, dtype=torch.float32, **options):
     """Its mask has an infinity from the start. Its weight is lost after step 3."""
     model = torch.nn.Linear(1, 1).to(dtype)
@@ -149,6 +175,17 @@ def test_a_plain_functions_last_finite_state_stays_until_it_is_finite_again(tmp_
     assert compare.saved_steps(tmp_path) == [2, 5]
     run.fit(steps=6)
     assert compare.saved_steps(tmp_path) == [6]
+
+
+def test_a_plain_number_diverges_too_and_a_table_that_fills_up_hides_nothing(tmp_path):
+    def step(batch):
+        seen.value[run.step] = 1
+        number.value += np.nan if run.step == 3 else 1
+
+    run = treadle.Run(step, treadle.Batches([0], 1), directory=tmp_path, keep=1, sinks=[])
+    number, seen = run.track("number", Counter(0.0)), run.track("seen", Counter(np.full(9, np.nan)))
+    run.fit(steps=7, checkpoint=EACH_STEP)
+    assert compare.saved_steps(tmp_path) == [3, 7]
 
 
 def test_a_finite_checkpoint_is_not_replaced_by_a_diverged_one_of_its_step(tmp_path):

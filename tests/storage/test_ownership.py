@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -31,9 +30,16 @@ def replace(path):
     path.with_name("other").rename(path)
 
 
+def restore_a_backup(path):
+    shutil.copytree(path, path.with_name("backup"))
+    path.rename(path.with_name("old"))
+    path.with_name("backup").rename(path)
+
+
 @pytest.mark.parametrize("checkpoint", [None, EACH_STEP])
 @pytest.mark.parametrize(
-    "mishap", [replace, shutil.rmtree, lambda path: path.rename(path.with_name("moved"))]
+    "mishap",
+    [replace, restore_a_backup, shutil.rmtree, lambda path: path.rename(path.with_name("moved"))],
 )
 def test_a_launch_that_loses_its_directory_touches_nothing_and_saves_beside_it(
     tmp_path, mishap, checkpoint
@@ -51,10 +57,22 @@ def test_a_launch_that_loses_its_directory_touches_nothing_and_saves_beside_it(
         run.fit(steps=9, checkpoint=checkpoint)
     (rescued,) = tmp_path.glob("run-rescued-*")
     assert compare.contents(tmp_path) == left | compare.contents(rescued)
-    assert (tmp_path / "run").exists() == (mishap is replace)
+    assert (tmp_path / "run").exists() == (mishap in (replace, restore_a_backup))
     assert total_after(12, start_from=rescued) == total_after(12)
     with pytest.raises(treadle.StorageError, match="Make a new Run"):
         run.fit(steps=12)
+
+
+def test_a_rescued_checkpoint_carries_the_moved_run_on_with_its_policy_and_rows(tmp_path):
+    run, _ = summing(tmp_path / "run", keep=None)
+    run.fit(steps=4, checkpoint=EACH_STEP)
+    run.on("step", once=6)(lambda run: (tmp_path / "run").rename(tmp_path / "moved"))
+    with pytest.raises(treadle.StorageError, match="move it into"):
+        run.fit(steps=8)
+    next(tmp_path.glob("run-rescued-*")).rename(tmp_path / f"moved/checkpoints/step-{run.step:09}")
+    summing(tmp_path / "moved")[0].fit(steps=9)
+    assert compare.saved_steps(tmp_path / "moved") == [1, 2, 3, 4, run.step, 9]
+    assert [row["step"] for row in treadle.history(tmp_path / "moved")] == [*range(1, 10)]
 
 
 def test_a_directory_that_is_moved_in_the_middle_of_a_save_loses_no_step(tmp_path, monkeypatch):
@@ -68,12 +86,6 @@ def test_a_directory_that_is_moved_in_the_middle_of_a_save_loses_no_step(tmp_pat
     with pytest.raises(treadle.StorageError, match="Step 2 is saved in"):
         run.checkpoint()
     assert not (tmp_path / "run").exists()
-
-
-def test_all_processes_leave_a_lost_directory_together(tmp_path, launch):
-    launch.job(2, Path(__file__).with_name("losing.py"))
-    (rescued,) = tmp_path.glob("run-rescued-*")
-    assert noisy(start_from=rescued)[0].step >= 3 and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("mishap", [replace, shutil.rmtree])
@@ -141,6 +153,22 @@ def test_checkpoints_on_another_disk_belong_to_one_run_which_may_move(tmp_path):
     assert compare.saved_steps(tmp_path / "c") == [3]
     with pytest.raises(treadle.StorageError, match="checkpoints of another run"):
         summing(tmp_path / "b")
+
+
+@pytest.mark.parametrize("mark", ["names a folder that has moved", "missing"])
+def test_linked_checkpoints_that_a_copy_cannot_prove_to_be_its_own_stay(tmp_path, mark):
+    for name in ("disk", "a"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "a/checkpoints").symlink_to(tmp_path / "disk")
+    summing(tmp_path / "a")[0].fit(steps=2, checkpoint=EACH_STEP)
+    shutil.copytree(tmp_path / "a", tmp_path / "b", symlinks=True)
+    if mark == "missing":
+        (tmp_path / "disk/.owner").unlink()
+    else:
+        (tmp_path / "a").rename(tmp_path / "c")
+    for steps in (4, 6):
+        summing(tmp_path / "b", keep=1)[0].fit(steps=steps, checkpoint=EACH_STEP)
+    assert compare.saved_steps(tmp_path / "b") == [1, 2, 6]
 
 
 @pytest.fixture

@@ -68,8 +68,8 @@ def _best_path(run: RunDirectory) -> Place:
                 f"{run.path} has no best checkpoint. Drop --best, or train with "
                 "fit(..., best=treadle.minimize('valid/loss'))."
             )
-        if step in steps:
-            return run.checkpoint_path(step)
+        if (path := run.best_path(step)) is not None:
+            return path
         if run.steps() == steps:
             raise StorageError(
                 f"The best weights, of step {step:,}, have no checkpoint in {run.path}: it was "

@@ -46,7 +46,7 @@ def fit(executor: Executor, options: Options) -> Fitted:
     def workloads() -> Stream:
         before = (progress.step, dict(memory.validated))
         changed, contents.gaps.unsaved = contents.gaps.unsaved, set()
-        # The save replaces the one of this step, so it must not change the best weights.
+        # Saving other weights at a best's step would call for a copy of its checkpoint.
         is_best = progress.step in memory.best_steps(options.keep.best) and "weights" in changed
         if changed and not is_best and options.checkpoint is not None:
             yield Checkpoint(wait=False)
@@ -62,15 +62,17 @@ def fit(executor: Executor, options: Options) -> Fitted:
     contents.script.stale = True
     contents.script.share()
     contents.gaps.end(name)
-    memory.limits = options.limits
+    memory.limits, memory.asked = options.limits, options.goal or memory.asked
+    autosave = executor.autosave
+    autosave.fitting, autosave.turned_off = True, options.checkpoint is None
     try:
         executor.execute(workloads(), last_step=_last_step(executor, options), fit=True)
     finally:
-        memory.limits = None
+        memory.limits, autosave.fitting, autosave.turned_off = None, False, False
     if plan.reason != "paused":
         loop.learner.finished()
         contents.gaps.begin(name)
-    standing, best = memory.standing, None
+    standing, best = memory.best, None
     if standing is not None and standing.step is not None and standing.value is not None:
         best = Best(standing.step, standing.value, executor.best.path())
     metrics = scalars(executor.ledger.latest)
@@ -103,7 +105,7 @@ def _last_step(executor: Executor, options: Options) -> int | None:
 def _ending(plan: Plan, *, idle: bool) -> str:
     opening = "Nothing left to do: the run already finished" if idle else "Finished"
     text = f"{opening} at step {plan.progress.step:,}, as {_WHY[plan.reason]}."
-    best = plan.memory.standing
+    best = plan.memory.best
     if best is not None and best.step is not None:
         text += f" Best {best.name}: {rounded(best.value)} at step {best.step:,}."
     return text

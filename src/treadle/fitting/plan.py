@@ -144,7 +144,7 @@ class Plan:
         is_best = standing.consider(goal, reply.step, value, count, on_cadence=on_cadence)
         if reply.step in standing.steps(count):
             self._saved_for = None
-        if is_best and self.options.checkpoint is None:
+        if is_best and (self.options.checkpoint is None or not count):
             self.best.keep_in_memory()
 
     def _checkpoint_due(self, reason: Reason | None) -> bool:

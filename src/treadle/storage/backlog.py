@@ -143,7 +143,7 @@ class Backlog:
             with files.replacing(path / manifest.NAME) as file:
                 file.write(manifest.to_bytes(fields))
 
-        new.not_finite = sum(group.gather(count_not_finite(snapshot.files)))
+        new.not_finite = sum(group.gather(count_not_finite(snapshot.files, snapshot.fields)))
         self._drop(lambda old: old.step == new.step, group)
         try:
             written = group._everywhere(write_own)

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from treadle.addresses import is_plain_name
 from treadle.errors import StorageError
 from treadle.group import Group
 from treadle.storage import files, manifest, tensors
-from treadle.storage.snapshot import Snapshot
+from treadle.storage.snapshot import BeforeCommit, Snapshot
 
 LEFTOVER = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{12}\.(?P<kind>partial|replaced)")
 
@@ -24,13 +24,10 @@ def hidden(path: Path, kind: str = "partial") -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.{kind}")
 
 
-def write(
-    snapshot: Snapshot, path: Path, group: Group, before_commit: Callable[[], Mapping[str, Any]]
-) -> None:
+def write(snapshot: Snapshot, path: Path, group: Group, before_commit: BeforeCommit) -> None:
     """Write the snapshot to `path`. A checkpoint that is there stays until the new one is whole.
 
     Each process of `group` writes its own files, and then the main one commits them all.
-    `before_commit` returns the manifest's entries for files outside the checkpoint.
     """
 
     def prepare() -> Path:
@@ -44,7 +41,7 @@ def write(
 
     def commit() -> None:
         listed = {name: entry for own in written for name, entry in own.items()}
-        fields = {**snapshot.fields, "files": {**before_commit(), **listed}}
+        fields = {**snapshot.fields, "files": {**before_commit(listed), **listed}}
         (partial / manifest.NAME).write_bytes(manifest.to_bytes(fields))
         files.sync(partial / manifest.NAME)
         files.sync(partial)

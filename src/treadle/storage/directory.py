@@ -41,10 +41,12 @@ class RunDirectory:
         self.identity: str | None = None
         self.displaced = False
         """Whether the path no longer leads to this launch's directory. Nothing is written then."""
+        self.unwritten: list[Mapping[str, Any]] = []
+        """The rows that have come since."""
         self._checkpoints = path / manifest.CHECKPOINTS
         self._newest = -1
         self._not_finite: dict[int, int | None] = {}
-        """By step, as `Retention.surplus` asks for it."""
+        """By step, how many arrays have diverged, or None unless it is surely the run's own."""
         self._undeletable: set[int] = set()
         self._frozen: dict[str, Any] = {}
         """The manifest entries of the shared files that are known to be sound."""
@@ -72,6 +74,15 @@ class RunDirectory:
     def saved_path(self, step: int | None) -> Place | None:
         """The step's checkpoint, if it has one."""
         return self.checkpoint_path(step) if step is not None and self._site.has(step) else None
+
+    def best_path(self, step: int | None) -> Place | None:
+        """The checkpoint with the weights that were validated at a best's step."""
+        if step is not None and places.size(self._best_copy(step) / manifest.NAME):
+            return self._best_copy(step)
+        return self.saved_path(step)
+
+    def _best_copy(self, step: int) -> Place:
+        return self._checkpoints / f"best-{site.step_name(step)}"
 
     def claims(self, path: Place) -> bool:
         """Whether `path` holds the run's checkpoints, or is one that the clean-up may delete."""
@@ -138,12 +149,14 @@ class RunDirectory:
             self._frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
             if policy := found.fields["keep"]:
                 self.retention.take_up(policy)
+            if self._site.may_share_checkpoints():
+                self.retention.shared_through = self._newest
 
     def go_back_to(self, found: StoredCheckpoint | None, rejected: Rejected) -> None:
         """Set aside the damaged checkpoints. The rows after `found` follow once work begins."""
         with files.explained(f"write to {self.path}"):
             for step, damage in rejected:
-                aside = self._set_aside(step, "damaged")
+                self._site.set_aside(step, aside := self._unused(step, "damaged"))
                 warn(
                     "checkpoint-damaged",
                     f"The checkpoint {site.step_name(step)} is damaged: {damage}. It was set aside "
@@ -160,16 +173,16 @@ class RunDirectory:
             return [] if self.is_displaced() else self.history.begin()
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        if not self.is_displaced():
+        if self.is_displaced():
+            self.unwritten += rows
+        else:
             with files.explained(f"write to {self.history.path}"):
                 self.history.append(rows)
 
-    def _set_aside(self, step: int, why: str) -> str:
+    def _unused(self, step: int, why: str) -> str:
         name, taken = f"{why}-{site.step_name(step)}", places.names(self._checkpoints)
         candidates = (f"{name}-{n}" if n else name for n in itertools.count())
-        aside = next(candidate for candidate in candidates if candidate not in taken)
-        self._site.set_aside(step, aside)
-        return aside
+        return next(candidate for candidate in candidates if candidate not in taken)
 
     def unsent_rows(self) -> dict[str, bytes]:
         """The objects of history that a store lacks, by their paths in the run."""
@@ -193,7 +206,7 @@ class RunDirectory:
         `best` has the steps whose checkpoints must stay for their validations' sake.
         """
 
-        def before_commit() -> dict[str, Any]:
+        def before_commit(listed: Mapping[str, Any]) -> dict[str, Any]:
             go_on()
             if (name := snapshot.frozen) is None:
                 self._frozen = {}
@@ -201,6 +214,8 @@ class RunDirectory:
                 self._frozen = {name: self._site.write_frozen(name, snapshot.files[name])}
             # The checkpoint records the history's length.
             self._site.log.sync()
+            if step in best and self._site.has(step):
+                self._spare_if_best(step, {**self._frozen, **listed})
             return self._frozen
 
         def make_room() -> dict[str, Any]:
@@ -208,10 +223,10 @@ class RunDirectory:
                 self._spare_if_better(step, count)
             return self.retention.entry(best, lambda each: each == step or self._site.has(each))
 
-        count = sum(group.gather(count_not_finite(snapshot.files)))
+        count = sum(group.gather(count_not_finite(snapshot.files, snapshot.fields)))
         fields = {**snapshot.fields, "keep": group.from_main(make_room), "not_finite": count}
         self._site.write(replace(snapshot, fields=fields), step, group, before_commit)
-        self.retention.take_up(fields["keep"])
+        self.retention.note_stored(fields["keep"])
         self._newest, self._not_finite[step] = step, count
         self._undeletable.discard(step)
         path = self.checkpoint_path(step)
@@ -219,17 +234,28 @@ class RunDirectory:
 
     def _spare_if_better(self, step: int, not_finite: int) -> None:
         """A save replaces its step's checkpoint only if that is the run's own, and no sounder."""
-        old = self._count_not_finite(step, afresh=True)
-        if old is None or old < not_finite:
-            aside = self._set_aside(step, "earlier")
-            why = "is not this run's" if old is None else "has fewer weights that are not finite"
-            warn(
-                "checkpoint-set-aside",
-                f"The checkpoint {site.step_name(step)} that was in {self._checkpoints} {why}. It "
-                f"was not replaced, but set aside as {aside}.",
-            )
+        is_own = self._is_own(step, afresh=True)
+        if is_own and self._count(step) >= not_finite:
+            return
+        aside = self._unused(step, "earlier")
+        # The run's own may be its only one, which a kill must still find.
+        (self._site.copy if is_own else self._site.set_aside)(step, aside)
+        why = "has fewer weights that are not finite" if is_own else "is not this run's"
+        warn(
+            "checkpoint-set-aside",
+            f"The checkpoint {site.step_name(step)} that was in {self._checkpoints} {why}, so it "
+            f"was set aside as {aside}.",
+        )
 
-    def _count_not_finite(self, step: int, *, afresh: bool = False) -> int | None:
+    def _spare_if_best(self, step: int, listed: Mapping[str, Any]) -> None:
+        """The script may change the weights after their validation, and save at the same step."""
+        old, copy = StoredCheckpoint(self.checkpoint_path(step)).fields, self._best_copy(step)
+        was_best = old["keep"] and step in old["keep"]["best_steps"]
+        differ = any(listed.get(k) != v for k, v in old["files"].items() if k != manifest.STATE)
+        if was_best and differ and not places.size(copy / manifest.NAME):
+            self._site.copy(step, copy.name)
+
+    def _is_own(self, step: int, *, afresh: bool = False) -> bool:
         if afresh or step not in self._not_finite:
             count = None
             with suppress(Damaged):
@@ -237,7 +263,10 @@ class RunDirectory:
                 if stored.belongs_to(self.identity):
                     count = stored.not_finite()
             self._not_finite[step] = count
-        return self._not_finite[step]
+        return self._not_finite[step] is not None
+
+    def _count(self, step: int) -> int:
+        return self._not_finite[step] or 0
 
     def clean_up(self) -> None:
         """Delete the checkpoints that need not stay, and the shared files that none refers to."""
@@ -248,8 +277,8 @@ class RunDirectory:
             return  # A new policy holds from the first save under it.
         steps = self.steps()
         steps = steps[: bisect.bisect_right(steps, self._newest)]
-        for step in self.retention.surplus(steps, self._count_not_finite):
-            if step in self._undeletable or self._count_not_finite(step, afresh=True) is None:
+        for step in self.retention.surplus(steps, self._is_own, self._count):
+            if step in self._undeletable or not self._is_own(step, afresh=True):
                 continue
             self._site.remove(step)
             del self._not_finite[step]

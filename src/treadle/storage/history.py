@@ -114,7 +114,8 @@ def _step_of(line: bytes) -> int | None:
     if match := _OUR_ROW.fullmatch(line):
         return int(match[1])
     step = (_row(line) or Values()).get("step")
-    return step if type(step) is int else None
+    # A table library may have saved it as a float.
+    return int(step) if type(step) is int or (type(step) is float and step.is_integer()) else None
 
 
 def as_json(row: Mapping[str, Any]) -> str:
@@ -142,8 +143,8 @@ class Log(Protocol):
     def is_disturbed(self) -> bool:
         """Whether something else has changed its length since."""
 
-    def drop(self, count: int) -> None:
-        """Remove the last `count` bytes."""
+    def replace_end(self, count: int, content: bytes) -> None:
+        """Put `content` in place of the last `count` bytes."""
 
     def append(self, content: bytes) -> None: ...
 
@@ -267,9 +268,7 @@ class History:
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
         if self._log.is_disturbed():
-            mark = Mark(self._step, self._rows, self._log.length)
-            self._log.open()
-            self._cut(mark)
+            self._cut(Mark(self._step, self._rows, self._log.length))
         step, count, lines = self._step, self._rows, []
         for row in rows:
             step, count = row["step"], count + 1 if row["step"] == step else 1
@@ -283,18 +282,18 @@ class History:
         self._step, self._rows = step, count
 
     def _cut(self, mark: Mark) -> list[Values]:
+        self._log.open()
         found = _divided(self._run, mark)
         if found.tail:
             self._set_aside(found.tail, mark.step)
-        self._log.drop(found.tail)
-        if found.stragglers:
-            self._log.append(bytes(found.stragglers))
+        self._log.replace_end(found.tail, bytes(found.stragglers))
         self._step, self._rows = mark.step, found.rows
         if found.missing:
             warn(
                 "history-short",
                 f"Some rows are missing from the history {self.path}, up to step {mark.step:,}: "
-                "something else has cut or edited it. The run goes on, and adds to what is left.",
+                "something else has cut or edited it. The run goes on, and adds to what is left. "
+                f"Any lines that it could not read are in {self._run / DROPPED}.",
             )
         return found.later
 

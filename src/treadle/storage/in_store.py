@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from treadle.addresses import Address, Place
@@ -20,7 +20,7 @@ from treadle.storage import (
     uploads,
 )
 from treadle.storage.background import doubling, repeating
-from treadle.storage.snapshot import Snapshot
+from treadle.storage.snapshot import BeforeCommit, Snapshot
 from treadle.storage.store_mailbox import SECONDS_BETWEEN_LOOKS, StoreMailbox
 
 _MOST_SECONDS_BETWEEN_LOOKS = 20
@@ -98,6 +98,9 @@ class InStore:
     def is_in_place(self) -> bool:
         return (held := self._lease) is None or not held.displaced
 
+    def may_share_checkpoints(self) -> bool:
+        return False
+
     def check_free_after(self, step: int) -> None:
         """An object is in no folder's way."""
 
@@ -159,7 +162,7 @@ class InStore:
         snapshot: Snapshot,
         step: int,
         group: Group,
-        before_commit: Callable[[], Mapping[str, Any]],
+        before_commit: BeforeCommit,
     ) -> None:
         self._leftovers.pop(step, None)
         try:
@@ -187,13 +190,22 @@ class InStore:
             self._steps -= {step}
             self._delete(step, names)
 
-    def set_aside(self, step: int, name: str) -> None:
-        path = self._checkpoint(step)
-        names = list(uploads.own_objects(path))
+    def copy(self, step: int, name: str) -> None:
+        self._copy(step, name, filter(manifest.OWN_FILE.fullmatch, self._objects(step)))
+
+    def _objects(self, step: int) -> list[str]:
+        """With the manifest last, as they are written."""
+        names = uploads.own_objects(self._checkpoint(step))
+        return sorted(names, key=lambda name: name.endswith(manifest.NAME))
+
+    def _copy(self, step: int, name: str, names: Iterable[str]) -> None:
         self._fence()
         for each in names:
-            with places.on_disk(path / each) as copy:
+            with places.on_disk(self._checkpoint(step) / each) as copy:
                 objects.upload(copy, self._checkpoints / name / each)
+
+    def set_aside(self, step: int, name: str) -> None:
+        self._copy(step, name, names := self._objects(step))
         self._steps -= {step}
         self._delete(step, names)
 

@@ -1,6 +1,7 @@
 """A growing file of lines on a disk."""
 
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,11 +22,19 @@ class FileLog:
     def is_disturbed(self) -> bool:
         return (places.size(untrusted.plain_file(self.path)) or 0) != self.length
 
-    def drop(self, count: int) -> None:
-        if count:
+    def replace_end(self, count: int, content: bytes) -> None:
+        kept = self.length - count
+        if content:
+            # In one go, or a kill could leave rows that must stay only among the dropped ones.
+            with self.path.open("rb") as old, files.replacing(self.path) as new:
+                shutil.copyfileobj(old, new)
+                new.truncate(new.seek(kept))
+                new.write(content)
+            files.sync(self.path.parent)
+        elif count:
             files.unshare(self.path)
-            self.length -= count
-            os.truncate(self.path, self.length)
+            os.truncate(self.path, kept)
+        self.length = kept + len(content)
 
     def _join_segments(self) -> None:
         """Take up the history of a run that was copied here from an object store."""

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from treadle.storage import commit, files, manifest, places, site, status_file, 
 from treadle.storage.logs import FileLog
 from treadle.storage.mailbox import FolderMailbox
 from treadle.storage.ownership import Ownership
-from treadle.storage.snapshot import Snapshot
+from treadle.storage.snapshot import BeforeCommit, Snapshot
 
 
 class OnDisk:
@@ -27,7 +27,7 @@ class OnDisk:
         self._checkpoints = path / manifest.CHECKPOINTS
         self._frozen = path / manifest.FROZEN
         self._ownership = Ownership(path, self._checkpoints)
-        self._left_as: object = None
+        self._left_as: tuple[object, ...] | None = None
         self._locked = self._entries_synced = False
         self._steps: dict[str, int] = {}
         """By the name of its folder."""
@@ -41,7 +41,7 @@ class OnDisk:
             files.refuse_link(self._frozen)
             untrusted.plain_file(self.log.path)
             self._scan()
-            if self._left_as not in (None, self._fingerprint()):
+            if self._has_changed():
                 raise site.changed(self._path)
             self._ownership.begin()
             self._locked = True
@@ -50,10 +50,22 @@ class OnDisk:
             finally:
                 self._locked, self._left_as = False, self._fingerprint()
 
-    def _fingerprint(self) -> object:
+    def _fingerprint(self) -> tuple[object, ...]:
         newest = self._checkpoint(max(self._steps.values(), default=0)) / manifest.NAME
-        found = (path.stat() if path.is_file() else None for path in (self.log.path, newest))
-        return newest, [each and (each.st_size, each.st_mtime_ns) for each in found]
+        found = (path.stat() if path.is_file() else None for path in (newest, self.log.path))
+        manifest_mark, history_mark = (each and (each.st_size, each.st_mtime_ns) for each in found)
+        return (newest, manifest_mark), history_mark, self._ownership.last_claim()
+
+    def _has_changed(self) -> bool:
+        """A history that no other launch has worked on may have been saved again by the user."""
+        if self._left_as is None:
+            return False
+        pairs = zip(self._left_as, self._fingerprint(), strict=True)
+        checkpoint, history, owner = (old != new for old, new in pairs)
+        return checkpoint or (history and owner)
+
+    def may_share_checkpoints(self) -> bool:
+        return not self._ownership.owns_link()
 
     def is_in_place(self) -> bool:
         with files.explained(f"write to {self._path}"):
@@ -109,11 +121,11 @@ class OnDisk:
         snapshot: Snapshot,
         step: int,
         group: Group,
-        before_commit: Callable[[], Mapping[str, Any]],
+        before_commit: BeforeCommit,
     ) -> None:
-        def synced() -> Mapping[str, Any]:
+        def synced(listed: Mapping[str, Any]) -> Mapping[str, Any]:
             self._fence()
-            shared = before_commit()
+            shared = before_commit(listed)
             # The entries of `checkpoints/` and of the history may be new.
             if not self._entries_synced:
                 complete = self.log.path.exists()
@@ -150,6 +162,16 @@ class OnDisk:
         if not self.has(step):
             self._steps = self._steps.copy()
             self._steps.pop(site.step_name(step), None)
+
+    def copy(self, step: int, name: str) -> None:
+        self._fence()
+        partial = commit.hidden(self._checkpoints / name)
+        shutil.copytree(self._checkpoint(step), partial, symlinks=True)
+        for file in filter(manifest.OWN_FILE.fullmatch, os.listdir(partial)):
+            files.sync(partial / file)
+        files.sync(partial)
+        os.rename(partial, self._checkpoints / name)
+        files.sync(self._checkpoints)
 
     def set_aside(self, step: int, name: str) -> None:
         os.rename(self._checkpoint(step), self._checkpoints / name)

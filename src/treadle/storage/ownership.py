@@ -28,18 +28,24 @@ class Ownership:
     def begin(self) -> None:
         """Called with the lock just taken. It changes nothing."""
         self._claim = None
-        self._link_is_marked()
+        self.owns_link()
+
+    def last_claim(self) -> bytes:
+        return _read(self._file)
 
     def holds(self) -> bool:
-        """The first call after `begin` lays the claim."""
+        """The first call after `begin` lays the claim. A copy has its text, in another folder."""
+        if not self._run.is_dir():
+            return False
+        inode = self._run.stat().st_ino
+        claim = b"%b %d" % (self._token, inode)
         if self._claim is None:
-            claim = b"%b %d" % (self._token, self._run.stat().st_ino)
-            if not self._link_is_marked():
-                _write(self._checkpoints / NAME, os.fsencode(self._run.resolve()))
-            if _read(self._file) != claim:
-                _write(self._file, claim)
+            if self._is_linked():
+                mark = b"%d %b" % (inode, os.fsencode(self._run.resolve()))
+                _write(self._checkpoints / NAME, mark)
+            _write(self._file, claim)
             self._claim = claim
-        return _read(self._file) == self._claim
+        return _read(self._file) == claim == self._claim
 
     def unshare_lock(self) -> None:
         """A copy made of hard links would keep its original out, and be kept out by it."""
@@ -57,17 +63,20 @@ class Ownership:
             if beside != self._run.resolve() and (beside / status_file.NAME).exists():
                 raise self._shared_with(beside)
 
-    def _link_is_marked(self) -> bool:
-        """Whether linked checkpoints name this run. Raises if they name another that has them."""
-        if not (self._checkpoints.is_symlink() and self._checkpoints.is_dir()):
+    def _is_linked(self) -> bool:
+        return self._checkpoints.is_symlink() and self._checkpoints.is_dir()
+
+    def owns_link(self) -> bool:
+        """False if linked checkpoints do not name this run. Raises if another one has them."""
+        if not self._is_linked():
             return True
-        other = Path(os.fsdecode(_read(self._checkpoints / NAME)))
-        # One that is gone, or no longer has the link, has been moved.
-        if not (other.is_absolute() and _same(other / self._checkpoints.name, self._checkpoints)):
-            return False
-        if not _same(other, self._run):
+        inode, _, path = _read(self._checkpoints / NAME).partition(b" ")
+        other = Path(os.fsdecode(path))
+        has_them = other.is_absolute() and _same(other / self._checkpoints.name, self._checkpoints)
+        if has_them and not _same(other, self._run):
             raise self._shared_with(other)
-        return True
+        # A move within a disk keeps the folder's number, and a copy does not.
+        return inode == b"%d" % self._run.stat().st_ino
 
     def _shared_with(self, other: Path) -> StorageError:
         return StorageError(
@@ -94,6 +103,8 @@ def _read(path: Path) -> bytes:
 
 def _write(path: Path, content: bytes) -> None:
     """As a new file, since the old one may be hard-linked."""
+    if _read(path) == content:
+        return
     path.unlink(missing_ok=True)
     with path.open("xb") as file:
         file.write(content)

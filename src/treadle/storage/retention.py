@@ -59,44 +59,65 @@ class Retention:
         self.keep = given if isinstance(given, Keep) else Keep()
         self.is_stored = False
         """Whether the newest checkpoint was saved under this very policy."""
+        self.shared_through: int | None = None
+        """A step up to which all stay under any policy, since a copy of the run may have them."""
         self._given = given
         self._through: int | None = None
         self._best: set[int] = set()
+        self._unasked: set[int] = set()
 
     def take_up(self, stored: Mapping[str, Any]) -> None:
         keep = Keep(stored["last"], stored["best"], stored["every"])
         if self._given is STORED:
             self.keep, self._through = keep, stored["through"]
-        self._best = set(stored["best_steps"])
+        self._best, self._unasked = {*stored["best_steps"]}, {*stored["unasked_steps"]}
+        self.shared_through = stored["shared_through"]
         self.is_stored = self.keep == keep and self._through == stored["through"]
+
+    def note_save(self, step: int, *, unasked: bool) -> None:
+        """One that the script has not asked for does not push out those that it has."""
+        if self.keep.last is not None:
+            steps = self._unasked | {step} if unasked else self._unasked - {step}
+            self._unasked = {*sorted(steps)[-2 * self.keep.last :]}
 
     def entry(self, best: Collection[int], saved: Callable[[int], bool]) -> dict[str, Any]:
         """For a manifest. A best that has no checkpoint does not replace those that have one."""
         steps = {*filter(saved, best)}
         steps |= {*filter(saved, self._best)} if len(steps) < len(best) else set()
-        return {**asdict(self.keep), "through": self._through, "best_steps": sorted(steps)}
+        return {
+            **asdict(self.keep),
+            "through": self._through,
+            "shared_through": self.shared_through,
+            "best_steps": sorted(steps),
+            "unasked_steps": sorted(self._unasked),
+        }
+
+    def note_stored(self, entry: Mapping[str, Any]) -> None:
+        self._best, self.is_stored = {*entry["best_steps"]}, True
 
     def lasts(self, step: int) -> bool:
         """Whether the step's checkpoint stays, however many follow."""
         return self.keep.last is None or bool(self.keep.every and step % self.keep.every == 0)
 
-    def surplus(self, steps: Sequence[int], not_finite: Callable[[int], int | None]) -> list[int]:
-        """Those of the sorted `steps` that may go.
-
-        `not_finite` counts a checkpoint's weights that are NaN or infinite, and is None unless it
-        is surely the run's own. It may have to read files, so it is asked about few.
-        """
+    def surplus(
+        self, steps: Sequence[int], is_own: Callable[[int], bool], not_finite: Callable[[int], int]
+    ) -> list[int]:
+        """Those of the sorted `steps` that may go. The functions read files, so few are asked."""
         last, every = self.keep.last, self.keep.every
         if last is None:
             return []
-        first = -1 if self._through is None else self._through
-        older = [s for s in steps[:-last] if s > first and s not in self._best]
-        older = [s for s in older if not every or s % every]
+        first = max(-1 if each is None else each for each in (self._through, self.shared_through))
+        older = [
+            step
+            for step in steps[:-last]
+            if step > first and step not in self._best and (not every or step % every)
+        ]
         if not older:
             return []
-        own = (step for step in reversed(steps) if not_finite(step) is not None)
-        newest = [*itertools.islice(own, last)]
-        older = [s for s in older if not_finite(s) is not None and s < newest[-1]]
+        newest = {*itertools.islice(filter(is_own, reversed(steps)), last)}
+        asked = (step for step in reversed(steps) if step not in self._unasked)
+        newest |= {*itertools.islice(filter(is_own, asked), last)} if self._unasked else set()
+        doomed = [step for step in older if step not in newest and is_own(step)]
         # A model may hold infinities on purpose, as a mask does, so the fewest count as none.
-        soundest = min((*newest, *older), key=lambda s: (not_finite(s), -s), default=None)
-        return [step for step in older if step != soundest]
+        soundest = min((*newest, *doomed), key=lambda s: (not_finite(s), -s), default=None)
+        return [step for step in doomed if step != soundest]

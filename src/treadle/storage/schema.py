@@ -141,7 +141,9 @@ _CONTENTS = _record(
             best=COUNT,
             every=_optional(_POSITIVE),
             through=_optional(COUNT),
+            shared_through=_optional(COUNT),
             best_steps=_list_of(COUNT),
+            unasked_steps=_list_of(COUNT),
         )
     ),
     files=by_name(_record(size=COUNT, sha256=TEXT)),
@@ -203,6 +205,7 @@ _STATE = _record(
             {
                 "epoch_shift": _kind("a whole number", lambda value: type(value) is int),
                 "origin_cursor": _OBJECT,
+                "cut_short": _row(COUNT, COUNT),
             }
         ),
         step=COUNT,

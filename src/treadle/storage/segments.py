@@ -129,7 +129,7 @@ class SegmentedLog:
     def is_disturbed(self) -> bool:
         return False
 
-    def drop(self, count: int) -> None:
+    def replace_end(self, count: int, content: bytes) -> None:
         segments = listed(self._run)
         kept = chain(segments)
         while count > 0:
@@ -145,6 +145,9 @@ class SegmentedLog:
             if segment.file in doomed:
                 places.delete(segment.file)
         self.length = self.sent = end_of(kept)
+        if content:
+            self.append(content)
+            self.sync()
 
     def append(self, content: bytes) -> None:
         self._check()

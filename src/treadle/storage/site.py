@@ -1,7 +1,7 @@
 """What a run directory needs from the disk or the store that it lies in."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from treadle.frameworks import Raw
 from treadle.group import Group
 from treadle.storage.history import Log
 from treadle.storage.mailbox import Mailbox
-from treadle.storage.snapshot import Snapshot
+from treadle.storage.snapshot import BeforeCommit, Snapshot
 
 STEP = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
 
@@ -41,6 +41,9 @@ class Site(Protocol):
     def is_in_place(self) -> bool:
         """Whether the path still leads to the directory that was locked. It asks no store."""
 
+    def may_share_checkpoints(self) -> bool:
+        """Whether they lie behind a link, with no proof that this very directory made them."""
+
     def check_free_after(self, step: int) -> None:
         """Refuse anything that is no checkpoint, and has the name of one that is still to come."""
 
@@ -61,7 +64,7 @@ class Site(Protocol):
         snapshot: Snapshot,
         step: int,
         group: Group,
-        before_commit: Callable[[], Mapping[str, Any]],
+        before_commit: BeforeCommit,
     ) -> None:
         """Save a checkpoint, as `commit.write` does. Every process of `group` calls it."""
 
@@ -72,6 +75,9 @@ class Site(Protocol):
 
     def remove(self, step: int) -> None:
         """Delete a checkpoint, unless someone has put files of their own in it."""
+
+    def copy(self, step: int, name: str) -> None:
+        """Copy a checkpoint, to a name that no clean-up deletes."""
 
     def set_aside(self, step: int, name: str) -> None:
         """Give a damaged checkpoint another name."""

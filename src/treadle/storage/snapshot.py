@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,9 @@ from treadle.storage.encoding import encode
 
 Buffers = dict[tuple[str, str], NDArray[np.uint8]]
 """Host memory by file and key. Copying into memory that is kept is several times faster."""
+
+BeforeCommit = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+"""Gets the manifest's entries for a checkpoint's own files, and returns those for shared ones."""
 
 # Below this, a file of their own would save nothing worth an incomplete `model.safetensors`.
 _LEAST_FROZEN_BYTES = 1 << 16
@@ -55,24 +58,24 @@ def frozen_file(weights: Mapping[str, Any], frozen: Mapping[str, str]) -> str | 
     return f"{manifest.FROZEN}/{digest[:32]}.safetensors"
 
 
-def count_not_finite(files: Mapping[str, Mapping[str, Raw]]) -> int:
-    """NaNs and infinities among the trained weights or, with none, among all other arrays."""
+def count_not_finite(files: Mapping[str, Mapping[str, Raw]], fields: Mapping[str, Any]) -> int:
+    """How many trained arrays hold a NaN or an infinity. With no weights, all state counts."""
     own = [name for name in files if manifest.OWN_FILE.fullmatch(name)]
-    weights = [
-        raw
-        for name in own
-        if name != manifest.STATE
-        for key, raw in files[name].items()
-        if not key.startswith("#")
-    ]
-    count = 0
-    for raw in weights or [raw for name in own for raw in files[name].values()]:
-        if raw.dtype in _EXPONENTS:
-            kind, bits = _EXPONENTS[raw.dtype]
-            words = raw.bytes.view(kind)
-            for start in range(0, len(words), _BLOCK):
-                count += int(np.count_nonzero(words[start : start + _BLOCK] & bits == bits))
-    return count
+    if fields["weights"]:
+        named = (pair for name in own if name != manifest.STATE for pair in files[name].items())
+        return sum(_has_diverged(raw) for key, raw in named if not key.startswith("#"))
+    plain = json.dumps([fields.get(name) for name in ("learner", "tracked", "inventory")])
+    arrays = (raw for name in own for raw in files[name].values())
+    return plain.count('{"$": "float"') + sum(map(_has_diverged, arrays))
+
+
+def _has_diverged(raw: Raw) -> bool:
+    if raw.dtype not in _EXPONENTS:
+        return False
+    kind, bits = _EXPONENTS[raw.dtype]
+    words = raw.bytes.view(kind)
+    blocks = (words[start : start + _BLOCK] for start in range(0, len(words), _BLOCK))
+    return any((block & bits == bits).any() for block in blocks)
 
 
 def take(

@@ -34,7 +34,7 @@ def checked(given: Any, directory: RunDirectory | None, group: Group) -> Place:
 def write(snapshot: Snapshot, path: Place, group: Group, go_on: Callable[[], None]) -> None:
     """`go_on` may raise, to give the checkpoint up before it takes effect."""
 
-    def before_commit() -> Mapping[str, Any]:
+    def before_commit(listed: Mapping[str, Any]) -> Mapping[str, Any]:
         go_on()
         return {}
 

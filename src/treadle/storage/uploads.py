@@ -15,7 +15,7 @@ from treadle.addresses import Address
 from treadle.frameworks import Raw
 from treadle.group import Group
 from treadle.storage import files, manifest, objects, scratch, tensors
-from treadle.storage.snapshot import Snapshot
+from treadle.storage.snapshot import BeforeCommit, Snapshot
 
 NEXT = ".next"
 OWN_OBJECT = re.compile(rf"({re.escape(NEXT)}/)?({manifest.OWN_FILE.pattern})")
@@ -39,7 +39,7 @@ def write(
     snapshot: Snapshot,
     path: Address,
     group: Group,
-    before_commit: Callable[[], Mapping[str, Any]],
+    before_commit: BeforeCommit,
     fence: Callable[[], None] = lambda: None,
 ) -> None:
     """As `commit.write`. The main process calls `fence`, which may raise, before each stage."""
@@ -64,7 +64,9 @@ def write(
             objects.upload(local / name, folder / name)
 
     def commit(folder: Address) -> None:
-        content = manifest.to_bytes({**snapshot.fields, "files": {**before_commit(), **listed}})
+        content = manifest.to_bytes(
+            {**snapshot.fields, "files": {**before_commit(listed), **listed}}
+        )
         fence()
         objects.write(folder / manifest.NAME, content)
 

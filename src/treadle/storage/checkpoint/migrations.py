@@ -65,7 +65,9 @@ def _from_1(fields: Fields) -> Fields:
             "best": 1,
             "every": None,
             "through": fields["step"],
+            "shared_through": None,
             "best_steps": best,
+            "unasked_steps": [],
         },
     }
 

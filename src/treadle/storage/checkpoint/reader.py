@@ -70,10 +70,10 @@ class StoredCheckpoint:
         return own is None or not isinstance(identity, str) or own == identity
 
     def not_finite(self) -> int:
-        """How many of its weights are NaN or infinite."""
+        """How many of its trained arrays hold a NaN or an infinity."""
         if (count := self.fields["not_finite"]) is None:
             own = filter(manifest.OWN_FILE.fullmatch, self.fields["files"])
-            count = count_not_finite({name: self._checked(name, {}) for name in own})
+            count = count_not_finite({name: self._checked(name, {}) for name in own}, self.fields)
         return int(count)
 
     def files_of(self, fields: Collection[str]) -> dict[str, Any]:

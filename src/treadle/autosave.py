@@ -1,0 +1,79 @@
+"""Saves that nobody asked for, so that an error or a kill costs little work."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from treadle.errors import UsageError
+from treadle.evaluation import Interrupted
+from treadle.loop import Loop
+from treadle.saving import Saver
+from treadle.stopping import PAUSE, SAVE
+from treadle.workloads import Checkpoint, Saved
+
+_MOST_SECONDS_UNSAVED = 300
+
+
+@dataclass
+class Autosave:
+    """`fit` saves on its own cadence, which its caller may have chosen or turned off."""
+
+    loop: Loop
+    saver: Saver
+    checkpoint: Callable[[Checkpoint], Saved]
+    fitting: bool = False
+    turned_off: bool = False
+    first_step: int = 0
+
+    def attend(self) -> bool:
+        """Before a step: save what is overdue, or leave a lost directory. Say if it did either."""
+        saver, requests, group = self.saver, self.loop.requests, self.loop.group
+        if saver.directory is None:
+            return False
+        now = time.monotonic()
+        if saver.unsaved_since is None:
+            saver.unsaved_since = now
+        overdue = not self.fitting and now - saver.unsaved_since >= _MOST_SECONDS_UNSAVED
+        due = (overdue or saver.is_out_of_patience()) and not self.loop.progress.half_done
+        if wanted := PAUSE if saver.directory.displaced else SAVE if due else 0:
+            requests.ask(wanted)
+        # Others learn of a request only later, and all must take the same way from here.
+        if wanted and group.size == 1:
+            requests.agree()
+        if not requests.save:
+            return bool(wanted) and group.size == 1
+        requests.agree()
+        requests.withdraw(SAVE)
+        if saver.unsaved():
+            self._save(wait=False)
+        if any(group.gather(saver.is_out_of_patience())):
+            saver.wait()
+        saver.unsaved_since = time.monotonic()
+        return True
+
+    def on_the_way_out(self, error: Exception) -> None:
+        """For an error that has left the last step whole. Other processes would not take part."""
+        loop, directory, step = self.loop, self.saver.directory, self.loop.progress.step
+        # After a refusal the script is corrected, and a checkpoint would hold it to what it was.
+        if isinstance(error, UsageError | Interrupted) or loop.group.size > 1 or self.turned_off:
+            return
+        if directory is None or loop.progress.half_done or loop.events.is_firing():
+            return
+        try:
+            self.saver.wait()
+            if step == self.first_step or directory.saved_path(step):
+                return
+            if not loop.script.inventory.data_reaches_tracked():
+                path = self._save(wait=True).path
+                error.add_note(f"The last whole step, {step:,}, is saved in {path}.")
+        except Exception as failure:
+            error.add_note(f"Step {step:,} could not be saved on the way out: {failure}")
+
+    def _save(self, *, wait: bool) -> Saved:
+        """Outside `fit`, it must neither push out the script's saves nor shift its `Train`s."""
+        progress = self.loop.progress
+        self.saver.unasked, progress.cut_short = not self.fitting, self.loop.under_way
+        try:
+            return self.checkpoint(Checkpoint(wait=wait))
+        finally:
+            self.saver.unasked, progress.cut_short = False, None
