@@ -148,6 +148,42 @@ def test_workers_follow_weights_that_a_handler_moves():
     assert steered(2) == steered(0)
 
 
+class Curriculum:
+    level = 0
+
+    def __iter__(self):
+        return (self.level for _ in range(32))
+
+
+@pytest.mark.parametrize("form", ["attribute", "closure"])
+def test_workers_do_not_hide_what_a_handler_changes_in_a_stream(form):
+    curriculum = Curriculum()
+    data = curriculum if form == "attribute" else lambda epoch: iter(curriculum)
+    run, seen = make_run(Mix({"a": data}, {"a": 1}, 32, workers=1), steps_per_epoch=2)
+    run.on("epoch_start")(lambda run: setattr(curriculum, "level", run.epoch))
+    run.fit(epochs=3)
+    assert seen == [[level] * 32 for level in (0, 0, 1, 1, 2, 2)]
+
+
+def test_a_dict_of_weights_that_changes_under_way_is_refused():
+    weights = {"a": 1, "b": 0}
+    run, seen = make_run(Mix(pair(), weights, 2))
+    weights["b"] = 5  # As for the next mixture of a sweep.
+    run.fit(steps=2)
+    assert len(of(seen, 0, 100)) == 4
+    weights["a"] = 0
+    with pytest.raises(UsageError, match="lambda step: weights"):
+        run.fit(steps=3)
+
+
+def test_datasets_may_have_different_kinds_of_array():
+    data = {"a": torch.zeros(1), "b": np.ones(1, np.float32), "c": [2.0]}
+    types = []
+    learn = lambda batch: types.append((batch.dtype, batch.tolist()))  # noqa: E731
+    treadle.Run(learn, Mix(data, dict.fromkeys(data, 1), 3), sinks=[]).fit(steps=1)
+    assert types == [(np.float32, [0, 1, 2])]
+
+
 def test_reading_ahead_raises_nothing_about_steps_that_are_not_made():
     def mix():
         return Mix({"a": iter(range(6))}, {"a": 1}, 2, workers=1)
@@ -220,6 +256,36 @@ def test_weights_may_change_for_steps_to_come_but_not_for_those_that_were_made(t
     with pytest.raises(UsageError, match="weights at step 4 was"):
         make_run(until(3), tmp_path)
     assert [len(of([batch], 0, 100)) for batch in trained(until(5), 7, tmp_path)] == [2, 0, 0]
+    with pytest.raises(UsageError, match="weights at step 6 was"):
+        make_run(until(6), tmp_path)
+
+
+def test_a_dict_may_become_a_function_that_gave_the_same_so_far(tmp_path):
+    def after(last):
+        return Mix(pair(), lambda step: {"a": step <= last, "b": step > last}, 2)
+
+    trained(Mix(pair(), {"a": 3, "b": 0}, 2), 3, tmp_path)
+    with pytest.raises(UsageError, match="weights was"):
+        make_run(after(2), tmp_path)
+    assert [len(of([batch], 0, 100)) for batch in trained(after(4), 5, tmp_path)] == [2, 0]
+
+
+def test_weights_that_ask_the_run_are_not_taken_for_changed(tmp_path):
+    def weights(step):
+        return {"a": run.epoch % 2, "b": 1 - run.epoch % 2}
+
+    counts = []
+    for steps in (1, 2, 3):
+        run, seen = make_run(Mix(pair(), weights, 2), tmp_path, steps_per_epoch=1)
+        run.fit(steps=steps)
+        counts.append(len(of(seen, 0, 100)))
+    assert counts == [0, 2, 0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_without_epochs_fit_validates_at_its_end():
+    run, _ = make_run(Mix(pair(), EVEN, 2), valid=Batches([0], 1))
+    assert run.fit(steps=2).metrics["valid/samples"] == 1
 
 
 @pytest.mark.parametrize(
@@ -272,8 +338,14 @@ def with_scheduler_by_epoch():
     treadle.Run(learner, Mix(pair(), EVEN, 2), sinks=[])
 
 
-def fit(**options):
-    make_run(Mix(pair(), EVEN, 2), valid=Batches([0], 1))[0].fit(**options)
+def fit(directory=None, **options):
+    make_run(Mix(pair(), EVEN, 2), directory, valid=Batches([0], 1))[0].fit(**options)
+
+
+@pytest.mark.parametrize("work", ["validate", "checkpoint"])
+def test_a_cadence_in_epochs_that_never_end_is_refused(tmp_path, work):
+    with pytest.raises(UsageError, match=f"{work}= would never come due"):
+        fit(tmp_path, steps=2, **{work: treadle.every(epochs=1)})
 
 
 @pytest.mark.parametrize(

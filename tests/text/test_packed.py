@@ -1,8 +1,10 @@
 import itertools
 import pickle
+import tracemalloc
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -47,6 +49,8 @@ FORMS = {
     "bytes": lambda folder: [bytes(each) for each in DOCUMENTS],
     "dicts": lambda folder: [{"input_ids": each, "labels": 1} for each in DOCUMENTS],
     "columns": lambda folder: {"input_ids": DOCUMENTS, "language": "en"},
+    "series": lambda folder: pd.Series(DOCUMENTS, index=[3, 2, 1, 0]),
+    "frame": lambda folder: pd.DataFrame({"input_ids": DOCUMENTS}, index=[3, 2, 1, 0]),
     "token file": lambda folder: write_tokens(folder / "a.bin", DOCUMENTS, dtype="uint16"),
     "table": lambda folder: table().with_format("torch"),
     "selected rows": lambda folder: table([[99], *DOCUMENTS[::-1]]).select([4, 3, 2, 1]),
@@ -70,6 +74,23 @@ def test_a_stream_gives_the_same_blocks_in_every_pass(stream):
     blocks = Packed(stream(), 4)
     assert listed(blocks) == listed(blocks) == BLOCKS
     assert not hasattr(blocks, "__len__")
+
+
+@pytest.mark.parametrize("form", ["file", "map", "dict"])
+def test_a_block_of_a_long_document_copies_only_its_own_tokens(tmp_path, form):
+    ids = np.arange(1 << 20).astype(np.uint16)
+    documents = write_tokens(tmp_path / "a.bin", [ids], dtype="uint16")
+    if form == "map":
+        documents = [np.memmap(tmp_path / "a.bin", np.uint16, "r")]
+    elif form == "dict":
+        documents = [{"input_ids": ids.tolist(), "labels": ids.tolist()}]
+    tracemalloc.start()
+    try:
+        block, peak = Packed(documents, 4)[2], tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert block["labels"].tolist() == [-100, 9, 10, 11]
+    assert peak < ids.nbytes / 2
 
 
 def test_blocks_can_be_sent_to_a_worker_that_is_not_forked():
@@ -147,6 +168,67 @@ def test_documents_that_keep_a_state_are_not_read_again_from_their_start(tmp_pat
     assert min(documents.read) > 200
 
 
+class Passes:
+    """It counts its passes in its state, and has no `set_epoch`."""
+
+    def __init__(self, first, size=2):
+        self.first, self.size, self.at, self.passes = first, size, 0, 0
+
+    def __iter__(self):
+        while self.at < 40:
+            self.at += 1
+            yield self.first + 100 * self.passes + self.at + np.arange(self.size)
+        self.at, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"at": self.at, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def mixed(blocks):
+    return treadle.Mix({"a": blocks}, {"a": 1}, 8)
+
+
+sources = pytest.mark.parametrize("source", [mixed, lambda p: treadle.Stream(p, batch_size=8)])
+
+
+@sources
+@pytest.mark.parametrize("split", [True, False])
+def test_documents_that_count_their_passes_go_on_to_the_next(tmp_path, source, split):
+    found = []
+    for steps in (2, 4, 5, 6, 9, 15):
+        found += seen(source(Packed(Passes(0), 2, split=split)), tmp_path, steps)
+    assert found[::2] == [100 * passes + at for passes in range(3) for at in range(1, 41)]
+
+
+def test_two_packings_of_the_same_documents_do_not_move_each_other():
+    documents = Passes(0)
+    mix = treadle.Mix({name: Packed(documents, 2) for name in "ab"}, {"a": 1, "b": 1}, 2)
+    assert seen(mix, None, 40)[::2] == [at for at in range(1, 41) for _ in "ab"]
+
+
+@sources
+@pytest.mark.parametrize(("size", "split"), [(2, False), (500, True)])
+def test_other_documents_are_refused_though_the_next_blocks_are_in_the_state(
+    tmp_path, source, size, split
+):
+    seen(source(Packed(Passes(1, size), 2, split=split)), tmp_path, 3)
+    with pytest.raises(treadle.UsageError, match="not those that this run has read"):
+        seen(source(Packed(Passes(7, size), 2, split=split)), tmp_path, 4)
+
+
+@sources
+def test_another_length_is_refused_for_documents_that_can_be_read_only_once(tmp_path, source):
+    def blocks(length):
+        return Packed(([at] * 3 for at in itertools.count()), length)
+
+    seen(source(blocks(4)), tmp_path, 1)
+    with pytest.raises(treadle.UsageError, match="length=4.*length=5"):
+        seen(source(blocks(5)), tmp_path, 2)
+
+
 def test_a_generator_inside_the_documents_is_seeded_by_position(tmp_path):
     class Noisy:
         def __init__(self):
@@ -175,7 +257,9 @@ def test_a_generator_inside_the_documents_is_seeded_by_position(tmp_path):
         (lambda: Packed(DOCUMENTS, 4, lengths=[3]), "1 values for 4 documents"),
         (lambda: Packed(iter(DOCUMENTS), 4, lengths=[3]), "these are a stream"),
         (lambda: Packed(["some text"], 4), "Document 0 has a str .* Tokenize"),
-        (lambda: Packed([1, 2, 3], 4), "Document 0 has a int"),
+        (lambda: Packed([1, 2, 3], 4), r"Document 0 has a int.*Packed\(\[ids\]"),
+        (lambda: Packed([torch.ones(1, 3, dtype=int)], 4), "return_tensors"),
+        (lambda: type("Own", (Packed,), {})(DOCUMENTS, 4), "Own cannot be a subclass"),
         (lambda: Packed(table().remove_columns("input_ids"), 4), r"\['text'\] and no 'input_ids'"),
         (lambda: Packed({"train": table()}, 4), "splits"),
         (lambda: Packed([{"input_ids": [1, 2], "labels": [1]}], 4), "2 input_ids and 1 of labels"),

@@ -91,6 +91,10 @@ def _is_users_module(name: str | None) -> bool:
     return name == "__main__" or not re.search(r"(site|dist)-packages", file)
 
 
+def is_run(value: Any) -> bool:
+    return is_ours(value) and defines(type(value), "fit")
+
+
 def defines(kind: type, *names: str) -> bool:
     """Whether a class has all these members. Unlike `hasattr`, it runs none of its code."""
     return all(any(vars(base).get(name) is not None for base in kind.__mro__) for name in names)

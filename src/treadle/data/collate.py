@@ -34,6 +34,9 @@ def _joined(samples: Sequence[Any]) -> Any:
     if frameworks.is_array(first):
         _check_alike([tuple(np.shape(sample)) for sample in samples], "shapes")
         framework = frameworks.owner(first)
+        if len({*map(type, samples)}) > 1 and len({*map(frameworks.owner, samples)}) > 1:
+            # Datasets that are joined or mixed may each have their own kind of array.
+            return np.stack([_as_numpy(sample) for sample in samples])
         return framework.stack(samples) if framework else np.stack(samples)
     if isinstance(first, Mapping):
         _check_alike([set(sample) for sample in samples], "keys")
@@ -53,6 +56,10 @@ def _joined(samples: Sequence[Any]) -> Any:
         columns = [_joined(column) for column in zip(*samples, strict=True)]
         return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
     return list(samples)
+
+
+def _as_numpy(value: Any) -> Any:
+    return frameworks.to_numpy(value if frameworks.is_array(value) else _numbers([value])[0])
 
 
 def _is_vector(value: Any) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from treadle import frameworks
 from treadle.core.generators import seeded_load
 from treadle.core.imprint import Imprint
-from treadle.core.walk import defines, is_ours
+from treadle.core.walk import is_run
 from treadle.data.samples import Keys, Samples, has_epochs
 from treadle.data.source import Drawn, Position, Reading
 from treadle.data.workers import PREFETCH, Startup, Workers, seen_as_worker, starting
@@ -208,7 +208,7 @@ class _Pool:
         same = samples is self.job.samples and reading.seeds is self.job.seeds
         if not same or self.imprint.changed(now) or self.environment != _environment():
             return False
-        if any(is_ours(value) and defines(type(value), "fit") for value in now.values.values()):
+        if any(map(is_run, now.values.values())):
             return False  # The data reads the run's step or epoch.
         if bool(now.hidden) if code is None else now.can_be_changed_by(code()):
             return False

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from treadle.errors import UsageError, counted, warn
+from treadle.fitting.cadence import EACH_EPOCH
 from treadle.fitting.options import Options
 from treadle.progress import Progress
 
@@ -16,13 +17,19 @@ def no_epochs(effect: str, otherwise: str) -> UsageError:
     )
 
 
-def check_needs_no_epoch(options: Options) -> None:
+def check_needs_no_epoch(options: Options, note: Callable[[str], None]) -> None:
     """For data that is known to be endless."""
     if options.epochs and options.steps is None:
         raise no_epochs(f"fit(epochs={options.epochs}) would not finish", "write fit(steps=...)")
     watched = options.goal and options.validate[options.goal.name.partition("/")[0]]
     if options.patience is not None and watched and watched.steps is None:
         raise no_epochs("patience would never run out", "pass validate=treadle.every(steps=...)")
+    chosen = [("validate", each) for each in options.validate.values() if each is not EACH_EPOCH]
+    for name, cadence in (*chosen, ("checkpoint", options.checkpoint)):
+        if cadence and cadence.steps is None and cadence.minutes is None:
+            raise no_epochs(f"{name}= would never come due", "write treadle.every(steps=...)")
+    if len(chosen) < len(options.validate):
+        note("With no epochs, fit validates only at its end. See validate= and steps_per_epoch=.")
 
 
 class EpochWatch:

@@ -28,7 +28,8 @@ def fit(executor: Executor, options: Options) -> Fitted:
     memory, progress = executor.saver.contents.memory, loop.progress
     endless = loop.feed.source._may_be_endless() and not progress.steps_per_epoch
     if endless and loop.feed.source._endless:
-        check_needs_no_epoch(options)
+        check_needs_no_epoch(options, note)
+        endless = False
     watch = EpochWatch(options, progress, may_be_endless=endless and loop.group.rank == 0)
     plan = Plan(
         options,

@@ -22,13 +22,15 @@ Document = NDArray[np.int64]
 
 _MASKS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
 _FIELDS = ("input_ids", "labels", *_MASKS)
+_WHOLE = slice(None)
 
 
 class Documents:
     """Indexed documents, and their lengths."""
 
     def __init__(self, given: Any, lengths: Any) -> None:
-        self._rows = given
+        # pandas indexes by label.
+        self._rows = given = _by_place(given) if hasattr(given, "iloc") else given
         if isinstance(given, Mapping):
             _check_has_ids(given, "The mapping of documents")
             self._rows = Samples({name: given[name] for name in _FIELDS if name in given}, None)
@@ -44,47 +46,57 @@ class Documents:
                 "Give one per document, or leave it out."
             )
 
-    def __getitem__(self, index: int) -> Document:
-        document = self._read(index)
-        if document.shape[1] != self.lengths[index]:
+    def read(self, index: int, part: slice = _WHOLE) -> Document:
+        document = as_document(item := self._item(index), index, part)
+        if (size := len(_ids(item))) != self.lengths[index]:
             raise UsageError(
-                f"Document {index:,} has {document.shape[1]:,} tokens, and was packed as one of "
+                f"Document {index:,} has {size:,} tokens, and was packed as one of "
                 f"{self.lengths[index]:,}. Correct lengths=, or leave it out. If a document's "
                 "length varies, pack a stream: Packed(lambda epoch: iter(documents), ...)."
             )
         return document
 
-    def _read(self, index: int) -> Document:
+    def _item(self, index: int) -> Any:
         rows = self._rows
-        return as_document(rows.item(index) if isinstance(rows, Samples) else rows[index], index)
+        if isinstance(rows, Samples):
+            return rows.item(index)
+        return rows._stored(index) if type(rows) is TokenFile else rows[index]
+
+    def _size(self, index: int) -> int:
+        as_document(item := self._item(index), index, slice(1))
+        return len(_ids(item))
 
     def _measured(self) -> Any:
         rows = self._rows
-        if isinstance(rows, TokenFile):
+        if type(rows) is TokenFile:
             return rows.lengths
-        if _is_table(rows) and len(rows):
-            self._read(0)
+        if len(rows) and _is_table(rows):
+            self._size(0)
             return _column_lengths(rows)
-        if type(rows) is list and all(type(row) in (list, np.ndarray) for row in rows):
+        if type(rows) is list and rows and all(type(row) in (list, np.ndarray) for row in rows):
+            self._size(0)
             return np.fromiter(map(len, rows), np.int64, len(rows))
-        return [self._read(index).shape[1] for index in range(len(rows))]
+        return [self._size(index) for index in range(len(rows))]
 
 
-def as_document(item: Any, place: int) -> Document:
-    """Ids, or a mapping with `input_ids`, whose `labels` and masks say what is not to be learnt."""
+def as_document(item: Any, place: int, part: slice = _WHOLE) -> Document:
+    """Ids, or a mapping with `input_ids`, whose `labels` and masks say what is not to be learnt.
+
+    Only the `part` is converted, since one document may be a whole corpus.
+    """
     if not isinstance(item, Mapping):
-        return _row(item, place)[None]
+        return _row(item, place, part)[None]
     _check_has_ids(item, f"Document {place:,}")
-    ids = labels = _row(item["input_ids"], place)
+    ids = labels = _row(item["input_ids"], place, part)
     for name in _FIELDS[1:]:
         # A single number under `labels` is the document's class.
-        if item.get(name) is None or not np.ndim(item[name]):
+        if not isinstance(given := item.get(name, 0), list | tuple) and not np.ndim(given):
             continue
-        values = _row(item[name], place, name)
-        if len(values) != len(ids):
+        values = _row(given, place, part, name)
+        if len(item[name]) != len(item["input_ids"]):
             raise UsageError(
-                f"Document {place:,} has {len(ids):,} input_ids and {len(values):,} of {name}. "
-                f"Give one for each token, or remove {name}."
+                f"Document {place:,} has {len(item['input_ids']):,} input_ids and "
+                f"{len(item[name]):,} of {name}. Give one for each token, or remove {name}."
             )
         if name == "labels":
             labels = values
@@ -93,20 +105,35 @@ def as_document(item: Any, place: int) -> Document:
     return ids[None] if labels is ids else np.stack([ids, labels])
 
 
-def _row(value: Any, place: int, name: str = "input_ids") -> Indices:
+def _ids(item: Any) -> Any:
+    return item["input_ids"] if isinstance(item, Mapping) else item
+
+
+def _row(value: Any, place: int, part: slice, name: str = "input_ids") -> Indices:
     if isinstance(value, bytes | bytearray):
         value = np.frombuffer(value, np.uint8)
+    is_list = isinstance(value, list | tuple)
     try:
-        row = frameworks.to_numpy(value)
+        row = frameworks.to_numpy(value[part] if is_list else value)
     except ValueError:
-        row = None
-    kinds = "biuf" if name in _MASKS else "iu"
-    if row is None or row.ndim != 1 or (len(row) and row.dtype.kind not in kinds):
+        row = np.empty((), object)
+    is_whole = not row.size or row.dtype.kind in ("biuf" if name in _MASKS else "iu")
+    if row.ndim != 1 or not is_whole:
+        advice = "Tokenize the text first, and pass a list of ids for each document."
+        if is_whole and row.ndim:
+            advice = "Remove its other axes, such as the one that return_tensors= adds."
+        elif is_whole:
+            advice = "To cut one long row of ids into blocks, write Packed([ids], ...)."
         raise UsageError(
             f"Document {place:,} has a {type(value).__name__} for its {name}, which is not one row "
-            "of whole numbers. Tokenize the text first, and pass a list of ids for each document."
+            f"of whole numbers. {advice}"
         )
-    return row.astype(np.int64, copy=False)
+    return (row if is_list else row[part]).astype(np.int64, copy=False)
+
+
+def _by_place(table: Any) -> Any:
+    """A pandas series as an array, or a data frame as a dict of its columns."""
+    return table.to_numpy() if table.ndim == 1 else dict(table.items())
 
 
 def _check_has_ids(names: Any, what: str) -> None:

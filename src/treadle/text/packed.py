@@ -21,6 +21,7 @@ Block = dict[str, NDArray[np.int64]]
 
 _BLOCKS_TO_CHOOSE_FROM = 8
 _MOST_STORED_TOKENS = 1 << 19
+_PROVEN_TOKENS = 256
 
 
 class Packed:
@@ -40,6 +41,10 @@ class Packed:
     def __new__(
         cls, documents: Any, length: int, *, lengths: Any = None, split: bool = True
     ) -> Self:
+        if cls not in (Packed, _Indexed, _Streamed):
+            raise UsageError(
+                f"{cls.__name__} cannot be a subclass of Packed. Change the blocks in collate=."
+            )
         # Whoever reads data tells the two kinds apart by their methods.
         kind: Any = _Indexed if has_random_access(documents) else _Streamed
         made: Self = object.__new__(kind)
@@ -91,15 +96,15 @@ class _Indexed(Packed):
         if self._split:
             return _block(self._pieces(place * self._length), self._length)
         members = self._members[self._bounds[place] : self._bounds[place + 1]]
-        return _block(map(self._documents.__getitem__, members.tolist()), self._length)
+        return _block(map(self._documents.read, members.tolist()), self._length)
 
     def _pieces(self, start: int) -> Iterable[Document]:
         stop = min(start + self._length, int(self._ends[-1]))
         while start < stop:
             index = int(self._ends.searchsorted(start, side="right"))
-            document, end = self._documents[index], int(self._ends[index])
-            first = end - document.shape[1]
-            yield document[:, start - first : stop - first]
+            end = int(self._ends[index])
+            first = end - int(self._documents.lengths[index])
+            yield self._documents.read(index, slice(start - first, stop - first))
             start = end
 
 
@@ -108,18 +113,19 @@ class _Streamed(Packed):
         if lengths is not None:
             raise UsageError("lengths is for indexed documents, and these are a stream. Drop it.")
         self._inner_shard = shard_of(self.dataset)
+        self._packing = f"length={self._length}, split={self._split}"
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
     def __iter__(self) -> "_Blocks":
-        return self._open(self._epoch, None)
+        return self._open(self._epoch, None, rewind=True)
 
-    def _open(self, epoch: int, state: Any) -> "_Blocks":
+    def _open(self, epoch: int, state: Any, *, rewind: bool) -> "_Blocks":
         opened = None
         if state is None or not state["ended"]:
-            opened = self._inner_shard.open(epoch, state and state["documents"])
+            opened = self._inner_shard.open(epoch, state and state["documents"], rewind=rewind)
         return _Blocks(opened, state, self._length, self._split)
 
 
@@ -132,6 +138,10 @@ class _Blocks:
     def __init__(self, opened: Any, state: Any, length: int, split: bool) -> None:
         self._opened, self._length, self._split = opened, length, split
         self._read: int = state["read"] if state else 0
+        self.fresh: list[Document] = []
+        """The first document that was read since the shard's reader took one, for its proof."""
+        self._last: Any = state and state["documents"]
+        """The documents' state, once they have ended."""
         self._waiting: list[Document] = [
             np.frombuffer(content, "<i8").reshape(rows, -1)
             for rows, content in (state["waiting"] if state else ())
@@ -153,13 +163,15 @@ class _Blocks:
         held = self._tokens()
         while held < wanted and self._opened is not None:
             if not (items := self._opened.take(1)):
-                self._opened = None
+                self._opened, self._last = None, self._opened.state()
                 return
             document = as_document(items[0], self._read)
             if not self._split:
                 _check_fits(self._read, document.shape[1], self._length)
             if document.size:
                 self._waiting.append(document.copy())  # The stream may use its buffer again.
+                if not self.fresh:
+                    self.fresh.append(document[0, :_PROVEN_TOKENS].copy())
             held, self._read = held + document.shape[1], self._read + 1
 
     def _cut(self) -> list[Document]:
@@ -183,7 +195,7 @@ class _Blocks:
     def state_dict(self) -> dict[str, Any] | None:
         """None if there is no state now, so that a resume reads the stream forward."""
         ended = self._opened is None
-        documents = None if ended else self._opened.state()
+        documents = self._last if ended else self._opened.state()
         if (documents is None and not ended) or self._tokens() > self._most_stored:
             return None
         waiting = [[len(each), each.astype("<i8", copy=False).tobytes()] for each in self._waiting]

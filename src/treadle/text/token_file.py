@@ -73,11 +73,15 @@ class TokenFile:
         return len(self.lengths)
 
     def __getitem__(self, index: SupportsIndex) -> NDArray[Any]:
+        return self._stored(index).astype(self._wide)
+
+    def _stored(self, index: SupportsIndex) -> NDArray[Any]:
+        """A view of the file, from which nothing has been read."""
         place = operator.index(index)
         if not -len(self) <= place < len(self):
             raise IndexError(f"{self.path} has {counted(len(self), 'sequence')}, and no {place}.")
         start = int(self._offsets[place]) // self.dtype.itemsize
-        return self._tokens[start : start + int(self.lengths[place])].astype(self._wide)
+        return self._tokens[start : start + int(self.lengths[place])]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling the arrays would copy the whole corpus into every spawned worker.

@@ -14,7 +14,7 @@ from treadle.arguments import optional_whole_number, whole_number
 from treadle.core.fingerprints import Sketch
 from treadle.data.batches import Batches
 from treadle.data.loading import Loading, Planned
-from treadle.data.mixing.samples import Key, Lookup, Orders
+from treadle.data.mixing.samples import Key, Mixture, Orders
 from treadle.data.mixing.streams import Streams
 from treadle.data.mixing.weights import Weights, apportion
 from treadle.data.samples import Collate, Samples, checked_collate, has_random_access
@@ -68,15 +68,16 @@ class Mix(Source):
         opened = {name: _opened(name, data) for name, data in self._given.items()}
         self._indexed = {name: each for name, each in opened.items() if isinstance(each, Samples)}
         self._shards = {name: each for name, each in opened.items() if isinstance(each, Shard)}
-        self._lookup = Lookup(self._indexed)
-        self._all = Samples(self._lookup, self._collate)
+        self._mixture = Mixture(self._indexed)
+        self._all = Samples(self._mixture, self._collate)
         # Stacking a stream's items takes less time than sending them to a worker and back.
         self._loading = Loading(self._workers if self._indexed or collate else 0)
         self._streams: Streams | None = None
+        self._steered: set[str] = set()
 
     def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
         _check_training(reading)
-        self._lookup.seeds = reading.seeds
+        self._mixture.seeds = reading.seeds
         while True:
             with reading.named():
                 streams = self._streams_at(start, reading)
@@ -85,6 +86,8 @@ class Mix(Source):
                 for place, drawn in enumerate(steps):
                     before, after = self._cursor(start), drawn.after.cursor
                     if place and self._loading.workers and self._is_stale(before, after, reading):
+                        break
+                    if streams.changed(thoroughly=False):
                         break
                     streams.go_to(before["mix"])
                     streams.check_same_everywhere(after["mix"])
@@ -102,10 +105,13 @@ class Mix(Source):
     def _streams_at(self, start: Position, reading: Reading) -> Streams:
         """They stay open between workloads, since opening one again is slow or impossible."""
         held, places = self._streams, self._cursor(start)["mix"]
-        if held is None or held.reading is not reading or not held.go_to(places):
-            self._close_streams()
-            held = self._streams = Streams(self._shards, places, reading, self._workers)
-        return held
+        if held is not None and held.reading is reading:
+            self._steered |= (changed := held.changed(thoroughly=True))
+            if not changed and held.go_to(places):
+                return held
+        self._close_streams()
+        self._streams = Streams(self._shards, places, reading, self._workers, self._steered)
+        return self._streams
 
     def _close_streams(self) -> None:
         held, self._streams = self._streams, None
@@ -211,6 +217,7 @@ class Mix(Source):
             "datasets": [*self._given],
             **{f"length of {name!r}": self._length(name) for name in self._given},
             **{f"checksum of the split of {n!r}": each.split for n, each in self._indexed.items()},
+            **{f"packing of {name!r}": each.packing for name, each in self._shards.items()},
             **self._weights.settings(self._cursor(position)["step"]),
             "batch_size": self._batch_size,
         }

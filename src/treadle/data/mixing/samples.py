@@ -24,7 +24,7 @@ class Key(NamedTuple):
         return f"{self.name}[{self.place}]"
 
 
-class Lookup:
+class Mixture:
     """All the datasets as one, which keys index. Set `seeds` to the run's before loading."""
 
     def __init__(self, indexed: Mapping[str, Samples]) -> None:

@@ -3,12 +3,14 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from treadle import frameworks
+from treadle.core.imprint import Imprint
+from treadle.core.walk import is_run
 from treadle.data.source import Reading
 from treadle.data.streaming import proof
 from treadle.data.streaming.blocks import (
@@ -42,9 +44,15 @@ class Streams:
     """
 
     def __init__(
-        self, shards: Mapping[str, Shard], cursor: Mapping[str, Any], reading: Reading, workers: int
+        self,
+        shards: Mapping[str, Shard],
+        cursor: Mapping[str, Any],
+        reading: Reading,
+        workers: int,
+        steered: Collection[str],
     ) -> None:
-        self.reading = reading
+        """Those that are `steered` by the script stay on this process, which sees its changes."""
+        self.reading, self._shards = reading, shards
         self._first = {name: cursor[name]["used"] for name in shards}
         self._held: dict[str, deque[Item]] = {name: deque() for name in shards}
         self._errors: dict[str, Exception] = {}
@@ -58,12 +66,24 @@ class Streams:
         )
         self._read = _Reader(shards, cursor, reading.seeds, request)
         forking = [name for name, shard in shards.items() if workers and shard.forks]
+        forking = [name for name in forking if not (name in steered or _follows(shards[name]))]
+        # An iterator that a worker has begun cannot be taken back.
+        self._imprints = {n: _imprint(shards[n]) for n in forking if not shards[n].is_iterator}
         count = min(workers, len(forking))
         self._worker = {name: place % count for place, name in enumerate(forking)}
         self._asked: list[deque[str]] = [deque() for _ in range(count)]
         for shard in shards.values():
             shard.claim()
         self._workers = Workers(count, self._read) if count else None
+
+    def changed(self, *, thoroughly: bool) -> set[str]:
+        """The streams that the script has changed since a worker got its copy."""
+        return {
+            name
+            for name, old in self._imprints.items()
+            if self._shards[name].was_set()
+            or (thoroughly and old.changed(_imprint(self._shards[name])))
+        }
 
     def go_to(self, cursor: Mapping[str, Any]) -> bool:
         """Drop the items before a cursor. Say whether it lay among those that are held."""
@@ -161,6 +181,14 @@ class _Reader:
                 )
             begun = False
             shard.claim()
+
+
+def _imprint(shard: Shard) -> Imprint:
+    return Imprint({"": next(shard.parts()).value})
+
+
+def _follows(shard: Shard) -> bool:
+    return shard.was_set() or any(is_run(each.value) for each in shard.parts())
 
 
 def _items(reader: ShardReader, epoch: int) -> Generator[Item]:

@@ -7,13 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from treadle import frameworks
 from treadle.core.isolation import isolated
+from treadle.core.walk import is_run, walk
 from treadle.errors import UsageError, choices
 from treadle.seeds import Seeds
 
 SAMPLE = 1 << 48
 """Shares are whole numbers of this many parts to a sample, so adding them loses nothing."""
+_COMPARED_STEPS = sorted({*range(1, 17), *(round(16 * 1.25**power) for power in range(84))})
 
 
 class Weights:
@@ -25,6 +29,8 @@ class Weights:
         self._values: list[float] = []
         self._shares: list[int] = []
         self._foreseen: dict[int, list[float]] | None = None
+        self._given = given
+        self._in_use: dict[str, float] | None = None
         if self.function is None:
             self._take(given, "weights")
 
@@ -33,18 +39,33 @@ class Weights:
         if self.function is not None:
             seeds.apply("weights", step)
             self._take(self.function(step), f"weights({step})")
+        else:
+            self._check_unchanged()
         return self._shares
+
+    def _check_unchanged(self) -> None:
+        """Before the first step, the script may have used the dict for another mixture."""
+        now = {name: float(value) for name, value in self._given.items()}
+        if self._in_use is None:
+            self._in_use = now
+        elif now != self._in_use:
+            raise UsageError(
+                f"The dict of weights has changed to {now}, and a Mix reads a dict only once. "
+                "For weights that change, pass a function of the step: lambda step: weights."
+            )
 
     def foresee(self, seeds: Seeds) -> None:
         """Note what the function gives at a few steps, before any handler has run."""
 
         def ratios() -> Iterator[tuple[int, list[float]]]:
-            for step in (1 << power for power in range(32)):
+            for step in _COMPARED_STEPS:
                 self.shares(step, seeds)
                 yield step, self._ratios()
 
         if self.function is not None and self._foreseen is None:
-            self._foreseen = dict(isolated(ratios))
+            # A run that it can reach already is an earlier one, which stands at another step.
+            found = walk({"": self.function}, most=2000)
+            self._foreseen = {} if any(is_run(f.value) for f in found) else dict(isolated(ratios))
 
     def settings(self, done: int) -> dict[str, Any]:
         """What a resume compares. The weights of steps to come are free to change."""
@@ -52,7 +73,11 @@ class Weights:
             return {"weights": self._ratios()}
         past = {at: ratios for at, ratios in (self._foreseen or {}).items() if at <= done}
         named = {f"weights at step {at}": ratios for at, ratios in past.items()}
-        return {"weights": "a function of the step", **named}
+        if not past or len(past) < sum(at <= done for at in _COMPARED_STEPS):
+            return named
+        # So a dict may become a function that gave the same so far, as for a final annealing.
+        steady = np.allclose([*past.values()], past[1], rtol=1e-6, atol=0)
+        return {"weights": past[1] if steady else "moving with the step", **named}
 
     def _ratios(self) -> list[float]:
         return [value / sum(self._values) for value in self._values]

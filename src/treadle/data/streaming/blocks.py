@@ -260,6 +260,9 @@ class _Pass:
         self.head += near[: _HEAD - first] if len(self.head) == first < _HEAD else []
         if passed is not None:
             passed += near
+        if fresh := self.opened.fresh:
+            document = proof.sketch_item({"document": fresh.pop()})
+            near = [document] if "state" in self.at else near
         return items, near[:_NEAR]
 
     def _part_from_other_shards(self) -> None:
@@ -285,7 +288,7 @@ class _Pass:
             "rewinds": before.get("rewinds"),
         }
         if shard.carries and not before.get("rewinds"):
-            fields["begin"] = self.opened.state()
+            fields["begin"] = shard.carried(self.opened)
         if self._request.compares_epochs:
             start = {name: before[name] for name in ("generators", "block") if name in before}
             fields |= {"head": self.head, "earlier": start | {"head": self.head}}
@@ -359,8 +362,13 @@ class _Comparison:
         mark, used = self.mark, self.mark.get("used", 0)
         if "earlier" in self.mark and (seeds := self.request.earlier_seeds):
             self._compare_epochs(self.mark["earlier"], seeds, reading.head)
+        # Packed items may all have come from the state, with no document read.
+        head, read_nothing = reading.head, len(mark.get("near", ())) != 1
+        if reading.opened.fresh is not None and read_nothing and {"state", "head"} <= mark.keys():
+            self.reopened = not self.request.shard.is_iterator
+            head = read_head(self.request, mark) if self.reopened else head
         pairs = {
-            "head": (self.mark.get("head", []), reading.head),
+            "head": (self.mark.get("head", []), head),
             "near": (self.mark.get("near", []), block.mark["near"]),
         }
         paths = {path for pair in pairs.values() for path in proof.differences(*pair)}

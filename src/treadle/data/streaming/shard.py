@@ -50,6 +50,8 @@ class Opened:
     ended: bool = False
     flaw: str | None = None
     """Why another launch could not read the same items, and what to write instead."""
+    fresh: list[Any] | None = None
+    """If its state has the next items in it, which prove nothing: what it first read after them."""
 
     def take(self, count: int) -> list[Any]:
         return list(self.each(count))
@@ -81,6 +83,8 @@ class Shard:
     def __init__(self, given: Any) -> None:
         self._given = given
         self._inner: Shard | None = getattr(given, "_inner_shard", None)
+        self.packing: str | None = None if self._inner is None else given._packing
+        """How `Packed` cuts it, which a place that is counted in blocks depends on."""
         self._rewinds = _keeps_state(given) and not hugging_face.is_iterable_dataset(given)
         self.first_state = copy.deepcopy(given.state_dict()) if self._rewinds else None
         self.carries = self._rewinds and not hasattr(given, "set_epoch")
@@ -98,8 +102,7 @@ class Shard:
             _PLAIN_ITERATORS.fullmatch(type(given).__name__)
         )
         """Whether reading it runs none of the script's code."""
-        self.reader: object = None
-        """Whoever opened the shard last."""
+        self._reader: list[object] = [None] if self._inner is None else self._inner._reader
         found = [] if self.is_plain else [*self.parts()]
         self._pipelines = pipelines.tf_datasets(found)
         self.forks: bool = not any(pipelines.loads_in_parallel(each.value) for each in found)
@@ -115,6 +118,17 @@ class Shard:
         if (inner := self._inner) is not None:
             self.generators, self.first_states = inner.generators, inner.first_states
             self.is_iterator, self.forks = inner.is_iterator, inner.forks
+            self.first_state, self.carries = inner.first_state, inner.carries
+            self.settable, self._attributes = inner.settable, inner._attributes
+
+    @property
+    def reader(self) -> object:
+        """Whoever opened the shard last, or another packing of the same documents."""
+        return self._reader[0]
+
+    @reader.setter
+    def reader(self, token: object) -> None:
+        self._reader[0] = token
 
     def parts(self) -> Iterator[Found]:
         if self._inner is not None:
@@ -141,14 +155,15 @@ class Shard:
             now = _attributes(self.settable).items()
             self._attributes |= {k: v for k, v in now if v is not attributes.get(k)}
 
+    def was_set(self) -> bool:
+        """Whether the script has set one of its attributes."""
+        return any(v is not self._attributes.get(k) for k, v in _attributes(self.settable).items())
+
     def follows_the_run(self) -> bool:
         """Whether it can reach the run or a model, or was changed, and so may give other items."""
         if self._inner is not None:
             return self._inner.follows_the_run()
-        now = _attributes(self._given)
-        if self.settable is not None and any(
-            v is not self._attributes.get(k) for k, v in now.items()
-        ):
+        if self.was_set():
             return True
         own = {id(self._given), id(self._latest and self._latest.keeper)}
         found = (each.value for each in self.parts() if id(each.value) not in own)
@@ -170,9 +185,9 @@ class Shard:
             self.rewind()
         iterable = self._given if _is_iterable(self._given) else self._called(epoch)
         if (inner := getattr(iterable, "_inner_shard", None)) is not None:
-            iterator = iterable._open(epoch, state)
+            iterator = iterable._open(epoch, state, rewind=self._inner is None)
             inside = inner._latest or Opened(iterator, None, False)
-            return Opened(iterator, iterator, inside.shared, flaw=inside.flaw)
+            return Opened(iterator, iterator, inside.shared, flaw=inside.flaw, fresh=iterator.fresh)
         trusted, replays, flaw = True, False, pipelines.flaw(iterable, self._pipelines)
         if hugging_face.is_iterable_dataset(iterable):
             restored = {identity for identity, _ in self.generators.values()}
@@ -228,8 +243,14 @@ class Shard:
 
     def rewind(self, state: Any = None) -> None:
         """Load a state in which an epoch began: by default, the one that the iterable came with."""
-        if self._rewinds:
+        if self._inner is not None:
+            self._inner.rewind(state)
+        elif self._rewinds:
             _load(self._given, self.first_state if state is None else state)
+
+    def carried(self, opened: Opened) -> Any:
+        """The state in which the next epoch begins, once this pass has ended."""
+        return opened.state() if self._inner is None else opened.state()["documents"]
 
     def _called(self, epoch: int) -> Any:
         iterable = self._given(epoch)

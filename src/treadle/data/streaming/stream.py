@@ -249,6 +249,7 @@ class Stream(Source):
         return {
             "data source": "Stream",
             "number of shards": len(self._shards),
+            "packing": sorted({shard.packing for shard in self._shards if shard.packing}),
             "batch_size": self._sizes.setting(),
             "readers": self._readers,
             "shuffle_buffer": self._shuffle_buffer,
