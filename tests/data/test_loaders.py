@@ -122,6 +122,10 @@ LOADERS = {
     ),
     "no batch size": lambda: DataLoader([(np.ones(2), np.zeros(2))] * 2, None),
     "tensors": lambda: DataLoader(TensorDataset(NUMBERS, NUMBERS), 4),
+    "rows of tensors": lambda: DataLoader(TensorDataset(*torch.arange(12).view(2, 3, 2)), None),
+    "tensors by a sampler": lambda: DataLoader(
+        TensorDataset(NUMBERS, NUMBERS), None, sampler=[[4, 0], [2]]
+    ),
     "a tuple of samples": lambda: DataLoader(([1, 2], [3, 4], [5, 6]), 2),
     "an own __iter__": lambda: Scaled(NUMBERS, 2, num_workers=1, persistent_workers=True),
     "one buffer": lambda: OneBuffer(NUMBERS),
@@ -295,6 +299,87 @@ def test_a_handler_may_replace_a_stock_samplers_weights(tmp_path):
     assert batches == [[0], [0], [5], [5]]
 
 
+class Hardest:
+    def __init__(self):
+        self.weights, self.count = torch.arange(40.0), 3
+
+    def __iter__(self):
+        return iter(self.weights.topk(self.count).indices.tolist())
+
+
+def rolled(sampler):
+    sampler.weights.copy_(sampler.weights.roll(1))
+
+
+def fewer(sampler):
+    sampler.count, sampler.weights = 2, sampler.weights.roll(1)
+
+
+STEERED = {
+    "weights": (
+        lambda: torch_data.WeightedRandomSampler([1] + [0] * 39, 3),
+        rolled,
+        [0, 0, 0, 3, 3],
+    ),
+    "indices": (
+        lambda: torch_data.SubsetRandomSampler([0] * 3),
+        lambda sampler: setattr(sampler, "indices", [sampler.indices[0] + 1] * 3),
+        [0, 0, 0, 3, 3],
+    ),
+    "scores in place": (Hardest, rolled, [39, 38, 37, 2, 1]),
+    "scores and a number": (Hardest, fewer, [39, 38, 37, 2, 1]),
+}
+
+
+@pytest.mark.parametrize(("make", "change", "expected"), STEERED.values(), ids=list(STEERED))
+def test_an_epoch_keeps_the_order_that_its_sampler_began_with(make, change, expected, tmp_path):
+    batches = []
+
+    def launch_until(stop):
+        sampler = make()
+
+        def learn(batch):
+            batches.append(int(batch))
+            change(sampler)
+
+        loader = DataLoader(range(40), sampler=sampler)
+        treadle.Run(learn, loader, directory=tmp_path, sinks=[]).fit(steps=stop)
+
+    for stop in (1, 3, 4, 5):
+        launch_until(stop)
+    assert batches == expected
+
+
+def test_an_iterable_that_shuffles_by_its_workers_seed_resumes_between_epochs(tmp_path):
+    class Seeded(IterableDataset):
+        def __iter__(self):
+            info = get_worker_info()
+            order = random.Random(info.seed - info.id).sample(range(12), 12)
+            return iter(order[info.id :: info.num_workers])
+
+    batches = resumed(lambda: DataLoader(Seeded(), 6, num_workers=2), tmp_path, [2, 4])
+    first, second = batches[0] + batches[1], batches[2] + batches[3]
+    assert first != second and sorted(first) == sorted(second) == [*range(12)]
+
+
+def test_a_wrapper_around_a_loader_is_told_how_to_be_a_source():
+    class OnDevice:
+        def __iter__(self):
+            return iter(DataLoader(NUMBERS))
+
+    with pytest.raises(UsageError, match=r"Stream\(data, batch_size=None\)"):
+        launch(OnDevice())
+
+
+def test_a_collate_that_sorts_and_filters_counts_what_it_kept():
+    def collate(rows):
+        kept = sorted((row for row in rows if len(row) > 1), key=len, reverse=True)
+        return nn.utils.rnn.pad_sequence(kept, batch_first=True)
+
+    loader = DataLoader([torch.arange(1, n + 1) for n in (2, 1, 3, 1)], 4, collate_fn=collate)
+    assert launch(Batches([0], 1))[0].evaluate(loader)["test/samples"] == 2
+
+
 def test_a_dataset_may_grow_between_epochs(tmp_path):
     class Growing:
         size = 2
@@ -433,6 +518,53 @@ def test_workers_serve_every_epoch_while_nothing_changes_and_end_with_the_work(s
     run.fit(epochs=3)
     (pid,) = {pids[0] for pids, _ in batches}
     assert pid != os.getpid() and not os.path.exists(f"/proc/{pid}")
+
+
+class Configured:
+    shift = 0
+
+    def __init__(self):
+        self.config, self.sizes, self.extra = {"gain": 0, "steps": 0}, np.zeros(1, int), 0
+        self.transforms = [nn.Threshold(1e9, 0)]
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        own = self.shift + self.config["gain"] + self.sizes[0] + self.extra
+        return os.getpid(), int(own + self.transforms[0](torch.zeros(())))
+
+
+SETTINGS = {
+    "an attribute": lambda data: setattr(data, "extra", 1),
+    "a class's default": lambda data: setattr(data, "shift", 1),
+    "a key": lambda data: data.config.update(gain=1),
+    "an array": lambda data: data.sizes.fill(1),
+    "a library's transform": lambda data: setattr(data.transforms[0], "value", 1),
+}
+
+
+@pytest.mark.parametrize("change", SETTINGS.values(), ids=list(SETTINGS))
+def test_workers_see_a_change_in_mid_epoch_from_the_next_step_on(change):
+    run, batches = launch(DataLoader(data := Configured(), num_workers=1))
+    run.on("step", once=2)(lambda run: change(data))
+    run.fit(epochs=1)
+    assert [value for _, (value,) in batches] == [0, 0, 1, 1, 1, 1]
+
+
+def test_workers_go_on_while_the_script_changes_nothing_that_the_data_reads():
+    run, batches = launch(DataLoader(data := Configured(), num_workers=1))
+    run.on("step")(lambda run: data.config.update(steps=run.step, gain=int("0")))
+    run.fit(epochs=1)
+    assert len({pid for (pid,), _ in batches}) == 1
+
+
+def test_a_change_at_every_step_is_followed_and_said_to_be_slow():
+    run, batches = launch(DataLoader(data := Configured(), num_workers=1))
+    run.on("step")(lambda run: setattr(data, "extra", run.step))
+    with pytest.warns(treadle.TreadleWarning, match="workers-restarting"):
+        run.fit(epochs=1)
+    assert [value for _, (value,) in batches] == [*range(6)]
 
 
 def test_a_worker_that_has_changed_its_data_serves_no_further_epoch():

@@ -20,6 +20,7 @@ ABSENT: Any = object()
 """The value of a slot that does not exist."""
 STATE_DICT = "state_dict()"
 _MOST_DATA_ITEMS = 32
+_MOST_SCORES = 1 << 24
 
 
 class Holder:
@@ -153,11 +154,16 @@ def filled(into: Any, value: Any) -> bool:
 
 
 class DataAttributes(Holder):
-    """What a handler may change on a dataset or a transform. A large value must be replaced."""
+    """What a handler may change on a dataset or a transform. A large value must be replaced.
 
-    def __init__(self, target: Any) -> None:
+    But if the script can reach a sampler, and so `steers` it, its scores may change in place.
+    """
+
+    def __init__(self, target: Any, *, steers: bool = False) -> None:
         self._ignored: set[str] = set()
         self.given = attributes(target)
+        is_sampler = defines(type(target), "__iter__") and not defines(type(target), "__getitem__")
+        self._scores = [k for k, v in self.given.items() if steers and is_sampler and are_scores(v)]
         self._mutable = [k for k, v in self.given.items() if _is_small(v)]
         self.target = target
 
@@ -173,11 +179,12 @@ class DataAttributes(Holder):
         self._ignored.update(name for name, (mark, _) in now if before.get(name, [None])[0] != mark)
 
     def values(self) -> dict[str, Any]:
+        in_place = {*self._mutable, *self._scores}
         return {
             name: value
             for name, value in attributes(self.target).items()
             if name not in self._ignored
-            if _is_scalar(value) or name in self._mutable or value is not self.given.get(name)
+            if _is_scalar(value) or name in in_place or value is not self.given.get(name)
         }
 
     def is_undone(self, name: str) -> bool:
@@ -196,6 +203,12 @@ class DataAttributes(Holder):
         elif _is_path(given := self.given.get(name)):
             path = os.path.normpath(os.path.join(os.path.dirname(given), stored["beside"]))
             self.put(name, type(given)(path))
+
+
+def are_scores(value: Any) -> bool:
+    """Whether it is a float for each sample or class, such as a sampler draws by."""
+    is_row = frameworks.is_array(value) and value.ndim == 1
+    return is_row and "float" in str(value.dtype) and len(value) <= _MOST_SCORES
 
 
 def _is_path(value: Any) -> TypeGuard[str | PurePath]:

@@ -67,6 +67,7 @@ class Inventory:
         self._entries: dict[str, Entry] = {}
         self._data_holders: list[DataAttributes] = []
         self._data: dict[int, Any] = {}
+        self._reached: set[int] = set()
         self._keys: dict[str, int] = {}
         self._unclaimed: dict[str, Any] = {}
         self._constants: dict[str, Any] = {}
@@ -82,7 +83,7 @@ class Inventory:
         named = {**own, **roots.learner, **roots.data, **roots.handlers, **roots.tracked}
         found = [each for each in walk(named) if not isinstance(each.value, SCALARS)]
         if generators:
-            self._choose_data(roots)
+            self._choose_data(found, roots)
         self._find_holders(found, roots, own)
         for path in [each for each in self._entries if each in self._unclaimed]:
             self._put(self._entries[path], self._unclaimed.pop(path))
@@ -128,9 +129,10 @@ class Inventory:
         holders = (entry.holder for entry in entries.values())
         self._data_holders = [each for each in holders if isinstance(each, DataAttributes)]
 
-    def _choose_data(self, roots: Roots) -> None:
+    def _choose_data(self, met: list[Found], roots: Roots) -> None:
         """Only so many, as they are looked at around every load. Those of handlers come first."""
-        reached = {id(each.value) for each in walk(roots.handlers)}
+        reached = self._reached = {id(each.value) for each in walk(roots.handlers)}
+        reached |= {id(each.value) for each in met if each.root in roots.learner}
         found = [each.value for each in walk(roots.data) if _is_plain(each.value)]
         samplers = reached & {id(v) for name, v in roots.data.items() if name.endswith(".sampler")}
         found = [v for v in found if is_users(type(v)) or id(v) in samplers]
@@ -154,7 +156,8 @@ class Inventory:
         own = is_users(kind) or kind is SimpleNamespace
         if own and found.root in roots.learner and not found.loose:
             return Holder(value, in_model=found.root.rpartition(".")[2] == "model")
-        return DataAttributes(value) if id(value) in self._data else None
+        steers = id(value) in self._reached
+        return DataAttributes(value, steers=steers) if id(value) in self._data else None
 
     def _find_generators(self, found: list[Found], roots: Roots) -> None:
         known, ignored = self.generators.known, self.generators.ignored

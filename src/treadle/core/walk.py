@@ -214,7 +214,7 @@ def _named_by(fn: types.FunctionType) -> _Inside:
     defaults = zip(reversed(arguments), reversed(fn.__defaults__ or ()), strict=False)
     for name, item in (*defaults, *(fn.__kwdefaults__ or {}).items(), *vars(fn).items()):
         yield f".{name}", item
-    names = _names(code) if own else []
+    names = names_in(code) if own else []
     for name in names:
         item = fn.__globals__.get(name)
         if inspect.ismodule(item) and is_users(item):
@@ -223,6 +223,6 @@ def _named_by(fn: types.FunctionType) -> _Inside:
             yield f".{name}", item
 
 
-def _names(code: types.CodeType) -> list[str]:
+def names_in(code: types.CodeType) -> list[str]:
     inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*dict.fromkeys([*code.co_names, *(name for each in inner for name in _names(each))])]
+    return [*dict.fromkeys([*code.co_names, *(name for each in inner for name in names_in(each))])]

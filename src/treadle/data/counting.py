@@ -81,14 +81,16 @@ def _is_whole(item: Any) -> bool:
 
 
 def _are_some_of(batch: Any, items: Sequence[Any], rows: int) -> bool:
-    """Whether each row is one of the items, in order and at most padded, and the rest are gone."""
+    """Whether each row is one of the items, at most padded, and the rest are gone."""
     try:
         columns, fields = _numeric(batch), [_numeric(item) for item in items]
         column = next(each for each in columns if each.ndim and len(each) == rows)
-        firsts = iter([each[0] for each in fields])
+        firsts = [each[0] for each in fields]
         if sum(each.size for each in columns) >= sum(f.size for each in fields for f in each):
             return False
-        return all(any(_is_padded(row, first) for first in firsts) for row in column)
+        for row in column:
+            del firsts[next(n for n, first in enumerate(firsts) if _is_padded(row, first))]
+        return True
     except (StopIteration, IndexError, TypeError, ValueError, RuntimeError):
         return False
 

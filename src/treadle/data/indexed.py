@@ -217,7 +217,8 @@ class Indexed(Loaded):
         return found
 
     def _adopt(self, position: Position, reading: Reading) -> Position:
-        position = replace(position, cursor=lasting(position.cursor or {}) or None)
+        kept = {k: v for k, v in (position.cursor or {}).items() if k in (*_LASTING, "inputs")}
+        position = replace(position, cursor=kept or None)
         if position.offset and not self._plan(position.epoch, reading).steps_from(position.offset):
             return replace(position, epoch=position.epoch + 1, offset=0)
         return position

@@ -14,13 +14,17 @@ from treadle import frameworks
 from treadle.core.generators import seeded_load
 from treadle.core.imprint import Imprint
 from treadle.core.walk import is_run
+from treadle.core.watch import Watch
 from treadle.data.samples import Keys, Samples, has_epochs
 from treadle.data.source import Drawn, Position, Reading
 from treadle.data.workers import PREFETCH, Startup, Workers, seen_as_worker, starting
+from treadle.errors import warn
 from treadle.learner import MicroBatch
 from treadle.seeds import Seeds
 
 T = TypeVar("T")
+
+_RESTARTS_IN_A_ROW = 4
 
 
 @dataclass(slots=True)
@@ -62,7 +66,13 @@ class Loading:
         planned = itertools.chain([*itertools.islice(planned, 1)], planned)
         pool, count = self._pool(samples, reading), self.workers
         waiting: deque[tuple[Planned, list[_Task], list[int]]] = deque()
-        ahead, ended, failure, idle = 0, False, None, False
+        ahead, ended, failure, idle, restarts = 0, False, None, False, 0
+        watch = Watch(samples.objects() if reading.training else {})
+
+        def submit(tasks: list[_Task], owners: list[int]) -> None:
+            for owner, task in zip(owners, tasks, strict=True):
+                pool.workers.submit(owner, (epoch, *task))
+
         try:
             while True:
                 while not ended and (ahead < count * PREFETCH or len(waiting) < PREFETCH):
@@ -77,8 +87,7 @@ class Loading:
                     # By position, since a dataset may ask which worker it is in.
                     first = (step.after.micro_batches - len(step.keys)) // reading.processes
                     owners = [(first + n) % count for n in range(len(tasks))]
-                    for owner, task in zip(owners, tasks, strict=True):
-                        pool.workers.submit(owner, (epoch, *task))
+                    submit(tasks, owners)
                     waiting.append((step, tasks, owners))
                     ahead += len(tasks) or 1
                 if not waiting:
@@ -86,8 +95,25 @@ class Loading:
                 step, tasks, owners = waiting.popleft()
                 drawn = _drawn(step, tasks, [pool.workers.result(owner) for owner in owners])
                 ahead, idle = ahead - (len(tasks) or 1), ended and not waiting
+                watch.note()
                 yield drawn
                 del drawn  # Its memory can then be filled again.
+                changed = None if idle else watch.changed()
+                restarts = restarts + 1 if changed else 0
+                if changed:
+                    # What was loaded ahead is stale, and a resumed run would not load it so.
+                    pool.workers.close()
+                    pool, watch = self._pool(samples, reading), Watch(samples.objects())
+                    for _, tasks, owners in waiting:
+                        submit(tasks, owners)
+                    if ended:
+                        pool.end_epoch()
+                if restarts == _RESTARTS_IN_A_ROW:
+                    warn(
+                        "workers-restarting",
+                        f"The script changes {changed} at every step, so the workers are started "
+                        "anew each time, which is slow. Change it less often, or use no workers.",
+                    )
             if failure is not None:
                 raise failure
         finally:

@@ -1,6 +1,7 @@
 """An iteration that the script wrote, such as a sampler's, which can only run from its start."""
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
@@ -8,8 +9,10 @@ from types import FunctionType
 from typing import Any
 
 from treadle import frameworks
-from treadle.core.fingerprints import Sketch, differing
+from treadle.core.changes import copy_of
+from treadle.core.fingerprints import Sketch, differing, fingerprint
 from treadle.core.generators import generators_in, in_use
+from treadle.core.holders import are_scores, filled
 from treadle.core.imprint import Imprint
 from treadle.core.walk import CONTAINERS, Found, attributes, defines, is_ours, is_users, walk
 from treadle.data.source import EmptyEpoch, Reading
@@ -24,7 +27,8 @@ Cursor = dict[str, Any]
 
 `proof` stands for the epoch's items so far. `counters` has, by path, the numbers that iterating
 changes, as they were at the epoch's start. `carries` says that it changes more than numbers, so
-that an epoch can be reached only through those before it.
+that an epoch can be reached only through those before it. `inputs` has the other numbers and
+scores that it began the epoch with, where the script had changed them.
 """
 
 
@@ -54,7 +58,8 @@ class Replay:
 
     `name` is for messages, and `purpose` for seeds. `start(epoch, reading)` gives the iterator, and
     `measure(value, proof)` a value's size and the proof after it. `skip()` has the ids of what
-    `owner` holds and does not iterate with.
+    `owner` holds and does not iterate with. If `steered`, an epoch keeps the numbers and scores
+    that it began with.
     """
 
     def __init__(
@@ -65,6 +70,8 @@ class Replay:
         start: Callable[[int, Reading], Iterator[Any]],
         measure: Callable[[Any, Sketch], tuple[int, Sketch]],
         skip: Callable[[], Container[int]],
+        *,
+        steered: bool = False,
     ) -> None:
         self._owner, self._start, self._measure, self._skip = owner, start, measure, skip
         self._name, self._purpose = name, purpose
@@ -74,6 +81,7 @@ class Replay:
         self._owners = {each.path: each.value for each in owners}
         self._given = self._attributes()
         self._counters: set[str] = set()
+        self._first_inputs = self._inputs() if steered else {}
         self._carries = False
         self._epochs_run = 0
         self._pass: _Pass | None = None
@@ -122,9 +130,12 @@ class Replay:
         if offset or epoch != self._epochs_run or not cursor:
             self._go_to(epoch, cursor, reading)
         items, proof = self._epoch(epoch, reading), cursor.get("proof") if offset else None
+        items = self._agreed(items, reading)
         if offset:
             reading.note(f"Running the {self._name} again, up to where the checkpoint was saved.")
-        for item in self._agreed(items, reading):
+            with self._as_it_was(cursor.get("inputs", {})):
+                items = itertools.chain([next(items)], items)
+        for item in items:
             if proof is not None and (item.stop >= offset or item.last):
                 if item.stop != offset or item.last or differing(proof, item.cursor["proof"]):
                     self._refuse_other_items(reading)
@@ -143,8 +154,9 @@ class Replay:
                 "something from each for the next."
             )
             self._put({path: self._given.get(path) for path in cursor["counters"]})
-            for earlier in range(epoch):
-                deque(self._epoch(earlier, reading), maxlen=0)
+            with self._as_it_was({}):
+                for earlier in range(epoch):
+                    deque(self._epoch(earlier, reading), maxlen=0)
         self._carries |= cursor.get("carries", False)
         self._counters |= {*cursor.get("counters", ())}
         self._put(cursor.get("counters", {}))
@@ -153,6 +165,7 @@ class Replay:
         """It reads one item ahead, to know which is the last."""
         seeds, begun = reading.seeds.child(f"{self._purpose}/epoch {epoch}"), self._attributes()
         before = Imprint({"": self._owner}, self._skip())
+        inputs = _other_than(self._first_inputs, self._inputs()) if reading.training else {}
         iterator = self._call(lambda: self._start(epoch, reading), seeds, 0)
         held: Item | None = None
         for number in range(1, 1 << 62):
@@ -167,7 +180,8 @@ class Replay:
             if held is None:
                 self._note_changes(before)
             offset = held.stop if held else 0
-            item = Item(value, offset, offset + size, self._cursor(begun, proof))
+            cursor = self._cursor(begun, proof) | ({"inputs": inputs} if inputs else {})
+            item = Item(value, offset, offset + size, cursor)
             yield from [held] if held else ()
             held = item
         if held is None:
@@ -236,6 +250,30 @@ class Replay:
                 with contextlib.suppress(AttributeError):
                     object.__delattr__(self._owners[owner], name)
 
+    def _inputs(self) -> dict[str, Any]:
+        """Copies of the attributes by which the script may steer the iteration."""
+        held = {k: v for k, v in self._attributes().items() if k not in self._counters}
+        return {k: copy_of(v) for k, v in held.items() if type(v) in (int, float) or are_scores(v)}
+
+    @contextlib.contextmanager
+    def _as_it_was(self, inputs: dict[str, Any]) -> Iterator[None]:
+        """Inside the block, what training has changed since is as the iteration first found it."""
+
+        def put(values: dict[str, Any]) -> None:
+            held = self._attributes()
+            self._put({k: copy_of(v) for k, v in values.items() if not filled(held[k], v)})
+
+        now, objects = self._inputs(), self._attributes()
+        earlier = _other_than(now, self._first_inputs | inputs)
+        put(earlier)
+        try:
+            yield
+        finally:
+            moved = _other_than(earlier, self._inputs())
+            back = [path for path in earlier if path not in moved and path not in self._counters]
+            self._put({path: objects[path] for path in back})
+            put({path: now[path] for path in back})
+
     @contextlib.contextmanager
     def _counters_kept(self) -> Iterator[None]:
         """Every validation then sees the same, whichever launch makes it."""
@@ -277,6 +315,10 @@ class Replay:
 
 
 _END = object()
+
+
+def _other_than(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in new.items() if k in old and fingerprint(v) != fingerprint(old[k])}
 
 
 def _iterates(found: Found) -> bool:

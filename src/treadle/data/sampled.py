@@ -12,7 +12,7 @@ from typing import Any
 from treadle import frameworks
 from treadle.core.fingerprints import Sketch
 from treadle.core.isolation import isolated
-from treadle.core.walk import attributes, is_users
+from treadle.core.walk import attributes, defines, is_users, walk
 from treadle.data.indexed import Loaded
 from treadle.data.loading import Planned
 from treadle.data.replay import Replay
@@ -21,6 +21,7 @@ from treadle.data.source import Drawn, Position, Reading, cut
 from treadle.errors import UsageError
 
 _STEPS_TRIED = 16
+_SHARE = (("rank", "global_rank", "process_index"), ("num_replicas", "world_size", "num_processes"))
 
 
 class Sampled(Loaded):
@@ -44,7 +45,7 @@ class Sampled(Loaded):
         own = is_users(type(sampler)) or not hasattr(sampler, "sampler")
         self._name = type(sampler if own else attributes(sampler).get("sampler")).__name__
         self._replay = Replay(
-            sampler, self._name, "sampler", self._keys, _measure, lambda: self._skip
+            sampler, self._name, "sampler", self._keys, _measure, lambda: self._skip, steered=True
         )
         self._tried = self._by_rank = False
         self._size = size if type(size := getattr(sampler, "batch_size", None)) is int else None
@@ -152,13 +153,16 @@ def _from_everyone(own: Iterator[list[Any]]) -> Iterator[list[Any]]:
         yield _Joined(shares)
 
 
-def _share_of(sampler: Any) -> tuple[Any, Any]:
-    """The rank and the number of processes that a sampler, or the one in it, was made for."""
-    held = attributes(sampler)
-    if "rank" not in held and "sampler" in held:
-        return _share_of(held["sampler"])
-    said = held.get("rank"), held.get("num_replicas", held.get("world_size"))
-    return said if all(type(each) is int for each in said) else (None, None)
+def _share_of(sampler: Any) -> tuple[int | None, int | None]:
+    """The rank and the number of processes that a sampler, or one in it, was made for."""
+    for found in walk({"": sampler}, streams=True, most=256):
+        kind = type(found.value)
+        if defines(kind, "__iter__") and not (found.loose or defines(kind, "__getitem__")):
+            held = {k.lstrip("_"): v for k, v in attributes(found.value).items() if type(v) is int}
+            rank, count = (next((held[k] for k in ks if k in held), None) for ks in _SHARE)
+            if rank is not None and count is not None:
+                return rank, count
+    return None, None
 
 
 def _quiet(reading: Reading) -> Reading:

@@ -45,10 +45,8 @@ class Samples:
         self.given = data = data.dataset if (as_it_is := isinstance(data, Rows)) else data
         for framework in frameworks.loaded():
             data = framework.columns(data) or data
-        columns = not as_it_is or data is not self.given
-        self._columnar = (
-            columns and _is_columnar(data) and not (batched and isinstance(data, tuple))
-        )
+        plain = not (as_it_is or (batched and isinstance(data, tuple)))
+        self._columnar = (plain or data is not self.given) and _is_columnar(data)
         self._data = _map_columns(_as_column, data) if self._columnar else data
         self._collate = collate
         self.batched = batched

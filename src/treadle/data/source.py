@@ -170,9 +170,14 @@ def as_source(data: Any, argument: str) -> Source:
     for framework in frameworks.loaded():
         if isinstance(source := framework.source(data), Source):
             return source
+    advice = "Write treadle.Batches(data, batch_size=32), or pass a DataLoader."
+    if hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
+        advice = (
+            "If it gives batches, as a wrapper around a DataLoader does, write "
+            "treadle.Stream(data, batch_size=None). If it gives samples, pass a batch size."
+        )
     raise UsageError(
-        f"{argument} must be a data source, not a bare {type(data).__name__}. "
-        "Write treadle.Batches(data, batch_size=32), or pass a DataLoader."
+        f"{argument} must be a data source, not a bare {type(data).__name__}. {advice}"
     )
 
 

@@ -124,6 +124,8 @@ class _Stock(Batches):
         own = getattr(sampler, "generator", None) if type(sampler) is _kind(sampler) else None
         generator = own or (loader.generator if hasattr(sampler, "generator") else None)
         self._seed = generator.initial_seed() if generator else getattr(sampler, "seed", 0) or None
+        self._first_inputs = self._inputs()
+        self._take(**self._first_inputs)
 
     def _objects(self) -> dict[str, Any]:
         return super()._objects() | {"sampler": self._sampler}
@@ -134,7 +136,22 @@ class _Stock(Batches):
         elif reading.processes > 1:
             self._seed = frameworks.group().gather(self._seed)[0]
         entries = super()._begin(start, reading)
+        now = self._inputs()
+        if start.offset and not reading.may_change:
+            now = self._first_inputs | (start.cursor or {}).get("inputs", {})
+        self._take(**now)
+        if changed := {
+            k: v for k, v in now.items() if not np.array_equal(v, self._first_inputs[k])
+        }:
+            entries["inputs"] = changed
         return entries if self._seed is None else entries | {"generator": self._seed}
+
+    def _inputs(self) -> dict[str, Any]:
+        """Copies of what the sampler draws from. An epoch keeps those that it began with."""
+        return {}
+
+    def _take(self, **inputs: Any) -> None:
+        pass
 
     def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
         self._seed = (start.cursor or {}).get("generator", self._seed)
@@ -147,43 +164,35 @@ class _Stock(Batches):
 
 
 class _Draws(_Stock):
-    """Draws with replacement, with an epoch of any length. A handler may replace the weights."""
+    """Draws with replacement, with an epoch of any length."""
 
-    def __init__(self, *arguments: Any, weights: Any) -> None:
-        super().__init__(*arguments, weights=weights)
-        self._first_draws = self._sampler.num_samples
+    def _inputs(self) -> dict[str, Any]:
+        weights = getattr(self._sampler, "weights", None)
+        weights = np.ones(len(self._sampler.data_source)) if weights is None else weights
+        return {"weights": frameworks.to_numpy(weights).copy(), "draws": self._sampler.num_samples}
 
-    def _begin(self, start: Position, reading: Reading) -> dict[str, Any]:
-        entries = super()._begin(start, reading)
-        length = len(self._data(start.epoch, reading))
-        self._cumulative = running_sum(getattr(self._sampler, "weights", np.ones(length)))
-        self._check_weights(length)
-        return entries
+    def _take(self, **inputs: Any) -> None:
+        self._cumulative, self._draws = running_sum(inputs["weights"]), inputs["draws"]
 
     def _epoch_length(self, epoch: int, reading: Reading) -> int:
-        draws: int = self._sampler.num_samples
-        return draws if reading.training else len(self._data(epoch, reading))
+        self._check_weights(length := len(self._data(epoch, reading)))
+        return int(self._draws) if reading.training else length
 
     def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
-        return super()._settings(position, reading) | {"draws per epoch": self._first_draws}
+        draws = self._first_inputs["draws"]
+        return super()._settings(position, reading) | {"draws per epoch": draws}
 
 
 class _Subset(_Stock):
     """Some samples of a dataset, shuffled, under the indices that they have in the whole."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._take_indices()
-        self._digest = digest(self._indices)
+    def _inputs(self) -> dict[str, Any]:
+        return {"indices": np.array(frameworks.to_numpy(self._sampler.indices), dtype=np.int64)}
 
-    def _take_indices(self) -> None:
-        self._indices = np.array(frameworks.to_numpy(self._sampler.indices), dtype=np.int64)
+    def _take(self, **inputs: Any) -> None:
+        self._indices = inputs["indices"]
         if not len(self._indices):
             raise UsageError("The sampler's indices are empty. Pass at least one sample.")
-
-    def _begin(self, start: Position, reading: Reading) -> dict[str, Any]:
-        self._take_indices()
-        return super()._begin(start, reading)
 
     def _epoch_length(self, epoch: int, reading: Reading) -> int:
         return len(self._indices)
@@ -193,4 +202,5 @@ class _Subset(_Stock):
         return lambda start, stop: indices[order(start, stop)]
 
     def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
-        return super()._settings(position, reading) | {"checksum of the subset": self._digest}
+        checksum = digest(self._first_inputs["indices"])
+        return super()._settings(position, reading) | {"checksum of the subset": checksum}

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from treadle.core.walk import is_users, walk
+from treadle.core.walk import is_users, names_in, walk
 from treadle.data.source import Drawn, EmptyEpoch, Position, Reading, Source
 from treadle.data.streaming.stream import Stream
 from treadle.data.workers import Startup, seen_as_worker, starting
@@ -33,11 +33,14 @@ class ByWorker(Source):
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._batched = loader.batch_size is None
-        shares = loader.worker_init_fn is not None or _may_share_itself_out(loader.dataset)
+        names, is_set_up = _names_in(loader.dataset), loader.worker_init_fn is not None
+        # One that never asks which worker it is in would give each sample once for each worker.
+        shares = is_set_up or "get_worker_info" in names
         self._count = max(loader.num_workers, 1) if shares else 1
+        self._reads_its_seed = is_set_up or (shares and "seed" in names)
         self._streams = {(0, 1): self._new_stream(min(loader.num_workers, 1))}
         self._single = self._streams[0, 1]
-        self._readings: dict[tuple[int, bool], tuple[Reading, Reading]] = {}
+        self._readings: dict[tuple[int, int, bool], tuple[Reading, Reading]] = {}
         self._recent: list[tuple[Position, list[Position]]] = []
         """A stream goes on without reading forward only from the very position that it gave."""
 
@@ -58,9 +61,13 @@ class ByWorker(Source):
         role = functools.partial(_role, self._loader, number, count, reading.seeds, epoch)
         return starting(Startup(role=role))
 
-    def _reading(self, number: int, reading: Reading) -> Reading:
-        if self._readings.get(key := (number, reading.training), (None,))[0] is not reading:
-            own = replace(reading, seeds=reading.seeds.child(f"worker {number}"))
+    def _reading(self, number: int, count: int, reading: Reading) -> Reading:
+        if self._readings.get(key := (number, count, reading.training), (None,))[0] is not reading:
+            seeds = reading.seeds.child(f"worker {number}") if count > 1 else reading.seeds
+            own = replace(reading, seeds=seeds)
+            if self._reads_its_seed:
+                # A worker has its own epoch's seed, and so cannot read the epoch before again.
+                own = replace(own, is_steered=lambda: True)
             self._readings[key] = (reading, own)
         return self._readings[key][1]
 
@@ -81,7 +88,8 @@ class ByWorker(Source):
         if len(positions) > 1:
             yield from self._in_turn(start, positions, reading)
             return
-        with contextlib.closing(self._single._read(positions[0], reading)) as steps:
+        steps = self._single._read(positions[0], self._reading(0, 1, reading))
+        with contextlib.closing(steps):
             while True:
                 with self._as_worker(0, 1, start.epoch, reading):
                     drawn = next(steps, None)
@@ -104,7 +112,7 @@ class ByWorker(Source):
 
             for number in [n for n in range(count) if positions[n].epoch == epoch]:
                 steps = self._stream(number, count)._read(
-                    positions[number], self._reading(number, reading)
+                    positions[number], self._reading(number, count, reading)
                 )
                 readers[number] = stack.enter_context(contextlib.closing(steps))
                 try:
@@ -142,7 +150,7 @@ class ByWorker(Source):
         positions, epoch = self._positions(position), position.epoch
         count = len(positions)
         for number, own in enumerate(positions):
-            own_reading = self._reading(number, reading) if count > 1 else reading
+            own_reading = self._reading(number, count, reading)
             with self._as_worker(number, count, epoch, reading):
                 positions[number] = self._stream(number, count)._adopt(own, own_reading)
         if count == 1:
@@ -215,12 +223,13 @@ def _role(loader: Any, number: int, count: int, seeds: Seeds, epoch: int, _: int
         yield
 
 
-def _may_share_itself_out(dataset: Any) -> bool:
-    """One that never asks which worker it is in would give each sample once for each worker."""
+def _names_in(dataset: Any) -> set[str]:
+    """Those that its code uses. A library's dataset is taken to ask which worker it is in."""
+    names: set[str] = set()
     for found in walk({"": dataset}, streams=True, most=2000):
         value = found.value
-        names = value.__code__.co_names if isinstance(value, types.FunctionType) else ()
+        names.update(names_in(value.__code__) if isinstance(value, types.FunctionType) else ())
         of_a_library = isinstance(value, IterableDataset) and not is_users(type(value).__iter__)
-        if value is get_worker_info or "get_worker_info" in names or of_a_library:
-            return True
-    return False
+        if value is get_worker_info or of_a_library:
+            names.add("get_worker_info")
+    return names

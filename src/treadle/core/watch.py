@@ -1,0 +1,156 @@
+"""Noticing that the script has changed a setting of its data, cheaply enough for every step."""
+
+import argparse
+import contextlib
+import dis
+import functools
+import inspect
+import itertools
+import math
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from treadle import frameworks
+from treadle.core.fingerprints import fingerprint
+from treadle.core.walk import CONTAINERS, SCALARS, Found, defines, is_ours, is_users, walk
+
+_MOST_OBJECTS = 128
+_MOST_ARRAYS = 4
+_MOST_ITEMS = 32
+
+
+class Watch:
+    """The settings of all that `roots` lead to.
+
+    They are the attributes, keys and variables that the objects' own code names, and the items of
+    small containers and arrays. So a step count in a shared configuration is none.
+    """
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        aside = {id(each.value) for each in walk(roots, most=_MOST_OBJECTS) if _is_aside(each)}
+        found = [*walk(roots, aside, most=_MOST_OBJECTS)]
+        arrays = itertools.islice((f for f in found if _is_small_array(f.value)), _MOST_ARRAYS)
+        found = [each for each in found if not _is_leaf(each.value)][:_MOST_OBJECTS]
+        names = {name for each in found for name in _named_by(each.value)}
+        self._readers = [(each.path, read) for each in found for read in _reads(each.value, names)]
+        self._readers += [(f.path, functools.partial(fingerprint, f.value)) for f in arrays]
+        self._noted: list[Any] = []
+
+    def note(self) -> None:
+        self._noted = [read() for _, read in self._readers]
+
+    def changed(self) -> str | None:
+        """The path of an object that is not as it was noted."""
+        pairs = zip(self._readers, self._noted, strict=True)
+        return next((path for (path, read), old in pairs if not _same(old, read())), None)
+
+
+def _same(old: Any, new: Any, depth: int = 3) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, list | tuple):
+        alike = bool(depth) and len(old) == len(new)
+        return alike and all(
+            a is b or _same(a, b, depth - 1) for a, b in zip(old, new, strict=True)
+        )
+    return isinstance(old, SCALARS) and fingerprint(old) == fingerprint(new)
+
+
+def _reads(value: Any, names: set[str]) -> Iterator[Callable[[], Any]]:
+    """Functions that read an object's settings."""
+    if isinstance(value, types.FunctionType):
+        yield functools.partial(_closed_over, value)
+        used = _loaded(value.__code__, "LOAD_GLOBAL") if is_users(value) else frozenset()
+        yield from _entries(value.__globals__, used)
+        for module in filter(inspect.ismodule, map(value.__globals__.get, used)):
+            yield from _entries(vars(module) if is_users(module) else {}, names)
+    elif isinstance(value, dict) and not names.isdisjoint(itertools.islice(dict.keys(value), 256)):
+        yield from _entries(value, names)
+    elif isinstance(value, dict | list | set):
+        items = dict.values(value) if isinstance(value, dict) else value
+        if len(items) <= _MOST_ITEMS and type(items) in (list, set, type({}.values())):
+            yield functools.partial(tuple, items)
+    else:
+        with contextlib.suppress(AttributeError, TypeError):
+            own = (
+                vars(value)
+                if isinstance(value, type)
+                else object.__getattribute__(value, "__dict__")
+            )
+            yield from _entries(own, names)
+            yield functools.partial(_named_in, own, names)
+
+
+def _entries(held: Any, names: frozenset[str] | set[str]) -> Iterator[Callable[[], Any]]:
+    if keys := [name for name in names if name in held]:
+        yield lambda: [*map(held.get, keys)]
+
+
+def _named_in(held: Any, names: set[str]) -> int:
+    """It grows when an attribute is set that hides the class's."""
+    return len(names.intersection(held))
+
+
+def _closed_over(fn: types.FunctionType) -> list[Any] | None:
+    with contextlib.suppress(ValueError):  # A variable has no value yet.
+        return [cell.cell_contents for cell in fn.__closure__ or ()]
+    return None
+
+
+def _named_by(value: Any) -> frozenset[str]:
+    if isinstance(value, types.FunctionType):
+        return _loaded(value.__code__, "LOAD")
+    return _named_by_library(type(value))
+
+
+@functools.lru_cache(maxsize=4096)
+def _loaded(code: types.CodeType, operation: str) -> frozenset[str]:
+    """The names and strings that a function loads."""
+    loaded = [each.argval for each in dis.get_instructions(code) if operation in each.opname]
+    inner = [_loaded(c, operation) for c in code.co_consts if isinstance(c, types.CodeType)]
+    return frozenset(name for name in loaded if type(name) is str).union(*inner)
+
+
+@functools.lru_cache(maxsize=256)
+def _named_by_library(kind: type) -> frozenset[str]:
+    """A walk leads to the methods of the script's classes only."""
+    members = (item for base in kind.__mro__ if not is_users(base) for item in vars(base).items())
+    methods = [m for name, m in members if isinstance(m, types.FunctionType) and name != "__init__"]
+    return frozenset(name for method in methods for name in method.__code__.co_names)
+
+
+def _is_leaf(value: Any) -> bool:
+    return isinstance(value, SCALARS) or frameworks.is_array(value)
+
+
+def _is_small_array(value: Any) -> bool:
+    """Workers see shared memory as it is, and may be the ones that write to it."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if type(value) is np.ndarray:
+            return value.flags.owndata and value.size <= _MOST_ITEMS
+        if frameworks.is_array(value) and value.is_cpu and not value.is_shared():
+            return not value.requires_grad and math.prod(value.shape) <= _MOST_ITEMS
+    return False
+
+
+def _is_aside(found: Found) -> bool:
+    """Samples, a model, or a library's object that neither transforms nor holds data."""
+    value, kind, owner = found.value, type(found.value), found.owner
+    if _is_leaf(value):
+        return False
+    if isinstance(owner, types.FunctionType):
+        name = found.path.rpartition(".")[2]
+        is_global = owner.__globals__.get(name) is value
+        if is_global and name not in _loaded(owner.__code__, "LOAD_GLOBAL"):
+            return True  # It only has the name of an attribute that the function uses.
+    if isinstance(value, CONTAINERS):
+        return not isinstance(value, dict) and len(value) > _MOST_ITEMS
+    if defines(kind, "parameters", "forward"):
+        return next(iter(value.parameters()), None) is not None
+    if is_ours(value) or defines(kind, "fit"):
+        return not defines(kind, "_wrapped")
+    is_open = is_users(kind) or isinstance(value, types.SimpleNamespace | argparse.Namespace)
+    return not (is_open or callable(value) or defines(kind, "__getitem__"))
