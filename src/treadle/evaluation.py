@@ -46,6 +46,8 @@ def evaluate(
         for number, drawn in enumerate(steps, start=1):
             own, fillers = reading.dealt(drawn)
             for micro_batch in own:
+                if micro_batch._is_missing and not reading.lockstep:
+                    continue
                 report = measure(micro_batch, reading.seeds)
                 if all(key != "samples" for key, _ in report):
                     report = [*report, ("samples", Sum(micro_batch.samples))]

@@ -45,6 +45,11 @@ class MicroBatch:
     index: int
     position: int
 
+    @property
+    def _is_missing(self) -> bool:
+        """Whether a collate dropped every sample, and gave None."""
+        return self.data is None and not self.samples
+
 
 @dataclass(slots=True)
 class Step:

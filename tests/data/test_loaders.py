@@ -380,6 +380,22 @@ def test_a_collate_that_sorts_and_filters_counts_what_it_kept():
     assert launch(Batches([0], 1))[0].evaluate(loader)["test/samples"] == 2
 
 
+def test_a_batch_of_which_nothing_was_left_is_passed_over():
+    def collate(rows):
+        return None if rows[0] is None else torch.tensor([rows])
+
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 1, momentum=0.5)
+    learner = treadle.torch.Learner(model, optimizer, lambda model, x: model(x).mean())
+    loader = DataLoader([2.0, None, 4.0], collate_fn=collate)
+    run = treadle.Run(learner, loader, sinks=[])
+    run.train(3)
+    assert model.weight.item() == -2 - (1 + 4)
+    measured = run.evaluate(loader)
+    assert (measured["test/samples"], measured["test/loss"]) == (2, -7 * 3)
+
+
 def test_a_dataset_may_grow_between_epochs(tmp_path):
     class Growing:
         size = 2

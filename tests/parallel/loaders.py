@@ -25,6 +25,14 @@ class Uneven(DistributedSampler):
         return iter([[0, 1, 2, 3, 4], [5, 6]][self.rank])
 
 
+class InPairs:
+    def __init__(self, indices):
+        self._indices = indices
+
+    def __iter__(self):
+        return iter(torch.tensor([*self._indices]).split(2))
+
+
 class Doubled(DataLoader):
     def __iter__(self):
         return (2 * batch for batch in super().__iter__())
@@ -62,6 +70,12 @@ check(
 check(
     "by rank",
     lambda: DataLoader(NUMBERS, 2, sampler=Uneven(NUMBERS), num_workers=1),
+    [[[0, 1], [5, 6]], [[2, 3]], [[4]]],
+    21,
+)
+check(
+    "by rank, wrapped",
+    lambda: DataLoader(NUMBERS, batch_sampler=InPairs(Uneven(NUMBERS))),
     [[[0, 1], [5, 6]], [[2, 3]], [[4]]],
     21,
 )

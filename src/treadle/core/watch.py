@@ -103,7 +103,8 @@ def _closed_over(fn: types.FunctionType) -> list[Any] | None:
 def _named_by(value: Any) -> frozenset[str]:
     if isinstance(value, types.FunctionType):
         return _loaded(value.__code__, "LOAD")
-    return _named_by_library(type(value))
+    kind: type = type(value)
+    return _named_by_library(kind)
 
 
 @functools.lru_cache(maxsize=4096)

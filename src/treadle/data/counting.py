@@ -88,6 +88,10 @@ def _are_some_of(batch: Any, items: Sequence[Any], rows: int) -> bool:
         firsts = [each[0] for each in fields]
         if sum(each.size for each in columns) >= sum(f.size for each in fields for f in each):
             return False
+        in_order = iter(firsts)
+        if all(any(_is_padded(row, first) for first in in_order) for row in column):
+            return True
+        firsts.sort(key=lambda first: -first.size)
         for row in column:
             del firsts[next(n for n, first in enumerate(firsts) if _is_padded(row, first))]
         return True

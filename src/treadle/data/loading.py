@@ -67,7 +67,7 @@ class Loading:
         pool, count = self._pool(samples, reading), self.workers
         waiting: deque[tuple[Planned, list[_Task], list[int]]] = deque()
         ahead, ended, failure, idle, restarts = 0, False, None, False, 0
-        watch = Watch(samples.objects() if reading.training else {})
+        watch: Watch | None = None
 
         def submit(tasks: list[_Task], owners: list[int]) -> None:
             for owner, task in zip(owners, tasks, strict=True):
@@ -92,6 +92,7 @@ class Loading:
                     ahead += len(tasks) or 1
                 if not waiting:
                     break
+                watch = watch or Watch(samples.objects() if reading.training else {})
                 step, tasks, owners = waiting.popleft()
                 drawn = _drawn(step, tasks, [pool.workers.result(owner) for owner in owners])
                 ahead, idle = ahead - (len(tasks) or 1), ended and not waiting
@@ -103,7 +104,7 @@ class Loading:
                 if changed:
                     # What was loaded ahead is stale, and a resumed run would not load it so.
                     pool.workers.close()
-                    pool, watch = self._pool(samples, reading), Watch(samples.objects())
+                    pool, watch = self._pool(samples, reading), None
                     for _, tasks, owners in waiting:
                         submit(tasks, owners)
                     if ended:

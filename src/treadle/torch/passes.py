@@ -197,6 +197,9 @@ class Passes:
         step: Step | None,
         device: torch.device,
     ) -> _Forward:
+        if step is not None and micro_batch._is_missing and not self.sharded:
+            nothing = functools.partial(torch.zeros, (), device=device, requires_grad=True)
+            return _Forward(nothing, micro_batch, seeds, step)
         batch = to_device(micro_batch.data, device)
         called = functools.partial(fn, self.model.for_batch(batch), batch)
         if self.precision.dtype is None:
@@ -261,6 +264,7 @@ class Passes:
         """One micro-batch in all has nothing to be added to, or weighed against."""
         passed, micro_batch = Passed([0.0]), step.micro_batches[0]
         graph = self.one_graph if self.one_graph and self.one_graph.suits(parameters) else None
+        graph = None if micro_batch._is_missing else graph
         try:
             if graph is None:
                 forward = self._forward(self.loss_fn, micro_batch, step.seeds, step, device)
