@@ -9,6 +9,7 @@ from treadle.evaluation import Interrupted
 from treadle.loop import Loop
 from treadle.saving import Saver
 from treadle.stopping import PAUSE, SAVE
+from treadle.storage.drivers import Unreachable
 from treadle.workloads import Checkpoint, Saved
 
 _MOST_SECONDS_UNSAVED = 300
@@ -52,22 +53,36 @@ class Autosave:
         return True
 
     def on_the_way_out(self, error: Exception) -> None:
-        """For an error that has left the last step whole. Other processes would not take part."""
-        loop, directory, step = self.loop, self.saver.directory, self.loop.progress.step
+        """For an error that has left the last step whole."""
         # After a refusal the script is corrected, and a checkpoint would hold it to what it was.
-        if isinstance(error, UsageError | Interrupted) or loop.group.size > 1 or self.turned_off:
+        if isinstance(error, UsageError | Interrupted):
             return
-        if directory is None or loop.progress.half_done or loop.events.is_firing():
-            return
+        step = self.loop.progress.step
         try:
-            self.saver.wait()
-            if step == self.first_step or directory.saved_path(step):
-                return
-            if not loop.script.inventory.data_reaches_tracked():
+            if self.can_save_alone() and not self.loop.script.inventory.data_reaches_tracked():
                 path = self._save(wait=True).path
                 error.add_note(f"The last whole step, {step:,}, is saved in {path}.")
         except Exception as failure:
             error.add_note(f"Step {step:,} could not be saved on the way out: {failure}")
+
+    def when_cut_off(self, error: Unreachable) -> None:
+        """Leave unsaved steps on the local disk, and then raise the error that says where."""
+        outage = self.saver.outage
+        if outage.ends_waiting() and self.can_save_alone():
+            outage.given_up, outage.cause = True, outage.cause or error
+            self.saver.contents.gaps.end()
+            try:
+                self._save(wait=True)
+            except Unreachable as left:
+                raise left from None
+
+    def can_save_alone(self) -> bool:
+        """Other processes would not take part. To replace a step's checkpoint would gain little."""
+        loop, saver = self.loop, self.saver
+        if saver.directory is None or self.turned_off or loop.group.size > 1:
+            return False
+        whole = not (loop.progress.half_done or loop.events.is_firing())
+        return whole and loop.progress.step not in (self.first_step, saver.last_step)
 
     def _save(self, *, wait: bool) -> Saved:
         """Outside `fit`, it must neither push out the script's saves nor shift its `Train`s."""

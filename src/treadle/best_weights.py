@@ -11,6 +11,7 @@ from treadle.fit_memory import FitMemory
 from treadle.learner import Learner
 from treadle.metrics.values import hold, to_host
 from treadle.saving import Saver
+from treadle.storage import drivers
 from treadle.storage.checkpoint import StoredCheckpoint
 from treadle.storage.directory import RunDirectory
 
@@ -34,7 +35,9 @@ class BestWeights:
         self._in_memory = (self.memory.best_step, {k: to_host(hold(v)) for k, v in weights.items()})
 
     def path(self) -> Place | None:
-        return self.directory.best_path(self.memory.best_step) if self.directory else None
+        # `fit` asks once its work has ended.
+        with drivers.patiently(self.saver.outage):
+            return self.directory.best_path(self.memory.best_step) if self.directory else None
 
     def read(self) -> Mapping[str, Any]:
         step = self.memory.best_step

@@ -23,6 +23,7 @@ from treadle.seeds import generators_kept
 from treadle.steering import Steering
 from treadle.stint import Stint
 from treadle.stopping import Requests
+from treadle.storage.drivers import Unreachable
 from treadle.validation import Validator
 from treadle.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated
 
@@ -58,6 +59,16 @@ class Executor:
         )
         self.autosave = Autosave(self.loop, self.saver, self._checkpoint)
         self.loop.attend, self.loop.failed_to_load = self._attend, self.autosave.on_the_way_out
+        self.stint.when_cut_off, self.stint.when_signalled = self._cut_off, self._signalled
+
+    def _cut_off(self, error: Unreachable) -> None:
+        if not self.borrowed:
+            self.autosave.when_cut_off(error)
+
+    def _signalled(self) -> None:
+        """A signal may come as a call ends, which in a store is much of a short call's time."""
+        if not self.borrowed and self.autosave.can_save_alone():
+            self.checkpoint(Checkpoint())
 
     def _attend(self) -> bool:
         self.saver.check()

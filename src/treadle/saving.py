@@ -32,6 +32,8 @@ class Saver:
     outage: drivers.Outage = field(default_factory=drivers.Outage)
     unsaved_since: float | None = None
     """When the first step that is not saved began."""
+    last_step: int | None = None
+    """That of the newest save, which may be under way or have failed."""
     unasked: bool = False
     """Whether the next save is the run's own idea."""
     _background: Background = field(default_factory=Background)
@@ -50,6 +52,7 @@ class Saver:
 
     def mark_saved(self) -> None:
         self._saved, self.unsaved_since = self.contents.mark(), None
+        self.last_step = self.contents.progress.step
 
     def is_out_of_patience(self) -> bool:
         """Whether a save has waited too long for its store. The run then saves once more."""
@@ -149,9 +152,9 @@ class Saver:
         if not isinstance(place := path if directory is None else directory.path, Address):
             return on_disk
         if directory is None:
-            backlog = Backlog(place, saved.id, self.outage)
+            backlog = Backlog(place, saved.id)
         else:
-            fresh = Backlog(place, saved.id, self.outage, directory.unsent_rows)
+            fresh = Backlog(place, saved.id, directory.unsent_rows)
             backlog = self._backlog = self._backlog or fresh
             backlog.give_way.clear()
             backlog.awaited.clear()
@@ -162,8 +165,8 @@ class Saver:
             return directory is not None and (older in best or directory.retention.lasts(older))
 
         def in_store(go_on: Callable[[], None]) -> None:
-            upload = Upload(step, taken, partial(write, go_on), shared, spares)
-            backlog.send(upload, writers, go_on, partial(finish, go_on))
+            upload = Upload(step, taken, write, shared, spares)
+            backlog.send(upload, writers, self.outage, go_on, partial(finish, go_on))
 
         return in_store
 
@@ -221,7 +224,9 @@ class Saver:
         """Return when the last save is stored. Every process must call it."""
         with self._unsaved_on_failure():
             self.group._everywhere(self._await)
-        self.writing, self._backlog = set(), None
+        self.writing = set()
+        if self._backlog is not None and not self._backlog.waiting:
+            self._backlog = None
 
     def wait_alone(self) -> None:
         """Wait for this process's part in the last save, with no word to the others."""
@@ -243,8 +248,9 @@ class Saver:
 
     def abandon(self) -> None:
         """Let a save that is under way change nothing more."""
+        if self._background.is_busy():
+            self._backlog = None
         self._background.abandon()
-        self._backlog = None
 
     def clean_up(self) -> None:
         """Finish a clean-up that a kill interrupted."""

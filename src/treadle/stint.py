@@ -1,7 +1,7 @@
 """A stretch of work: the lock, the signals and the sinks around it, and the status after it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -40,6 +40,8 @@ class Stint:
     sinks: Sinks
     active: bool = False
     redoing: Redoing = field(default_factory=lambda: Redoing((), print))
+    when_cut_off: Callable[[drivers.Unreachable], None] = lambda error: None
+    when_signalled: Callable[[], None] = lambda: None
     _cut_off: bool = False
     """Whether the store was out, so that the lock is not held."""
 
@@ -53,7 +55,7 @@ class Stint:
             yield
             return
         try:
-            with ExitStack() as stack:
+            with ExitStack() as stack, self._minding_the_store():
                 self._enter(stack, last_step, save)
                 try:
                     yield
@@ -67,12 +69,22 @@ class Stint:
                     self.reporter.outcome = "paused"
                 if not self._cut_off:
                     self.reporter.report(self.reporter.outcome)
-            number = self.requests.signal_here
+            self.active = False
+            if (number := self.requests.signal_here) is not None:
+                self.when_signalled()
         finally:
             self.active = False
             self.requests.withdraw()
         if number is not None:
             stopping.leave(number)
+
+    @contextmanager
+    def _minding_the_store(self) -> Iterator[None]:
+        try:
+            yield
+        except drivers.Unreachable as error:
+            self.when_cut_off(error)
+            raise
 
     def check_whole(self) -> None:
         if self.requests.forced:
@@ -107,11 +119,12 @@ class Stint:
         )
         stack.enter_context(drivers.patiently(self.saver.outage))
         stack.enter_context(self.saver.contents.script.inventory.generators.in_use())
+        # Before the lock, for which a run with unsaved steps may have to wait long.
+        stack.enter_context(self.requests.catching_signals())
+        stack.enter_context(self.learner.working())
         if directory is not None:
             self.group.from_main(lambda: lock(directory))
         self.active = True
-        stack.enter_context(self.requests.catching_signals())
-        stack.enter_context(self.learner.working())
         if not self._cut_off:
             self.reporter.begin(last_step)
         if directory is not None and directory.displaced:

@@ -1,7 +1,6 @@
 import re
 import tempfile
 
-import fsspec
 import pytest
 
 import treadle
@@ -37,11 +36,6 @@ def launch_on_store(launch, store):
 @pytest.fixture
 def cli():
     return Commands()
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setitem(fsspec.config.conf, "treadle", {"timeout": 2, "lease": 0.5, "outage": 0.1})
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,19 @@ def signal(number):
     run.fit(steps=8, checkpoint=every(steps=2))
 
 
+def at_the_start(number):
+    def told(code, text):
+        warn(code, text)
+        if not sent:
+            sent.append(os.kill(os.getpid(), int(number)))
+
+    run, _ = summing(RUN)
+    run.train(5)
+    warn, drivers.warn, sent = drivers.warn, told, []
+    Strict.before, fsspec.config.conf["treadle"] = staticmethod(out), {"timeout": 0.5}
+    run.train(1)
+
+
 def shards(env):
     from torch.distributed.fsdp import fully_shard
 
@@ -59,4 +72,4 @@ def shards(env):
 if __name__ == "__main__":
     tempfile.tempdir = None
     drivers._PAUSES, backlog._PAUSES_PER_TIMEOUT = (0.001,) * 5, 1000
-    {"signal": signal, "shards": shards}[sys.argv[1]](sys.argv[2])
+    globals()[sys.argv[1]](sys.argv[2])

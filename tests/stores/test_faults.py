@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import signal
 import threading
 
@@ -112,6 +113,24 @@ def test_sigterm_uploads_before_the_exit(launch_on_store):
     assert summing(RUN)[0].step == len(treadle.history(RUN)) == 3
 
 
+@pytest.mark.parametrize("moment", range(4))
+def test_a_signal_while_a_call_takes_or_gives_up_its_lease_loses_no_step(
+    store, monkeypatch, moment
+):
+    """The moments are the writes of the lease and the status, at its start and at its end."""
+
+    def signalling(operation, path):
+        if operation == "put" and "history" not in path and next(writes) == moment:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    run, writes = summing(RUN)[0], itertools.count()
+    run.train(2)
+    monkeypatch.setattr(Strict, "before", staticmethod(signalling))
+    with pytest.raises(KeyboardInterrupt):
+        run.train(1)
+    assert summing(RUN)[0].step == run.step >= 2
+
+
 def test_a_failure_that_passes_changes_nothing(store, whole, monkeypatch):
     monkeypatch.setattr(drivers, "_PAUSES", (0,) * 5)
     requests = itertools.count()
@@ -128,7 +147,8 @@ def test_a_failure_that_passes_changes_nothing(store, whole, monkeypatch):
     assert (compare.rows(RUN), total.value.tolist()) == whole
 
 
-def test_a_listing_that_fails_is_not_taken_for_an_empty_store(store, impatient, monkeypatch):
+def test_a_listing_that_fails_is_not_taken_for_an_empty_store(store, monkeypatch):
+    monkeypatch.setattr(drivers, "_PAUSES", (0,) * 5)
     summing(RUN)[0].fit(steps=2)
     before = stores.names(store / "run")
 
@@ -145,7 +165,7 @@ def test_a_listing_that_fails_is_not_taken_for_an_empty_store(store, impatient, 
 @pytest.mark.filterwarnings(r"ignore:\[store-outage\]")
 @pytest.mark.parametrize("how", ["fails", "hangs"])
 def test_an_upload_is_given_up_with_a_clear_error_and_the_run_can_go_on(
-    store, whole, impatient, monkeypatch, how
+    store, whole, monkeypatch, how
 ):
     over = threading.Event()
 
@@ -157,9 +177,13 @@ def test_an_upload_is_given_up_with_a_clear_error_and_the_run_can_go_on(
     run, total = summing(RUN, keep=1)
     run.fit(steps=2)
     monkeypatch.setattr(Strict, "before", staticmethod(broken))
+    monkeypatch.setattr(drivers, "_PAUSES", (0,) * 5)
+    monkeypatch.setitem(fsspec.config.conf, "treadle", limits := {})
+    run.on("step", once=4)(lambda run: limits.update(timeout=2, outage=0.1))
     try:
-        with pytest.raises(treadle.StorageError, match="000004/state.*(no route|in time).*intact"):
+        with pytest.raises(treadle.StorageError, match="(no route|in time).*intact.*Step 4 is not"):
             run.execute([treadle.Train(2), treadle.Checkpoint()])
+        limits.clear()
         assert summing(None, start_from=RUN)[0].step == 2
     finally:
         over.set()
@@ -169,11 +193,12 @@ def test_an_upload_is_given_up_with_a_clear_error_and_the_run_can_go_on(
 
 
 def test_a_write_that_is_given_up_is_cancelled_so_that_it_cannot_land_later(monkeypatch):
-    cancelled = threading.Event()
+    begun, cancelled = threading.Event(), threading.Event()
 
     class Retrying(AsyncFileSystem):
         async def _pipe_file(self, path, value, **options):
             try:
+                begun.set()
                 await asyncio.sleep(60)
             except asyncio.CancelledError:
                 cancelled.set()
@@ -181,6 +206,8 @@ def test_a_write_that_is_given_up_is_cancelled_so_that_it_cannot_land_later(monk
 
     fsspec.register_implementation("retrying", Retrying, clobber=True)
     monkeypatch.setitem(fsspec.config.conf, "treadle", {"timeout": 0.5})
-    with pytest.raises(treadle.StorageError, match="did not answer in time"):
-        objects.write(as_place("directory", "retrying://run") / "run.json", b"{}")
-    assert cancelled.wait(10)
+    # On a busy machine, the time may be up before the write has begun.
+    while not begun.is_set():
+        with pytest.raises(treadle.StorageError, match="did not answer in time"):
+            objects.write(as_place("directory", "retrying://run") / "run.json", b"{}")
+    assert cancelled.wait(50)

@@ -9,18 +9,20 @@ import time
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pytest
 
 import treadle
 from treadle import every
-from treadle.storage import backlog, drivers
+from treadle.storage import backlog, drivers, lease, segments
 
 from support import compare, stores
-from support.models import network, noisy
+from support.models import Counter, network, noisy
 from support.processes import wait_until
 from support.stores import Strict, summing
 
 RUN = "strict://run"
+QUICK = {"timeout": 0.6}
 JOB = Path(__file__).with_name("outage_job.py")
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[store-outage\]")
@@ -49,6 +51,12 @@ def switch(store, monkeypatch):
 
 def settle(monkeypatch, **seconds):
     monkeypatch.setitem(fsspec.config.conf, "treadle", seconds)
+
+
+def give_up_only_when_waiting(monkeypatch):
+    """So that it does not depend on this machine's speed which step is the last."""
+    settle(monkeypatch, outage=0.05)
+    monkeypatch.setattr("treadle.saving.Saver.is_out_of_patience", lambda self: False)
 
 
 def steps_in(run):
@@ -130,7 +138,7 @@ def test_a_store_that_hangs_does_not_hold_training_up(store, whole, monkeypatch)
             back.wait()
             raise ConnectionError
 
-    run.on("step", once=2)(lambda run: settle(monkeypatch, timeout=0.3))
+    run.on("step", once=2)(lambda run: settle(monkeypatch, **QUICK))
     run.on("step", once=5)(lambda run: settle(monkeypatch) or back.set())
     monkeypatch.setattr(Strict, "before", staticmethod(hanging))
     run.fit(steps=8, checkpoint=every(steps=2))
@@ -196,6 +204,120 @@ def test_an_outage_that_lasts_too_long_ends_the_run_with_its_last_step_on_the_di
     assert summing(None, start_from=left_by(caught.value))[0].step == run.step == 7
 
 
+@pytest.mark.parametrize("moment", ["in a call", "between calls", "before a save elsewhere"])
+def test_steps_that_no_save_has_asked_for_are_left_too(
+    store, switch, whole, tmp_path, monkeypatch, moment
+):
+    give_up_only_when_waiting(monkeypatch)
+    run, _ = summing(RUN)
+    run.train(1)
+    if moment != "between calls":
+        switch.at(run, 2, ConnectionError)
+    plan = [treadle.Train(1), treadle.Checkpoint(wait=False), treadle.Train(1)]
+    with pytest.raises(treadle.StorageError, match="Step 3 is not in the store") as caught:
+        if moment == "before a save elsewhere":
+            run.execute([*plan, treadle.Checkpoint(tmp_path / "mine")])
+        run.train(2)
+        switch.error = ConnectionError
+        run.train(2)
+    switch.error = None
+    shutil.copytree(left_by(caught.value), store / "run", dirs_exist_ok=True)
+    run, total = summing(RUN)
+    assert run.step == 3 and run.fit(steps=8)
+    assert (compare.rows(RUN), total.value.tolist()) == whole
+
+
+def test_an_error_in_loading_leaves_the_last_step_and_not_the_save_that_was_stuck(
+    switch, monkeypatch
+):
+    class Broken(list):
+        def __getitem__(self, index):
+            if switch.error and index == 5:
+                raise KeyError(index)
+            return super().__getitem__(index)
+
+    give_up_only_when_waiting(monkeypatch)
+    data = treadle.Batches(Broken(range(8)), batch_size=1, shuffle=False)
+    run = treadle.Run(lambda batch: {"x": batch[0]}, data, directory=RUN, sinks=[])
+    switch.at(run, 1, ConnectionError)
+    with pytest.raises(KeyError) as caught:
+        run.fit(steps=8, checkpoint=every(steps=3))
+    assert steps_in(left_by(caught.value.__notes__[-1])) == [5]
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_script_that_catches_the_error_and_goes_on_sends_what_was_left(
+    store, switch, scratch, whole, monkeypatch, deleted
+):
+    settle(monkeypatch, outage=0.05)
+    run, total = summing(RUN, keep=None)
+    switch.at(run, 3, ConnectionError)
+    with pytest.raises(treadle.StorageError) as caught:
+        run.fit(steps=3)
+    switch.error = None
+    if deleted:
+        shutil.rmtree(left_by(caught.value))
+    run.fit(steps=8, checkpoint=every(steps=4))
+    assert steps_in(store / "run") == [3, 4, 8][deleted:] and not list(scratch.glob("treadle-*"))
+    assert (compare.rows(RUN), total.value.tolist()) == whole
+
+
+def test_the_rows_that_are_left_cover_a_write_that_landed_unconfirmed(
+    store, switch, whole, monkeypatch
+):
+    def unconfirmed(self, path, value, **options):
+        put(self, path, value, **options)
+        if "history" in path and run.step >= 2:
+            switch.error = ConnectionError
+            raise ConnectionError
+
+    def plan():
+        for steps in (1, 1, 2):
+            yield treadle.Train(steps)
+            yield treadle.Checkpoint(wait=run.step == 1)
+            wait_until(lambda: run.step != 2 or switch.error)
+
+    give_up_only_when_waiting(monkeypatch)
+    put, (run, _) = Strict.pipe_file, summing(RUN)
+    with monkeypatch.context() as patch, pytest.raises(treadle.StorageError) as caught:
+        patch.setattr(segments, "_JOINED_COUNT", 2)
+        patch.setattr(Strict, "pipe_file", unconfirmed)
+        run.execute(plan())
+    switch.error = None
+    shutil.copytree(left_by(caught.value), store / "run", dirs_exist_ok=True)
+    assert compare.rows(RUN) == whole[0][:4]
+
+
+def test_a_large_upload_that_hangs_does_not_hold_training_up(store, monkeypatch):
+    hung, back = threading.Event(), threading.Event()
+
+    def hanging(operation, path):
+        if (hung.is_set() or path.endswith("state.safetensors")) and not back.is_set():
+            hung.set()
+            back.wait()
+            raise ConnectionError
+
+    def plan():
+        yield treadle.Train(1)
+        yield treadle.Checkpoint(wait=False)
+        wait_until(hung.is_set)
+        yield treadle.Train(1)
+        yield treadle.Checkpoint(wait=False)
+        patch.undo()
+        back.set()
+
+    # By its size, the upload may take for ever. What looks for the store is in a hurry.
+    run, _ = summing(RUN)
+    run.track("large", Counter(np.zeros(1 << 20, np.uint8)))
+    monkeypatch.setattr(Strict, "before", staticmethod(hanging))
+    with monkeypatch.context() as patch:
+        patch.setattr(drivers, "_BYTES_PER_TIMEOUT", 1)
+        run.on("step", once=1)(lambda run: patch.setattr(drivers, "_BRIEF_SECONDS", 0.1))
+        run.on("step", once=1)(lambda run: patch.setitem(fsspec.config.conf, "treadle", QUICK))
+        run.execute(plan())
+    assert steps_in(store / "run")[-1] == 2
+
+
 def test_frozen_weights_are_left_too(switch, monkeypatch):
     def adapted(seed, directory=None, **options):
         model = network(seed, width=5000)
@@ -235,6 +357,17 @@ def test_a_call_that_begins_in_an_outage_waits_for_its_end(switch, monkeypatch, 
     assert summing(None, start_from=run.checkpoint(address).path)[0].step == 3
 
 
+def test_a_fit_waits_for_the_store_to_say_where_its_best_is(switch, monkeypatch):
+    def released(self, *error):
+        release(self, *error)
+        switch.error = ConnectionError
+
+    release, (run, _) = lease.Lease.__exit__, noisy(RUN)
+    monkeypatch.setattr(lease.Lease, "__exit__", released)
+    monkeypatch.setattr(drivers, "warn", lambda *words: setattr(switch, "error", None))
+    assert run.fit(steps=1, best=treadle.minimize("valid/loss")).best.path.name.endswith("01")
+
+
 def test_with_no_room_on_the_disk_a_save_waits_in_memory(switch, whole, monkeypatch):
     def full(path, arrays):
         raise OSError(28, "No space left on device")
@@ -253,11 +386,14 @@ def test_with_no_room_on_the_disk_a_save_waits_in_memory(switch, whole, monkeypa
     assert (compare.rows(RUN), total.value.tolist()) == whole
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    ("job", "number"),
+    [("signal", signal.SIGTERM), ("signal", signal.SIGINT), ("at_the_start", signal.SIGTERM)],
+)
 def test_a_signal_in_an_outage_leaves_the_step_on_the_disk_and_ends_the_wait(
-    launch_on_store, scratch, number
+    launch_on_store, scratch, job, number
 ):
-    child = launch_on_store(JOB, "signal", number.value, TMPDIR=scratch)
+    child = launch_on_store(JOB, job, number.value, TMPDIR=scratch)
     assert child.wait() == 1 and "[store-outage]" in child.stderr
     assert summing(None, start_from=left_by(child.stderr))[0].step == 5
 

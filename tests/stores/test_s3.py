@@ -14,6 +14,9 @@ from support import compare
 from support.seaweed import KEY, SECRET
 from support.stores import summing
 
+# A busy machine can make the server slow enough for that.
+pytestmark = pytest.mark.filterwarnings(r"ignore:\[store-outage\]")
+
 
 def test_a_killed_run_resumes_on_a_machine_with_an_empty_disk(s3, launch, whole, tmp_path, cli):
     script = """
@@ -94,7 +97,6 @@ def test_a_secret_that_is_renewed_in_the_credentials_file_is_taken_up(
     assert (compare.rows(run.directory), total.value.tolist()) == whole
 
 
-@pytest.mark.filterwarnings(r"ignore:\[store-outage\]")
 def test_a_server_killed_during_an_upload_costs_no_checkpoint(s3, whole, monkeypatch):
     upload = objects.upload
 

@@ -25,7 +25,7 @@ class Upload:
 
     step: int
     snapshot: Snapshot
-    write: Callable[[Snapshot], None]
+    write: Callable[[Callable[[], None], Snapshot], None]
     shared: Mapping[str, Any] = field(default_factory=dict)
     """The manifest entries of the frozen files that the store has."""
     spares: Callable[[int], bool] = lambda step: True
@@ -42,11 +42,7 @@ class Backlog:
     """
 
     def __init__(
-        self,
-        place: Address,
-        name: str,
-        outage: drivers.Outage,
-        rows: Callable[[], Mapping[str, bytes]] | None = None,
+        self, place: Address, name: str, rows: Callable[[], Mapping[str, bytes]] | None = None
     ) -> None:
         """`name` is the same on all processes. A run has `rows`: its history's unsent objects."""
         self.waiting: list[Upload] = []
@@ -56,40 +52,50 @@ class Backlog:
         """A run's saves are not given up before this is set, so its last step is among them."""
         self._place = place
         self._folder = Path(tempfile.gettempdir(), f"treadle-unsent-{name}")
-        self._outage = outage
         self._rows = rows
         self._row_files: list[Path] = []
         self._no_room: OSError | None = None
 
     def send(
-        self, new: Upload, group: Group, go_on: Callable[[], None], finish: Callable[[], None]
+        self,
+        new: Upload,
+        group: Group,
+        outage: drivers.Outage,
+        go_on: Callable[[], None],
+        finish: Callable[[], None],
     ) -> None:
         """Upload what waits and then `new`, and have the main process `finish`."""
 
         def next_try() -> None:
             while self.waiting:
-                self.waiting[0].write(self._snapshot(self.waiting[0]))
+                self.waiting[0].write(go_on, self._snapshot(self.waiting[0]))
                 self._remove(self.waiting.pop(0), group)
-                self._outage.end()
+                outage.end()
             group.from_main(finish)
-            self._outage.end()
+            outage.end()
 
         def is_safe() -> bool:
             return new.on_disk is not None or not self.waiting
 
         def is_spent() -> bool:
             awaited = self.awaited.is_set() or self._rows is None or self._no_room is not None
-            return self._outage.is_too_long() and awaited
+            return outage.is_too_long() and awaited
 
         def hurry() -> bool:
             go_on()
-            wanted = self.give_way.is_set() or (self._outage.signalled() and not is_safe())
-            return (wanted and self._no_room is None) or is_spent()
+            wanted = self.give_way.is_set() or (outage.signalled() and not is_safe())
+            return is_spent() or (wanted and self._no_room is None)
+
+        def is_gone(old: Upload) -> bool:
+            return not all(group.gather(all(map(Path.exists, (old.on_disk or {}).values()))))
 
         self._no_room = None
         self.waiting.append(new)
-        if len(self.waiting) > 1:
+        self._drop(is_gone, group)
+        if len(self.waiting) > 1 or outage.given_up:
             self._set_down(new, group)
+        if outage.given_up and outage.cause is not None:
+            raise self._given_up(outage.cause, group)
         while True:
             try:
                 with drivers.unless(hurry):
@@ -98,9 +104,9 @@ class Backlog:
                 go_on()
                 if not is_safe() and self._no_room is None:
                     self._set_down(new, group)
-                if not self._outage.may_pass(error, self._place):
+                if not outage.may_pass(error, self._place):
                     raise self._given_up(error, group) from None
-                self._outage.begin(error, self._meanwhile())
+                outage.begin(error, self._meanwhile())
                 drivers.pause_unless(drivers.seconds("timeout") / _PAUSES_PER_TIMEOUT, hurry)
                 if any(group.gather(is_spent())):
                     raise self._given_up(error, group) from None
@@ -180,10 +186,13 @@ class Backlog:
         if self._no_room is not None:
             return f"The checkpoint waits in memory, since the disk failed: {self._no_room}"
         where = f", and what the store lacks waits in {self._folder}" if self.waiting else ""
-        return f"Training goes on meanwhile{where}"
+        return (
+            f"{'The run waits' if self.awaited.is_set() else 'Training goes on'} meanwhile{where}"
+        )
 
     def _given_up(self, error: StorageError, group: Group) -> StorageError:
-        held, self.waiting = [each for each in self.waiting if each.on_disk is not None], []
+        """What is on the disk waits on, for a script that catches the error and saves again."""
+        held = self.waiting = [each for each in self.waiting if each.on_disk is not None]
         if not held:
             return error
         if group.rank == 0:
@@ -195,7 +204,7 @@ class Backlog:
         if group.size > 1:
             text += " Each machine has its own shards in a folder of that name: copy them together."
         if self._rows is None:
-            return StorageError(f"{text} Copy what that folder holds into {self._place}.")
+            return type(error)(f"{text} Copy what that folder holds into {self._place}.")
         text += (
             f" Copy what that folder holds into {self._place} before you run the command again, "
             "unless another launch has worked there since. Or pass it as start_from=, with a new "
@@ -203,4 +212,4 @@ class Backlog:
         )
         if (frozen := newest.snapshot.frozen) is not None and frozen not in (newest.on_disk or ()):
             text += f", once you have copied the run's {manifest.FROZEN}/ into it"
-        return StorageError(f"{text}.")
+        return type(error)(f"{text}.")

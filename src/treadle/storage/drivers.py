@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from treadle.addresses import Address, Place
@@ -63,30 +63,45 @@ class Outage:
     signalled: Callable[[], bool] = lambda: False
     tells: bool = True
     since: float | None = None
+    cause: StorageError | None = None
+    given_up: bool = False
+    """Whether a save is to go to the local disk without a try."""
     _signalled_at: float | None = None
+    _told: set[str] = field(default_factory=set)
 
     def may_pass(self, error: Exception, address: Address) -> bool:
         at_home = isinstance(self.home, Address) and address.origin is self.home.origin
         return at_home if isinstance(error, Refused) else isinstance(error, Unreachable)
 
-    def begin(self, error: Exception, meanwhile: str) -> None:
+    def begin(self, error: StorageError, meanwhile: str) -> None:
         """Start the clock and tell the user, unless that has been done."""
-        if self.since is None:
-            self.since = time.monotonic()
-            until = time.strftime("%X", time.localtime(time.time() + seconds("outage")))
+        now, self.cause = time.monotonic(), error
+        since = self.since = self.since or now
+        if meanwhile not in self._told:
+            self._told.add(meanwhile)
+            left = since + seconds("outage") - now
+            if self.signalled():
+                left = min(left, seconds("timeout") - self._since_signal())
+            until = time.strftime("%X", time.localtime(time.time() + left))
             cause = str(error).partition(". Check the ")[0]
             self._tell(f"{cause}. Treadle keeps trying until {until}. {meanwhile}.")
 
     def is_too_long(self) -> bool:
         """After a signal, one more time-out is all that is left."""
-        now = time.monotonic()
+        leaving, since = self._since_signal() > seconds("timeout"), self.since
+        return since is not None and (leaving or time.monotonic() - since > seconds("outage"))
+
+    def ends_waiting(self) -> bool:
+        """For all but a save. After a signal, there must be time left to put one on the disk."""
+        return self._since_signal() > seconds("timeout") / 3 or self.is_too_long()
+
+    def _since_signal(self) -> float:
         if self._signalled_at is None and self.signalled():
-            self._signalled_at = now
-        leaving = self._signalled_at is not None and now - self._signalled_at > seconds("timeout")
-        return self.since is not None and (leaving or now - self.since > seconds("outage"))
+            self._signalled_at = time.monotonic()
+        return 0 if self._signalled_at is None else time.monotonic() - self._signalled_at
 
     def end(self) -> None:
-        since, self.since = self.since, None
+        since, self.since, self._told = self.since, None, set()
         if since is not None:
             self._tell(f"The store works again, after {time.monotonic() - since:,.0f} s.")
 
@@ -121,7 +136,7 @@ def briefly() -> AbstractContextManager[None]:
 
 def patiently(outage: Outage | None) -> AbstractContextManager[None]:
     """Inside it a call is tried until the outage is too long. With None, for one time-out."""
-    return _in_manner(_Manner(outage=outage, hurry=outage.is_too_long if outage else lambda: False))
+    return _in_manner(_Manner(outage=outage, hurry=outage.ends_waiting) if outage else _Manner())
 
 
 def unless(hurry: Callable[[], bool]) -> AbstractContextManager[None]:
@@ -144,12 +159,18 @@ def call(
     manner = _manner.get()
     timeout = min(seconds("timeout"), _BRIEF_SECONDS) if manner.brief else seconds("timeout")
     allowed = timeout * (1 + size / _BYTES_PER_TIMEOUT)
-    pool = connections.pool(address, bulky=size > _BYTES_PER_TIMEOUT)
-    started, outage, told = time.monotonic(), manner.outage, False
+    pool = connections.pool(address, bulky=(bulky := size > _BYTES_PER_TIMEOUT))
+    started = heard = time.monotonic()
+    outage, told, silent = manner.outage, False, False
 
     def give_up() -> bool:
-        slow = time.monotonic() - started > allowed / 3 and size <= _BYTES_PER_TIMEOUT
-        return (slow or failures >= _FAILURES_OF_AN_OUTAGE) and manner.hurry()
+        nonlocal heard, silent
+        if not manner.hurry():
+            return False
+        if not silent and time.monotonic() - heard > (timeout if bulky else allowed) / 3:
+            # A large transfer may take an hour, so a small request tells if the store is there.
+            silent, heard = not (bulky and _answers(address)), time.monotonic()
+        return silent or failures >= _FAILURES_OF_AN_OUTAGE
 
     def attempt() -> T:
         try:
@@ -195,6 +216,15 @@ def call(
         else:
             answered()
             return result
+
+
+def _answers(address: Address) -> bool:
+    try:
+        with briefly():
+            call("read", address, lambda fs, path: fs.info(path))
+    except OSError as error:
+        return not isinstance(error, Unreachable)
+    return True
 
 
 def pause_unless(pause: float, give_up: Callable[[], bool]) -> bool:

@@ -156,16 +156,13 @@ class SegmentedLog:
 
     def sync(self) -> None:
         with self._sending:
-            while self._appended:
-                self._unjoined += self._appended.popleft()
-            start = self._pieces[0].start if self._pieces else self.sent
-            if self.sent == start + len(self._unjoined):
+            start, content = self._next()
+            if self.sent == start + len(content):
                 return
-            if len(self._pieces) + 1 < _JOINED_COUNT and len(self._unjoined) < _JOINED_BYTES:
-                self._pieces.append(self._write(self.sent, self._unjoined[self.sent - start :]))
-                self.sent = self._pieces[-1].end
+            self.sent = (written := self._write(start, content)).end
+            if not self._joins():
+                self._pieces.append(written)
                 return
-            self.sent = self._write(start, self._unjoined).end
             joined, self._pieces, self._unjoined = self._pieces, [], bytearray()
             for piece in joined:
                 places.delete(piece.file)
@@ -173,14 +170,24 @@ class SegmentedLog:
     def unsent(self) -> dict[str, bytes]:
         """The object that the store lacks, if any, by its path in the run."""
         with self._sending:
-            start = self._pieces[0].start if self._pieces else self.sent
-            content = b"".join([self._unjoined[self.sent - start :], *self._appended.copy()])
-            name = _name(self.sent, self.sent + len(content))
-        return {f"{FOLDER}/{name}": content} if content else {}
+            start, content = self._next()
+            end = start + len(content)
+            return {f"{FOLDER}/{_name(start, end)}": content} if end > self.sent else {}
 
-    def _write(self, start: int, content: bytes | bytearray) -> Segment:
+    def _next(self) -> tuple[int, bytes]:
+        """The object to write. It covers any earlier try, which may have landed unconfirmed."""
+        while self._appended:
+            self._unjoined += self._appended.popleft()
+        first = self._pieces[0].start if self._pieces else self.sent
+        start = first if self._joins() else self.sent
+        return start, bytes(self._unjoined[start - first :])
+
+    def _joins(self) -> bool:
+        return len(self._pieces) + 1 >= _JOINED_COUNT or len(self._unjoined) >= _JOINED_BYTES
+
+    def _write(self, start: int, content: bytes) -> Segment:
         end = start + len(content)
         file = self.path / _name(start, end)
         self._fence()
-        objects.write(file, bytes(content))
+        objects.write(file, content)
         return Segment(start, end, file)
