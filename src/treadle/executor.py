@@ -250,6 +250,7 @@ class Executor:
             return self.validator.validate(workload, interrupted, failed)
 
     def _checkpoint(self, workload: Checkpoint) -> Saved:
+        self.check_own_weights()
         if (why := self.loop.progress.half_done) is not None:
             raise UsageError(
                 f"This Run cannot be saved now, because {why}, and may have left its work half "

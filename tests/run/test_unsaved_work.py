@@ -10,7 +10,7 @@ import pytest
 import treadle
 
 from support import compare
-from support.models import Counter
+from support.models import Counter, noisy
 
 
 class Flaky:
@@ -159,3 +159,14 @@ def test_the_same_train_in_a_later_launch_ends_as_before(tmp_path, monkeypatch, 
 def test_processes_save_by_the_clock_together_and_train_on(tmp_path, launch):
     launch.job(2, Path(__file__).with_name("slow_steps.py"))
     assert len(compare.saved_steps(tmp_path / "run")) == 3
+
+
+def test_a_plan_cannot_save_borrowed_weights_as_the_runs_own(tmp_path):
+    def plan():
+        with run.averaged_weights():
+            yield treadle.Checkpoint()
+
+    run, _ = noisy(tmp_path)
+    with pytest.raises(treadle.UsageError, match="Leave the block first"):
+        run.execute(plan())
+    assert not list(tmp_path.glob("checkpoints/*"))
