@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import signal
 import threading
 
@@ -113,22 +112,29 @@ def test_sigterm_uploads_before_the_exit(launch_on_store):
     assert summing(RUN)[0].step == len(treadle.history(RUN)) == 3
 
 
-@pytest.mark.parametrize("moment", range(4))
-def test_a_signal_while_a_call_takes_or_gives_up_its_lease_loses_no_step(
-    store, monkeypatch, moment
-):
+def test_a_signal_while_a_call_takes_or_gives_up_its_lease_loses_no_step(launch_on_store):
     """The moments are the writes of the lease and the status, at its start and at its end."""
+    script = """
+        import itertools, os, signal
+        from support.stores import Strict, summing
 
-    def signalling(operation, path):
-        if operation == "put" and "history" not in path and next(writes) == moment:
-            os.kill(os.getpid(), signal.SIGINT)
+        def signalling(operation, path):
+            if operation == "put" and "history" not in path and next(left) == 0:
+                os.kill(os.getpid(), signal.SIGTERM)
 
-    run, writes = summing(RUN)[0], itertools.count()
-    run.train(2)
-    monkeypatch.setattr(Strict, "before", staticmethod(signalling))
-    with pytest.raises(KeyboardInterrupt):
-        run.train(1)
-    assert summing(RUN)[0].step == run.step >= 2
+        Strict.before = staticmethod(signalling)
+        for moment in range(4):
+            left = itertools.repeat(1)
+            run, _ = summing(f"strict://{moment}")
+            run.train(2)
+            left = itertools.count(moment, -1)
+            try:
+                run.train(1)
+            except SystemExit:
+                print(run.step)
+    """
+    reached = [*map(int, launch_on_store(script).succeeds().stdout.split())]
+    assert [summing(f"strict://{moment}")[0].step for moment in range(4)] == reached
 
 
 def test_a_failure_that_passes_changes_nothing(store, whole, monkeypatch):
