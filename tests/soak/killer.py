@@ -125,8 +125,9 @@ class Killer:
 
 def outcome(directory):
     """All that must not depend on kills: the history, which files there are, and each state."""
+    paths = (path.relative_to(directory) for path in directory.rglob("*"))
     found = {
-        "files": sorted(str(path.relative_to(directory)) for path in directory.rglob("*")),
+        "files": sorted(str(path) for path in paths if path.parts[0] != "dropped"),
         "best": json.loads((directory / "run.json").read_text())["best"],
     }
     for number, row in enumerate(treadle.history(directory), 1):

@@ -88,7 +88,7 @@ def _is_users_module(name: str | None) -> bool:
     if package == "treadle" or package in sys.stdlib_module_names - {"__main__"}:
         return False
     file = getattr(sys.modules.get(str(name)), "__file__", None) or ""
-    return name == "__main__" or not re.search(r"(site|dist)-packages", file)
+    return name == "__main__" or not re.search(r"(site|dist)-packages", str(file))
 
 
 def is_run(value: Any) -> bool:
