@@ -11,6 +11,7 @@ from treadle.arguments import optional_whole_number, whole_number
 from treadle.assembly import assemble
 from treadle.best import Goal
 from treadle.data.source import as_source, flag
+from treadle.data.workers import steps_done
 from treadle.engine.settings import Allowed, read_config
 from treadle.errors import UsageError
 from treadle.evaluation import check_set_name
@@ -123,14 +124,16 @@ class Run:
         """Steps completed."""
         refuse_if_tracing("run.step")
         self._gaps.note_read()
-        return self._progress.step
+        return self._progress.step if (done := steps_done.get()) is None else done
 
     @property
     def epoch(self) -> int:
         """Epochs completed."""
         refuse_if_tracing("run.epoch")
+        progress, length = self._progress, self._progress.steps_per_epoch
+        ahead = self.step // length - progress.step // length if length else 0
         self._gaps.note_read()
-        return self._progress.epoch
+        return progress.epoch + ahead
 
     @property
     def resumed(self) -> bool:

@@ -120,3 +120,20 @@ def test_an_error_in_loading_keeps_its_type_and_names_its_sample(data, collate, 
         text = "".join(traceback.format_exception_only(caught.value))
         assert named in text and name in text and caught.value.reason == "cut short"
         assert run.step == 14
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda **options: Batches(range(7), 1, **options),
+        lambda **options: treadle.Stream(range(7), batch_size=1, **options),
+        lambda **options: treadle.Mix({"a": range(7)}, {"a": 1}, 1, **options),
+    ],
+)
+def test_a_worker_reads_the_step_and_epoch_that_its_batch_is_for(tmp_path, source):
+    seen = []
+    for steps in (2, 10):
+        data = source(collate=lambda _: np.array([[run.step, run.epoch]]), workers=2)  # noqa: B023
+        run = treadle.Run(seen.extend, data, directory=tmp_path, steps_per_epoch=4, sinks=[])
+        run.fit(steps=steps)
+    assert [*map(tuple, seen)] == [(step, step // 4) for step in range(10)]

@@ -69,9 +69,10 @@ class Loading:
         ahead, ended, failure, idle, restarts = 0, False, None, False, 0
         watch: Watch | None = None
 
-        def submit(tasks: list[_Task], owners: list[int]) -> None:
+        def submit(place: int, tasks: list[_Task], owners: list[int]) -> None:
+            done = reading.steps_done() + place if reading.training else None
             for owner, task in zip(owners, tasks, strict=True):
-                pool.workers.submit(owner, (epoch, *task))
+                pool.workers.submit(owner, (epoch, *task), done)
 
         try:
             while True:
@@ -87,7 +88,7 @@ class Loading:
                     # By position, since a dataset may ask which worker it is in.
                     first = (step.after.micro_batches - len(step.keys)) // reading.processes
                     owners = [(first + n) % count for n in range(len(tasks))]
-                    submit(tasks, owners)
+                    submit(len(waiting), tasks, owners)
                     waiting.append((step, tasks, owners))
                     ahead += len(tasks) or 1
                 if not waiting:
@@ -105,8 +106,8 @@ class Loading:
                     # What was loaded ahead is stale, and a resumed run would not load it so.
                     pool.workers.close()
                     pool, watch = self._pool(samples, reading), None
-                    for _, tasks, owners in waiting:
-                        submit(tasks, owners)
+                    for place, (_, tasks, owners) in enumerate(waiting):
+                        submit(place, tasks, owners)
                     if ended:
                         pool.end_epoch()
                 if restarts == _RESTARTS_IN_A_ROW:

@@ -32,6 +32,9 @@ PREFETCH = 2
 
 _GRACE_SECONDS = 0.5
 
+steps_done: ContextVar[int | None] = ContextVar("treadle_steps_done", default=None)
+"""In a worker, what `run.step` will be when the batch that it is making is needed."""
+
 
 @dataclass(frozen=True)
 class Startup:
@@ -91,10 +94,11 @@ class Workers:
             self._pipes.append(ours)
             self._processes.append(process)
 
-    def submit(self, worker: int, task: Any) -> None:
+    def submit(self, worker: int, task: Any, done: int | None = None) -> None:
+        """`done` is the task's `steps_done`, if it makes a batch for training."""
         # A dead worker is reported by `result`, when its answer is needed.
         with contextlib.suppress(OSError):
-            self._pipes[worker].send((task, self._receivers[worker].freed()))
+            self._pipes[worker].send(((task, done), self._receivers[worker].freed()))
 
     def result(self, worker: int) -> Any:
         """The answer to the worker's oldest task. An error there is raised here."""
@@ -171,8 +175,9 @@ def _serve(
     threading.Thread(target=_send_all, args=(pipe, answers), daemon=True).start()
     sender, begun = Sender(), False
     with contextlib.ExitStack() as stack, frameworks.one_thread():
-        for task, freed in _tasks(pipe):
+        for (task, done), freed in _tasks(pipe):
             sender.free.update(freed)
+            steps_done.set(done)
             try:
                 if not begun:
                     stack.enter_context(startup.role(number))

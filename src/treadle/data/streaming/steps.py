@@ -81,6 +81,7 @@ class Steps:
         self.position = start
         self.marks = [*job.marks]
         self._number: int = (start.cursor or {}).get("step", 0)
+        self._steps_before = layout.reading.steps_done() - self._number
         self._before = start.micro_batches
         self._dealt: deque[Step | Exception] = deque()
         self._latest: Step | None = None
@@ -231,7 +232,8 @@ class Steps:
 
     def _loads(self, step: Step) -> dict[int, Callable[[], Loaded]]:
         first = step.number * self._layout.size
-        return {n: self._supplier.load(items, first + n) for n, items in step.items.items()}
+        done = self._steps_before + step.number if self._layout.reading.training else None
+        return {n: self._supplier.load(items, first + n, done) for n, items in step.items.items()}
 
     def _parts(self, filled: int) -> list[range]:
         # Every process has a lone reader's items, so its short last step can be cut evenly.

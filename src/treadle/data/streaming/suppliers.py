@@ -67,7 +67,8 @@ class Local:
     def blocks(self, shard: int) -> Generator[Block]:
         return self._job.blocks(shard)
 
-    def load(self, items: list[Any], at: int) -> Callable[[], Loaded]:
+    def load(self, items: list[Any], at: int, done: int | None) -> Callable[[], Loaded]:
+        """`done` is what `run.step` will be when the batch is needed, in training."""
         return lambda: self._job.load([*items], at)
 
     def call(self, shard: int, fn: Callable[..., Any], *arguments: Any) -> Any:
@@ -135,8 +136,9 @@ class Remote(Local):
             while blocks:
                 yield blocks.pop(0)
 
-    def load(self, items: list[Any], at: int) -> Callable[[], Loaded]:
-        return functools.partial(self._wait, self._ask(next(self._loaders), "load", items, at))
+    def load(self, items: list[Any], at: int, done: int | None) -> Callable[[], Loaded]:
+        answer = self._ask(next(self._loaders), "load", items, at, done=done)
+        return functools.partial(self._wait, answer)
 
     def call(self, shard: int, fn: Callable[..., Any], *arguments: Any) -> Any:
         return self._wait(self._ask(self._owners[shard], "call", shard, fn, *arguments))
@@ -150,8 +152,8 @@ class Remote(Local):
         self._workers.close()
         self._spool.close()
 
-    def _ask(self, worker: int, *task: Any) -> _Answer:
-        self._workers.submit(worker, task)
+    def _ask(self, worker: int, *task: Any, done: int | None = None) -> _Answer:
+        self._workers.submit(worker, task, done)
         self._asked[worker].append(answer := _Answer(worker))
         return answer
 
