@@ -1,6 +1,7 @@
 """A resumed stream is the one that the run has read, or is refused."""
 
 import itertools
+import math
 import random
 import types
 
@@ -13,6 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
 from treadle import Stream, UsageError
+from treadle.data.streaming import blocks
 
 
 def launch(data, directory=None, handler=None, **limits):
@@ -155,6 +157,96 @@ def test_unseeded_augmentation_is_no_difference(once, labelled, entropy, tmp_pat
         data = Stream(shard, batch_size=4, collate=lambda rows: np.array([r[0][0] for r in rows]))
         seen += launch(data, tmp_path, steps=steps)
     assert [int(value) for value in flat(seen)] == [*range(40)]
+
+
+@pytest.mark.parametrize("kind", ["many samples", "blank lines", "files", "endless"])
+def test_an_unseeded_shuffle_of_any_shape_is_refused(kind, entropy, monkeypatch, tmp_path):
+    monkeypatch.setattr(blocks, "_SECONDS_TO_REREAD", math.inf)
+    monkeypatch.setattr(blocks, "_MOST_REREAD", 4096)
+    shard = {
+        "many samples": lambda epoch: entropy().permutation(50_000),
+        "blank lines": lambda epoch: entropy().permutation(20_000).clip(7000),
+        "files": lambda epoch: entropy().permutation(np.arange(4000).reshape(10, -1)).ravel(),
+        "endless": lambda epoch: (n for _ in itertools.count() for n in entropy().permutation(500)),
+    }[kind]
+    launch(Stream(shard, batch_size=10), tmp_path, steps=2)
+    with refused("differs each time"):
+        launch(Stream(shard, batch_size=10), tmp_path, steps=3)
+
+
+@pytest.mark.parametrize("parts", [1, 50])
+def test_documents_drawn_at_random_are_no_shuffle(parts, entropy, monkeypatch, tmp_path):
+    monkeypatch.setattr(blocks, "_SECONDS_TO_REREAD", math.inf)
+    monkeypatch.setattr(blocks, "_MOST_REREAD", 1024)
+
+    def shard(epoch):
+        generator = entropy()
+        while True:
+            yield from generator.integers(10_000 // parts) * parts + np.arange(parts)
+
+    for steps in range(1, 9):
+        assert len(launch(Stream(shard, batch_size=4), tmp_path, steps=steps)) == 1
+
+
+def firsts(rows):
+    return np.array([row[0] for row in rows])
+
+
+def test_a_rare_augmentation_is_no_difference(tmp_path):
+    readings = itertools.count()
+
+    def shard(epoch):
+        # The first reading happens to flip both of the items that are compared at the checkpoint.
+        flipped = (8, 9) if (reading := next(readings)) == 0 else (20 + reading,)
+        return ((n, np.array([1.0, 0])[:: -1 if n in flipped else 1]) for n in range(60))
+
+    seen = [launch(Stream(shard, batch_size=4, collate=firsts), tmp_path, steps=n) for n in (2, 15)]
+    assert flat(flat(seen)) == [*range(60)]
+
+
+def test_a_clock_that_ticked_among_the_first_items_is_no_difference(tmp_path):
+    def stream(clock):
+        return Stream(lambda epoch: enumerate(clock), batch_size=4, collate=firsts)
+
+    seen = launch(stream([7] * 2 + [8] * 10), tmp_path, steps=1)
+    seen += launch(stream([60] * 12), tmp_path, epochs=1)
+    assert flat(seen) == [*range(12)]
+
+
+@pytest.mark.parametrize("kind", ["list", "function", "stateful"])
+@pytest.mark.parametrize(("buffer", "at"), [(100, 40), (100, 30), (20, 15)])
+def test_an_item_that_was_put_into_a_shuffle_buffer_is_noticed(kind, buffer, at, tmp_path):
+    def stream(items):
+        return Stream(KINDS[kind](items), batch_size=4, shuffle_buffer=buffer)
+
+    seen = launch(stream([*range(40)]), tmp_path, steps=2)
+    with refused():
+        launch(stream([*range(at), 99, *range(at, 40)]), tmp_path, epochs=1)
+    seen += launch(stream([*range(40)]), tmp_path, epochs=1)
+    assert sorted(flat(seen)) == [*range(40)]
+
+
+@pytest.mark.parametrize("holds", [None, torch.nn.Identity(), torch.nn.Linear(1, 1)])
+def test_swapped_shards_that_differ_only_in_a_label_are_refused(holds, tmp_path):
+    def stream(*labels):
+        def shard(label):
+            return lambda epoch: ((n, label, holds is None) for n in range(12))
+
+        return Stream(*map(shard, labels), batch_size=4, collate=firsts)
+
+    launch(stream("cat", "dog"), tmp_path, steps=2)
+    with refused():
+        launch(stream("dog", "cat"), tmp_path, steps=3)
+
+
+def test_a_transform_that_is_a_module_does_not_excuse_other_items(tmp_path):
+    def stream(first):
+        transform = torch.nn.Sequential(torch.nn.Identity())
+        return Stream(lambda epoch: map(transform, range(first, 40)), batch_size=4)
+
+    launch(stream(0), tmp_path, steps=2)
+    with refused():
+        launch(stream(5), tmp_path, steps=3)
 
 
 class LateState(Resumable):

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import hashlib
 import itertools
 import math
@@ -95,6 +96,9 @@ def _sketched(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
         if not (is_path or (isinstance(value, str) and value.startswith("/"))):
             yield path, _digest(value if isinstance(value, bytes) else ascii(str(value)).encode())
         return
+    if type(value) is int and abs(value) < 1 << 63:  # The same digest as an array's, and quicker.
+        yield path, _digest(np.int64(value).tobytes())
+        return
     numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
     arrays = frameworks.is_array(value) or defines(type(value), "__array_interface__")
     if numbers or arrays or isinstance(value, int | float):
@@ -116,14 +120,20 @@ def _sketched_array(value: Any, path: str, depth: int) -> Iterator[tuple[str, An
     if flat.dtype.kind in "OUS":
         yield from _sketched(tuple(flat[:_MOST_LEAVES].tolist()), path, depth - 1)
     elif flat.dtype.kind == "f" or (flat.dtype == np.uint8 and size > 1):
-        values = np.nan_to_num(flat.astype(np.float64), posinf=0, neginf=0).clip(-1e100, 1e100)
-        # Two fixed directions. Rounding moves a projection by its share of the root mean square.
-        angles = np.square(np.arange(1.0, len(values) + 1))
-        sums = [np.sum(values * part) for part in (values, np.cos(angles), np.sin(angles))]
+        values = flat.astype(np.float64)
+        values = np.where(np.isfinite(values), values, 0).clip(-1e100, 1e100)
+        sums = [float((values * part).sum()) for part in (values, *_directions(len(values)))]
         scale = math.sqrt(len(values) or 1)
         yield path, [size, *(float(f"{x / scale:.7g}") for x in (math.sqrt(sums[0]), *sums[1:]))]
     elif flat.dtype.kind in "biu":
         yield path, _digest(flat.astype(np.int64).tobytes())
+
+
+@functools.lru_cache(maxsize=16)
+def _directions(size: int) -> tuple[Any, Any]:
+    """Two fixed ones. Rounding moves a projection by its share of the root mean square."""
+    angles = np.square(np.arange(1.0, size + 1))
+    return np.cos(angles), np.sin(angles)
 
 
 def _digest(data: bytes) -> str:

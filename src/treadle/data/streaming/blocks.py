@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import math
+import time
+from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,8 +25,10 @@ Mark = dict[str, Any]
 _HEAD = 4
 _NEAR = 2
 _MOST_COMPARED = 4096
+_LEAST_REREAD, _MOST_REREAD = 256, 65536
+_SECONDS_TO_REREAD = 0.5
 _STATE = ("start", "state", "drawn")
-_PROOF = ("head", "near", "earlier")
+_PROOF = ("head", "near", "length", "earlier")
 
 
 @dataclass(frozen=True)
@@ -220,7 +225,7 @@ class _Pass:
         request, shard, before = self._request, self._request.shard, self.at
         size, shuffle = self._earlier_block or (request.size, request.shuffle)
         first, earlier = before["used"], dict(self._states)
-        items, near = self.take(first, size, keep if first + size > used else None)
+        items, near = self.take(first, size, keep if first + size > used else None, shuffle)
         if self._carried and not items:
             # It stays at its end until it is put back, as it will in every epoch.
             self._carried = False
@@ -237,16 +242,19 @@ class _Pass:
         if shuffle:
             turns = order.ranked(request.seeds.key("shuffle", first), len(items)).tolist()
             items = [items[turn] for turn in turns]
+            before |= {"length": stop} if end else {}
         return Block(items, [first + turn for turn in turns], before | {"near": near}, end)
 
     def take(
-        self, first: int, size: int, keep: Callable[[Any], Any] | None
+        self, first: int, size: int, keep: Callable[[Any], Any] | None, shuffle: bool = False
     ) -> tuple[list[Any], list[Sketch]]:
+        """Items, and sketches of the first. If shuffled, of the last: the order depends on all."""
         request, shard, passed = self._request, self._request.shard, self.passed
         items: list[Any] = []
         near: list[Sketch] = []
+        last: deque[Any] = deque(maxlen=_NEAR if shuffle and keep else 0)
         request.seeds.apply("read", first)
-        sketched = max(_HEAD - first, _NEAR if keep else 0)
+        sketched = max(_HEAD - first, _NEAR if keep and not shuffle else 0)
         if passed is not None:
             sketched = max(sketched, _MOST_COMPARED - first)
         naming = self._naming(lambda: f"reading item {first + len(items):,} of")
@@ -255,6 +263,7 @@ class _Pass:
                 if len(items) < sketched:
                     near.append(proof.sketch_item(item))
                 items.append(keep and keep(item))
+                last.append(item)
                 if request.shared and first + len(items) == 1:
                     self._part_from_other_shards()
         self.head += near[: _HEAD - first] if len(self.head) == first < _HEAD else []
@@ -263,7 +272,7 @@ class _Pass:
         if fresh := self.opened.fresh:
             document = proof.sketch_item({"document": fresh.pop()})
             near = [document] if "state" in self.at else near
-        return items, near[:_NEAR]
+        return items, [*map(proof.sketch_item, last)] or near[:_NEAR]
 
     def _part_from_other_shards(self) -> None:
         """Each draws from its own copy of a shared generator, which must not go on as theirs do."""
@@ -327,21 +336,57 @@ def changed_head(request: Request, mark: Mark, old: list[Sketch], new: list[Sket
     """Whether the shard begins with `new` and not `old` for a reason other than augmentation."""
     if request.shard.is_iterator:
         return changed_leaf(old, new, None) is not None and not proof.identifies(old, new)
-    if changed_leaf(old, new, lambda: read_head(request, mark)) is not None:
+    if _changed(request, mark, old, new, lambda: read_head(request, mark)) is not None:
         return True
     return not proof.identifies(old, new) and _is_reordered(request, mark)
 
 
+def _changed(
+    request: Request,
+    mark: Mark,
+    old: list[Sketch],
+    new: list[Sketch],
+    again: Callable[[], list[Sketch]],
+) -> str | None:
+    """A leaf that differs, and not through augmentation, however rare, or a clock."""
+    if proof.identifies(old, new):
+        # A coarse clock may have ticked among the old items, and stand still now.
+        old = proof.without(new[0].keys() - proof.differences(new, new[1:]), old)
+    if changed_leaf(old, new, again) is None:
+        return None
+    readings = (itertools.islice(_reread(request, mark), _LEAST_REREAD) for _ in range(2))
+    noisy = proof.differences(*([*map(proof.sketch_item, each)] for each in readings))
+    return changed_leaf(proof.without(noisy, old), new, lambda: new)
+
+
+def _reread(request: Request, mark: Mark) -> Iterator[Any]:
+    """The items of the mark's epoch, from an iterator of their own."""
+    request.shard.reader = None
+    with contextlib.closing(_Pass(request, _epoch_start(mark))) as reading:
+        for first in itertools.count(0, 64):
+            yield from reading.take(first, 64, private)[0]
+            if reading.opened.ended:
+                return
+
+
 def _is_reordered(request: Request, mark: Mark) -> bool:
-    most = min(max(mark.get("used", 0) - mark.get("start", 0), 256), _MOST_COMPARED)
+    """The more samples are shuffled, the longer two readings must be to have some in common."""
+    least = min(max(mark.get("used", 0) - mark.get("start", 0), _LEAST_REREAD), _MOST_COMPARED)
+    seconds = _SECONDS_TO_REREAD / (
+        sum(1 for each in request.others if each and "near" in each) or 1
+    )
+    most = _MOST_REREAD
 
     def read() -> Iterator[Any]:
-        request.shard.reader = None
-        with contextlib.closing(_Pass(request, _epoch_start(mark))) as reading:
-            for first in range(0, most, 64):
-                yield from reading.take(first, 64, private)[0]
-                if reading.opened.ended:
-                    return
+        nonlocal most, seconds
+        for count, item in enumerate(_reread(request, mark), 1):
+            yield item
+            if count == 1:
+                deadline = time.monotonic() + seconds
+            if count >= most or (count >= least and time.monotonic() > deadline):
+                most = count
+                break
+        seconds = math.inf  # The other readings are as long as the first.
 
     return proof.reordered(read, batched=request.batched)
 
@@ -373,12 +418,10 @@ class _Comparison:
         }
         paths = {path for pair in pairs.values() for path in proof.differences(*pair)}
         length = block.end["used"] if block.end else math.inf
-        if (
-            paths
-            and length >= used
-            and (self.request.shard.is_plain or not self.request.shard.follows_the_run())
-        ):
+        if paths and length >= used:
             self._compare(pairs, paths, passed or [])
+        elif not paths and mark.get("length", length) != length >= used:
+            self._refuse_if("")  # The last buffer has another size, and so another order.
         if self.mark is mark and length < used + bool(mark.get("near")):
             raise UsageError(
                 f"The stream is shorter than when the checkpoint was saved: {self.request.label} "
@@ -388,23 +431,23 @@ class _Comparison:
     def _compare(self, pairs: dict[str, Any], paths: set[str], passed: list[Sketch]) -> None:
         request, shard = self.request, self.request.shard
         (old, new), near = pairs["head"], pairs["near"]
-        if shard.is_plain:
+        if self._swapped(old, new):
+            self._refuse_if("")
+        elif shard.is_plain:
             self._refuse_if(changed_leaf(old + near[0], new[: len(old)] + near[1], None))
+        elif shard.follows_the_run():
+            return
         elif shard.is_iterator:
-            swapped = old != new and any(
-                mark and mark.get("head") == new for mark in request.others
-            )
-            moved = proof.turned_up(old + near[0], paths, passed)
-            self._refuse_if("" if swapped or moved else None)
+            self._refuse_if("" if proof.turned_up(old + near[0], paths, passed) else None)
         else:
             self.reopened = True
-            self._refuse_if(changed_leaf(old, new, lambda: read_head(request, self.mark)))
-            noisy = proof.differences(old, new)
-            steady = [{k: v for k, v in each.items() if k not in noisy} for each in near[0]]
-            leaf = changed_leaf(steady, near[1], self._near_again)
+            changed = functools.partial(_changed, request, self.mark)
+            again = functools.partial(read_head, request, self.mark)
+            self._refuse_if(changed(old, new, again))
+            steady = proof.without(proof.differences(old, new), near[0])
+            leaf = changed(steady, near[1], self._near_again)
             if leaf is not None and "state" in self.mark:
-                again = functools.partial(read_head, request, self.mark)
-                self._refuse_if(changed_leaf(old, again(), again))
+                self._refuse_if(changed(old, again(), again))
                 self.mark = {k: v for k, v in self.mark.items() if k not in _STATE}
                 return
             self._refuse_if(leaf)
@@ -416,6 +459,18 @@ class _Comparison:
                     "shuffle_buffer in its place. To go on all the same, pass "
                     f"Run(allow_changes=[{request.name!r}])."
                 )
+
+    def _swapped(self, old: list[Sketch], new: list[Sketch]) -> bool:
+        """Whether it begins as another shard did, and not by chance."""
+        request, shard = self.request, self.request.shard
+        if old == new or not any(mark and mark.get("head") == new for mark in request.others):
+            return False
+        if not shard.is_plain and shard.follows_the_run():
+            return len({*map(repr, new)}) == _HEAD
+        if shard.is_iterator:
+            return True
+        self.reopened = True
+        return all(read_head(request, self.mark) == new for _ in range(8))
 
     def _near_again(self) -> list[Sketch]:
         used = self.mark["used"]
@@ -439,7 +494,7 @@ class _Comparison:
                 return read_head(request, earlier)
             return []
 
-        self._refuse_if(changed_leaf(earlier["head"], again(), again))
+        self._refuse_if(_changed(request, earlier, earlier["head"], again(), again))
 
     def _refuse_if(self, leaf: str | None) -> None:
         if leaf is not None:

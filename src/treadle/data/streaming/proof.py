@@ -6,7 +6,7 @@ import itertools
 import re
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -52,25 +52,39 @@ def differences(old: Sequence[Sketch], new: Sequence[Sketch]) -> set[str]:
     return {path for pair in zip(old, new, strict=False) for path in differing(*pair)}
 
 
+def without(paths: Container[str], items: Sequence[Sketch]) -> list[Sketch]:
+    return [{path: leaf for path, leaf in each.items() if path not in paths} for each in items]
+
+
 def identifies(old: Sequence[Sketch], new: Sequence[Sketch]) -> bool:
     """Whether some leaf, such as a label, varies from item to item and is as it was."""
     return bool(differences(old, old[1:]) - differences(old, new))
 
 
 def reordered(read: Callable[[], Iterable[Any]], *, batched: bool) -> bool:
-    """Whether two readings give the same samples at other places.
+    """Whether two readings give the same samples at other places."""
+    first = _by_leaf(read(), batched)
+    # A few files can come in the same order twice.
+    others = (_by_leaf(read(), batched) for _ in range(8))
+    second = next((each for each in others if each != first), first)
+    # An endless shard repeats itself in the end, so shorter stretches are compared too.
+    return any(
+        _moved(old[: 4**power], second[leaf][: 4**power])
+        for leaf, old in first.items()
+        for power in range(4, max(5, len(old).bit_length() // 2 + 2))
+    )
 
-    Random values meet by chance too, but then as often within one reading as across the two.
-    """
-    first, second = (_by_leaf(read(), batched) for _ in range(2))
-    for leaf, old in first.items():
-        new = second[leaf]
-        shared = len({*old} & {*new})
-        repeats = len(old) - len({*old}) + len(new) - len({*new})
-        moved = len({a for a, b in zip(old, new, strict=False) if a != b} & {*new})
-        if shared >= 8 + 4 * repeats and 2 * moved > shared:
-            return True
-    return False
+
+def _moved(old: list[int], new: list[int]) -> bool:
+    """Values drawn at random meet too, but then as often within one reading as across the two."""
+    if sorted(old) == sorted(new):
+        return old != new and len({*old}) >= 6
+    twice = {value for value, count in Counter(old + new).items() if count == 2}
+    across = twice & {*old} & {*new}
+    # Neighbours that stay together, such as a document's parts, were drawn as one.
+    kept = {b for _, b in {*itertools.pairwise(old)} & {*itertools.pairwise(new)}}
+    kept |= {a for a, b in zip(old, new, strict=False) if a == b}
+    return len(across - kept) >= 20 + 4 * len(twice - across)
 
 
 def _by_leaf(items: Iterable[Any], batched: bool) -> dict[int, list[int]]:

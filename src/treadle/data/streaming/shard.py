@@ -168,7 +168,7 @@ class Shard:
         own = {id(self._given), id(self._latest and self._latest.keeper)}
         found = (each.value for each in self.parts() if id(each.value) not in own)
         others = (v for v in found if not str(type(v).__module__).startswith(_DATA_LIBRARIES))
-        return any(is_ours(v) or is_stateful(v) for v in others)
+        return any(is_ours(v) or (is_stateful(v) and not _is_transform(v)) for v in others)
 
     def claim(self) -> None:
         """Announce a pass. Called on the loop's process, as a worker uses up only a copy."""
@@ -331,6 +331,12 @@ def _counted_in(kind: type) -> set[str]:
         and re.search("epoch|pass", step.argval)
         and any(each.argrepr in ("+", "+=") for each in steps[at - 2 : at])
     }
+
+
+def _is_transform(value: Any) -> bool:
+    """A PyTorch module that has nothing to learn, as torchvision's transforms are."""
+    module = getattr(sys.modules.get("torch.nn"), "Module", ())
+    return isinstance(value, module) and not [*value.parameters(), *value.buffers()]
 
 
 def _used_up(iterator: Any) -> UsageError:
