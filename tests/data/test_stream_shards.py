@@ -150,3 +150,22 @@ def test_a_version_of_datasets_with_other_insides_is_refused_with_a_way_out(monk
     with pytest.raises(UsageError, match=r"lambda epoch: iter\(dataset\)"):
         make_run(Stream(dataset, batch_size=2)).train(1)
     assert make_run(Stream(lambda epoch: iter(dataset), batch_size=2)).fit(epochs=2).step == 12
+
+
+class Rotating:
+    def __init__(self):
+        self.turn = 0
+
+    def __iter__(self):
+        self.turn += 1
+        for number in range(4):
+            yield (number + self.turn) % 4
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_shard_may_count_its_passes_under_any_name(tmp_path, workers):
+    seen, plain = [], Rotating()
+    for steps in (3, 6):
+        stream = treadle.Stream(Rotating(), batch_size=2, workers=workers)
+        treadle.Run(seen.extend, stream, directory=tmp_path, sinks=[]).fit(steps=steps)
+    assert seen == [*plain, *plain, *plain]

@@ -10,7 +10,7 @@ import re
 import sys
 import types
 import weakref
-from collections import UserDict
+from collections import Counter, UserDict
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -321,16 +321,18 @@ def _pass_counters(found: list[Found]) -> Iterator[tuple[str, tuple[int, Generat
 def _counted_in(kind: type) -> set[str]:
     # WebDataset's stages are iterated through `run`.
     methods = (inspect.getattr_static(kind, name, None) for name in ("__iter__", "run"))
-    return {
-        step.argval
-        for method in methods
-        if isinstance(method, types.FunctionType) and not hasattr(kind, "set_epoch")
-        for steps in [[*dis.get_instructions(method)]]
-        for at, step in enumerate(steps)
-        if step.opname == "STORE_ATTR"
-        and re.search("epoch|pass", step.argval)
-        and any(each.argrepr in ("+", "+=") for each in steps[at - 2 : at])
-    }
+    found = set()
+    for method in () if hasattr(kind, "set_epoch") else methods:
+        steps = [*dis.get_instructions(method)] if isinstance(method, types.FunctionType) else []
+        loops = [range(s.argval, s.offset) for s in steps if "JUMP_BACKWARD" in s.opname]
+        reads = Counter(step.argval for step in steps if step.opname == "LOAD_ATTR")
+        for at, step in enumerate(steps):
+            adds = any(each.argrepr in ("+", "+=") for each in steps[at - 2 : at])
+            if step.opname == "STORE_ATTR" and adds:
+                # One that moves with each item, or that nothing there reads, is a statistic.
+                is_used = reads[step.argval] > 1 and not any(step.offset in each for each in loops)
+                found |= {step.argval} if is_used or re.search("epoch|pass", step.argval) else set()
+    return found
 
 
 def _is_transform(value: Any) -> bool:
