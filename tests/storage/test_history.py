@@ -138,17 +138,21 @@ def test_a_history_that_is_cut_during_training_stays_readable(tmp_path, cut):
         assert during_training(tmp_path, cut) == [*range(11, 21)]
 
 
-def test_a_line_past_the_limit_is_refused_by_readers_and_set_aside_by_a_resume(tmp_path):
+def test_a_line_past_the_limit_is_refused_at_once_and_nothing_is_lost(tmp_path):
     whole, path = killed(run := tmp_path / "run"), tmp_path / "run/metrics.jsonl"
-    size, message = path.stat().st_size, "Line 36 .* limit of 16 MiB"
+    size = path.stat().st_size
     # It takes no room on the disk, and reading it all would take hours.
     os.truncate(path, 1 << 40)
-    with pytest.raises(treadle.StorageError, match=message):
-        treadle.history(run)
-    for command, option in (("export", "x.csv"), ("report", "x.html")):
-        result = typer.testing.CliRunner().invoke(
-            app, [command, str(run), "-o", str(tmp_path / option)]
-        )
+    for use in (treadle.history, go_on):
+        with pytest.raises(treadle.StorageError, match="limit of 16 MiB.*Delete that line"):
+            use(run)
+    for words in (
+        ["export", run, "-o", tmp_path / "x.csv"],
+        ["report", run, "-o", tmp_path / "x.html"],
+        ["diff", run, run],
+        ["verify", run],
+    ):
+        result = typer.testing.CliRunner().invoke(app, [*map(str, words)])
         assert result.exit_code and "16 MiB" in " ".join(result.output.split())
-    os.truncate(path, size + (17 << 20))
+    os.truncate(path, size)
     assert go_on(run) == whole

@@ -58,16 +58,15 @@ def blocks(path: Path, run: Place) -> Iterator[list[bytes]]:
     if not path.exists():
         return
     with path.open("rb") as file:
-        left, rest, count = os.fstat(file.fileno()).st_size, bytearray(), 0
+        left, rest = os.fstat(file.fileno()).st_size, bytearray()
         while block := file.read(min(left, _BLOCK)):
             left -= len(block)
             first, *others = block.split(b"\n")
             rest += first
             if len(rest) >= history.MOST_LINE_BYTES:
-                raise history.too_long(count + 1, run)
+                raise history.too_long(run)
             if others:
                 lines, rest = [bytes(rest), *others[:-1]], bytearray(others[-1])
-                count += len(lines)
                 yield lines
     # After the last line break may come a row still being written, or cut by a kill.
     if parse(last := bytes(rest)) is not None:

@@ -43,9 +43,7 @@ def history(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
                 )
             return rows
         with path.open("rb") as file:
-            for number, line in enumerate(_lines(file), start=1):
-                if len(line) > MOST_LINE_BYTES:
-                    raise too_long(number, folder)
+            for number, line in enumerate(_lines(file, folder), start=1):
                 if (row := _row(line)) is not None:
                     rows.append(row)
                 elif not line.endswith(b"\n"):
@@ -55,20 +53,28 @@ def history(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
     return rows
 
 
-def not_a_row(number: int, run: Place, why: str = "") -> StorageError:
-    where = run / NAME if isinstance(run, Path) else f"the history in {run}"
+def not_a_row(number: int, run: Place) -> StorageError:
     return StorageError(
-        f"Line {number} of {where} is not a row of history{why}. Repair or delete it."
+        f"Line {number} of {_name(run)} is not a row of history. Repair or delete it."
     )
 
 
-def too_long(number: int, run: Place) -> StorageError:
-    return not_a_row(number, run, f": it is longer than the limit of {MOST_LINE_BYTES >> 20} MiB")
+def too_long(run: Place) -> StorageError:
+    return StorageError(
+        f"A line of {_name(run)} is longer than the limit of {MOST_LINE_BYTES >> 20} MiB, so it is "
+        "no row of history. Delete that line."
+    )
 
 
-def _lines(file: IO[bytes]) -> Iterator[bytes]:
-    """A line that is past the limit comes in pieces, the first of which is too."""
-    return iter(lambda: file.readline(MOST_LINE_BYTES + 1), b"")
+def _name(run: Place) -> str:
+    return str(run / NAME) if isinstance(run, Path) else f"the history in {run}"
+
+
+def _lines(file: IO[bytes], run: Place) -> Iterator[bytes]:
+    while line := file.readline(MOST_LINE_BYTES + 1):
+        if len(line) > MOST_LINE_BYTES:
+            raise too_long(run)
+        yield line
 
 
 def _is_blank(line: bytes) -> bool:
@@ -194,13 +200,13 @@ def _divided(run: Place, mark: Mark) -> _Division:
         last = length - mark.length + _LOOK_BACK_BYTES
         with on_disk(run, last) as path, path.open("rb") as file:
             file.seek(-last, os.SEEK_END)
-            next(lines := _lines(file))
+            next(lines := _lines(file, run))
             if (step := _step_of(next(lines, b""))) is not None and step < mark.step:
                 return _divide(lines, mark, shorter=False, reached=step)
     if not length:
         return _divide((), mark, shorter=mark.length > 0)
     with on_disk(run) as path, path.open("rb") as file:
-        return _divide(_lines(file), mark, shorter=length < mark.length)
+        return _divide(_lines(file, run), mark, shorter=length < mark.length)
 
 
 def _divide(lines: Iterable[bytes], mark: Mark, *, shorter: bool, reached: int = 0) -> _Division:
