@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import treadle
-from treadle.seeds import Seeds
+from treadle.core.seeds import Seeds
 
 
 def test_the_derivation_is_pinned():

@@ -5,7 +5,7 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from treadle.public import *  # noqa: F403
+    from treadle._api import *  # noqa: F403
 else:
     # The names load at their first use, so that commands which only read start without the loop.
 
@@ -13,7 +13,7 @@ else:
         # `from treadle import submodule` asks here first.
         if name.isidentifier() and importlib.util.find_spec(f"treadle.{name}") is not None:
             raise AttributeError(f"treadle.{name} is not loaded. Write `import treadle.{name}`.")
-        public = importlib.import_module("treadle.public")
+        public = importlib.import_module("treadle._api")
         globals().update({each: getattr(public, each) for each in (*public.__all__, "__all__")})
         if name not in globals():
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")

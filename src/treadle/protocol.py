@@ -1,9 +1,11 @@
 """The types needed to write a learner or a sink, and to annotate what a run returns."""
 
-from treadle.best import Best
-from treadle.fitting.options import Fitted
-from treadle.group import Group
-from treadle.learner import (
+from treadle.core.distributed import Group
+from treadle.core.seeds import Seeds
+from treadle.engine.best import Best
+from treadle.engine.fitting.options import Fitted
+from treadle.engine.workloads import Saved, Trained, Validated
+from treadle.learners.protocol import (
     Evaluator,
     Learner,
     MicroBatch,
@@ -14,9 +16,7 @@ from treadle.learner import (
     Update,
     measure,
 )
-from treadle.seeds import Seeds
 from treadle.sinks.sink import Stretch
-from treadle.workloads import Saved, Trained, Validated
 
 __all__ = [
     "Best",

@@ -5,35 +5,43 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from treadle import frameworks
-from treadle.addresses import Place, as_place
-from treadle.arguments import optional_whole_number, whole_number
-from treadle.assembly import assemble
-from treadle.best import Goal
+from treadle.callbacks.dry_run import Rehearsal
+from treadle.core import frameworks
+from treadle.core.arguments import optional_whole_number, whole_number
+from treadle.core.seeds import script_seed
+from treadle.core.signals import PAUSE, STOP
 from treadle.data.source import as_source, flag
 from treadle.data.workers import steps_done
+from treadle.engine.assembly import assemble
+from treadle.engine.best import Goal
+from treadle.engine.evaluation import check_set_name
+from treadle.engine.events import BUILT_IN, Filter, check_name
+from treadle.engine.fitting.cadence import EACH_EPOCH, FIVE_MINUTES, Cadence
+from treadle.engine.fitting.fit import fit
+from treadle.engine.fitting.options import Fitted, read_options
+from treadle.engine.restoring import Restorer
 from treadle.engine.settings import Allowed, read_config
+from treadle.engine.starting import Weights
+from treadle.engine.validation import validation_sets
+from treadle.engine.workloads import (
+    Checkpoint,
+    Saved,
+    Train,
+    Trained,
+    Validate,
+    Validated,
+    Workload,
+)
 from treadle.errors import UsageError
-from treadle.evaluation import check_set_name
-from treadle.events import BUILT_IN, Filter, check_name
-from treadle.fitting.cadence import EACH_EPOCH, FIVE_MINUTES, Cadence
-from treadle.fitting.fit import fit
-from treadle.fitting.options import Fitted, read_options
-from treadle.function import as_learner
-from treadle.learner import Learner
+from treadle.learners.function import as_learner
+from treadle.learners.protocol import Learner
+from treadle.learners.tracing import refuse_if_tracing
 from treadle.metrics.values import Values
-from treadle.rehearsal import Rehearsal
-from treadle.restoring import Restorer
-from treadle.seeds import script_seed
 from treadle.sinks.console import Console
 from treadle.sinks.sink import Sinks, checked
-from treadle.starting import Weights
-from treadle.stopping import PAUSE, STOP
-from treadle.storage.directory import RunDirectory
-from treadle.storage.retention import STORED, Keep, Stored, as_keep
-from treadle.tracing import refuse_if_tracing
-from treadle.validation import validation_sets
-from treadle.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated, Workload
+from treadle.storage.fs.addresses import Place, as_place
+from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.retention import STORED, Keep, Stored, as_keep
 
 T = TypeVar("T")
 Handler = TypeVar("Handler", bound=Callable[..., object])

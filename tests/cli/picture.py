@@ -18,7 +18,7 @@ from torch import nn
 
 import treadle
 import treadle.torch
-from treadle.cli.report import write
+from treadle.cli.html.report import write
 
 
 def train(directory: Path, lr: float, *, pause_at: int = 0, spoil: tuple[int, ...] = ()) -> None:

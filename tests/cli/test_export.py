@@ -14,7 +14,8 @@ from torch import nn
 
 import treadle
 from treadle.cli import averaging
-from treadle.storage import commit, files, tensors
+from treadle.storage.checkpoint import commit, tensors
+from treadle.storage.fs import files
 from treadle.torch.adapter import from_raw, to_raw
 
 from support.compare import assert_same_weights, checkpoints, contents

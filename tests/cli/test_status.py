@@ -84,7 +84,7 @@ def test_paused_and_failed_runs_say_so(cli, tmp_path):
 
 
 def test_time_left_goes_by_the_clock_or_else_by_the_latest_steps(cli, finished, monkeypatch):
-    monkeypatch.setattr("treadle.storage.directory.RunDirectory.in_use", lambda self: True)
+    monkeypatch.setattr("treadle.storage.rundir.directory.RunDirectory.in_use", lambda self: True)
     row = {"step": 20, "epoch": 5, "train/samples": 6, "time/steps_per_second": 4}
     (finished / "metrics.jsonl").write_text(json.dumps(row) + "\n")
     edit(finished, status="running", last_step=100, started={"step": 10, "time": 1000})

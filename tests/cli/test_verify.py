@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 import treadle
-from treadle.storage import commit, files
+from treadle.storage.checkpoint import commit
+from treadle.storage.fs import files
 
 from support.compare import checkpoints
 from support.models import network, noisy

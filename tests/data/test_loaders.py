@@ -18,7 +18,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
 import treadle.torch
-from treadle import Batches, UsageError, trees
+from treadle import Batches, UsageError
+from treadle.core import trees
 
 
 def plain(batch):

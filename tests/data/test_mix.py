@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import treadle
 import treadle.torch
 from treadle import Batches, Mix, UsageError
+from treadle.core.seeds import Seeds
 from treadle.data.source import Position, Reading
-from treadle.seeds import Seeds
 
 from support.compare import step_rows
 

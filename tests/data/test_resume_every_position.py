@@ -14,9 +14,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
 import treadle.text
-from treadle import Batches, Mix, Stream, TokenBatches, trees
+from treadle import Batches, Mix, Stream, TokenBatches
+from treadle.core import trees
+from treadle.core.seeds import Seeds
 from treadle.data.source import Position, Reading, as_source
-from treadle.seeds import Seeds
 from treadle.text import Packed
 
 from support.compare import rows

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import treadle
 from treadle import Stream, UsageError
+from treadle.core.seeds import Seeds
 from treadle.data.source import Position, Reading
-from treadle.seeds import Seeds
 
 from support.models import Recorder
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import treadle
 from treadle import Stream, UsageError
+from treadle.core.seeds import Seeds
 from treadle.data.source import Position, Reading
-from treadle.seeds import Seeds
 
 from support import compare
 

@@ -10,9 +10,9 @@ import treadle
 import treadle.text
 import treadle.torch
 from treadle import TokenBatches, UsageError
+from treadle.core.seeds import Seeds
 from treadle.data.packing import pack
 from treadle.data.source import Position, Reading
-from treadle.seeds import Seeds
 
 from support.models import Recorder
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import treadle
-from treadle import Diagnostics, trees
+from treadle import Diagnostics
+from treadle.core import trees
 
 GROUPS = (
     "param_norm", "grad_norm", "update_norm", "optimizer_sum", "optimizer_sumsq", "grad_var",

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 import treadle
-from treadle import trees
+from treadle.core import trees
 from treadle.diagnostics import squared_norm
 
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import treadle
 from treadle import errors
-from treadle.addresses import as_place
 from treadle.core.redaction import clean, printable, redact_error, redacted, redacted_setting
+from treadle.storage.fs.addresses import as_place
 
 from support import compare
 

@@ -128,7 +128,7 @@ def test_loose_weights_estimators_and_generators_are_put_back_and_lists_are_not(
 def test_folds_may_share_a_frozen_backbone_and_keep_their_models(
     tmp_path, monkeypatch, copied_bytes
 ):
-    monkeypatch.setattr("treadle.experiments.shared._MOST_FROZEN_BYTES", copied_bytes)
+    monkeypatch.setattr("treadle.crossval.shared._MOST_FROZEN_BYTES", copied_bytes)
     backbone, models = nn.Linear(2, 3).requires_grad_(False), []
     backbone.register_buffer("positions", torch.zeros(1).expand(3))
 
@@ -153,7 +153,7 @@ def test_a_function_may_reset_the_shared_model_itself(tmp_path):
 
 @pytest.mark.parametrize("kind", ["cached", "too large"])
 def test_training_shared_weights_that_have_no_copy_is_refused(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("treadle.experiments.shared._MOST_FROZEN_BYTES", 0)
+    monkeypatch.setattr("treadle.crossval.shared._MOST_FROZEN_BYTES", 0)
     load = functools.cache(lambda: nn.Linear(2, 1).requires_grad_(False))
     if kind == "too large":
         load()

@@ -160,7 +160,7 @@ def test_many_shapes_get_one_notice(monkeypatch):
             notes.append(text)
 
     notes = []
-    monkeypatch.setattr("treadle.jax.programs._MANY_SHAPES", 3)
+    monkeypatch.setattr("treadle.jax.step._MANY_SHAPES", 3)
     data = treadle.Batches([np.ones(n, np.float32) for n in range(1, 6)], None)
     one_variable(counting([]), train=data, sinks=[Notes()])[0].train(5)
     assert sum("compiled for 3 kinds of batch" in note for note in notes) == 1

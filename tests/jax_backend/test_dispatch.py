@@ -16,7 +16,7 @@ ONES = treadle.Batches((np.ones(400, np.float32),) * 2, 1)
 
 @pytest.fixture(autouse=True)
 def time_stands_still(monkeypatch):
-    monkeypatch.setattr("treadle.ledger._MOST_SECONDS", 1e6)
+    monkeypatch.setattr("treadle.engine.recorder._MOST_SECONDS", 1e6)
 
 
 @pytest.mark.parametrize("micro_batch_size", [None, 1])

@@ -7,7 +7,7 @@ from jax_backend.problems import bits, network, noisy, one_variable, plain_loss,
 
 import treadle
 import treadle.jax
-from treadle.seeds import Seeds
+from treadle.core.seeds import Seeds
 
 
 def in_order(values, batch_size=1, **options):

@@ -7,7 +7,7 @@ from keras import layers, optimizers
 from keras_backend.models import ONES, classifier, line, start, value
 
 import treadle
-from treadle.storage.encoding import check_storable
+from treadle.storage.checkpoint.encoding import check_storable
 
 
 class Block(layers.Layer):

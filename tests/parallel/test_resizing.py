@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.group import share_of
-from treadle.pairwise import Tree, subtrees
+from treadle.core.distributed import share_of
+from treadle.core.pairwise import Tree, subtrees
 
 from support import compare
 

@@ -95,7 +95,7 @@ def test_accumulating_reads_each_weight_that_is_on_the_device():
 
 
 def test_the_metrics_of_many_steps_are_read_together(monkeypatch):
-    monkeypatch.setattr("treadle.ledger._MOST_SECONDS", math.inf)
+    monkeypatch.setattr("treadle.engine.recorder._MOST_SECONDS", math.inf)
     run, _, _ = make(by_samples)
     # One read for the floats, and one for the integers.
     assert reads_in_steps(run)[1] == 2

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import treadle
-from treadle.sinks.courier import Target
-from treadle.sinks.mlflow import Connection
-from treadle.sinks.points import Points
+from treadle.sinks.trackers.mlflow import Connection
+from treadle.sinks.trackers.points import Points
+from treadle.sinks.trackers.uploader import Target
 
 DRIVER = "support.noisy_driver.Guarded"
 

@@ -17,9 +17,9 @@ import pytest
 
 import treadle
 import treadle.protocol
-from treadle.sinks import run_ids, wandb
-from treadle.sinks.courier import Target
-from treadle.sinks.points import Points
+from treadle.sinks.trackers import run_ids, wandb
+from treadle.sinks.trackers.points import Points
+from treadle.sinks.trackers.uploader import Target
 
 from support import compare
 from support.processes import TIMEOUT, Launcher, wait_until

@@ -22,7 +22,7 @@ from pathlib import Path
 import treadle
 from soak import job
 from soak.moments import PHASES, Moment, Watch
-from treadle import frameworks
+from treadle.core import frameworks
 
 from support.processes import TIMEOUT, free_port
 
@@ -151,7 +151,7 @@ def assert_same(directory, unbroken):
 def main(back_end, kills, seed, epochs, folder):
     for name in _IMPORTS[back_end]:
         importlib.import_module(name)
-    for name in ("filelock", "importlib.metadata", "treadle.public"):
+    for name in ("filelock", "importlib.metadata", "treadle._api"):
         importlib.import_module(name)
     frameworks.loaded()
     # The collector would otherwise copy every page of this process into each launch.

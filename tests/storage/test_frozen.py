@@ -11,7 +11,7 @@ from torch import nn
 
 import treadle
 import treadle.torch
-from treadle.storage import tensors
+from treadle.storage.checkpoint import tensors
 
 from support.compare import assert_same_run, assert_same_weights, checkpoints, contents, saved_steps
 from support.models import classify, noisy

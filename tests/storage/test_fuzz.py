@@ -23,7 +23,7 @@ from safetensors.numpy import save
 import treadle
 import treadle.text
 from treadle.cli.main import app
-from treadle.storage.directory import RunDirectory
+from treadle.storage.rundir.directory import RunDirectory
 
 from support import compare
 from support.forging import forged, replace_file

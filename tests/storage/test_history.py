@@ -11,7 +11,7 @@ import typer.testing
 import treadle
 from treadle import Checkpoint, Train, Validate
 from treadle.cli.main import app
-from treadle.storage import places
+from treadle.storage.fs import places
 
 from support import compare
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 import treadle
 import treadle.torch
 from treadle import Keep
-from treadle.group import Group
-from treadle.storage import snapshot
-from treadle.storage.directory import RunDirectory
+from treadle.core.distributed import Group
+from treadle.storage.checkpoint import snapshot
+from treadle.storage.rundir.directory import RunDirectory
 
 from support import compare
 from support.forging import forged

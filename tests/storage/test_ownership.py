@@ -82,7 +82,7 @@ def test_a_directory_that_is_moved_in_the_middle_of_a_save_loses_no_step(tmp_pat
 
     run, _ = summing(tmp_path / "run")
     run.train(2)
-    monkeypatch.setattr("treadle.storage.files.describe", move_first)
+    monkeypatch.setattr("treadle.storage.fs.files.describe", move_first)
     with pytest.raises(treadle.StorageError, match="Step 2 is saved in"):
         run.checkpoint()
     assert not (tmp_path / "run").exists()

@@ -13,7 +13,7 @@ from storage.recorder import LAST_STEP, OWN, RUN
 
 import treadle
 from treadle.cli.main import app
-from treadle.storage.checkpoint import StoredCheckpoint
+from treadle.storage.checkpoint.reader import StoredCheckpoint
 
 from support import compare
 from support.models import noisy

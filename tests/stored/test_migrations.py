@@ -9,7 +9,8 @@ import pytest
 from stored import kinds
 
 import treadle
-from treadle.storage.checkpoint import StoredCheckpoint, migrations
+from treadle.storage.checkpoint import migrations
+from treadle.storage.checkpoint.reader import StoredCheckpoint
 
 from support import compare
 from support.forging import forged

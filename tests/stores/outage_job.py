@@ -8,7 +8,8 @@ import tempfile
 import fsspec
 
 from treadle import Keep, StorageError, every
-from treadle.storage import backlog, drivers
+from treadle.storage.fs import drivers
+from treadle.storage.rundir import backlog
 
 from support.stores import Strict, summing
 

@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import treadle
-from treadle.addresses import as_place, without_token
-from treadle.storage import objects
+from treadle.storage.fs import objects
+from treadle.storage.fs.addresses import as_place, without_token
 
 from support.stores import names, summing
 

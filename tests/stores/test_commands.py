@@ -7,9 +7,9 @@ import pytest
 from safetensors.torch import load_file
 
 import treadle
-from treadle.storage import in_store, store_mailbox
-from treadle.storage.directory import RunDirectory
-from treadle.storage.mailbox import Request
+from treadle.storage.rundir import object_store, store_mailbox
+from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.mailbox import Request
 
 from support import compare, stores
 from support.models import noisy
@@ -89,8 +89,8 @@ def test_what_is_not_a_run_is_refused_by_name(store, cli):
 
 
 def test_a_live_run_shows_its_rows_and_does_what_it_is_sent(store, cli, monkeypatch):
-    monkeypatch.setattr(in_store, "SECONDS_BETWEEN_LOOKS", 0.05)
-    monkeypatch.setattr(in_store, "_SECONDS_BETWEEN_UPLOADS_OF_HISTORY", 0.05)
+    monkeypatch.setattr(object_store, "SECONDS_BETWEEN_LOOKS", 0.05)
+    monkeypatch.setattr(object_store, "_SECONDS_BETWEEN_UPLOADS_OF_HISTORY", 0.05)
     run, _ = summing(RUN)
     run.on("step")(lambda run: threading.Event().wait(0.01))
     options = {"steps": 10**9, "checkpoint": None}

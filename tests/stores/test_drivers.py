@@ -15,8 +15,9 @@ import pytest
 
 import treadle
 from treadle import every
-from treadle.addresses import as_place
-from treadle.storage import connections, drivers, in_store, lease, objects
+from treadle.storage.fs import connections, drivers, lease, objects
+from treadle.storage.fs.addresses import as_place
+from treadle.storage.rundir import object_store
 
 from support import compare, stores
 from support.stores import Strict, summing
@@ -183,9 +184,9 @@ def test_a_day_between_two_saves_takes_under_twenty_thousand_requests(store, mon
         jobs.append((pause, job))
         return monkeypatch.context()
 
-    for module in (in_store, lease):
+    for module in (object_store, lease):
         monkeypatch.setattr(module, "repeating", keep)
-    monkeypatch.setattr("treadle.storage.store_mailbox.SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("treadle.storage.rundir.store_mailbox.SECONDS_BETWEEN_LOOKS", 0)
     run, _ = summing(RUN)
     jobs.clear()
     seen, rates = stores.watch(monkeypatch), []

@@ -11,8 +11,8 @@ from fsspec.asyn import AsyncFileSystem
 
 import treadle
 from treadle import every
-from treadle.addresses import as_place
-from treadle.storage import drivers, objects
+from treadle.storage.fs import drivers, objects
+from treadle.storage.fs.addresses import as_place
 
 from support import compare, stores
 from support.stores import Strict, summing

@@ -7,7 +7,7 @@ import fsspec
 import pytest
 
 import treadle
-from treadle.storage import drivers
+from treadle.storage.fs import drivers
 
 from support import compare, stores
 from support.stores import Strict, summing

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import treadle
-from treadle.addresses import as_place
-from treadle.storage import places
+from treadle.storage.fs import places
+from treadle.storage.fs.addresses import as_place
 
 from support import compare, stores
 from support.models import Augmented, noisy

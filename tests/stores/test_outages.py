@@ -14,7 +14,8 @@ import pytest
 
 import treadle
 from treadle import every
-from treadle.storage import backlog, drivers, lease, segments
+from treadle.storage.fs import drivers, lease, segments
+from treadle.storage.rundir import backlog
 
 from support import compare, stores
 from support.models import Counter, network, noisy
@@ -56,7 +57,7 @@ def settle(monkeypatch, **seconds):
 def give_up_only_when_waiting(monkeypatch):
     """So that it does not depend on this machine's speed which step is the last."""
     settle(monkeypatch, outage=0.05)
-    monkeypatch.setattr("treadle.saving.Saver.is_out_of_patience", lambda self: False)
+    monkeypatch.setattr("treadle.engine.checkpointer.Saver.is_out_of_patience", lambda self: False)
 
 
 def steps_in(run):
@@ -110,7 +111,7 @@ def test_a_best_from_within_an_outage_goes_up_and_superseded_saves_leave_the_dis
 
 
 def test_tensorboard_neither_holds_training_up_nor_loses_a_step(store, switch, monkeypatch):
-    monkeypatch.setattr("treadle.sinks.event_objects._SECONDS_BETWEEN_UPLOADS", 0)
+    monkeypatch.setattr("treadle.sinks.trackers.event_objects._SECONDS_BETWEEN_UPLOADS", 0)
     run, _ = summing(RUN, sinks=[treadle.TensorBoard()])
     switch.at(run, 2, ConnectionError)
     switch.at(run, 7, None)

@@ -184,7 +184,7 @@ def test_no_byte_of_history_goes_up_more_than_twice_and_its_objects_stay_few(sto
 
 
 def test_a_resume_downloads_only_the_end_of_the_history(store, monkeypatch):
-    monkeypatch.setattr("treadle.storage.history._LOOK_BACK_BYTES", 1000)
+    monkeypatch.setattr("treadle.storage.rundir.history._LOOK_BACK_BYTES", 1000)
     summing(RUN)[0].execute([treadle.Train(10), treadle.Checkpoint()] * 3)
     last, seen = max((store / "run/history").iterdir()), stores.watch(monkeypatch)
     summing(RUN)[0].train(1)

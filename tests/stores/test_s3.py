@@ -7,8 +7,8 @@ import fsspec
 import pytest
 
 import treadle
-from treadle.addresses import as_place
-from treadle.storage import objects
+from treadle.storage.fs import objects
+from treadle.storage.fs.addresses import as_place
 
 from support import compare
 from support.seaweed import KEY, SECRET

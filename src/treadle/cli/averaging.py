@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.core.frameworks import Raw
 from treadle.errors import UsageError
-from treadle.frameworks import Raw
 
 _CHUNK_BYTES = 1 << 20
 _NATIVE = ("float16", "float32", "float64", "complex64", "complex128")

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from treadle.callbacks.dry_run import VARIABLE, Orders
 from treadle.cli.comparing import Comparison, compare
 from treadle.cli.output import print_json, remark, say
 from treadle.errors import UsageError
-from treadle.rehearsal import VARIABLE, Orders
 
 _MOST_SUSPECTS = 4
 _KINDS = ("counter", "value", "array", "collection")

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.addresses import Address, Place
 from treadle.cli import rows, weights
 from treadle.cli.rows import Row
 from treadle.cli.runs import open_run
 from treadle.cli.weights import Tensor
-from treadle.storage import history
+from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.rundir import history
 
 _CHUNK = 1 << 24
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import treadle
 from treadle.cli import digits
-from treadle.storage import manifest, places
-from treadle.storage.directory import RunDirectory
-from treadle.storage.files import explained
+from treadle.storage.checkpoint import manifest
+from treadle.storage.fs import places
+from treadle.storage.fs.files import explained
+from treadle.storage.rundir.directory import RunDirectory
 
 _SCRIPT = [sys.executable, "-m", digits.__name__]
 

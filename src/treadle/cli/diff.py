@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from treadle.addresses import Place
 from treadle.cli import output
 from treadle.cli.comparing import Comparison, compare
 from treadle.errors import counted
+from treadle.storage.fs.addresses import Place
 
 
 def show(a: Place, b: Place, *, as_json: bool) -> bool:

@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from treadle.addresses import Place
 from treadle.cli import averaging, output, spreadsheet, target, weights
 from treadle.cli.overview import overview
 from treadle.cli.runs import is_checkpoint, newest_state, open_run
 from treadle.cli.weights import Tensor, Weights
+from treadle.core.frameworks import Raw
 from treadle.errors import StorageError, UsageError, counted
-from treadle.frameworks import Raw
-from treadle.storage import history, tensors
-from treadle.storage.directory import RunDirectory
+from treadle.storage.checkpoint import tensors
+from treadle.storage.fs.addresses import Place
+from treadle.storage.rundir import history
+from treadle.storage.rundir.directory import RunDirectory
 
 
 def write(source: Place, file: Path, *, best: bool, average: int | None, as_json: bool) -> None:

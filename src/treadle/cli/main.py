@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from treadle.addresses import Place, as_given
 from treadle.cli.output import explaining
 from treadle.core.redaction import clean, redact_error, redacted, secrets_of
+from treadle.storage.fs.addresses import Place, as_given
 
 
 class _Commands(TyperGroup):
@@ -136,7 +136,7 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Draw runs' curves, diagnostics and time in one HTML file that works offline."""
-    from treadle.cli.report import write
+    from treadle.cli.html.report import write
 
     with explaining():
         write([*map(_place, directories)], output, as_json=as_json)

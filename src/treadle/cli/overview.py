@@ -9,8 +9,9 @@ from typing import Any
 from treadle.cli import rows
 from treadle.cli.rows import Row
 from treadle.cli.runs import newest_state
-from treadle.storage import history, places
-from treadle.storage.directory import STATUS, RunDirectory
+from treadle.storage.fs import places
+from treadle.storage.rundir import history
+from treadle.storage.rundir.directory import STATUS, RunDirectory
 
 _TAIL_BYTES = 1 << 23
 _DOWNLOADED_BYTES = 1 << 18

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from treadle.addresses import Place
-from treadle.storage import history
+from treadle.storage.fs.addresses import Place
+from treadle.storage.rundir import history
 
 Row = dict[str, Any]
 

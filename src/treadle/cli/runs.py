@@ -3,13 +3,15 @@
 import contextlib
 from typing import Any
 
-from treadle.addresses import Address, Place
 from treadle.errors import StorageError
-from treadle.storage import manifest, objects, places, site, untrusted, uploads
-from treadle.storage.checkpoint import StoredCheckpoint
-from treadle.storage.directory import STATUS, RunDirectory
-from treadle.storage.encoding import outline
-from treadle.storage.manifest import Damaged
+from treadle.storage.checkpoint import manifest, uploads
+from treadle.storage.checkpoint.encoding import outline
+from treadle.storage.checkpoint.manifest import Damaged
+from treadle.storage.checkpoint.reader import StoredCheckpoint
+from treadle.storage.fs import objects, places, untrusted
+from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.rundir import backend
+from treadle.storage.rundir.directory import STATUS, RunDirectory
 
 _MANIFEST_START = b'{\n "format": '
 
@@ -34,7 +36,7 @@ def is_checkpoint(path: Place) -> bool:
     """Whether `path` was written as a checkpoint, however damaged it is now."""
     if _start_of_manifest(path) == _MANIFEST_START:
         return True
-    named = path.parent.name == manifest.CHECKPOINTS and site.STEP.fullmatch(path.name)
+    named = path.parent.name == manifest.CHECKPOINTS and backend.STEP.fullmatch(path.name)
     return bool(named) and places.size(path / manifest.MODEL) is not None
 
 

@@ -5,15 +5,15 @@ import json
 import time
 from typing import Any
 
-from treadle.addresses import Address, Place
 from treadle.cli import rows
 from treadle.cli.output import print_json, remark, say
 from treadle.errors import StorageError
 from treadle.sinks.display import columns
-from treadle.storage import untrusted
-from treadle.storage.directory import RunDirectory
-from treadle.storage.files import explained
-from treadle.storage.mailbox import Request
+from treadle.storage.fs import untrusted
+from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.fs.files import explained
+from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.mailbox import Request
 
 _POLL_SECONDS = 0.05
 _STORE_POLL_SECONDS = 0.25

@@ -6,9 +6,9 @@ import json
 import math
 from pathlib import Path
 
-from treadle.addresses import Place
 from treadle.cli import rows
 from treadle.core.redaction import clean_line
+from treadle.storage.fs.addresses import Place
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

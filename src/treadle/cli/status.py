@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from treadle.addresses import Place
 from treadle.cli import output
 from treadle.cli.overview import Overview, overview
 from treadle.cli.runs import open_run
 from treadle.core.redaction import clean_line
 from treadle.errors import UsageError
 from treadle.sinks.display import columns, duration, rounded
+from treadle.storage.fs.addresses import Place
 
 _MEANINGS = {
     "dead": "dead: it was killed. Run the same command again to resume",

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from treadle.cli.runs import is_checkpoint
 from treadle.errors import StorageError, TreadleError, UsageError
-from treadle.storage import commit, files, history, manifest, places
-from treadle.storage.directory import STATUS
+from treadle.storage.checkpoint import commit, manifest
+from treadle.storage.fs import files, places
+from treadle.storage.rundir import history
+from treadle.storage.rundir.directory import STATUS
 
 _OWN_FILES = (STATUS, history.NAME, places.LOCK, "mlflow.db", "mlflow.json", "wandb.json")
 _OWN_FOLDERS = (manifest.CHECKPOINTS, manifest.FROZEN)

@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from treadle.addresses import Place
 from treadle.cli import output, weights
 from treadle.cli.runs import is_checkpoint, newest_state, open_run
 from treadle.errors import counted
-from treadle.storage import history, manifest, places
-from treadle.storage.checkpoint import Shared
-from treadle.storage.directory import RunDirectory
-from treadle.storage.manifest import Damaged
+from treadle.storage.checkpoint import manifest
+from treadle.storage.checkpoint.manifest import Damaged
+from treadle.storage.checkpoint.reader import Shared
+from treadle.storage.fs import places
+from treadle.storage.fs.addresses import Place
+from treadle.storage.rundir import history
+from treadle.storage.rundir.directory import RunDirectory
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.addresses import Address, Place
+from treadle.core.frameworks import Raw
 from treadle.errors import StorageError
-from treadle.frameworks import Raw
-from treadle.storage import manifest, places, untrusted, uploads
-from treadle.storage.checkpoint import Shared, StoredCheckpoint, shards
-from treadle.storage.directory import RunDirectory
-from treadle.storage.manifest import Damaged
+from treadle.storage.checkpoint import manifest, shards, uploads
+from treadle.storage.checkpoint.manifest import Damaged
+from treadle.storage.checkpoint.reader import Shared, StoredCheckpoint
+from treadle.storage.fs import places, untrusted
+from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.rundir.directory import RunDirectory
 
 ATTEMPTS = 10
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.fingerprints import fingerprint
 from treadle.core.holders import ABSENT, Holder
 from treadle.core.inspector import inspector_of

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.inspector import checksum, inspector_of
 from treadle.core.walk import CONTAINERS, SCALARS, attributes, defines
 

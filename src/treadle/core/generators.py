@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from treadle import trees
+from treadle.core import trees
 from treadle.core.inspector import inspectors, named
 from treadle.core.walk import Found, walk
 from treadle.errors import UsageError

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from treadle import frameworks, trees
+from treadle.core import frameworks, trees
 from treadle.core.fingerprints import fingerprint
 from treadle.core.inspector import inspector_of
 from treadle.core.walk import CONTAINERS, SCALARS, attributes, defines

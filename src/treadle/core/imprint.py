@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.fingerprints import fingerprint
 from treadle.core.generators import as_generator
 from treadle.core.walk import MOST_ITEMS, SCALARS, held_by, is_users, walk

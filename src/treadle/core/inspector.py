@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.errors import UsageError
 
 if TYPE_CHECKING:

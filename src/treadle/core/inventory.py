@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.changes import Entry, copy_of, snapshot
 from treadle.core.fingerprints import differing, fingerprint, sketch
 from treadle.core.generators import Generators, as_generator, generators_in, key_of, remade

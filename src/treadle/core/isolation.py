@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
 
-from treadle import frameworks
+from treadle.core import frameworks
 
 T = TypeVar("T")
 

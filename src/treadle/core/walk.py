@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.inspector import inspectors
-from treadle.schedules import Schedule
+from treadle.learners.schedules import Schedule
 
 MOST_OBJECTS = 20_000
 """For each root. Layers are not counted."""

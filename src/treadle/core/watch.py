@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.fingerprints import fingerprint
 from treadle.core.walk import CONTAINERS, SCALARS, Found, defines, is_ours, is_users, walk
 

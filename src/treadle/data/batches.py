@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.data import order
 from treadle.data.indexed import Indexed, Plan
 from treadle.data.order import Indices, Order

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks, trees
+from treadle.core import frameworks, trees
 from treadle.errors import UsageError
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle import frameworks, trees
+from treadle.core import frameworks, trees
 from treadle.core.walk import SCALARS, attributes
 from treadle.errors import UsageError
 

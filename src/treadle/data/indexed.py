@@ -9,13 +9,14 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from treadle import frameworks, trees
-from treadle.arguments import whole_number
+from treadle.core import frameworks, trees
+from treadle.core.arguments import whole_number
 from treadle.core.fingerprints import READS, Sketch, changed_leaf, sketch
 from treadle.core.generators import seeded_load
 from treadle.core.holders import is_stateful
 from treadle.core.imprint import Imprint
 from treadle.core.isolation import isolated
+from treadle.core.seeds import Seeds, generators_kept
 from treadle.core.walk import CONTAINERS, defines, is_ours, walk
 from treadle.data.loading import Loading, Planned, load, seeded
 from treadle.data.order import Indices
@@ -30,7 +31,6 @@ from treadle.data.samples import (
 )
 from treadle.data.source import Drawn, Position, Reading, Source
 from treadle.errors import UsageError
-from treadle.seeds import Seeds, generators_kept
 
 T = TypeVar("T")
 

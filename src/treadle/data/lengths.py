@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.data import order
 from treadle.data.order import Indices
 from treadle.data.packing import pack

@@ -10,17 +10,17 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.generators import seeded_load
 from treadle.core.imprint import Imprint
+from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
 from treadle.core.watch import Watch
 from treadle.data.samples import Keys, Samples, has_epochs
 from treadle.data.source import Drawn, Position, Reading
 from treadle.data.workers import PREFETCH, Startup, Workers, seen_as_worker, starting
 from treadle.errors import warn
-from treadle.learner import MicroBatch
-from treadle.seeds import Seeds
+from treadle.learners.protocol import MicroBatch
 
 T = TypeVar("T")
 

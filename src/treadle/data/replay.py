@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.changes import copy_of
 from treadle.core.fingerprints import Sketch, differing, fingerprint
 from treadle.core.generators import generators_in, in_use
 from treadle.core.holders import are_scores, filled
 from treadle.core.imprint import Imprint
+from treadle.core.seeds import Seeds
 from treadle.core.walk import CONTAINERS, Found, attributes, defines, is_ours, is_users, walk
 from treadle.data.source import EmptyEpoch, Reading
 from treadle.errors import UsageError, counted
-from treadle.seeds import Seeds
 
 _MOST_OWNERS = 8
 _COUNTERS = (bool, int, float, str, type(None))

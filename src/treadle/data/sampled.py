@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.fingerprints import Sketch
 from treadle.core.isolation import isolated
 from treadle.core.walk import attributes, defines, is_users, walk

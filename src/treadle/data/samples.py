@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.generators import in_use
 from treadle.core.walk import attributes, defines
 from treadle.data.collate import collate as default_collate

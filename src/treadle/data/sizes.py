@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from treadle.arguments import optional_whole_number, whole_number
+from treadle.core.arguments import optional_whole_number, whole_number
 from treadle.data.source import PerEpoch
 from treadle.errors import UsageError
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from treadle import frameworks
+from treadle.core import frameworks
+from treadle.core.distributed import share_of
 from treadle.core.fingerprints import Sketch
+from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
-from treadle.group import share_of
-from treadle.learner import MicroBatch
-from treadle.seeds import Seeds
+from treadle.learners.protocol import MicroBatch
 
 T = TypeVar("T")
 

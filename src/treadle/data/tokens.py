@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.arguments import optional_whole_number, whole_number
+from treadle.core.arguments import optional_whole_number, whole_number
+from treadle.core.seeds import Seeds
 from treadle.data import order
 from treadle.data.indexed import Indexed, Plan, for_epoch, latest_epoch
 from treadle.data.lengths import Budget, Lengths
@@ -15,7 +16,6 @@ from treadle.data.order import Indices
 from treadle.data.samples import Collate
 from treadle.data.source import Drawn, PerEpoch, Position, Reading, flag
 from treadle.errors import UsageError, counted
-from treadle.seeds import Seeds
 
 
 class TokenBatches(Indexed):

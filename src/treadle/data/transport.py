@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
 
 _LEAST_SHARED_BYTES = 1 << 15
 _ALIGNMENT = 64  # PyTorch's own. Some kernels give other bits at another.

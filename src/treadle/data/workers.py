@@ -21,11 +21,11 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.generators import Generators, in_use
+from treadle.core.signals import SIGNALS
 from treadle.data.transport import Packed, Receiver, Sender
 from treadle.errors import StepError
-from treadle.stopping import SIGNALS
 
 PREFETCH = 2
 """The tasks that each worker is given ahead."""

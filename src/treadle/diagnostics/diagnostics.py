@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from treadle import trees
+from treadle.core import trees
 from treadle.diagnostics import leaves, measuring
 from treadle.diagnostics.arithmetic import Arithmetic, arithmetic_for
 from treadle.diagnostics.measuring import Measuring, State

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 
-from treadle.arguments import number, whole_number
+from treadle.core.arguments import number, whole_number
 from treadle.errors import UsageError
 
 NOISE_SCALE = "noise_scale"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.diagnostics.options import NOISE_SCALE
 from treadle.metrics.metric import Builtin
 

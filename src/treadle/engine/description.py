@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
+from treadle.core.distributed import Group
 from treadle.core.fingerprints import Sketch, changed_leaf
 from treadle.core.inspector import inspectors
 from treadle.core.redaction import redacted, redacted_setting
 from treadle.core.walk import Found, walk
 from treadle.data.source import Position, Reading, Source
+from treadle.engine.feed import Feed
 from treadle.engine.settings import Change, changes, is_path, listed, same
 from treadle.errors import UsageError
-from treadle.feed import Feed
-from treadle.group import Group
-from treadle.learner import Learner
+from treadle.learners.protocol import Learner
 
 TRAINING = "train"
 """The training data's name among the sources, which no validation set can have."""

@@ -9,14 +9,14 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from treadle.core.distributed import Group
 from treadle.core.fingerprints import fingerprint
+from treadle.core.trees import map_leaves
 from treadle.core.walk import SCALARS
 from treadle.engine.script_state import ScriptState
-from treadle.group import Group
-from treadle.learner import Learner, State
+from treadle.engine.state import Progress
+from treadle.learners.protocol import Learner, State
 from treadle.metrics.values import hold, to_host
-from treadle.progress import Progress
-from treadle.trees import map_leaves
 
 _START = "start"
 _LEARNERS = ("weights", "learner")

@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from treadle import frameworks, trees
+from treadle.core import frameworks, trees
+from treadle.core.distributed import Group
 from treadle.core.fingerprints import differing, fingerprint, sketch
 from treadle.core.inventory import Inventory, Roots
 from treadle.data.source import Source
+from treadle.engine.tracking import Tracked
 from treadle.errors import UsageError
-from treadle.group import Group
-from treadle.learner import Learner
+from treadle.learners.protocol import Learner
 from treadle.metrics.values import hold, to_host
-from treadle.storage.encoding import check_storable
-from treadle.tracking import Tracked
+from treadle.storage.checkpoint.encoding import check_storable
 
 
 class ScriptState:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.redaction import redacted_setting
 from treadle.errors import UsageError
 

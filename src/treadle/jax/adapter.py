@@ -1,4 +1,4 @@
-"""JAX's arrays, as `treadle.frameworks.Framework` describes them.
+"""JAX's arrays, as `treadle.core.frameworks.Framework` describes them.
 
 Other libraries import JAX in programs that never use it, so nothing here starts a back end
 unless it is handed one of JAX's arrays.
@@ -15,14 +15,14 @@ import numpy as np
 from jax._src.xla_bridge import backends_are_initialized
 from numpy.typing import NDArray
 
-from treadle import trees
+from treadle.core import trees
+from treadle.core.distributed import Group
+from treadle.core.frameworks import Raw
 from treadle.errors import UsageError
-from treadle.frameworks import Raw
-from treadle.group import Group
-from treadle.jax import flight
+from treadle.jax import async_dispatch
 from treadle.jax.control import processes
 from treadle.jax.layout import is_key
-from treadle.jax.placement import is_spread
+from treadle.jax.sharding import is_spread
 
 NAME = "jax"
 ARRAY = (jax.Array, jax.core.Tracer)
@@ -85,7 +85,7 @@ def _refusing_work() -> Iterator[None]:
         ) from error
 
 
-synchronize = flight.land
+synchronize = async_dispatch.land
 
 
 def environment() -> dict[str, Any]:

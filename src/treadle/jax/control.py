@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import jax
 from jax._src.distributed import global_state
 
+from treadle.core.distributed import Group, pickled
 from treadle.errors import StepError
-from treadle.group import Group, pickled
 
 T = TypeVar("T")
 

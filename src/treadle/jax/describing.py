@@ -17,11 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treadle.core.seeds import Seeds, generators_kept
 from treadle.jax import _compat
 from treadle.jax.captured import Walk
 from treadle.jax.layout import is_key, path_name
 from treadle.jax.optimizer import has_injected
-from treadle.seeds import Seeds, generators_kept
 
 _RATE = "learning_rate"
 _SCHEDULES = {"step_size_fn", _RATE, "weight_decay"}

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
+from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
-from treadle.learner import MicroBatch
-from treadle.seeds import Seeds
+from treadle.learners.protocol import MicroBatch
 
 _WORD = 0xFFFFFFFF
 

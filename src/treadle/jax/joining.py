@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from treadle.core.distributed import Group
 from treadle.errors import UsageError
-from treadle.group import Group
 from treadle.jax import control
-from treadle.jax.memory import Memory
+from treadle.jax.state import Memory
 
 _NEEDED = ("RANK", "MASTER_ADDR", "MASTER_PORT")
 _LOOPBACK = ("127.0.0.1", "localhost")

@@ -7,25 +7,25 @@ from typing import Any
 import jax
 import jaxlib.version
 
-from treadle import learner as core
-from treadle.arguments import check_callable, number
+from treadle.core.arguments import check_callable, number
+from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
 from treadle.jax import adapter, captured, describing, joining, storing
 from treadle.jax.inputs import inputs_of, key_of
-from treadle.jax.memory import Memory, Weights
 from treadle.jax.optimizer import Optax
-from treadle.jax.placement import Placement, cores
-from treadle.jax.programs import Programs
-from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
-from treadle.learner_checks import (
+from treadle.jax.sharding import Placement, cores
+from treadle.jax.state import Memory, Weights
+from treadle.jax.step import Programs
+from treadle.learners import protocol as core
+from treadle.learners.checks import (
     check_eval_names,
     check_same_kind,
     checked_ema,
     checked_skip,
     not_finite,
 )
-from treadle.seeds import Seeds
+from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
 
 LossFn = Callable[..., Any]
 

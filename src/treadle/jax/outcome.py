@@ -7,10 +7,10 @@ import jax
 
 from treadle.errors import UsageError
 from treadle.jax.adapter import to_host
-from treadle.jax.memory import Memory
 from treadle.jax.reports import Packed
+from treadle.jax.state import Memory
 from treadle.jax.update import Found, Verdict
-from treadle.learner import Report, Update
+from treadle.learners.protocol import Report, Update
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Last, Mean
 

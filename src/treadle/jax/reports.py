@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from treadle import tracing
 from treadle.jax.inputs import Passing, compiling, samples_of
-from treadle.learner import Loss, Report
+from treadle.learners import tracing
+from treadle.learners.protocol import Loss, Report
 
 
 @jax.tree_util.register_dataclass

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
+from treadle.core.frameworks import Unread
 from treadle.errors import UsageError
-from treadle.frameworks import Unread
 from treadle.jax.layout import Arrays
-from treadle.jax.memory import Carried, Memory, Weights
-from treadle.jax.placement import copied
-from treadle.learner import State
-from treadle.learner_checks import differences, misfit
+from treadle.jax.sharding import copied
+from treadle.jax.state import Carried, Memory, Weights
+from treadle.learners.checks import differences, misfit
+from treadle.learners.protocol import State
 
 
 def fingerprints(memory: Memory) -> dict[str, str]:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from treadle.group import Group, share_of
+from treadle.core.distributed import Group, share_of
+from treadle.core.pairwise import Tree, subtrees
 from treadle.jax.layout import Arrays
-from treadle.pairwise import Tree, subtrees
 
 _AXIS = "process"
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from treadle.jax.inputs import compiling
 from treadle.jax.layout import Arrays
-from treadle.jax.memory import Carried, Memory
-from treadle.jax.placement import Placement
+from treadle.jax.sharding import Placement
+from treadle.jax.state import Carried, Memory
 from treadle.jax.summing import Sums, wide
-from treadle.tracing import freezing
+from treadle.learners.tracing import freezing
 
 # A power of two that brings the square of any finite 32-bit number into range.
 _SHRINK = 2.0**-80

@@ -1,6 +1,6 @@
 """Keras's generator and data sets, and TensorFlow's tensors when it is the back end.
 
-This is a `treadle.frameworks.Framework`. JAX and PyTorch have adapters of their own.
+This is a `treadle.core.frameworks.Framework`. JAX and PyTorch have adapters of their own.
 """
 
 import sys
@@ -12,8 +12,8 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.core.frameworks import Raw
 from treadle.errors import UsageError
-from treadle.frameworks import Raw
 
 NAME = "keras"
 

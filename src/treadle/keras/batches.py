@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from treadle import frameworks, trees
+from treadle.core import frameworks, trees
 from treadle.errors import UsageError
-from treadle.learner import MicroBatch, Step
+from treadle.learners.protocol import MicroBatch, Step
 
 Batch = tuple[Any, Any, Any]
 """The inputs, the targets and the sample weights. The last two may be None."""

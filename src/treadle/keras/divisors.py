@@ -11,7 +11,7 @@ from keras import ops
 from treadle.errors import UsageError
 from treadle.keras import _compat
 from treadle.keras.checks import overrides
-from treadle.learner import Step
+from treadle.learners.protocol import Step
 
 
 @contextmanager

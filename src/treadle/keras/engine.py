@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics
 from treadle.keras.objective import Objective
 from treadle.keras.optimizer import Optimizer
-from treadle.learner import MicroBatch, Report, Setup, Step, Update
-from treadle.seeds import Seeds
+from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update
 
 
 class Engine(ABC):

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from treadle import tracing
 from treadle.errors import UsageError
 from treadle.keras.adapter import to_numpy
-from treadle.learner import Loss, Report
+from treadle.learners import tracing
+from treadle.learners.protocol import Loss, Report
 
 _STATEFUL_RANDOM = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
 

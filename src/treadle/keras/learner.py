@@ -11,9 +11,9 @@ from typing import Any
 import keras
 from keras.src.backend import compute_output_spec
 
-from treadle import learner as core
-from treadle import trees
-from treadle.arguments import check_callable
+from treadle.core import trees
+from treadle.core.arguments import check_callable
+from treadle.core.seeds import Seeds, generators_kept
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
 from treadle.keras import averages, batches
@@ -33,11 +33,11 @@ from treadle.keras.optimizer import (
     settings_of,
 )
 from treadle.keras.weights import Weights, assign, copied, fingerprint, is_built, on_host, to_numpy
-from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
-from treadle.learner_checks import check_same_kind
+from treadle.learners import protocol as core
+from treadle.learners.checks import check_same_kind
+from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
 from treadle.metrics.aggregation import diverted
 from treadle.metrics.reducers import Last
-from treadle.seeds import Seeds, generators_kept
 
 _MANY_CHANGES = 16
 

@@ -15,7 +15,7 @@ import numpy as np
 from keras.src.backend import compute_output_spec
 from keras.src.trainers.trainer import BaseTrainer
 
-from treadle import trees
+from treadle.core import trees
 from treadle.errors import UsageError
 from treadle.keras.batches import symbolic
 from treadle.keras.checks import overrides

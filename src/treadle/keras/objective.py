@@ -10,6 +10,7 @@ import keras
 from keras import ops
 from keras.src.backend import compute_output_spec
 
+from treadle.core.seeds import generators_kept
 from treadle.errors import UsageError
 from treadle.keras import divisors
 from treadle.keras.adapter import unseeded_from
@@ -20,11 +21,10 @@ from treadle.keras.generators import Generators
 from treadle.keras.metrics import Metrics, compute_metrics
 from treadle.keras.scope import Scope
 from treadle.keras.weights import Weights, named_layers, values
-from treadle.learner import Loss
+from treadle.learners.protocol import Loss
 from treadle.metrics.aggregation import diverted
 from treadle.metrics.collecting import Collect
 from treadle.metrics.metric import Metric
-from treadle.seeds import generators_kept
 
 Arrays = Mapping[str, Any]
 

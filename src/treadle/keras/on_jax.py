@@ -11,21 +11,21 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from treadle import trees
+from treadle.core import trees
+from treadle.core.distributed import Group
+from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
-from treadle.group import Group
 from treadle.jax import joining
 from treadle.jax.inputs import inputs_of, key_of
-from treadle.jax.memory import Memory, Weights
-from treadle.jax.placement import Placement, copied
-from treadle.jax.programs import Programs
 from treadle.jax.rule import Rule
+from treadle.jax.sharding import Placement, copied
+from treadle.jax.state import Memory, Weights
+from treadle.jax.step import Programs
 from treadle.keras.batches import unpack, unpacked
 from treadle.keras.engine import Engine
 from treadle.keras.optimizer import Optimizer
 from treadle.keras.weights import values
-from treadle.learner import MicroBatch, Report, Setup, Step, Update, measure
-from treadle.seeds import Seeds
+from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 
 
 class _Rule(Rule):

@@ -13,17 +13,17 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import config
 
-from treadle import trees
+from treadle.core import trees
+from treadle.core.seeds import Seeds
 from treadle.diagnostics import squared_norm
 from treadle.errors import UsageError
 from treadle.keras.batches import unpack
 from treadle.keras.engine import Engine
 from treadle.keras.graphs import Program
 from treadle.keras.weights import values
-from treadle.learner import MicroBatch, Report, Setup, Step, Update, measure
+from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Last, Mean
-from treadle.seeds import Seeds
 
 Tensors = dict[str, Any]
 

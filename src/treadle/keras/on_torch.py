@@ -11,14 +11,14 @@ from keras.src.backend.torch.ops.core import get_device
 from torch import nn
 
 import treadle.torch
+from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
 from treadle.keras.batches import unpack, unpacked
 from treadle.keras.engine import Engine
 from treadle.keras.optimizer import Optimizer
 from treadle.keras.weights import values
-from treadle.learner import MicroBatch, Report, Setup, Step, Update, measure
+from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.reducers import Mean
-from treadle.seeds import Seeds
 from treadle.torch import exactness
 from treadle.torch.transfers import to_device
 

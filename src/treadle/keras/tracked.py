@@ -10,10 +10,10 @@ from typing import Any
 
 import keras
 
+from treadle.core.seeds import generators_kept
 from treadle.errors import UsageError
 from treadle.keras import adapter
 from treadle.keras.weights import load, named_layers, named_weights, on_host, to_numpy
-from treadle.seeds import generators_kept
 
 
 def stateful(obj: Any) -> Any:

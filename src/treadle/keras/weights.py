@@ -9,10 +9,10 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import frameworks
+from treadle.core import frameworks
+from treadle.core.distributed import Group
 from treadle.errors import UsageError
-from treadle.group import Group
-from treadle.learner_checks import differences, misfit
+from treadle.learners.checks import differences, misfit
 
 
 class Weights:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from treadle import frameworks, trees
+from treadle.core import frameworks, trees
 from treadle.errors import UsageError
 from treadle.metrics.metric import Builtin
 from treadle.metrics.reducers import Mean

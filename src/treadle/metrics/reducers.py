@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from treadle import trees
+from treadle.core import trees
 from treadle.errors import UsageError
 from treadle.metrics.metric import Builtin, Mapped, Metric
 from treadle.metrics.values import NUMBER, Place, elements, hold, is_scalar, plain, to_host, widened

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.metrics.metric import Builtin
 from treadle.metrics.values import Place, hold
 

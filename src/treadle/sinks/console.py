@@ -7,12 +7,12 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, TextIO
 
-from treadle.arguments import optional_whole_number
+from treadle.core.arguments import optional_whole_number
 from treadle.errors import UsageError, choices
 from treadle.sinks.display import columns, duration, rounded
 from treadle.sinks.notebook import NotebookBar, shell_of
 from treadle.sinks.sink import Sink, Stretch
-from treadle.storage.history import as_json
+from treadle.storage.rundir.history import as_json
 
 if TYPE_CHECKING:
     from treadle.sinks.bar import Bar

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.addresses import Place
 from treadle.core.redaction import clean_line
 from treadle.errors import UsageError, warn
-from treadle.storage.directory import RunDirectory
+from treadle.storage.fs.addresses import Place
+from treadle.storage.rundir.directory import RunDirectory
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.arguments import whole_number
+from treadle.core.arguments import whole_number
 from treadle.errors import StorageError, UsageError, choices
-from treadle.storage import commit, files
+from treadle.storage.checkpoint import commit
+from treadle.storage.fs import files
 from treadle.text import dictionary_formats as formats
 from treadle.text.dictionary_formats import FORMATS, Entry
 from treadle.text.failures import writing

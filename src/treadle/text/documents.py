@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.data.lengths import checked_lengths
 from treadle.data.order import Indices
 from treadle.data.samples import Samples

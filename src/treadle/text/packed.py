@@ -9,7 +9,7 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.arguments import whole_number
+from treadle.core.arguments import whole_number
 from treadle.data.order import Indices
 from treadle.data.samples import has_random_access
 from treadle.data.source import flag

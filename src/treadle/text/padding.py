@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import frameworks
-from treadle.arguments import whole_number
+from treadle.core import frameworks
+from treadle.core.arguments import whole_number
 from treadle.errors import UsageError
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.data.source import flag
 from treadle.errors import StorageError, counted
-from treadle.storage.files import as_path
+from treadle.storage.fs.files import as_path
 from treadle.text import token_index
 from treadle.text.failures import reading
 from treadle.text.token_index import AGAIN, SUFFIX, TOKEN_SUFFIXES

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.errors import UsageError
-from treadle.storage import files
-from treadle.storage.files import take_lock
+from treadle.storage.fs import files
+from treadle.storage.fs.files import take_lock
 from treadle.text import token_index
 from treadle.text.failures import writing
 from treadle.text.token_file import TokenFile

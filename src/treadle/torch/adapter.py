@@ -1,4 +1,4 @@
-"""PyTorch's arrays and generators, as `treadle.frameworks.Framework` describes them."""
+"""PyTorch's arrays and generators, as `treadle.core.frameworks.Framework` describes them."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, TensorDataset
 
-from treadle.frameworks import Raw
-from treadle.group import Group
+from treadle.core.distributed import Group
+from treadle.core.frameworks import Raw
 from treadle.torch import sharding
 from treadle.torch._compat import as_worker as as_worker
 from treadle.torch.devices import accelerator_in_use
+from treadle.torch.distributed.control import processes
 from treadle.torch.exactness import one_thread as one_thread
 from treadle.torch.loader import read_loader
-from treadle.torch.parallel.control import processes
 from treadle.torch.transfers import host_memory
 from treadle.torch.transfers import reduce as reduce
 

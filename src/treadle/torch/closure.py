@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from treadle.group import Group
+from treadle.core.distributed import Group
+from treadle.core.seeds import generators_kept
 from treadle.metrics.aggregation import aggregate
-from treadle.seeds import generators_kept
 from treadle.torch.model import assign
 from treadle.torch.passes import Passed
 from treadle.torch.sharding import local

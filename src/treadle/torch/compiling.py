@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle import trees
+from treadle.core import trees
 from treadle.errors import UsageError
 
 # A full batch and an epoch's last. With validation's, that leaves half of PyTorch's eight

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from treadle.errors import UsageError
-from treadle.torch.parallel.control import processes
+from treadle.torch.distributed.control import processes
 
 _PID = os.getpid()
 _BUILT_FOR = torch.accelerator.current_accelerator()

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from treadle.core.frameworks import read_whole
 from treadle.diagnostics import Diagnostics, checked, leaves, measuring
 from treadle.diagnostics.arithmetic import Arrays, PyTorch, arithmetic_for
 from treadle.diagnostics.measuring import Measuring, State
 from treadle.diagnostics.options import NOISE_SCALE
-from treadle.frameworks import read_whole
-from treadle.learner import Setup, Step
+from treadle.learners.protocol import Setup, Step
 from treadle.metrics.metric import Metric
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.precision import Precision

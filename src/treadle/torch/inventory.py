@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from treadle import trees
+from treadle.core import trees
 from treadle.core.generators import Generator
 from treadle.core.holders import ABSENT, STATE_DICT, Holder, Stateful, Unheld, filled
 from treadle.core.inspector import HolderFinder, Inspector, LayerParts

@@ -8,33 +8,33 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from treadle import learner as core
-from treadle.arguments import check_callable, number
+from treadle.core.arguments import check_callable, number
 from treadle.core.isolation import isolated
+from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics
 from treadle.errors import UsageError, torn
-from treadle.learner import Evaluator, MicroBatch, Report, Setup, State, Step, Update
-from treadle.learner_checks import check_eval_names, checked_ema, checked_skip
+from treadle.learners import protocol as core
+from treadle.learners.checks import check_eval_names, checked_ema, checked_skip
+from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
 from treadle.metrics.reducers import Last
 from treadle.metrics.tally import Metrics
 from treadle.metrics.values import hold
-from treadle.seeds import Seeds
 from treadle.torch import exactness, sharding
-from treadle.torch.average import Average
 from treadle.torch.buffers import Buffers, Saved
 from treadle.torch.closure import Closure, Skipped
 from treadle.torch.compiling import model_for
 from treadle.torch.diagnostics import probe_for
-from treadle.torch.memory import Memory
+from treadle.torch.distributed import replicas
+from treadle.torch.distributed.checks import check_model
+from treadle.torch.ema import Average
+from treadle.torch.grad_check import Judge
 from treadle.torch.model import Model
 from treadle.torch.modes import Modes
 from treadle.torch.optimizers import Optimizers
-from treadle.torch.parallel import replicas
-from treadle.torch.parallel.checks import check_model
 from treadle.torch.passes import Passed, Passes
 from treadle.torch.precision import Precision
 from treadle.torch.schedulers import Schedulers
-from treadle.torch.verdict import Judge
+from treadle.torch.state import Memory
 
 LossFn = Callable[[Any, Any], Any]
 

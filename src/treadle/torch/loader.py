@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data as torch_data
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.data.batches import Batches, running_sum
 from treadle.data.indexed import Loaded
 from treadle.data.loading import Loading

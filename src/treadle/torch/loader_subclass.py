@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from treadle import frameworks, trees
+from treadle.core import frameworks, trees
 from treadle.core.fingerprints import Sketch, sketch
 from treadle.core.walk import defines
 from treadle.data.counting import Counted, ready_made
@@ -21,7 +21,7 @@ from treadle.data.sampled import Sampled
 from treadle.data.samples import tell_epoch
 from treadle.data.source import Drawn, Position, Reading, Source, cut
 from treadle.errors import UsageError
-from treadle.learner import MicroBatch
+from treadle.learners.protocol import MicroBatch
 from treadle.torch import _compat
 
 _STOCK = (DataLoader.__module__, "torchdata.stateful_dataloader.stateful_dataloader")

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from treadle.core.seeds import Seeds, generators_kept
 from treadle.core.walk import is_users, names_in, walk
 from treadle.data.source import Drawn, EmptyEpoch, Position, Reading, Source
 from treadle.data.streaming.stream import Stream
 from treadle.data.workers import Startup, seen_as_worker, starting
-from treadle.learner import MicroBatch
-from treadle.seeds import Seeds, generators_kept
+from treadle.learners.protocol import MicroBatch
 
 
 class _WholeBatches(Stream):

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from treadle.core.frameworks import read_whole
 from treadle.errors import UsageError
-from treadle.frameworks import read_whole
-from treadle.learner_checks import misfit
+from treadle.learners.checks import misfit
 from treadle.torch import sharding
 
 Slot = tuple[nn.Module, str]

@@ -10,9 +10,9 @@ import torch
 import torch._dynamo
 from torch import nn
 
-from treadle import frameworks, trees
+from treadle.core import frameworks, trees
 from treadle.errors import UsageError
-from treadle.learner import Loss
+from treadle.learners.protocol import Loss
 from treadle.torch.compiling import Compiled
 
 _ADVICE = "Pass compile=True, which compiles the model alone."

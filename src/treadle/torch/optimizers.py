@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from treadle import trees
+from treadle.core import trees
 from treadle.errors import UsageError
 from treadle.torch.model import Model, assign
 from treadle.torch.sharding import is_sharded, local

@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import nn
 
+from treadle.core.distributed import share_of
+from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
-from treadle.group import share_of
-from treadle.learner import Loss, MicroBatch, Report, Setup, Step, measure
+from treadle.learners.protocol import Loss, MicroBatch, Report, Setup, Step, measure
 from treadle.metrics.aggregation import aggregate
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Mean, Sum
-from treadle.seeds import Seeds
 from treadle.torch import gradients, sharding
 from treadle.torch.buffers import Buffers, Saved
 from treadle.torch.compiling import Compiled, Given
 from treadle.torch.diagnostics import Probe
-from treadle.torch.parallel import replicas
-from treadle.torch.parallel.ordered import Ordered
-from treadle.torch.parallel.overlapped import Overlapped
+from treadle.torch.distributed import replicas
+from treadle.torch.distributed.ordered import Ordered
+from treadle.torch.distributed.overlapped import Overlapped
+from treadle.torch.distributed.reducer import Summing, WideSums, added, summing_dtype
 from treadle.torch.precision import Precision
 from treadle.torch.stock_losses import Origin, Watch
-from treadle.torch.summing import Summing, WideSums, added, summing_dtype
 from treadle.torch.transfers import to_device
 
 if TYPE_CHECKING:

@@ -18,10 +18,9 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau, SequentialLR
 
 from treadle.errors import UsageError
-from treadle.schedules import Schedule
-from treadle.storage.encoding import check_storable
+from treadle.learners.schedules import Schedule, check_watched, watched_value
+from treadle.storage.checkpoint.encoding import check_storable
 from treadle.torch.optimizers import as_setting
-from treadle.validation import check_watched, watched_value
 
 _NOT_ARGUMENTS = (
     "_last_lr",

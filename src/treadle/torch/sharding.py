@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.frameworks import Unread
+from treadle.core.frameworks import Unread
 from treadle.torch import _compat
 
 

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils.rnn import PackedSequence
 
-from treadle import trees
+from treadle.core import trees
 
 _LEAST_PINNED_BYTES = 1 << 20
 _ALIGNMENT = 64

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle.arguments import optional_whole_number, whole_number
+from treadle.core.arguments import optional_whole_number, whole_number
 from treadle.core.fingerprints import Sketch
+from treadle.core.seeds import generators_kept
 from treadle.data.batches import Batches
 from treadle.data.loading import Loading, Planned
 from treadle.data.mixing.samples import Key, Mixture, Orders
@@ -22,7 +23,6 @@ from treadle.data.source import Drawn, Position, Reading, Source, cut
 from treadle.data.streaming.blocks import without_proof
 from treadle.data.streaming.shard import Shard, shard_of
 from treadle.errors import UsageError
-from treadle.seeds import generators_kept
 
 Cursor = dict[str, Any]
 """The `step` that was made last, and for each name in `mix` a dataset's place."""

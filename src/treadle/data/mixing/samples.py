@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from treadle.core.generators import Generators, in_use
+from treadle.core.seeds import Seeds, generators_kept
 from treadle.data import order
 from treadle.data.order import Order
 from treadle.data.samples import Samples, epoch_listeners
 from treadle.errors import UsageError
-from treadle.seeds import Seeds, generators_kept
 
 
 class Key(NamedTuple):

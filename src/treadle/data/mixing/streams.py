@@ -8,8 +8,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.imprint import Imprint
+from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
 from treadle.data.source import Reading
 from treadle.data.streaming import proof
@@ -23,7 +24,6 @@ from treadle.data.streaming.blocks import (
 from treadle.data.streaming.shard import Shard
 from treadle.data.workers import PREFETCH, Workers
 from treadle.errors import UsageError
-from treadle.seeds import Seeds
 
 _BLOCK = 16
 """Items that are read under one seed. It is part of the stored format."""

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.isolation import isolated
+from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run, walk
 from treadle.errors import UsageError, choices
-from treadle.seeds import Seeds
 
 SAMPLE = 1 << 48
 """Shares are whole numbers of this many parts to a sample, so adding them loses nothing."""

@@ -10,14 +10,14 @@ from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.fingerprints import Sketch, changed_leaf
 from treadle.core.generators import key_of
+from treadle.core.seeds import Seeds
 from treadle.data import order
 from treadle.data.streaming import proof
 from treadle.data.streaming.shard import Opened, Shard, private
 from treadle.errors import UsageError, counted
-from treadle.seeds import Seeds
 
 Mark = dict[str, Any]
 """A place in a shard, never changed once it is made. docs/streams.md lists its fields."""

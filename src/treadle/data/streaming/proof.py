@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks, trees
+from treadle.core import frameworks, trees
 from treadle.core.fingerprints import Sketch, differing, sketch
 from treadle.core.walk import SCALARS
 from treadle.data.streaming.shard import Shard

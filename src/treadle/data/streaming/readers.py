@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.core.seeds import Seeds
 from treadle.data import order
 from treadle.data.source import cut
 from treadle.data.streaming.blocks import Mark, ShardReader
-from treadle.seeds import Seeds
 
 SHARDS_PER_READER = 8
 _OPEN_IN_ALL = 96

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
+from treadle.core import frameworks
 from treadle.core.generators import Generator, generators_in
 from treadle.core.holders import is_stateful
 from treadle.core.walk import SCALARS, Found, is_ours, is_users, walk

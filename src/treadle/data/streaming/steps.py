@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from treadle import frameworks
+from treadle.core import frameworks
+from treadle.core.distributed import share_of
 from treadle.core.fingerprints import Sketch
+from treadle.core.seeds import Seeds
 from treadle.data.source import Drawn, Position, Reading, cut
 from treadle.data.streaming import proof
 from treadle.data.streaming.blocks import ShardReader, changed_head, next_epoch, read_head
@@ -15,9 +17,7 @@ from treadle.data.streaming.readers import Reader, Rows, Share
 from treadle.data.streaming.shard import Shard
 from treadle.data.streaming.suppliers import Job, Loaded, Local
 from treadle.errors import StepError, TreadleError, UsageError
-from treadle.group import share_of
-from treadle.learner import MicroBatch
-from treadle.seeds import Seeds
+from treadle.learners.protocol import MicroBatch
 
 T = TypeVar("T")
 

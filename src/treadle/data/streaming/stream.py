@@ -5,9 +5,10 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.arguments import optional_whole_number, whole_number
+from treadle.core.arguments import optional_whole_number, whole_number
 from treadle.core.fingerprints import Sketch, differing
 from treadle.core.inventory import STREAM_COLLATE
+from treadle.core.seeds import generators_kept
 from treadle.data.samples import Collate, checked_collate
 from treadle.data.sizes import Sizes
 from treadle.data.source import Drawn, EmptyEpoch, Position, Reading, Source
@@ -17,7 +18,6 @@ from treadle.data.streaming.shard import REUSE, shard_of
 from treadle.data.streaming.steps import Layout, Steps
 from treadle.data.streaming.suppliers import Job, Local, Remote
 from treadle.errors import UsageError, counted
-from treadle.seeds import generators_kept
 
 _LEAST_BLOCK = 4
 _SHARDS_COMPARED_BY_EPOCH = 4

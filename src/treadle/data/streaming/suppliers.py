@@ -17,14 +17,14 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from treadle import frameworks
+from treadle.core import frameworks
+from treadle.core.seeds import Seeds
 from treadle.data.collate import collate as default_collate
 from treadle.data.counting import collated, ready_made
 from treadle.data.samples import Collate
 from treadle.data.streaming.blocks import Block, Mark, Request, read_blocks
 from treadle.data.transport import ByValue
 from treadle.data.workers import PREFETCH, Workers, seen_as_worker
-from treadle.seeds import Seeds
 
 Loaded = tuple[Any, int]
 """A batch and its number of samples."""

@@ -1,5 +1,1 @@
-"""Reading checkpoints, of this format or an older one."""
-
-from treadle.storage.checkpoint.reader import Shared, StoredCheckpoint, from_raw
-
-__all__ = ["Shared", "StoredCheckpoint", "from_raw"]
+"""One checkpoint: its format, and writing and reading it."""

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.errors import StorageError
-from treadle.storage.manifest import FORMAT
-from treadle.storage.schema import Misfit
+from treadle.storage.checkpoint.manifest import FORMAT
+from treadle.storage.checkpoint.schema import Misfit
 
 Fields = dict[str, Any]
 

@@ -8,25 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from treadle import frameworks
-from treadle.addresses import Address, Place
+from treadle.core import frameworks
+from treadle.core.frameworks import Raw, Unread
 from treadle.errors import StorageError
-from treadle.frameworks import Raw, Unread
-from treadle.storage import (
-    files,
-    manifest,
-    objects,
-    places,
-    schema,
-    scratch,
-    tensors,
-    untrusted,
-    uploads,
-)
-from treadle.storage.checkpoint import migrations, shards
-from treadle.storage.encoding import decode, outline
-from treadle.storage.manifest import Damaged
-from treadle.storage.snapshot import count_not_finite
+from treadle.storage.checkpoint import manifest, migrations, schema, shards, tensors, uploads
+from treadle.storage.checkpoint.encoding import decode, outline
+from treadle.storage.checkpoint.manifest import Damaged
+from treadle.storage.checkpoint.snapshot import count_not_finite
+from treadle.storage.fs import files, objects, places, scratch, untrusted
+from treadle.storage.fs.addresses import Address, Place
 
 Shared = dict[tuple[str, str], dict[str, Raw]]
 """The arrays of frozen files that are known to be sound, by name and checksum."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.frameworks import Raw
+from treadle.core.frameworks import Raw
 
 Part = tuple[Sequence[int], Raw]
 """Where a part begins in the whole array, and its bytes."""

@@ -1,0 +1,85 @@
+"""The names of the package `treadle`."""
+
+from treadle.core.seeds import seed
+from treadle.crossval.cross_validation import cross_validate
+from treadle.crossval.folds import Fold
+from treadle.crossval.results import CrossValidated
+from treadle.data.batches import Batches
+from treadle.data.counting import Counted
+from treadle.data.mixing.mix import Mix
+from treadle.data.streaming.stream import Stream
+from treadle.data.tokens import TokenBatches
+from treadle.diagnostics import Diagnostics
+from treadle.engine.best import maximize, minimize
+from treadle.engine.fitting.cadence import every
+from treadle.engine.starting import weights
+from treadle.engine.workloads import Checkpoint, Stop, Train, Validate
+from treadle.errors import StepError, StorageError, TreadleError, TreadleWarning, UsageError
+from treadle.learners.alternate import Alternate
+from treadle.learners.function import Function
+from treadle.learners.protocol import Loss
+from treadle.learners.schedules import on_metric, per_epoch
+from treadle.metrics.aggregation import aggregate, log
+from treadle.metrics.collecting import Collect, Reduce
+from treadle.metrics.metric import Metric
+from treadle.metrics.reducers import Last, Max, Mean, Min, Sum
+from treadle.metrics.throughput import Rate, Throughput
+from treadle.run import Run
+from treadle.sinks.console import Console
+from treadle.sinks.sink import Sink
+from treadle.sinks.trackers.mlflow import MLflow
+from treadle.sinks.trackers.tensorboard import TensorBoard
+from treadle.sinks.trackers.wandb import WandB
+from treadle.storage.rundir.history import history
+from treadle.storage.rundir.retention import Keep
+
+__all__ = [
+    "Alternate",
+    "Batches",
+    "Checkpoint",
+    "Collect",
+    "Console",
+    "Counted",
+    "CrossValidated",
+    "Diagnostics",
+    "Fold",
+    "Function",
+    "Keep",
+    "Last",
+    "Loss",
+    "MLflow",
+    "Max",
+    "Mean",
+    "Metric",
+    "Min",
+    "Mix",
+    "Rate",
+    "Reduce",
+    "Run",
+    "Sink",
+    "StepError",
+    "Stop",
+    "StorageError",
+    "Stream",
+    "Sum",
+    "TensorBoard",
+    "Throughput",
+    "TokenBatches",
+    "Train",
+    "TreadleError",
+    "TreadleWarning",
+    "UsageError",
+    "Validate",
+    "WandB",
+    "aggregate",
+    "cross_validate",
+    "every",
+    "history",
+    "log",
+    "maximize",
+    "minimize",
+    "on_metric",
+    "per_epoch",
+    "seed",
+    "weights",
+]

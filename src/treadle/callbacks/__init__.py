@@ -1,0 +1,1 @@
+"""What watches or steers a run from outside its loop."""

@@ -1,0 +1,195 @@
+"""How the core reaches a framework's arrays and generators without importing it.
+
+A dataset may use PyTorch whatever the learner is, so this is separate from the learner protocol.
+A framework's adapter is loaded only once the program has imported that framework.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.core import trees
+from treadle.core.distributed import Group
+
+_ADAPTERS = {
+    "torch": "treadle.torch.adapter",
+    "jax": "treadle.jax.adapter",
+    "keras": "treadle.keras.adapter",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Raw:
+    """An array's bytes on the host, flat and in C order, with what is needed to read them."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: NDArray[np.uint8]
+
+
+class Unread:
+    """A stored array. `region(offset, shape)` reads a box of it, as the framework's array."""
+
+    def __init__(
+        self, shape: tuple[int, ...], region: Callable[[Sequence[int], Sequence[int]], Any]
+    ) -> None:
+        self.shape = shape
+        self.region = region
+
+    def whole(self) -> Any:
+        return self.region((0,) * len(self.shape), self.shape)
+
+
+class Framework(Protocol):
+    """What an adapter module provides."""
+
+    NAME: str
+    ARRAY: type | tuple[type, ...]
+
+    def seed(self, value: int) -> None:
+        """Seed this process's generators. Called several times a step."""
+
+    def seed_everything(self, value: int) -> None:
+        """Seed the generators of all devices, those not yet in use too."""
+
+    def generators_kept(self) -> AbstractContextManager[None]:
+        """Put the generators back on leaving."""
+
+    def one_thread(self) -> AbstractContextManager[None]:
+        """Compute on one thread, as a loader worker does."""
+
+    def as_worker(
+        self, number: int, count: int, seed: int, dataset: Any
+    ) -> AbstractContextManager[None]:
+        """Tell code that asks the framework which loader worker it runs in."""
+
+    def reduce(self, array: Any) -> tuple[Any, ...] | None:
+        """How to pickle an array's elements as one buffer, if its own way is another."""
+
+    def python_floats(self, values: NDArray[np.float64]) -> Any:
+        """The values in the default float type, or None if that is float32."""
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        """Record no gradients."""
+
+    def synchronize(self) -> None:
+        """Wait for the device."""
+
+    def environment(self) -> dict[str, Any]:
+        """The versions and settings on which equal bits depend."""
+
+    def group(self) -> Group | None:
+        """The processes that train together, if there are several."""
+
+    def source(self, data: Any) -> Any:
+        """The data source that a framework's own loader describes, or None."""
+
+    def columns(self, data: Any) -> Any:
+        """The arrays behind a dataset that only wraps arrays, or None."""
+
+    def hold(self, array: Any) -> Any:
+        """A copy on the same device, free of any gradient graph."""
+
+    def to_host(self, array: Any) -> Any:
+        """The array in host memory, of the type that suits a user's reducer."""
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        """The array's values, widened if NumPy lacks its type."""
+
+    def take(self, array: Any, indices: NDArray[np.int64]) -> Any:
+        """Rows of an array."""
+
+    def stack(self, arrays: Sequence[Any]) -> Any:
+        """Arrays joined along a new first axis."""
+
+    def identity(self, array: Any) -> Hashable:
+        """Equal for arrays that are the same memory, such as tied weights."""
+
+    def parts(self, array: Any) -> list[tuple[tuple[int, ...], Any]] | None:
+        """For a sharded array, the parts that this process stores, each after its offset."""
+
+    def to_raw(self, array: Any, reuse: NDArray[np.uint8] | None) -> Raw:
+        """Copy an array's bytes, into `reuse` if that has the right size."""
+
+    def from_raw(self, raw: Raw) -> Any:
+        """An array that owns a copy of the bytes."""
+
+    def take_apart(self, value: Any) -> tuple[str, Any] | None:
+        """A tag and storable parts for a value that is not one dense array, or None."""
+
+    def put_together(self, tag: str, parts: Any) -> Any:
+        """The reverse of `take_apart`."""
+
+
+_OWNERS: dict[type, Framework] = {}
+
+
+@functools.cache
+def named(name: str) -> Framework:
+    return cast(Framework, importlib.import_module(_ADAPTERS[name]))
+
+
+def loaded() -> Sequence[Framework]:
+    """The adapters of the frameworks that the program has imported."""
+    return _adapters_of(*map(sys.modules.get, _ADAPTERS))
+
+
+@functools.cache
+def _adapters_of(*modules: object) -> Sequence[Framework]:
+    pairs = zip(_ADAPTERS, modules, strict=True)
+    return tuple(named(name) for name, module in pairs if module is not None)
+
+
+def owner(value: Any) -> Framework | None:
+    """The framework whose array `value` is."""
+    kind: type = type(value)
+    # A plain dict comes first, because PyTorch's compiler can trace a reducer through it.
+    return _OWNERS.get(kind) or _owner_of(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _owner_of(kind: type) -> Framework | None:
+    found = next((each for each in loaded() if issubclass(kind, each.ARRAY)), None)
+    if found is not None:
+        _OWNERS[kind] = found
+    return found
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or owner(value) is not None
+
+
+def to_numpy(value: Any) -> NDArray[Any]:
+    framework = owner(value)
+    return np.asarray(value) if framework is None else framework.to_numpy(value)
+
+
+def read_whole(tree: Any) -> Any:
+    """`tree` with every `Unread` in it read."""
+    return trees.map_leaves(lambda leaf: leaf.whole() if isinstance(leaf, Unread) else leaf, tree)
+
+
+def group() -> Group:
+    """The processes that train together."""
+    # PyTorch comes last: asking it joins a group, where JAX has one only if the program made it.
+    return next((found for each in reversed(loaded()) if (found := each.group())), Group())
+
+
+def synchronize() -> None:
+    for framework in loaded():
+        framework.synchronize()
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    with ExitStack() as stack:
+        for framework in loaded():
+            stack.enter_context(framework.one_thread())
+        yield

@@ -1,0 +1,110 @@
+"""Seeds computed from (seed, purpose, position). The derivation is part of the stored format."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+from treadle.core import frameworks
+from treadle.core.arguments import whole_number
+from treadle.core.generators import in_use
+from treadle.core.inspector import inspectors
+from treadle.errors import UsageError
+
+_WORD = 0xFFFFFFFF
+
+# NumPy and PyTorch run the same Mersenne Twister, so one seed would give them the same stream.
+_NUMPY_MASK = 0x9E3779B9
+
+
+def seed(value: int) -> None:
+    """Seed Python, NumPy and the frameworks imported so far, for the initial weights.
+
+    It is also the seed of any new run that is made afterwards without a `seed=` of its own.
+    """
+    value = whole_number("seed", value, least=0)
+    if value > _WORD:
+        raise UsageError(f"seed must be below 2**32, not {value}.")
+    random.seed(value)
+    np.random.seed(value)
+    for framework in frameworks.loaded():
+        framework.seed_everything(value)
+    _remember(dict([(None, value), *((each, each.script_seed()) for each in inspectors())]))
+
+
+_given: dict[object, int | None] = {}
+"""The last seed given to `seed`, under None, and what each framework's own seed then was."""
+
+
+def _remember(seeds: dict[object, int | None]) -> None:
+    _given.clear()
+    _given.update(seeds)
+
+
+def script_seed() -> int:
+    """The last seed that the script gave to `seed`, PyTorch or Keras, or else 0."""
+    later = (n for each in inspectors() if (n := each.script_seed()) != _given.get(each))
+    return next((n for n in later if n is not None), _given.get(None) or 0)
+
+
+class Seeds:
+    """A family of seeds: one for each purpose and position."""
+
+    def __init__(self, value: int, scope: str = "") -> None:
+        self._root = self
+        self.value = value
+        """The seed. Setting a family's changes its children's too."""
+        self._scope = scope
+        self._keys: dict[tuple[int, str, int], int] = {}
+
+    def child(self, name: str) -> "Seeds":
+        """An independent family."""
+        child = Seeds(self.value, f"{self._scope}{name}/")
+        child._root = self._root
+        return child
+
+    def key(self, purpose: str, index: int = 0) -> int:
+        """64 bits that depend on the seed, the purpose and an index such as the epoch."""
+        text = f"{self._root.value}:{self._scope}{purpose}:{index}"
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+
+    def derive(self, purpose: str, position: int) -> int:
+        """A 32-bit seed. For one purpose, no two of the first 2**32 positions share one."""
+        era = (self._root.value, purpose, position >> 32)
+        key = self._keys.get(era)
+        if key is None:
+            key = self._keys[era] = self.key(*era[1:])
+        # Each operation is one-to-one on 32-bit words, so the whole is a permutation.
+        word = position & _WORD
+        for half in (key & _WORD, key >> 32):
+            word ^= half
+            word = ((word ^ (word >> 16)) * 0x85EBCA6B) & _WORD
+            word = ((word ^ (word >> 13)) * 0xC2B2AE35) & _WORD
+            word ^= word >> 16
+        return word
+
+    def apply(self, purpose: str, position: int) -> None:
+        """Seed the global generators of Python, NumPy and the frameworks, and the script's own."""
+        value = self.derive(purpose, position)
+        random.seed(value)
+        np.random.seed(value ^ _NUMPY_MASK)
+        for framework in frameworks.loaded():
+            framework.seed(value)
+        if (own := in_use.get()) is not None:
+            own.seed(value)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Put the seeded generators back on leaving, so that the caller's own draws go on."""
+    with ExitStack() as stack:
+        stack.callback(_remember, dict(_given))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        for framework in frameworks.loaded():
+            stack.enter_context(framework.generators_kept())
+        if (own := in_use.get()) is not None:
+            stack.enter_context(own.kept())
+        yield

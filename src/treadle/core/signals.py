@@ -1,0 +1,114 @@
+"""Requests to stop, pause or leave, and how all processes come to act on them at one step."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from treadle.core.distributed import Group
+
+SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
+)
+
+STOP, PAUSE, TIME_UP, MAIL, SAVE = 1, 2, 4, 8, 16
+_IN_PASSING = MAIL | SAVE
+_SIGNAL_BITS = {number: 32 << place for place, number in enumerate(SIGNALS)}
+
+
+class Requests:
+    """What this process has asked for, and what all have agreed on."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._asked = 0
+        self._agreed = 0
+        self._posted: Callable[[], int] | None = None
+        self.forced = False
+        """Whether a second Ctrl-C broke into the work."""
+
+    def ask(self, request: int) -> None:
+        self._asked |= request
+
+    def poll(self) -> bool:
+        """Whether the work is asked to end. On several processes the answer is one call behind."""
+        if self._group.size == 1:
+            self._agreed = self._asked
+        else:
+            self._collect()
+            self._posted = self._group._post(self._asked)
+        return bool(self._agreed & ~_IN_PASSING)
+
+    def agree(self) -> bool:
+        """Whether the work is asked to end, by any process, up to now."""
+        self._collect()
+        self._agreed |= self._group._post(self._asked)()
+        return bool(self._agreed & ~_IN_PASSING)
+
+    def _collect(self) -> None:
+        if self._posted is not None:
+            posted, self._posted = self._posted, None
+            self._agreed |= posted()
+
+    def withdraw(self, request: int = -1) -> None:
+        """Forget a request, or all of them. Every process must have agreed just before."""
+        self._posted = None
+        self._asked &= ~request
+        self._agreed &= ~request
+
+    @property
+    def stop(self) -> bool:
+        return bool(self._agreed & STOP)
+
+    @property
+    def mail(self) -> bool:
+        return bool(self._agreed & MAIL)
+
+    @property
+    def save(self) -> bool:
+        return bool(self._agreed & SAVE)
+
+    @property
+    def leaving(self) -> bool:
+        """Whether the run is to save and return, for a pause or a signal."""
+        return bool(self._agreed & ~(STOP | TIME_UP | _IN_PASSING))
+
+    @property
+    def signal(self) -> int | None:
+        return _signal_in(self._agreed)
+
+    @property
+    def signal_here(self) -> int | None:
+        """A signal that this process got, even if the others do not know of it yet."""
+        return _signal_in(self._agreed | self._asked)
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Turn signals into requests. Python allows that on the main thread only."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = {number: signal.signal(number, self._caught) for number in SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _caught(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self._asked & _SIGNAL_BITS[number]:
+            self.forced = True
+            raise KeyboardInterrupt
+        self._asked |= _SIGNAL_BITS[number]
+
+
+def _signal_in(flags: int) -> int | None:
+    return next((number for number, bit in _SIGNAL_BITS.items() if flags & bit), None)
+
+
+def leave(number: int) -> None:
+    """End the program as the signal would have, so that no later code takes the run for done."""
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    raise SystemExit(128 + number)

@@ -1,0 +1,60 @@
+"""Running one fold, in whichever process."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from treadle.core import seeds
+from treadle.core.distributed import Group
+from treadle.core.redaction import redact_error
+from treadle.crossval import packing
+from treadle.crossval.folds import Fold
+from treadle.crossval.shared import Shared
+from treadle.errors import TreadleError
+from treadle.storage.fs import files, places
+from treadle.storage.fs.addresses import Place
+from treadle.storage.rundir import status_file
+
+TrainFold = Callable[[Fold], Any]
+
+_LEVELS = 3
+"""How far below a fold's directory its runs are looked for."""
+
+
+def attempt(train_fold: TrainFold, fold: Fold, shared: Shared, group: Group) -> bytes:
+    """The fold's packed result. Raises unless the fold has finished."""
+    if isinstance(fold.directory, Path):
+        with files.explained(f"make {fold.directory}"):
+            files.make_folder(fold.directory)
+    # What a fold draws and learns must not depend on the folds that this process ran before it.
+    with seeds.generators_kept(), shared.restored_after(fold):
+        seeds.seed(fold.seed)
+        try:
+            # Copies, since shuffling them in place would misplace the predictions.
+            result = train_fold(replace(fold, train=fold.train.copy(), test=fold.test.copy()))
+        except Exception as error:
+            error.add_note(f"It was raised in fold {fold.index}, in {fold.directory}.")
+            redact_error(error)
+            raise
+        group.from_main(lambda: _check_not_paused(fold))
+        return packing.pack(fold.index, result)
+
+
+def _check_not_paused(fold: Fold) -> None:
+    """`fit` returns at a pause, and what the fold measures after it is of a half-trained model."""
+    for run, status in _runs(fold.directory, _LEVELS):
+        if status.get("status") == "paused":
+            raise TreadleError(
+                f"Fold {fold.index} has not finished: the run in {run} paused at step "
+                f"{status.get('step')}. Run the same command again to go on. To end a fold early "
+                "for good, call run.stop()."
+            )
+
+
+def _runs(folder: Place, levels: int) -> Iterator[tuple[Place, dict[str, Any]]]:
+    if status := status_file.read(folder):
+        yield folder, status
+    elif levels:
+        for name in places.names(folder):
+            yield from _runs(folder / name, levels - 1)

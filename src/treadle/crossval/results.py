@@ -1,0 +1,93 @@
+"""`CrossValidated`: the folds' results, taken together."""
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.core.redaction import clean_line
+from treadle.crossval.folds import Indices
+from treadle.errors import UsageError
+from treadle.metrics.values import Values, scalars
+from treadle.sinks.display import rounded
+
+
+class CrossValidated:
+    """What `cross_validate` returns. It prints as a table.
+
+    `folds` lists each fold's dict. `mean` and `std` hold each number that all folds report: folds
+    count equally, and `std` divides by their number. `predictions` holds each value with a row per
+    test sample, in data order. `indices` gives the sample of each such row, and `tested_in` its
+    fold. Where the test sets cover the data once, as in k-fold, row i is sample i.
+    """
+
+    def __init__(self, folds: Sequence[Values], tests: Sequence[Indices]) -> None:
+        self.folds = list(folds)
+        self._numbers = [scalars(fold) for fold in folds]
+        columns = _columns(self._numbers)
+        with np.errstate(invalid="ignore"):  # An infinite loss has no deviation.
+            self.mean = Values({name: float(np.mean(each)) for name, each in columns.items()})
+            self.std = Values({name: float(np.std(each)) for name, each in columns.items()})
+        sizes, tested = [len(test) for test in tests], np.concatenate(tests)
+        order = np.argsort(tested, kind="stable")
+        self.indices: Indices = tested[order]
+        self.tested_in: Indices = np.repeat(np.arange(len(tests)), sizes)[order]
+        self.predictions = _out_of_fold(folds, sizes, order)
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame of the numbers, with a row for each fold."""
+        try:
+            import pandas
+        except ImportError as error:
+            raise UsageError("to_dataframe needs pandas. Run: pip install pandas") from error
+        index = pandas.RangeIndex(len(self.folds), name="fold")
+        return pandas.DataFrame([dict(each) for each in self._numbers], index=index)
+
+    def _cells(self) -> list[list[str]]:
+        names = list(dict.fromkeys(name for each in self._numbers for name in each))
+        rows = [*enumerate(self._numbers), ("mean", self.mean), ("std", self.std)]
+        return [
+            ["fold", *(clean_line(str(name)) for name in names)],
+            *(
+                [str(label), *(rounded(row[n]) if n in row else "" for n in names)]
+                for label, row in rows
+            ),
+        ]
+
+    def __repr__(self) -> str:
+        rows = self._cells()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)).rstrip() for row in rows)
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: list[str]) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        header, *rows = self._cells()
+        return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
+
+
+def _columns(folds: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Every fold's value, for each name that all of them have."""
+    shared = [name for name in folds[0] if all(name in fold for fold in folds)]
+    return {name: [fold[name] for fold in folds] for name in shared}
+
+
+def _out_of_fold(folds: Sequence[Mapping[str, Any]], sizes: list[int], order: Indices) -> Values:
+    joined = Values()
+    for name, parts in _columns(folds).items():
+        if all(isinstance(part, Mapping) for part in parts):
+            if inner := _out_of_fold(parts, sizes, order):
+                joined[name] = inner
+        elif [len(p) if isinstance(p, np.ndarray | list | tuple) else None for p in parts] == sizes:
+            joined[name] = _in_order(parts, order)
+    return joined
+
+
+def _in_order(parts: list[Any], order: Indices) -> Any:
+    """One array if the parts fit together, and otherwise a list of rows, as `Collect` gives."""
+    if all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
+        return np.concatenate(parts)[order]
+    rows = [row for part in parts for row in part]
+    return [rows[place] for place in order]

@@ -1,0 +1,87 @@
+"""Measuring a learner on a data source."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from treadle.core import frameworks
+from treadle.core.distributed import Group
+from treadle.data.source import Position, Reading, Source
+from treadle.errors import UsageError
+from treadle.learners.protocol import TOKEN_RATE, Learner, Report
+from treadle.metrics.aggregation import aggregate
+from treadle.metrics.reducers import Sum
+from treadle.metrics.tally import Tally
+from treadle.metrics.throughput import Stopwatch
+from treadle.metrics.values import Values
+
+# Values wait on the device for this many steps before they are read and merged.
+_STEPS_PER_MERGE = 32
+
+
+class Interrupted(Exception):
+    """A validation was given up, to leave on a signal."""
+
+
+def evaluate(
+    learner: Learner,
+    source: Source,
+    reading: Reading,
+    group: Group,
+    *,
+    name: str,
+    fn: Any = None,
+    interrupted: Callable[[], bool] = lambda: False,
+) -> Values:
+    """Every metric over one pass of `source`, merged in data order."""
+    tally, watch, samples = Tally(), Stopwatch(), 0
+    waiting: list[tuple[int, Report]] = []
+    reading = replace(reading, name=f"the data set {name!r}")
+    watch.start()
+    with (
+        learner.evaluating(name, fn) as measure,
+        closing(source._read(Position(), reading)) as steps,
+    ):
+        for number, drawn in enumerate(steps, start=1):
+            own, fillers = reading.dealt(drawn)
+            for micro_batch in own:
+                if micro_batch._is_missing and not reading.lockstep:
+                    continue
+                report = measure(micro_batch, reading.seeds)
+                if all(key != "samples" for key, _ in report):
+                    report = [*report, ("samples", Sum(micro_batch.samples))]
+                waiting.append((micro_batch.position, report))
+                samples += micro_batch.samples
+            for filler in fillers:
+                with aggregate(isolated=True):
+                    measure(filler, reading.seeds)
+            if number % _STEPS_PER_MERGE == 0:
+                _merge(waiting, tally, group)
+            if interrupted():
+                raise Interrupted
+        _merge(waiting, tally, group)
+    frameworks.synchronize()
+    everyone = group.gather((watch.read(), samples))
+    named = Tally()
+    for key, metric in tally.metrics.items():
+        if (timed := metric._timed(everyone[0][0])) is None:
+            named.metrics[f"{name}/{key}"] = metric
+        elif not key.endswith(TOKEN_RATE):
+            named.metrics[f"time/{name}/{key}"] = timed
+    return named.compute(sum(count for _, count in everyone))
+
+
+def _merge(waiting: list[tuple[int, Report]], tally: Tally, group: Group) -> None:
+    mine = [(at, [(key, metric._fetched()) for key, metric in report]) for at, report in waiting]
+    waiting.clear()
+    everyone = [pair for share in group.gather(mine) for pair in share]
+    for _, report in sorted(everyone, key=lambda pair: pair[0]):
+        for key, metric in report:
+            tally.add(key, metric)
+
+
+def check_set_name(name: Any) -> str:
+    if not isinstance(name, str) or not name or "/" in name:
+        raise UsageError(f"A data set's name must be a string with no '/', not {name!r}.")
+    return name

@@ -1,0 +1,220 @@
+"""Reading steps' metrics from the device, and merging each step's into its values.
+
+Most steps report what the one before did. So steps that are alike are merged together, with one
+column for each metric, and what a name means is decided once for them all.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.diagnostics.readings import Readings
+from treadle.errors import UsageError
+from treadle.learners.protocol import Report, Update
+from treadle.metrics.collecting import Unreduced
+from treadle.metrics.metric import Metric
+from treadle.metrics.reducers import Sum
+from treadle.metrics.tally import Columns, Metrics, merged_as, results
+from treadle.metrics.throughput import Rate
+from treadle.metrics.values import NUMBER, Place, plain, read_together, scalars
+
+Row = dict[str, Any]
+Share = tuple[int, list[Report]]
+"""One process's part in a step: its samples, and a report for each update."""
+
+_RESERVED = ("train/samples", "train/skipped")
+
+
+@dataclass(slots=True)
+class Entry:
+    """A step whose values may still be on the device. `logged` came from outside the loss.
+
+    `extra` is only for its row: times, and what was logged at the start of its epoch.
+    """
+
+    step: int
+    epoch: int
+    ends_epoch: bool
+    samples: int
+    updates: Sequence[Update]
+    logged: Report
+    extra: Row
+
+
+def finished(entries: Sequence[Entry]) -> int:
+    """How many of the steps the device has finished, as far as it can say without waiting."""
+    return bisect.bisect_left(entries, True, key=_is_unfinished)
+
+
+def _is_unfinished(entry: Entry) -> bool:
+    flags = [update.skipped for update in entry.updates]
+    return any(hasattr(flag, "is_ready") and not flag.is_ready() for flag in flags)
+
+
+def fetch(entries: Sequence[Entry]) -> list[Share]:
+    """This process's share of each step, in host memory."""
+    places: list[Place] = []
+    for entry in entries:
+        for update in entry.updates:
+            places.append((update, "skipped"))
+            for metric in update.metrics.values():
+                places += metric._places()
+            for report in update.reports:
+                for _, metric in report:
+                    places += metric._places()
+        for _, metric in entry.logged:
+            places += metric._places()
+    read_together(places)
+    return [
+        (
+            entry.samples,
+            [[(n, m._fetched()) for r in update.reports for n, m in r] for update in entry.updates],
+        )
+        for entry in entries
+    ]
+
+
+@dataclass
+class Block:
+    """Steps that are alike, within one epoch. The lists have a dict for each.
+
+    `values` are for replies, and `numbers` for the history. `means` are the numbers that were
+    reported inside arrays. `kept` leaves out skipped updates, which no mean includes. `readings`
+    are diagnostics: there are hundreds, so they pass by the tallies.
+    """
+
+    entries: Sequence[Entry]
+    values: list[Row]
+    numbers: list[Row]
+    means: list[Metrics]
+    readings: list[Row]
+    kept: Columns
+
+
+@dataclass(slots=True)
+class _Listed:
+    """A step's metrics in one list, and its `form`, which says what each of them is."""
+
+    entry: Entry
+    metrics: list[Metric]
+    form: tuple[Any, ...]
+
+
+def blocks(
+    entries: Sequence[Entry], shares: Sequence[Sequence[Share]], seconds: float
+) -> Iterator[Block]:
+    """Merge steps that took `seconds` each. `shares` holds what each process fetched."""
+    listed = map(_listed, entries, zip(*shares, strict=True))
+    for _, alike in itertools.groupby(listed, lambda step: step.form):
+        yield _block([*alike], seconds)
+
+
+def _listed(entry: Entry, shares: Sequence[Share]) -> _Listed:
+    metrics: list[Metric] = []
+    updates = []
+    for place, update in enumerate(entry.updates):
+        names = []
+        for _, reports in shares:
+            for name, metric in reports[place]:
+                names.append(name)
+                metrics.append(metric)
+        metrics += update.metrics.values()
+        updates.append((update.prefix, bool(update.skipped), names, [*update.metrics]))
+    logged = []
+    for name, metric in entry.logged:
+        logged.append(name)
+        metrics.append(metric)
+    samples = sum([count for count, _ in shares])
+    return _Listed(entry, metrics, (updates, logged, entry.epoch - entry.ends_epoch, samples))
+
+
+def _block(steps: list[_Listed], seconds: float) -> Block:
+    updates, logged, _, samples = steps[0].form
+    skipped = any(skipped for _, skipped, _, _ in updates)
+    columns = zip(*[step.metrics for step in steps], strict=True)
+    readings: list[Row] = [{} for _ in steps]
+    shown, unskipped = _merged_by_name(updates, logged, columns, readings)
+    timed = {
+        name: [metric._timed(seconds) or metric for metric in column]
+        for name, column in shown.items()
+        if name.startswith("time/")
+    }
+    shown |= timed
+    computed = {name: [plain(m.compute()) for m in column] for name, column in shown.items()}
+    kept = (unskipped if skipped else shown) | timed
+    for name, metric in _own_metrics(shown, samples, skipped, seconds).items():
+        kept[name], computed[name] = [metric] * len(steps), [metric.compute()] * len(steps)
+    values = [dict(zip(computed, row, strict=True)) for row in zip(*computed.values(), strict=True)]
+    entries = [step.entry for step in steps]
+    block = Block(entries, values, [*values], [{}] * len(steps), readings, kept)
+    if not set(map(type, itertools.chain(*computed.values()))) <= set(NUMBER):
+        for place, row in enumerate(block.numbers):
+            metrics = {name: column[place] for name, column in shown.items()}
+            block.values[place] = results(metrics, row, samples)
+            block.numbers[place] = scalars(results(metrics, row))
+            block.means[place] = {
+                full: mean
+                for name, metric in metrics.items()
+                if isinstance(metric, Unreduced) and not skipped
+                for full, mean in metric.means(name).items()
+            }
+    return block
+
+
+def _merged_by_name(
+    updates: Any, logged: list[str], columns: Iterator[Sequence[Any]], readings: list[Row]
+) -> tuple[Columns, Columns]:
+    """All metrics and, if an update was skipped, those of the others. This fills `readings`.
+
+    A name that the loss function uses wins over the update's own, and both over what was logged.
+    """
+    shown: Columns = {}
+    unskipped: Columns = {}
+    any_skipped = any(skipped for _, skipped, _, _ in updates)
+    for prefix, skipped, reported, own in updates:
+        named = [(name, next(columns)) for name in reported]
+        for name, column in zip(own, columns, strict=False):
+            if isinstance(column[0], Readings):
+                for row, each in zip(readings, () if skipped else column, strict=False):
+                    row |= {f"{name}/{prefix}{n}": v for n, v in each.compute().items()}
+            elif name not in reported:
+                named.append((name, [metric._fetched() for metric in column]))
+        if prefix:
+            named.append(("skipped", [Sum(int(skipped))] * len(readings)))
+        for name, column in named:
+            _add(shown, prefix + name, column)
+            if any_skipped and (not skipped or name == "skipped"):
+                _add(unskipped, prefix + name, column)
+    taken = {name.partition("/")[2] for name in shown}
+    for name, column in zip(logged, columns, strict=True):
+        if name not in taken:
+            _add(shown, name, [metric._fetched() for metric in column])
+    return shown, unskipped
+
+
+def _add(columns: Columns, name: str, column: Sequence[Metric]) -> None:
+    full = full_name(name, column[0])
+    if (held := columns.get(full)) is None:
+        columns[full] = [metric._private() for metric in column]
+    else:
+        columns[full] = [merged_as(full, *pair) for pair in zip(held, column, strict=True)]
+
+
+def _own_metrics(
+    reported: Columns, samples: int, skipped: bool, seconds: float
+) -> dict[str, Metric]:
+    for name in _RESERVED:
+        if name in reported:
+            raise UsageError(f"Every step reports {name!r} itself. Give your metric another name.")
+    return {
+        "train/samples": Sum(samples),
+        "train/skipped": Sum(int(skipped)),
+        "time/steps_per_second": Rate._of(1, seconds),
+        "time/samples_per_second": Rate._of(samples, seconds),
+    }
+
+
+def full_name(name: str, metric: Metric) -> str:
+    return f"train/{name}" if metric._timed(0.0) is None else f"time/{name}"

@@ -1,0 +1,1 @@
+"""What a run trains: the protocol, and the learners that need no framework."""

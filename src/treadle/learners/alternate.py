@@ -1,0 +1,184 @@
+"""Several learners that take turns on each batch."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from treadle.core.arguments import whole_number
+from treadle.core.seeds import Seeds
+from treadle.errors import UsageError, choices, torn
+from treadle.learners.function import Function, as_learner
+from treadle.learners.protocol import (
+    Evaluator,
+    Learner,
+    MicroBatch,
+    Report,
+    Setup,
+    State,
+    Step,
+    Update,
+)
+
+
+class Alternate(Learner):
+    """Runs each learner in turn on every batch, as one step. Metrics are `train/<name>/loss`.
+
+    `repeat` gives a learner several updates per batch, each with seeds of its own. Its scheduler
+    still moves once per batch. If a learner raises, those before it have already moved, so the
+    run refuses to go on: start again from its last checkpoint.
+    """
+
+    def __init__(
+        self, learners: Mapping[str, Any], *, repeat: Mapping[str, int] | None = None
+    ) -> None:
+        named = isinstance(learners, Mapping) and all(
+            isinstance(name, str) and name.isidentifier() for name in learners
+        )
+        if not named or not learners:
+            raise UsageError("Name each learner with one word: Alternate({'d': critic, 'g': gen}).")
+        self._learners = {name: as_learner(learner) for name, learner in learners.items()}
+        if not isinstance(repeat, Mapping | None):
+            raise UsageError(f"repeat names its learners, as in repeat={{'d': 5}}. Got {repeat!r}.")
+        self._repeat = dict.fromkeys(learners, 1)
+        for name, count in (repeat or {}).items():
+            if name not in learners:
+                raise UsageError(f"repeat names no learner {name!r}. {choices(name, learners)}")
+            self._repeat[name] = whole_number(f"repeat[{name!r}]", count)
+        self._torn = False
+
+    @property
+    def sharded(self) -> bool:
+        return any(learner.sharded for learner in self._learners.values())
+
+    def step(self, step: Step) -> Sequence[Update]:
+        self._check_whole()
+        updates = []
+        for name, learner in self._learners.items():
+            turns = self._repeat[name]
+            for turn in range(turns):
+                last = step.last_turn and turn == turns - 1
+                own = replace(step, seeds=step.seeds.child(f"{name}/{turn}"), last_turn=last)
+                updates += [replace(u, prefix=f"{name}/{u.prefix}") for u in learner.step(own)]
+                self._torn = True
+        self._torn = False
+        return updates
+
+    @contextmanager
+    def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
+        # All are entered before any measures, because each may call the others' models.
+        with ExitStack() as stack:
+            evaluators = {
+                key: stack.enter_context(
+                    learner.evaluating(name, fn.get(key) if isinstance(fn, Mapping) else fn)
+                )
+                for key, learner in self._learners.items()
+            }
+
+            def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
+                return [
+                    (f"{key}/{metric_name}", metric)
+                    for key, evaluator in evaluators.items()
+                    for metric_name, metric in evaluator(micro_batch, seeds.child(key))
+                ]
+
+            yield evaluate
+
+    def join(self, setup: Setup) -> None:
+        self._torn = False
+        for learner in self._learners.values():
+            others = [other for other in self._learners.values() if other is not learner]
+            learner.join(replace(setup, peers=(*setup.peers, *others)))
+
+    def working(self) -> AbstractContextManager[None]:
+        return _all_entered(learner.working() for learner in self._learners.values())
+
+    def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
+        for learner in self._learners.values():
+            learner.validated(metrics, names)
+
+    def learning_rate(self) -> float | None:
+        rates = (learner.learning_rate() for learner in self._learners.values())
+        return max((rate for rate in rates if rate is not None), default=None)
+
+    def objects(self) -> dict[str, Any]:
+        return _joined({name: each.objects() for name, each in self._learners.items()})
+
+    def replicas(self) -> Mapping[str, Any]:
+        return _joined({name: each.replicas() for name, each in self._learners.items()})
+
+    def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
+        rates = [learner.schedule(steps) for learner in self._learners.values()]
+        known = dict.fromkeys(step for each in rates for step in each)
+        return {step: [rate for each in rates for rate in each.get(step, ())] for step in known}
+
+    def schedule_arguments(self) -> dict[str, Any]:
+        return _joined({name: each.schedule_arguments() for name, each in self._learners.items()})
+
+    def averaged(self) -> AbstractContextManager[None]:
+        return _all_entered(learner.averaged() for learner in self._learners.values())
+
+    def finished(self) -> None:
+        for learner in self._learners.values():
+            learner.finished()
+
+    def settings(self) -> dict[str, Any]:
+        own = {name: learner.settings() for name, learner in self._learners.items()}
+        turns = [[*pair] for pair in self._repeat.items()]
+        return {"learner": "Alternate", "learners": turns, **_joined(own)}
+
+    def environment(self) -> dict[str, Any]:
+        return _joined({name: each.environment() for name, each in self._learners.items()})
+
+    def snapshot(self) -> State:
+        self._check_whole()
+        states = {name: learner.snapshot() for name, learner in self._learners.items()}
+        return State(
+            _joined({name: state.weights for name, state in states.items()}),
+            {name: state.rest for name, state in states.items()},
+            _joined({name: state.frozen for name, state in states.items()}),
+        )
+
+    def restore(self, state: State, settings: Mapping[str, Any]) -> None:
+        stored = [name for name, _ in settings.get("learners", [])]
+        if set(stored) != set(self._learners):
+            raise UsageError(
+                f"The checkpoint holds the learners {stored}, and this run {list(self._learners)}."
+            )
+        for name, learner in self._learners.items():
+            own = State(_part(state.weights, name), state.rest[name])
+            learner.restore(own, _part(settings, name))
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        for name, learner in self._with_weights().items():
+            learner.load_weights(_part(weights, name))
+
+    def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[None]:
+        learners = self._with_weights().items()
+        return _all_entered(each.holding(_part(weights, name)) for name, each in learners)
+
+    def _with_weights(self) -> dict[str, Learner]:
+        """The learners that have weights. If none has, all, so that the first says so."""
+        found = {n: each for n, each in self._learners.items() if not isinstance(each, Function)}
+        return found or self._learners
+
+    def _check_whole(self) -> None:
+        if self._torn:
+            raise torn("a step failed after some of its learners had moved")
+
+
+@contextmanager
+def _all_entered(contexts: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
+def _joined(parts: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {f"{name}.{key}": value for name, part in parts.items() for key, value in part.items()}
+
+
+def _part(joined: Mapping[str, Any], name: str) -> dict[str, Any]:
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): joined[key] for key in joined if key.startswith(prefix)}

@@ -1,0 +1,135 @@
+"""A plain function as a learner."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from treadle.core import frameworks
+from treadle.core.fingerprints import Sketch, differing, fingerprint, sketch
+from treadle.core.seeds import Seeds
+from treadle.core.walk import walk
+from treadle.errors import UsageError
+from treadle.learners.protocol import (
+    Evaluator,
+    Learner,
+    MicroBatch,
+    Report,
+    Setup,
+    Step,
+    Update,
+    measure,
+)
+from treadle.metrics.aggregation import aggregate
+from treadle.metrics.reducers import Mean
+from treadle.metrics.values import hold
+
+_MOST_WATCHED = 1 << 22
+_SHARED = (
+    "The function that trains also validates, so it must not update anything there. "
+    "To give each its own, write treadle.Function(train_fn, eval_fn=...)."
+)
+
+
+class Function(Learner):
+    """A function `batch -> dict of metrics`, called on each micro-batch, as a learner.
+
+    It does its own updating. The models and optimizers that it uses are saved, and any other state
+    needs `Run.track`. `eval_fn` is called in its place when validating.
+    """
+
+    def __init__(
+        self, fn: Callable[[Any], Any], *, eval_fn: Callable[[Any], Any] | None = None
+    ) -> None:
+        self._fn = fn
+        self._eval_fn = eval_fn
+
+    def join(self, setup: Setup) -> None:
+        if setup.validation_sets and self._eval_fn is None:
+            setup.note(_SHARED)
+        if setup.group.size > 1:
+            setup.note("Each process calls the function on its own share. No update is exchanged.")
+
+    def objects(self) -> dict[str, Any]:
+        return {"fn": self._fn, "eval_fn": self._eval_fn}
+
+    def settings(self) -> dict[str, Any]:
+        return {"learner": "function"}
+
+    def step(self, step: Step) -> Sequence[Update]:
+        return [Update([_report(self._fn, each, step.seeds) for each in step.micro_batches])]
+
+    @contextmanager
+    def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
+        with ExitStack() as stack:
+            for framework in frameworks.loaded():
+                stack.enter_context(framework.no_gradients())
+            if chosen := fn or self._eval_fn:
+                yield lambda micro_batch, seeds: _report(chosen, micro_batch, seeds)
+            else:
+                yield stack.enter_context(self._watched())
+
+    @contextmanager
+    def _watched(self) -> Iterator[Evaluator]:
+        """Refuse weights that are bare arrays and learn from a validation.
+
+        An array that changes may also be a record. It is a weight if the first micro-batch then
+        gives other numbers than it did.
+        """
+        before = self._arrays()
+        first: list[tuple[MicroBatch, Seeds, Sketch]] = []
+
+        def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
+            kept = (
+                None if first or not before else replace(micro_batch, data=hold(micro_batch.data))
+            )
+            report = _report(self._fn_without_update, micro_batch, seeds)
+            first.extend([(kept, seeds, _numbers(report))] if kept else ())
+            return report
+
+        yield evaluate
+        changed = [path for path, mark in self._arrays().items() if before.get(path, mark) != mark]
+        for micro_batch, seeds, numbers in first if changed else ():
+            with aggregate(isolated=True):
+                again = _numbers(_report(self._fn, micro_batch, seeds))
+            if differing(numbers, again, rounding=1e-6):
+                raise UsageError(
+                    f"A validation changed {changed[0]}, which it then used. {_SHARED}"
+                )
+
+    def _arrays(self) -> dict[str, Hashable]:
+        found = (each for each in walk({"fn": self._fn}) if frameworks.is_array(each.value))
+        return {
+            each.path: fingerprint(each.value)
+            for each in found
+            if "float" in str(each.value.dtype) and math.prod(each.value.shape) <= _MOST_WATCHED
+        }
+
+    def _fn_without_update(self, batch: Any) -> Any:
+        try:
+            return self._fn(batch)
+        except RuntimeError as error:
+            error.add_note(_SHARED)
+            raise
+
+
+def _report(fn: Callable[[Any], Any], micro_batch: MicroBatch, seeds: Seeds) -> Report:
+    return measure(lambda: fn(micro_batch.data), micro_batch, seeds)[1]
+
+
+def _numbers(report: Report) -> Sketch:
+    means = {name: metric for name, metric in report if isinstance(metric, Mean)}
+    return sketch({name: metric._fetched().compute() for name, metric in means.items()})
+
+
+def as_learner(learner: Any) -> Learner:
+    if isinstance(learner, Learner):
+        return learner
+    # A model is callable too, and calling it would train nothing.
+    if callable(learner) and not hasattr(learner, "state_dict") and not isinstance(learner, type):
+        return Function(learner)
+    raise UsageError(
+        f"A {type(learner).__name__} is not a learner. Write "
+        "treadle.torch.Learner(model, optimizer, loss_fn), or pass a function batch -> metrics."
+    )

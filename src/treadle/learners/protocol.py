@@ -1,0 +1,286 @@
+"""The learner protocol: all that the loop asks of a framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.core import frameworks
+from treadle.core.distributed import Group
+from treadle.core.seeds import Seeds
+from treadle.errors import UsageError
+from treadle.metrics.aggregation import Capture
+from treadle.metrics.metric import Metric
+from treadle.metrics.reducers import Mean
+from treadle.metrics.tally import as_metrics
+from treadle.metrics.throughput import Rate
+from treadle.metrics.values import hold, is_scalar
+
+Report = list[tuple[str, Metric]]
+"""The metrics of one micro-batch. A name may come more than once."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """What a loss function returns when a scalar is not enough.
+
+    `value` is a mean over `weight` things, and a number in `metrics` is a mean with the same
+    weight. Without a `weight` both count by the micro-batch's samples, except that on PyTorch a
+    `value` computed from one `cross_entropy` or `nll_loss` counts by what that divided by.
+    """
+
+    value: Any
+    weight: Any = None
+    metrics: Mapping[str, Any] | None = None
+
+
+# The next three are made at every step, and a frozen dataclass takes three times as long to make.
+@dataclass(slots=True)
+class MicroBatch:
+    """Loaded data. `index` is its place in the step, and `position` its place in the run."""
+
+    data: Any
+    samples: int
+    index: int
+    position: int
+
+    @property
+    def _is_missing(self) -> bool:
+        """Whether a collate dropped every sample, and gave None."""
+        return self.data is None and not self.samples
+
+
+@dataclass(slots=True)
+class Step:
+    """One step's work for this process.
+
+    `micro_batches` are this process's share, which may be empty. `count` and `size` are the
+    micro-batches and the samples on all processes. `last_turn` is False while `Alternate` has
+    further updates to make with the same learner and batch. A sharded learner also gets
+    `fillers`: passes to make, and count for nothing, so that all processes make equally many.
+    `sizes` has each micro-batch's part of `size`, which includes samples that a collate dropped.
+    """
+
+    number: int
+    micro_batches: Sequence[MicroBatch]
+    count: int
+    size: int
+    ends_epoch: bool
+    seeds: Seeds
+    last_turn: bool = True
+    fillers: Sequence[MicroBatch] = ()
+    sizes: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class Update:
+    """What a learner did in a step.
+
+    `reports` has one entry per micro-batch of this process. `metrics` describe the update as a
+    whole and are the same on every process. `skipped` may be a value on the device. While it has an
+    `is_ready()` that says no, as a JAX array may, the step's row is put off. `prefix` goes before
+    every metric's name.
+    """
+
+    reports: Sequence[Report]
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    skipped: Any = False
+    prefix: str = ""
+
+
+@dataclass(frozen=True)
+class State:
+    """A learner's state. The arrays may be live: they are copied before training goes on.
+
+    `weights` become `model.safetensors`. `rest` is any tree of arrays and plain values. `frozen`
+    names the weights that training leaves alone, each with a text that changes when it does.
+    """
+
+    weights: Mapping[str, Any] = field(default_factory=dict)
+    rest: Any = None
+    frozen: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a learner may need to know of its run. `peers` share its steps, under `Alternate`."""
+
+    group: Group
+    exact: bool
+    validation_sets: Sequence[str]
+    note: Callable[[str], None]
+    peers: Sequence["Learner"] = ()
+
+
+ALONE = Setup(Group(), False, (), lambda text: None)
+"""A learner's setup until a run joins it."""
+
+Evaluator = Callable[[MicroBatch, Seeds], Report]
+
+
+class Learner(ABC):
+    """The only part of a run that knows a framework. Two methods are required."""
+
+    @property
+    def sharded(self) -> bool:
+        """Whether each process holds only a part of the state.
+
+        All processes then make equally many passes and write their parts of a checkpoint, and
+        stored arrays arrive unread, so that each can read its own part.
+        """
+        return False
+
+    @abstractmethod
+    def step(self, step: Step) -> Sequence[Update]:
+        """Learn from the step's micro-batches. If this raises, the state must be as it was."""
+
+    @abstractmethod
+    def evaluating(self, name: str, fn: Any = None) -> AbstractContextManager[Evaluator]:
+        """A function that measures a micro-batch of the set `name`, with `fn` if given.
+
+        On leaving, the state must be as it was.
+        """
+
+    def join(self, setup: Setup) -> None:  # noqa: B027
+        """Called once by the run, before anything is restored."""
+
+    def working(self) -> AbstractContextManager[object]:
+        """Entered around every stretch of work, to change global settings and put them back."""
+        return nullcontext()
+
+    def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:  # noqa: B027
+        """Act on a validation of the sets `names`."""
+
+    def learning_rate(self) -> float | None:
+        """The rate that the next update will use, if there is one."""
+        return None
+
+    def objects(self) -> dict[str, Any]:
+        """What the script handed over, by argument name. The run looks there for hidden state."""
+        return {}
+
+    def replicas(self) -> Mapping[str, Any]:
+        """The weights that every process must hold alike."""
+        return {} if self.sharded else self.snapshot().weights
+
+    def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
+        """The rates that the schedule would give at these steps, from 1, leaving all as it is.
+
+        It is asked before anything is restored. A step that cannot be foreseen is left out. A
+        schedule that moves by the epoch answers under `-n`, for the nth epoch.
+        """
+        return {}
+
+    def schedule_arguments(self) -> dict[str, Any]:
+        """What the schedule was made with. It is compared where its rates are not known."""
+        return {}
+
+    def averaged(self) -> AbstractContextManager[object]:
+        """Inside the block, hold the weights that are validated, and evaluate them as they are."""
+        return nullcontext()
+
+    def finished(self) -> None:  # noqa: B027
+        """Called after a `fit` that finished. Training, or a save, may still follow."""
+
+    def settings(self) -> dict[str, Any]:
+        """Starting settings by name. A run refuses to resume if one has changed."""
+        return {}
+
+    def environment(self) -> dict[str, Any]:
+        """Settings that may change between launches, though the bits then differ."""
+        return {}
+
+    def snapshot(self) -> State:
+        """All that a checkpoint must hold."""
+        return State()
+
+    def restore(self, state: State, settings: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take up a state that was saved under `settings`. Where they differ, one's own win."""
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Start from these weights."""
+        raise UsageError(_NO_WEIGHTS)
+
+    def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[object]:
+        """Hold and evaluate these weights inside the block."""
+        raise UsageError(_NO_WEIGHTS)
+
+
+_NO_WEIGHTS = (
+    "This learner has no weights of its own: a plain function's state is in tracked objects. "
+    "To get those from a checkpoint, write Run(..., start_from=result.best.path) and track them."
+)
+
+
+def measure(
+    call: Callable[[], Any],
+    micro_batch: MicroBatch,
+    seeds: Seeds,
+    reducer: Callable[[Any], Metric | None] = lambda value: None,
+) -> tuple[Loss | None, Report]:
+    """Seed the generators for a micro-batch, run a user's function, and read what it returns.
+
+    The loss comes back with its weight filled in, or as None if the function gave only metrics.
+    Unless the function gave a weight, `reducer` may say how the value named "loss" is to merge.
+    """
+    seeds.apply("forward", micro_batch.position)
+    with Capture() as capture:
+        result = call()
+    if not capture.logged and getattr(result, "ndim", None) == 0:
+        mean = reducer(result) or Mean(result, micro_batch.samples)
+        return Loss(result, micro_batch.samples), [("loss", mean)]
+    loss, given = _parts(result)
+    weighted = loss is not None and loss.weight is not None
+    weight = hold(loss.weight) if loss is not None and weighted else micro_batch.samples
+    if not weighted and is_scalar(given.get("loss")):
+        given = {**given, "loss": reducer(given["loss"]) or given["loss"]}
+    report = [
+        (key, metric._weighted(weight))
+        for name, value in given.items()
+        for key, metric in as_metrics(name, value)
+    ]
+    report += capture.release(weight)
+    if loss is None:
+        return None, report
+    if all(name != "loss" for name, _ in report):
+        own = None if weighted else reducer(result.value if isinstance(result, Loss) else result)
+        report.insert(0, ("loss", own or Mean(loss.value)._weighted(weight)))
+    if weighted:
+        report.append((TOKEN_RATE, Rate(weight)))
+    return Loss(loss.value, weight), report
+
+
+TOKEN_RATE = "tokens_per_second"
+
+
+def _parts(result: Any) -> tuple[Loss | None, Mapping[str, Any]]:
+    if result is None or isinstance(result, Mapping):
+        return None, result or {}
+    loss = result if isinstance(result, Loss) else Loss(result)
+    if not isinstance(loss.metrics, Mapping | None):
+        raise UsageError(
+            f"Loss(metrics=) must be a dict such as {{'accuracy': value}}, not {loss.metrics!r}."
+        )
+    if isinstance(loss.weight, Mapping):
+        raise UsageError("Loss's second argument is its weight. Write Loss(value, metrics={...}).")
+    value = _scalar("loss", loss.value, "Reduce it, as in `loss.mean()`")
+    weight = loss.weight
+    if weight is not None:
+        weight = _scalar("loss's weight", weight, "Count what it averages, as in `mask.sum()`")
+    return Loss(value, weight), loss.metrics or {}
+
+
+def _scalar(what: str, value: Any, advice: str) -> Any:
+    if is_scalar(value):
+        return value
+    if not frameworks.is_array(value):
+        raise UsageError(
+            f"The {what} must be a scalar, not a {type(value).__name__}. Return the loss alone, "
+            "or treadle.Loss(loss, metrics={...}) to report more."
+        )
+    if any(length != 1 for length in value.shape):
+        raise UsageError(
+            f"The {what} must be a scalar, not of shape {tuple(value.shape)}. {advice}."
+        )
+    return value.reshape(())

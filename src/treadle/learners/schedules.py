@@ -1,0 +1,63 @@
+"""When a framework's scheduler is stepped, if not after every update."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from treadle.errors import UsageError, choices
+from treadle.metrics.values import scalars
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A scheduler, when it moves, and the metric that it is given."""
+
+    scheduler: Any
+    when: Literal["step", "epoch", "validation"]
+    metric: str | None = None
+
+
+def per_epoch(scheduler: Any) -> Schedule:
+    """Step `scheduler` at the end of each epoch."""
+    return Schedule(scheduler, "epoch")
+
+
+def on_metric(scheduler: Any, name: str) -> Schedule:
+    """Step `scheduler` with the metric `name`, after each validation that reports it."""
+    if not isinstance(name, str):
+        raise UsageError("Write on_metric(scheduler, 'valid/loss'), with the scheduler first.")
+    return Schedule(scheduler, "validation", name)
+
+
+def check_watched(name: str, sets: Sequence[str], watcher: str) -> None:
+    """Refuse, before any training, a metric's name that no validation could report."""
+    if not sets:
+        raise UsageError(
+            f"{watcher} watches {name!r}, and there is no validation. Pass Run(valid=)."
+        )
+    if name.partition("/")[0] not in sets:
+        examples = dict.fromkeys(f"{s}/{m}" for s in sets for m in (name.split("/")[-1], "loss"))
+        raise UsageError(
+            f"{watcher} watches {name!r}, which no validation reports. A name starts with its "
+            f"validation set, as in {', '.join(examples)}."
+        )
+
+
+def watched_value(
+    name: str, metrics: Mapping[str, Any], sets: Sequence[str], watcher: str
+) -> float | None:
+    """The watched metric, or None if this validation was of other sets."""
+    if name.partition("/")[0] not in sets:
+        return None
+    numbers = scalars(dict(metrics))
+    if name in metrics and name not in numbers:
+        raise UsageError(
+            f"{watcher} watches {name!r}, which is a {type(metrics[name]).__name__} and not one "
+            "number. Report it as treadle.Mean(value)."
+        )
+    if name not in numbers:
+        raise UsageError(
+            f"{watcher} watches {name!r}, and the validation reports no such number. "
+            f"{choices(name, numbers)}"
+        )
+    return float(numbers[name])

@@ -1,0 +1,1 @@
+"""Sinks for TensorBoard, MLflow and Weights & Biases."""

@@ -1,0 +1,74 @@
+"""Curves in TensorBoard."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import UsageError
+from treadle.sinks.sink import Stretch
+from treadle.sinks.trackers.points import Curves, earlier_rows
+from treadle.sinks.trackers.tracker import Tracker, require
+from treadle.storage.fs.addresses import Address, as_place
+
+if TYPE_CHECKING:
+    from treadle.sinks.trackers.event_files import EventFile
+    from treadle.sinks.trackers.event_objects import EventObjects
+
+
+class TensorBoard(Tracker):
+    """Writes the history as event files in `directory`: by default the run's `tensorboard/`.
+
+    A resumed run replaces the steps that it redoes, and adds those that the files lack. Give each
+    run a directory of its own. It needs neither PyTorch nor TensorFlow.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
+        require("TensorBoard", "tensorboard", "tensorboard")
+        super().__init__()
+        self._folder = None if directory is None else as_place("directory", directory)
+        self._events: EventFile | EventObjects | None = None
+        self._curves = Curves()
+
+    def start(self, stretch: Stretch) -> None:
+        super().start(stretch)
+        self._get_ready()
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        self._step = row["step"]
+        self._append([row])
+
+    def end(self) -> None:
+        events, self._events = self._events, None
+        if events is not None:
+            events.flush()
+            self._events = events
+        super().end()
+
+    def _is_open(self) -> bool:
+        return self._events is not None and self._events.is_there()
+
+    def _open(self) -> None:
+        from treadle.sinks.trackers.event_files import EventFile
+        from treadle.sinks.trackers.event_objects import EventObjects
+
+        self._events, run = None, self._directory
+        folder = self._folder or (run and run / "tensorboard")
+        if not folder:
+            raise UsageError(
+                "TensorBoard has nowhere to write. Pass Run(directory=) or TensorBoard(directory)."
+            )
+        # Files elsewhere may be another run's, and so may those behind a link.
+        ours = run is not None and f"{folder}/".startswith(f"{run}/")
+        if isinstance(folder, Address):
+            self._events = EventObjects(folder, self._step, ours=ours)
+        else:
+            self._events = EventFile(folder, self._step, ours=ours and not folder.is_symlink())
+        self._curves = Curves()
+        self._append(earlier_rows(run, self._earlier, self._events.since))
+
+    def _append(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        # A failure may leave half an event, so nothing more is added until the next `start`.
+        events, self._events = self._events, None
+        if events is not None:
+            events.add(filter(None, map(self._curves.add, rows)))
+            self._events = events

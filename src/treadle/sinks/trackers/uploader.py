@@ -1,0 +1,203 @@
+"""The process that carries rows to a tracker's server.
+
+A thread would not do: MLflow's client draws from Python's global generator, which would change
+the random numbers of whichever step was under way.
+"""
+
+import importlib
+import itertools
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from treadle.errors import StorageError
+from treadle.sinks.trackers import run_ids
+from treadle.sinks.trackers.points import Curves, Points, earlier_rows
+from treadle.sinks.trackers.spool import Spool
+from treadle.storage.fs import files
+from treadle.storage.fs.addresses import Address, Origin, Place
+from treadle.storage.rundir.directory import RunDirectory
+
+# Beside rows, the sender adds these to the spool. Each is sent back once it has been dealt with.
+FINISHED = "finished"
+CLOSE = "close"
+# In place of `CLOSE`, when the run has lost its directory.
+DISPLACED = "displaced"
+
+_IDLE = "idle"
+_POLL_SECONDS = 0.2
+_MOST_ROWS = 500
+_MOST_SECONDS_BETWEEN_TRIES = 60
+
+
+@dataclass(frozen=True)
+class Target:
+    """The run as a tracker knows it. `options` are the sink's.
+
+    An id that `is_old` comes from an earlier connection, which has most likely made the run.
+    Call `check_directory` before writing there: it raises if the path is no longer the run's.
+    """
+
+    id: str
+    directory: Place | None
+    settings: dict[str, str]
+    options: dict[str, Any]
+    is_old: bool = False
+    check_directory: Callable[[], None] = lambda: None
+
+
+class RunGone(Exception):
+    """The tracker seems no longer to have the run of an old id, which it may never take again."""
+
+
+class Connection(Protocol):
+    """One tracker's run, made from a `Target`. After an error it is closed and made again."""
+
+    def add(self, rows: Sequence[Points]) -> None:
+        """Store the points that the tracker does not have yet."""
+
+    def mark(self, status: str) -> None:
+        """Take note of the run's status, in the words of `run.json`."""
+
+    def close(self) -> None:
+        """Send what is waiting, and let go."""
+
+
+class Courier:
+    """Delivers the history up to where the spool begins, and then the spool."""
+
+    def __init__(self, inbox: int, replies: int, folder: int | None = None) -> None:
+        """Takes descriptors. That of a `folder` on a disk tells it from any later one there."""
+        self._inbox = Spool(inbox)
+        self._replies = Spool(replies)
+        self._folder = folder
+        self._job = next(self._inbox.unread())
+        self._directory: Place | None = None
+        if given := self._job["directory"]:
+            place, *route = given
+            is_path = os.path.isabs(place)
+            self._directory = Path(place) if is_path else Address(Origin(place), tuple(route))
+        self._new_id = uuid.uuid4().hex
+
+    def run(self) -> None:
+        """Keep trying until all is delivered, or a try fails after the sender has left."""
+        threading.Thread(target=self._end_when_abandoned, daemon=True).start()
+        for tries in itertools.count():
+            try:
+                self._deliver()
+            except Exception as error:
+                self._replies.add({"problem": f"{type(error).__name__}: {error}"})
+            else:
+                self._replies.add(CLOSE)
+                return
+            if self._sender_left():
+                return
+            again = time.monotonic() + min(2**tries, _MOST_SECONDS_BETWEEN_TRIES)
+            while time.monotonic() < again and not self._sender_left():
+                time.sleep(_POLL_SECONDS)
+
+    def _deliver(self) -> None:
+        messages = self._messages()
+        for first in messages:
+            if isinstance(first, dict):
+                break
+            if first == FINISHED:
+                self._replies.add(FINISHED)
+        else:
+            return
+        with ExitStack() as stack:
+            connection = self._connect(first, stack)
+            curves = Curves()
+            waiting: list[Points] = []
+            for message in itertools.chain([first], messages):
+                is_row = isinstance(message, dict)
+                if is_row and (points := curves.add(message)):
+                    waiting.append(points)
+                if waiting and (not is_row or len(waiting) >= _MOST_ROWS):
+                    connection.add(waiting)
+                    waiting = []
+                if message == FINISHED:
+                    connection.mark(FINISHED)
+                    self._replies.add(FINISHED)
+            connection.mark(self._status().get("status", FINISHED))
+
+    def _messages(self) -> Iterator[Any]:
+        """All of them from the first, with a word whenever there are no more for now."""
+        if length := self._job["history_length"]:
+            self._check_directory()
+            yield from earlier_rows(self._directory, length)
+        self._inbox.rewind()
+        while True:
+            last_round = self._sender_left()
+            yield from (message for message in self._inbox.unread() if message != self._job)
+            yield _IDLE
+            if last_round:
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def _connect(self, first_row: dict[str, Any], stack: ExitStack) -> Connection:
+        tracker, identity, is_old = self._job["tracker"], self._new_id, False
+        if isinstance(self._directory, Path):
+            import filelock
+
+            # The courier of a launch that was killed may still be at work.
+            lock = self._directory / f".{tracker}.lock"
+            self._check_directory()
+            files.unshare(lock)
+            stack.enter_context(filelock.FileLock(lock, timeout=self._job["timeout"]))
+        if self._directory is not None:
+            self._check_directory()
+            identity, is_old = run_ids.kept(self._directory, tracker, first_row)
+        settings, options = self._status().get("settings", {}), self._job["options"]
+        connect = importlib.import_module(f"treadle.sinks.trackers.{tracker}").Connection
+        target = Target(identity, self._directory, settings, options, is_old, self._check_directory)
+        try:
+            connection: Connection = connect(target)
+        except RunGone:
+            assert self._directory is not None
+            # Only if a new id works was the old one at fault, and not the login or an option.
+            identity = uuid.uuid4().hex
+            connection = connect(replace(target, id=identity, is_old=False))
+            if self._is_in_place():
+                run_ids.write(self._directory, tracker, identity, first_row)
+        return stack.enter_context(closing(connection))
+
+    def _status(self) -> dict[str, Any]:
+        if self._directory is not None and self._is_in_place():
+            return RunDirectory(self._directory).status()
+        return {"status": "failed"} if self._inbox.ends_with(DISPLACED) else {}
+
+    def _is_in_place(self) -> bool:
+        if self._folder is None:
+            return True
+        with suppress(OSError):
+            is_same = os.path.samestat(os.fstat(self._folder), os.stat(str(self._directory)))
+            return is_same and not self._inbox.ends_with(DISPLACED)
+        return False
+
+    def _check_directory(self) -> None:
+        if not self._is_in_place():
+            raise StorageError(f"{self._directory} was moved, deleted or replaced.")
+
+    def _abandoned(self) -> bool:
+        return bool(os.getppid() != self._job["parent"])
+
+    def _sender_left(self) -> bool:
+        return self._abandoned() or any(map(self._inbox.ends_with, (CLOSE, DISPLACED)))
+
+    def _end_when_abandoned(self) -> None:
+        while not self._abandoned():
+            time.sleep(1)
+        time.sleep(self._job["timeout"])
+        os._exit(1)
+
+
+def main() -> None:
+    Courier(*map(int, sys.argv[1:])).run()

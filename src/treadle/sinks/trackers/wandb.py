@@ -1,0 +1,214 @@
+"""Runs in Weights & Biases."""
+
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from treadle.core.redaction import redacted_setting
+from treadle.errors import UsageError
+from treadle.sinks.sink import Stretch
+from treadle.sinks.trackers import run_ids
+from treadle.sinks.trackers.points import Curves, Points, earlier_rows
+from treadle.sinks.trackers.remote import Remote
+from treadle.sinks.trackers.tracker import require
+from treadle.sinks.trackers.uploader import RunGone, Target
+from treadle.storage.fs.addresses import Place
+from treadle.storage.rundir.directory import RunDirectory
+
+# W&B cannot add to a row that it has stored, and a validation may come a launch later than its
+# step. So each row has a number of its own, from which a resume can tell where to go on.
+_ROWS_PER_STEP = 100
+
+_DECIDED_HERE = ("id", "resume", "resume_from", "fork_from", "reinit")
+_SHOWN_ON_THE_SITE = ("config", "name", "notes", "tags", "group")
+# With one of these an agent has chosen the run, and W&B ignores any other id.
+_AGENTS = ("WANDB_SWEEP_ID", "WANDB_LAUNCH")
+# The service may end before the courier does, and the rest would make its run the agent's.
+_NOT_INHERITED = (*_AGENTS, "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
+
+
+class WandB(Remote):
+    """Logs the history to one Weights & Biases run, over all launches, from a process of its own.
+
+    `name` defaults to that of the run's directory, where W&B's files go. `config` is logged beside
+    the run's settings. `timeout` is the most seconds to wait for W&B, when `fit` finishes and at
+    exit. Other `options`, such as `entity`, `tags` and `mode`, go to `wandb.init` as plain values.
+
+    In a sweep, or if the script has called `wandb.init` itself, the history goes to that run.
+    """
+
+    def __init__(
+        self,
+        project: str | None = None,
+        *,
+        name: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        timeout: float = 30,
+        **options: Any,
+    ) -> None:
+        require("WandB", "wandb", "wandb")
+        if taken := [key for key in _DECIDED_HERE if key in options]:
+            raise UsageError(
+                f"WandB sets {taken[0]}= itself, so that each launch continues the same run. "
+                "Leave it out."
+            )
+        for argument, value in (("config", config), ("settings", options.get("settings"))):
+            if not isinstance(value, Mapping | None):
+                raise UsageError(f"{argument} must be a dict such as {{'a': 1}}, not {value!r}.")
+        options |= {"project": project, "name": name, "config": dict(config or {})}
+        super().__init__("wandb", options, timeout)
+        for key in self._options.keys() & _SHOWN_ON_THE_SITE:
+            self._options[key] = redacted_setting(key, self._options[key])
+        self._shared: _SharedRun | None = None
+        self._started: Any = None
+
+    def start(self, stretch: Stretch) -> None:
+        super().start(stretch)
+        if self._script_run() is None and any(map(os.environ.get, _AGENTS)):
+            self._start_agents_run()
+
+    def close(self) -> None:
+        """Wait for the rows to arrive, and end W&B's run, unless the script has started it."""
+        super().close()
+        if self._started is not None and self._started is self._script_run():
+            self._started.finish()
+
+    def _script_run(self) -> Any:
+        return getattr(sys.modules.get("wandb"), "run", None)
+
+    def _environment(self) -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+
+    def _is_open(self) -> bool:
+        return self._script_run() is self._joined if self._shared else super()._is_open()
+
+    def _open(self) -> None:
+        self._shared = None
+        if (run := self._script_run()) is None:
+            super()._open()
+            return
+        super().close()
+        self._joined = run
+        self._shared = _SharedRun(run, self._directory, self._options["config"])
+        self._shared.add(earlier_rows(self._directory, self._earlier))
+
+    def _start_agents_run(self) -> None:
+        """In this process, so that the script finds it too, and the agent can finish it."""
+        import wandb
+
+        # The agent has chosen the project, and its config comes first.
+        options = {
+            k: v for k, v in self._options.items() if k not in ("project", "entity", "config")
+        }
+        # Its files stay with the agent's: nothing could stop them if the directory were replaced.
+        options["name"] = options["name"] or (self._directory and self._directory.name)
+        try:
+            self._started = wandb.init(resume="allow", **options)
+        except Exception as error:
+            # The process that started this one has it, as a cross-validation's does.
+            if "is in use" not in str(error):
+                raise
+
+    def _send(self, row: Mapping[str, Any]) -> None:
+        if self._shared is None:
+            super()._send(row)
+        else:
+            self._shared.add([row])
+
+
+class _SharedRun:
+    """A run that the script logs to as well, and finishes. W&B's calls do not wait for its server.
+
+    The script's rows use up W&B's row numbers, so each of ours carries its own, under our id.
+    """
+
+    def __init__(self, run: Any, directory: Place | None, config: dict[str, Any]) -> None:
+        self._run, self._directory = run, directory
+        self._curves = Curves()
+        self._names: set[str] = set()
+        self._counter: str | None = None
+        self._next = 0
+        run.config.setdefaults(config)
+
+    def add(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        for row in rows:
+            counter = self._counter = self._counter or self._begin(row)
+            if (points := self._curves.add(row)) and (number := _number(points)) >= self._next:
+                # By name, since the script's own charts keep their axes.
+                for name in points.values.keys() - self._names:
+                    if "*" not in name:  # W&B would take it for a pattern.
+                        self._run.define_metric(name, step_metric="step")
+                self._names.update(points.values)
+                self._run.log({"step": points.step, counter: number, **points.values})
+                self._next = number + 1
+
+    def _begin(self, first_row: Mapping[str, Any]) -> str:
+        identity = uuid.uuid4().hex
+        if self._directory is not None:
+            identity, _ = run_ids.kept(self._directory, "wandb", first_row)
+            settings = RunDirectory(self._directory).status().get("settings", {})
+            self._run.config.update({"treadle": settings}, allow_val_change=True)
+        counter = f"treadle/{identity[:8]}"
+        self._run.define_metric(counter, hidden=True)
+        self._next = self._run.summary.get(counter, -1) + 1
+        return counter
+
+
+def _number(row: Points) -> int:
+    return row.step * _ROWS_PER_STEP + row.place
+
+
+class Connection:
+    """The courier's side. A server says which row it wants next, and offline that is the first."""
+
+    def __init__(self, target: Target) -> None:
+        import wandb
+
+        directory, options = target.directory, dict(target.options)
+        if isinstance(directory, Path):
+            options.setdefault("dir", str(directory))
+        options["name"] = options.get("name") or (directory and directory.name)
+        options["config"] = target.settings | options["config"]
+        # The console and the code that W&B would record are the courier's, not the user's.
+        own: dict[str, Any] = {"console": "off", "quiet": True, "save_code": False}
+        options["settings"] = wandb.Settings(**own | (options.get("settings") or {}))
+        # Asked to make a deleted run again, W&B's client tries until its time is up.
+        options["resume"] = "must" if target.is_old else "allow"
+        target.check_directory()
+        try:
+            self._run: Any = wandb.init(id=target.id, reinit="create_new", **options)
+        except wandb.Error as error:
+            missing = isinstance(error, wandb.errors.UsageError) or "created and deleted" in str(
+                error
+            )
+            if target.is_old and missing:
+                raise RunGone from error
+            raise
+        self._exit_code = 1
+        self._next = self._run.step
+        self._run.define_metric("step", hidden=True)
+        self._run.define_metric("*", step_metric="step")
+        if self._run.offline:
+            self._remove_earlier_copies(target.id)
+
+    def _remove_earlier_copies(self, identity: str) -> None:
+        """Offline, W&B cannot continue a folder. The new one gets the whole history instead."""
+        current = Path(self._run.settings.sync_dir)
+        for folder in current.parent.glob(f"offline-run-*-{identity}*"):
+            if folder != current and not folder.is_symlink():
+                shutil.rmtree(folder)
+
+    def add(self, rows: Sequence[Points]) -> None:
+        for row in rows:
+            if (number := _number(row)) >= self._next:
+                self._run.log({"step": row.step, **row.values}, step=number, commit=True)
+
+    def mark(self, status: str) -> None:
+        self._exit_code = int(status in ("failed", "running"))
+
+    def close(self) -> None:
+        self._run.finish(exit_code=self._exit_code)

@@ -1,0 +1,146 @@
+"""State as JSON, with no pickle. What JSON lacks is an object whose `$` names its type."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from treadle.core import frameworks
+from treadle.errors import UsageError
+
+Store = Callable[[Any], dict[str, Any]]
+"""Takes an array and returns the reference that stands for it."""
+
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
+
+
+def encode(value: Any, where: str, store: Store) -> Any:
+    """`value` as JSON. `where` names it in the error for a value that cannot be stored."""
+    try:
+        return _encode(value, where, store)
+    except RecursionError:
+        raise UsageError(
+            f"{where} contains itself or is nested too deeply to be stored. Make it flat."
+        ) from None
+
+
+def _encode(value: Any, where: str, store: Store) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, str):
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else {"$": "float", "value": repr(value)}
+    if kind is list:
+        return [_encode(item, f"{where}[{i}]", store) for i, item in enumerate(value)]
+    if kind is dict and all(type(key) is str and key != "$" for key in value):
+        return {key: _encode(item, f"{where}[{key!r}]", store) for key, item in value.items()}
+    if tagged := _encode_container(value, where, store) or _encode_leaf(value, where, store):
+        return tagged
+    raise UsageError(
+        f"{where} is a {kind.__qualname__}, which cannot be stored without pickle. State may "
+        "hold arrays, numbers, strings, bytes and None, in lists, tuples, sets and dicts."
+    )
+
+
+def _encode_container(value: Any, where: str, store: Store) -> dict[str, Any] | None:
+    kind = type(value)
+    if kind in _SEQUENCES.values():
+        return {"$": kind.__name__, "items": _encode(list(value), where, store)}
+    if kind is deque:
+        return {"$": "deque", "items": _encode(list(value), where, store), "maxlen": value.maxlen}
+    default = kind is defaultdict and value.default_factory in _FACTORIES.values()
+    if kind not in _MAPPINGS.values() and not default:
+        return None
+    items = [
+        [_encode(key, f"a key of {where}", store), _encode(item, f"{where}[{key!r}]", store)]
+        for key, item in value.items()
+    ]
+    factory = {"factory": value.default_factory.__name__} if default else {}
+    return {"$": kind.__name__, "items": items, **factory}
+
+
+def _encode_leaf(value: Any, where: str, store: Store) -> dict[str, Any] | None:
+    if type(value) is bytes:
+        return {"$": "bytes", "value": base64.b64encode(value).decode()}
+    if type(value) is complex:
+        return {"$": "complex", "value": repr(value)}
+    if isinstance(value, PurePath):
+        return {"$": "path", "value": str(value)}
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in "OVT" or isinstance(value, np.ma.MaskedArray):
+            return None
+        array = store(np.asarray(value))
+        return array if isinstance(value, np.ndarray) else {"$": "scalar", "value": array}
+    for framework in frameworks.loaded():
+        if (taken := framework.take_apart(value)) is not None:
+            parts = _encode(taken[1], where, store)
+            return {"$": "parts", "kind": framework.NAME, "tag": taken[0], "value": parts}
+    return store(value) if frameworks.owner(value) else None
+
+
+def check_storable(value: Any, where: str) -> None:
+    """Raise the error that saving `value` would, without copying anything."""
+    encode(value, where, lambda array: {"$": "array"})
+
+
+def decode(tree: Any, load: Callable[[dict[str, Any]], Any]) -> Any:
+    """The reverse of `encode`. `load` turns a reference into its array."""
+
+    def put_together(kind: str, tag: str, parts: Any) -> Any:
+        return frameworks.named(kind).put_together(tag, frameworks.read_whole(parts))
+
+    return _decode(tree, load, put_together)
+
+
+def outline(tree: Any, meet: Callable[[dict[str, Any]], object] = id) -> Any:
+    """As `decode`, with no file and no framework. `meet` is shown each array's reference.
+
+    An array of one number becomes NaN, and any other array or value of a framework None.
+    """
+
+    def load(reference: dict[str, Any]) -> Any:
+        meet(reference)
+        return None if reference["shape"] else np.float64("nan")
+
+    return _decode(tree, load, lambda kind, tag, parts: None)
+
+
+def _decode(
+    tree: Any, load: Callable[[dict[str, Any]], Any], put_together: Callable[[str, str, Any], Any]
+) -> Any:
+    """A tag only ever chooses from the fixed tables here, so a file can call nothing else."""
+    if isinstance(tree, list):
+        return [_decode(item, load, put_together) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    tag = tree.get("$")
+    if tag is None:
+        return {key: _decode(item, load, put_together) for key, item in tree.items()}
+    if tag == "array":
+        return load(tree)
+    content = _decode(tree["items" if "items" in tree else "value"], load, put_together)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(content))
+    if tag == "defaultdict":
+        return defaultdict(_FACTORIES[tree["factory"]], content)
+    if tag == "deque":
+        return deque(content, tree["maxlen"])
+    if tag == "parts":
+        return put_together(tree["kind"], tree["tag"], content)
+    return _FROM_CONTENT[tag](content)
+
+
+_FROM_CONTENT: dict[str, Callable[[Any], Any]] = {
+    **_SEQUENCES,
+    "float": float,
+    "complex": complex,
+    "bytes": base64.b64decode,
+    "path": Path,
+    "scalar": lambda array: array[()],
+}

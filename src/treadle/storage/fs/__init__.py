@@ -1,0 +1,1 @@
+"""Files and objects: the same few operations on a disk and in an object store."""

@@ -1,0 +1,149 @@
+"""File operations that survive a kill or a power cut."""
+
+import errno
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from treadle.errors import StorageError, UsageError
+from treadle.storage.fs.addresses import as_place
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_START_BYTES = 4096
+
+
+def as_path(name: str, value: Any) -> Path:
+    """As `as_place`, for what cannot be in an object store."""
+    place = as_place(name, value)
+    if not isinstance(place, Path):
+        raise UsageError(f"{name} must be a path on a mounted file system, not {place!r}.")
+    return place
+
+
+def refuse_link(path: Path) -> None:
+    """A run directory may be someone else's, and a link in it could lead to any file of ours."""
+    if path.is_symlink():
+        raise StorageError(
+            f"{path} is a symbolic link, which Treadle does not follow inside a run. "
+            "Put what it points to in its place, or remove it."
+        )
+
+
+def refuse_other_kind(path: Path, kind: str, is_kind: Callable[[bytes], object]) -> None:
+    """Raise if writing a `kind` to `path` would destroy something else, judged by how it starts."""
+    if path.is_file():
+        with explained(f"read {path}"), path.open("rb") as file:
+            start = file.read(_START_BYTES)
+        if start and not is_kind(start):
+            raise UsageError(
+                f"{path} exists and is not {kind}, so it is left as it is. Write to another path, "
+                "or delete it first."
+            )
+
+
+def make_folder(path: Path) -> None:
+    """Make a folder and its parents, so that they outlast a power cut with what is put in them."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        # One may have the right to add to a folder and not to read it.
+        with suppress(PermissionError):
+            sync(path.parent)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file to fill, which then replaces `path`, whole or not at all.
+
+    A power cut may bring back the old one until its folder is synced.
+    """
+    make_folder(path.parent)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    with partial.open("xb") as file:
+        yield file
+    sync(partial)
+    os.replace(partial, path)
+
+
+def unshare(path: Path) -> None:
+    """Before changing a file in place, part it from its hard links, such as `cp -al` makes."""
+    if path.is_file() and path.stat().st_nlink > 1:
+        with path.open("rb") as shared, replacing(path) as own:
+            shutil.copyfileobj(shared, own)
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Put a file's content, or a directory's entries, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a directory.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def describe(path: Path) -> dict[str, Any]:
+    """A file's entry in a manifest."""
+    with path.open("rb") as file:
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()
+        return {"size": file.tell(), "sha256": checksum}
+
+
+def take_lock(path: Path, busy: str, *, timeout: float = 0) -> Callable[[], None]:
+    """Take the lock at `path`, or raise `busy`. Returns the function that releases it."""
+    import filelock  # Slow to import, and whoever only reads never needs it.
+
+    make_folder(path.parent)
+    refuse_link(path)
+    lock = filelock.FileLock(path, timeout=timeout, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        # Without `flock`, the library takes the file's existence for the lock.
+        if is_locked(path) is None:
+            busy += f" Here a lock can outlast a kill, so if nothing is running, delete {path}."
+        raise StorageError(busy) from None
+    return lock.release
+
+
+def is_locked(path: Path) -> bool | None:
+    """None if there is no telling. It changes nothing."""
+    try:
+        import fcntl  # Windows lacks it, and nothing else here needs it.
+
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    except (ImportError, OSError):
+        return None
+    return False
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn a failure of the file system into an error that says what to do."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        advice = (
+            "Free some disk space and run the same command again: older checkpoints are intact"
+            if error.errno in NO_ROOM
+            else "Check that the path is a directory that you may write to"
+        )
+        failure = StorageError(f"Could not {action}: {error}. {advice}.")
+        failure.errno = error.errno
+        raise failure from error

@@ -1,0 +1,124 @@
+"""Reading, writing and locking small files, alike on a disk and in an object store."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from treadle.storage.fs import files, objects, scratch, untrusted
+from treadle.storage.fs.addresses import Address, Place, is_plain_name
+from treadle.storage.fs.lease import Lease
+
+LOCK = ".lock"
+LEASE = ".lease"
+
+
+def read(file: Place) -> bytes | None:
+    """The content, or None if there is no such file. A symbolic link is refused."""
+    try:
+        if isinstance(file, Address):
+            return objects.read(file)
+        return untrusted.plain_file(file).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write(file: Place, content: bytes) -> None:
+    """Replace the file, whole or not at all, and for good. Its folder is made if need be.
+
+    There may be one writer at a time.
+    """
+    if isinstance(file, Address):
+        objects.write(file, content)
+    else:
+        with files.explained(f"write {file}"):
+            with files.replacing(file) as new:
+                new.write(content)
+            files.sync(file.parent)
+
+
+def write_from(file: Place, source: IO[bytes]) -> None:
+    """As `write`, with the rest of an open file, which may be too large for memory."""
+    if isinstance(file, Address):
+        with scratch.folder() as folder:
+            write_from(folder / "copy", source)
+            objects.upload(folder / "copy", file)
+    else:
+        files.refuse_link(file.parent)
+        with files.replacing(file) as new:
+            shutil.copyfileobj(source, new)
+        files.sync(file.parent)
+
+
+def delete(file: Place) -> None:
+    """Delete one file, if it is there."""
+    if isinstance(file, Address):
+        objects.delete(file)
+    else:
+        file.unlink(missing_ok=True)
+
+
+def size(file: Place) -> int | None:
+    """The size of the file, or None if that is not one."""
+    if isinstance(file, Address):
+        return objects.size(file)
+    return file.stat().st_size if file.is_file() else None
+
+
+def modified(file: Place) -> float | None:
+    """The Unix time of the file's last write, if that is known."""
+    if isinstance(file, Address):
+        return objects.modified(file)
+    return file.lstat().st_mtime if file.exists() else None
+
+
+def names(folder: Place) -> list[str]:
+    """What lies directly in the folder, sorted. Empty if there is no such folder."""
+    if isinstance(folder, Address):
+        return sorted(objects.entries(folder))
+    return sorted(os.listdir(folder)) if folder.is_dir() else []
+
+
+def is_folder(place: Place) -> bool:
+    """In a store, a folder exists only while it holds something."""
+    return bool(objects.entries(place)) if isinstance(place, Address) else place.is_dir()
+
+
+def exists(place: Place) -> bool:
+    if isinstance(place, Address):
+        return objects.size(place) is not None or is_folder(place)
+    return place.exists()
+
+
+@contextmanager
+def on_disk(file: Place) -> Iterator[Path]:
+    """The file itself, or a copy that lasts for the block. What is mapped from it lasts longer."""
+    if isinstance(file, Path):
+        yield file
+        return
+    with scratch.folder() as folder:
+        copy = folder / (file.name if is_plain_name(file.name) else "copy")
+        objects.download(file, copy, objects.size(file) or 0)
+        yield copy
+
+
+@contextmanager
+def locked(folder: Place, busy: str) -> Iterator[Callable[[], None]]:
+    """Keep other launches out of a folder, or raise `StorageError(busy)`.
+
+    In a store the lock can be lost. The block gets a function that raises if it has been, to call
+    before each write.
+    """
+    if isinstance(folder, Address):
+        with Lease(folder / LEASE, busy) as lease:
+            yield lease.confirm
+        return
+    with files.explained(f"use {folder} as a run directory"):
+        # A reader that tests the lock holds it for an instant, which must not turn a launch away.
+        release = files.take_lock(folder / LOCK, busy, timeout=0.25)
+    try:
+        yield lambda: None
+    finally:
+        release()

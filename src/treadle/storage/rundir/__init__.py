@@ -1,0 +1,1 @@
+"""A run directory: its lock, its checkpoints, its history and its status."""

@@ -1,0 +1,103 @@
+"""What a run directory needs from the disk or the store that it lies in."""
+
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from treadle.core.distributed import Group
+from treadle.core.frameworks import Raw
+from treadle.errors import StorageError
+from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
+from treadle.storage.fs.addresses import Place
+from treadle.storage.rundir.history import Log
+from treadle.storage.rundir.mailbox import Mailbox
+
+STEP = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:09d}"
+
+
+class Site(Protocol):
+    """The mechanics. What to keep and what to refuse is for `RunDirectory` to say.
+
+    Whatever changes something is for the main process, inside `locked`.
+    """
+
+    @property
+    def log(self) -> Log: ...
+
+    @property
+    def mailbox(self) -> Mailbox: ...
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep other launches out, and check that none has worked here since this one did."""
+
+    def in_use(self) -> bool | None:
+        """Whether a launch holds the lock, or None if there is no telling. It changes nothing."""
+
+    def is_in_place(self) -> bool:
+        """Whether the path still leads to the directory that was locked. It asks no store."""
+
+    def may_share_checkpoints(self) -> bool:
+        """Whether they lie behind a link, with no proof that this very directory made them."""
+
+    def check_free_after(self, step: int) -> None:
+        """Refuse anything that is no checkpoint, and has the name of one that is still to come."""
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+
+    def has(self, step: int) -> bool:
+        """Whether that step has a checkpoint."""
+
+    def folders(self) -> list[Place]:
+        """All that lies in `checkpoints/` and may hold a manifest."""
+
+    def clear_leftovers(self) -> None:
+        """Finish or undo what a kill or a failure interrupted."""
+
+    def write(
+        self,
+        snapshot: Snapshot,
+        step: int,
+        group: Group,
+        before_commit: BeforeCommit,
+    ) -> None:
+        """Save a checkpoint, as `commit.write` does. Every process of `group` calls it."""
+
+    def write_frozen(self, name: str, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+        """Save a file that checkpoints share, and return its entry for their manifests."""
+
+    def remove_frozen(self, name: str) -> None: ...
+
+    def remove(self, step: int) -> None:
+        """Delete a checkpoint, unless someone has put files of their own in it."""
+
+    def copy(self, step: int, name: str) -> None:
+        """Copy a checkpoint, to a name that no clean-up deletes."""
+
+    def set_aside(self, step: int, name: str) -> None:
+        """Give a damaged checkpoint another name."""
+
+    def write_status(self, status: dict[str, Any]) -> None: ...
+
+
+def busy(path: Place) -> str:
+    return (
+        f"{path} is locked: another run is already working in it. "
+        "Wait for that one, stop it, or use another directory."
+    )
+
+
+class Displaced(StorageError):
+    """The directory is no longer the one that this launch has worked in."""
+
+
+def changed(path: Place) -> Displaced:
+    return Displaced(
+        f"{path} has changed since this Run last used it. Make a new Run, which will go on from "
+        "the newest checkpoint. To keep this one's state first, call run.checkpoint(another_path)."
+    )

@@ -1,0 +1,217 @@
+"""Checkpoints on their way to an object store. While it is out, they wait on the local disk."""
+
+import contextlib
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from treadle.core.distributed import Group
+from treadle.errors import StorageError
+from treadle.storage.checkpoint import commit, manifest, tensors
+from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
+from treadle.storage.fs import drivers, files
+from treadle.storage.fs.addresses import Address
+from treadle.storage.rundir import backend
+
+_PAUSES_PER_TIMEOUT = 8
+
+
+@dataclass
+class Upload:
+    """One save. `write` may be repeated."""
+
+    step: int
+    snapshot: Snapshot
+    write: Callable[[Callable[[], None], Snapshot], None]
+    shared: Mapping[str, Any] = field(default_factory=dict)
+    """The manifest entries of the frozen files that the store has."""
+    spares: Callable[[int], bool] = lambda step: True
+    """Whether an earlier step's checkpoint is worth having beside this one."""
+    not_finite: int = 0
+    on_disk: dict[str, Path] | None = None
+
+
+class Backlog:
+    """The saves that `place` lacks: a run's directory, or one checkpoint's address.
+
+    Each process of the group holds its own files. For a run, the local folder is laid out as the
+    run is, so that a copy puts everything in its place.
+    """
+
+    def __init__(
+        self, place: Address, name: str, rows: Callable[[], Mapping[str, bytes]] | None = None
+    ) -> None:
+        """`name` is the same on all processes. A run has `rows`: its history's unsent objects."""
+        self.waiting: list[Upload] = []
+        self.give_way = threading.Event()
+        """Set when a newer save is due. A `send` that meets an outage leaves the rest to it."""
+        self.awaited = threading.Event()
+        """A run's saves are not given up before this is set, so its last step is among them."""
+        self._place = place
+        self._folder = Path(tempfile.gettempdir(), f"treadle-unsent-{name}")
+        self._rows = rows
+        self._row_files: list[Path] = []
+        self._no_room: OSError | None = None
+
+    def send(
+        self,
+        new: Upload,
+        group: Group,
+        outage: drivers.Outage,
+        go_on: Callable[[], None],
+        finish: Callable[[], None],
+    ) -> None:
+        """Upload what waits and then `new`, and have the main process `finish`."""
+
+        def next_try() -> None:
+            while self.waiting:
+                self.waiting[0].write(go_on, self._snapshot(self.waiting[0]))
+                self._remove(self.waiting.pop(0), group)
+                outage.end()
+            group.from_main(finish)
+            outage.end()
+
+        def is_safe() -> bool:
+            return new.on_disk is not None or not self.waiting
+
+        def is_spent() -> bool:
+            awaited = self.awaited.is_set() or self._rows is None or self._no_room is not None
+            return outage.is_too_long() and awaited
+
+        def hurry() -> bool:
+            go_on()
+            wanted = self.give_way.is_set() or (outage.signalled() and not is_safe())
+            return is_spent() or (wanted and self._no_room is None)
+
+        def is_gone(old: Upload) -> bool:
+            return not all(group.gather(all(map(Path.exists, (old.on_disk or {}).values()))))
+
+        self._no_room = None
+        self.waiting.append(new)
+        self._drop(is_gone, group)
+        if len(self.waiting) > 1 or outage.given_up:
+            self._set_down(new, group)
+        if outage.given_up and outage.cause is not None:
+            raise self._given_up(outage.cause, group)
+        while True:
+            try:
+                with drivers.unless(hurry):
+                    return next_try()
+            except StorageError as error:
+                go_on()
+                if not is_safe() and self._no_room is None:
+                    self._set_down(new, group)
+                if not outage.may_pass(error, self._place):
+                    raise self._given_up(error, group) from None
+                outage.begin(error, self._meanwhile())
+                drivers.pause_unless(drivers.seconds("timeout") / _PAUSES_PER_TIMEOUT, hurry)
+                if any(group.gather(is_spent())):
+                    raise self._given_up(error, group) from None
+                if any(group.gather(self.give_way.is_set())) and is_safe():
+                    return None
+
+    def _snapshot(self, upload: Upload) -> Snapshot:
+        if upload.on_disk is None:
+            return upload.snapshot
+        with files.explained(f"read {self._folder}"):
+            arrays = {name: tensors.read(file) for name, file in upload.on_disk.items()}
+        return replace(upload.snapshot, files=arrays)
+
+    def _checkpoint(self, upload: Upload) -> Path:
+        if self._rows is None:
+            return self._folder / "checkpoint"
+        return self._folder / manifest.CHECKPOINTS / backend.step_name(upload.step)
+
+    def _set_down(self, new: Upload, group: Group) -> None:
+        """Put the newest save on the disk, which frees its memory, and drop those it supersedes."""
+        snapshot, path = new.snapshot, self._checkpoint(new)
+        places = {k: (self._folder if k == snapshot.frozen else path) / k for k in snapshot.files}
+
+        def write_own() -> dict[str, Any]:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            for folder in (path, *(file.parent for file in places.values())):
+                files.make_folder(folder)
+            return {name: write(name, file) for name, file in places.items()}
+
+        def write(name: str, file: Path) -> dict[str, Any]:
+            if name == snapshot.frozen and any(name in (e.on_disk or ()) for e in self.waiting):
+                return files.describe(file)
+            return commit.write_arrays(file, snapshot.files[name])
+
+        def write_manifest() -> None:
+            self._write_rows()
+            shared = {k: entry for k, entry in new.shared.items() if k == snapshot.frozen}
+            listed = shared | {name: entry for own in written for name, entry in own.items()}
+            fields = {**snapshot.fields, "not_finite": new.not_finite, "files": listed}
+            with files.replacing(path / manifest.NAME) as file:
+                file.write(manifest.to_bytes(fields))
+
+        new.not_finite = sum(group.gather(count_not_finite(snapshot.files, snapshot.fields)))
+        self._drop(lambda old: old.step == new.step, group)
+        try:
+            written = group._everywhere(write_own)
+            group.from_main(write_manifest)
+        except OSError as error:
+            self._no_room = error
+            self._remove(new, group)
+            return
+        new.snapshot, new.on_disk = replace(snapshot, files={}), places
+        self._drop(lambda old: not new.spares(old.step) and old.not_finite >= new.not_finite, group)
+
+    def _write_rows(self) -> None:
+        rows = {self._folder / name: content for name, content in (self._rows or dict)().items()}
+        for path, content in rows.items():
+            with files.replacing(path) as file:
+                file.write(content)
+        for old in set(self._row_files) - set(rows):
+            old.unlink(missing_ok=True)
+        self._row_files = list(rows)
+
+    def _drop(self, superseded: Callable[[Upload], bool], group: Group) -> None:
+        for old in [*filter(superseded, self.waiting[:-1])]:
+            self.waiting = [each for each in self.waiting if each is not old]
+            self._remove(old, group)
+
+    def _remove(self, upload: Upload, group: Group) -> None:
+        if upload.on_disk is not None or self._no_room is not None:
+            held = any(each.on_disk is not None for each in self.waiting)
+            doomed = self._checkpoint(upload) if held else self._folder
+            # Processes may share the disk, so none goes on before all have done.
+            group._everywhere(partial(shutil.rmtree, doomed, ignore_errors=True))
+
+    def _meanwhile(self) -> str:
+        if self._no_room is not None:
+            return f"The checkpoint waits in memory, since the disk failed: {self._no_room}"
+        where = f", and what the store lacks waits in {self._folder}" if self.waiting else ""
+        return (
+            f"{'The run waits' if self.awaited.is_set() else 'Training goes on'} meanwhile{where}"
+        )
+
+    def _given_up(self, error: StorageError, group: Group) -> StorageError:
+        """What is on the disk waits on, for a script that catches the error and saves again."""
+        held = self.waiting = [each for each in self.waiting if each.on_disk is not None]
+        if not held:
+            return error
+        if group.rank == 0:
+            with contextlib.suppress(OSError):
+                self._write_rows()
+        newest = held[-1]
+        source = self._checkpoint(newest) if self._rows is None else self._folder
+        text = f"{error} Step {newest.step:,} is not in the store, but on this disk, in {source}."
+        if group.size > 1:
+            text += " Each machine has its own shards in a folder of that name: copy them together."
+        if self._rows is None:
+            return type(error)(f"{text} Copy what that folder holds into {self._place}.")
+        text += (
+            f" Copy what that folder holds into {self._place} before you run the command again, "
+            "unless another launch has worked there since. Or pass it as start_from=, with a new "
+            "directory"
+        )
+        if (frozen := newest.snapshot.frozen) is not None and frozen not in (newest.on_disk or ()):
+            text += f", once you have copied the run's {manifest.FROZEN}/ into it"
+        return type(error)(f"{text}.")

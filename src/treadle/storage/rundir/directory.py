@@ -1,0 +1,320 @@
+"""A run directory: which checkpoint to resume from, and what may be deleted."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from treadle.core.distributed import Group
+from treadle.errors import StorageError, UsageError, warn
+from treadle.metrics.values import Values
+from treadle.storage.checkpoint import manifest
+from treadle.storage.checkpoint.manifest import Damaged
+from treadle.storage.checkpoint.reader import StoredCheckpoint
+from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
+from treadle.storage.fs import files, places
+from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.rundir import backend, history, status_file
+from treadle.storage.rundir.history import History
+from treadle.storage.rundir.local import OnDisk
+from treadle.storage.rundir.object_store import InStore
+from treadle.storage.rundir.retention import STORED, Keep, Retention, Stored
+
+STATUS = status_file.NAME
+
+Rejected = list[tuple[int, Damaged]]
+
+
+class RunDirectory:
+    """On a disk or in an object store. Only the main process changes it, under the lock.
+
+    It deletes a checkpoint only if the manifest, read just before, has this run's identity.
+    """
+
+    def __init__(self, path: Place, keep: Keep | Stored = STORED) -> None:
+        self._site: backend.Site = InStore(path) if isinstance(path, Address) else OnDisk(path)
+        self.path = path
+        self.history = History(path, self._site.log)
+        self.mailbox = self._site.mailbox
+        self.retention = Retention(keep)
+        self.identity: str | None = None
+        self.displaced = False
+        """Whether the path no longer leads to this launch's directory. Nothing is written then."""
+        self.unwritten: list[Mapping[str, Any]] = []
+        """The rows that have come since."""
+        self._checkpoints = path / manifest.CHECKPOINTS
+        self._newest = -1
+        self._not_finite: dict[int, int | None] = {}
+        """By step, how many arrays have diverged, or None unless it is surely the run's own."""
+        self._undeletable: set[int] = set()
+        self._frozen: dict[str, Any] = {}
+        """The manifest entries of the shared files that are known to be sound."""
+        self._frozen_users: dict[str, Place] = {}
+        """For each other shared file, a checkpoint that refers to it."""
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep other launches out, and check that none has worked here since this one did."""
+        if self.displaced:
+            raise backend.changed(self.path)
+        return self._site.locked()
+
+    def is_displaced(self) -> bool:
+        """Look whether the directory was moved, deleted or replaced since it was locked."""
+        self.displaced = self.displaced or not self._site.is_in_place()
+        return self.displaced
+
+    def in_use(self) -> bool | None:
+        """Whether a launch holds the lock, or None if there is no telling. It changes nothing."""
+        return self._site.in_use()
+
+    def checkpoint_path(self, step: int) -> Place:
+        return self._checkpoints / backend.step_name(step)
+
+    def saved_path(self, step: int | None) -> Place | None:
+        """The step's checkpoint, if it has one."""
+        return self.checkpoint_path(step) if step is not None and self._site.has(step) else None
+
+    def best_path(self, step: int | None) -> Place | None:
+        """The checkpoint with the weights that were validated at a best's step."""
+        if step is not None and places.size(self._best_copy(step) / manifest.NAME):
+            return self._best_copy(step)
+        return self.saved_path(step)
+
+    def _best_copy(self, step: int) -> Place:
+        return self._checkpoints / f"best-{backend.step_name(step)}"
+
+    def claims(self, path: Place) -> bool:
+        """Whether `path` holds the run's checkpoints, or is one that the clean-up may delete."""
+        own = [self.path, self._checkpoints, self.path / manifest.FROZEN]
+        around = tuple(f"{str(each).rstrip('/')}/" for each in (path, _real(path)))
+        if any(f"{each}/".startswith(around) for each in (*own, *map(_real, own))):
+            return True
+        inside = _real(path.parent) == _real(self._checkpoints)
+        return inside and backend.STEP.fullmatch(path.name) is not None
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+        return self._site.steps()
+
+    def newest_sound(
+        self, needed: Collection[str] | None = None
+    ) -> tuple[StoredCheckpoint | None, Rejected]:
+        """The newest checkpoint that verifies, and the newer ones that do not. Changes nothing."""
+        rejected: Rejected = []
+        for step in reversed(self.steps()):
+            try:
+                return StoredCheckpoint(self.checkpoint_path(step)).verify(needed=needed), rejected
+            except Damaged as damage:
+                rejected.append((step, damage))
+        if rejected:
+            raise StorageError(
+                f"Every checkpoint in {self.path} is damaged: "
+                f"{'; '.join(str(damage) for _, damage in rejected)}. "
+                "Bring one back from a backup, or use a new directory to start again."
+            )
+        return None, rejected
+
+    def open(self) -> tuple[StoredCheckpoint | None, Rejected]:
+        """Clear what a kill left behind, and find the checkpoint to resume from."""
+        with files.explained(f"read {self.path}"):
+            status = self.status()
+            self._site.clear_leftovers()
+            found, rejected = self.newest_sound()
+            self._site.check_free_after(found.fields["step"] if found else -1)
+        if found is None and status.get("saved"):
+            raise StorageError(
+                f"The run in {self.path} had checkpoints, and they are gone. Bring them back, "
+                "or delete the directory to start again."
+            )
+        if found is None and not status:
+            for path in (self.path / STATUS, self.path / history.NAME):
+                if places.size(path):
+                    raise UsageError(
+                        f"{path} is not part of a Treadle run, and a run here would overwrite "
+                        "it. Move it, or use another directory."
+                    )
+        if found and status.get("saved") and not found.belongs_to(status.get("id")):
+            raise StorageError(
+                f"{found.path} is a checkpoint of another run than the one in {self.path}. Move it "
+                "away. To carry on from it, pass it as start_from= with a new directory."
+            )
+        return found, rejected
+
+    def take_up(self, found: StoredCheckpoint | None, identity: str) -> None:
+        """Go on from a checkpoint, or from nothing. Every process calls it. It changes nothing."""
+        self.identity = identity
+        if found is not None:
+            self._newest, listed = found.fields["step"], found.fields["files"]
+            self._frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
+            if policy := found.fields["keep"]:
+                self.retention.take_up(policy)
+            if self._site.may_share_checkpoints():
+                self.retention.shared_through = self._newest
+
+    def go_back_to(self, found: StoredCheckpoint | None, rejected: Rejected) -> None:
+        """Set aside the damaged checkpoints. The rows after `found` follow once work begins."""
+        with files.explained(f"write to {self.path}"):
+            for step, damage in rejected:
+                self._site.set_aside(step, aside := self._unused(step, "damaged"))
+                warn(
+                    "checkpoint-damaged",
+                    f"The checkpoint {backend.step_name(step)} is damaged: {damage}. It was set "
+                    f"aside as {aside}, and the run goes on from {found and found.path.name}.",
+                )
+            if isinstance(self._checkpoints, Path):
+                self._checkpoints.mkdir(exist_ok=True)
+            self.mailbox.clear()
+            self.history.open(history.Mark.of(found))
+
+    def begin(self) -> list[Values]:
+        """Before any work. Returns the first rows after the checkpoint, which it has taken out."""
+        with files.explained(f"write to {self.path}"):
+            return [] if self.is_displaced() else self.history.begin()
+
+    def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        if self.is_displaced():
+            self.unwritten += rows
+        else:
+            with files.explained(f"write to {self.history.path}"):
+                self.history.append(rows)
+
+    def _unused(self, step: int, why: str) -> str:
+        name, taken = f"{why}-{backend.step_name(step)}", places.names(self._checkpoints)
+        candidates = (f"{name}-{n}" if n else name for n in itertools.count())
+        return next(candidate for candidate in candidates if candidate not in taken)
+
+    def unsent_rows(self) -> dict[str, bytes]:
+        """The objects of history that a store lacks, by their paths in the run."""
+        return self._site.log.unsent() if isinstance(self._site, InStore) else {}
+
+    def frozen_stored(self) -> dict[str, Any]:
+        """The shared files that a new checkpoint need not write again."""
+        self._frozen = {k: v for k, v in self._frozen.items() if places.size(self.path / k)}
+        return self._frozen
+
+    def write(
+        self,
+        snapshot: Snapshot,
+        step: int,
+        best: Collection[int],
+        group: Group,
+        go_on: Callable[[], None],
+    ) -> None:
+        """Save a checkpoint, and first all that it refers to. `go_on` may raise, to give it up.
+
+        `best` has the steps whose checkpoints must stay for their validations' sake.
+        """
+
+        def before_commit(listed: Mapping[str, Any]) -> dict[str, Any]:
+            go_on()
+            if (name := snapshot.frozen) is None:
+                self._frozen = {}
+            elif name not in self._frozen:
+                self._frozen = {name: self._site.write_frozen(name, snapshot.files[name])}
+            # The checkpoint records the history's length.
+            self._site.log.sync()
+            if step in best and self._site.has(step):
+                self._spare_if_best(step, {**self._frozen, **listed})
+            return self._frozen
+
+        def make_room() -> dict[str, Any]:
+            if self._site.has(step):
+                self._spare_if_better(step, count)
+            return self.retention.entry(best, lambda each: each == step or self._site.has(each))
+
+        count = sum(group.gather(count_not_finite(snapshot.files, snapshot.fields)))
+        fields = {**snapshot.fields, "keep": group.from_main(make_room), "not_finite": count}
+        self._site.write(replace(snapshot, fields=fields), step, group, before_commit)
+        self.retention.note_stored(fields["keep"])
+        self._newest, self._not_finite[step] = step, count
+        self._undeletable.discard(step)
+        path = self.checkpoint_path(step)
+        self._frozen_users = {k: v for k, v in self._frozen_users.items() if v != path}
+
+    def _spare_if_better(self, step: int, not_finite: int) -> None:
+        """A save replaces its step's checkpoint only if that is the run's own, and no sounder."""
+        is_own = self._is_own(step, afresh=True)
+        if is_own and self._count(step) >= not_finite:
+            return
+        aside = self._unused(step, "earlier")
+        # The run's own may be its only one, which a kill must still find.
+        (self._site.copy if is_own else self._site.set_aside)(step, aside)
+        why = "has fewer weights that are not finite" if is_own else "is not this run's"
+        warn(
+            "checkpoint-set-aside",
+            f"The checkpoint {backend.step_name(step)} that was in {self._checkpoints} {why}, so "
+            f"it was set aside as {aside}.",
+        )
+
+    def _spare_if_best(self, step: int, listed: Mapping[str, Any]) -> None:
+        """The script may change the weights after their validation, and save at the same step."""
+        old, copy = StoredCheckpoint(self.checkpoint_path(step)).fields, self._best_copy(step)
+        was_best = old["keep"] and step in old["keep"]["best_steps"]
+        differ = any(listed.get(k) != v for k, v in old["files"].items() if k != manifest.STATE)
+        if was_best and differ and not places.size(copy / manifest.NAME):
+            self._site.copy(step, copy.name)
+
+    def _is_own(self, step: int, *, afresh: bool = False) -> bool:
+        if afresh or step not in self._not_finite:
+            count = None
+            with suppress(Damaged):
+                stored = StoredCheckpoint(self.checkpoint_path(step))
+                if stored.belongs_to(self.identity):
+                    count = stored.not_finite()
+            self._not_finite[step] = count
+        return self._not_finite[step] is not None
+
+    def _count(self, step: int) -> int:
+        return self._not_finite[step] or 0
+
+    def clean_up(self) -> None:
+        """Delete the checkpoints that need not stay, and the shared files that none refers to."""
+        if self.is_displaced():
+            return
+        self._site.clear_leftovers()
+        if not self.retention.is_stored:
+            return  # A new policy holds from the first save under it.
+        steps = self.steps()
+        steps = steps[: bisect.bisect_right(steps, self._newest)]
+        for step in self.retention.surplus(steps, self._is_own, self._count):
+            if step in self._undeletable or not self._is_own(step, afresh=True):
+                continue
+            self._site.remove(step)
+            del self._not_finite[step]
+            if self._site.has(step):
+                self._undeletable.add(step)
+        self._remove_unused_frozen()
+
+    def _remove_unused_frozen(self) -> None:
+        shared = (f"{manifest.FROZEN}/{name}" for name in places.names(self.path / manifest.FROZEN))
+        unused = set(filter(manifest.FROZEN_FILE.fullmatch, shared)) - set(self._frozen)
+        users = self._frozen_users
+        unused = {name for name in unused if name not in users or not places.exists(users[name])}
+        for folder in self._site.folders() if unused else ():
+            try:
+                used = unused & StoredCheckpoint(folder).fields["files"].keys()
+            except Damaged:
+                continue
+            except OSError:
+                return  # It may refer to any of them.
+            users |= dict.fromkeys(used, folder)
+            if not (unused := unused - used):
+                return
+        for name in unused:
+            self._site.remove_frozen(name)
+
+    def status(self) -> dict[str, Any]:
+        """What `run.json` says, or nothing if it is missing or damaged."""
+        return status_file.read(self.path)
+
+    def write_status(self, status: dict[str, Any]) -> None:
+        if not self.is_displaced():
+            with files.explained(f"write to {self.path}"):
+                self._site.write_status(status | {"id": self.identity})
+
+
+def _real(place: Place) -> Place:
+    return place.resolve() if isinstance(place, Path) else place

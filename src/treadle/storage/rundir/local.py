@@ -1,0 +1,194 @@
+"""A run directory on a file system, which can lock, rename and append."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from treadle.core.distributed import Group
+from treadle.core.frameworks import Raw
+from treadle.storage.checkpoint import commit, manifest
+from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
+from treadle.storage.fs import files, places, untrusted
+from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.logs import FileLog
+from treadle.storage.rundir import backend, status_file
+from treadle.storage.rundir.mailbox import FolderMailbox
+from treadle.storage.rundir.ownership import Ownership
+
+
+class OnDisk:
+    """A `Site`. While it holds the lock it remembers the steps, and looks again to clean up."""
+
+    def __init__(self, path: Path) -> None:
+        self.log = FileLog(path)
+        self.mailbox = FolderMailbox(path)
+        self._path = path
+        self._checkpoints = path / manifest.CHECKPOINTS
+        self._frozen = path / manifest.FROZEN
+        self._ownership = Ownership(path, self._checkpoints)
+        self._left_as: tuple[object, ...] | None = None
+        self._locked = self._entries_synced = False
+        self._steps: dict[str, int] = {}
+        """By the name of its folder."""
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if self._left_as is not None and not self._path.is_dir():
+            raise backend.changed(self._path)
+        self._ownership.unshare_lock()
+        with places.locked(self._path, backend.busy(self._path)):
+            files.refuse_link(self._frozen)
+            untrusted.plain_file(self.log.path)
+            self._scan()
+            if self._has_changed():
+                raise backend.changed(self._path)
+            self._ownership.begin()
+            self._locked = True
+            try:
+                yield
+            finally:
+                self._locked, self._left_as = False, self._fingerprint()
+
+    def _fingerprint(self) -> tuple[object, ...]:
+        newest = self._checkpoint(max(self._steps.values(), default=0)) / manifest.NAME
+        found = (path.stat() if path.is_file() else None for path in (newest, self.log.path))
+        manifest_mark, history_mark = (each and (each.st_size, each.st_mtime_ns) for each in found)
+        return (newest, manifest_mark), history_mark, self._ownership.last_claim()
+
+    def _has_changed(self) -> bool:
+        """A history that no other launch has worked on may have been saved again by the user."""
+        if self._left_as is None:
+            return False
+        pairs = zip(self._left_as, self._fingerprint(), strict=True)
+        checkpoint, history, owner = (old != new for old, new in pairs)
+        return checkpoint or (history and owner)
+
+    def may_share_checkpoints(self) -> bool:
+        return not self._ownership.owns_link()
+
+    def is_in_place(self) -> bool:
+        with files.explained(f"write to {self._path}"):
+            return self._ownership.holds()
+
+    def _fence(self) -> None:
+        if not self.is_in_place():
+            raise backend.changed(self._path)
+
+    def in_use(self) -> bool | None:
+        return files.is_locked(untrusted.plain_file(self._path / places.LOCK))
+
+    def steps(self) -> list[int]:
+        if not self._locked:
+            self._scan()
+        return sorted(self._steps.values())
+
+    def _scan(self) -> set[str]:
+        """Note which checkpoints there are, and return the names of all else."""
+        self._ownership.check_link()
+        names = set(os.listdir(self._checkpoints) if self._checkpoints.is_dir() else ())
+        steps = self._steps.copy()
+        for name in steps.keys() - names:
+            del steps[name]
+        for name in names - steps.keys():
+            if match := backend.STEP.fullmatch(name):
+                files.refuse_link(self._checkpoints / name)
+                if (self._checkpoints / name).is_dir():
+                    steps[name] = int(match[1])
+        self._steps = steps
+        return names - steps.keys()
+
+    def check_free_after(self, step: int) -> None:
+        for name in sorted(self._scan()):
+            if (match := backend.STEP.fullmatch(name)) and int(match[1]) > step:
+                raise commit.in_the_way(self._checkpoints / name)
+
+    def has(self, step: int) -> bool:
+        return self._checkpoint(step).is_dir()
+
+    def folders(self) -> list[Place]:
+        found = (self._checkpoints / name for name in places.names(self._checkpoints))
+        return [each for each in found if each.is_dir() and not each.is_symlink()]
+
+    def clear_leftovers(self) -> None:
+        if leftovers := [*filter(commit.LEFTOVER.fullmatch, self._scan())]:
+            commit.clear_leftovers(self._checkpoints, leftovers)
+            self._scan()
+        commit.clear_leftovers(self._frozen, places.names(self._frozen))
+
+    def write(
+        self,
+        snapshot: Snapshot,
+        step: int,
+        group: Group,
+        before_commit: BeforeCommit,
+    ) -> None:
+        def synced(listed: Mapping[str, Any]) -> Mapping[str, Any]:
+            self._fence()
+            shared = before_commit(listed)
+            # The entries of `checkpoints/` and of the history may be new.
+            if not self._entries_synced:
+                complete = self.log.path.exists()
+                files.sync(self._path)
+                self._entries_synced = complete
+            return shared
+
+        group.from_main(self._fence)
+        commit.write(snapshot, self._checkpoint(step), group, synced)
+        self._steps = self._steps | {backend.step_name(step): step}
+
+    def write_frozen(self, name: str, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+        path = self._path / name
+        files.make_folder(path.parent)
+        (partial := commit.hidden(path)).mkdir()
+        try:
+            entry = commit.write_arrays(partial / path.name, arrays)
+            os.replace(partial / path.name, path)
+        finally:
+            shutil.rmtree(partial)
+        files.sync(path.parent)
+        return entry
+
+    def remove_frozen(self, name: str) -> None:
+        self._fence()
+        (self._path / name).unlink()
+
+    def remove(self, step: int) -> None:
+        self._fence()
+        commit.remove(self._checkpoint(step))
+        self._forget_if_gone(step)
+
+    def _forget_if_gone(self, step: int) -> None:
+        if not self.has(step):
+            self._steps = self._steps.copy()
+            self._steps.pop(backend.step_name(step), None)
+
+    def copy(self, step: int, name: str) -> None:
+        self._fence()
+        partial = commit.hidden(self._checkpoints / name)
+        shutil.copytree(self._checkpoint(step), partial, symlinks=True)
+        for file in filter(manifest.OWN_FILE.fullmatch, os.listdir(partial)):
+            files.sync(partial / file)
+        files.sync(partial)
+        os.rename(partial, self._checkpoints / name)
+        files.sync(self._checkpoints)
+
+    def set_aside(self, step: int, name: str) -> None:
+        os.rename(self._checkpoint(step), self._checkpoints / name)
+        # Before the history is cut back to an older one.
+        files.sync(self._checkpoints)
+        self._forget_if_gone(step)
+
+    def write_status(self, status: dict[str, Any]) -> None:
+        path = self._path / status_file.NAME
+        first = not path.exists()
+        with files.replacing(path) as file:
+            file.write(status_file.to_bytes(status))
+        # Without the first one, a history would pass for someone else's.
+        if first:
+            files.sync(self._path)
+
+    def _checkpoint(self, step: int) -> Path:
+        return self._checkpoints / backend.step_name(step)

@@ -1,0 +1,227 @@
+"""A run directory in an object store, which holds all of it: nothing lasts on the local disk."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from treadle.core.distributed import Group
+from treadle.core.frameworks import Raw
+from treadle.storage.checkpoint import manifest, uploads
+from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
+from treadle.storage.fs import drivers, lease, objects, places, segments
+from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.fs.background import doubling, repeating
+from treadle.storage.rundir import backend, status_file
+from treadle.storage.rundir.store_mailbox import SECONDS_BETWEEN_LOOKS, StoreMailbox
+
+_MOST_SECONDS_BETWEEN_LOOKS = 20
+_SECONDS_BETWEEN_UPLOADS_OF_HISTORY = 10
+_MOST_SECONDS_BETWEEN_UPLOADS_OF_HISTORY = 120
+# A long run may have left thousands, and no clean-up should take long.
+_MOST_FOLDERS_PRUNED = 16
+
+
+class InStore:
+    """A `Site`. While it holds the lease it remembers the steps, so training asks nothing.
+
+    The lease itself sees to it that the store is asked before each change.
+    """
+
+    def __init__(self, path: Address) -> None:
+        self.log = segments.SegmentedLog(path, self._fence, self._check)
+        self.mailbox = StoreMailbox(path)
+        self._path = path
+        self._checkpoints = path / manifest.CHECKPOINTS
+        self._lease: lease.Lease | None = None
+        self._last_lease: str | None = None
+        self._identity: str | None = None
+        self._steps: frozenset[int] = frozenset()
+        self._leftovers: dict[int, list[str]] = {}
+        self._emptied: list[int] = []
+        self._uploads_cut_short = True
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with lease.Lease(self._path / places.LEASE, backend.busy(self._path)) as held:
+            alone = self._last_lease is not None and held.follows == self._last_lease
+            steps = self._steps
+            if self._uploads_cut_short or not alone:
+                steps, self._leftovers, self._emptied = self._scan()
+            if self._last_lease is not None and not alone:
+                newest = (max(each, default=None) for each in (steps, self._steps))
+                end = segments.end_of(segments.chain(segments.listed(self._path)))
+                same = self._identity in (None, status_file.read(self._path).get("id"))
+                if len(set(newest)) > 1 or end != self.log.sent or not same:
+                    raise backend.changed(self._path)
+            self._lease, self._last_lease, self._steps = held, held.token, steps
+            looks = doubling(SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS)
+            syncs = doubling(
+                _SECONDS_BETWEEN_UPLOADS_OF_HISTORY, _MOST_SECONDS_BETWEEN_UPLOADS_OF_HISTORY
+            )
+            try:
+                # Work may come in stretches too short for the thread ever to look.
+                self.mailbox.look()
+                with repeating(looks, self.mailbox.look), repeating(syncs, self._upload_history):
+                    yield
+            except BaseException:
+                self._uploads_cut_short = True
+                raise
+            finally:
+                self._lease = None
+
+    def _upload_history(self) -> None:
+        # It only keeps readers up to date. The next checkpoint insists.
+        with contextlib.suppress(OSError), drivers.briefly():
+            self.log.sync()
+
+    def _fence(self) -> None:
+        if (held := self._lease) is None:
+            raise backend.changed(self._path)
+        held.check()
+
+    def _check(self) -> None:
+        if (held := self._lease) is not None:
+            held.check()
+
+    def in_use(self) -> bool:
+        return lease.is_held(self._path / places.LEASE)
+
+    def is_in_place(self) -> bool:
+        return (held := self._lease) is None or not held.displaced
+
+    def may_share_checkpoints(self) -> bool:
+        return False
+
+    def check_free_after(self, step: int) -> None:
+        """An object is in no folder's way."""
+
+    def steps(self) -> list[int]:
+        return sorted(self._scan()[0] if self._lease is None else self._steps)
+
+    def has(self, step: int) -> bool:
+        if self._lease is None:
+            return uploads.is_committed(uploads.own_objects(self._checkpoint(step)))
+        return step in self._steps
+
+    def folders(self) -> list[Place]:
+        listed = objects.entries(self._checkpoints)
+        return [self._checkpoints / name for name, size in listed.items() if size is None]
+
+    def _scan(self) -> tuple[frozenset[int], dict[int, list[str]], list[int]]:
+        """The steps with a checkpoint, our objects that are part of none, and empty folders."""
+        found: dict[int, dict[str, int]] = defaultdict(dict)
+        emptied = []
+        for name, size in objects.tree(self._checkpoints, depth=3).items():
+            folder, _, rest = name.partition("/")
+            if (match := backend.STEP.fullmatch(folder)) is None:
+                continue
+            if size is None and rest in ("", uploads.NEXT):
+                emptied.append(int(match[1]))
+            elif size is not None and uploads.OWN_OBJECT.fullmatch(rest):
+                found[int(match[1])][rest] = size
+        steps = {step for step, sizes in found.items() if uploads.is_committed(sizes)}
+        if newer := {step for step in found if step > max(steps, default=-1)}:
+            # Only one that was once whole has lost its manifest. That is damage, to be told of.
+            status = status_file.read(self._path)
+            steps |= {step for step in newer if not status or step == status.get("newest")}
+        leftovers = {}
+        for step, sizes in found.items():
+            if step not in steps:
+                leftovers[step] = list(sizes)
+            elif sizes.get(manifest.NAME):
+                leftovers[step] = [name for name in sizes if name.startswith(uploads.NEXT)]
+        return (
+            frozenset(steps),
+            {step: names for step, names in leftovers.items() if names},
+            emptied,
+        )
+
+    def clear_leftovers(self) -> None:
+        for step, names in list(self._leftovers.items()):
+            self._delete(step, names)
+        for step in self._emptied[:_MOST_FOLDERS_PRUNED]:
+            objects.prune(self._checkpoint(step) / uploads.NEXT)
+            objects.prune(self._checkpoint(step))
+            self._emptied.remove(step)
+        if self._uploads_cut_short:
+            self._fence()
+            objects.abort_uploads(self._path, _is_ours)
+            self._uploads_cut_short = False
+
+    def write(
+        self,
+        snapshot: Snapshot,
+        step: int,
+        group: Group,
+        before_commit: BeforeCommit,
+    ) -> None:
+        self._leftovers.pop(step, None)
+        try:
+            uploads.write(snapshot, self._checkpoint(step), group, before_commit, self._fence)
+        except OSError:
+            self._uploads_cut_short = True
+            if step not in self._steps:
+                shards = map(manifest.shard_file, range(group.size))
+                self._leftovers[step] = [manifest.NAME, manifest.MODEL, manifest.STATE, *shards]
+            raise
+        self._steps |= {step}
+
+    def write_frozen(self, name: str, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+        self._fence()
+        return uploads.write_arrays(self._path / name, arrays)
+
+    def remove_frozen(self, name: str) -> None:
+        self._fence()
+        objects.delete(self._path / name)
+
+    def remove(self, step: int) -> None:
+        found = objects.tree(self._checkpoint(step), depth=8)
+        names = [name for name, size in found.items() if size is not None]
+        if all(map(uploads.OWN_OBJECT.fullmatch, names)):
+            self._steps -= {step}
+            self._delete(step, names)
+
+    def copy(self, step: int, name: str) -> None:
+        self._copy(step, name, filter(manifest.OWN_FILE.fullmatch, self._objects(step)))
+
+    def _objects(self, step: int) -> list[str]:
+        """With the manifest last, as they are written."""
+        names = uploads.own_objects(self._checkpoint(step))
+        return sorted(names, key=lambda name: name.endswith(manifest.NAME))
+
+    def _copy(self, step: int, name: str, names: Iterable[str]) -> None:
+        self._fence()
+        for each in names:
+            with places.on_disk(self._checkpoint(step) / each) as copy:
+                objects.upload(copy, self._checkpoints / name / each)
+
+    def set_aside(self, step: int, name: str) -> None:
+        self._copy(step, name, names := self._objects(step))
+        self._steps -= {step}
+        self._delete(step, names)
+
+    def _delete(self, step: int, names: list[str]) -> None:
+        self._fence()
+        self._leftovers[step] = names
+        uploads.delete(self._checkpoint(step), names)
+        objects.prune(self._checkpoint(step))
+        del self._leftovers[step]
+
+    def write_status(self, status: dict[str, Any]) -> None:
+        # A reader who sees that the run has ended must find all its rows.
+        self.log.sync()
+        self._fence()
+        newest = {"newest": max(self._steps, default=None)}
+        objects.write(self._path / status_file.NAME, status_file.to_bytes(status | newest))
+        self._identity = status.get("id")
+
+    def _checkpoint(self, step: int) -> Address:
+        return self._checkpoints / backend.step_name(step)
+
+
+def _is_ours(name: str) -> bool:
+    match name.split("/", 2):
+        case [manifest.CHECKPOINTS, folder, rest]:
+            return bool(backend.STEP.fullmatch(folder) and uploads.OWN_OBJECT.fullmatch(rest))
+    return manifest.FROZEN_FILE.fullmatch(name) is not None
