@@ -14,10 +14,10 @@ test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
 
 soak: $(VENV)/dev.stamp
-	PYTHONPATH=tests $(BIN)/python -m soak
+	$(BIN)/python -m tests.soak
 
 outage: $(VENV)/dev.stamp
-	$(BIN)/pytest -s tests/stores/long_outage.py
+	$(BIN)/pytest -s tests/storage/object_stores/long_outage.py
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

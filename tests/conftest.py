@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,13 +9,17 @@ os.environ.update(
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-pytest.register_assert_rewrite("support")
+# A fresh interpreter imports `tests.support` as the tests do.
+_paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+
+pytest.register_assert_rewrite("tests.support")
 
 from hypothesis import settings  # noqa: E402
 
 import treadle  # noqa: E402
 
-from support.processes import Launcher  # noqa: E402
+from tests.support.processes import Launcher  # noqa: E402
 
 settings.register_profile("treadle", derandomize=True, deadline=None, database=None)
 settings.load_profile("treadle")

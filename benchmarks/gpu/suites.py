@@ -10,10 +10,8 @@ from benchmarks import ROOT
 from benchmarks.gpu import NotRun, expect
 from benchmarks.timing import scratch
 
-sys.path.insert(0, str(ROOT / "tests"))
-
-from conformance.cases import CASES
-from conformance.worker import Worker, variants
+from tests.conformance.cases import CASES
+from tests.conformance.worker import Worker, variants
 
 # Without a GPU of its own, a framework would quietly pass on the CPU.
 _SEES_A_GPU = {

@@ -6,15 +6,15 @@ import pytest
 
 import treadle
 
-from support.commands import Commands
-from support.models import noisy
-from support.processes import Launcher
+from tests.support.commands import Commands
+from tests.support.models import noisy
+from tests.support.processes import Launcher
 
 SHARDED = """
     import sys, torch, treadle, treadle.torch
     from torch import nn
     from torch.distributed.fsdp import fully_shard
-    from support.models import Augmented, noisy
+    from tests.support.models import Augmented, noisy
 
     treadle.torch.setup()
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ import pytest
 
 import treadle
 
-from support.compare import checkpoints, contents
+from tests.support.compare import checkpoints, contents
 
 COMMANDS = {
     "status": ["status", "{}"],
@@ -23,7 +23,7 @@ each_command = pytest.mark.parametrize("command", COMMANDS)
 
 BUSY = """
     import sys, treadle
-    from support.models import one_variable
+    from tests.support.models import one_variable
     run, _ = one_variable(directory=sys.argv[1], keep=2)
     run.on("checkpoint", once=2)(lambda run: print("saved"))
     run.fit(steps=10**9, validate=None, checkpoint=treadle.every(steps=20))

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from treadle.cli.main import app
 
-from support import compare
+from tests.support import compare
 
 # NumPy only, because each check starts the script three times.
 SCRIPT = """

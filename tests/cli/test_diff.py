@@ -10,7 +10,7 @@ from torch import nn
 import treadle
 from treadle.cli.comparing import compare
 
-from support.models import network, noisy, one_variable
+from tests.support.models import network, noisy, one_variable
 
 
 def logging(directory, values, **options):

@@ -18,8 +18,8 @@ from treadle.storage.checkpoint import commit, tensors
 from treadle.storage.fs import files
 from treadle.torch.adapter import from_raw, to_raw
 
-from support.compare import assert_same_weights, checkpoints, contents
-from support.models import network, noisy, one_variable
+from tests.support.compare import assert_same_weights, checkpoints, contents
+from tests.support.models import network, noisy, one_variable
 
 
 @pytest.fixture

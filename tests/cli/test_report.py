@@ -15,7 +15,7 @@ import treadle
 from treadle.cli.html import curves, downsample
 from treadle.cli.html.downsample import Curve
 
-from support.models import classify, noisy
+from tests.support.models import classify, noisy
 
 MARKUP = '</script><b id="bold">%{x}&amp;<a href="#">$a$'
 

@@ -7,12 +7,12 @@ from typer.testing import CliRunner
 
 from treadle.cli.main import app
 
-from support import compare
-from support.models import noisy
+from tests.support import compare
+from tests.support.models import noisy
 
 SCRIPT = """
     import sys, time, torch, treadle
-    from support.models import Augmented, noisy
+    from tests.support.models import Augmented, noisy
 
     def plateau(optimizer):
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)

@@ -12,7 +12,7 @@ import pytest
 import treadle
 from treadle.cli import rows, status
 
-from support.models import one_variable
+from tests.support.models import one_variable
 
 WAITING = """
     import sys, time, treadle

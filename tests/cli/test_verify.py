@@ -9,8 +9,8 @@ import treadle
 from treadle.storage.checkpoint import commit
 from treadle.storage.fs import files
 
-from support.compare import checkpoints
-from support.models import network, noisy
+from tests.support.compare import checkpoints
+from tests.support.models import network, noisy
 
 
 def flip(path):

@@ -14,9 +14,10 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import treadle
-from conformance import reference
-from conformance.contract import Problem
-from conformance.reference import flat, network, points
+
+from tests.conformance import reference
+from tests.conformance.contract import Problem
+from tests.conformance.reference import flat, network, points
 
 CASES = {}
 

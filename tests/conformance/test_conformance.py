@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from conformance.cases import CASES
-from conformance.worker import Worker, variants
+from tests.conformance.cases import CASES
+from tests.conformance.worker import Worker, variants
 
 
 @pytest.fixture(scope="module", params=variants())

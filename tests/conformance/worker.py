@@ -13,8 +13,9 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 import treadle
-from conformance import cases
-from conformance.contract import DEVICE
+
+from tests.conformance import cases
+from tests.conformance.contract import DEVICE
 
 TIMEOUT = 240
 
@@ -48,10 +49,10 @@ class Worker:
         environment |= _ON_A_GPU if DEVICE == "cuda" else {}
         self._variant, self._log = variant, log
         self._connection, theirs = Pipe()
-        paths = os.pathsep.join(filter(None, [str(_HERE.parent), os.environ.get("PYTHONPATH")]))
+        paths = os.pathsep.join(filter(None, [str(_HERE.parents[1]), os.environ.get("PYTHONPATH")]))
         with theirs, log.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "conformance.worker", adapter, str(theirs.fileno())],
+                [sys.executable, "-m", "tests.conformance.worker", adapter, str(theirs.fileno())],
                 env={**os.environ, "PYTHONPATH": paths, **environment},
                 pass_fds=[theirs.fileno()],
                 stdout=output,
@@ -84,7 +85,7 @@ class Worker:
 
 def _serve(adapter_name, descriptor):
     connection = Connection(int(descriptor))
-    adapter = importlib.import_module(f"conformance.adapters.{adapter_name}")
+    adapter = importlib.import_module(f"tests.conformance.adapters.{adapter_name}")
     warnings.simplefilter("error", treadle.TreadleWarning)
     while True:
         name, folder = connection.recv()

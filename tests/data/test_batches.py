@@ -16,8 +16,8 @@ import treadle.torch
 from treadle import Batches
 from treadle.data import order
 
-from support import compare
-from support.models import Augmented, noisy
+from tests.support import compare
+from tests.support.models import Augmented, noisy
 
 
 def batches_of(source, steps, **options):

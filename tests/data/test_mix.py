@@ -14,7 +14,7 @@ from treadle import Batches, Mix, UsageError
 from treadle.core.seeds import Seeds
 from treadle.data.source import Position, Reading
 
-from support.compare import step_rows
+from tests.support.compare import step_rows
 
 EVEN = {"a": 1, "b": 1}
 

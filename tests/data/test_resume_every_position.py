@@ -20,7 +20,7 @@ from treadle.core.seeds import Seeds
 from treadle.data.source import Position, Reading, as_source
 from treadle.text import Packed
 
-from support.compare import rows
+from tests.support.compare import rows
 
 STEPS = 8
 """Enough to enter the third epoch of most sources below."""

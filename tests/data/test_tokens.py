@@ -14,7 +14,7 @@ from treadle.core.seeds import Seeds
 from treadle.data.packing import pack
 from treadle.data.source import Position, Reading
 
-from support.models import Recorder
+from tests.support.models import Recorder
 
 LENGTHS = [1 + (7 * number) % 10 for number in range(120)]
 

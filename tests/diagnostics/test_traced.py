@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.processes import TIMEOUT
+from tests.support.processes import TIMEOUT
 
 
 @pytest.mark.parametrize("library", ["jax", "tensorflow"])

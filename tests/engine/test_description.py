@@ -14,9 +14,9 @@ from torch import nn
 
 import treadle
 
-from support import compare
-from support.models import Recorder
-from support.scripts import X, Y, batches_of, mlp, run_for
+from tests.support import compare
+from tests.support.models import Recorder
+from tests.support.scripts import X, Y, batches_of, mlp, run_for
 
 
 def refused(words):

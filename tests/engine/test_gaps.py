@@ -8,9 +8,9 @@ from torch import nn
 
 import treadle
 
-from support.compare import assert_same_weights
-from support.models import Counter, squared_error
-from support.scripts import X, Y, mlp, run_for
+from tests.support.compare import assert_same_weights
+from tests.support.models import Counter, squared_error
+from tests.support.scripts import X, Y, mlp, run_for
 
 
 def staged(directory, steps, change, *, at="between"):

@@ -4,8 +4,8 @@ import pytest
 
 import treadle
 
-from support.compare import assert_same_run, newest_weights
-from support.compiling import QUICK_ENVIRONMENT
+from tests.support.compare import assert_same_run, newest_weights
+from tests.support.compiling import QUICK_ENVIRONMENT
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -7,8 +7,8 @@ import pytest
 
 import treadle
 
-from support.compare import assert_same_run, saved_steps, step_rows
-from support.processes import wait_until
+from tests.support.compare import assert_same_run, saved_steps, step_rows
+from tests.support.processes import wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "language_model.py"
 FLAGS = ("--small", "--steps", 80, "--checkpoint-every", 7)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.compare import assert_same_run, checkpoints, rows
-from support.processes import wait_until
+from tests.support.compare import assert_same_run, checkpoints, rows
+from tests.support.processes import wait_until
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "lora.py"
 STEPS = 6

@@ -4,7 +4,7 @@ from pathlib import Path
 import optuna
 from optuna.trial import TrialState
 
-from support.compare import assert_same_run, validated_steps
+from tests.support.compare import assert_same_run, validated_steps
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "search.py"
 # The sixth trial is the first that the sampler chooses from the earlier ones' results.

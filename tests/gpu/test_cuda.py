@@ -10,8 +10,8 @@ import treadle
 import treadle.torch
 from treadle.torch import adapter
 
-from support.compare import assert_close_runs, assert_same_run, assert_same_weights, step_rows
-from support.models import classify, network, points
+from tests.support.compare import assert_close_runs, assert_same_run, assert_same_weights, step_rows
+from tests.support.models import classify, network, points
 
 pytestmark = [
     pytest.mark.gpu,

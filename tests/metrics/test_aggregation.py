@@ -1,6 +1,6 @@
 import treadle
 
-from support.models import one_variable, squared_error
+from tests.support.models import one_variable, squared_error
 
 
 def test_logged_values_reach_every_enclosing_aggregate():

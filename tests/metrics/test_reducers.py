@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import treadle
 from treadle import Collect, Last, Max, Mean, Min, Sum
 
-from support.models import one_variable, squared_error
+from tests.support.models import one_variable, squared_error
 
 
 def merged(*metrics):

@@ -4,7 +4,7 @@ import pytest
 
 import treadle
 
-from support.models import Recorder, one_variable, squared_error
+from tests.support.models import Recorder, one_variable, squared_error
 
 
 class Clock:

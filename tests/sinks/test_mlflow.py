@@ -14,7 +14,7 @@ from treadle.sinks.trackers.mlflow import Connection
 from treadle.sinks.trackers.points import Points
 from treadle.sinks.trackers.uploader import Target
 
-DRIVER = "support.noisy_driver.Guarded"
+DRIVER = "tests.support.noisy_driver.Guarded"
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import re
 import pytest
 from jupyter_client.manager import KernelManager
 
-from support.processes import TIMEOUT
+from tests.support.processes import TIMEOUT
 
 SETUP = """
 import numpy as np, treadle

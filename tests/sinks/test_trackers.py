@@ -21,8 +21,8 @@ from treadle.sinks.trackers import run_ids, wandb
 from treadle.sinks.trackers.points import Points
 from treadle.sinks.trackers.uploader import Target
 
-from support import compare
-from support.processes import TIMEOUT, Launcher, wait_until
+from tests.support import compare
+from tests.support.processes import TIMEOUT, Launcher, wait_until
 
 SCRIPT = """
 import contextlib, os, pathlib, random, signal, sqlite3, sys, time

@@ -7,7 +7,7 @@ import pytest
 
 import treadle
 
-from support.wandb_server import WandBServer
+from tests.support.wandb_server import WandBServer
 
 LOSSES = [(1, 0.5), (2, 2.5), (3, 4.5), (4, 6.5)]
 

@@ -16,7 +16,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from soak.moments import PHASES
+from tests.soak.moments import PHASES
 
 # The back ends that must trace or compile at every launch get fewer.
 KILLS = {"torch": 740, "jax": 100, "keras-torch": 100, "keras-jax": 30, "keras-tensorflow": 30}
@@ -28,7 +28,7 @@ def soak(back_end, kills, seed, epochs, folder):
     folder.mkdir()
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path]),
         "KERAS_BACKEND": back_end.rpartition("-")[2],
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -37,7 +37,12 @@ def soak(back_end, kills, seed, epochs, folder):
         "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    command = [sys.executable, "-m", "soak.killer", *map(str, (back_end, kills, seed, epochs))]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.soak.killer",
+        *map(str, (back_end, kills, seed, epochs)),
+    ]
     done = subprocess.run([*command, folder], env=environment, capture_output=True, text=True)
     if done.returncode:
         print(done.stderr, file=sys.stderr, flush=True)
@@ -52,7 +57,7 @@ def print_row(*cells):
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m soak", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
     parser.add_argument("shares", nargs="*", metavar="BACK_END=KILLS", help=f"default: {KILLS}")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--epochs", type=int, default=12, help="the length of each run")

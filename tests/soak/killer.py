@@ -1,4 +1,4 @@
-"""One back end's share of the soak: `python -m soak.killer BACK_END KILLS SEED EPOCHS FOLDER`.
+"""One back end's share: `python -m tests.soak.killer BACK_END KILLS SEED EPOCHS FOLDER`.
 
 This process imports the framework and computes nothing, so that launches can be forked from it.
 It prints its counts as JSON.
@@ -20,11 +20,11 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import treadle
-from soak import job
-from soak.moments import PHASES, Moment, Watch
 from treadle.core import frameworks
 
-from support.processes import TIMEOUT, free_port
+from tests.soak import job
+from tests.soak.moments import PHASES, Moment, Watch
+from tests.support.processes import TIMEOUT, free_port
 
 _IMPORTS = {
     "torch": ["torch._dynamo", "treadle.torch"],

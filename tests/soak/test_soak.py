@@ -1,7 +1,7 @@
 """A short soak, on the back end that launches fastest. `make soak` has all of them."""
 
-from soak.__main__ import soak
-from soak.moments import PHASES
+from tests.soak.__main__ import soak
+from tests.soak.moments import PHASES
 
 
 def test_runs_killed_in_every_phase_and_resized_end_as_unbroken_ones(tmp_path):

@@ -25,10 +25,10 @@ import treadle.text
 from treadle.cli.main import app
 from treadle.storage.rundir.directory import RunDirectory
 
-from support import compare
-from support.forging import forged, replace_file
-from support.models import Counter, noisy
-from support.processes import wait_until
+from tests.support import compare
+from tests.support.forging import forged, replace_file
+from tests.support.models import Counter, noisy
+from tests.support.processes import wait_until
 
 LENGTH = int(os.environ.get("FUZZ", "1"))
 VALUES = [

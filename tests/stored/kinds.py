@@ -1,6 +1,6 @@
 """The programs behind the stored runs of each kind of data, model and directory.
 
-    PYTHONPATH=RELEASE/src:tests python tests/stored/kinds.py
+    PYTHONPATH=RELEASE/src:. python tests/stored/kinds.py
 
 makes them with the release that is checked out at RELEASE. Those here are of format version 1.
 Never make them anew: they stand for the runs that users already have.
@@ -26,8 +26,8 @@ from torch import nn
 import treadle
 import treadle.torch
 
-from support import stores
-from support.processes import free_port
+from tests.support import stores
+from tests.support.processes import free_port
 
 HERE = Path(__file__).parent
 SAMPLES, EPOCHS = 20, 2

@@ -1,6 +1,6 @@
 """The program behind the stored runs, which pin format version 1.
 
-    PYTHONPATH=tests python tests/stored/program.py
+    PYTHONPATH=. python tests/stored/program.py
 
 makes them anew. Do that only for a new format: they stand for the runs that users already have.
 """
@@ -12,9 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from soak.job import LEARNERS, Augmented, Validations
-
 import treadle
+
+from tests.soak.job import LEARNERS, Augmented, Validations
 
 HERE = Path(__file__).parent
 STORED_STEP, LAST_STEP = 6, 12

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from stored import kinds
 
 import treadle
 
-from support import compare, stores
-from support.commands import Commands
+from tests.stored import kinds
+from tests.support import compare, stores
+from tests.support.commands import Commands
 
 HERE = Path(__file__).parent
 MASKS = {"store": "train/a/mask"}

@@ -6,14 +6,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from stored import kinds
 
 import treadle
 from treadle.storage.checkpoint import migrations
 from treadle.storage.checkpoint.reader import StoredCheckpoint
 
-from support import compare
-from support.forging import forged
+from tests.stored import kinds
+from tests.support import compare
+from tests.support.forging import forged
 
 HERE = Path(__file__).parent
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from support import compare
+from tests.support import compare
 
 HERE = Path(__file__).parent
 STATE = ("step", "epoch", "weights", "learner", "metrics", "validation", "fit", "tracked")
 
 SCRIPT = """
     import sys
-    from stored.program import fit, launch
+    from tests.stored.program import fit, launch
 
     framework, directory, again = sys.argv[1:]
     run = launch(framework, directory)

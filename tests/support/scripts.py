@@ -6,8 +6,8 @@ from torch import nn
 import treadle
 import treadle.torch
 
-from support.compare import assert_same_weights
-from support.models import points, squared_error
+from tests.support.compare import assert_same_weights
+from tests.support.models import points, squared_error
 
 X, _ = points(20)
 Y = X.prod(1, keepdim=True).tanh()

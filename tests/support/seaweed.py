@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from support.processes import wait_until
+from tests.support.processes import wait_until
 
 KEY, SECRET = "treadle-tests", "not-a-real-secret"
 

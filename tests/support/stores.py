@@ -11,7 +11,7 @@ import numpy as np
 
 import treadle
 
-from support.models import Counter
+from tests.support.models import Counter
 
 VARIABLE = "STRICT_STORE"
 

@@ -9,7 +9,7 @@ import torch
 import treadle
 import treadle.torch
 
-from support.compare import step_rows
+from tests.support.compare import step_rows
 
 PAGE = Path(__file__).parents[2] / "docs" / "fairseq.md"
 

@@ -1,1 +1,1 @@
-"""One file per learner, as `conformance.contract` describes."""
+"""One file per learner, as `tests.conformance.contract` describes."""

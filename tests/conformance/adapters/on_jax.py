@@ -7,7 +7,8 @@ import optax
 
 import treadle
 import treadle.jax
-from conformance.contract import Built
+
+from tests.conformance.contract import Built
 
 VARIANTS = {"jax": {"JAX_PLATFORMS": "cpu"}}
 SECOND_MOMENT = "nu"

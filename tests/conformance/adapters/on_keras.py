@@ -1,11 +1,12 @@
 """The Keras learner, on each of its back ends."""
 
-import support.lean_keras  # noqa: F401  # isort: skip
+import tests.support.lean_keras  # noqa: F401  # isort: skip
 import keras
 
 import treadle
 import treadle.keras
-from conformance.contract import Built
+
+from tests.conformance.contract import Built
 
 VARIANTS = {
     "keras-jax": {"KERAS_BACKEND": "jax"},

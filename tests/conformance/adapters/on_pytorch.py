@@ -5,7 +5,8 @@ from torch import nn
 
 import treadle
 import treadle.torch
-from conformance.contract import DEVICE, Built
+
+from tests.conformance.contract import DEVICE, Built
 
 VARIANTS = {"pytorch": {}}
 SECOND_MOMENT = "exp_avg_sq"

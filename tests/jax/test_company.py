@@ -1,0 +1,105 @@
+"""JAX with and without PyTorch, and beside loader workers."""
+
+import subprocess
+import sys
+import textwrap
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import treadle
+
+from tests.jax.problems import one_variable
+from tests.support.processes import TIMEOUT
+
+
+def python(folder, script):
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=TIMEOUT)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_jax_needs_no_pytorch(tmp_path):
+    (weight,) = python(
+        tmp_path,
+        """
+        import sys
+        sys.modules["torch"] = None
+        import numpy as np, optax, treadle, treadle.jax
+        from safetensors.numpy import load_file
+
+        data = treadle.Batches(np.ones(8, np.float32), 4)
+        for steps in (2, 4):
+            learner = treadle.jax.Learner(0.0, optax.sgd(0.1), lambda w, x, key: (w - x[0]) ** 2)
+            run = treadle.Run(learner, data, data, directory="run")
+            run.fit(steps=steps)
+        print(load_file(run.checkpoint().path / "model.safetensors")["params"])
+        """,
+    )
+    assert float(weight) == pytest.approx(1 - 0.8**4)
+
+
+def test_pytorch_needs_no_jax_and_is_not_changed_by_it(launch):
+    script = """
+        import json, sys
+        if sys.argv[1] == "without":
+            sys.modules["jax"] = None
+        else:
+            sys.modules["optax"] = None
+            import jax
+        import treadle
+        from tests.support.models import Augmented, noisy
+
+        run, _ = noisy(sys.argv[1], train=treadle.Batches(Augmented(), 6, workers=1))
+        run.fit(steps=3)
+        path = run.checkpoint().path
+        noisy(start_from=treadle.weights(path / "model.safetensors"))
+        print((path / "model.safetensors").read_bytes().hex())
+        print(json.loads((path / "manifest.json").read_text()).get("environment"))
+        assert sys.argv[1] == "without" or not jax._src.xla_bridge.backends_are_initialized()
+    """
+    without, beside = (launch(script, which).succeeds().stdout for which in ("without", "beside"))
+    assert without == beside
+    assert "'torch'" in without
+
+
+def total(params, batch, key):
+    return treadle.Loss(params["w"], metrics={"sum": treadle.Sum(batch)})
+
+
+def test_a_pytorch_loader_feeds_jax():
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.arange(10)), 5)
+    assert one_variable(total, train=loader)[0].train(2).metrics["train/sum"] == 45
+
+
+def test_workers_load_with_numpy_once_jax_is_running():
+    def collate(items):
+        return np.stack([x for (x,) in items]) + np.random.rand()
+
+    sums = []
+    for workers in (0, 2):
+        data = treadle.Batches((jnp.arange(12.0),), 4, collate=collate, workers=workers)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run, _ = one_variable(total, train=data)
+            run.fit(epochs=2, validate=None)
+        assert not [each for each in caught if "JAX" in str(each.message)]
+        sums.append(run.epoch_metrics["train/sum"])
+    assert sums[0] == sums[1] > 66
+
+
+@pytest.mark.timeout(TIMEOUT // 4)
+@pytest.mark.parametrize("compiled_before", [False, True])
+def test_jax_in_a_worker_is_an_error_and_not_a_hang(compiled_before):
+    def collate(items):
+        return jnp.array(items) * 2
+
+    if compiled_before:
+        collate([0, 1, 2, 3, 4])
+    data = treadle.Batches(list(range(10)), 5, collate=collate, workers=1)
+    with pytest.raises(treadle.UsageError, match="A loader worker cannot compute with JAX"):
+        one_variable(total, train=data)[0].fit(epochs=1)
