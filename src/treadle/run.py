@@ -39,7 +39,7 @@ from treadle.learners.tracing import refuse_if_tracing
 from treadle.metrics.values import Values
 from treadle.sinks.console import Console
 from treadle.sinks.sink import Sinks, checked
-from treadle.storage.fs.addresses import Place, as_place
+from treadle.storage.fs.locations import Location, as_location
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.retention import STORED, Keep, Stored, as_keep
 
@@ -82,7 +82,7 @@ class Run:
         steps_per_epoch: int | None = None,
     ) -> None:
         self._learner = as_learner(learner)
-        self._directory = None if directory is None else as_place("directory", directory)
+        self._directory = None if directory is None else as_location("directory", directory)
         if (rehearsal := Rehearsal.ordered()) is not None:
             self._directory, sinks = rehearsal.directory, []
         policy = as_keep(keep)
@@ -159,7 +159,7 @@ class Run:
         return self._group.rank == 0
 
     @property
-    def directory(self) -> Place | None:
+    def directory(self) -> Location | None:
         """Where the run is stored."""
         return self._directory
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import treadle
 from treadle import errors
 from treadle.core.redaction import clean, printable, redact_error, redacted, redacted_setting
-from treadle.storage.fs.addresses import as_place
+from treadle.storage.fs.locations import as_location
 
 from tests.support import compare
 
@@ -41,7 +41,7 @@ def small_run(step=lambda batch: {}, **options):
 )
 def test_a_password_is_hidden_whatever_it_holds(before, after, user):
     address = f"sftp://{user}:{before}hunter2{after}@host/runs/a"
-    place = as_place("directory", address)
+    place = as_location("directory", address)
     assert not has_secret(f"{place} {place / 'b'} {place.parent} {redacted_setting('x', address)}")
     assert not has_secret(place.origin.scrubbed(f"No login for {before}hunter2{after}."))
     if " " not in before + after:

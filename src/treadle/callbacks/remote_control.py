@@ -11,7 +11,7 @@ from treadle.engine.workloads import Checkpoint, Glance, Saved, Validate, Valida
 from treadle.metrics.values import scalars
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.history import as_json
-from treadle.storage.rundir.mailbox import Request
+from treadle.storage.rundir.mailbox import ControlRequest
 
 
 @dataclass
@@ -24,14 +24,14 @@ class Steering:
     requests: Requests
     validate: Callable[[Validate], Validated] | None
     checkpoint: Callable[[Checkpoint], Saved]
-    _answered_at_end: list[Request] = field(default_factory=list)
+    _answered_at_end: list[ControlRequest] = field(default_factory=list)
 
     def attend(self) -> bool:
         """Do the commands that are waiting, and say whether there were any."""
         directory, group = self.directory, self.group
         if directory is None:
             return False
-        if group.rank == 0 and directory.mailbox.has_mail() and not directory.is_displaced():
+        if group.rank == 0 and directory.mailbox.has_mail() and not directory.check_lost():
             self.requests.ask(MAIL)
             if group.size == 1:
                 self.requests.agree()
@@ -43,7 +43,7 @@ class Steering:
             self._do(request)
         return True
 
-    def _do(self, request: Request) -> None:
+    def _do(self, request: ControlRequest) -> None:
         match request.command:
             case "validate" if self.validate is None:
                 self._answer(request, {"error": "This run has no validation set."})
@@ -62,7 +62,7 @@ class Steering:
             path = self.directory.saved_path(self.progress.step)
             self._answer(self._answered_at_end.pop(), {"path": path and str(path)})
 
-    def _answer(self, request: Request, reply: dict[str, Any]) -> None:
+    def _answer(self, request: ControlRequest, reply: dict[str, Any]) -> None:
         if self.directory is not None and self.group.rank == 0:
             head = {"step": self.progress.step, "epoch": self.progress.epoch}
             self.directory.mailbox.answer(request, as_json(head | reply).encode())

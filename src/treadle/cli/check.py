@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.callbacks.dry_run import VARIABLE, Orders
-from treadle.cli.comparing import Comparison, compare
+from treadle.cli.comparing import RunDiff, compare
 from treadle.cli.output import print_json, remark, say
 from treadle.errors import UsageError
 
@@ -21,7 +21,7 @@ _LINES_SHOWN = 40
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     """`step` and `metric` are the first to differ. Both are None if only `tensors` do."""
 
     same: bool
@@ -60,7 +60,7 @@ def show(command: Sequence[str], steps: int, *, as_json: bool) -> bool:
     return verdict.same
 
 
-def _check(command: Sequence[str], steps: int) -> Verdict:
+def _check(command: Sequence[str], steps: int) -> CheckResult:
     with tempfile.TemporaryDirectory(prefix="treadle-check-") as name:
         scratch = Path(name)
         remark(f"Running it for up to {steps} steps.")
@@ -76,7 +76,7 @@ def _check(command: Sequence[str], steps: int) -> Verdict:
         comparison = compare(Path(whole["directory"]), Path(resumed["directory"]))
     resumed_at = min(map(int, resumed["seen"]), default=save_at)
     if comparison.same:
-        return Verdict(True, steps, resumed_at)
+        return CheckResult(True, steps, resumed_at)
     # What differs between two launches before any step is unseeded, or is noise like the time.
     unseeded = _differing(whole, killed, min(map(int, whole["seen"])))
     lost = [name for name in _differing(killed, resumed, resumed_at) if name not in unseeded]
@@ -84,7 +84,7 @@ def _check(command: Sequence[str], steps: int) -> Verdict:
     suspects = (unseeded if before_kill else lost)[:_MOST_SUSPECTS]
     cause = _not_repeatable(suspects) if before_kill else _not_restored(comparison, suspects)
     found = (comparison.step, comparison.metric, list(comparison.tensors))
-    return Verdict(False, steps, resumed_at, *found, suspects, cause)
+    return CheckResult(False, steps, resumed_at, *found, suspects, cause)
 
 
 def _launch(command: Sequence[str], scratch: Path, runs: str, how: str, *steps: int) -> Any:
@@ -126,7 +126,7 @@ def _not_repeatable(suspects: Sequence[str]) -> str:
     )
 
 
-def _not_restored(comparison: Comparison, suspects: Sequence[str]) -> str:
+def _not_restored(comparison: RunDiff, suspects: Sequence[str]) -> str:
     if "train/lr" in comparison.metrics:
         return (
             "the learning rate is set by something that is not saved. Pass the scheduler to the "

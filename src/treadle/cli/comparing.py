@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from treadle.cli import rows, weights
-from treadle.cli.rows import Row
+from treadle.cli.rows import HistoryRow
 from treadle.cli.runs import open_run
 from treadle.cli.weights import Tensor
-from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir import history
 
 _CHUNK = 1 << 24
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunDiff:
     """How two runs differ. Each pair is in the order in which the runs were given."""
 
     step: int | None
@@ -42,7 +42,7 @@ class Comparison:
         return self.step is None and not self.tensors
 
 
-def compare(a: Place, b: Place) -> Comparison:
+def compare(a: Location, b: Location) -> RunDiff:
     """Compare two runs' histories, `time/` aside, and the weights of their newest checkpoints.
 
     NaN equals NaN. Weights are compared by name, type, shape and bytes, however they are stored.
@@ -53,9 +53,9 @@ def compare(a: Place, b: Place) -> Comparison:
         step, one, other = _parting(rows.forwards(first_file, a), rows.forwards(second_file, b))
     metrics = tuple(_differing(one, other))
     values = (one.get(metrics[0]), other.get(metrics[0])) if metrics else (None, None)
-    remote = isinstance(a, Address) or isinstance(b, Address)
+    remote = is_remote(a) or is_remote(b)
     if remote and (steps := weights.same_files(*runs)):
-        return Comparison(step, metrics, values, (), steps)
+        return RunDiff(step, metrics, values, (), steps)
     first, second = (next(iter(weights.newest(run)), None) for run in runs)
     ours, theirs = (found.named if found else {} for found in (first, second))
     tensors = tuple(
@@ -64,10 +64,12 @@ def compare(a: Place, b: Place) -> Comparison:
         if name not in ours or name not in theirs or not _same_weight(ours[name], theirs[name])
     )
     saved = (first.step if first else None, second.step if second else None)
-    return Comparison(step, metrics, values, tensors, saved)
+    return RunDiff(step, metrics, values, tensors, saved)
 
 
-def _parting(a: Iterator[Row], b: Iterator[Row]) -> tuple[int | None, Row, Row]:
+def _parting(
+    a: Iterator[HistoryRow], b: Iterator[HistoryRow]
+) -> tuple[int | None, HistoryRow, HistoryRow]:
     """The first step that differs, with each side's row. One that has no such row gets {}."""
     for one, other in itertools.zip_longest(a, b):
         if _place(one) < _place(other):
@@ -79,16 +81,16 @@ def _parting(a: Iterator[Row], b: Iterator[Row]) -> tuple[int | None, Row, Row]:
     return None, {}, {}
 
 
-def _place(row: Row | None) -> tuple[float, bool]:
+def _place(row: HistoryRow | None) -> tuple[float, bool]:
     """Where a row belongs in a history: a validation follows its step."""
     return (math.inf, True) if row is None else (row["step"], not rows.is_step(row))
 
 
-def _alone(row: Row) -> Row:
+def _alone(row: HistoryRow) -> HistoryRow:
     return {name: value for name, value in row.items() if name not in ("step", "epoch")}
 
 
-def _differing(one: Row, other: Row) -> list[str]:
+def _differing(one: HistoryRow, other: HistoryRow) -> list[str]:
     names = [
         name
         for name in one | other

@@ -12,7 +12,7 @@ from typing import Any
 import treadle
 from treadle.cli import digits
 from treadle.storage.checkpoint import manifest
-from treadle.storage.fs import places
+from treadle.storage.fs import file_io
 from treadle.storage.fs.files import explained
 from treadle.storage.rundir.directory import RunDirectory
 
@@ -79,7 +79,7 @@ def _start_and_kill(directory: Path, step: int) -> int:
 
 def _same_file(first: Path, second: Path, name: str) -> bool:
     runs = [RunDirectory(path) for path in (first, second)]
-    one, other = (places.read(run.checkpoint_path(run.steps()[-1]) / name) for run in runs)
+    one, other = (file_io.read(run.checkpoint_path(run.steps()[-1]) / name) for run in runs)
     return one is not None and one == other
 
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from treadle.cli import output
-from treadle.cli.comparing import Comparison, compare
+from treadle.cli.comparing import RunDiff, compare
 from treadle.errors import counted
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 
 
-def show(a: Place, b: Place, *, as_json: bool) -> bool:
+def show(a: Location, b: Location, *, as_json: bool) -> bool:
     """Print how the runs differ, and say whether they are the same."""
     found = compare(a, b)
     if as_json:
@@ -19,7 +19,7 @@ def show(a: Place, b: Place, *, as_json: bool) -> bool:
     return found.same
 
 
-def _history(found: Comparison, a: Place, b: Place) -> Iterator[str]:
+def _history(found: RunDiff, a: Location, b: Location) -> Iterator[str]:
     if found.step is None:
         yield "History: the same."
         return
@@ -32,7 +32,7 @@ def _history(found: Comparison, a: Place, b: Place) -> Iterator[str]:
         yield f"  Also in that row: {output.listed(found.metrics[1:])}."
 
 
-def _weights(found: Comparison, a: Place, b: Place) -> str:
+def _weights(found: RunDiff, a: Location, b: Location) -> str:
     first, second = found.checkpoints
     if first is None and second is None:
         return "Weights: not compared, because neither run has a checkpoint."

@@ -6,16 +6,16 @@ from typing import Any
 from treadle.cli import averaging, output, spreadsheet, target, weights
 from treadle.cli.overview import overview
 from treadle.cli.runs import is_checkpoint, newest_state, open_run
-from treadle.cli.weights import Tensor, Weights
+from treadle.cli.weights import StoredWeights, Tensor
 from treadle.core.frameworks import Raw
 from treadle.errors import StorageError, UsageError, counted
 from treadle.storage.checkpoint import tensors
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir import history
 from treadle.storage.rundir.directory import RunDirectory
 
 
-def write(source: Place, file: Path, *, best: bool, average: int | None, as_json: bool) -> None:
+def write(source: Location, file: Path, *, best: bool, average: int | None, as_json: bool) -> None:
     """Export from a run or one checkpoint, in the format that the file's suffix names."""
     suffix = file.suffix.lower()
     if suffix not in (".safetensors", ".csv"):
@@ -41,7 +41,7 @@ def _history(run: RunDirectory, file: Path) -> tuple[dict[str, Any], str]:
     return {"rows": rows, "columns": columns}, f"{counted(rows, 'row')} of history"
 
 
-def _choose(source: Place, best: bool, average: int | None) -> list[Weights]:
+def _choose(source: Location, best: bool, average: int | None) -> list[StoredWeights]:
     if is_checkpoint(source) and not best and not average:
         return weights.chosen(lambda: [source])
     run = open_run(source)
@@ -58,7 +58,7 @@ def _choose(source: Place, best: bool, average: int | None) -> list[Weights]:
     return found
 
 
-def _best_path(run: RunDirectory) -> Place:
+def _best_path(run: RunDirectory) -> Location:
     while True:
         steps = run.steps()
         # The manifest comes first, because `run.json` may name a best that is still being saved.
@@ -78,7 +78,7 @@ def _best_path(run: RunDirectory) -> Place:
             )
 
 
-def _weights(found: list[Weights], file: Path) -> tuple[dict[str, Any], str]:
+def _weights(found: list[StoredWeights], file: Path) -> tuple[dict[str, Any], str]:
     arrays = _combined(found)
     if not arrays:
         raise UsageError("This run's learner has no weights. A .csv file gets its history.")
@@ -98,7 +98,7 @@ def _weights(found: list[Weights], file: Path) -> tuple[dict[str, Any], str]:
     return facts, f"{counted(len(arrays), 'tensor')}, from {origin},"
 
 
-def _combined(found: list[Weights]) -> dict[str, Raw]:
+def _combined(found: list[StoredWeights]) -> dict[str, Raw]:
     """Every dense tensor. A tied one is under each of its names, as `load_state_dict` wants."""
     arrays: dict[str, Raw] = {}
     done: dict[tuple[int, ...], Raw] = {}
@@ -112,7 +112,7 @@ def _combined(found: list[Weights]) -> dict[str, Raw]:
     return arrays
 
 
-def _like(newest: Tensor, name: str, older: Weights) -> Tensor:
+def _like(newest: Tensor, name: str, older: StoredWeights) -> Tensor:
     tensor = older.named.get(name)
     if isinstance(tensor, Tensor) and (tensor.dtype, tensor.shape) == (newest.dtype, newest.shape):
         return tensor

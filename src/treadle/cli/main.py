@@ -11,7 +11,7 @@ from typer.core import TyperGroup
 
 from treadle.cli.output import explaining
 from treadle.core.redaction import clean, redact_error, redacted, secrets_of
-from treadle.storage.fs.addresses import Place, as_given
+from treadle.storage.fs.locations import Location, parse_location
 
 
 class _Commands(TyperGroup):
@@ -44,8 +44,8 @@ def main() -> None:
     """One training loop that can be killed at any moment and ends with the same bits."""
 
 
-def _place(text: str) -> Place:
-    return as_given("A run's directory", text)
+def _place(text: str) -> Location:
+    return parse_location("A run's directory", text)
 
 
 def _on_a_disk(path: Path | None) -> Path | None:

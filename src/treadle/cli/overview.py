@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.cli import rows
-from treadle.cli.rows import Row
+from treadle.cli.rows import HistoryRow
 from treadle.cli.runs import newest_state
-from treadle.storage.fs import places
+from treadle.storage.fs import file_io
 from treadle.storage.rundir import history
 from treadle.storage.rundir.directory import STATUS, RunDirectory
 
@@ -97,7 +97,7 @@ def _state(run: RunDirectory) -> tuple[str, dict[str, Any]]:
     return state, said
 
 
-def _recent(run: RunDirectory) -> tuple[list[Row], bool]:
+def _recent(run: RunDirectory) -> tuple[list[HistoryRow], bool]:
     """The last rows and the validations before them, newest first, and whether any is damaged."""
     with history.on_disk(run.path, last=_DOWNLOADED_BYTES) as file:
         lines = rows.tail(file, _TAIL_BYTES)
@@ -107,7 +107,9 @@ def _recent(run: RunDirectory) -> tuple[list[Row], bool]:
     return [row for row in parsed if row is not None], None in parsed
 
 
-def _latest(recent: list[Row], saved: dict[str, Any]) -> tuple[dict[str, float], dict[str, int]]:
+def _latest(
+    recent: list[HistoryRow], saved: dict[str, Any]
+) -> tuple[dict[str, float], dict[str, int]]:
     # A validation may lie far back in the history, but every checkpoint holds the latest.
     values = dict(saved.get("metrics", {}).get("latest", {}))
     steps: dict[str, Any] = {}
@@ -118,7 +120,7 @@ def _latest(recent: list[Row], saved: dict[str, Any]) -> tuple[dict[str, float],
     return {n: values[n] for n in names}, {n: steps[n] for n in names if n in steps}
 
 
-def _speed(recent: list[Row]) -> float | None:
+def _speed(recent: list[HistoryRow]) -> float | None:
     rates = [rate for row in recent if 0 < (rate := row.get("time/steps_per_second", 0)) < math.inf]
     return len(rates) / sum(1 / rate for rate in rates) if rates else None
 
@@ -132,7 +134,7 @@ def _pace(started: dict[str, Any], step: int, updated: float | None) -> float | 
 
 
 def _updated(run: RunDirectory) -> float | None:
-    times = (history.modified(run.path), places.modified(run.path / STATUS))
+    times = (history.modified(run.path), file_io.modified(run.path / STATUS))
     written = max(filter(None, times), default=None)
     # A file server's clock may run ahead of this one.
     return written and min(written, time.time())

@@ -9,20 +9,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir import history
 
-Row = dict[str, Any]
+HistoryRow = dict[str, Any]
 
 _BLOCK = 1 << 18
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _DIGITS = bytes.maketrans(b"123456789", b"000000000")
 
 
-def parse(line: bytes) -> Row | None:
+def parse(line: bytes) -> HistoryRow | None:
     """The row on a line, or None unless it is an object with a step and only numbers."""
     try:
-        row: Row = _loads(line)
+        row: HistoryRow = _loads(line)
         for name, value in row.items():
             if not isinstance(value, int | float):
                 row[name] = _NOT_FINITE[value]
@@ -31,7 +31,7 @@ def parse(line: bytes) -> Row | None:
     return row if type(row.get("step")) is int else None
 
 
-def parse_all(lines: list[bytes]) -> list[Row | None]:
+def parse_all(lines: list[bytes]) -> list[HistoryRow | None]:
     """As `parse` on each line. One call to the decoder is faster, if all are plain rows."""
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         found: list[Any] = _loads(b"[%b]" % b",".join(lines))
@@ -48,12 +48,12 @@ def _loads(content: bytes) -> Any:
     return json.loads(content)
 
 
-def is_step(row: Row) -> bool:
+def is_step(row: HistoryRow) -> bool:
     """Whether the row is a step's, rather than a validation's."""
     return "train/samples" in row
 
 
-def blocks(path: Path, run: Place) -> Iterator[list[bytes]]:
+def blocks(path: Path, run: Location) -> Iterator[list[bytes]]:
     """The whole lines that the file had when it was opened, many at a time."""
     if not path.exists():
         return
@@ -73,7 +73,7 @@ def blocks(path: Path, run: Place) -> Iterator[list[bytes]]:
         yield [last]
 
 
-def forwards(path: Path, run: Place) -> Iterator[Row]:
+def forwards(path: Path, run: Location) -> Iterator[HistoryRow]:
     """The rows in the file of `run`, in constant memory. A bad line raises `StorageError`."""
     found = blocks(path, run)
     pairs = (pair for lines in found for pair in zip(lines, parse_all(lines), strict=True))

@@ -10,10 +10,10 @@ from treadle.cli.output import print_json, remark, say
 from treadle.errors import StorageError
 from treadle.sinks.display import columns
 from treadle.storage.fs import untrusted
-from treadle.storage.fs.addresses import Address, Place
 from treadle.storage.fs.files import explained
+from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir.directory import RunDirectory
-from treadle.storage.rundir.mailbox import Request
+from treadle.storage.rundir.mailbox import ControlRequest
 
 _POLL_SECONDS = 0.05
 _STORE_POLL_SECONDS = 0.25
@@ -27,7 +27,7 @@ class _Unanswered(Exception):
     """The run did not do the command. The message says why."""
 
 
-def show(path: Place, command: str, timeout: float, *, as_json: bool) -> bool:
+def show(path: Location, command: str, timeout: float, *, as_json: bool) -> bool:
     """Send the command, print the reply, and say whether there was one."""
     try:
         reply = _send(path, command, timeout)
@@ -41,12 +41,12 @@ def show(path: Place, command: str, timeout: float, *, as_json: bool) -> bool:
     return True
 
 
-def _send(path: Place, command: str, timeout: float) -> dict[str, Any]:
+def _send(path: Location, command: str, timeout: float) -> dict[str, Any]:
     """The run's reply. `timeout` bounds the wait for the run to take the command up."""
     directory = RunDirectory(path)
     if not directory.status():
         raise StorageError(f"{path} holds no run. Pass the path that was given as Run(directory=).")
-    request = Request.new(command)
+    request = ControlRequest.new(command)
     with explained(f"write to {path}"):
         directory.mailbox.post(request)
     try:
@@ -58,7 +58,7 @@ def _send(path: Place, command: str, timeout: float) -> dict[str, Any]:
     return reply
 
 
-def _wait(directory: RunDirectory, request: Request, timeout: float) -> dict[str, Any]:
+def _wait(directory: RunDirectory, request: ControlRequest, timeout: float) -> dict[str, Any]:
     started = last_alive = time.monotonic()
     while (reply := directory.mailbox.collect(request)) is None:
         now = time.monotonic()
@@ -75,7 +75,7 @@ def _wait(directory: RunDirectory, request: Request, timeout: float) -> dict[str
                 f"The run began no step in {timeout:g} s, so the command was withdrawn. "
                 "It may be validating or loading. Raise --timeout to wait longer."
             )
-        time.sleep(_STORE_POLL_SECONDS if isinstance(directory.path, Address) else _POLL_SECONDS)
+        time.sleep(_STORE_POLL_SECONDS if is_remote(directory.path) else _POLL_SECONDS)
     with contextlib.suppress(ValueError):
         if isinstance(found := untrusted.loads(reply), dict) and type(found.get("step")) is int:
             numbers = {k: v for k, v in found.items() if k not in ("path", "error")}

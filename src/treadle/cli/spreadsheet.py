@@ -8,12 +8,12 @@ from pathlib import Path
 
 from treadle.cli import rows
 from treadle.core.redaction import clean_line
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def write(history: Path, run: Place, target: Path) -> tuple[int, int]:
+def write(history: Path, run: Location, target: Path) -> tuple[int, int]:
     """Write a line per row and a column per name, and return how many of each there are."""
     names, count = dict.fromkeys(("step", "epoch")), 0
     for row in rows.forwards(history, run):

@@ -11,7 +11,7 @@ from treadle.cli.runs import open_run
 from treadle.core.redaction import clean_line
 from treadle.errors import UsageError
 from treadle.sinks.display import columns, duration, rounded
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 
 _MEANINGS = {
     "dead": "dead: it was killed. Run the same command again to resume",
@@ -21,14 +21,14 @@ _MEANINGS = {
 _LONGEST_INTERVAL = 86_400
 
 
-def show(directory: Place, as_json: bool) -> bool:
+def show(directory: Location, as_json: bool) -> bool:
     """Print the run's status, and say whether all is well with it."""
     found = overview(open_run(directory))
     _print(found, directory, as_json)
     return found.well
 
 
-def follow(directory: Place, interval: float, as_json: bool) -> bool:
+def follow(directory: Location, interval: float, as_json: bool) -> bool:
     """As `show`, until the run ends. A terminal is redrawn, and a pipe gets each change."""
     if not 0 < interval <= _LONGEST_INTERVAL:
         raise UsageError(f"--interval must be above 0 seconds and at most a day, not {interval}.")
@@ -45,7 +45,7 @@ def follow(directory: Place, interval: float, as_json: bool) -> bool:
     return found.well
 
 
-def _looks(directory: Place, interval: float) -> Iterator[Overview]:
+def _looks(directory: Location, interval: float) -> Iterator[Overview]:
     previous = None
     while True:
         yield (found := overview(open_run(directory)))
@@ -58,7 +58,7 @@ def _looks(directory: Place, interval: float) -> Iterator[Overview]:
         time.sleep(interval)
 
 
-def _redraw(looks: Iterator[Overview], directory: Place) -> Overview:
+def _redraw(looks: Iterator[Overview], directory: Location) -> Overview:
     from rich.live import Live  # Slow to import, and only a terminal needs it.
     from rich.text import Text
 
@@ -68,14 +68,14 @@ def _redraw(looks: Iterator[Overview], directory: Place) -> Overview:
     return found
 
 
-def _print(found: Overview, directory: Place, as_json: bool) -> None:
+def _print(found: Overview, directory: Location, as_json: bool) -> None:
     if as_json:
         output.print_json(asdict(found))
     else:
         output.say(_lines(found, directory))
 
 
-def _lines(found: Overview, directory: Place) -> list[str]:
+def _lines(found: Overview, directory: Location) -> list[str]:
     pairs = [("Run", str(directory)), *_facts(found), *(("Problem", p) for p in found.problems)]
     if metrics := list(_metrics(found)):
         pairs += [("", ""), *metrics]

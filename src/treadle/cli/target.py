@@ -9,11 +9,11 @@ from pathlib import Path
 from treadle.cli.runs import is_checkpoint
 from treadle.errors import StorageError, TreadleError, UsageError
 from treadle.storage.checkpoint import commit, manifest
-from treadle.storage.fs import files, places
+from treadle.storage.fs import file_io, files
 from treadle.storage.rundir import history
 from treadle.storage.rundir.directory import STATUS
 
-_OWN_FILES = (STATUS, history.NAME, places.LOCK, "mlflow.db", "mlflow.json", "wandb.json")
+_OWN_FILES = (STATUS, history.NAME, file_io.LOCK, "mlflow.db", "mlflow.json", "wandb.json")
 _OWN_FOLDERS = (manifest.CHECKPOINTS, manifest.FROZEN)
 
 # What each kind of output is called, and how it starts. A spreadsheet may have saved the CSV again.

@@ -8,20 +8,20 @@ from treadle.cli.runs import is_checkpoint, newest_state, open_run
 from treadle.errors import counted
 from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.manifest import Damaged
-from treadle.storage.checkpoint.reader import Shared
-from treadle.storage.fs import places
-from treadle.storage.fs.addresses import Place
+from treadle.storage.checkpoint.reader import FrozenCache
+from treadle.storage.fs import file_io
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir import history
 from treadle.storage.rundir.directory import RunDirectory
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckpointHealth:
     name: str
     damage: str | None
 
 
-def show(path: Place, *, as_json: bool) -> bool:
+def show(path: Location, *, as_json: bool) -> bool:
     """Check a run's checkpoints, or just one, print the verdicts, and say whether all are sound."""
     if is_checkpoint(path):
         verdicts, problems, aside = [_verdict(path, {})], [], []
@@ -29,7 +29,7 @@ def show(path: Place, *, as_json: bool) -> bool:
         run = open_run(path)
         verdicts = _verdicts(run)
         problems = list(_problems(run, verdicts))
-        aside = [n for n in places.names(path / manifest.CHECKPOINTS) if n.startswith("damaged-")]
+        aside = [n for n in file_io.names(path / manifest.CHECKPOINTS) if n.startswith("damaged-")]
     sound = not problems and not any(verdict.damage for verdict in verdicts)
     if as_json:
         listed = [{**asdict(verdict), "sound": verdict.damage is None} for verdict in verdicts]
@@ -41,17 +41,17 @@ def show(path: Place, *, as_json: bool) -> bool:
     return sound
 
 
-def _verdict(path: Place, shared: Shared) -> Verdict:
+def _verdict(path: Location, shared: FrozenCache) -> CheckpointHealth:
     try:
         weights.read(path, shared, everything=True)
     except Damaged as damage:
-        return Verdict(path.name, str(damage))
-    return Verdict(path.name, None)
+        return CheckpointHealth(path.name, str(damage))
+    return CheckpointHealth(path.name, None)
 
 
-def _verdicts(run: RunDirectory) -> list[Verdict]:
+def _verdicts(run: RunDirectory) -> list[CheckpointHealth]:
     """A checkpoint that a live run deletes meanwhile is left out."""
-    shared: Shared = {}
+    shared: FrozenCache = {}
     for _ in range(weights.ATTEMPTS):
         steps, verdicts = run.steps(), []
         for step in steps:
@@ -64,17 +64,17 @@ def _verdicts(run: RunDirectory) -> list[Verdict]:
     raise weights.too_fast()
 
 
-def _problems(run: RunDirectory, verdicts: list[Verdict]) -> Iterator[str]:
+def _problems(run: RunDirectory, verdicts: list[CheckpointHealth]) -> Iterator[str]:
     if not verdicts:
         gone = run.status().get("saved")
         yield "The run had checkpoints, and they are gone." if gone else "There is no checkpoint."
     # In this order, because a live run's history grows before its next checkpoint appears.
     place = newest_state(run, "step", "history_rows", "history_bytes").values()
-    if place and history.lacks_rows(run.path, history.Mark(*place)):
+    if place and history.lacks_rows(run.path, history.HistoryPosition(*place)):
         yield f"The run can resume, but rows are missing from {run.history.path}."
 
 
-def _lines(verdicts: list[Verdict], aside: list[str]) -> Iterator[str]:
+def _lines(verdicts: list[CheckpointHealth], aside: list[str]) -> Iterator[str]:
     for verdict in verdicts:
         yield f"{verdict.name}  {f'DAMAGED: {verdict.damage}' if verdict.damage else 'sound'}"
     for name in aside:

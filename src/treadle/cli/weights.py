@@ -8,9 +8,9 @@ from treadle.core.frameworks import Raw
 from treadle.errors import StorageError
 from treadle.storage.checkpoint import manifest, shards, uploads
 from treadle.storage.checkpoint.manifest import Damaged
-from treadle.storage.checkpoint.reader import Shared, StoredCheckpoint
-from treadle.storage.fs import places, untrusted
-from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.checkpoint.reader import FrozenCache, StoredCheckpoint
+from treadle.storage.fs import file_io
+from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir.directory import RunDirectory
 
 ATTEMPTS = 10
@@ -26,7 +26,7 @@ class Tensor:
 
     dtype: str
     shape: tuple[int, ...]
-    parts: list[shards.Part]
+    parts: list[shards.ArrayShard]
 
     def whole(self) -> Raw:
         if len(self.parts) == 1 and self.parts[0][1].shape == self.shape:
@@ -35,7 +35,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Weights:
+class StoredWeights:
     """The model by its own names. Tied names hold the same `Tensor`.
 
     What is not one dense array, such as a module's extra state, is JSON with tensors inside.
@@ -45,7 +45,9 @@ class Weights:
     named: dict[str, Any]
 
 
-def read(path: Place, shared: Shared | None = None, *, everything: bool = False) -> Weights:
+def read(
+    path: Location, shared: FrozenCache | None = None, *, everything: bool = False
+) -> StoredWeights:
     """Check every byte of a checkpoint and map its weights. Raises `Damaged` or `Vanished`.
 
     Give one dict as `shared` for checkpoints of one run, and its frozen weights are checked once.
@@ -55,18 +57,18 @@ def read(path: Place, shared: Shared | None = None, *, everything: bool = False)
     try:
         stored = StoredCheckpoint(path).verify(shared, needed=None if everything else ["weights"])
         seen: dict[Any, Tensor] = {}
-        with untrusted.understood(path):
+        with stored.explain_errors():
             named = {name: _mapped(w, stored, seen) for name, w in stored.fields["weights"].items()}
     except OSError:
         _check_unmoved(path, identity)
         raise
     _check_unmoved(path, identity)
-    return Weights(stored.fields["step"], named)
+    return StoredWeights(stored.fields["step"], named)
 
 
-def chosen(choose: Callable[[], list[Place]]) -> list[Weights]:
+def chosen(choose: Callable[[], list[Location]]) -> list[StoredWeights]:
     """The weights of the checkpoints that `choose` names. It is asked again if one vanishes."""
-    shared: Shared = {}
+    shared: FrozenCache = {}
     for _ in range(ATTEMPTS):
         try:
             return [read(path, shared) for path in choose()]
@@ -79,7 +81,7 @@ def chosen(choose: Callable[[], list[Place]]) -> list[Weights]:
     raise too_fast()
 
 
-def newest(run: RunDirectory, count: int = 1) -> list[Weights]:
+def newest(run: RunDirectory, count: int = 1) -> list[StoredWeights]:
     """The weights of the `count` newest checkpoints or of all there are, oldest first."""
     return chosen(lambda: [run.checkpoint_path(step) for step in run.steps()[-count:]])
 
@@ -116,12 +118,12 @@ def _mapped(tree: Any, stored: StoredCheckpoint, seen: dict[Any, Tensor]) -> Any
     return seen[place]
 
 
-def _identity(path: Place) -> object:
+def _identity(path: Location) -> object:
     """What tells this checkpoint from a later one of the same name. None if there is none."""
-    if isinstance(path, Address):
+    if is_remote(path):
         file = uploads.home(path) / manifest.NAME
-        if size := places.size(file):
-            return file, size, places.modified(file)
+        if size := file_io.size(file):
+            return file, size, file_io.modified(file)
         # Its manifest is deleted first. Only the run knows whether it is meant to be there.
         run = RunDirectory(path.parent.parent)
         return "damaged" if path in map(run.checkpoint_path, run.steps()) else None
@@ -134,7 +136,7 @@ def _identity(path: Place) -> object:
     return None
 
 
-def _check_unmoved(path: Place, identity: object) -> None:
+def _check_unmoved(path: Location, identity: object) -> None:
     # A run renames a checkpoint before deleting any of it, so one still in place is really damaged.
     if identity is None or _identity(path) != identity:
         raise Vanished(f"{path} was deleted while it was being read. Try again.")

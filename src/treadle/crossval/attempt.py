@@ -12,8 +12,8 @@ from treadle.crossval import packing
 from treadle.crossval.folds import Fold
 from treadle.crossval.shared import Shared
 from treadle.errors import TreadleError
-from treadle.storage.fs import files, places
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs import file_io, files
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir import status_file
 
 TrainFold = Callable[[Fold], Any]
@@ -52,9 +52,9 @@ def _check_not_paused(fold: Fold) -> None:
             )
 
 
-def _runs(folder: Place, levels: int) -> Iterator[tuple[Place, dict[str, Any]]]:
+def _runs(folder: Location, levels: int) -> Iterator[tuple[Location, dict[str, Any]]]:
     if status := status_file.read(folder):
         yield folder, status
     elif levels:
-        for name in places.names(folder):
+        for name in file_io.names(folder):
             yield from _runs(folder / name, levels - 1)

@@ -17,7 +17,7 @@ from treadle.crossval.shared import Shared
 from treadle.crossval.store import Logbook
 from treadle.engine.settings import Allowed
 from treadle.errors import UsageError
-from treadle.storage.fs.addresses import as_place
+from treadle.storage.fs.locations import as_location
 
 
 def cross_validate(
@@ -42,7 +42,7 @@ def cross_validate(
     check_callable(
         train_fold, 1, f"train_fold must be a function of one argument, the fold: {train_fold!r}."
     )
-    path, pairs = as_place("directory", directory), read_splits(splits)
+    path, pairs = as_location("directory", directory), read_splits(splits)
     jobs, seed = whole_number("jobs", jobs), whole_number("seed", seed, least=0)
     allowed = Allowed(allow_changes)
     if (rehearsal := Rehearsal.ordered()) is not None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from treadle.core import frameworks
 from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 
 Indices = NDArray[np.int64]
 Split = tuple[Indices, Indices]
@@ -29,7 +29,7 @@ class Fold:
     train: Indices
     test: Indices
     seed: int
-    directory: Place
+    directory: Location
 
 
 def seed_of(seed: int, index: int) -> int:

@@ -11,8 +11,8 @@ from treadle.crossval.folds import Split, describe
 from treadle.engine.settings import Allowed, Change, listed, names_to_allow
 from treadle.errors import StorageError, UsageError, counted, warn
 from treadle.metrics.values import Values
-from treadle.storage.fs import drivers, files, places, untrusted
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs import drivers, file_io, files, untrusted
+from treadle.storage.fs.locations import Location
 
 PLAN = "folds.json"
 RESULT = "fold-result.npz"
@@ -22,12 +22,12 @@ _FORMAT = 1
 class Logbook:
     """The splits and the function that a directory was made for, and the folds' results."""
 
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self._plan: dict[str, Any] = {}
         self._confirm_lock: Callable[[], None] = lambda: None
 
-    def fold_directory(self, index: int) -> Place:
+    def fold_directory(self, index: int) -> Location:
         return self.path / f"fold-{index:02d}"
 
     @contextmanager
@@ -37,15 +37,15 @@ class Logbook:
             f"Another cross-validation is working in {self.path}. Wait for it to end, or use "
             "another directory."
         )
-        with places.locked(self.path, busy) as self._confirm_lock:
+        with file_io.locked(self.path, busy) as self._confirm_lock:
             with files.explained(f"use {self.path}"):
                 self._agree({"format": _FORMAT, "seed": seed, "splits": [*map(describe, splits)]})
-            with drivers.patiently(drivers.Outage(self.path)):
+            with drivers.retrying_through(drivers.Outage(self.path)):
                 yield
 
     def _agree(self, plan: dict[str, Any]) -> None:
         path = self.path / PLAN
-        if (stored := places.read(path)) is None:
+        if (stored := file_io.read(path)) is None:
             if self.results(len(plan["splits"])):
                 raise StorageError(
                     f"{path} is missing, so nothing tells which splits the results beside it are "
@@ -83,7 +83,7 @@ class Logbook:
 
     def _write(self, plan: dict[str, Any]) -> None:
         with files.explained(f"write {self.path / PLAN}"):
-            places.write(self.path / PLAN, json.dumps(plan, indent=1).encode())
+            file_io.write(self.path / PLAN, json.dumps(plan, indent=1).encode())
         self._plan = plan
 
     @contextmanager
@@ -103,7 +103,7 @@ class Logbook:
     def _result(self, index: int) -> Values | None:
         path = self.fold_directory(index) / RESULT
         with files.explained(f"read {path}"):
-            stored = places.read(path)
+            stored = file_io.read(path)
         try:
             return None if stored is None else packing.unpack(stored)
         except ValueError as error:
@@ -113,7 +113,7 @@ class Logbook:
     def keep(self, index: int, packed: bytes) -> Values:
         """Store a result. It is returned as a later launch would read it."""
         self._confirm_lock()
-        places.write(self.fold_directory(index) / RESULT, packed)
+        file_io.write(self.fold_directory(index) / RESULT, packed)
         return packing.unpack(packed)
 
 

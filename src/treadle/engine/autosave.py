@@ -36,7 +36,7 @@ class Autosave:
             saver.unsaved_since = now
         overdue = not self.fitting and now - saver.unsaved_since >= _MOST_SECONDS_UNSAVED
         due = (overdue or saver.is_out_of_patience()) and not self.loop.progress.half_done
-        if wanted := PAUSE if saver.directory.displaced else SAVE if due else 0:
+        if wanted := PAUSE if saver.directory.lost else SAVE if due else 0:
             requests.ask(wanted)
         # Others learn of a request only later, and all must take the same way from here.
         if wanted and group.size == 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from treadle.core.arguments import number, optional_whole_number
 from treadle.errors import UsageError
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Best:
 
     step: int
     value: float
-    path: Place | None
+    path: Location | None
 
 
 @dataclass

@@ -12,7 +12,7 @@ from treadle.learners.protocol import Learner
 from treadle.metrics.values import hold, to_host
 from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.fs import drivers
-from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir.directory import RunDirectory
 
 _MOST_SECONDS_WAITED = 1800
@@ -34,9 +34,9 @@ class BestWeights:
         weights = self.learner.snapshot().weights
         self._in_memory = (self.memory.best_step, {k: to_host(hold(v)) for k, v in weights.items()})
 
-    def path(self) -> Place | None:
+    def path(self) -> Location | None:
         # `fit` asks once its work has ended.
-        with drivers.patiently(self.saver.outage):
+        with drivers.retrying_through(self.saver.outage):
             return self.directory.best_path(self.memory.best_step) if self.directory else None
 
     def read(self) -> Mapping[str, Any]:
@@ -61,12 +61,12 @@ class BestWeights:
         weights: Mapping[str, Any] = stored.read("weights", lazily=self.learner.sharded)
         return weights
 
-    def _awaited(self, step: int) -> Place | None:
+    def _awaited(self, step: int) -> Location | None:
         # A handler may ask on one process only, so this waits for the save without the others.
         self.saver.wait_alone()
         coming = step in self.saver.writing and not self.is_main
         deadline = time.monotonic() + (_MOST_SECONDS_WAITED if coming else 0)
-        in_store = self.directory is not None and isinstance(self.directory.path, Address)
+        in_store = self.directory is not None and is_remote(self.directory.path)
         while (path := self.path()) is None and time.monotonic() < deadline:
             time.sleep(0.5 if in_store else 0.05)
         return path

@@ -13,10 +13,10 @@ from treadle.engine.workloads import Saved
 from treadle.errors import StorageError, UsageError
 from treadle.storage.checkpoint import snapshot
 from treadle.storage.fs import drivers, files
-from treadle.storage.fs.addresses import Address, Place
-from treadle.storage.fs.background import Background
-from treadle.storage.rundir import targets
-from treadle.storage.rundir.backend import Displaced, step_name
+from treadle.storage.fs.background import BackgroundJob
+from treadle.storage.fs.locations import Location, is_remote
+from treadle.storage.rundir import standalone
+from treadle.storage.rundir.backend import DirectoryLost, step_name
 from treadle.storage.rundir.backlog import Backlog, Upload
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.retention import Keep
@@ -38,8 +38,8 @@ class Saver:
     """That of the newest save, which may be under way or have failed."""
     unasked: bool = False
     """Whether the next save is the run's own idea."""
-    _background: Background = field(default_factory=Background)
-    _buffers: snapshot.Buffers = field(default_factory=dict)
+    _background: BackgroundJob = field(default_factory=BackgroundJob)
+    _buffers: snapshot.StagingBuffers = field(default_factory=dict)
     _saved: object = None
     _backlog: Backlog | None = None
     """That of the run's directory, in a store."""
@@ -60,19 +60,19 @@ class Saver:
         """Whether a save has waited too long for its store. The run then saves once more."""
         return self._backlog is not None and self.outage.is_too_long()
 
-    def target(self, path: Any) -> Place | None:
+    def target(self, path: Any) -> Location | None:
         """The user's own path for a checkpoint, checked, or None for the run's directory."""
         if path is None and self.directory is None:
             raise UsageError("This run has no directory. Pass Run(directory=), or a path.")
-        return None if path is None else targets.checked(path, self.directory, self.group)
+        return None if path is None else standalone.checked_path(path, self.directory, self.group)
 
-    def save(self, own: Place | None, *, wait: bool, status: dict[str, Any]) -> Saved:
+    def save(self, own: Location | None, *, wait: bool, status: dict[str, Any]) -> Saved:
         """Save to `own`, or else to the run's directory, whose `status` is then written too."""
         if own is None:
             self._make_way()
         else:
             self.wait()
-        if own is None and self.is_displaced():
+        if own is None and self.check_lost():
             self._rescue()
         self.contents.script.prepare()
         step, directory = self.contents.progress.step, self.directory if own is None else None
@@ -91,7 +91,7 @@ class Saver:
             self.mark_saved()
         if wait:
             self.wait()
-            if directory is not None and self.is_displaced():
+            if directory is not None and self.check_lost():
                 self._rescue()
         return saved
 
@@ -130,13 +130,13 @@ class Saver:
                     yield
                 except OSError:
                     # The loop hears of that, and saves elsewhere.
-                    if directory is None or writers.size > 1 or not directory.is_displaced():
+                    if directory is None or writers.size > 1 or not directory.check_lost():
                         raise
 
         def write(go_on: Callable[[], None], taken: snapshot.Snapshot) -> None:
             with writing():
                 if directory is None:
-                    targets.write(taken, path, writers, go_on)
+                    standalone.write(taken, path, writers, go_on)
                 else:
                     directory.write(taken, step, best, writers, go_on)
 
@@ -151,7 +151,7 @@ class Saver:
             write(go_on, taken)
             finish(go_on)
 
-        if not isinstance(place := path if directory is None else directory.path, Address):
+        if not is_remote(place := path if directory is None else directory.path):
             return on_disk
         if directory is None:
             backlog = Backlog(place, saved.id)
@@ -164,7 +164,9 @@ class Saver:
             taken = replace(taken, fields={**taken.fields, "keep": keep})
 
         def spares(older: int) -> bool:
-            return directory is not None and (older in best or directory.retention.lasts(older))
+            return directory is not None and (
+                older in best or directory.retention.is_permanent(older)
+            )
 
         def in_store(go_on: Callable[[], None]) -> None:
             upload = Upload(step, taken, write, shared, spares)
@@ -175,13 +177,13 @@ class Saver:
     def _frozen_stored(self, directory: RunDirectory | None) -> dict[str, Any]:
         """While a store is out they count as missing, so that no step waits for its answer."""
         if directory is not None and self.outage.since is None:
-            with suppress(drivers.Unreachable), drivers.unless(lambda: True):
-                return directory.frozen_stored()
+            with suppress(drivers.Unreachable), drivers.giving_up_when(lambda: True):
+                return directory.stored_frozen_files()
         return {}
 
-    def is_displaced(self) -> bool:
+    def check_lost(self) -> bool:
         """Whether the run has lost its directory. Every process must call it."""
-        return self.directory is not None and self.group.from_main(self.directory.is_displaced)
+        return self.directory is not None and self.group.from_main(self.directory.check_lost)
 
     def _rescue(self) -> NoReturn:
         """The state in memory may be all that is left of the run."""
@@ -193,8 +195,8 @@ class Saver:
         try:
             saved = self.save(path.parent / name, wait=True, status={})
         except StorageError as error:
-            raise Displaced(f"{problem}, and step {step:,} is not saved. {error}") from error
-        raise Displaced(
+            raise DirectoryLost(f"{problem}, and step {step:,} is not saved. {error}") from error
+        raise DirectoryLost(
             f"{problem}, so it changes nothing there. Step {step:,} is saved in {saved.path}. Go "
             "on from it with start_from=, or move it into the run's checkpoints folder as "
             f"{step_name(step)}."
@@ -205,10 +207,10 @@ class Saver:
     ) -> snapshot.Snapshot:
         history = self.directory.history.fields(saved.step) if self.directory else {}
         fields, state = self.contents.gather(saved.id, {"history_bytes": 0, **history})
-        if self.directory is not None and self.directory.displaced:
+        if self.directory is not None and self.directory.lost:
             # It may yet be put among the run's checkpoints, and must then stand for one.
             fields["keep"] = self.directory.retention.entry(self._best_steps(), lambda step: True)
-            rows = [["logged", dict(row)] for row in self.directory.unwritten]
+            rows = [["logged", dict(row)] for row in self.directory.unwritten_rows]
             fields["metrics"]["rows"] = rows + fields["metrics"].get("rows", [])
         frozen = state.frozen if directory else {}
         return snapshot.take(fields, state.weights, frozen, self._buffers, stored, writers)

@@ -11,7 +11,6 @@ from treadle.engine.script_state import ScriptState
 from treadle.engine.state import Progress
 from treadle.learners.protocol import Learner, State
 from treadle.storage.checkpoint.reader import StoredCheckpoint
-from treadle.storage.fs import untrusted
 
 
 class Part(Protocol):
@@ -61,7 +60,7 @@ class Contents:
 
     def load(self, stored: StoredCheckpoint) -> None:
         state = self.learner_state(stored)
-        with untrusted.understood(stored.path):
+        with stored.explain_errors():
             self.learner.restore(state, stored.read("settings")["learner"])
             for name, part in self.parts.items():
                 part.load_state_dict(stored.read(name))

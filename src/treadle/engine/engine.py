@@ -202,7 +202,7 @@ class Executor:
             yield
             self._save_if_leaving()
             self.saver.wait()
-            if self.saver.is_displaced():
+            if self.saver.check_lost():
                 self._checkpoint(Checkpoint())  # It saves elsewhere, and raises.
             self._steering.finish()
             if self.requests.signal is None:

@@ -11,8 +11,9 @@ from treadle.engine.description import Description
 from treadle.engine.events import Events
 from treadle.engine.fit_memory import FitMemory
 from treadle.engine.state import Progress
-from treadle.storage.checkpoint import manifest, schema
+from treadle.storage.checkpoint import manifest
 from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.status_file import as_count
 
 # These come after the last checkpoint of a launch, so the status keeps their counts.
 _COUNTED = ("start", "end")
@@ -62,15 +63,11 @@ class Reporter:
         status = self.group.from_main(self.directory.status)
         counts = status["events"] if isinstance(status.get("events"), dict) else {}
         for name in _COUNTED:
-            self.events.counts[name] = max(self.events.counts[name], _count(counts.get(name)))
+            self.events.counts[name] = max(self.events.counts[name], as_count(counts.get(name)))
         # A launch that was killed before it could save is counted only here.
-        self.progress.restarts = max(self.progress.restarts, _count(status.get("restarts"))) + 1
+        self.progress.restarts = max(self.progress.restarts, as_count(status.get("restarts"))) + 1
         if status.get("status") == "finished":
             self.outcome = "finished"
-
-
-def _count(value: Any) -> int:
-    return value if schema.fits(schema.COUNT, value) else 0
 
 
 @functools.cache

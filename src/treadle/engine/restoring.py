@@ -15,8 +15,8 @@ from treadle.engine.starting import StartFrom, Weights
 from treadle.errors import UsageError
 from treadle.learners.protocol import State
 from treadle.storage.checkpoint.reader import StoredCheckpoint
-from treadle.storage.fs import places, untrusted
-from treadle.storage.fs.addresses import Place, as_place
+from treadle.storage.fs import file_io
+from treadle.storage.fs.locations import Location, as_location
 from treadle.storage.rundir.directory import Rejected, RunDirectory
 
 
@@ -34,7 +34,7 @@ class Restorer:
     def restore(self, start_from: Any) -> bool:
         """Restore, and say whether it was from the run's own directory."""
         if not isinstance(start_from, Weights | None):
-            start_from = as_place("start_from", start_from)
+            start_from = as_location("start_from", start_from)
         if (directory := self.directory) is None:
             self._start(start_from)
             return False
@@ -46,16 +46,16 @@ class Restorer:
             return found
 
         def go_back() -> None:
-            if stored is None and places.exists(directory.history.path):
+            if stored is None and file_io.exists(directory.history.path):
                 self.note(f"{directory.path} has no checkpoint, so the run starts again.")
-            directory.go_back_to(stored, rejected)
+            directory.roll_back_to(stored, rejected)
 
         with ExitStack() as stack:
             if (stored := starting.shared(open_directory, self.group)) is None:
                 self._start(start_from)
             else:
                 self._resume(stored, directory.path, start_from)
-            directory.take_up(stored, self.contents.description.state_dict()["id"])
+            directory.adopt(stored, self.contents.description.state_dict()["id"])
             # Only once every process has loaded is it certain that the run will go on, so only
             # then may what is stored change.
             self.group.gather(None)
@@ -72,7 +72,7 @@ class Restorer:
         fields = {name: stored.read(name) for name in ("settings", "launch")}
         # Only its generators are needed yet, and it may hold a whole teacher.
         inventory = stored.read("inventory", lazily=True)
-        with untrusted.understood(stored.path):
+        with stored.explain_errors():
             position, step = Position(**stored.read("progress")["position"]), stored.read("step")
             script.take_generators(inventory)
             if own and not self.seed_given:
@@ -82,10 +82,10 @@ class Restorer:
         description.take(wanted=True)
         description.check_same_everywhere(position)
         description.settings(position)  # What the data raises is no fault of the checkpoint's.
-        with untrusted.understood(stored.path):
+        with stored.explain_errors():
             return description.changes(fields, position, step)
 
-    def _resume(self, stored: StoredCheckpoint, path: Place, start_from: StartFrom) -> None:
+    def _resume(self, stored: StoredCheckpoint, path: Location, start_from: StartFrom) -> None:
         contents, description = self.contents, self.contents.description
         found, launch = self._describe(stored, own=True), stored.read("launch")
         origin = self.group.from_main(lambda: starting.other_origin(launch, start_from))
@@ -101,7 +101,7 @@ class Restorer:
             )
         contents.load(stored)
         step = contents.progress.step
-        with untrusted.understood(stored.path):
+        with stored.explain_errors():
             description.take_up(launch, found, step)
             contents.gaps.load(launch, None if found else self._stored_state, own=True)
         contents.script.inventory.allow(self.allowed)
@@ -116,7 +116,7 @@ class Restorer:
             self.note(f"From here on, as allow_changes permits: {listed(found)}.")
         with contents.learner.working():
             old, new = stored.read("environment"), description.environment()
-        with untrusted.understood(stored.path):
+        with stored.explain_errors():
             differences = listed(changes(old, new, ""))
         if differences:
             self.note(f"The bits may differ from an unbroken run's: {differences}.")
@@ -147,7 +147,7 @@ class Restorer:
         contents.load(stored)
         contents.script.inventory.allow(lambda path: True)
         contents.progress.cut_short = None
-        with untrusted.understood(stored.path):
+        with stored.explain_errors():
             contents.gaps.load(stored.read("launch"), None, own=False)
         origin = contents.progress.origin
         # A stream is not sampled, so it may be another though nothing is found.

@@ -20,7 +20,7 @@ from treadle.errors import torn, warn
 from treadle.learners.protocol import Learner
 from treadle.sinks.sink import Sinks, Stretch
 from treadle.storage.fs import drivers
-from treadle.storage.rundir.backend import Displaced
+from treadle.storage.rundir.backend import DirectoryLost
 from treadle.storage.rundir.directory import RunDirectory
 
 
@@ -98,26 +98,26 @@ class Stint:
 
         def lock(directory: RunDirectory) -> None:
             try:
-                with drivers.patiently(None if elsewhere else self.saver.outage):
+                with drivers.retrying_through(None if elsewhere else self.saver.outage):
                     stack.enter_context(directory.locked())
             except drivers.Unreachable:
                 if save is None:
                     raise
                 self._cut_off = True
                 return
-            except Displaced:
+            except DirectoryLost:
                 if not elsewhere:
                     raise
-                directory.displaced = True
+                directory.lost = True
             if cut := directory.begin():
                 self.redoing = Redoing(cut, self.sinks.note)
                 self.sinks.add(self.redoing)
 
         path = directory.path if directory else None
         self.saver.outage = drivers.Outage(
-            path, lambda: self.requests.signal_here is not None, tells=self.group.rank == 0
+            path, lambda: self.requests.signal_here is not None, warns=self.group.rank == 0
         )
-        stack.enter_context(drivers.patiently(self.saver.outage))
+        stack.enter_context(drivers.retrying_through(self.saver.outage))
         stack.enter_context(self.saver.contents.script.inventory.generators.in_use())
         # Before the lock, for which a run with unsaved steps may have to wait long.
         stack.enter_context(self.requests.catching_signals())
@@ -127,7 +127,7 @@ class Stint:
         self.active = True
         if not self._cut_off:
             self.reporter.begin(last_step)
-        if directory is not None and directory.displaced:
+        if directory is not None and directory.lost:
             path = None
         self.sinks.tell("start", Stretch(self.progress.step, last_step, path))
         stack.callback(self.sinks.tell, "end")
@@ -146,5 +146,5 @@ class Stint:
             self.saver.abandon()
             self.feed.close()
             # The store may be what failed, and has then been waited for already.
-            with contextlib.suppress(OSError), drivers.briefly():
+            with contextlib.suppress(OSError), drivers.single_attempt():
                 self.reporter.report("failed")

@@ -13,10 +13,10 @@ from treadle.core import frameworks
 from treadle.core.distributed import Group
 from treadle.errors import StorageError, UsageError, warn
 from treadle.learners.protocol import Learner
-from treadle.storage.checkpoint import manifest, tensors, uploads
-from treadle.storage.checkpoint.reader import StoredCheckpoint, from_raw
-from treadle.storage.fs import places
-from treadle.storage.fs.addresses import Address, Place, as_place
+from treadle.storage.checkpoint import manifest, tensors
+from treadle.storage.checkpoint.reader import StoredCheckpoint, from_raw, manifest_path
+from treadle.storage.fs import file_io
+from treadle.storage.fs.locations import Location, as_location
 from treadle.storage.rundir import status_file
 from treadle.storage.rundir.directory import RunDirectory
 
@@ -25,7 +25,7 @@ from treadle.storage.rundir.directory import RunDirectory
 class Weights:
     """What `weights` returns."""
 
-    path: Place
+    path: Location
 
 
 def weights(path: str | os.PathLike[str]) -> Weights:
@@ -34,13 +34,13 @@ def weights(path: str | os.PathLike[str]) -> Weights:
     `path` is a checkpoint, a run directory (its newest checkpoint) or a safetensors file, on a
     disk or at an fsspec address.
     """
-    return Weights(as_place("The path of the weights", path))
+    return Weights(as_location("The path of the weights", path))
 
 
-StartFrom = Weights | Place | None
+StartFrom = Weights | Location | None
 
 
-def origin(start_from: Weights | Place) -> dict[str, Any]:
+def origin(start_from: Weights | Location) -> dict[str, Any]:
     """What a run records of its `start_from`. An address may hold a secret, so it is hashed."""
     path = start_from.path if isinstance(start_from, Weights) else start_from
     name = f"the weights of {path.name}" if isinstance(start_from, Weights) else path.name
@@ -58,30 +58,30 @@ def other_origin(launch: Mapping[str, Any], start_from: StartFrom) -> dict[str, 
     return None if itself or unknown or new["identity"] == old.get("identity") else new
 
 
-def _hashed(start_from: Weights | Place) -> str:
+def _hashed(start_from: Weights | Location) -> str:
     path, kind = (start_from.path, "w") if isinstance(start_from, Weights) else (start_from, "")
     return kind + hashlib.sha256(ascii(str(path)).encode()).hexdigest()[:16]
 
 
-def _identity(start_from: Weights | Place) -> str | None:
+def _identity(start_from: Weights | Location) -> str | None:
     """A file's checksum or a run's id. None if it cannot be read, or is of format 1."""
     path, kind = (start_from.path, "w") if isinstance(start_from, Weights) else (start_from, "")
     with suppress(StorageError, UsageError, OSError), warnings.catch_warnings(action="ignore"):
-        if places.size(path) is not None:
-            with places.on_disk(path) as local, local.open("rb") as file:
+        if file_io.size(path) is not None:
+            with file_io.on_disk(path) as local, local.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
         found = _sound_checkpoint(path, needed=()).read("launch").get("id")
         return None if found is None else f"{kind}{found}"
     return None
 
 
-def read_weights(path: Place, learner: Learner, group: Group) -> Mapping[str, Any]:
-    if not group.from_main(lambda: places.size(path) is not None):
+def read_weights(path: Location, learner: Learner, group: Group) -> Mapping[str, Any]:
+    if not group.from_main(lambda: file_io.size(path) is not None):
         stored = find(path, group, needed=["weights"])
         found: Mapping[str, Any] = stored.read("weights", lazily=learner.sharded)
         return found
     try:
-        with places.on_disk(path) as file:
+        with file_io.on_disk(path) as file:
             arrays = tensors.read(file)
     except ValueError as error:
         raise UsageError(
@@ -102,7 +102,7 @@ def _kind(array: Any) -> str:
     return framework.NAME if framework else "numpy"
 
 
-def find(path: Place, group: Group, needed: Collection[str] | None = None) -> StoredCheckpoint:
+def find(path: Location, group: Group, needed: Collection[str] | None = None) -> StoredCheckpoint:
     """`path` if it is a checkpoint, or its newest sound one if it is a run directory."""
     found = shared(lambda: _sound_checkpoint(path, needed), group)
     assert found is not None
@@ -113,14 +113,14 @@ def shared(choose: Callable[[], StoredCheckpoint | None], group: Group) -> Store
     """The checkpoint that the main process chooses and verifies, on every process."""
     chosen: StoredCheckpoint | None = None
 
-    def choose_path() -> Place | None:
+    def choose_path() -> Location | None:
         nonlocal chosen
         chosen = choose()
         return chosen.path if chosen else None
 
     if (path := group.from_main(choose_path)) is None:
         return None
-    seen = group._everywhere(lambda: chosen is not None or places.exists(path))
+    seen = group._everywhere(lambda: chosen is not None or file_io.exists(path))
     if not all(seen):
         raise StorageError(
             f"Process {seen.index(False)} cannot see {path}. Put the run in an object store, or "
@@ -129,21 +129,21 @@ def shared(choose: Callable[[], StoredCheckpoint | None], group: Group) -> Store
     return chosen or StoredCheckpoint(path)
 
 
-def _sound_checkpoint(path: Place, needed: Collection[str] | None) -> StoredCheckpoint:
-    if places.size(path) is not None:
+def _sound_checkpoint(path: Location, needed: Collection[str] | None) -> StoredCheckpoint:
+    if file_io.size(path) is not None:
         raise UsageError(
             f"start_from={str(path)!r} is a file. Pass its checkpoint's directory, or "
             "treadle.weights(path) for a safetensors file."
         )
-    if places.exists((uploads.home(path) if isinstance(path, Address) else path) / manifest.NAME):
+    if file_io.exists(manifest_path(path)):
         try:
             return StoredCheckpoint(path).verify(needed=needed)
         except manifest.Damaged as damage:
             raise StorageError(f"The checkpoint is damaged: {damage}. Use another.") from None
     status_file.read(path)  # A newer format may keep its checkpoints elsewhere.
-    found, rejected = RunDirectory(path).newest_sound(needed)
+    found, rejected = RunDirectory(path).newest_valid(needed)
     if found is None:
-        problem = "holds no checkpoint" if places.exists(path) else "does not exist"
+        problem = "holds no checkpoint" if file_io.exists(path) else "does not exist"
         raise StorageError(
             f"start_from: {path} {problem}. Pass a run directory, or one of its checkpoints/step-N."
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.core.arguments import optional_whole_number
 from treadle.errors import UsageError
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Saved:
     """The reply to `Checkpoint`. No two saves share an `id`."""
 
     step: int
-    path: Place
+    path: Location
     id: str
 
 

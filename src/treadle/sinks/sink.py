@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.core.redaction import clean_line
 from treadle.errors import UsageError, warn
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.directory import RunDirectory
 
 
@@ -16,7 +16,7 @@ class Stretch:
 
     step: int
     last_step: int | None
-    directory: Place | None
+    directory: Location | None
 
 
 class Sink:
@@ -60,7 +60,7 @@ class Sinks:
         self._sinks.append(sink)
 
     def tell(self, method: str, *arguments: Any) -> None:
-        displaced = self._directory is not None and self._directory.displaced
+        displaced = self._directory is not None and self._directory.lost
         for sink in self._sinks:
             try:
                 if displaced and isinstance(sink, Sink) and sink._let_go():

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 import treadle
 from treadle.storage.fs import objects
-from treadle.storage.fs.addresses import as_place, without_token
+from treadle.storage.fs.locations import as_location, without_token
 
 from tests.support.stores import names, summing
 
@@ -59,7 +59,7 @@ def test_an_http_server_gets_the_query_after_the_whole_path(tmp_path):
     handler = functools.partial(Handler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        run = as_place("run", f"http://127.0.0.1:{server.server_port}/run?sig=abc")
+        run = as_location("run", f"http://127.0.0.1:{server.server_port}/run?sig=abc")
         content = objects.read(run / file.name)
         server.shutdown()
     assert (content, asked) == (file.read_bytes(), ["/run/a.safetensors?sig=abc"])

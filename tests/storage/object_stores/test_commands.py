@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import treadle
 from treadle.storage.rundir import object_store, store_mailbox
 from treadle.storage.rundir.directory import RunDirectory
-from treadle.storage.rundir.mailbox import Request
+from treadle.storage.rundir.mailbox import ControlRequest
 
 from tests.support import compare, stores
 from tests.support.models import noisy
@@ -120,7 +120,7 @@ def test_a_command_is_done_once_if_the_store_fails_while_it_is_taken(store, monk
             raise ConnectionResetError(faults.pop())
 
     monkeypatch.setattr(Strict, "before", staticmethod(once))
-    mailbox, request = RunDirectory(run.directory).mailbox, Request.new("checkpoint")
+    mailbox, request = RunDirectory(run.directory).mailbox, ControlRequest.new("checkpoint")
     mailbox.post(request)
     for _ in range(3):
         run.train(1)

@@ -16,7 +16,7 @@ import pytest
 import treadle
 from treadle import every
 from treadle.storage.fs import connections, drivers, lease, objects
-from treadle.storage.fs.addresses import as_place
+from treadle.storage.fs.locations import as_location
 from treadle.storage.rundir import object_store
 
 from tests.support import compare, stores
@@ -163,7 +163,7 @@ def test_a_listing_of_many_folders_may_take_longer_than_one_request(store, monke
     monkeypatch.setattr(objects, "_LISTERS", 1)
     monkeypatch.setattr(drivers, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
     monkeypatch.setattr(Strict, "before", staticmethod(slow))
-    assert len(objects.tree(as_place("directory", "lake://run"), depth=3)) == 48
+    assert len(objects.tree(as_location("directory", "lake://run"), depth=3)) == 48
 
 
 def test_a_save_makes_as_many_requests_with_many_checkpoints_as_with_few(store, monkeypatch):

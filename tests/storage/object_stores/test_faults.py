@@ -12,7 +12,7 @@ from fsspec.asyn import AsyncFileSystem
 import treadle
 from treadle import every
 from treadle.storage.fs import drivers, objects
-from treadle.storage.fs.addresses import as_place
+from treadle.storage.fs.locations import as_location
 
 from tests.support import compare, stores
 from tests.support.stores import Strict, summing
@@ -215,5 +215,5 @@ def test_a_write_that_is_given_up_is_cancelled_so_that_it_cannot_land_later(monk
     # On a busy machine, the time may be up before the write has begun.
     while not begun.is_set():
         with pytest.raises(treadle.StorageError, match="did not answer in time"):
-            objects.write(as_place("directory", "retrying://run") / "run.json", b"{}")
+            objects.write(as_location("directory", "retrying://run") / "run.json", b"{}")
     assert cancelled.wait(50)

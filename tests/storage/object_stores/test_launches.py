@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import treadle
-from treadle.storage.fs import places
-from treadle.storage.fs.addresses import as_place
+from treadle.storage.fs import file_io
+from treadle.storage.fs.locations import as_location
 
 from tests.support import compare, stores
 from tests.support.models import Augmented, noisy
@@ -110,7 +110,7 @@ def test_of_launches_that_start_together_one_gets_the_lock(store, monkeypatch):
 
     def attempt():
         try:
-            with places.locked(as_place("directory", RUN), "busy"):
+            with file_io.locked(as_location("directory", RUN), "busy"):
                 held.append(1)
                 wait_until(lambda: len(refused) + len(held) == 4)
         except treadle.StorageError as error:

@@ -8,7 +8,7 @@ import pytest
 
 import treadle
 from treadle.storage.fs import objects
-from treadle.storage.fs.addresses import as_place
+from treadle.storage.fs.locations import as_location
 
 from tests.support import compare
 from tests.support.seaweed import KEY, SECRET
@@ -43,7 +43,7 @@ def test_a_killed_run_resumes_on_a_machine_with_an_empty_disk(s3, launch, whole,
 
 
 def test_the_server_refuses_a_second_creation(s3):
-    address = as_place("directory", s3.address) / "once"
+    address = as_location("directory", s3.address) / "once"
     assert [objects.create(address, text) for text in (b"a", b"b", b"a")] == [True, False, True]
 
 

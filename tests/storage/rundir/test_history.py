@@ -11,7 +11,7 @@ import typer.testing
 import treadle
 from treadle import Checkpoint, Train, Validate
 from treadle.cli.main import app
-from treadle.storage.fs import places
+from treadle.storage.fs import file_io
 
 from tests.support import compare
 
@@ -68,10 +68,10 @@ def test_the_rows_that_are_taken_out_are_set_aside(tmp_path, place):
     before, run = treadle.history(directory), measured(directory)
     run.train(0)
     assert treadle.history(directory) == before[:31]
-    (name,) = places.names(run.directory / "dropped")
-    assert [*map(json.loads, places.read(run.directory / "dropped" / name).splitlines())] == before[
-        31:
-    ]
+    (name,) = file_io.names(run.directory / "dropped")
+    assert [
+        *map(json.loads, file_io.read(run.directory / "dropped" / name).splitlines())
+    ] == before[31:]
 
 
 def test_a_run_that_never_saved_does_not_lose_its_rows_to_the_next(tmp_path):

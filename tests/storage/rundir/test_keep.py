@@ -215,8 +215,8 @@ def save_more(path, count, **options):
     directory = RunDirectory(path, **options)
     with directory.locked():
         found, rejected = directory.open()
-        directory.take_up(found, "an identity")
-        directory.go_back_to(found, rejected)
+        directory.adopt(found, "an identity")
+        directory.roll_back_to(found, rejected)
         names = found.fields.keys() - {"format", "keep", "files", "shards", "weights", "checksum"}
         fields = {name: found.read(name) for name in names}
         for step in range(fields["step"] + 1, fields["step"] + 1 + count):

@@ -8,7 +8,7 @@ import numpy as np
 from treadle.cli import rows
 from treadle.cli.html import downsample
 from treadle.cli.html.downsample import Curve
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 
 _VALUES_PER_BATCH = 1 << 18
 
@@ -16,7 +16,7 @@ _VALUES_PER_BATCH = 1 << 18
 _MOST_DIAGNOSTIC_POINTS = 20_000
 
 
-def read(history: Path, run: Place) -> tuple[dict[str, Curve], int]:
+def read(history: Path, run: Location) -> tuple[dict[str, Curve], int]:
     """The curves by name, and the number of damaged lines that were left out."""
     pieces: dict[str, list[Curve]] = defaultdict(list)
     # Rows with the same names make a table, which NumPy cuts into columns.

@@ -31,7 +31,7 @@ _SHOWN_OTHERWISE = ("train/skipped", "time/restarts")
 _NONE = Curve(np.zeros(0, np.int64), np.zeros(0))
 
 
-def portrait(run: RunDirectory, name: str, points: int) -> dict[str, Any]:
+def page_data(run: RunDirectory, name: str, points: int) -> dict[str, Any]:
     """The run's facts and marks, and its curves thinned to about `points` in all."""
     facts = asdict(overview(run))
     with history.on_disk(run.path) as file:

@@ -5,24 +5,24 @@ import string
 from pathlib import Path
 
 from treadle.cli import output, target
-from treadle.cli.html.page_data import portrait
+from treadle.cli.html.page_data import page_data
 from treadle.cli.runs import open_run
 from treadle.core.redaction import clean_line
 from treadle.errors import UsageError, counted
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 
 # At about 16 bytes a point, this keeps a page of many runs quick to open.
 _POINTS = 600_000
 
 
-def write(directories: list[Place], file: Path, *, as_json: bool) -> None:
+def write(directories: list[Location], file: Path, *, as_json: bool) -> None:
     """Write one page that lays the runs over each other."""
     real = target.checked(file, ".html")
     runs = {_full_name(directory): open_run(directory) for directory in directories}
     library = _library()
     names = _names(list(runs))
     shown = [
-        portrait(run, name, _POINTS // len(runs))
+        page_data(run, name, _POINTS // len(runs))
         for run, name in zip(runs.values(), names, strict=True)
     ]
     page = string.Template(_asset("report.html")).substitute(
@@ -43,7 +43,7 @@ def write(directories: list[Place], file: Path, *, as_json: bool) -> None:
         output.say([f"Wrote a report on {counted(len(runs), 'run')} to {file}."])
 
 
-def _full_name(directory: Place) -> Path:
+def _full_name(directory: Location) -> Path:
     return directory.resolve() if isinstance(directory, Path) else Path(directory)
 
 

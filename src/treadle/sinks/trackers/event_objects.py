@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from treadle.sinks.trackers import event_files
 from treadle.sinks.trackers.points import Points
 from treadle.storage.fs import drivers, objects
-from treadle.storage.fs.addresses import Address
-from treadle.storage.fs.background import Background
+from treadle.storage.fs.background import BackgroundJob
+from treadle.storage.fs.locations import Address
 
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.treadle\.(\d+)-(\d+)")
 _SECONDS_BETWEEN_UPLOADS = 60
@@ -34,7 +34,7 @@ class EventObjects:
         self._records: list[bytes] = []
         self._first = self._last = self.since
         self._uploaded = time.monotonic()
-        self._background = Background()
+        self._background = BackgroundJob()
 
     def add(self, rows: Iterable[Points]) -> None:
         for points in rows:
@@ -63,7 +63,7 @@ class EventObjects:
         self._head, self._records, self._uploaded = event_files.head(None), [], time.monotonic()
 
         def write(_: object) -> None:
-            with drivers.briefly() if briefly else contextlib.nullcontext():
+            with drivers.single_attempt() if briefly else contextlib.nullcontext():
                 objects.write(self._folder / name, content)
 
         self._background.start(write)

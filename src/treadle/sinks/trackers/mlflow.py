@@ -17,7 +17,7 @@ from treadle.sinks.trackers.remote import Remote
 from treadle.sinks.trackers.tracker import require
 from treadle.sinks.trackers.uploader import Target
 from treadle.storage.fs import files
-from treadle.storage.fs.addresses import Address
+from treadle.storage.fs.locations import is_remote
 
 _DATABASE = "mlflow.db"
 _ID_TAG = "treadle.id"
@@ -123,7 +123,7 @@ class Connection:
         uri, script = target.options["uri"], target.options["script"]
         self._check_store: Callable[[], None] = lambda: None
         if uri is None and not any(script.values()):
-            if isinstance(target.directory, Address):
+            if is_remote(target.directory):
                 raise UsageError(
                     "MLflow's database cannot be in an object store. Pass MLflow(tracking_uri)."
                 )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir import history
 
 _STEP = re.compile(rb'\{"step": (\d+)')
@@ -42,12 +42,14 @@ class Curves:
         return Points(self._step, self._rows - 1, values)
 
 
-def history_length(directory: Place | None) -> int:
+def history_length(directory: Location | None) -> int:
     """How many bytes of history there are."""
     return 0 if directory is None else history.size(directory)
 
 
-def earlier_rows(directory: Place | None, length: int, since: int = 0) -> Iterator[dict[str, Any]]:
+def earlier_rows(
+    directory: Location | None, length: int, since: int = 0
+) -> Iterator[dict[str, Any]]:
     """The rows in the history's first `length` bytes, from step `since`, one at a time."""
     if directory is None or not length:
         return

@@ -21,14 +21,16 @@ from treadle.errors import TreadleError, UsageError, warn
 from treadle.sinks.trackers.spool import Spool
 from treadle.sinks.trackers.tracker import Tracker
 from treadle.sinks.trackers.uploader import CLOSE, DISPLACED, FINISHED
-from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir.directory import RunDirectory
 
 _COMMAND = ("-P", "-c", "from treadle.sinks.trackers.uploader import main; main()")
 _SECRET_VARIABLES = ("_PASSWORD", "_TOKEN", "_API_KEY")
 
 # A notebook cell that is run again makes a new sink, and the old one must make way.
-_at_work: "weakref.WeakValueDictionary[tuple[str, Place], Remote]" = weakref.WeakValueDictionary()
+_at_work: "weakref.WeakValueDictionary[tuple[str, Location], Remote]" = (
+    weakref.WeakValueDictionary()
+)
 
 
 class Remote(Tracker):
@@ -118,9 +120,9 @@ class Remote(Tracker):
         self._finalizer = Finalize(self, self._link.close, exitpriority=10)
 
 
-def _with_credentials(directory: Place | None) -> Sequence[str] | None:
+def _with_credentials(directory: Location | None) -> Sequence[str] | None:
     """An address as it was given and the route from there, or a path alone."""
-    if isinstance(directory, Address):
+    if is_remote(directory):
         return [directory.origin.url, *directory.route]
     return None if directory is None else [str(directory)]
 
@@ -139,7 +141,11 @@ class _Link:
     """A courier, and the spools to and from it. All that it says is cleaned here."""
 
     def __init__(
-        self, name: str, job: dict[str, Any], environment: dict[str, str], directory: Place | None
+        self,
+        name: str,
+        job: dict[str, Any],
+        environment: dict[str, str],
+        directory: Location | None,
     ) -> None:
         self.last_word = CLOSE
         self.rows, self._replies, self._log = Spool(), Spool(), Spool()

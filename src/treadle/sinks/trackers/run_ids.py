@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from treadle.storage.fs import files, places, untrusted
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs import file_io, files, untrusted
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.history import as_json
 
 
-def kept(directory: Place, tracker: str, first_row: Mapping[str, Any]) -> tuple[str, bool]:
+def kept(directory: Location, tracker: str, first_row: Mapping[str, Any]) -> tuple[str, bool]:
     """The id, and whether the directory had it already.
 
     A run that ends before its first checkpoint starts again from nothing, perhaps with other code.
@@ -30,15 +30,15 @@ def kept(directory: Place, tracker: str, first_row: Mapping[str, Any]) -> tuple[
     return identity, is_old
 
 
-def write(directory: Place, tracker: str, identity: str, first_row: Mapping[str, Any]) -> None:
+def write(directory: Location, tracker: str, identity: str, first_row: Mapping[str, Any]) -> None:
     path = directory / f"{tracker}.json"
     if isinstance(path, Path):
         files.refuse_other_kind(path, "a tracker's id", lambda start: b'"first_row"' in start)
     record = {"id": identity, "first_row": _digest(first_row), "directory": str(directory)}
-    places.write(path, f"{json.dumps(record)}\n".encode())
+    file_io.write(path, f"{json.dumps(record)}\n".encode())
 
 
-def _is_copy(path: Place, record: dict[str, Any]) -> bool:
+def _is_copy(path: Location, record: dict[str, Any]) -> bool:
     """Whether the folder that the record was written in is another, and still holds the id."""
     with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
         home = Path(record["directory"])
@@ -48,9 +48,9 @@ def _is_copy(path: Place, record: dict[str, Any]) -> bool:
     return False
 
 
-def _read(path: Place) -> dict[str, Any]:
+def _read(path: Location) -> dict[str, Any]:
     try:
-        record = untrusted.loads(places.read(path) or b"")
+        record = untrusted.loads(file_io.read(path) or b"")
     except ValueError:
         return {}
     return record if isinstance(record, dict) and "id" in record else {}

@@ -8,7 +8,7 @@ from treadle.errors import UsageError
 from treadle.sinks.sink import Stretch
 from treadle.sinks.trackers.points import Curves, earlier_rows
 from treadle.sinks.trackers.tracker import Tracker, require
-from treadle.storage.fs.addresses import Address, as_place
+from treadle.storage.fs.locations import as_location, is_remote
 
 if TYPE_CHECKING:
     from treadle.sinks.trackers.event_files import EventFile
@@ -25,7 +25,7 @@ class TensorBoard(Tracker):
     def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
         require("TensorBoard", "tensorboard", "tensorboard")
         super().__init__()
-        self._folder = None if directory is None else as_place("directory", directory)
+        self._folder = None if directory is None else as_location("directory", directory)
         self._events: EventFile | EventObjects | None = None
         self._curves = Curves()
 
@@ -59,7 +59,7 @@ class TensorBoard(Tracker):
             )
         # Files elsewhere may be another run's, and so may those behind a link.
         ours = run is not None and f"{folder}/".startswith(f"{run}/")
-        if isinstance(folder, Address):
+        if is_remote(folder):
             self._events = EventObjects(folder, self._step, ours=ours)
         else:
             self._events = EventFile(folder, self._step, ours=ours and not folder.is_symlink())

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from treadle.sinks.sink import Sink, Stretch
 from treadle.sinks.trackers.points import history_length
 from treadle.storage.fs import drivers
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 
 
 def require(sink: str, module: str, extra: str) -> None:
@@ -27,9 +27,9 @@ class Tracker(Sink, ABC):
     """
 
     def __init__(self) -> None:
-        self._directory: Place | None = None
+        self._directory: Location | None = None
         self._step = 0
-        self._left_at: tuple[Place | None, int, int] | None = None
+        self._left_at: tuple[Location | None, int, int] | None = None
         self._earlier = 0
         """The history's length when this stretch began."""
         self._follows_on = self._is_starting = False
@@ -49,7 +49,7 @@ class Tracker(Sink, ABC):
 
     def end(self) -> None:
         # The work may have ended because its store has failed.
-        with contextlib.suppress(OSError), drivers.briefly():
+        with contextlib.suppress(OSError), drivers.single_attempt():
             self._left_at = self._directory, self._step, history_length(self._directory)
 
     def _let_go(self) -> bool:

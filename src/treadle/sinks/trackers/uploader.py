@@ -22,7 +22,7 @@ from treadle.sinks.trackers import run_ids
 from treadle.sinks.trackers.points import Curves, Points, earlier_rows
 from treadle.sinks.trackers.spool import Spool
 from treadle.storage.fs import files
-from treadle.storage.fs.addresses import Address, Origin, Place
+from treadle.storage.fs.locations import Address, BaseUrl, Location
 from treadle.storage.rundir.directory import RunDirectory
 
 # Beside rows, the sender adds these to the spool. Each is sent back once it has been dealt with.
@@ -46,7 +46,7 @@ class Target:
     """
 
     id: str
-    directory: Place | None
+    directory: Location | None
     settings: dict[str, str]
     options: dict[str, Any]
     is_old: bool = False
@@ -79,11 +79,11 @@ class Courier:
         self._replies = Spool(replies)
         self._folder = folder
         self._job = next(self._inbox.unread())
-        self._directory: Place | None = None
+        self._directory: Location | None = None
         if given := self._job["directory"]:
             place, *route = given
             is_path = os.path.isabs(place)
-            self._directory = Path(place) if is_path else Address(Origin(place), tuple(route))
+            self._directory = Path(place) if is_path else Address(BaseUrl(place), tuple(route))
         self._new_id = uuid.uuid4().hex
 
     def run(self) -> None:

@@ -16,7 +16,7 @@ from treadle.sinks.trackers.points import Curves, Points, earlier_rows
 from treadle.sinks.trackers.remote import Remote
 from treadle.sinks.trackers.tracker import require
 from treadle.sinks.trackers.uploader import RunGone, Target
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.directory import RunDirectory
 
 # W&B cannot add to a row that it has stored, and a validation may come a launch later than its
@@ -126,7 +126,7 @@ class _SharedRun:
     The script's rows use up W&B's row numbers, so each of ours carries its own, under our id.
     """
 
-    def __init__(self, run: Any, directory: Place | None, config: dict[str, Any]) -> None:
+    def __init__(self, run: Any, directory: Location | None, config: dict[str, Any]) -> None:
         self._run, self._directory = run, directory
         self._curves = Curves()
         self._names: set[str] = set()

@@ -16,7 +16,7 @@ from treadle.errors import StorageError
 from treadle.storage.checkpoint import manifest, tensors
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import files
-from treadle.storage.fs.addresses import is_plain_name
+from treadle.storage.fs.locations import is_plain_name
 
 LEFTOVER = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{12}\.(?P<kind>partial|replaced)")
 

@@ -63,11 +63,11 @@ def is_sealed(content: bytes) -> bool:
 
 
 def check(fields: dict[str, Any]) -> None:
-    """Raise `schema.Misfit` unless these are the fields of a manifest in the newest format."""
+    """Raise `schema.SchemaError` unless these are the fields of a manifest in the newest format."""
     schema.check(fields)
     for name in fields["files"]:
         if name == NAME or not (OWN_FILE.fullmatch(name) or FROZEN_FILE.fullmatch(name)):
-            raise schema.Misfit(f"it lists the unknown file {name!r}")
+            raise schema.SchemaError(f"it lists the unknown file {name!r}")
 
 
 def too_large(size: int) -> str:

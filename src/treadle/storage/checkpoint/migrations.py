@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.errors import StorageError
 from treadle.storage.checkpoint.manifest import FORMAT
-from treadle.storage.checkpoint.schema import Misfit
+from treadle.storage.checkpoint.schema import SchemaError
 
 Fields = dict[str, Any]
 
@@ -28,12 +28,12 @@ def refuse_newer(version: object, where: object) -> None:
 
 
 def migrated(fields: Fields) -> Fields:
-    """The fields in the newest format. Raises `Misfit` if they are not of the one they claim."""
+    """The fields in the newest format. Raises `SchemaError` unless they are of their own."""
     while type(version := fields.get("format")) is int and version in _MIGRATIONS:
         try:
             fields = {**_MIGRATIONS[version](fields), "format": version + 1}
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise Misfit(f"it is not of format version {version} ({error!r})") from None
+            raise SchemaError(f"it is not of format version {version} ({error!r})") from None
     return fields
 
 

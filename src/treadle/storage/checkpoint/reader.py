@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,29 @@ import numpy as np
 
 from treadle.core import frameworks
 from treadle.core.frameworks import Raw, Unread
-from treadle.errors import StorageError
+from treadle.errors import StorageError, TreadleError
 from treadle.storage.checkpoint import manifest, migrations, schema, shards, tensors, uploads
 from treadle.storage.checkpoint.encoding import decode, outline
 from treadle.storage.checkpoint.manifest import Damaged
 from treadle.storage.checkpoint.snapshot import count_not_finite
-from treadle.storage.fs import files, objects, places, scratch, untrusted
-from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.fs import file_io, files, objects, scratch, untrusted
+from treadle.storage.fs.locations import Address, Location, is_remote
 
-Shared = dict[tuple[str, str], dict[str, Raw]]
+FrozenCache = dict[tuple[str, str], dict[str, Raw]]
 """The arrays of frozen files that are known to be sound, by name and checksum."""
 
 _VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*(\d{1,20})')
 _HEAD_BYTES = 64
+# What Python, NumPy and the frameworks raise for a value of the wrong form.
+_BAD_VALUE_ERRORS = (
+    ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError,
+    ValueError,
+)  # fmt: skip
+
+
+def manifest_path(checkpoint: Location) -> Location:
+    """Where the checkpoint's manifest is just now, if it has one."""
+    return (uploads.home(checkpoint) if is_remote(checkpoint) else checkpoint) / manifest.NAME
 
 
 class StoredCheckpoint:
@@ -31,10 +42,10 @@ class StoredCheckpoint:
     Its `fields` are in the newest format, whichever it was written in.
     """
 
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
-        self._home: Place
-        if isinstance(path, Address):
+        self._home: Location
+        if is_remote(path):
             self._home = uploads.home(path)
             self.fields = _download_manifest(self._home)
         else:
@@ -42,7 +53,7 @@ class StoredCheckpoint:
         self._arrays: dict[str, dict[str, Raw]] = {}
 
     def verify(
-        self, shared: Shared | None = None, *, needed: Collection[str] | None = None
+        self, shared: FrozenCache | None = None, *, needed: Collection[str] | None = None
     ) -> "StoredCheckpoint":
         """Raise `Damaged`, naming the file, unless each has the recorded size and checksum.
 
@@ -77,14 +88,27 @@ class StoredCheckpoint:
     def read(self, field: str, *, lazily: bool = False) -> Any:
         """A field of the manifest, with its arrays loaded or, `lazily`, left `Unread`."""
         try:
-            with untrusted.understood(self.path):
+            with self.explain_errors():
                 return decode(self.fields[field], lambda reference: self._load(reference, lazily))
         except ImportError as error:
             raise StorageError(
                 f"{self.path} holds arrays of a framework that is not installed: {error}."
             ) from error
 
-    def parts(self, reference: dict[str, Any]) -> list[shards.Part]:
+    @contextmanager
+    def explain_errors(self) -> Iterator[None]:
+        """Around the use of its values, whose form only their user knows."""
+        try:
+            yield
+        except TreadleError:
+            raise
+        except _BAD_VALUE_ERRORS as error:
+            raise StorageError(
+                f"The state in {self.path} cannot be loaded ({type(error).__name__}: {error}). It "
+                "was edited, or does not fit this program. Use another checkpoint."
+            ) from error
+
+    def parts(self, reference: dict[str, Any]) -> list[shards.ArrayShard]:
         """The bytes of an array that the manifest refers to, mapped and not yet read."""
         return [self._part(place, reference["dtype"]) for place in self._places(reference)]
 
@@ -95,14 +119,14 @@ class StoredCheckpoint:
     def _load(self, reference: dict[str, Any], lazily: bool) -> Any:
         shape, dtype, kind = tuple(reference["shape"]), reference["dtype"], reference["kind"]
 
-        def parts_in(offset: Sequence[int], size: Sequence[int]) -> list[shards.Part]:
+        def parts_in(offset: Sequence[int], size: Sequence[int]) -> list[shards.ArrayShard]:
             # A process then downloads only the shards that it has a use for.
             wanted = (p for p in self._places(reference) if _overlaps(p, offset, size))
             return [self._part(place, dtype) for place in wanted]
 
         return _array(parts_in, shape, dtype, kind, lazily=lazily)
 
-    def _part(self, place: dict[str, Any], dtype: str) -> shards.Part:
+    def _part(self, place: dict[str, Any], dtype: str) -> shards.ArrayShard:
         name = place["file"]
         if name not in self._arrays:
             # On a disk, the main process has checked the very file that this one maps.
@@ -116,16 +140,16 @@ class StoredCheckpoint:
             )
         return place["offset"], raw
 
-    def _checked(self, name: str, shared: Shared) -> dict[str, Raw]:
+    def _checked(self, name: str, shared: FrozenCache) -> dict[str, Raw]:
         file, recorded = self._locate(name), self.fields["files"][name]
-        if (size := places.size(file)) is None:
+        if (size := file_io.size(file)) is None:
             raise Damaged(f"{file} is missing")
         if size != recorded["size"]:
             raise Damaged(f"{file} has {size} bytes instead of {recorded['size']}")
         if (key := (name, recorded["sha256"])) in shared:
             return shared[key]
         try:
-            with places.on_disk(file) as local:
+            with file_io.on_disk(file) as local:
                 if files.describe(local)["sha256"] != recorded["sha256"]:
                     raise Damaged(f"{file} does not match its checksum")
                 arrays = tensors.read(local)
@@ -137,12 +161,12 @@ class StoredCheckpoint:
             shared[key] = arrays
         return arrays
 
-    def _locate(self, name: str) -> Place:
+    def _locate(self, name: str) -> Location:
         """Where a file lies. Reading the manifest has shown that its name is one of ours."""
         file = self._shared(name) if manifest.FROZEN_FILE.fullmatch(name) else self._home / name
-        return untrusted.plain_file(file) if isinstance(file, Path) else file
+        return files.plain_file(file) if isinstance(file, Path) else file
 
-    def _shared(self, name: str) -> Place:
+    def _shared(self, name: str) -> Location:
         # Either `checkpoints`, or the path to this one checkpoint, may be a link.
         views = [self.path, self.path.resolve()] if isinstance(self.path, Path) else [self.path]
         found = [v.parent.parent / name for v in views if v.parent.name == manifest.CHECKPOINTS]
@@ -156,7 +180,7 @@ class StoredCheckpoint:
 
 def _read_manifest(checkpoint: Path) -> dict[str, Any]:
     """The manifest's fields, once they are known to have the form that `schema` describes."""
-    path = untrusted.plain_file(checkpoint / manifest.NAME)
+    path = files.plain_file(checkpoint / manifest.NAME)
     try:
         with path.open("rb") as file:
             # A later format may have other limits and another checksum, so this comes first.
@@ -177,7 +201,7 @@ def _read_manifest(checkpoint: Path) -> dict[str, Any]:
         raise Damaged(f"{path} does not match its checksum")
     try:
         manifest.check(fields := migrations.migrated(fields))
-    except schema.Misfit as misfit:
+    except schema.SchemaError as misfit:
         raise Damaged(f"{path} is not as Treadle writes it: {misfit}") from None
     return fields
 
@@ -206,7 +230,7 @@ def from_raw(raw: Raw, kind: str, *, lazily: bool) -> Any:
 
 
 def _array(
-    parts_in: Callable[[Sequence[int], Sequence[int]], Sequence[shards.Part]],
+    parts_in: Callable[[Sequence[int], Sequence[int]], Sequence[shards.ArrayShard]],
     shape: tuple[int, ...],
     dtype: str,
     kind: str,

@@ -18,17 +18,17 @@ _MOST_AXES = 64
 _DTYPE = re.compile(r"[a-z][a-z0-9_]{1,31}|[<>|][USMm]\d{1,9}(\[\w{1,16}\])?")
 
 Form = Callable[[Any, str], None]
-"""Takes a value and its name, and raises `Misfit` unless the value has the form."""
+"""Takes a value and its name, and raises `SchemaError` unless the value has the form."""
 
 
-class Misfit(ValueError):
+class SchemaError(ValueError):
     """Says which value is wrong, and what it should be."""
 
 
 def _kind(what: str, fits: Callable[[Any], object]) -> Form:
     def check(value: Any, where: str) -> None:
         if not fits(value):
-            raise Misfit(f"{where} is {reprlib.repr(value)}, not {what}")
+            raise SchemaError(f"{where} is {reprlib.repr(value)}, not {what}")
 
     return check
 
@@ -72,7 +72,7 @@ def _row(*forms: Form) -> Form:
     def check(value: Any, where: str) -> None:
         _LIST(value, where)
         if len(value) != len(forms):
-            raise Misfit(f"{where} has {len(value)} items, not {len(forms)}")
+            raise SchemaError(f"{where} has {len(value)} items, not {len(forms)}")
         for place, (form, item) in enumerate(zip(forms, value, strict=True)):
             form(item, f"{where}[{place}]")
 
@@ -97,7 +97,7 @@ def _record(optional: Form = _ANY, /, **forms: Form) -> Form:
         optional(value, where)
         for name, form in forms.items():
             if name not in value:
-                raise Misfit(f"{where} lacks {name!r}")
+                raise SchemaError(f"{where} lacks {name!r}")
             form(value[name], f"{where}.{name}")
 
     return check
@@ -116,7 +116,7 @@ def _some_of(forms: Mapping[str, Form]) -> Form:
 def _shape(value: Any, where: str) -> None:
     _list_of(COUNT)(value, where)
     if len(value) > _MOST_AXES:
-        raise Misfit(f"{where} has more than {_MOST_AXES} axes")
+        raise SchemaError(f"{where} has more than {_MOST_AXES} axes")
 
 
 _NUMBERS = by_name(_NUMBER)
@@ -242,13 +242,13 @@ _STATE = _record(
 def fits(form: Form, value: Any) -> bool:
     try:
         form(value, "")
-    except Misfit:
+    except SchemaError:
         return False
     return True
 
 
 def check(fields: Mapping[str, Any]) -> None:
-    """Raise `Misfit` unless these are a manifest's fields, and its files can hold its arrays."""
+    """Raise `SchemaError` unless these are a manifest's fields, whose files can hold its arrays."""
     _CONTENTS(fields, "manifest")
     references: list[dict[str, Any]] = []
     state = {}
@@ -256,7 +256,7 @@ def check(fields: Mapping[str, Any]) -> None:
         try:
             state[name] = outline(fields[name], references.append)
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-            raise Misfit(f"manifest.{name} is wrongly encoded ({error!r})") from None
+            raise SchemaError(f"manifest.{name} is wrongly encoded ({error!r})") from None
     _STATE(state, "manifest")
     _check_arrays(references, fields["files"], fields["shards"])
 
@@ -277,15 +277,15 @@ def _check_arrays(
             _check_parts(key, shape, shards.get(key, []), files)
         left -= math.prod(shape)
         if left < 0:
-            raise Misfit(f"its arrays are more than {MOST_COPIES} times as large as its files")
+            raise SchemaError(f"its arrays are more than {MOST_COPIES} times as large as its files")
 
 
 def _check_place(place: Mapping[str, Any], files: Mapping[str, Any]) -> None:
     key, file, shape = place["key"], place["file"], place["shape"]
     if file not in files:
-        raise Misfit(f"the array {key!r} is in {file!r}, which is not among its files")
+        raise SchemaError(f"the array {key!r} is in {file!r}, which is not among its files")
     if math.prod(shape) > files[file]["size"]:
-        raise Misfit(f"the array {key!r} has the shape {shape}, which is too large for {file}")
+        raise SchemaError(f"the array {key!r} has the shape {shape}, which is too large for {file}")
 
 
 def _check_parts(key: str, shape: list[int], parts: list[Any], files: Mapping[str, Any]) -> None:
@@ -294,8 +294,8 @@ def _check_parts(key: str, shape: list[int], parts: list[Any], files: Mapping[st
         axes = zip(part["offset"], part["shape"], shape, strict=False)
         inside = all(start + size <= whole or not size for start, size, whole in axes)
         if not inside or not len(part["offset"]) == len(part["shape"]) == len(shape):
-            raise Misfit(f"a part of the array {key!r} lies outside its shape {shape}")
+            raise SchemaError(f"a part of the array {key!r} lies outside its shape {shape}")
     # A part that is listed twice would make an array larger than its files.
     distinct = len({(part["file"], part["key"]) for part in parts}) == len(parts)
     if not distinct or sum(math.prod(part["shape"]) for part in parts) != math.prod(shape):
-        raise Misfit(f"the parts of the array {key!r} do not make up its shape {shape}")
+        raise SchemaError(f"the parts of the array {key!r} do not make up its shape {shape}")

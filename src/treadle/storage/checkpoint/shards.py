@@ -7,11 +7,13 @@ import numpy as np
 
 from treadle.core.frameworks import Raw
 
-Part = tuple[Sequence[int], Raw]
+ArrayShard = tuple[Sequence[int], Raw]
 """Where a part begins in the whole array, and its bytes."""
 
 
-def region(parts: Sequence[Part], offset: Sequence[int], shape: Sequence[int], dtype: str) -> Raw:
+def region(
+    parts: Sequence[ArrayShard], offset: Sequence[int], shape: Sequence[int], dtype: str
+) -> Raw:
     """The box of `shape` that begins at `offset`. Only the bytes inside it are read."""
     if not all(shape):
         return Raw(dtype, tuple(shape), np.zeros(0, np.uint8))

@@ -20,7 +20,7 @@ from treadle.errors import UsageError
 from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.encoding import encode
 
-Buffers = dict[tuple[str, str], NDArray[np.uint8]]
+StagingBuffers = dict[tuple[str, str], NDArray[np.uint8]]
 """Host memory by file and key. Copying into memory that is kept is several times faster."""
 
 BeforeCommit = Callable[[Mapping[str, Any]], Mapping[str, Any]]
@@ -82,7 +82,7 @@ def take(
     fields: Mapping[str, Any],
     weights: Mapping[str, Any],
     frozen: Mapping[str, str],
-    buffers: Buffers,
+    buffers: StagingBuffers,
     on_disk: Container[str],
     group: Group,
 ) -> Snapshot:
@@ -122,7 +122,7 @@ def take(
 class _Copier:
     """Gives each array its place in a file, and copies it."""
 
-    def __init__(self, buffers: Buffers, on_disk: Container[str], rank: int) -> None:
+    def __init__(self, buffers: StagingBuffers, on_disk: Container[str], rank: int) -> None:
         self.files: dict[str, dict[str, Raw]] = defaultdict(dict)
         self.parts: list[tuple[str, dict[str, Any]]] = []
         self.sharded_sizes: dict[str, int] = {}

@@ -16,7 +16,7 @@ from treadle.core.frameworks import Raw
 from treadle.storage.checkpoint import manifest, tensors
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import files, objects, scratch
-from treadle.storage.fs.addresses import Address
+from treadle.storage.fs.locations import Address
 
 NEXT = ".next"
 OWN_OBJECT = re.compile(rf"({re.escape(NEXT)}/)?({manifest.OWN_FILE.pattern})")

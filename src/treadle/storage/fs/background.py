@@ -12,7 +12,7 @@ class Abandoned(Exception):
     """The job was given up before it took effect."""
 
 
-class Background:
+class BackgroundJob:
     """Runs a job while the loop goes on. Its error is raised on the loop's thread."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, TypeVar, cast
 
 from treadle.errors import UsageError
-from treadle.storage.fs.addresses import Address, Origin, follow, without_token
+from treadle.storage.fs.locations import Address, BaseUrl, follow, without_token
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _CLIENTS = (
 )
 
 
-class Pool:
+class ConnectionPool:
     """One process's file systems for one origin.
 
     They are not from fsspec's cache, whose instances hold old listings and old settings.
@@ -73,18 +73,18 @@ class Pool:
 
 
 # By process too: a fork must neither use its parent's connections nor close them.
-_pools: "weakref.WeakKeyDictionary[Origin, dict[tuple[int, bool], Pool]]"
+_pools: "weakref.WeakKeyDictionary[BaseUrl, dict[tuple[int, bool], ConnectionPool]]"
 _pools = weakref.WeakKeyDictionary()
 
 
-def pool(address: Address, *, bulky: bool) -> Pool:
+def pool(address: Address, *, bulky: bool) -> ConnectionPool:
     """The parts of a `bulky` transfer can fill all its connections, so the lease has others."""
     own, key = _pools.setdefault(address.origin, {}), (os.getpid(), bulky)
     if key not in own:
         # Here, so that the time that importing takes does not count as the store's.
         for link in address.split("::"):
             _load_driver(link.partition("://")[0], address)
-    return own.setdefault(key, Pool(address.origin.url))
+    return own.setdefault(key, ConnectionPool(address.origin.url))
 
 
 def settings(section: str) -> Any:

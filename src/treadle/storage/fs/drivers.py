@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from treadle.errors import StorageError, UsageError, warn
 from treadle.storage.fs import connections, files
-from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.fs.locations import Address, Location
 
 T = TypeVar("T")
 
@@ -58,10 +58,10 @@ def seconds(name: str) -> float:
 class Outage:
     """How long a stretch of work has waited for its store. Its threads share it."""
 
-    home: Place | None = None
+    home: Location | None = None
     """Where the credentials have worked, so that a refusal is worth waiting out."""
     signalled: Callable[[], bool] = lambda: False
-    tells: bool = True
+    warns: bool = True
     since: float | None = None
     cause: StorageError | None = None
     given_up: bool = False
@@ -106,7 +106,7 @@ class Outage:
             self._tell(f"The store works again, after {time.monotonic() - since:,.0f} s.")
 
     def _tell(self, text: str) -> None:
-        if self.tells:
+        if self.warns:
             warn("store-outage", text)
 
 
@@ -129,17 +129,17 @@ def _in_manner(manner: _Manner) -> Iterator[None]:
         _manner.reset(token)
 
 
-def briefly() -> AbstractContextManager[None]:
+def single_attempt() -> AbstractContextManager[None]:
     """Inside it a call gets one short try: for what is repeated anyway, or is only a courtesy."""
     return _in_manner(_Manner(brief=True))
 
 
-def patiently(outage: Outage | None) -> AbstractContextManager[None]:
+def retrying_through(outage: Outage | None) -> AbstractContextManager[None]:
     """Inside it a call is tried until the outage is too long. With None, for one time-out."""
     return _in_manner(_Manner(outage=outage, hurry=outage.ends_waiting) if outage else _Manner())
 
 
-def unless(hurry: Callable[[], bool]) -> AbstractContextManager[None]:
+def giving_up_when(hurry: Callable[[], bool]) -> AbstractContextManager[None]:
     """Inside it a call that is in trouble is given up as soon as `hurry` says so."""
     return _in_manner(_Manner(hurry=hurry))
 
@@ -220,7 +220,7 @@ def call(
 
 def _answers(address: Address) -> bool:
     try:
-        with briefly():
+        with single_attempt():
             call("read", address, lambda fs, path: fs.info(path))
     except OSError as error:
         return not isinstance(error, Unreachable)

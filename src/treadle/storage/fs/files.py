@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle.errors import StorageError, UsageError
-from treadle.storage.fs.addresses import as_place
+from treadle.storage.fs.locations import as_location
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _START_BYTES = 4096
 
 
 def as_path(name: str, value: Any) -> Path:
-    """As `as_place`, for what cannot be in an object store."""
-    place = as_place(name, value)
+    """As `as_location`, for what cannot be in an object store."""
+    place = as_location(name, value)
     if not isinstance(place, Path):
         raise UsageError(f"{name} must be a path on a mounted file system, not {place!r}.")
     return place
@@ -31,6 +31,18 @@ def refuse_link(path: Path) -> None:
             f"{path} is a symbolic link, which Treadle does not follow inside a run. "
             "Put what it points to in its place, or remove it."
         )
+
+
+def plain_file(path: Path) -> Path:
+    """`path`, unless it is a link, which may lead anywhere, or a FIFO or device, which may hang."""
+    if path.is_symlink():
+        raise StorageError(
+            f"{path} is a symbolic link, and Treadle follows none among a run's files. If you "
+            "trust it, put a copy in its place, as `cp -rL` does."
+        )
+    if path.exists() and not path.is_file():
+        raise StorageError(f"{path} is not a plain file, so Treadle did not make it. Remove it.")
+    return path
 
 
 def refuse_other_kind(path: Path, kind: str, is_kind: Callable[[bytes], object]) -> None:

@@ -15,8 +15,8 @@ from dataclasses import asdict, dataclass
 
 from treadle.errors import StorageError
 from treadle.storage.fs import drivers, liveness, objects
-from treadle.storage.fs.addresses import Address
 from treadle.storage.fs.background import repeating
+from treadle.storage.fs.locations import Address
 
 _NAME = re.compile(r"\d{12}\.json")
 _RENEWALS_PER_TERM = 3
@@ -81,7 +81,7 @@ class Lease:
         self._writing = threading.Lock()
         self._stack = contextlib.ExitStack()
         self._over = False
-        self.displaced = False
+        self.lost = False
         """Whether it was lost because its folder was deleted or replaced, and not to a launch."""
         self.number = 0
 
@@ -130,7 +130,7 @@ class Lease:
         number, record = _newest(self._folder)
         if not self._is_own(record) or number != self.number:
             here = record is not None and record.place in ("", _place(self._folder))
-            self.displaced, self._over = not (here and number > self.number), True
+            self.lost, self._over = not (here and number > self.number), True
         self.check()
 
     def _is_own(self, record: _Record | None) -> bool:
@@ -158,12 +158,12 @@ class Lease:
         return min(max(due, self._term / _LOOKS_PER_TERM), self._term / _RENEWALS_PER_TERM)
 
     def _keep(self) -> None:
-        with contextlib.suppress(OSError), drivers.briefly():
+        with contextlib.suppress(OSError), drivers.single_attempt():
             self._renew()
 
     def _release(self) -> None:
         # If this fails, the lease runs out by itself.
-        with self._writing, contextlib.suppress(OSError), drivers.briefly():
+        with self._writing, contextlib.suppress(OSError), drivers.single_attempt():
             try:
                 self._look()
                 objects.write(_object(self._folder, self.number), self._record(released=True))

@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from treadle.storage.fs import files, places, segments, untrusted
+from treadle.storage.fs import file_io, files, segments
 
 
 class FileLog:
@@ -17,10 +17,10 @@ class FileLog:
 
     def open(self) -> None:
         self._join_segments()
-        self.length = places.size(self.path) or 0
+        self.length = file_io.size(self.path) or 0
 
     def is_disturbed(self) -> bool:
-        return (places.size(untrusted.plain_file(self.path)) or 0) != self.length
+        return (file_io.size(files.plain_file(self.path)) or 0) != self.length
 
     def replace_end(self, count: int, content: bytes) -> None:
         kept = self.length - count
@@ -43,7 +43,7 @@ class FileLog:
                 segments.copy(self.path.parent, file)
             files.sync(self.path.parent)
             for segment in found:
-                places.delete(segment.file)
+                file_io.delete(segment.file)
             # Or a power cut could bring back rows that are about to be cut.
             files.sync(self.path.parent / segments.FOLDER)
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from treadle.errors import StorageError
 from treadle.storage.fs import drivers
-from treadle.storage.fs.addresses import Address, is_plain_name
 from treadle.storage.fs.drivers import call
+from treadle.storage.fs.locations import Address, is_plain_name
 
 # These list all under a prefix in one request, and raise if that fails.
 _FLAT = {"s3", "gs"}
@@ -246,7 +246,7 @@ def abort_uploads(folder: Address, ours: Callable[[str], bool]) -> None:
     found: dict[str, tuple[str, str, str]] = {}
     markers: dict[str, str] = {}
     # It takes rights that nothing else needs, so a refusal is not waited out.
-    with contextlib.suppress(OSError), drivers.patiently(None):
+    with contextlib.suppress(OSError), drivers.retrying_through(None):
         while (listed := call("list", folder, page)).get("IsTruncated"):
             names = ("KeyMarker", "UploadIdMarker")
             following = {name: listed[f"Next{name}"] for name in names if f"Next{name}" in listed}

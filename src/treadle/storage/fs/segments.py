@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import IO
 
 from treadle.errors import StorageError
-from treadle.storage.fs import objects, places, untrusted
-from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.fs import file_io, files, objects
+from treadle.storage.fs.locations import Address, Location
 
 WHOLE = "metrics.jsonl"
 """The file on a disk. A run that was copied into a store has it there, as its first segment."""
@@ -32,24 +32,24 @@ _ATTEMPTS = 5
 class Segment:
     start: int
     end: int
-    file: Place
+    file: Location
     intact: bool = True
 
 
-def listed(run: Place) -> list[Segment]:
+def listed(run: Location) -> list[Segment]:
     """All segments, with those that a longer one covers and those that were cut short."""
     folder, found = run / FOLDER, []
     if isinstance(folder, Address):
         sizes = objects.entries(folder)
     else:
-        names = [] if folder.is_symlink() else filter(_NAME.fullmatch, places.names(folder))
-        sizes = {name: places.size(folder / name) for name in names}
+        names = [] if folder.is_symlink() else filter(_NAME.fullmatch, file_io.names(folder))
+        sizes = {name: file_io.size(folder / name) for name in names}
     for name, size in sizes.items():
         if size is not None and (match := _NAME.fullmatch(name)):
             start, end = int(match[1]), int(match[2])
             found.append(Segment(start, end, folder / name, size == end - start))
     whole = run / WHOLE
-    if size := places.size(untrusted.plain_file(whole) if isinstance(whole, Path) else whole):
+    if size := file_io.size(files.plain_file(whole) if isinstance(whole, Path) else whole):
         found.append(Segment(0, size, whole))
     return found
 
@@ -80,7 +80,7 @@ def end_of(linked: Sequence[Segment]) -> int:
     return linked[-1].end if linked else 0
 
 
-def copy(run: Place, file: IO[bytes], last: int | None = None) -> None:
+def copy(run: Location, file: IO[bytes], last: int | None = None) -> None:
     """Fill `file` with the whole, or with the segments that hold the `last` bytes."""
     from concurrent.futures import ThreadPoolExecutor  # Slow to import, for a local run.
 
@@ -100,7 +100,7 @@ def copy(run: Place, file: IO[bytes], last: int | None = None) -> None:
 def _read(segment: Segment) -> bytes:
     if isinstance(segment.file, Address):
         return objects.read(segment.file, segment.end - segment.start)
-    return untrusted.plain_file(segment.file).read_bytes()
+    return files.plain_file(segment.file).read_bytes()
 
 
 def _name(start: int, end: int) -> str:
@@ -143,7 +143,7 @@ class SegmentedLog:
             self._fence()
         for segment in sorted(segments, key=lambda each: -each.start):
             if segment.file in doomed:
-                places.delete(segment.file)
+                file_io.delete(segment.file)
         self.length = self.sent = end_of(kept)
         if content:
             self.append(content)
@@ -165,7 +165,7 @@ class SegmentedLog:
                 return
             joined, self._pieces, self._unjoined = self._pieces, [], bytearray()
             for piece in joined:
-                places.delete(piece.file)
+                file_io.delete(piece.file)
 
     def unsent(self) -> dict[str, bytes]:
         """The object that the store lacks, if any, by its path in the run."""

@@ -9,7 +9,7 @@ from treadle.core.distributed import Group
 from treadle.core.frameworks import Raw
 from treadle.errors import StorageError
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.history import Log
 from treadle.storage.rundir.mailbox import Mailbox
 
@@ -20,7 +20,7 @@ def step_name(step: int) -> str:
     return f"step-{step:09d}"
 
 
-class Site(Protocol):
+class StorageBackend(Protocol):
     """The mechanics. What to keep and what to refuse is for `RunDirectory` to say.
 
     Whatever changes something is for the main process, inside `locked`.
@@ -53,7 +53,7 @@ class Site(Protocol):
     def has(self, step: int) -> bool:
         """Whether that step has a checkpoint."""
 
-    def folders(self) -> list[Place]:
+    def folders(self) -> list[Location]:
         """All that lies in `checkpoints/` and may hold a manifest."""
 
     def clear_leftovers(self) -> None:
@@ -85,19 +85,19 @@ class Site(Protocol):
     def write_status(self, status: dict[str, Any]) -> None: ...
 
 
-def busy(path: Place) -> str:
+def busy(path: Location) -> str:
     return (
         f"{path} is locked: another run is already working in it. "
         "Wait for that one, stop it, or use another directory."
     )
 
 
-class Displaced(StorageError):
+class DirectoryLost(StorageError):
     """The directory is no longer the one that this launch has worked in."""
 
 
-def changed(path: Place) -> Displaced:
-    return Displaced(
+def changed(path: Location) -> DirectoryLost:
+    return DirectoryLost(
         f"{path} has changed since this Run last used it. Make a new Run, which will go on from "
         "the newest checkpoint. To keep this one's state first, call run.checkpoint(another_path)."
     )

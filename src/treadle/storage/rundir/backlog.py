@@ -15,7 +15,7 @@ from treadle.errors import StorageError
 from treadle.storage.checkpoint import commit, manifest, tensors
 from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
 from treadle.storage.fs import drivers, files
-from treadle.storage.fs.addresses import Address
+from treadle.storage.fs.locations import Address
 from treadle.storage.rundir import backend
 
 _PAUSES_PER_TIMEOUT = 8
@@ -100,7 +100,7 @@ class Backlog:
             raise self._given_up(outage.cause, group)
         while True:
             try:
-                with drivers.unless(hurry):
+                with drivers.giving_up_when(hurry):
                     return next_try()
             except StorageError as error:
                 go_on()

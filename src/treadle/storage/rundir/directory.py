@@ -15,12 +15,12 @@ from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.manifest import Damaged
 from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
-from treadle.storage.fs import files, places
-from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.fs import file_io, files
+from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir import backend, history, status_file
 from treadle.storage.rundir.history import History
-from treadle.storage.rundir.local import OnDisk
-from treadle.storage.rundir.object_store import InStore
+from treadle.storage.rundir.local import LocalBackend
+from treadle.storage.rundir.object_store import ObjectStoreBackend
 from treadle.storage.rundir.retention import STORED, Keep, Retention, Stored
 
 STATUS = status_file.NAME
@@ -34,16 +34,18 @@ class RunDirectory:
     It deletes a checkpoint only if the manifest, read just before, has this run's identity.
     """
 
-    def __init__(self, path: Place, keep: Keep | Stored = STORED) -> None:
-        self._site: backend.Site = InStore(path) if isinstance(path, Address) else OnDisk(path)
+    def __init__(self, path: Location, keep: Keep | Stored = STORED) -> None:
+        self._backend: backend.StorageBackend = (
+            ObjectStoreBackend(path) if is_remote(path) else LocalBackend(path)
+        )
         self.path = path
-        self.history = History(path, self._site.log)
-        self.mailbox = self._site.mailbox
+        self.history = History(path, self._backend.log)
+        self.mailbox = self._backend.mailbox
         self.retention = Retention(keep)
         self.identity: str | None = None
-        self.displaced = False
+        self.lost = False
         """Whether the path no longer leads to this launch's directory. Nothing is written then."""
-        self.unwritten: list[Mapping[str, Any]] = []
+        self.unwritten_rows: list[Mapping[str, Any]] = []
         """The rows that have come since."""
         self._checkpoints = path / manifest.CHECKPOINTS
         self._newest = -1
@@ -52,41 +54,41 @@ class RunDirectory:
         self._undeletable: set[int] = set()
         self._frozen: dict[str, Any] = {}
         """The manifest entries of the shared files that are known to be sound."""
-        self._frozen_users: dict[str, Place] = {}
+        self._frozen_users: dict[str, Location] = {}
         """For each other shared file, a checkpoint that refers to it."""
 
     def locked(self) -> AbstractContextManager[None]:
         """Keep other launches out, and check that none has worked here since this one did."""
-        if self.displaced:
+        if self.lost:
             raise backend.changed(self.path)
-        return self._site.locked()
+        return self._backend.locked()
 
-    def is_displaced(self) -> bool:
+    def check_lost(self) -> bool:
         """Look whether the directory was moved, deleted or replaced since it was locked."""
-        self.displaced = self.displaced or not self._site.is_in_place()
-        return self.displaced
+        self.lost = self.lost or not self._backend.is_in_place()
+        return self.lost
 
     def in_use(self) -> bool | None:
         """Whether a launch holds the lock, or None if there is no telling. It changes nothing."""
-        return self._site.in_use()
+        return self._backend.in_use()
 
-    def checkpoint_path(self, step: int) -> Place:
+    def checkpoint_path(self, step: int) -> Location:
         return self._checkpoints / backend.step_name(step)
 
-    def saved_path(self, step: int | None) -> Place | None:
+    def saved_path(self, step: int | None) -> Location | None:
         """The step's checkpoint, if it has one."""
-        return self.checkpoint_path(step) if step is not None and self._site.has(step) else None
+        return self.checkpoint_path(step) if step is not None and self._backend.has(step) else None
 
-    def best_path(self, step: int | None) -> Place | None:
+    def best_path(self, step: int | None) -> Location | None:
         """The checkpoint with the weights that were validated at a best's step."""
-        if step is not None and places.size(self._best_copy(step) / manifest.NAME):
+        if step is not None and file_io.size(self._best_copy(step) / manifest.NAME):
             return self._best_copy(step)
         return self.saved_path(step)
 
-    def _best_copy(self, step: int) -> Place:
+    def _best_copy(self, step: int) -> Location:
         return self._checkpoints / f"best-{backend.step_name(step)}"
 
-    def claims(self, path: Place) -> bool:
+    def manages(self, path: Location) -> bool:
         """Whether `path` holds the run's checkpoints, or is one that the clean-up may delete."""
         own = [self.path, self._checkpoints, self.path / manifest.FROZEN]
         around = tuple(f"{str(each).rstrip('/')}/" for each in (path, _real(path)))
@@ -97,9 +99,9 @@ class RunDirectory:
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
-        return self._site.steps()
+        return self._backend.steps()
 
-    def newest_sound(
+    def newest_valid(
         self, needed: Collection[str] | None = None
     ) -> tuple[StoredCheckpoint | None, Rejected]:
         """The newest checkpoint that verifies, and the newer ones that do not. Changes nothing."""
@@ -121,9 +123,9 @@ class RunDirectory:
         """Clear what a kill left behind, and find the checkpoint to resume from."""
         with files.explained(f"read {self.path}"):
             status = self.status()
-            self._site.clear_leftovers()
-            found, rejected = self.newest_sound()
-            self._site.check_free_after(found.fields["step"] if found else -1)
+            self._backend.clear_leftovers()
+            found, rejected = self.newest_valid()
+            self._backend.check_free_after(found.fields["step"] if found else -1)
         if found is None and status.get("saved"):
             raise StorageError(
                 f"The run in {self.path} had checkpoints, and they are gone. Bring them back, "
@@ -131,7 +133,7 @@ class RunDirectory:
             )
         if found is None and not status:
             for path in (self.path / STATUS, self.path / history.NAME):
-                if places.size(path):
+                if file_io.size(path):
                     raise UsageError(
                         f"{path} is not part of a Treadle run, and a run here would overwrite "
                         "it. Move it, or use another directory."
@@ -143,7 +145,7 @@ class RunDirectory:
             )
         return found, rejected
 
-    def take_up(self, found: StoredCheckpoint | None, identity: str) -> None:
+    def adopt(self, found: StoredCheckpoint | None, identity: str) -> None:
         """Go on from a checkpoint, or from nothing. Every process calls it. It changes nothing."""
         self.identity = identity
         if found is not None:
@@ -151,14 +153,14 @@ class RunDirectory:
             self._frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
             if policy := found.fields["keep"]:
                 self.retention.take_up(policy)
-            if self._site.may_share_checkpoints():
+            if self._backend.may_share_checkpoints():
                 self.retention.shared_through = self._newest
 
-    def go_back_to(self, found: StoredCheckpoint | None, rejected: Rejected) -> None:
+    def roll_back_to(self, found: StoredCheckpoint | None, rejected: Rejected) -> None:
         """Set aside the damaged checkpoints. The rows after `found` follow once work begins."""
         with files.explained(f"write to {self.path}"):
             for step, damage in rejected:
-                self._site.set_aside(step, aside := self._unused(step, "damaged"))
+                self._backend.set_aside(step, aside := self._unused(step, "damaged"))
                 warn(
                     "checkpoint-damaged",
                     f"The checkpoint {backend.step_name(step)} is damaged: {damage}. It was set "
@@ -167,32 +169,32 @@ class RunDirectory:
             if isinstance(self._checkpoints, Path):
                 self._checkpoints.mkdir(exist_ok=True)
             self.mailbox.clear()
-            self.history.open(history.Mark.of(found))
+            self.history.open(history.HistoryPosition.of(found))
 
     def begin(self) -> list[Values]:
         """Before any work. Returns the first rows after the checkpoint, which it has taken out."""
         with files.explained(f"write to {self.path}"):
-            return [] if self.is_displaced() else self.history.begin()
+            return [] if self.check_lost() else self.history.begin()
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        if self.is_displaced():
-            self.unwritten += rows
+        if self.check_lost():
+            self.unwritten_rows += rows
         else:
             with files.explained(f"write to {self.history.path}"):
                 self.history.append(rows)
 
     def _unused(self, step: int, why: str) -> str:
-        name, taken = f"{why}-{backend.step_name(step)}", places.names(self._checkpoints)
+        name, taken = f"{why}-{backend.step_name(step)}", file_io.names(self._checkpoints)
         candidates = (f"{name}-{n}" if n else name for n in itertools.count())
         return next(candidate for candidate in candidates if candidate not in taken)
 
     def unsent_rows(self) -> dict[str, bytes]:
         """The objects of history that a store lacks, by their paths in the run."""
-        return self._site.log.unsent() if isinstance(self._site, InStore) else {}
+        return self._backend.log.unsent() if isinstance(self._backend, ObjectStoreBackend) else {}
 
-    def frozen_stored(self) -> dict[str, Any]:
+    def stored_frozen_files(self) -> dict[str, Any]:
         """The shared files that a new checkpoint need not write again."""
-        self._frozen = {k: v for k, v in self._frozen.items() if places.size(self.path / k)}
+        self._frozen = {k: v for k, v in self._frozen.items() if file_io.size(self.path / k)}
         return self._frozen
 
     def write(
@@ -213,21 +215,21 @@ class RunDirectory:
             if (name := snapshot.frozen) is None:
                 self._frozen = {}
             elif name not in self._frozen:
-                self._frozen = {name: self._site.write_frozen(name, snapshot.files[name])}
+                self._frozen = {name: self._backend.write_frozen(name, snapshot.files[name])}
             # The checkpoint records the history's length.
-            self._site.log.sync()
-            if step in best and self._site.has(step):
+            self._backend.log.sync()
+            if step in best and self._backend.has(step):
                 self._spare_if_best(step, {**self._frozen, **listed})
             return self._frozen
 
         def make_room() -> dict[str, Any]:
-            if self._site.has(step):
+            if self._backend.has(step):
                 self._spare_if_better(step, count)
-            return self.retention.entry(best, lambda each: each == step or self._site.has(each))
+            return self.retention.entry(best, lambda each: each == step or self._backend.has(each))
 
         count = sum(group.gather(count_not_finite(snapshot.files, snapshot.fields)))
         fields = {**snapshot.fields, "keep": group.from_main(make_room), "not_finite": count}
-        self._site.write(replace(snapshot, fields=fields), step, group, before_commit)
+        self._backend.write(replace(snapshot, fields=fields), step, group, before_commit)
         self.retention.note_stored(fields["keep"])
         self._newest, self._not_finite[step] = step, count
         self._undeletable.discard(step)
@@ -241,7 +243,7 @@ class RunDirectory:
             return
         aside = self._unused(step, "earlier")
         # The run's own may be its only one, which a kill must still find.
-        (self._site.copy if is_own else self._site.set_aside)(step, aside)
+        (self._backend.copy if is_own else self._backend.set_aside)(step, aside)
         why = "has fewer weights that are not finite" if is_own else "is not this run's"
         warn(
             "checkpoint-set-aside",
@@ -254,8 +256,8 @@ class RunDirectory:
         old, copy = StoredCheckpoint(self.checkpoint_path(step)).fields, self._best_copy(step)
         was_best = old["keep"] and step in old["keep"]["best_steps"]
         differ = any(listed.get(k) != v for k, v in old["files"].items() if k != manifest.STATE)
-        if was_best and differ and not places.size(copy / manifest.NAME):
-            self._site.copy(step, copy.name)
+        if was_best and differ and not file_io.size(copy / manifest.NAME):
+            self._backend.copy(step, copy.name)
 
     def _is_own(self, step: int, *, afresh: bool = False) -> bool:
         if afresh or step not in self._not_finite:
@@ -272,9 +274,9 @@ class RunDirectory:
 
     def clean_up(self) -> None:
         """Delete the checkpoints that need not stay, and the shared files that none refers to."""
-        if self.is_displaced():
+        if self.check_lost():
             return
-        self._site.clear_leftovers()
+        self._backend.clear_leftovers()
         if not self.retention.is_stored:
             return  # A new policy holds from the first save under it.
         steps = self.steps()
@@ -282,18 +284,20 @@ class RunDirectory:
         for step in self.retention.surplus(steps, self._is_own, self._count):
             if step in self._undeletable or not self._is_own(step, afresh=True):
                 continue
-            self._site.remove(step)
+            self._backend.remove(step)
             del self._not_finite[step]
-            if self._site.has(step):
+            if self._backend.has(step):
                 self._undeletable.add(step)
         self._remove_unused_frozen()
 
     def _remove_unused_frozen(self) -> None:
-        shared = (f"{manifest.FROZEN}/{name}" for name in places.names(self.path / manifest.FROZEN))
+        shared = (
+            f"{manifest.FROZEN}/{name}" for name in file_io.names(self.path / manifest.FROZEN)
+        )
         unused = set(filter(manifest.FROZEN_FILE.fullmatch, shared)) - set(self._frozen)
         users = self._frozen_users
-        unused = {name for name in unused if name not in users or not places.exists(users[name])}
-        for folder in self._site.folders() if unused else ():
+        unused = {name for name in unused if name not in users or not file_io.exists(users[name])}
+        for folder in self._backend.folders() if unused else ():
             try:
                 used = unused & StoredCheckpoint(folder).fields["files"].keys()
             except Damaged:
@@ -304,17 +308,17 @@ class RunDirectory:
             if not (unused := unused - used):
                 return
         for name in unused:
-            self._site.remove_frozen(name)
+            self._backend.remove_frozen(name)
 
     def status(self) -> dict[str, Any]:
         """What `run.json` says, or nothing if it is missing or damaged."""
         return status_file.read(self.path)
 
     def write_status(self, status: dict[str, Any]) -> None:
-        if not self.is_displaced():
+        if not self.check_lost():
             with files.explained(f"write to {self.path}"):
-                self._site.write_status(status | {"id": self.identity})
+                self._backend.write_status(status | {"id": self.identity})
 
 
-def _real(place: Place) -> Place:
+def _real(place: Location) -> Location:
     return place.resolve() if isinstance(place, Path) else place

@@ -14,8 +14,8 @@ from typing import IO, Any, Protocol
 from treadle.errors import StorageError, UsageError, warn
 from treadle.metrics.values import Values
 from treadle.storage.checkpoint.reader import StoredCheckpoint
-from treadle.storage.fs import places, scratch, segments, untrusted
-from treadle.storage.fs.addresses import Place, as_place
+from treadle.storage.fs import file_io, files, scratch, segments, untrusted
+from treadle.storage.fs.locations import Location, as_location
 from treadle.storage.rundir import status_file
 
 NAME = segments.WHOLE
@@ -34,11 +34,11 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 
 def history(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows of a run's history, in order. Each has `step` and `epoch`. Safe on a live run."""
-    folder = as_place("directory", directory)
+    folder = as_location("directory", directory)
     rows: list[dict[str, Any]] = []
     with on_disk(folder) as path:
-        if not places.size(path):
-            if places.size(folder / status_file.NAME) is None:
+        if not file_io.size(path):
+            if file_io.size(folder / status_file.NAME) is None:
                 raise StorageError(
                     f"{folder} holds no run. Pass the path that was given as Run(directory=)."
                 )
@@ -54,24 +54,24 @@ def history(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
     return rows
 
 
-def not_a_row(number: int, run: Place) -> StorageError:
+def not_a_row(number: int, run: Location) -> StorageError:
     return StorageError(
         f"Line {number} of {_name(run)} is not a row of history. Repair or delete it."
     )
 
 
-def too_long(run: Place) -> StorageError:
+def too_long(run: Location) -> StorageError:
     return StorageError(
         f"A line of {_name(run)} is longer than the limit of {MOST_LINE_BYTES >> 20} MiB, so it is "
         "no row of history. Delete that line."
     )
 
 
-def _name(run: Place) -> str:
+def _name(run: Location) -> str:
     return str(run / NAME) if isinstance(run, Path) else f"the history in {run}"
 
 
-def _lines(file: IO[bytes], run: Place) -> Iterator[bytes]:
+def _lines(file: IO[bytes], run: Location) -> Iterator[bytes]:
     while line := file.readline(MOST_LINE_BYTES + 1):
         if len(line) > MOST_LINE_BYTES:
             raise too_long(run)
@@ -83,10 +83,10 @@ def _is_blank(line: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def on_disk(run: Place, last: int | None = None) -> Iterator[Path]:
+def on_disk(run: Location, last: int | None = None) -> Iterator[Path]:
     """A run's history as one file, which may not exist. A copy may hold only the `last` bytes."""
     if isinstance(run, Path):
-        own = untrusted.plain_file(run / NAME)
+        own = files.plain_file(run / NAME)
         # A run that was copied here from a store has segments until it is resumed.
         if not segments.pieces(segments.listed(run)):
             yield own
@@ -97,15 +97,15 @@ def on_disk(run: Place, last: int | None = None) -> Iterator[Path]:
         yield folder / NAME
 
 
-def size(run: Place) -> int:
+def size(run: Location) -> int:
     """How many bytes of history are stored."""
     return sum(each.end - each.start for each in segments.chain(segments.listed(run)))
 
 
-def modified(run: Place) -> float | None:
+def modified(run: Location) -> float | None:
     """The Unix time at which the last row was stored."""
     linked = segments.chain(segments.listed(run))
-    return places.modified(linked[-1].file) if linked else None
+    return file_io.modified(linked[-1].file) if linked else None
 
 
 def _row(line: bytes) -> Values | None:
@@ -142,7 +142,7 @@ class Log(Protocol):
     length: int
 
     @property
-    def path(self) -> Place: ...
+    def path(self) -> Location: ...
 
     def open(self) -> None:
         """Take up what is stored, to append to it."""
@@ -160,7 +160,7 @@ class Log(Protocol):
 
 
 @dataclass(frozen=True)
-class Mark:
+class HistoryPosition:
     """A place in a history: after the rows of earlier steps, and after `rows` of `step`'s own."""
 
     step: int = 0
@@ -172,7 +172,7 @@ class Mark:
     """The number of the save that was made there."""
 
     @classmethod
-    def of(cls, stored: StoredCheckpoint | None) -> "Mark":
+    def of(cls, stored: StoredCheckpoint | None) -> "HistoryPosition":
         if stored is None:
             return cls()
         fields, save = stored.fields, stored.read("events")["counts"].get("checkpoint", 0)
@@ -194,7 +194,7 @@ class _Division:
     missing: bool = False
 
 
-def _divided(run: Place, mark: Mark) -> _Division:
+def _divided(run: Location, mark: HistoryPosition) -> _Division:
     """Where the mark should be is looked at first. What the rows say decides."""
     length = size(run)
     if length >= mark.length > _LOOK_BACK_BYTES:
@@ -210,7 +210,9 @@ def _divided(run: Place, mark: Mark) -> _Division:
         return _divide(_lines(file, run), mark, shorter=length < mark.length)
 
 
-def _divide(lines: Iterable[bytes], mark: Mark, *, shorter: bool, reached: int = 0) -> _Division:
+def _divide(
+    lines: Iterable[bytes], mark: HistoryPosition, *, shorter: bool, reached: int = 0
+) -> _Division:
     found, counted, damaged = _Division(), 0, False
     for line in lines:
         whole, step = line.endswith(b"\n"), _step_of(line)
@@ -238,11 +240,11 @@ def _divide(lines: Iterable[bytes], mark: Mark, *, shorter: bool, reached: int =
     return found
 
 
-def _follows_save(line: bytes, mark: Mark) -> bool:
+def _follows_save(line: bytes, mark: HistoryPosition) -> bool:
     return mark.save is not None and (_row(line) or Values()).get(AFTER_CHECKPOINT) == mark.save
 
 
-def lacks_rows(run: Place, mark: Mark) -> bool:
+def lacks_rows(run: Location, mark: HistoryPosition) -> bool:
     """Whether rows from before the mark are gone."""
     return _divided(run, mark).missing
 
@@ -250,14 +252,14 @@ def lacks_rows(run: Place, mark: Mark) -> bool:
 class History:
     """Appends rows, and takes out those that a resume will make again."""
 
-    def __init__(self, run: Place, log: Log) -> None:
+    def __init__(self, run: Location, log: Log) -> None:
         self.path = log.path
         self._run = run
         self._log = log
-        self._resumed_at: Mark | None = None
+        self._resumed_at: HistoryPosition | None = None
         self._step = self._rows = 0
 
-    def open(self, mark: Mark) -> None:
+    def open(self, mark: HistoryPosition) -> None:
         """Note where the run goes on. Nothing is taken out until `begin`."""
         self._log.open()
         self._resumed_at = mark
@@ -269,13 +271,13 @@ class History:
         return later
 
     def fields(self, step: int) -> dict[str, int]:
-        """What a checkpoint of this step records, for `Mark.of`."""
+        """What a checkpoint of this step records, for `HistoryPosition.of`."""
         rows = self._rows if step == self._step else 0
         return {"history_bytes": self._log.length, "history_rows": rows}
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
         if self._log.is_disturbed():
-            self._cut(Mark(self._step, self._rows, self._log.length))
+            self._cut(HistoryPosition(self._step, self._rows, self._log.length))
         step, count, lines = self._step, self._rows, []
         for row in rows:
             step, count = row["step"], count + 1 if row["step"] == step else 1
@@ -288,7 +290,7 @@ class History:
         self._log.append("".join(lines).encode())
         self._step, self._rows = step, count
 
-    def _cut(self, mark: Mark) -> list[Values]:
+    def _cut(self, mark: HistoryPosition) -> list[Values]:
         self._log.open()
         found = _divided(self._run, mark)
         if found.tail:
@@ -310,4 +312,4 @@ class History:
             start = file.seek(-count, os.SEEK_END)
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
             file.seek(start)
-            places.write_from(self._run / DROPPED / f"after-step-{step:09d}-{digest}.jsonl", file)
+            file_io.write_from(self._run / DROPPED / f"after-step-{step:09d}-{digest}.jsonl", file)

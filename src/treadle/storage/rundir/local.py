@@ -11,16 +11,16 @@ from treadle.core.distributed import Group
 from treadle.core.frameworks import Raw
 from treadle.storage.checkpoint import commit, manifest
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
-from treadle.storage.fs import files, places, untrusted
-from treadle.storage.fs.addresses import Place
+from treadle.storage.fs import file_io, files
+from treadle.storage.fs.locations import Location
 from treadle.storage.fs.logs import FileLog
 from treadle.storage.rundir import backend, status_file
 from treadle.storage.rundir.mailbox import FolderMailbox
 from treadle.storage.rundir.ownership import Ownership
 
 
-class OnDisk:
-    """A `Site`. While it holds the lock it remembers the steps, and looks again to clean up."""
+class LocalBackend:
+    """While it holds the lock it remembers the steps, and looks again to clean up."""
 
     def __init__(self, path: Path) -> None:
         self.log = FileLog(path)
@@ -39,9 +39,9 @@ class OnDisk:
         if self._left_as is not None and not self._path.is_dir():
             raise backend.changed(self._path)
         self._ownership.unshare_lock()
-        with places.locked(self._path, backend.busy(self._path)):
+        with file_io.locked(self._path, backend.busy(self._path)):
             files.refuse_link(self._frozen)
-            untrusted.plain_file(self.log.path)
+            files.plain_file(self.log.path)
             self._scan()
             if self._has_changed():
                 raise backend.changed(self._path)
@@ -78,7 +78,7 @@ class OnDisk:
             raise backend.changed(self._path)
 
     def in_use(self) -> bool | None:
-        return files.is_locked(untrusted.plain_file(self._path / places.LOCK))
+        return files.is_locked(files.plain_file(self._path / file_io.LOCK))
 
     def steps(self) -> list[int]:
         if not self._locked:
@@ -108,15 +108,15 @@ class OnDisk:
     def has(self, step: int) -> bool:
         return self._checkpoint(step).is_dir()
 
-    def folders(self) -> list[Place]:
-        found = (self._checkpoints / name for name in places.names(self._checkpoints))
+    def folders(self) -> list[Location]:
+        found = (self._checkpoints / name for name in file_io.names(self._checkpoints))
         return [each for each in found if each.is_dir() and not each.is_symlink()]
 
     def clear_leftovers(self) -> None:
         if leftovers := [*filter(commit.LEFTOVER.fullmatch, self._scan())]:
             commit.clear_leftovers(self._checkpoints, leftovers)
             self._scan()
-        commit.clear_leftovers(self._frozen, places.names(self._frozen))
+        commit.clear_leftovers(self._frozen, file_io.names(self._frozen))
 
     def write(
         self,

@@ -9,9 +9,9 @@ from treadle.core.distributed import Group
 from treadle.core.frameworks import Raw
 from treadle.storage.checkpoint import manifest, uploads
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
-from treadle.storage.fs import drivers, lease, objects, places, segments
-from treadle.storage.fs.addresses import Address, Place
+from treadle.storage.fs import drivers, file_io, lease, objects, segments
 from treadle.storage.fs.background import doubling, repeating
+from treadle.storage.fs.locations import Address, Location
 from treadle.storage.rundir import backend, status_file
 from treadle.storage.rundir.store_mailbox import SECONDS_BETWEEN_LOOKS, StoreMailbox
 
@@ -22,8 +22,8 @@ _MOST_SECONDS_BETWEEN_UPLOADS_OF_HISTORY = 120
 _MOST_FOLDERS_PRUNED = 16
 
 
-class InStore:
-    """A `Site`. While it holds the lease it remembers the steps, so training asks nothing.
+class ObjectStoreBackend:
+    """While it holds the lease it remembers the steps, so training asks nothing.
 
     The lease itself sees to it that the store is asked before each change.
     """
@@ -43,7 +43,7 @@ class InStore:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with lease.Lease(self._path / places.LEASE, backend.busy(self._path)) as held:
+        with lease.Lease(self._path / file_io.LEASE, backend.busy(self._path)) as held:
             alone = self._last_lease is not None and held.follows == self._last_lease
             steps = self._steps
             if self._uploads_cut_short or not alone:
@@ -72,7 +72,7 @@ class InStore:
 
     def _upload_history(self) -> None:
         # It only keeps readers up to date. The next checkpoint insists.
-        with contextlib.suppress(OSError), drivers.briefly():
+        with contextlib.suppress(OSError), drivers.single_attempt():
             self.log.sync()
 
     def _fence(self) -> None:
@@ -85,10 +85,10 @@ class InStore:
             held.check()
 
     def in_use(self) -> bool:
-        return lease.is_held(self._path / places.LEASE)
+        return lease.is_held(self._path / file_io.LEASE)
 
     def is_in_place(self) -> bool:
-        return (held := self._lease) is None or not held.displaced
+        return (held := self._lease) is None or not held.lost
 
     def may_share_checkpoints(self) -> bool:
         return False
@@ -104,7 +104,7 @@ class InStore:
             return uploads.is_committed(uploads.own_objects(self._checkpoint(step)))
         return step in self._steps
 
-    def folders(self) -> list[Place]:
+    def folders(self) -> list[Location]:
         listed = objects.entries(self._checkpoints)
         return [self._checkpoints / name for name, size in listed.items() if size is None]
 
@@ -193,7 +193,7 @@ class InStore:
     def _copy(self, step: int, name: str, names: Iterable[str]) -> None:
         self._fence()
         for each in names:
-            with places.on_disk(self._checkpoint(step) / each) as copy:
+            with file_io.on_disk(self._checkpoint(step) / each) as copy:
                 objects.upload(copy, self._checkpoints / name / each)
 
     def set_aside(self, step: int, name: str) -> None:

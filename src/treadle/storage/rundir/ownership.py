@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from treadle.errors import StorageError
-from treadle.storage.fs import files, places, untrusted
+from treadle.storage.fs import file_io, files
 from treadle.storage.rundir import status_file
 
 NAME = ".owner"
@@ -50,9 +50,9 @@ class Ownership:
 
     def unshare_lock(self) -> None:
         """A copy made of hard links would keep its original out, and be kept out by it."""
-        lock = self._run / places.LOCK
+        lock = self._run / file_io.LOCK
         with suppress(OSError):
-            if untrusted.plain_file(lock).stat().st_nlink > 1:
+            if files.plain_file(lock).stat().st_nlink > 1:
                 worked_here = _read(self._file).endswith(b" %d" % self._run.stat().st_ino)
                 if not (worked_here and files.is_locked(lock) is not False):
                     lock.unlink()
@@ -96,7 +96,7 @@ def _same(one: Path, other: Path) -> bool:
 
 def _read(path: Path) -> bytes:
     try:
-        with untrusted.plain_file(path).open("rb") as file:
+        with files.plain_file(path).open("rb") as file:
             return file.read(_MOST_BYTES)
     except (FileNotFoundError, NotADirectoryError):
         return b""

@@ -95,7 +95,7 @@ class Retention:
     def note_stored(self, entry: Mapping[str, Any]) -> None:
         self._best, self.is_stored = {*entry["best_steps"]}, True
 
-    def lasts(self, step: int) -> bool:
+    def is_permanent(self, step: int) -> bool:
         """Whether the step's checkpoint stays, however many follow."""
         return self.keep.last is None or bool(self.keep.every and step % self.keep.every == 0)
 

@@ -5,10 +5,13 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.core.redaction import names_a_credential, redacted, secrets_of, without_credentials
 from treadle.errors import UsageError
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 _ADDRESS = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]*://")
 _MANGLED = re.compile(r"(s3a?|gs|gcs|az|abfss?|memory|sftp):/[^/]")
@@ -20,7 +23,7 @@ _VERSION = re.compile(r"(versionId|generation)=[^&]*")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Origin:
+class BaseUrl:
     """An address as it was given. All that are derived from it share its connections."""
 
     url: str
@@ -37,11 +40,11 @@ class Address(str):
     The object keeps them, and so do those derived from it.
     """
 
-    origin: Origin
+    origin: BaseUrl
     route: tuple[str, ...]
     """The way from the origin to here. Only `parent` adds a `..`."""
 
-    def __new__(cls, origin: Origin, route: tuple[str, ...] = ()) -> "Address":
+    def __new__(cls, origin: BaseUrl, route: tuple[str, ...] = ()) -> "Address":
         before, path, after = _around_path(without_credentials(origin.url))
         self = super().__new__(cls, before + follow(path, route) + after)
         self.origin, self.route = origin, route
@@ -68,17 +71,22 @@ class Address(str):
         return Address(self.origin, self.route[:-1] if below else (*self.route, ".."))
 
 
-Place = Path | Address
+Location = Path | Address
 
 
-def as_place(name: str, value: Any) -> Place:
+def is_remote(location: Location | None) -> "TypeIs[Address]":
+    """Whether it lies in an object store. To read or write either kind, use `file_io`."""
+    return isinstance(location, Address)
+
+
+def as_location(name: str, value: Any) -> Location:
     """An address, or an absolute path, on which a later change of directory has no effect."""
-    place = as_given(name, value)
+    place = parse_location(name, value)
     return place if isinstance(place, Address) else Path(os.path.abspath(place.expanduser()))
 
 
-def as_given(name: str, value: Any) -> Place:
-    """As `as_place`, but a relative path stays one. `name` is the argument's, for errors."""
+def parse_location(name: str, value: Any) -> Location:
+    """As `as_location`, but a relative path stays one. `name` is the argument's, for errors."""
     if isinstance(value, Address):
         return value
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
@@ -93,10 +101,10 @@ def as_given(name: str, value: Any) -> Place:
         return Path(text)
     text = _LEFT_OUT.sub("", text)
     if local := _LOCAL.match(text):
-        return as_given(name, text[local.end() :])
+        return parse_location(name, text[local.end() :])
     if not _around_path(without_credentials(text))[1]:
         raise UsageError(f"{name} must name a bucket or a folder, as in s3://bucket/run.")
-    return Address(Origin(text))
+    return Address(BaseUrl(text))
 
 
 def without_token(root: str, names_in: Callable[[str], Collection[str]]) -> str:

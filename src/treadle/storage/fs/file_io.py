@@ -7,25 +7,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from treadle.storage.fs import files, objects, scratch, untrusted
-from treadle.storage.fs.addresses import Address, Place, is_plain_name
+from treadle.storage.fs import files, objects, scratch
 from treadle.storage.fs.lease import Lease
+from treadle.storage.fs.locations import Address, Location, is_plain_name
 
 LOCK = ".lock"
 LEASE = ".lease"
 
 
-def read(file: Place) -> bytes | None:
+def read(file: Location) -> bytes | None:
     """The content, or None if there is no such file. A symbolic link is refused."""
     try:
         if isinstance(file, Address):
             return objects.read(file)
-        return untrusted.plain_file(file).read_bytes()
+        return files.plain_file(file).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def write(file: Place, content: bytes) -> None:
+def write(file: Location, content: bytes) -> None:
     """Replace the file, whole or not at all, and for good. Its folder is made if need be.
 
     There may be one writer at a time.
@@ -39,7 +39,7 @@ def write(file: Place, content: bytes) -> None:
             files.sync(file.parent)
 
 
-def write_from(file: Place, source: IO[bytes]) -> None:
+def write_from(file: Location, source: IO[bytes]) -> None:
     """As `write`, with the rest of an open file, which may be too large for memory."""
     if isinstance(file, Address):
         with scratch.folder() as folder:
@@ -52,7 +52,7 @@ def write_from(file: Place, source: IO[bytes]) -> None:
         files.sync(file.parent)
 
 
-def delete(file: Place) -> None:
+def delete(file: Location) -> None:
     """Delete one file, if it is there."""
     if isinstance(file, Address):
         objects.delete(file)
@@ -60,40 +60,40 @@ def delete(file: Place) -> None:
         file.unlink(missing_ok=True)
 
 
-def size(file: Place) -> int | None:
+def size(file: Location) -> int | None:
     """The size of the file, or None if that is not one."""
     if isinstance(file, Address):
         return objects.size(file)
     return file.stat().st_size if file.is_file() else None
 
 
-def modified(file: Place) -> float | None:
+def modified(file: Location) -> float | None:
     """The Unix time of the file's last write, if that is known."""
     if isinstance(file, Address):
         return objects.modified(file)
     return file.lstat().st_mtime if file.exists() else None
 
 
-def names(folder: Place) -> list[str]:
+def names(folder: Location) -> list[str]:
     """What lies directly in the folder, sorted. Empty if there is no such folder."""
     if isinstance(folder, Address):
         return sorted(objects.entries(folder))
     return sorted(os.listdir(folder)) if folder.is_dir() else []
 
 
-def is_folder(place: Place) -> bool:
+def is_folder(place: Location) -> bool:
     """In a store, a folder exists only while it holds something."""
     return bool(objects.entries(place)) if isinstance(place, Address) else place.is_dir()
 
 
-def exists(place: Place) -> bool:
+def exists(place: Location) -> bool:
     if isinstance(place, Address):
         return objects.size(place) is not None or is_folder(place)
     return place.exists()
 
 
 @contextmanager
-def on_disk(file: Place) -> Iterator[Path]:
+def on_disk(file: Location) -> Iterator[Path]:
     """The file itself, or a copy that lasts for the block. What is mapped from it lasts longer."""
     if isinstance(file, Path):
         yield file
@@ -105,7 +105,7 @@ def on_disk(file: Place) -> Iterator[Path]:
 
 
 @contextmanager
-def locked(folder: Place, busy: str) -> Iterator[Callable[[], None]]:
+def locked(folder: Location, busy: str) -> Iterator[Callable[[], None]]:
     """Keep other launches out of a folder, or raise `StorageError(busy)`.
 
     In a store the lock can be lost. The block gets a function that raises if it has been, to call
