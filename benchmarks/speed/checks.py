@@ -12,7 +12,7 @@ import treadle
 import treadle.torch
 from benchmarks.speed import transformer
 from benchmarks.timing import Spread, Target, interleave, scratch, seconds
-from treadle.core.generators import Generators
+from treadle.core.generators import ScriptGenerators
 from treadle.core.inventory import Inventory
 from treadle.torch.modes import Modes
 from treadle.torch.optimizers import Optimizers
@@ -20,9 +20,9 @@ from treadle.torch.stock_losses import Call, Watch
 
 # Each is timed without the function that it is given to call, if it is given one.
 CHECKS = [
-    (Inventory, "undo"),
-    (Inventory, "reading"),
-    (Generators, "seed"),
+    (Inventory, "roll_back_validation"),
+    (Inventory, "load_data"),
+    (ScriptGenerators, "seed"),
     (Modes, "prepare"),
     (Optimizers, "check_none_replaced"),
     (Watch, "run"),

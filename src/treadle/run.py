@@ -36,7 +36,7 @@ from treadle.errors import UsageError
 from treadle.learners.function import as_learner
 from treadle.learners.protocol import Learner
 from treadle.learners.tracing import refuse_if_tracing
-from treadle.metrics.values import Values
+from treadle.metrics.values import MetricValues
 from treadle.sinks.console import Console
 from treadle.sinks.sink import Sinks, checked
 from treadle.storage.fs.locations import Location, as_location
@@ -114,7 +114,7 @@ class Run:
         self._script, self._gaps = contents.script, contents.gaps
         restorer = Restorer(stored, contents, self._group, told.note, allowed, seed is not None)
         self._script.share()
-        with self._script.inventory.generators.in_use(working=False):
+        with self._script.inventory.generators.activated(working=False):
             self._resumed = restorer.restore(start_from)
         contents.description.watch_streams(allowed, contents.validate_afresh)
         if self._resumed:
@@ -168,21 +168,21 @@ class Run:
         """The latest value of every metric. Reading it may wait for the device."""
         refuse_if_tracing("run.metrics")
         self._ledger.refresh()
-        return Values(self._ledger.latest)
+        return MetricValues(self._ledger.latest)
 
     @property
     def epoch_metrics(self) -> dict[str, Any]:
         """The last whole epoch's summary: the merge of its steps' built-in scalar metrics."""
         refuse_if_tracing("run.epoch_metrics")
         self._ledger.refresh()
-        return Values(self._ledger.last_epoch)
+        return MetricValues(self._ledger.last_epoch)
 
     @property
     def totals(self) -> dict[str, float]:
         """Sums over all launches: the steps' `loss`, their `samples`, and `seconds` of training."""
         refuse_if_tracing("run.totals")
         self._ledger.refresh()
-        return Values(self._ledger.totals)
+        return MetricValues(self._ledger.totals)
 
     def track(self, name: str, obj: T) -> T:
         """Save `obj` with the run, restore it now if it was saved, and return it.
@@ -239,7 +239,7 @@ class Run:
 
     def samples(self, step: int) -> list[list[int]]:
         """The sample indices of any step, past or future, from 1: a list per micro-batch."""
-        with self._script.inventory.generators.in_use():
+        with self._script.inventory.generators.activated():
             return self._executor.loop.feed.samples(step)
 
     def train(self, steps: int) -> Trained:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import treadle
 from treadle import errors
-from treadle.core.redaction import clean, printable, redact_error, redacted, redacted_setting
+from treadle.errors.redaction import clean, printable, redact_error, redacted, redacted_setting
 from treadle.storage.fs.locations import as_location
 
 from tests.support import compare

@@ -7,7 +7,7 @@ import numpy as np
 
 import treadle
 from treadle.core import trees
-from treadle.diagnostics import squared_norm
+from treadle.diagnostics import readings_of, report_readings, squared_norm
 
 
 def tree(seed):
@@ -25,7 +25,7 @@ def run(array, compile, optimizer_state):
         squares = [squared_norm(grads) * 2, squared_norm(grads), squared_norm(grads) * np.nan]
         options = {"measure": measure, "micro_batches": (squares, weights), "skipped": skipped}
         state = diagnostics.update(state, 0.0, grads, old, new, moments, **options)
-        return state, diagnostics._readings(state), diagnostics.summarize(state)["grad_norm"]
+        return state, readings_of(diagnostics, state), diagnostics.summarize(state)["grad_norm"]
 
     step, reports = compile(step), []
     state = diagnostics.init(trees.map_leaves(array, tree(0)), accumulating=True)
@@ -33,7 +33,7 @@ def run(array, compile, optimizer_state):
         grads, old, new, nu = (trees.map_leaves(array, tree(4 * number + i)) for i in range(4))
         rest = array(np.float32([1, number, 0])), array(number == 3), diagnostics.due(number)
         state, values, _ = step(state, grads, old, new, optimizer_state(nu), *rest)
-        reports.append(diagnostics._report(state, values)["diagnostics"])
+        reports.append(report_readings(diagnostics, state, values)["diagnostics"])
         if number == 4:
             state = diagnostics.init(old, trees.map_leaves(np.asarray, state), accumulating=True)
     return {"values": [report.compute() for report in reports], "traces": len(traces)}

@@ -47,7 +47,7 @@ class Rehearsal:
         if step >= orders.last_step:
             self.end(run)
         if run.is_main and (not self._seen or step >= (orders.save_at or orders.last_step)):
-            self._seen[step] = inventory.unsaved()
+            self._seen[step] = inventory.loose_variables()
         if step == orders.save_at:
             run.checkpoint()
         # A launcher may start the script again by itself, and that launch must go on.

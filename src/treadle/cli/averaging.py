@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 from treadle.errors import UsageError
 
 _CHUNK_BYTES = 1 << 20
 _NATIVE = ("float16", "float32", "float64", "complex64", "complex128")
 
 
-def mean(name: str, arrays: Sequence[Raw]) -> Raw:
+def mean(name: str, arrays: Sequence[RawArray]) -> RawArray:
     """The mean, in the arrays' own type. Integers and booleans are taken from the last."""
     newest = arrays[-1]
     if not newest.dtype.startswith(("float", "bfloat", "complex")):
@@ -29,7 +29,7 @@ def mean(name: str, arrays: Sequence[Raw]) -> Raw:
         for chunk in chunks:
             total = sum(_widened(array.bytes[chunk], array.dtype) for array in arrays)
             result[chunk] = _narrowed(total / len(arrays), newest.dtype).view(np.uint8)
-    return Raw(newest.dtype, newest.shape, result)
+    return RawArray(newest.dtype, newest.shape, result)
 
 
 def _widened(content: NDArray[np.uint8], dtype: str) -> Any:

@@ -7,7 +7,7 @@ from treadle.cli import averaging, output, spreadsheet, target, weights
 from treadle.cli.overview import overview
 from treadle.cli.runs import is_checkpoint, newest_state, open_run
 from treadle.cli.weights import StoredWeights, Tensor
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 from treadle.errors import StorageError, UsageError, counted
 from treadle.storage.checkpoint import tensors
 from treadle.storage.fs.locations import Location
@@ -98,10 +98,10 @@ def _weights(found: list[StoredWeights], file: Path) -> tuple[dict[str, Any], st
     return facts, f"{counted(len(arrays), 'tensor')}, from {origin},"
 
 
-def _combined(found: list[StoredWeights]) -> dict[str, Raw]:
+def _combined(found: list[StoredWeights]) -> dict[str, RawArray]:
     """Every dense tensor. A tied one is under each of its names, as `load_state_dict` wants."""
-    arrays: dict[str, Raw] = {}
-    done: dict[tuple[int, ...], Raw] = {}
+    arrays: dict[str, RawArray] = {}
+    done: dict[tuple[int, ...], RawArray] = {}
     for name, newest in found[-1].named.items():
         if not isinstance(newest, Tensor):
             continue

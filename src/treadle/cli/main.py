@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from treadle.cli.output import explaining
-from treadle.core.redaction import clean, redact_error, redacted, secrets_of
+from treadle.errors.redaction import clean, redact_error, redacted, secrets_of
 from treadle.storage.fs.locations import Location, parse_location
 
 

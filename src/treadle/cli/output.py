@@ -9,8 +9,8 @@ from typing import Any
 
 import typer
 
-from treadle.core.redaction import clean_line, redacted
 from treadle.errors import TreadleError
+from treadle.errors.redaction import clean_line, redacted
 
 
 @contextmanager

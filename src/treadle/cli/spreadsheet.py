@@ -7,7 +7,7 @@ import math
 from pathlib import Path
 
 from treadle.cli import rows
-from treadle.core.redaction import clean_line
+from treadle.errors.redaction import clean_line
 from treadle.storage.fs.locations import Location
 
 _FORMULA_STARTS = ("=", "+", "-", "@")

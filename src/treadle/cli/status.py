@@ -8,8 +8,8 @@ from dataclasses import asdict
 from treadle.cli import output
 from treadle.cli.overview import Overview, overview
 from treadle.cli.runs import open_run
-from treadle.core.redaction import clean_line
 from treadle.errors import UsageError
+from treadle.errors.redaction import clean_line
 from treadle.sinks.display import columns, duration, rounded
 from treadle.storage.fs.locations import Location
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 from treadle.errors import StorageError
 from treadle.storage.checkpoint import manifest, shards, uploads
 from treadle.storage.checkpoint.manifest import Damaged
@@ -28,7 +28,7 @@ class Tensor:
     shape: tuple[int, ...]
     parts: list[shards.ArrayShard]
 
-    def whole(self) -> Raw:
+    def whole(self) -> RawArray:
         if len(self.parts) == 1 and self.parts[0][1].shape == self.shape:
             return self.parts[0][1]
         return shards.region(self.parts, [0] * len(self.shape), self.shape, self.dtype)

@@ -47,17 +47,17 @@ class Entry:
     def note_validation(self, before: Mapping[str, tuple[Any, Any, Hashable]]) -> list[str]:
         """Remember how to undo a validation, and name the slots where that cannot be done."""
         holder, now, learnt = self.holder, self.holder.values(), []
-        if any(holder.is_learnt(name) and slot[2] is None for name, slot in before.items()):
+        if any(holder.is_trained(name) and slot[2] is None for name, slot in before.items()):
             return []  # It is a lazy layer, which has only now been made.
         for name in {**before, **now}:
             held, value, mark = before.get(name, (ABSENT, ABSENT, fingerprint(ABSENT)))
             if (left := fingerprint(now.get(name, ABSENT))) == mark:
                 continue
-            if holder.is_learnt(name):
+            if holder.is_trained(name):
                 learnt += [name] * self.trains
-            elif holder.is_shipped(name):
+            elif holder.is_buffer(name):
                 holder.put(name, value, into=held)
-            elif holder.is_undone(name):
+            elif holder.rolls_back(name):
                 earlier = self.undo.get(name)
                 kept = earlier[:2] if earlier and earlier[2] == mark else (held, value)
                 self.undo[name] = (*kept, left)
@@ -66,10 +66,10 @@ class Entry:
 
 def snapshot(holder: Holder) -> dict[str, tuple[Any, Any, Hashable]]:
     def copied(name: str, value: Any) -> Any:
-        if holder.is_learnt(name):
+        if holder.is_trained(name):
             return None
         framework = frameworks.owner(value)
-        return framework.hold(value) if framework and holder.is_shipped(name) else copy_of(value)
+        return framework.hold(value) if framework and holder.is_buffer(name) else copy_of(value)
 
     return {k: (v, copied(k, v), fingerprint(v)) for k, v in holder.values().items()}
 

@@ -26,7 +26,7 @@ _ADAPTERS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Raw:
+class RawArray:
     """An array's bytes on the host, flat and in C order, with what is needed to read them."""
 
     dtype: str
@@ -34,7 +34,7 @@ class Raw:
     bytes: NDArray[np.uint8]
 
 
-class Unread:
+class LazyArray:
     """A stored array. `region(offset, shape)` reads a box of it, as the framework's array."""
 
     def __init__(
@@ -115,10 +115,10 @@ class Framework(Protocol):
     def parts(self, array: Any) -> list[tuple[tuple[int, ...], Any]] | None:
         """For a sharded array, the parts that this process stores, each after its offset."""
 
-    def to_raw(self, array: Any, reuse: NDArray[np.uint8] | None) -> Raw:
+    def to_raw(self, array: Any, reuse: NDArray[np.uint8] | None) -> RawArray:
         """Copy an array's bytes, into `reuse` if that has the right size."""
 
-    def from_raw(self, raw: Raw) -> Any:
+    def from_raw(self, raw: RawArray) -> Any:
         """An array that owns a copy of the bytes."""
 
     def take_apart(self, value: Any) -> tuple[str, Any] | None:
@@ -172,8 +172,10 @@ def to_numpy(value: Any) -> NDArray[Any]:
 
 
 def read_whole(tree: Any) -> Any:
-    """`tree` with every `Unread` in it read."""
-    return trees.map_leaves(lambda leaf: leaf.whole() if isinstance(leaf, Unread) else leaf, tree)
+    """`tree` with every `LazyArray` in it read."""
+    return trees.map_leaves(
+        lambda leaf: leaf.whole() if isinstance(leaf, LazyArray) else leaf, tree
+    )
 
 
 def group() -> Group:

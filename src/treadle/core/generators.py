@@ -15,7 +15,7 @@ import numpy as np
 
 from treadle.core import trees
 from treadle.core.inspector import inspectors, named
-from treadle.core.walk import Found, walk
+from treadle.core.walk import FoundObject, walk
 from treadle.errors import UsageError
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 @dataclass
-class Generator:
+class RandomGenerator:
     """Any library's generator. A state is storable, and compares with `==`."""
 
     kind: str
@@ -35,7 +35,7 @@ class Generator:
     """Its first state, until a load moves it. One that is only copied stands for a fixed choice."""
 
 
-def as_generator(value: Any) -> Generator | None:
+def as_generator(value: Any) -> RandomGenerator | None:
     """None for any other object, and for the global generators."""
     kind: type = type(value)
     if not _may_be_generator(kind):
@@ -43,18 +43,18 @@ def as_generator(value: Any) -> Generator | None:
     if isinstance(value, random.Random):
         if isinstance(value, random.SystemRandom) or value is vars(random)["_inst"]:
             return None
-        return Generator("Random", value.getstate, value.setstate, value.seed)
+        return RandomGenerator("Random", value.getstate, value.setstate, value.seed)
     if isinstance(value, np.random.RandomState):
         is_global = value is getattr(np.random.seed, "__self__", vars(np.random.mtrand)["_rand"])
         if is_global or value.get_state(legacy=False)["bit_generator"] != "MT19937":
             return None
         get = functools.partial(value.get_state, legacy=False)
-        return Generator("RandomState", lambda: _plain(get()), value.set_state, value.seed)
+        return RandomGenerator("RandomState", lambda: _plain(get()), value.set_state, value.seed)
     if isinstance(value, np.random.Generator):
         bits: Any = value.bit_generator
         put = functools.partial(setattr, bits, "state")
         kind = type(bits)
-        return Generator(
+        return RandomGenerator(
             kind.__name__, lambda: _plain(bits.state), put, lambda n: put(kind(n).state)
         )
     return next(filter(None, (each.as_generator(value) for each in inspectors())), None)
@@ -83,40 +83,42 @@ def key_of(state: Any) -> int:
     return int.from_bytes(hashlib.sha256(repr(state).encode()).digest()[:4], "little")
 
 
-def generators_in(found: Iterable[Found]) -> Iterator[tuple[Found, Generator]]:
+def generators_in(found: Iterable[FoundObject]) -> Iterator[tuple[FoundObject, RandomGenerator]]:
     return ((each, made) for each in found if (made := as_generator(each.value)) is not None)
 
 
 @functools.lru_cache(maxsize=1024)
 def _may_be_generator(kind: type) -> bool:
-    return any("Random" in base.__name__ or "Generator" in base.__name__ for base in kind.__mro__)
+    return any(
+        "Random" in base.__name__ or "RandomGenerator" in base.__name__ for base in kind.__mro__
+    )
 
 
-class Generators:
+class ScriptGenerators:
     """One run's generators, by their objects' ids.
 
-    Like the global ones, they are seeded by whoever calls `Seeds.apply`, while they are `in_use`.
+    While they are `activated`, `Seeds.apply` seeds them along with the global ones.
     """
 
     def __init__(self) -> None:
-        self.known: dict[int, Generator] = {}
+        self.known: dict[int, RandomGenerator] = {}
         self.loading = False
         self.ignored: dict[int, Any] = {}
         """Objects that the script saves itself, and the generators in them."""
 
     @contextmanager
-    def in_use(self, *, working: bool = True) -> Iterator[None]:
+    def activated(self, *, working: bool = True) -> Iterator[None]:
         """Only one thread at a time may be `working`, since the global generators are shared."""
         if working and not _turn.acquire(blocking=False):
             raise UsageError(
                 "Another thread is working with a Run, and the two would draw each other's random "
                 "numbers. Give each run a process of its own, or let one finish first."
             )
-        token = in_use.set(self)
+        token = active_generators.set(self)
         try:
             yield
         finally:
-            in_use.reset(token)
+            active_generators.reset(token)
             if working:
                 _turn.release()
 
@@ -136,7 +138,7 @@ class Generators:
             for generator, state in states:
                 generator.set(state)
 
-    def adopt(self, data: Any, owner: object) -> list[Generator]:
+    def adopt(self, data: Any, owner: object) -> list[RandomGenerator]:
         """Those that loading has made and drawn from, for as long as `owner` lives."""
         keys: dict[int, int] = {}
         new = []
@@ -149,7 +151,9 @@ class Generators:
         return new
 
 
-in_use: ContextVar[Generators | None] = ContextVar("treadle_generators", default=None)
+active_generators: ContextVar[ScriptGenerators | None] = ContextVar(
+    "treadle_generators", default=None
+)
 _turn = threading.RLock()
 
 
@@ -159,7 +163,7 @@ def seeded_load(load: Callable[[], T], search: tuple[Any, object] | None = None)
     That happens once for a generator, in each process: at its first use, or when `load` has just
     made it in the objects to `search`, which are given with their owner.
     """
-    if (generators := in_use.get()) is None:
+    if (generators := active_generators.get()) is None:
         return load()
     before, generators.loading = generators.loading, True
     try:

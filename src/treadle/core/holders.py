@@ -41,21 +41,21 @@ class Holder:
         """Its parameters and buffers, if nothing else saves them."""
         return {}
 
-    def corner(self, name: str) -> Any:
+    def weight_sample(self, name: str) -> Any:
         """A few elements of one of its weights."""
 
     def is_saved(self, name: str) -> bool:
         return True
 
-    def is_learnt(self, name: str) -> bool:
+    def is_trained(self, name: str) -> bool:
         """Whether the slot is too large to copy, and a validation must leave it alone."""
         return False
 
-    def is_shipped(self, name: str) -> bool:
+    def is_buffer(self, name: str) -> bool:
         """Whether the slot is a part of a model, which is put back as soon as a validation ends."""
         return False
 
-    def is_undone(self, name: str) -> bool:
+    def rolls_back(self, name: str) -> bool:
         """Outside the model, a list may well be the script's record of its validations."""
         return self._in_model or not isinstance(self.values().get(name), CONTAINERS)
 
@@ -100,7 +100,7 @@ class Holder:
     def put(self, name: str, value: Any, into: Any = None) -> None:
         """Set a slot. If `into` can take the value it does, since others may hold that object."""
         if value is not ABSENT:
-            object.__setattr__(self.target, name, into if filled(into, value) else value)
+            object.__setattr__(self.target, name, into if fill_in_place(into, value) else value)
         elif name in attributes(self.target):
             object.__delattr__(self.target, name)
 
@@ -127,19 +127,19 @@ def _like(old: Any, new: Any) -> Any:
     return type(old)[new] if isinstance(old, enum.Enum) else new
 
 
-class Unheld(Holder):
+class EmptyHolder(Holder):
     """An object whose state, if it has any, is the learner's to save."""
 
     def values(self) -> dict[str, Any]:
         return {}
 
 
-def filled(into: Any, value: Any) -> bool:
+def fill_in_place(into: Any, value: Any) -> bool:
     """Give a container or an array the contents of `value`, if it is one and they fit."""
     if into is value:
         return True
     if inspector := inspector_of(into):
-        return inspector.filled(into, value)
+        return inspector.fill_in_place(into, value)
     if type(into) is not type(value):
         return False
     if isinstance(into, np.ndarray):
@@ -153,7 +153,7 @@ def filled(into: Any, value: Any) -> bool:
     return True
 
 
-class DataAttributes(Holder):
+class DataHolder(Holder):
     """What a handler may change on a dataset or a transform. A large value must be replaced.
 
     But if the script can reach a sampler, and so `steers` it, its scores may change in place.
@@ -187,7 +187,7 @@ class DataAttributes(Holder):
             if _is_scalar(value) or name in in_place or value is not self.given.get(name)
         }
 
-    def is_undone(self, name: str) -> bool:
+    def rolls_back(self, name: str) -> bool:
         return False
 
     def pack(self, name: str, value: Any, where: str) -> dict[str, Any]:
@@ -228,7 +228,7 @@ def _is_small(value: Any) -> bool:
     return False
 
 
-class Stateful(Holder):
+class StateDictHolder(Holder):
     """An object with `state_dict` and `load_state_dict`, which is its one slot."""
 
     def __init__(self, target: Any, keeper: Any = None, *, saves_weights: bool = True) -> None:
@@ -245,7 +245,7 @@ class Stateful(Holder):
     def is_saved(self, name: str) -> bool:
         return self.saves_weights
 
-    def is_undone(self, name: str) -> bool:
+    def rolls_back(self, name: str) -> bool:
         return True
 
     def put(self, name: str, value: Any, into: Any = None) -> None:

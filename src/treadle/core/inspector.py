@@ -12,12 +12,12 @@ from treadle.core import frameworks
 from treadle.errors import UsageError
 
 if TYPE_CHECKING:
-    from treadle.core.generators import Generator
+    from treadle.core.generators import RandomGenerator
     from treadle.core.holders import Holder
-    from treadle.core.walk import Found
+    from treadle.core.walk import FoundObject
 
 LayerParts = tuple[list[tuple[str, Any]], Mapping[str, Any]]
-HolderFinder = Callable[["Found"], "Holder | None"]
+HolderFinder = Callable[["FoundObject"], "Holder | None"]
 
 
 class Inspector:
@@ -35,7 +35,7 @@ class Inspector:
         """A function that gives the holder of one of its objects. `own` are the learner's."""
         return lambda found: None
 
-    def as_generator(self, value: Any) -> "Generator | None":
+    def as_generator(self, value: Any) -> "RandomGenerator | None":
         return None
 
     def new_generator(self, device: str) -> Any:
@@ -68,7 +68,7 @@ class Inspector:
     def is_parameter(self, array: Any) -> bool:
         return False
 
-    def filled(self, array: Any, value: Any) -> bool:
+    def fill_in_place(self, array: Any, value: Any) -> bool:
         """Give the array these values, if it can take them."""
         return False
 

@@ -13,13 +13,20 @@ from typing import Any, TypeVar
 from treadle.core import frameworks
 from treadle.core.changes import Entry, copy_of, snapshot
 from treadle.core.fingerprints import differing, fingerprint, sketch
-from treadle.core.generators import Generators, as_generator, generators_in, key_of, remade
-from treadle.core.holders import ABSENT, STATE_DICT, DataAttributes, Holder, Stateful, is_stateful
+from treadle.core.generators import ScriptGenerators, as_generator, generators_in, key_of, remade
+from treadle.core.holders import (
+    ABSENT,
+    STATE_DICT,
+    DataHolder,
+    Holder,
+    StateDictHolder,
+    is_stateful,
+)
 from treadle.core.inspector import inspectors
 from treadle.core.walk import (
     CONTAINERS,
     SCALARS,
-    Found,
+    FoundObject,
     defines,
     guards_of,
     is_ours,
@@ -61,11 +68,11 @@ class Inventory:
     def __init__(
         self, roots: Callable[[], Roots], check_storable: Callable[[Any, str], None]
     ) -> None:
-        self.generators = Generators()
+        self.generators = ScriptGenerators()
         self._roots = roots
         self._check_storable = check_storable
         self._entries: dict[str, Entry] = {}
-        self._data_holders: list[DataAttributes] = []
+        self._data_holders: list[DataHolder] = []
         self._data: dict[int, Any] = {}
         self._reached: set[int] = set()
         self._keys: dict[str, int] = {}
@@ -76,7 +83,7 @@ class Inventory:
         self._looked = self._trained = self._stepped = self._pending = False
         self._refusal: UsageError | None = None
 
-    def update(self, *, generators: bool = True) -> None:
+    def refresh(self, *, generators: bool = True) -> None:
         """Look again, as the script may have made more since. Stored state goes to what is new."""
         roots = self._roots()
         own = {name: value for name, value in roots.learner.items() if "eval_fn" not in name}
@@ -97,7 +104,7 @@ class Inventory:
         if generators:
             self._find_generators(found, roots)
 
-    def _find_holders(self, found: list[Found], roots: Roots, own: Mapping[str, Any]) -> None:
+    def _find_holders(self, found: list[FoundObject], roots: Roots, own: Mapping[str, Any]) -> None:
         old = {id(entry.holder.target): entry for entry in self._entries.values()}
         tracked, entries = [*roots.tracked.values()], {}
         finders = [each.holder_finder([*own.values()], tracked) for each in inspectors()]
@@ -106,8 +113,8 @@ class Inventory:
             holder = self._plain_holder(each, roots) if holder is None else holder
             if any(each.value is obj for obj in tracked) and not (holder and holder.is_layer):
                 # It is saved as tracked, and only has to be kept from validation.
-                plain = each.root in own and type(holder) is Stateful
-                holder = Stateful(each.value, saves_weights=False) if plain else None
+                plain = each.root in own and type(holder) is StateDictHolder
+                holder = StateDictHolder(each.value, saves_weights=False) if plain else None
             if holder is None:
                 continue
             entry = old.get(id(each.value))
@@ -127,9 +134,9 @@ class Inventory:
             entries[path] = entry
         self._entries, self._looked = entries, True
         holders = (entry.holder for entry in entries.values())
-        self._data_holders = [each for each in holders if isinstance(each, DataAttributes)]
+        self._data_holders = [each for each in holders if isinstance(each, DataHolder)]
 
-    def _choose_data(self, met: list[Found], roots: Roots) -> None:
+    def _choose_data(self, met: list[FoundObject], roots: Roots) -> None:
         """Only so many, as they are looked at around every load. Those of handlers come first."""
         reached = self._reached = {id(each.value) for each in walk(roots.handlers)}
         reached |= {id(each.value) for each in met if each.root in roots.learner}
@@ -147,19 +154,19 @@ class Inventory:
             if few and (is_dataset or counts[kind] <= _MOST_ALIKE):
                 self._data[id(value)] = value
 
-    def _plain_holder(self, found: Found, roots: Roots) -> Holder | None:
+    def _plain_holder(self, found: FoundObject, roots: Roots) -> Holder | None:
         value, kind = found.value, type(found.value)
         if not _is_plain(value):
             return None
         if found.root not in roots.data and is_stateful(value) and not defines(kind, "__iter__"):
-            return Stateful(value)
+            return StateDictHolder(value)
         own = is_users(kind) or kind is SimpleNamespace
         if own and found.root in roots.learner and not found.loose:
             return Holder(value, in_model=found.root.rpartition(".")[2] == "model")
         steers = id(value) in self._reached
-        return DataAttributes(value, steers=steers) if id(value) in self._data else None
+        return DataHolder(value, steers=steers) if id(value) in self._data else None
 
-    def _find_generators(self, found: list[Found], roots: Roots) -> None:
+    def _find_generators(self, found: list[FoundObject], roots: Roots) -> None:
         known, ignored = self.generators.known, self.generators.ignored
         layers = {id(e.holder.target) for e in self._entries.values() if e.holder.is_layer}
         tracked = {id(obj) for obj in roots.tracked.values()}
@@ -181,22 +188,22 @@ class Inventory:
             generator.resting = generator.get() if in_data and len(known) < _MOST_RESTING else None
             known[id(each.value)], self._paths[id(each.value)] = generator, each.path
 
-    def code(self) -> dict[str, Any]:
+    def user_code(self) -> dict[str, Any]:
         """What the script handed over, but for the data."""
         roots = self._roots()
         return {**roots.learner, **roots.handlers, **roots.tracked}
 
-    def keys(self) -> dict[str, int]:
+    def generator_keys(self) -> dict[str, int]:
         """The generators' keys, by path."""
         return self._keys
 
-    def take_keys(self, keys: Mapping[str, int]) -> None:
+    def load_generator_keys(self, keys: Mapping[str, int]) -> None:
         """Those of the first launch, or of the main process."""
         self._keys |= keys
         for identity, generator in [*self.generators.known.items()]:
             generator.key = self._keys.get(self._paths.get(identity, ""), generator.key)
 
-    def reading(self, read: Callable[[], T]) -> T:
+    def load_data(self, read: Callable[[], T]) -> T:
         """Call what loads data. What a dataset changes as it is read belongs to this process."""
         before = [(holder, holder.marks()) for holder in self._data_holders]
         try:
@@ -216,7 +223,7 @@ class Inventory:
         def watched() -> dict[str, Hashable]:
             return {} if tracked is None else {k: fingerprint(v) for k, v in tracked().items()}
 
-        self.update(generators=False)
+        self.refresh(generators=False)
         states = watched()
         # One that holds the time differs from itself.
         states = {name: mark for name, mark in watched().items() if mark == states[name]}
@@ -237,9 +244,9 @@ class Inventory:
                 self._refusal = _learnt_in_validation(
                     learnt[0].removesuffix(f".{STATE_DICT}"), tracked is not None
                 )
-        self.check_whole()
+        self.check_consistent()
 
-    def undo(self) -> None:
+    def roll_back_validation(self) -> None:
         """Put back what validations changed, unless a handler has changed it since."""
         if not self._pending:
             return
@@ -256,13 +263,13 @@ class Inventory:
             entry.undo = {}
         self._pending = False
 
-    def unvalidated(self, obj: Any) -> Any:
+    def state_before_validation(self, obj: Any) -> Any:
         """The state of a tracked object as it was before a validation changed it, or else None."""
         entries = (each for each in self._entries.values() if each.undo)
         found = next((each for each in entries if each.holder.target is obj), None)
         return None if found is None else found.unvalidated().get(STATE_DICT)
 
-    def check_whole(self) -> None:
+    def check_consistent(self) -> None:
         if self._refusal is not None:
             raise self._refusal
 
@@ -284,13 +291,13 @@ class Inventory:
         self._stepped = True
         self.state()
 
-    def allow(self, allowed: Callable[[str], bool]) -> None:
+    def allow_changes(self, allowed: Callable[[str], bool]) -> None:
         for path in [*filter(allowed, self._unchecked)]:
             del self._unchecked[path], self._constants[path]
 
     def changes(self) -> dict[str, Any]:
         """By path, the slots that are no longer as the script made them."""
-        self.update(generators=False)
+        self.refresh(generators=False)
         changed = {path: entry.changed() for path, entry in self._entries.items()}
         saved = {p: self._entries[p].holder.is_saved for p in changed}
         kept = {p: {k: v for k, v in each.items() if saved[p](k)} for p, each in changed.items()}
@@ -298,7 +305,7 @@ class Inventory:
 
     def state(self) -> dict[str, Any]:
         """By path, the slots to save."""
-        self.update(generators=False)
+        self.refresh(generators=False)
         small, state = self._small_modules(), dict(self._unclaimed)
         for path, entry in self._entries.items():
             slots = (entry.holder.weights() if path in small else {}) | entry.changed(
@@ -314,7 +321,7 @@ class Inventory:
                 self._constants.setdefault(path, self._sketch(entry, fixed))
         return state
 
-    def unsaved(self) -> dict[str, str]:
+    def loose_variables(self) -> dict[str, str]:
         """A digest of each of the script's loose variables, under a name like `the counter n`."""
         roots = self._roots()
         saved = {
@@ -346,11 +353,11 @@ class Inventory:
         if constants is not None:
             self._constants = dict(constants)
             self._unchecked = {path: v for path, v in constants.items() if path not in state}
-        self.update(generators=False)
+        self.refresh(generators=False)
         for entry in self._entries.values():
             entry.holder.relink()
 
-    def hold(self, copied: Callable[[Any], Any]) -> Callable[[], None]:
+    def rollback_point(self, copied: Callable[[Any], Any]) -> Callable[[], None]:
         """A function that goes back to the present state, on the objects that are then in place."""
         state = copied(self.state())
         slots = [(entry.holder, snapshot(entry.holder)) for entry in self._entries.values()]
@@ -359,13 +366,13 @@ class Inventory:
             for holder, before in slots:
                 now = holder.values()
                 for name, (held, value, mark) in before.items():
-                    if not holder.is_learnt(name) and fingerprint(now.get(name, ABSENT)) != mark:
+                    if not holder.is_trained(name) and fingerprint(now.get(name, ABSENT)) != mark:
                         holder.put(name, copy_of(value), into=held)
             self.load(copied(state))
 
         return go_back
 
-    def note_how_it_is_left(self) -> None:
+    def record_final_settings(self) -> None:
         """A notebook may hand the same objects to a new run, which must not take this for edits."""
         for entry in self._entries.values():
             holder = entry.holder
@@ -381,7 +388,7 @@ class Inventory:
                     _left[id(holder.target)] = {}
             _left.get(id(holder.target), {}).update(left)
 
-    def take_back_earlier_changes(self) -> None:
+    def restore_initial_settings(self) -> None:
         """Before a resume, undo what an earlier run in this process did to these very objects."""
         for entry in self._entries.values():
             holder = entry.holder
@@ -399,7 +406,9 @@ class Inventory:
     def _sketch(self, entry: Entry, names: Any = None) -> dict[str, Any]:
         weights = entry.holder.weights() if entry.trains else {}
         chosen = (name for name in weights if names is None or name in names)
-        return {name: v for name in chosen for v in sketch(entry.holder.corner(name)).values()}
+        return {
+            name: v for name in chosen for v in sketch(entry.holder.weight_sample(name)).values()
+        }
 
     def _stored(self, entry: Entry, path: str, name: str, value: Any) -> dict[str, Any] | None:
         if (generator := as_generator(value)) is not None:
@@ -408,7 +417,7 @@ class Inventory:
             stored = entry.holder.pack(name, value, f"{path}.{name}")
             self._check_storable(stored, f"{path}.{name}")
         except (UsageError, RecursionError):
-            if entry.holder.is_learnt(name):
+            if entry.holder.is_trained(name):
                 raise
             return None
         return stored

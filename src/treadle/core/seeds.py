@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.core import frameworks
 from treadle.core.arguments import whole_number
-from treadle.core.generators import in_use
+from treadle.core.generators import active_generators
 from treadle.core.inspector import inspectors
 from treadle.errors import UsageError
 
@@ -92,7 +92,7 @@ class Seeds:
         np.random.seed(value ^ _NUMPY_MASK)
         for framework in frameworks.loaded():
             framework.seed(value)
-        if (own := in_use.get()) is not None:
+        if (own := active_generators.get()) is not None:
             own.seed(value)
 
 
@@ -105,6 +105,6 @@ def generators_kept() -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))
         for framework in frameworks.loaded():
             stack.enter_context(framework.generators_kept())
-        if (own := in_use.get()) is not None:
+        if (own := active_generators.get()) is not None:
             stack.enter_context(own.kept())
         yield

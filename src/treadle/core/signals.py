@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from treadle.core.distributed import Group
+from treadle.core.distributed import Group, post_flags
 
 SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
@@ -37,13 +37,13 @@ class Requests:
             self._agreed = self._asked
         else:
             self._collect()
-            self._posted = self._group._post(self._asked)
+            self._posted = post_flags(self._group, self._asked)
         return bool(self._agreed & ~_IN_PASSING)
 
     def agree(self) -> bool:
         """Whether the work is asked to end, by any process, up to now."""
         self._collect()
-        self._agreed |= self._group._post(self._asked)()
+        self._agreed |= post_flags(self._group, self._asked)()
         return bool(self._agreed & ~_IN_PASSING)
 
     def _collect(self) -> None:

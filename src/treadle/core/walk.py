@@ -19,7 +19,6 @@ import numpy as np
 
 from treadle.core import frameworks
 from treadle.core.inspector import inspectors
-from treadle.learners.schedules import Schedule
 
 MOST_OBJECTS = 20_000
 """For each root. Layers are not counted."""
@@ -30,8 +29,12 @@ CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _Inside = Iterator[tuple[str, Any]]
 
 
+class Transparent:
+    """A class of Treadle's that only carries the script's objects, so that walks enter it."""
+
+
 @dataclass(slots=True)
-class Found:
+class FoundObject:
     path: str
     value: Any
     root: str
@@ -47,7 +50,7 @@ def walk(
     *,
     streams: bool = False,
     most: int = MOST_OBJECTS,
-) -> Iterator[Found]:
+) -> Iterator[FoundObject]:
     """Every object once, under its shortest path from the first root that reaches it.
 
     Scalars and arrays are given too, wherever they are met. Iterables without a length are entered
@@ -55,7 +58,7 @@ def walk(
     """
     visited: dict[int, Any] = {}
     for root, start in roots.items():
-        waiting, left = deque([Found(root, start, root)]), most
+        waiting, left = deque([FoundObject(root, start, root)]), most
         while waiting:
             found = waiting.popleft()
             value = found.value
@@ -74,7 +77,7 @@ def walk(
                 left -= sum(0 if issubclass(type(item), SCALARS) else 1 for _, item in taken)
                 left -= len(taken) // 8
                 for name, item in (*(layers or ()), *taken):
-                    waiting.append(Found(found.path + name, item, root, owner, loose))
+                    waiting.append(FoundObject(found.path + name, item, root, owner, loose))
 
 
 def is_users(code: type | Callable[..., Any] | types.ModuleType) -> bool:
@@ -146,9 +149,8 @@ def _slots(kind: type) -> list[Any]:
 
 def is_ours(value: Any) -> bool:
     """A closure often holds the run, which must not be taken for a part of the script."""
-    return (
-        str(type(value).__module__).partition(".")[0] == "treadle" and type(value) is not Schedule
-    )
+    kind = type(value)
+    return str(kind.__module__).partition(".")[0] == "treadle" and not issubclass(kind, Transparent)
 
 
 def held_by(value: Any) -> _Inside:
@@ -161,7 +163,7 @@ def _inside(value: Any, streams: bool) -> tuple[list[tuple[str, Any]] | None, _I
     """If `value` is a layer, the layers in it. Then all else that it holds."""
     if is_ours(value):
         # A dataset of ours may stand for one of the script's.
-        return None, iter([("", value._wrapped())] if defines(type(value), "_wrapped") else ())
+        return None, iter([("", value.__wrapped__)] if defines(type(value), "__wrapped__") else ())
     if isinstance(value, dict):
         items = itertools.islice(dict.items(value), MOST_ITEMS)
         return None, ((f"[{k!r}]", item) for k, item in items if type(k) in (str, int))

@@ -7,11 +7,11 @@ from typing import Any
 
 from treadle.core import seeds
 from treadle.core.distributed import Group
-from treadle.core.redaction import redact_error
 from treadle.crossval import packing
 from treadle.crossval.folds import Fold
 from treadle.crossval.shared import Shared
 from treadle.errors import TreadleError
+from treadle.errors.redaction import redact_error
 from treadle.storage.fs import file_io, files
 from treadle.storage.fs.locations import Location
 from treadle.storage.rundir import status_file

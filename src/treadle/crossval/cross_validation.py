@@ -8,7 +8,7 @@ from typing import Any
 from treadle.callbacks.dry_run import Rehearsal
 from treadle.core import frameworks
 from treadle.core.arguments import check_callable, whole_number
-from treadle.core.distributed import Group
+from treadle.core.distributed import Group, launched_size, under_torchrun
 from treadle.crossval.attempt import TrainFold, attempt
 from treadle.crossval.description import describe_function
 from treadle.crossval.folds import Fold, Split, describe, read_splits, seed_of
@@ -74,8 +74,8 @@ def cross_validate(
 
 def _check_company(group: Group, jobs: int, pairs: Sequence[Split]) -> None:
     """Under a launcher, all its processes train each fold together."""
-    launched = int(os.environ.get("WORLD_SIZE", "1"))
-    if jobs > 1 and (max(group.size, launched) > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
+    launched = launched_size()
+    if jobs > 1 and (max(group.size, launched) > 1 or under_torchrun()):
         raise UsageError(
             f"jobs={jobs} cannot be used under a launcher such as torchrun, whose processes train "
             "each fold together. Pass jobs=1, or start the script with plain python."

@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from treadle.core.redaction import is_secret, redacted_setting
 from treadle.core.walk import attributes
 from treadle.crossval import functions
 from treadle.crossval.functions import Script
 from treadle.engine.settings import is_path, same
+from treadle.errors.redaction import is_secret, redacted_setting
 
 Description = dict[str, dict[str, Any]]
 """By name, such as `train_fold.lr`: a `value`, the name of a `library`'s object, or code."""

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from treadle.core.redaction import redacted_setting
 from treadle.core.walk import attributes, is_users
+from treadle.errors.redaction import redacted_setting
 
 
 class Script:

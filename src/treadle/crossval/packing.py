@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.core import frameworks
 from treadle.errors import UsageError
-from treadle.metrics.values import Values, plain
+from treadle.metrics.values import MetricValues, plain
 from treadle.storage.checkpoint.encoding import decode, encode
 from treadle.storage.fs import untrusted
 
@@ -34,7 +34,7 @@ def pack(index: int, result: Any) -> bytes:
     return file.getvalue()
 
 
-def unpack(content: bytes) -> Values:
+def unpack(content: bytes) -> MetricValues:
     """The reverse of `pack`. Raises ValueError if the bytes are damaged."""
     try:
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
@@ -42,7 +42,7 @@ def unpack(content: bytes) -> Values:
             if any(entry.compress_type for entry in arrays.zip.infolist()):
                 raise ValueError("it is compressed")
             tree = untrusted.loads(arrays["result"].tobytes())
-            return Values(decode(tree, lambda reference: arrays[reference["key"]]))
+            return MetricValues(decode(tree, lambda reference: arrays[reference["key"]]))
     except Exception as error:  # Damage to a ZIP file surfaces as errors of many types.
         raise ValueError(str(error)) from error
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from treadle.core.redaction import clean_line
 from treadle.crossval.folds import Indices
 from treadle.errors import UsageError
-from treadle.metrics.values import Values, scalars
+from treadle.errors.redaction import clean_line
+from treadle.metrics.values import MetricValues, scalars
 from treadle.sinks.display import rounded
 
 
@@ -22,13 +22,13 @@ class CrossValidated:
     fold. Where the test sets cover the data once, as in k-fold, row i is sample i.
     """
 
-    def __init__(self, folds: Sequence[Values], tests: Sequence[Indices]) -> None:
+    def __init__(self, folds: Sequence[MetricValues], tests: Sequence[Indices]) -> None:
         self.folds = list(folds)
         self._numbers = [scalars(fold) for fold in folds]
         columns = _columns(self._numbers)
         with np.errstate(invalid="ignore"):  # An infinite loss has no deviation.
-            self.mean = Values({name: float(np.mean(each)) for name, each in columns.items()})
-            self.std = Values({name: float(np.std(each)) for name, each in columns.items()})
+            self.mean = MetricValues({name: float(np.mean(each)) for name, each in columns.items()})
+            self.std = MetricValues({name: float(np.std(each)) for name, each in columns.items()})
         sizes, tested = [len(test) for test in tests], np.concatenate(tests)
         order = np.argsort(tested, kind="stable")
         self.indices: Indices = tested[order]
@@ -74,8 +74,10 @@ def _columns(folds: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {name: [fold[name] for fold in folds] for name in shared}
 
 
-def _out_of_fold(folds: Sequence[Mapping[str, Any]], sizes: list[int], order: Indices) -> Values:
-    joined = Values()
+def _out_of_fold(
+    folds: Sequence[Mapping[str, Any]], sizes: list[int], order: Indices
+) -> MetricValues:
+    joined = MetricValues()
     for name, parts in _columns(folds).items():
         if all(isinstance(part, Mapping) for part in parts):
             if inner := _out_of_fold(parts, sizes, order):

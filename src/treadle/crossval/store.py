@@ -10,7 +10,7 @@ from treadle.crossval.description import Description, differences
 from treadle.crossval.folds import Split, describe
 from treadle.engine.settings import Allowed, Change, listed, names_to_allow
 from treadle.errors import StorageError, UsageError, counted, warn
-from treadle.metrics.values import Values
+from treadle.metrics.values import MetricValues
 from treadle.storage.fs import drivers, file_io, files, untrusted
 from treadle.storage.fs.locations import Location
 
@@ -96,11 +96,11 @@ class Logbook:
                 "directory."
             ) from error
 
-    def results(self, count: int) -> dict[int, Values]:
+    def results(self, count: int) -> dict[int, MetricValues]:
         """The result of each fold that has finished."""
         return {i: found for i in range(count) if (found := self._result(i)) is not None}
 
-    def _result(self, index: int) -> Values | None:
+    def _result(self, index: int) -> MetricValues | None:
         path = self.fold_directory(index) / RESULT
         with files.explained(f"read {path}"):
             stored = file_io.read(path)
@@ -110,7 +110,7 @@ class Logbook:
             warn("fold-damaged", f"{path} is damaged ({error}), so fold {index} runs again.")
             return None
 
-    def keep(self, index: int, packed: bytes) -> Values:
+    def keep(self, index: int, packed: bytes) -> MetricValues:
         """Store a result. It is returned as a later launch would read it."""
         self._confirm_lock()
         file_io.write(self.fold_directory(index) / RESULT, packed)

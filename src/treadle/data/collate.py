@@ -24,7 +24,7 @@ def collate(samples: Sequence[Any]) -> Any:
         if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biuf":
             return leaf
         content = np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
-        return framework.from_raw(frameworks.Raw(leaf.dtype.name, leaf.shape, content))
+        return framework.from_raw(frameworks.RawArray(leaf.dtype.name, leaf.shape, content))
 
     return trees.map_leaves(alike, batch)
 

@@ -14,8 +14,8 @@ from treadle.core.arguments import whole_number
 from treadle.core.fingerprints import READS, Sketch, changed_leaf, sketch
 from treadle.core.generators import seeded_load
 from treadle.core.holders import is_stateful
-from treadle.core.imprint import Imprint
 from treadle.core.isolation import isolated
+from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds, generators_kept
 from treadle.core.walk import CONTAINERS, defines, is_ours, walk
 from treadle.data.loading import Loading, Planned, load, seeded
@@ -270,11 +270,11 @@ def _with_entries(step: Planned, entries: dict[str, Any]) -> Planned:
 
 def _tell(samples: Samples, epoch: int, seeds: Seeds) -> bool:
     """Call the dataset's `set_epoch`, and say whether it changed something in place."""
-    before = Imprint({"": samples.given})
+    before = DeepFingerprint({"": samples.given})
     with generators_kept():
         seeds.apply("set_epoch", epoch)
         tell_epoch(samples.given, epoch)
-    changed = before.changed(Imprint({"": samples.given}))
+    changed = before.changed(DeepFingerprint({"": samples.given}))
     return any(isinstance(each, CONTAINERS) or frameworks.is_array(each) for each in changed)
 
 

@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 
 from treadle.core import frameworks
 from treadle.core.generators import seeded_load
-from treadle.core.imprint import Imprint
+from treadle.core.mutations import DeepFingerprint, SettingsWatcher
 from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
-from treadle.core.watch import Watch
 from treadle.data.samples import Keys, Samples, has_epochs
 from treadle.data.source import Drawn, Position, Reading
 from treadle.data.workers import PREFETCH, Startup, Workers, seen_as_worker, starting
@@ -67,7 +66,7 @@ class Loading:
         pool, count = self._pool(samples, reading), self.workers
         waiting: deque[tuple[Planned, list[_Task], list[int]]] = deque()
         ahead, ended, failure, idle, restarts = 0, False, None, False, 0
-        watch: Watch | None = None
+        watch: SettingsWatcher | None = None
 
         def submit(place: int, tasks: list[_Task], owners: list[int]) -> None:
             done = reading.steps_done() + place if reading.training else None
@@ -93,7 +92,7 @@ class Loading:
                     ahead += len(tasks) or 1
                 if not waiting:
                     break
-                watch = watch or Watch(samples.objects() if reading.training else {})
+                watch = watch or SettingsWatcher(samples.objects() if reading.training else {})
                 step, tasks, owners = waiting.popleft()
                 drawn = _drawn(step, tasks, [pool.workers.result(owner) for owner in owners])
                 ahead, idle = ahead - (len(tasks) or 1), ended and not waiting
@@ -129,7 +128,7 @@ class Loading:
         kept, imprint = _kept.get(), None
         restarts = (self.set_up is not None and not self.persistent) or has_epochs(samples.given)
         if kept is not None and not restarts:
-            imprint = Imprint(samples.objects())
+            imprint = DeepFingerprint(samples.objects())
             pool = kept.pools.get(self, {}).pop(reading.training, None)
             if pool is not None and pool.serves(samples, reading, imprint, kept.code):
                 return pool
@@ -191,7 +190,7 @@ class _Job:
     watches: bool
     _number: int = 0
     _is_set_up: bool = False
-    _imprint: Imprint | None = None
+    _imprint: DeepFingerprint | None = None
 
     @contextmanager
     def role(self, number: int) -> Iterator[None]:
@@ -201,7 +200,9 @@ class _Job:
     def __call__(self, task: tuple[int, Keys, int] | None) -> Any:
         if task is None:
             first = self._imprint
-            return first is not None and bool(first.changed(Imprint(self.samples.objects())))
+            return first is not None and bool(
+                first.changed(DeepFingerprint(self.samples.objects()))
+            )
         epoch, keys, position = task
         seed = self.seeds.derive("worker", epoch) // 2 + self._number
         with seen_as_worker(self._number, self.count, seed, self.samples.given):
@@ -215,7 +216,7 @@ class _Job:
             self.set_up(self._number)
         self._is_set_up = True
         if self.watches:
-            self._imprint = Imprint(self.samples.objects())
+            self._imprint = DeepFingerprint(self.samples.objects())
 
 
 @dataclass
@@ -224,14 +225,16 @@ class _Pool:
 
     workers: Workers
     job: _Job
-    imprint: Imprint | None
+    imprint: DeepFingerprint | None
     environment: tuple[Any, ...] = field(default_factory=lambda: _environment())
 
     def end_epoch(self) -> None:
         for worker in range(self.job.count if self.imprint else 0):
             self.workers.submit(worker, None)
 
-    def serves(self, samples: Samples, reading: Reading, now: Imprint, code: "Code | None") -> bool:
+    def serves(
+        self, samples: Samples, reading: Reading, now: DeepFingerprint, code: "Code | None"
+    ) -> bool:
         assert self.imprint is not None
         same = samples is self.job.samples and reading.seeds is self.job.seeds
         if not same or self.imprint.changed(now) or self.environment != _environment():

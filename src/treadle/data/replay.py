@@ -11,11 +11,11 @@ from typing import Any
 from treadle.core import frameworks
 from treadle.core.changes import copy_of
 from treadle.core.fingerprints import Sketch, differing, fingerprint
-from treadle.core.generators import generators_in, in_use
-from treadle.core.holders import are_scores, filled
-from treadle.core.imprint import Imprint
+from treadle.core.generators import active_generators, generators_in
+from treadle.core.holders import are_scores, fill_in_place
+from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds
-from treadle.core.walk import CONTAINERS, Found, attributes, defines, is_ours, is_users, walk
+from treadle.core.walk import CONTAINERS, FoundObject, attributes, defines, is_ours, is_users, walk
 from treadle.data.source import EmptyEpoch, Reading
 from treadle.errors import UsageError, counted
 
@@ -164,7 +164,7 @@ class Replay:
     def _epoch(self, epoch: int, reading: Reading) -> Iterator[Item]:
         """It reads one item ahead, to know which is the last."""
         seeds, begun = reading.seeds.child(f"{self._purpose}/epoch {epoch}"), self._attributes()
-        before = Imprint({"": self._owner}, self._skip())
+        before = DeepFingerprint({"": self._owner}, self._skip())
         inputs = _other_than(self._first_inputs, self._inputs()) if reading.training else {}
         iterator = self._call(lambda: self._start(epoch, reading), seeds, 0)
         held: Item | None = None
@@ -196,7 +196,7 @@ class Replay:
     def _call(self, work: Callable[[], Any], seeds: Seeds, number: int) -> Any:
         """Seed, do the work, and note which attributes it set."""
         seeds.apply("iterate", number)
-        tracked = generators.ignored if (generators := in_use.get()) else {}
+        tracked = generators.ignored if (generators := active_generators.get()) else {}
         for path, (value, generator) in self._generators.items():
             if id(value) in tracked:  # Its saved state is of mid-epoch, too late to start from.
                 generator.seed(seeds.derive(path, number))
@@ -212,10 +212,10 @@ class Replay:
                 self._carries = True
         return result
 
-    def _note_changes(self, before: Imprint, *, ended: bool = False) -> None:
+    def _note_changes(self, before: DeepFingerprint, *, ended: bool = False) -> None:
         """Over a whole epoch the training changes things too, so less is put down to iterating."""
         roots, owners = {"": self._owner}, {*map(id, self._owners.values())}
-        changed = {*map(id, before.changed(Imprint(roots, self._skip())))} - owners
+        changed = {*map(id, before.changed(DeepFingerprint(roots, self._skip())))} - owners
         for found in walk(roots, self._skip(), streams=True, most=2000):
             value, own = found.value, found.owner is None or id(found.owner) in owners
             if ended and own:
@@ -261,7 +261,7 @@ class Replay:
 
         def put(values: dict[str, Any]) -> None:
             held = self._attributes()
-            self._put({k: copy_of(v) for k, v in values.items() if not filled(held[k], v)})
+            self._put({k: copy_of(v) for k, v in values.items() if not fill_in_place(held[k], v)})
 
         now, objects = self._inputs(), self._attributes()
         earlier = _other_than(now, self._first_inputs | inputs)
@@ -321,7 +321,7 @@ def _other_than(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in new.items() if k in old and fingerprint(v) != fingerprint(old[k])}
 
 
-def _iterates(found: Found) -> bool:
+def _iterates(found: FoundObject) -> bool:
     """Whether it is the owner, or a part of it that may count as it iterates."""
     kind = type(found.value)
     if isinstance(found.value, (*CONTAINERS, type)) or frameworks.is_array(found.value):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core import frameworks
-from treadle.core.generators import in_use
+from treadle.core.generators import active_generators
 from treadle.core.walk import attributes, defines
 from treadle.data.collate import collate as default_collate
 from treadle.data.counting import collated, ready_made
@@ -82,7 +82,7 @@ class Samples:
 
     def unsearched(self) -> tuple[Any, object] | None:
         """Once a run and process, the objects in which a first load may have made a generator."""
-        if self._searched_by == (searcher := (in_use.get(), os.getpid())):
+        if self._searched_by == (searcher := (active_generators.get(), os.getpid())):
             return None
         self._searched_by = searcher
         return (self._data, self._collate), self

@@ -22,7 +22,7 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from treadle.core import frameworks
-from treadle.core.generators import Generators, in_use
+from treadle.core.generators import ScriptGenerators, active_generators
 from treadle.core.signals import SIGNALS
 from treadle.data.transport import Packed, Receiver, Sender
 from treadle.errors import StepError
@@ -170,7 +170,9 @@ def _serve(
         with contextlib.suppress(OSError):  # Another thread closed it before the fork.
             _open_again(descriptor, offset)
     _startup.set(_PLAIN)
-    in_use.set(in_use.get() or Generators())  # One that was not forked finds them as it loads.
+    active_generators.set(
+        active_generators.get() or ScriptGenerators()
+    )  # One that was not forked finds them as it loads.
     answers: queue.SimpleQueue[Packed] = queue.SimpleQueue()
     threading.Thread(target=_send_all, args=(pipe, answers), daemon=True).start()
     sender, begun = Sender(), False

@@ -20,7 +20,7 @@ How a back end wires them in, given a `Diagnostics`:
            micro_batches=(squares, weights),  # from 2, or None
            skipped=skipped,                   # may be traced; the state then stays as it was
        )
-       values = diagnostics._readings(state) if due else None  # one vector
+       values = readings_of(diagnostics, state) if due else None  # one vector
 
    `grads` is the step's gradient over all processes, unscaled and before clipping. `old` and `new`
    are the weights that train, not their average. `optimizer_state` is the one after the update:
@@ -28,8 +28,8 @@ How a back end wires them in, given a `Diagnostics`:
    here, and under XLA pass these arguments through `lax.optimization_barrier` or make this a
    compiled call of its own, so that fusion cannot change a weight's bits.
 
-4. When due, add `diagnostics._report(state, values)` to `Update.metrics`. The ledger reads the
-   vector later, in one transfer, names its entries `diagnostics/...` (`diagnostics/d/...` under
+4. When due, add `report_readings(diagnostics, state, values)` to `Update.metrics`. The run reads
+   it later, in one transfer, names its entries `diagnostics/...` (`diagnostics/d/...` under
    `Alternate`), and leaves them out if the update was skipped.
 
 5. Save the state in `State.rest`, under a key that may be absent or None, and keep the options out
@@ -39,6 +39,8 @@ How a back end wires them in, given a `Diagnostics`:
 
 from treadle.diagnostics.diagnostics import Diagnostics as Diagnostics
 from treadle.diagnostics.diagnostics import checked as checked
+from treadle.diagnostics.diagnostics import readings_of as readings_of
+from treadle.diagnostics.diagnostics import report_readings as report_readings
 from treadle.diagnostics.diagnostics import squared_norm
 
 __all__ = ["squared_norm"]

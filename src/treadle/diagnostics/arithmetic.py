@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle.diagnostics.leaves import library
 
-Arrays = Sequence[Any]
+ArrayList = Sequence[Any]
 
 
 class Arithmetic:
@@ -25,7 +25,7 @@ class Arithmetic:
         """From a vector, or from a list of numbers and scalar arrays."""
         return self.xp.asarray(values, self.dtype)
 
-    def joined(self, vectors: Arrays) -> Any:
+    def joined(self, vectors: ArrayList) -> Any:
         return self.xp.concat(list(vectors), axis=0)
 
     def total(self, vector: Any) -> Any:
@@ -47,17 +47,17 @@ class Arithmetic:
         zeros = self.zeros_like(array)
         return zeros + self.xp.asarray(stored, zeros.dtype)
 
-    def sums(self, arrays: Arrays) -> Any:
+    def sums(self, arrays: ArrayList) -> Any:
         return self.vector([self.total(self.xp.real(self.widened(a))) for a in arrays])
 
-    def squares(self, arrays: Arrays) -> Any:
+    def squares(self, arrays: ArrayList) -> Any:
         """Squared L2 norms."""
         return self.vector([self.total(abs(self.widened(a)) ** 2) for a in arrays])
 
-    def differences(self, first: Arrays, second: Arrays) -> Arrays:
+    def differences(self, first: ArrayList, second: ArrayList) -> ArrayList:
         return [self.widened(a) - self.widened(b) for a, b in zip(first, second, strict=True)]
 
-    def follow(self, means: Arrays, arrays: Arrays, rate: float) -> tuple[Arrays, Any]:
+    def follow(self, means: ArrayList, arrays: ArrayList, rate: float) -> tuple[ArrayList, Any]:
         """Each mean moved by `rate` of the way to its array, and how far that was, squared."""
         gaps = self.differences(arrays, means)
         moved = [self.cast(m + rate * gap, m.dtype) for m, gap in zip(means, gaps, strict=True)]
@@ -87,7 +87,7 @@ class TensorFlow(Arithmetic):
     def copy_like(self, stored: Any, array: Any) -> Any:
         return self.cast(stored, self.widened(array).dtype)
 
-    def sums(self, arrays: Arrays) -> Any:
+    def sums(self, arrays: ArrayList) -> Any:
         return self.vector([self.total(self.xp.math.real(self.widened(a))) for a in arrays])
 
     def cast(self, array: Any, dtype: Any) -> Any:
@@ -119,20 +119,20 @@ class PyTorch(Arithmetic):
     def copy_like(self, stored: Any, array: Any) -> Any:
         return self.zeros_like(array).copy_(self.widened(stored))
 
-    def sums(self, arrays: Arrays) -> Any:
+    def sums(self, arrays: ArrayList) -> Any:
         return self.vector([self.widened(array).sum().real for array in arrays])
 
-    def squares(self, arrays: Arrays) -> Any:
+    def squares(self, arrays: ArrayList) -> Any:
         # A sparse gradient may name a row twice, and its dense form may be very large.
         parts = [a.coalesce().values() if getattr(a, "is_sparse", False) else a for a in arrays]
         norms = self.xp._foreach_norm([*map(self.widened, parts)])
         together = all(norm.device == self.device for norm in norms)
         return self.vector(self.xp.stack(norms) if together else norms).square()
 
-    def differences(self, first: Arrays, second: Arrays) -> Arrays:
+    def differences(self, first: ArrayList, second: ArrayList) -> ArrayList:
         return list(self.xp._foreach_sub([*map(self.widened, first)], [*map(self.widened, second)]))
 
-    def follow(self, means: Arrays, arrays: Arrays, rate: float) -> tuple[Arrays, Any]:
+    def follow(self, means: ArrayList, arrays: ArrayList, rate: float) -> tuple[ArrayList, Any]:
         gaps = self.differences(arrays, means)
         return self.xp._foreach_add(list(means), gaps, alpha=rate), self.squares(gaps)
 

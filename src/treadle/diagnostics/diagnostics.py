@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from treadle.core import trees
 from treadle.diagnostics import leaves, measuring
 from treadle.diagnostics.arithmetic import Arithmetic, arithmetic_for
-from treadle.diagnostics.measuring import Measuring, State
-from treadle.diagnostics.options import NOISE_SCALE, Options
+from treadle.diagnostics.measuring import DiagnosticsState, Measurer
+from treadle.diagnostics.options import NOISE_SCALE, DiagnosticsOptions
 from treadle.diagnostics.readings import KEY, Readings
 from treadle.errors import UsageError
 from treadle.metrics.metric import Metric
@@ -24,7 +24,7 @@ def _traced_as_written(fn: _Function) -> _Function:
     return fn
 
 
-class Diagnostics(Options):
+class Diagnostics(DiagnosticsOptions):
     """What to measure about training: pass it to a learner, or use it alone on trees of arrays.
 
     Values are reported at every `every`th step. `ema` is the decay of the averages behind
@@ -38,14 +38,14 @@ class Diagnostics(Options):
 
     @_traced_as_written
     def init(
-        self, params: Any, stored: State | None = None, *, accumulating: bool = False
-    ) -> State:
+        self, params: Any, stored: DiagnosticsState | None = None, *, accumulating: bool = False
+    ) -> DiagnosticsState:
         """The state before the first step, or as much of a `stored` one as fits these parameters.
 
         `accumulating` makes room for the noise scale.
         """
         named = _parameters(params)
-        work = Measuring(self, arithmetic_for(named.values()))
+        work = Measurer(self, arithmetic_for(named.values()))
         return work.start(named, stored or {}, accumulating=accumulating)
 
     def due(self, step: int) -> bool:
@@ -55,7 +55,7 @@ class Diagnostics(Options):
     @_traced_as_written
     def update(
         self,
-        state: State,
+        state: DiagnosticsState,
         loss: Any,
         grads: Any,
         old: Any,
@@ -65,7 +65,7 @@ class Diagnostics(Options):
         measure: bool = True,
         micro_batches: tuple[Any, Any] | None = None,
         skipped: Any = False,
-    ) -> State:
+    ) -> DiagnosticsState:
         """The state after a step that took the parameters from `old` to `new`.
 
         A gradient that is None or absent counts as zero. No value depends on `loss`. Without
@@ -92,25 +92,29 @@ class Diagnostics(Options):
             if measuring.needs_changes(state, measure=measure)
             else []
         )
-        work = Measuring(self, ops)
+        work = Measurer(self, ops)
         moved = work.before(state, gradients, olds, measure=measure, micro_batches=micro_batches)
         moved = work.after(moved, changes, fields, measure=measure)
         return moved if skipped is False else _either(ops, skipped, state, moved)
 
     @_traced_as_written
-    def summarize(self, state: State) -> dict[str, Any]:
+    def summarize(self, state: DiagnosticsState) -> dict[str, Any]:
         """Each value as a scalar array, under its name in the history less `diagnostics/`."""
-        values = self._readings(state)
+        values = readings_of(self, state)
         return {name: values[place] for place, name in enumerate(measuring.names(self, state))}
 
-    @_traced_as_written
-    def _readings(self, state: State) -> Any:
-        """For a back end: all values in one vector."""
-        return Measuring(self, arithmetic_for(trees.leaves(state))).readings(state)
 
-    def _report(self, state: State, values: Any) -> dict[str, Metric]:
-        """For a back end: the entry of `Update.metrics` that takes `_readings` to the history."""
-        return {KEY: Readings(measuring.names(self, state), values)}
+@_traced_as_written
+def readings_of(diagnostics: Diagnostics, state: DiagnosticsState) -> Any:
+    """All values in one vector, on the device."""
+    return Measurer(diagnostics, arithmetic_for(trees.leaves(state))).readings(state)
+
+
+def report_readings(
+    diagnostics: Diagnostics, state: DiagnosticsState, values: Any
+) -> dict[str, Metric]:
+    """The entry of `Update.metrics` that takes that vector to the history."""
+    return {KEY: Readings(measuring.names(diagnostics, state), values)}
 
 
 def checked(diagnostics: Any) -> Diagnostics | None:

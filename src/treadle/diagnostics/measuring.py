@@ -9,25 +9,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.diagnostics import noise
-from treadle.diagnostics.arithmetic import Arithmetic, Arrays
-from treadle.diagnostics.options import NOISE_SCALE, Options
+from treadle.diagnostics.arithmetic import Arithmetic, ArrayList
+from treadle.diagnostics.options import NOISE_SCALE, DiagnosticsOptions
 
-State = dict[str, Any]
+DiagnosticsState = dict[str, Any]
 
 _MEASURED = ("param_norm", "grad_norm", "update_norm", "optimizer_sum", "optimizer_sumsq")
 _AVERAGED = ("grad_var", "update_var")
 
 
 @dataclass(frozen=True)
-class Measuring:
-    options: Options
+class Measurer:
+    options: DiagnosticsOptions
     ops: Arithmetic
 
-    def start(self, params: Mapping[str, Any], stored: State, *, accumulating: bool) -> State:
+    def start(
+        self, params: Mapping[str, Any], stored: DiagnosticsState, *, accumulating: bool
+    ) -> DiagnosticsState:
         """A state for these parameters, with all that fits them taken from `stored`."""
         options, ops, leaves = self.options, self.ops, sorted(params)
         # As keys, the names pass through a compiled function.
-        state: State = {"leaves": dict.fromkeys(leaves, ())}
+        state: DiagnosticsState = {"leaves": dict.fromkeys(leaves, ())}
         same = sorted(stored.get("leaves", ())) == leaves
         for group in filter(options._on, _MEASURED):
             zeros = ops.vector([0.0] * len(options._names(group, leaves)))
@@ -41,7 +43,9 @@ class Measuring:
             state[NOISE_SCALE] = {key: ops.copy_like(kept[key], fresh[key]) for key in fresh}
         return state
 
-    def _start_average(self, params: Mapping[str, Any], stored: State | None) -> State:
+    def _start_average(
+        self, params: Mapping[str, Any], stored: DiagnosticsState | None
+    ) -> DiagnosticsState:
         ops, means, variances = self.ops, {}, []
         places = {
             name: place for place, name in enumerate(sorted(stored["mean"] if stored else ()))
@@ -56,8 +60,14 @@ class Measuring:
         return {"mean": means, "variance": ops.vector(variances)}
 
     def before(
-        self, state: State, grads: Arrays, old: Arrays, *, measure: bool, micro_batches: Any
-    ) -> State:
+        self,
+        state: DiagnosticsState,
+        grads: ArrayList,
+        old: ArrayList,
+        *,
+        measure: bool,
+        micro_batches: Any,
+    ) -> DiagnosticsState:
         """Take in the gradient, and the parameters before their update."""
         ops, state = self.ops, dict(state)
         if measure and "param_norm" in state:
@@ -76,7 +86,9 @@ class Measuring:
             state["grad_var"] = self._averaged(state["grad_var"], grads)
         return state
 
-    def after(self, state: State, changes: Arrays, fields: list[Arrays], *, measure: bool) -> State:
+    def after(
+        self, state: DiagnosticsState, changes: ArrayList, fields: list[ArrayList], *, measure: bool
+    ) -> DiagnosticsState:
         """Take in new minus old parameters, if `needs_changes`, and each optimizer field."""
         ops, state = self.ops, dict(state)
         if measure and "update_norm" in state:
@@ -93,7 +105,7 @@ class Measuring:
         ops = self.ops
         return ops.xp.sqrt(ops.joined([ops.vector([ops.total(squares)]), squares]))
 
-    def _averaged(self, average: State, arrays: Arrays) -> State:
+    def _averaged(self, average: DiagnosticsState, arrays: ArrayList) -> DiagnosticsState:
         # For m = EMA(x) and v = EMA(x²) - m², a step gives v = β (v + (1 - β) (x - m)²). That is
         # linear in v, so its sum over a leaf is all that is kept, and nothing large cancels.
         decay, names = self.options.ema or 0.0, sorted(average["mean"])
@@ -103,13 +115,13 @@ class Measuring:
             "variance": decay * (average["variance"] + (1 - decay) * gaps),
         }
 
-    def readings(self, state: State) -> Any:
+    def readings(self, state: DiagnosticsState) -> Any:
         """One vector of all values, in the order of `names`."""
         vectors = [self._vector(state, group) for group in groups(self.options, state)]
         # With the empty one the result is always a new array, so the state's may be donated.
         return self.ops.joined([*vectors, self.ops.vector([])])
 
-    def _vector(self, state: State, group: str) -> Any:
+    def _vector(self, state: DiagnosticsState, group: str) -> Any:
         if group == "update_ratio":
             return noise.ratio(self.ops, state["update_var"]["variance"], state["param_norm"])
         if group == NOISE_SCALE:
@@ -117,17 +129,17 @@ class Measuring:
         return state[group]["variance"] if group in _AVERAGED else state[group]
 
 
-def needs_changes(state: State, *, measure: bool) -> bool:
+def needs_changes(state: DiagnosticsState, *, measure: bool) -> bool:
     return "update_var" in state or (measure and "update_norm" in state)
 
 
-def groups(options: Options, state: State) -> list[str]:
+def groups(options: DiagnosticsOptions, state: DiagnosticsState) -> list[str]:
     """The groups that a state reports."""
     held = [group for group in (*_MEASURED, *_AVERAGED) if group in state]
     ratio = ["update_ratio"] * options._on("update_ratio")
     return held + ratio + [NOISE_SCALE] * (NOISE_SCALE in state)
 
 
-def names(options: Options, state: State) -> list[str]:
+def names(options: DiagnosticsOptions, state: DiagnosticsState) -> list[str]:
     leaves = sorted(state["leaves"])
     return [name for group in groups(options, state) for name in options._names(group, leaves)]

@@ -10,7 +10,7 @@ NOISE_SCALE = "noise_scale"
 
 
 @dataclass(frozen=True)
-class Options:
+class DiagnosticsOptions:
     every: int = 1
     ema: float | None = None
     optimizer_fields: Sequence[str] = ()

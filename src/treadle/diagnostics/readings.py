@@ -6,13 +6,13 @@ from typing import Any, Self
 
 from treadle.core import frameworks
 from treadle.diagnostics.options import NOISE_SCALE
-from treadle.metrics.metric import Builtin
+from treadle.metrics.metric import BuiltinMetric
 
 KEY = "diagnostics"
 """Where a learner puts its readings in `Update.metrics`."""
 
 
-class Readings(Builtin):
+class Readings(BuiltinMetric):
     """Named values in one vector, which stays on the device until `compute`."""
 
     def __init__(self, names: Sequence[str], values: Any) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
-from treadle.core.distributed import Group
+from treadle.core.distributed import Group, on_every_process, side_channel
 from treadle.engine.contents import Contents
 from treadle.engine.workloads import Saved
 from treadle.errors import StorageError, UsageError
@@ -84,7 +84,7 @@ class Saver:
             directory.retention.note_save(step, unasked=self.unasked)
             self.unasked = False
         self.writing |= {step} if directory is not None else set()
-        writers = self.group._second() if self.contents.learner.sharded else Group()
+        writers = side_channel(self.group) if self.contents.learner.sharded else Group()
         if self.group.rank < writers.size:
             self._background.start(self._job(saved, directory, writers, best, status))
         if directory is not None:
@@ -108,7 +108,7 @@ class Saver:
             return self._backlog is None or not self._backlog.waiting
 
         with self._unsaved_on_failure():
-            if all(self.group._everywhere(is_stored)):
+            if all(on_every_process(self.group, is_stored)):
                 self.writing, self._backlog = set(), None
 
     def _job(
@@ -227,7 +227,7 @@ class Saver:
     def wait(self) -> None:
         """Return when the last save is stored. Every process must call it."""
         with self._unsaved_on_failure():
-            self.group._everywhere(self._await)
+            on_every_process(self.group, self._await)
         self.writing = set()
         if self._backlog is not None and not self._backlog.waiting:
             self._backlog = None

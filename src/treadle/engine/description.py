@@ -14,12 +14,12 @@ from treadle.core import frameworks
 from treadle.core.distributed import Group
 from treadle.core.fingerprints import Sketch, changed_leaf
 from treadle.core.inspector import inspectors
-from treadle.core.redaction import redacted, redacted_setting
-from treadle.core.walk import Found, walk
+from treadle.core.walk import FoundObject, walk
 from treadle.data.source import Position, Reading, Source
 from treadle.engine.feed import Feed
 from treadle.engine.settings import Change, changes, is_path, listed, same
 from treadle.errors import UsageError
+from treadle.errors.redaction import redacted, redacted_setting
 from treadle.learners.protocol import Learner
 
 TRAINING = "train"
@@ -85,7 +85,7 @@ class Description:
             name: self.sources[name]._fixed_length() for name in names if name != TRAINING
         }
 
-    def _layers(self) -> Iterator[tuple[Found, dict[str, Any]]]:
+    def _layers(self) -> Iterator[tuple[FoundObject, dict[str, Any]]]:
         given = self.learner.objects().items()
         for found in walk({name: value for name, value in given if "eval_fn" not in name}):
             own = (each.layer_settings(found.value) for each in inspectors())

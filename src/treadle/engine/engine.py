@@ -82,7 +82,7 @@ class Executor:
         with closing(as_stream(workloads)) as stream:
             try:
                 # A plan of the script's own may change anything between two workloads.
-                code = self.loop.script.inventory.code if fit else None
+                code = self.loop.script.inventory.user_code if fit else None
                 with self._launch(last_step), keeping_workers(code):
                     drive(stream, functools.partial(self._do, interruptible=fit))
                     if self.rehearsal is not None and self.loop.progress.step:
@@ -93,7 +93,7 @@ class Executor:
                     self.loop.feed.close()
                     self.saver.release_memory()
                     if self.saver.directory is not None:
-                        self.loop.script.inventory.note_how_it_is_left()
+                        self.loop.script.inventory.record_final_settings()
         if outermost and not fit:
             self.saver.contents.gaps.begin("execute")
 
@@ -105,7 +105,7 @@ class Executor:
 
     def train(self, workload: Train) -> Trained:
         last_step = self.loop.progress.step + (workload.steps or 0)
-        with self._launch(last_step), keeping_workers(self.loop.script.inventory.code):
+        with self._launch(last_step), keeping_workers(self.loop.script.inventory.user_code):
             return self._train(workload)[0]
 
     def validate(self, workload: Validate) -> Validated:
@@ -166,7 +166,7 @@ class Executor:
         """Around work that must leave no mark on training: not its time, nor its generators."""
         self.ledger.record_logged()
         generators = self.loop.script.inventory.generators
-        with generators.in_use(), self.ledger.aside(), generators_kept():
+        with generators.activated(), self.ledger.aside(), generators_kept():
             yield
 
     def _do(self, workload: Train | Validate | Checkpoint, *, interruptible: bool) -> Any:

@@ -10,11 +10,12 @@ from treadle.core.distributed import Group
 from treadle.data.source import Position, Reading, Source
 from treadle.errors import UsageError
 from treadle.learners.protocol import TOKEN_RATE, Learner, Report
+from treadle.metrics.accumulator import MetricAccumulator
 from treadle.metrics.aggregation import aggregate
+from treadle.metrics.metric import fetched, timed
 from treadle.metrics.reducers import Sum
-from treadle.metrics.tally import Tally
 from treadle.metrics.throughput import Stopwatch
-from treadle.metrics.values import Values
+from treadle.metrics.values import MetricValues
 
 # Values wait on the device for this many steps before they are read and merged.
 _STEPS_PER_MERGE = 32
@@ -33,9 +34,9 @@ def evaluate(
     name: str,
     fn: Any = None,
     interrupted: Callable[[], bool] = lambda: False,
-) -> Values:
+) -> MetricValues:
     """Every metric over one pass of `source`, merged in data order."""
-    tally, watch, samples = Tally(), Stopwatch(), 0
+    tally, watch, samples = MetricAccumulator(), Stopwatch(), 0
     waiting: list[tuple[int, Report]] = []
     reading = replace(reading, name=f"the data set {name!r}")
     watch.start()
@@ -63,17 +64,17 @@ def evaluate(
         _merge(waiting, tally, group)
     frameworks.synchronize()
     everyone = group.gather((watch.read(), samples))
-    named = Tally()
+    named = MetricAccumulator()
     for key, metric in tally.metrics.items():
-        if (timed := metric._timed(everyone[0][0])) is None:
+        if (with_time := timed(metric, everyone[0][0])) is None:
             named.metrics[f"{name}/{key}"] = metric
         elif not key.endswith(TOKEN_RATE):
-            named.metrics[f"time/{name}/{key}"] = timed
+            named.metrics[f"time/{name}/{key}"] = with_time
     return named.compute(sum(count for _, count in everyone))
 
 
-def _merge(waiting: list[tuple[int, Report]], tally: Tally, group: Group) -> None:
-    mine = [(at, [(key, metric._fetched()) for key, metric in report]) for at, report in waiting]
+def _merge(waiting: list[tuple[int, Report]], tally: MetricAccumulator, group: Group) -> None:
+    mine = [(at, [(key, fetched(metric)) for key, metric in report]) for at, report in waiting]
     waiting.clear()
     everyone = [pair for share in group.gather(mine) for pair in share]
     for _, report in sorted(everyone, key=lambda pair: pair[0]):

@@ -86,7 +86,7 @@ class Gaps:
         if any(each["name"] == name for each in self._restored):
             spared = ("inventory", *(_LEARNERS if self._reload else ()))
             held = _copied({key: part for key, part in parts.items() if key not in spared})
-            held["inventory"] = self.script.inventory.hold(_copied)
+            held["inventory"] = self.script.inventory.rollback_point(_copied)
         self._open = _Gap(name, _marks(parts), held)
 
     def note_read(self) -> None:

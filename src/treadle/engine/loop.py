@@ -18,7 +18,7 @@ from treadle.engine.state import Progress
 from treadle.engine.workloads import Leg, Train, Trained
 from treadle.errors import StepError, UsageError, warn
 from treadle.learners.protocol import Learner, Step
-from treadle.metrics.aggregation import Capture
+from treadle.metrics.aggregation import LogCapture
 from treadle.metrics.reducers import Sum
 
 _MOST_SAMPLES_NAMED = 64
@@ -51,7 +51,7 @@ class Loop:
             raise UsageError(
                 "A handler cannot train. Use run.execute(plan) to decide what is next."
             )
-        self.script.inventory.check_whole()
+        self.script.inventory.check_consistent()
         summary = Summary()
         self._watched = self._watched_anywhere()
         self.active = True
@@ -74,7 +74,7 @@ class Loop:
         while progress.step < target:
             if self.attend():
                 interrupted = self.requests.agree()
-            self.script.inventory.undo()
+            self.script.inventory.roll_back_validation()
             if interrupted or not self._begin_epoch():
                 return False
             entry = self._step()
@@ -126,9 +126,9 @@ class Loop:
         """Load the next step, learn from it, and move the run on."""
         progress, reading = self.progress, self.feed.reading
         started = time.perf_counter()
-        self.script.inventory.undo()
+        self.script.inventory.roll_back_validation()
         try:
-            drawn = self.script.inventory.reading(self.feed.draw)
+            drawn = self.script.inventory.load_data(self.feed.draw)
         except Exception as error:
             self.failed_to_load(error)
             raise
@@ -142,7 +142,7 @@ class Loop:
         step = Step(number, own, count, size, ends_epoch, reading.seeds, True, fillers, sizes)
         progress.half_done = "a step is under way or has raised an error"
         try:
-            with Capture() as capture:
+            with LogCapture() as capture:
                 updates = self.learner.step(step)
         except StepError as error:
             raise StepError(f"Step {number} failed on {_samples(drawn)}. {error}") from error

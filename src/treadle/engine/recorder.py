@@ -14,11 +14,12 @@ from treadle.engine.settling import Block, Entry, blocks, fetch, finished, full_
 from treadle.engine.settling import Row as Row
 from treadle.engine.state import Progress
 from treadle.errors import StepError
-from treadle.metrics.aggregation import Capture, is_heard
+from treadle.metrics.accumulator import MetricAccumulator
+from treadle.metrics.aggregation import LogCapture, has_listeners
+from treadle.metrics.metric import fetched, is_storable
 from treadle.metrics.reducers import Last
-from treadle.metrics.tally import Tally
 from treadle.metrics.throughput import Stopwatch
-from treadle.metrics.values import NUMBER, Values, scalars
+from treadle.metrics.values import NUMBER, MetricValues, scalars
 from treadle.storage.rundir.history import AFTER_CHECKPOINT
 
 MOST_SKIPPED_IN_A_ROW = 25
@@ -32,10 +33,10 @@ _MOST_SECONDS = 0.25
 class Summary:
     """The metrics of one `Train` workload."""
 
-    tally: Tally = field(default_factory=Tally)
+    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
     per_step: list[Row] = field(default_factory=list)
 
-    def compute(self) -> Values:
+    def compute(self) -> MetricValues:
         return self.tally.compute(sum(row["train/samples"] for row in self.per_step))
 
 
@@ -49,9 +50,9 @@ class Ledger:
     def __init__(
         self, group: Group, progress: Progress, publish: Callable[[list[tuple[str, Row]]], None]
     ) -> None:
-        self.latest = Values()
-        self.last_epoch = Values()
-        self.totals: dict[str, float] = Values(loss=0.0, samples=0, seconds=0.0)
+        self.latest = MetricValues()
+        self.last_epoch = MetricValues()
+        self.totals: dict[str, float] = MetricValues(loss=0.0, samples=0, seconds=0.0)
         self.lost_rows = False
         """Whether a metric raised an error, so that some steps have no row."""
         self._group = group
@@ -62,15 +63,15 @@ class Ledger:
         self._unpublished: list[tuple[str, Row]] = []
         self._published_at = time.monotonic()
         self._summary: Summary | None = None
-        self._epoch = Tally()
+        self._epoch = MetricAccumulator()
         self._streaks: dict[str, int] = {}
         self._failure: StepError | None = None
         self._watch = Stopwatch()
         self._counted = 0.0
         self._times: Row = {}
         self._skipped = False
-        self._handling: list[tuple[str, Capture]] = []
-        self._logged: dict[str, Tally] = {}
+        self._handling: list[tuple[str, LogCapture]] = []
+        self._logged: dict[str, MetricAccumulator] = {}
         """By event, what its handlers have logged since the latest step."""
         self._for_next_step: Row = {}
         self._holding = False
@@ -188,13 +189,13 @@ class Ledger:
             if self._summary is not None:
                 self._summary.tally.add_all(name, column)
             # Only what a checkpoint can hold, so that the epoch's summary survives a resume.
-            self._epoch.add_all(name, [m for m in column if m._stored() is not None])
+            self._epoch.add_all(name, [m for m in column if is_storable(m)])
         if self._summary is not None:
-            self._summary.per_step += map(Values, block.values)
+            self._summary.per_step += map(MetricValues, block.values)
             latest = {name: v for readings in block.readings for name, v in readings.items()}
             self._summary.tally.metrics |= {name: Last(v) for name, v in latest.items()}
         if (last := block.entries[-1]).ends_epoch:
-            self.last_epoch, self._epoch = scalars(self._epoch.compute()), Tally()
+            self.last_epoch, self._epoch = scalars(self._epoch.compute()), MetricAccumulator()
             head = {"step": last.step, "epoch": last.epoch}
             self._unpublished.append(("epoch", head | self.last_epoch))
 
@@ -210,12 +211,12 @@ class Ledger:
     @contextmanager
     def handling(self, event: str) -> Iterator[None]:
         """Around the handlers of an event, to put what they log into a row."""
-        if event not in BUILT_IN and is_heard():
+        if event not in BUILT_IN and has_listeners():
             # A user's own event belongs to the step or the handler that emits it.
             yield
             return
         event = "step" if event == "epoch" else event
-        with Capture() as capture, self.holding(self._holding or event == "step"):
+        with LogCapture() as capture, self.holding(self._holding or event == "step"):
             self._handling.append((event, capture))
             try:
                 yield
@@ -232,9 +233,13 @@ class Ledger:
             row = self.open_row("step") if event == "step" else None
             if event == "epoch_start":
                 row = self._for_next_step
-            tally = Tally() if row is None else self._logged.setdefault(event, Tally())
+            tally = (
+                MetricAccumulator()
+                if row is None
+                else self._logged.setdefault(event, MetricAccumulator())
+            )
             for name, metric in capture.release():
-                tally.add(full_name(name, metric), metric._fetched())
+                tally.add(full_name(name, metric), fetched(metric))
             capture.logged.clear()
             self.add_to(row, values := tally.compute(), after_save=event in ("step", "checkpoint"))
             if event == "step" and self._summary is not None:
@@ -320,11 +325,13 @@ class Ledger:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.latest = Values(state["latest"])
-        self.last_epoch = Values(state["last_epoch"])
-        self.totals = Values(state["totals"])
-        self._epoch = Tally.restored(state["epoch"])
+        self.latest = MetricValues(state["latest"])
+        self.last_epoch = MetricValues(state["last_epoch"])
+        self.totals = MetricValues(state["totals"])
+        self._epoch = MetricAccumulator.restored(state["epoch"])
         self._streaks = state["skipped_in_a_row"]
         self._unpublished = [(kind, scalars(row)) for kind, row in state.get("rows", ())]
-        self._logged = {k: Tally.restored(v) for k, v in state.get("logged", {}).items()}
+        self._logged = {
+            k: MetricAccumulator.restored(v) for k, v in state.get("logged", {}).items()
+        }
         self._for_next_step = scalars(state.get("for_next_step", {}))

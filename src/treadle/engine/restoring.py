@@ -78,7 +78,7 @@ class Restorer:
             if own and not self.seed_given:
                 description.feed.reading.seeds.value = fields["settings"]["data"]["seed"]
         if own:
-            script.inventory.take_back_earlier_changes()
+            script.inventory.restore_initial_settings()
         description.take(wanted=True)
         description.check_same_everywhere(position)
         description.settings(position)  # What the data raises is no fault of the checkpoint's.
@@ -104,7 +104,7 @@ class Restorer:
         with stored.explain_errors():
             description.take_up(launch, found, step)
             contents.gaps.load(launch, None if found else self._stored_state, own=True)
-        contents.script.inventory.allow(self.allowed)
+        contents.script.inventory.allow_changes(self.allowed)
         if origin is not None:
             description.record("start_from", origin)
         if any(each.group == DATA for each in found):
@@ -145,7 +145,7 @@ class Restorer:
         """Load another run's checkpoint, whose data and goal may have been others."""
         contents, found = self.contents, self._describe(stored)
         contents.load(stored)
-        contents.script.inventory.allow(lambda path: True)
+        contents.script.inventory.allow_changes(lambda path: True)
         contents.progress.cut_short = None
         with stored.explain_errors():
             contents.gaps.load(stored.read("launch"), None, own=False)

@@ -44,7 +44,7 @@ class ScriptState:
     def share(self) -> None:
         """Look for generators. One that is not seeded alike everywhere follows the main process."""
         if any(self._group.gather(self.stale)):
-            self.inventory.update()
+            self.inventory.refresh()
             self.take_generators(self._group.gather(self._generators())[0])
             self.stale = False
 
@@ -53,10 +53,10 @@ class ScriptState:
         for name, source in self._sources.items():
             for path, (identity, state) in source._shard_generators().items():
                 shards.setdefault(identity, (name + path, state))
-        return {"keys": self.inventory.keys(), "shards": dict(shards.values())}
+        return {"keys": self.inventory.generator_keys(), "shards": dict(shards.values())}
 
     def take_generators(self, state: Mapping[str, Any]) -> None:
-        self.inventory.take_keys(state.get("keys", {}))
+        self.inventory.load_generator_keys(state.get("keys", {}))
         stored = state.get("shards", {})
         starts = {
             identity: stored[name + path]
@@ -85,13 +85,16 @@ class ScriptState:
 
     def prepare(self) -> None:
         """Gather, for the `state_dict` that follows, what the processes hold differently."""
-        self.inventory.check_whole()
+        self.inventory.check_consistent()
         held = self.inventory.state()
         self._prepared = {"held": held, "constants": self.inventory.constants()}
         if self._group.size > 1:
             self._check_replicas()
             self._prepared["held by process"] = self._by_process(held, absent_differs=True)
-        earlier = {k: self.inventory.unvalidated(obj) for k, obj in self.tracked.objects.items()}
+        earlier = {
+            k: self.inventory.state_before_validation(obj)
+            for k, obj in self.tracked.objects.items()
+        }
         self.tracked.to_save = self.tracked.states() | {k: v for k, v in earlier.items() if v}
         tracked = self._by_process(self.tracked.to_save) if self._group.size > 1 else {}
         self._prepared["tracked by process"] = self.tracked.unclaimed_by_process | tracked

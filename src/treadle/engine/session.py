@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from treadle.callbacks.resume_check import Redoing
 from treadle.core import signals
 from treadle.core.distributed import Group
-from treadle.core.redaction import redact_error
 from treadle.core.signals import Requests
 from treadle.engine.checkpointer import Saver
 from treadle.engine.feed import Feed
@@ -16,7 +15,8 @@ from treadle.engine.recorder import Ledger
 from treadle.engine.reporting import Reporter
 from treadle.engine.state import Progress
 from treadle.engine.workloads import Checkpoint
-from treadle.errors import torn, warn
+from treadle.errors import inconsistent_state, warn
+from treadle.errors.redaction import redact_error
 from treadle.learners.protocol import Learner
 from treadle.sinks.sink import Sinks, Stretch
 from treadle.storage.fs import drivers
@@ -88,9 +88,9 @@ class Stint:
 
     def check_whole(self) -> None:
         if self.requests.forced:
-            raise torn("a second Ctrl-C broke into its work")
+            raise inconsistent_state("a second Ctrl-C broke into its work")
         if self.ledger.lost_rows:
-            raise torn("a metric raised an error and its rows are missing")
+            raise inconsistent_state("a metric raised an error and its rows are missing")
 
     def _enter(self, stack: ExitStack, last_step: int | None, save: Checkpoint | None) -> None:
         directory, self._cut_off = self.directory, False
@@ -118,7 +118,7 @@ class Stint:
             path, lambda: self.requests.signal_here is not None, warns=self.group.rank == 0
         )
         stack.enter_context(drivers.retrying_through(self.saver.outage))
-        stack.enter_context(self.saver.contents.script.inventory.generators.in_use())
+        stack.enter_context(self.saver.contents.script.inventory.generators.activated())
         # Before the lock, for which a run with unsaved steps may have to wait long.
         stack.enter_context(self.requests.catching_signals())
         stack.enter_context(self.learner.working())

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.core import frameworks
-from treadle.core.redaction import redacted_setting
 from treadle.errors import UsageError
+from treadle.errors.redaction import redacted_setting
 
 _MOST_LISTED = 6
 _MOST_SETTINGS = 10_000

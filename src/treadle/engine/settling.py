@@ -13,12 +13,12 @@ from typing import Any
 from treadle.diagnostics.readings import Readings
 from treadle.errors import UsageError
 from treadle.learners.protocol import Report, Update
+from treadle.metrics.accumulator import Columns, NamedMetrics, merged_as, results
 from treadle.metrics.collecting import Unreduced
-from treadle.metrics.metric import Metric
+from treadle.metrics.metric import Metric, fetched, scalar_slots, timed, unshared
 from treadle.metrics.reducers import Sum
-from treadle.metrics.tally import Columns, Metrics, merged_as, results
-from treadle.metrics.throughput import Rate
-from treadle.metrics.values import NUMBER, Place, plain, read_together, scalars
+from treadle.metrics.throughput import rate_over
+from treadle.metrics.values import NUMBER, plain, read_together, scalars
 
 Row = dict[str, Any]
 Share = tuple[int, list[Report]]
@@ -55,22 +55,15 @@ def _is_unfinished(entry: Entry) -> bool:
 
 def fetch(entries: Sequence[Entry]) -> list[Share]:
     """This process's share of each step, in host memory."""
-    places: list[Place] = []
-    for entry in entries:
-        for update in entry.updates:
-            places.append((update, "skipped"))
-            for metric in update.metrics.values():
-                places += metric._places()
-            for report in update.reports:
-                for _, metric in report:
-                    places += metric._places()
-        for _, metric in entry.logged:
-            places += metric._places()
-    read_together(places)
+    updates = [update for entry in entries for update in entry.updates]
+    metrics = [metric for update in updates for metric in update.metrics.values()]
+    metrics += [metric for update in updates for report in update.reports for _, metric in report]
+    metrics += [metric for entry in entries for _, metric in entry.logged]
+    read_together([*((update, "skipped") for update in updates), *scalar_slots(metrics)])
     return [
         (
             entry.samples,
-            [[(n, m._fetched()) for r in update.reports for n, m in r] for update in entry.updates],
+            [[(n, fetched(m)) for r in update.reports for n, m in r] for update in entry.updates],
         )
         for entry in entries
     ]
@@ -88,7 +81,7 @@ class Block:
     entries: Sequence[Entry]
     values: list[Row]
     numbers: list[Row]
-    means: list[Metrics]
+    means: list[NamedMetrics]
     readings: list[Row]
     kept: Columns
 
@@ -136,14 +129,14 @@ def _block(steps: list[_Listed], seconds: float) -> Block:
     columns = zip(*[step.metrics for step in steps], strict=True)
     readings: list[Row] = [{} for _ in steps]
     shown, unskipped = _merged_by_name(updates, logged, columns, readings)
-    timed = {
-        name: [metric._timed(seconds) or metric for metric in column]
+    with_time = {
+        name: [timed(metric, seconds) or metric for metric in column]
         for name, column in shown.items()
         if name.startswith("time/")
     }
-    shown |= timed
+    shown |= with_time
     computed = {name: [plain(m.compute()) for m in column] for name, column in shown.items()}
-    kept = (unskipped if skipped else shown) | timed
+    kept = (unskipped if skipped else shown) | with_time
     for name, metric in _own_metrics(shown, samples, skipped, seconds).items():
         kept[name], computed[name] = [metric] * len(steps), [metric.compute()] * len(steps)
     values = [dict(zip(computed, row, strict=True)) for row in zip(*computed.values(), strict=True)]
@@ -180,7 +173,7 @@ def _merged_by_name(
                 for row, each in zip(readings, () if skipped else column, strict=False):
                     row |= {f"{name}/{prefix}{n}": v for n, v in each.compute().items()}
             elif name not in reported:
-                named.append((name, [metric._fetched() for metric in column]))
+                named.append((name, [fetched(metric) for metric in column]))
         if prefix:
             named.append(("skipped", [Sum(int(skipped))] * len(readings)))
         for name, column in named:
@@ -190,14 +183,14 @@ def _merged_by_name(
     taken = {name.partition("/")[2] for name in shown}
     for name, column in zip(logged, columns, strict=True):
         if name not in taken:
-            _add(shown, name, [metric._fetched() for metric in column])
+            _add(shown, name, [fetched(metric) for metric in column])
     return shown, unskipped
 
 
 def _add(columns: Columns, name: str, column: Sequence[Metric]) -> None:
     full = full_name(name, column[0])
     if (held := columns.get(full)) is None:
-        columns[full] = [metric._private() for metric in column]
+        columns[full] = [unshared(metric) for metric in column]
     else:
         columns[full] = [merged_as(full, *pair) for pair in zip(held, column, strict=True)]
 
@@ -211,10 +204,10 @@ def _own_metrics(
     return {
         "train/samples": Sum(samples),
         "train/skipped": Sum(int(skipped)),
-        "time/steps_per_second": Rate._of(1, seconds),
-        "time/samples_per_second": Rate._of(samples, seconds),
+        "time/steps_per_second": rate_over(1, seconds),
+        "time/samples_per_second": rate_over(samples, seconds),
     }
 
 
 def full_name(name: str, metric: Metric) -> str:
-    return f"train/{name}" if metric._timed(0.0) is None else f"time/{name}"
+    return f"train/{name}" if timed(metric, 0.0) is None else f"time/{name}"

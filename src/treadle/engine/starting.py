@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.core import frameworks
-from treadle.core.distributed import Group
+from treadle.core.distributed import Group, on_every_process
 from treadle.errors import StorageError, UsageError, warn
 from treadle.learners.protocol import Learner
 from treadle.storage.checkpoint import manifest, tensors
@@ -120,7 +120,7 @@ def shared(choose: Callable[[], StoredCheckpoint | None], group: Group) -> Store
 
     if (path := group.from_main(choose_path)) is None:
         return None
-    seen = group._everywhere(lambda: chosen is not None or file_io.exists(path))
+    seen = on_every_process(group, lambda: chosen is not None or file_io.exists(path))
     if not all(seen):
         raise StorageError(
             f"Process {seen.index(False)} cannot see {path}. Put the run in an object store, or "

@@ -16,9 +16,10 @@ from treadle.engine.state import Progress
 from treadle.engine.workloads import Glance, Validate, Validated
 from treadle.errors import UsageError, choices
 from treadle.learners.protocol import Learner
-from treadle.metrics.aggregation import Capture
-from treadle.metrics.tally import Tally
-from treadle.metrics.values import Values, scalars
+from treadle.metrics.accumulator import MetricAccumulator
+from treadle.metrics.aggregation import LogCapture
+from treadle.metrics.metric import fetched
+from treadle.metrics.values import MetricValues, scalars
 
 _TAKEN = ("train", "time", "diagnostics")
 
@@ -39,21 +40,21 @@ class _Handled:
     """A validation whose handlers are running. What they log joins its `reply` and its `row`."""
 
     opened: dict[str, Any]
-    reply: Values
+    reply: MetricValues
     row: Row | None
     measured: set[str]
-    capture: Capture = field(default_factory=Capture)
-    tally: Tally = field(default_factory=Tally)
+    capture: LogCapture = field(default_factory=LogCapture)
+    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
 
-    def logged(self) -> Values:
+    def logged(self) -> MetricValues:
         """A name is put under the first set, unless it starts with one of the sets."""
-        sets, news = self.opened["names"], Tally()
+        sets, news = self.opened["names"], MetricAccumulator()
         for name, metric in self.capture.release():
             named = "/" in name and name.partition("/")[0] in sets
-            self.tally.add(full := name if named else f"{sets[0]}/{name}", metric._fetched())
+            self.tally.add(full := name if named else f"{sets[0]}/{name}", fetched(metric))
             news.metrics[full] = self.tally.metrics[full]
         self.capture.logged.clear()
-        return Values({k: v for k, v in news.compute().items() if k not in self.measured})
+        return MetricValues({k: v for k, v in news.compute().items() if k not in self.measured})
 
 
 @dataclass
@@ -70,19 +71,21 @@ class Validator:
     script: ScriptState
     _open: dict[str, Any] | None = None
     """A validation whose handlers are running. One of them may save a checkpoint."""
-    _reply: Values = field(default_factory=Values)
+    _reply: MetricValues = field(default_factory=MetricValues)
     _handled: list[_Handled] = field(default_factory=list)
 
-    def measure(self, workload: Validate, interrupted: Callable[[], bool]) -> Values:
-        metrics = Values()
+    def measure(self, workload: Validate, interrupted: Callable[[], bool]) -> MetricValues:
+        metrics = MetricValues()
         for name in self._names(workload):
             metrics.update(self.evaluate(self.sets[name], name, interrupted=interrupted))
         return metrics
 
-    def evaluate(self, source: Source, name: str, **options: Any) -> Values:
+    def evaluate(self, source: Source, name: str, **options: Any) -> MetricValues:
         arguments = (self.learner, source, self.reading, self.group)
         with self.script.validating(options.get("fn")):
-            return self.script.inventory.reading(lambda: evaluate(*arguments, name=name, **options))
+            return self.script.inventory.load_data(
+                lambda: evaluate(*arguments, name=name, **options)
+            )
 
     def validate(
         self,
@@ -94,7 +97,7 @@ class Validator:
         step, names = self.progress.step, self._names(workload)
         self.record()
         if self._open and (self._open["step"], self._open["names"]) == (step, names):
-            metrics = Values(self._open["metrics"])
+            metrics = MetricValues(self._open["metrics"])
         else:
             started = time.perf_counter()
             try:

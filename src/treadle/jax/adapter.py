@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from treadle.core import trees
 from treadle.core.distributed import Group
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 from treadle.errors import UsageError
 from treadle.jax import async_dispatch
 from treadle.jax.control import processes
@@ -148,14 +148,14 @@ def parts(array: jax.Array) -> list[tuple[tuple[int, ...], Any]] | None:
     ]
 
 
-def to_raw(array: jax.Array, reuse: NDArray[np.uint8] | None) -> Raw:
+def to_raw(array: jax.Array, reuse: NDArray[np.uint8] | None) -> RawArray:
     fits = reuse is not None and reuse.nbytes == array.nbytes
     memory = reuse if fits and reuse is not None else np.empty(array.nbytes, np.uint8)
     memory.view(array.dtype).reshape(array.shape)[...] = np.asarray(array)
-    return Raw(array.dtype.name, array.shape, memory)
+    return RawArray(array.dtype.name, array.shape, memory)
 
 
-def from_raw(raw: Raw) -> jax.Array:
+def from_raw(raw: RawArray) -> jax.Array:
     return jnp.asarray(raw.bytes.copy().view(jnp.dtype(raw.dtype)).reshape(raw.shape))
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import jax
 from jax._src.distributed import global_state
 
-from treadle.core.distributed import Group, pickled
+from treadle.core.distributed import Group, JoinedGroup, pickled
 from treadle.errors import StepError
 
 T = TypeVar("T")
@@ -43,19 +43,19 @@ def say_gone(cause: str) -> None:
             global_state.client.key_value_set(key, cause, allow_overwrite=True)
 
 
-class Processes(Group):
+class Processes(JoinedGroup):
     def __init__(self, name: str) -> None:
         self.rank, self.size = global_state.process_id, global_state.num_processes
         self._name = name
         self._values, self._flags = _Channel(f"{name}/values"), _Channel(f"{name}/flags")
         self._twin: Processes | None = None
 
-    def _second(self) -> Group:
+    def side_channel(self) -> Group:
         if self._twin is None:
             self._twin = Processes(f"{self._name}/second")
         return self._twin
 
-    def _post(self, flags: int) -> Callable[[], int]:
+    def post_flags(self, flags: int) -> Callable[[], int]:
         wait = self._flags.send(flags)
         return lambda: functools.reduce(operator.or_, wait())
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.core.holders import Holder, Stateful, Unheld
+from treadle.core.holders import EmptyHolder, Holder, StateDictHolder
 from treadle.core.inspector import HolderFinder, Inspector, LayerParts
-from treadle.core.walk import Found
+from treadle.core.walk import FoundObject
 from treadle.jax import nnx
 
 
@@ -19,18 +19,18 @@ class _Inspector(Inspector):
     def holder_finder(self, own: Sequence[Any], tracked: Sequence[Any]) -> HolderFinder:
         saved = {id(v) for each in tracked if nnx.is_node(each) for _, v in nnx.nodes(each)}
 
-        def find(found: Found) -> Holder | None:
+        def find(found: FoundObject) -> Holder | None:
             value = found.value
             if not nnx.is_node(value):
                 return None
             if nnx.is_a(value, "State"):
-                return Unheld(value)
+                return EmptyHolder(value)
             if not nnx.is_a(value, "Variable"):
                 return _Module(value, in_model=True)
             is_metric = nnx.is_a(found.owner, "Metric")
             if is_metric and id(value) in saved:
-                return Unheld(value)
-            kind = Stateful if is_metric else _Variable
+                return EmptyHolder(value)
+            kind = StateDictHolder if is_metric else _Variable
             return kind(value, nnx.Variables(value), saves_weights=id(value) not in saved)
 
         return find
@@ -49,13 +49,13 @@ class _Module(Holder):
         return _attributes(self.target)
 
 
-class _Variable(Stateful):
+class _Variable(StateDictHolder):
     """A validation must not change what is trained. Statistics and generators are put back."""
 
-    def is_learnt(self, name: str) -> bool:
+    def is_trained(self, name: str) -> bool:
         return nnx.is_a(self.target, "Param", "OptState")
 
-    def is_shipped(self, name: str) -> bool:
+    def is_buffer(self, name: str) -> bool:
         return True
 
 

@@ -13,12 +13,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from treadle.core.distributed import Group
+from treadle.core.distributed import (
+    Group,
+    launched_size,
+    launcher_holds_port,
+    rank_on_shared_machine,
+    rendezvous,
+)
 from treadle.errors import UsageError
 from treadle.jax import control
 from treadle.jax.state import Memory
 
-_NEEDED = ("RANK", "MASTER_ADDR", "MASTER_PORT")
 _LOOPBACK = ("127.0.0.1", "localhost")
 _GRACE_SECONDS = 5
 
@@ -31,35 +36,24 @@ def setup() -> list[Any]:
     Call it before anything computes with JAX. It reads `WORLD_SIZE`, `RANK`, `MASTER_ADDR` and
     `MASTER_PORT`, and detects no cluster: for that, call `jax.distributed.initialize()` first.
     """
-    if _wanted() > 1 and not jax.distributed.is_initialized():
+    if launched_size() > 1 and not jax.distributed.is_initialized():
         _join()
     _leave_at_exit()
     return list(jax.local_devices())
 
 
-def _wanted() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
 def _join() -> None:
-    if missing := [name for name in _NEEDED if name not in os.environ]:
-        raise UsageError(
-            f"WORLD_SIZE is set, and {' and '.join(missing)} not. Set them for each process, or "
-            "unset WORLD_SIZE to train on one."
-        )
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    # torchrun's own store listens on the port that it names.
-    address = f"{host}:{port + (os.environ.get('TORCHELASTIC_USE_AGENT_STORE') == 'True')}"
+    rank, host, port = rendezvous("Set them for each process, or unset WORLD_SIZE to train on one.")
+    address = f"{host}:{port + launcher_holds_port()}"
     # Processes that share a machine would each take all of its accelerators.
-    shared = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1
-    own = shared and "JAX_LOCAL_DEVICE_IDS" not in os.environ
+    device = None if "JAX_LOCAL_DEVICE_IDS" in os.environ else rank_on_shared_machine()
     # This service takes over SIGTERM, and would swallow one that comes outside a run's work.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
         address,
-        _wanted(),
-        int(os.environ["RANK"]),
-        local_device_ids=[int(os.environ["LOCAL_RANK"])] if own else None,
+        launched_size(),
+        rank,
+        local_device_ids=None if device is None else [device],
         cluster_detection_method="deactivate",
         coordinator_bind_address=address if host in _LOOPBACK else None,
     )
@@ -67,7 +61,7 @@ def _join() -> None:
 
 def check_group(group: Group) -> None:
     """Refuse processes that JAX does not know of, which would each train alone."""
-    size = max(group.size, 1 if jax.distributed.is_initialized() else _wanted())
+    size = max(group.size, 1 if jax.distributed.is_initialized() else launched_size())
     if size != jax.process_count():
         raise UsageError(
             f"There are {size} processes, and JAX knows of {jax.process_count()}. Call "

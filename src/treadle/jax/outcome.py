@@ -63,7 +63,7 @@ def _described(
         )
     metrics: dict[str, Metric] = {"lr": Last(numbers["lr"])} if "lr" in numbers else {}
     if not (skipped and verdict == Verdict.WEIGHTLESS):
-        metrics["grad_norm"] = Mean._of(norm, 1.0, norm)
+        metrics["grad_norm"] = Mean(norm, 1)
     if not skipped and "clipped" in numbers:
         metrics["clipped"] = Mean(numbers["clipped"], 1)
     if len(found) > 1:

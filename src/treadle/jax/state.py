@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from treadle.core import frameworks
-from treadle.diagnostics import Diagnostics
-from treadle.errors import UsageError, torn
+from treadle.diagnostics import Diagnostics, report_readings
+from treadle.errors import UsageError, inconsistent_state
 from treadle.jax.layout import Arrays, Layout
 from treadle.jax.rule import Rule
 from treadle.jax.sharding import Placement, copied
@@ -77,7 +77,9 @@ class Memory:
 
     def check_whole(self) -> None:
         if self.carried.params[0].is_deleted():
-            raise torn("a step failed after it had given up the old parameters' memory")
+            raise inconsistent_state(
+                "a step failed after it had given up the old parameters' memory"
+            )
 
     def move(self, placement: Placement) -> None:
         self.carried, self.placement = placement.adopt(self.carried), placement
@@ -90,7 +92,7 @@ class Memory:
 
     def diagnosed(self, readings: Any) -> Mapping[str, Metric]:
         assert self.diagnostics is not None
-        return self.diagnostics._report(self.carried.diagnostics, readings)
+        return report_readings(self.diagnostics, self.carried.diagnostics, readings)
 
     def first_average(self, arrays: Arrays) -> Arrays:
         if self.ema is None:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treadle.core.pairwise import Tree
+from treadle.core.distributed import PairwiseSum
 from treadle.diagnostics import squared_norm
 from treadle.errors import UsageError
 from treadle.jax import async_dispatch, outcome, summing
@@ -101,7 +101,7 @@ class Programs:
             lane: (weights, peers) if lane is None else jax.device_put((weights, peers), lane)
             for lane in set(lanes)
         }
-        tree: Tree[Sums] = Tree(summing.add)
+        tree: PairwiseSum[Sums] = PairwiseSum(summing.add)
         packs, state = [], weights.state
         for micro_batch, own, lane in zip(step.micro_batches, inputs, lanes, strict=True):
             arrays = placement.batch(own.arrays, lane)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from treadle.core import frameworks
-from treadle.core.frameworks import Unread
+from treadle.core.frameworks import LazyArray
 from treadle.errors import UsageError
 from treadle.jax.layout import Arrays
 from treadle.jax.sharding import copied
@@ -86,7 +86,7 @@ def _like(saved: Any, own: jax.Array) -> jax.Array:
     """A copy of `saved` with the type and sharding of `own`. Only this process's part is read."""
     if isinstance(saved, jax.Array) and not saved.is_fully_addressable:
         return saved.copy()
-    whole = None if isinstance(saved, Unread) else frameworks.to_numpy(saved)
+    whole = None if isinstance(saved, LazyArray) else frameworks.to_numpy(saved)
 
     def part(index: Any) -> Any:
         if whole is not None:

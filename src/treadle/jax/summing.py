@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from treadle.core.distributed import Group, share_of
-from treadle.core.pairwise import Tree, subtrees
+from treadle.core.distributed import Group, PairwiseSum, share_of, subtrees
 from treadle.jax.layout import Arrays
 
 _AXIS = "process"
@@ -141,7 +140,7 @@ def _joined(rows: list[Sums], held: Sequence[Sequence[tuple[int, int]]], exact: 
         )
         for sums in own
     ]
-    tree = Tree(_added)
+    tree = PairwiseSum(_added)
     for rank, nodes in enumerate(held):
         for (start, leaves), everyone in zip(nodes, received, strict=False):
             tree.push(start, leaves, jax.tree.map(lambda a, rank=rank: a[rank], everyone))

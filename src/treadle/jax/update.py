@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
+from treadle.diagnostics import readings_of
 from treadle.jax.inputs import compiling
 from treadle.jax.layout import Arrays
 from treadle.jax.sharding import Placement
@@ -78,7 +79,7 @@ def update(
             micro_batches=None if step.sizes is None else (step.sizes[0], step.sizes[1]),
         )
         new = new._replace(diagnostics=watched)
-        readings = [diagnostics._readings(watched)] if due else []
+        readings = [readings_of(diagnostics, watched)] if due else []
     sound = verdict == Verdict.SOUND
     kept = jax.tree.map(lambda a, b: a if a is b else jnp.where(sound, a, b), new, old)
     rate = memory.rule.rate(before, after)

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 from treadle.errors import UsageError
 
 NAME = "keras"
@@ -156,12 +156,12 @@ def parts(array: Any) -> None:
     return None
 
 
-def to_raw(array: Any, reuse: NDArray[np.uint8] | None) -> Raw:
+def to_raw(array: Any, reuse: NDArray[np.uint8] | None) -> RawArray:
     values = np.array(array, order="C")
-    return Raw(array.dtype.name, values.shape, values.reshape(-1).view(np.uint8))
+    return RawArray(array.dtype.name, values.shape, values.reshape(-1).view(np.uint8))
 
 
-def from_raw(raw: Raw) -> Any:
+def from_raw(raw: RawArray) -> Any:
     return keras.ops.convert_to_tensor(raw.bytes.view(raw.dtype).reshape(raw.shape).copy())
 
 

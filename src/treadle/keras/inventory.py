@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.core.holders import Holder, Stateful, Unheld
+from treadle.core.holders import EmptyHolder, Holder, StateDictHolder
 from treadle.core.inspector import HolderFinder, Inspector, LayerParts
-from treadle.core.walk import Found, attributes, is_users
+from treadle.core.walk import FoundObject, attributes, is_users
 from treadle.keras import adapter
 
 
@@ -23,12 +23,12 @@ class _Inspector(Inspector):
         return {} if _is_keras(value) else None
 
     def holder_finder(self, own: Sequence[Any], tracked: Sequence[Any]) -> HolderFinder:
-        def find(found: Found) -> Holder | None:
+        def find(found: FoundObject) -> Holder | None:
             if not _is_keras(found.value):
                 return None
             by_function = found.root.rpartition(".")[2] == "fn" and not _is_keras(found.owner)
             keeper = self.stateful(found.value) if by_function else None
-            return Unheld(found.value) if keeper is None else _Variables(found.value, keeper)
+            return EmptyHolder(found.value) if keeper is None else _Variables(found.value, keeper)
 
         return find
 
@@ -39,10 +39,10 @@ class _Inspector(Inspector):
         return adapter.script_seed()
 
 
-class _Variables(Stateful):
+class _Variables(StateDictHolder):
     """A model or an optimizer that a plain function trains."""
 
-    def is_learnt(self, name: str) -> bool:
+    def is_trained(self, name: str) -> bool:
         return not isinstance(self.target, sys.modules["keras"].metrics.Metric)
 
 

@@ -36,7 +36,7 @@ from treadle.keras.weights import Weights, assign, copied, fingerprint, is_built
 from treadle.learners import protocol as core
 from treadle.learners.checks import check_same_kind
 from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
-from treadle.metrics.aggregation import diverted
+from treadle.metrics.aggregation import divert_logs
 from treadle.metrics.reducers import Last
 
 _MANY_CHANGES = 16
@@ -126,7 +126,7 @@ class Learner(core.Learner):
         """The engine. If the model has no weights yet, they are made for inputs of this outline."""
         if self._engine is not None:
             return self._engine
-        with generators_kept(), diverted(), self._attributes.kept():
+        with generators_kept(), divert_logs(), self._attributes.kept():
             # The initial weights must not depend on what happens first, training or validation.
             random.setstate(self._random)
             if not is_built(self.model):

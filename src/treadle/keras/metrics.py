@@ -20,8 +20,8 @@ from treadle.errors import UsageError
 from treadle.keras.batches import symbolic
 from treadle.keras.checks import overrides
 from treadle.keras.weights import to_numpy
-from treadle.metrics.aggregation import diverted
-from treadle.metrics.metric import Builtin, Metric
+from treadle.metrics.aggregation import divert_logs
+from treadle.metrics.metric import BuiltinMetric, Metric
 from treadle.metrics.reducers import Mean
 from treadle.metrics.values import hold, widened
 
@@ -38,7 +38,7 @@ class _Address:
         self.number, self.outlined, self.place, self.key = number, outlined, place, key
 
 
-class Totals(Builtin):
+class Totals(BuiltinMetric):
     """The variables of a stateful metric such as AUC."""
 
     def __init__(self, address: _Address, sums: Sequence[Any]) -> None:
@@ -84,7 +84,7 @@ class Metrics:
                 model._compute_loss(x, y, outputs, sample_weight, training=False)
             compute_metrics(model, x, y, outputs, sample_weight)
 
-        with diverted():
+        with divert_logs():
             outputs = compute_output_spec(model, x, training=False)
             compute_output_spec(measure, x, y, outputs, sample_weight)
         for name, metric in self._named():

@@ -22,7 +22,7 @@ from treadle.keras.metrics import Metrics, compute_metrics
 from treadle.keras.scope import Scope
 from treadle.keras.weights import Weights, named_layers, values
 from treadle.learners.protocol import Loss
-from treadle.metrics.aggregation import diverted
+from treadle.metrics.aggregation import divert_logs
 from treadle.metrics.collecting import Collect
 from treadle.metrics.metric import Metric
 
@@ -102,7 +102,7 @@ class Objective:
         self._check_targets(outlined)
         self.surveyed = self.surveyed or []
         self._build(outlined)
-        with generators_kept(), diverted(), attributes.kept():
+        with generators_kept(), divert_logs(), attributes.kept():
             before = attributes.read()
             if passes() and attributes.changed_since(before):
                 after_one = attributes.read()
@@ -135,7 +135,7 @@ class Objective:
         def update(sums: list[Any] | None) -> list[Any]:
             tensors = keras.tree.map_structure(ops.convert_to_tensor, batch, none_is_leaf=False)
             seeds = ops.convert_to_tensor(self.generators.states(0))
-            with diverted(), self._scope(values(self.weights.all), seeds, sums):
+            with divert_logs(), self._scope(values(self.weights.all), seeds, sums):
                 self._forward(tensors, training=False)
                 return [variable.value for variable in self._metrics.variables]
 

@@ -14,8 +14,9 @@ import tensorflow as tf
 from tensorflow.python.framework import config
 
 from treadle.core import trees
+from treadle.core.distributed import launched_size
 from treadle.core.seeds import Seeds
-from treadle.diagnostics import squared_norm
+from treadle.diagnostics import readings_of, report_readings, squared_norm
 from treadle.errors import UsageError
 from treadle.keras.batches import unpack
 from treadle.keras.engine import Engine
@@ -128,7 +129,9 @@ class OnTensorFlow(Engine):
             self._watched, readings = self._watch(
                 self._watched, passed.gradient, factor, old, several, due
             )
-            metrics |= self.diagnostics._report(self._watched, readings.numpy()) if due else {}
+            metrics |= (
+                report_readings(self.diagnostics, self._watched, readings.numpy()) if due else {}
+            )
         return Update(passed.reports, metrics)
 
     def _passes(self, step: Step) -> _Passed:
@@ -242,7 +245,7 @@ class OnTensorFlow(Engine):
         state = self.diagnostics.update(
             state, None, grads, old, new, fields, measure=due, micro_batches=several
         )
-        return state, self.diagnostics._readings(state) if due else None
+        return state, readings_of(self.diagnostics, state) if due else None
 
     def diagnostics_state(self) -> Any:
         return self._watched
@@ -251,7 +254,7 @@ class OnTensorFlow(Engine):
 def _check_alone(size: int) -> None:
     cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
     workers = sum(len(cluster.get(job, ())) for job in ("chief", "master", "worker"))
-    if (size := max(size, workers, int(os.environ.get("WORLD_SIZE", "1")))) > 1:
+    if (size := max(size, workers, launched_size())) > 1:
         raise UsageError(
             f"Several processes are not supported on the TensorFlow back end, and there are "
             f"{size}. Set KERAS_BACKEND to jax or torch, or start one process, without "

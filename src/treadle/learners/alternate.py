@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.core.arguments import whole_number
 from treadle.core.seeds import Seeds
-from treadle.errors import UsageError, choices, torn
+from treadle.errors import UsageError, choices, inconsistent_state
 from treadle.learners.function import Function, as_learner
 from treadle.learners.protocol import (
     Evaluator,
@@ -164,7 +164,7 @@ class Alternate(Learner):
 
     def _check_whole(self) -> None:
         if self._torn:
-            raise torn("a step failed after some of its learners had moved")
+            raise inconsistent_state("a step failed after some of its learners had moved")
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from treadle.learners.protocol import (
     measure,
 )
 from treadle.metrics.aggregation import aggregate
+from treadle.metrics.metric import fetched
 from treadle.metrics.reducers import Mean
 from treadle.metrics.values import hold
 
@@ -120,7 +121,7 @@ def _report(fn: Callable[[Any], Any], micro_batch: MicroBatch, seeds: Seeds) -> 
 
 def _numbers(report: Report) -> Sketch:
     means = {name: metric for name, metric in report if isinstance(metric, Mean)}
-    return sketch({name: metric._fetched().compute() for name, metric in means.items()})
+    return sketch({name: fetched(metric).compute() for name, metric in means.items()})
 
 
 def as_learner(learner: Any) -> Learner:

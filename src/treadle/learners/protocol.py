@@ -10,10 +10,10 @@ from treadle.core import frameworks
 from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
-from treadle.metrics.aggregation import Capture
-from treadle.metrics.metric import Metric
+from treadle.metrics.accumulator import as_metrics
+from treadle.metrics.aggregation import LogCapture
+from treadle.metrics.metric import Metric, weighted
 from treadle.metrics.reducers import Mean
-from treadle.metrics.tally import as_metrics
 from treadle.metrics.throughput import Rate
 from treadle.metrics.values import hold, is_scalar
 
@@ -225,18 +225,18 @@ def measure(
     Unless the function gave a weight, `reducer` may say how the value named "loss" is to merge.
     """
     seeds.apply("forward", micro_batch.position)
-    with Capture() as capture:
+    with LogCapture() as capture:
         result = call()
     if not capture.logged and getattr(result, "ndim", None) == 0:
         mean = reducer(result) or Mean(result, micro_batch.samples)
         return Loss(result, micro_batch.samples), [("loss", mean)]
     loss, given = _parts(result)
-    weighted = loss is not None and loss.weight is not None
-    weight = hold(loss.weight) if loss is not None and weighted else micro_batch.samples
-    if not weighted and is_scalar(given.get("loss")):
+    has_weight = loss is not None and loss.weight is not None
+    weight = hold(loss.weight) if loss is not None and has_weight else micro_batch.samples
+    if not has_weight and is_scalar(given.get("loss")):
         given = {**given, "loss": reducer(given["loss"]) or given["loss"]}
     report = [
-        (key, metric._weighted(weight))
+        (key, weighted(metric, weight))
         for name, value in given.items()
         for key, metric in as_metrics(name, value)
     ]
@@ -244,9 +244,9 @@ def measure(
     if loss is None:
         return None, report
     if all(name != "loss" for name, _ in report):
-        own = None if weighted else reducer(result.value if isinstance(result, Loss) else result)
-        report.insert(0, ("loss", own or Mean(loss.value)._weighted(weight)))
-    if weighted:
+        own = None if has_weight else reducer(result.value if isinstance(result, Loss) else result)
+        report.insert(0, ("loss", own or weighted(Mean(loss.value), weight)))
+    if has_weight:
         report.append((TOKEN_RATE, Rate(weight)))
     return Loss(loss.value, weight), report
 

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from treadle.core.walk import Transparent
 from treadle.errors import UsageError, choices
 from treadle.metrics.values import scalars
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(Transparent):
     """A scheduler, when it moves, and the metric that it is given."""
 
     scheduler: Any

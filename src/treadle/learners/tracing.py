@@ -14,8 +14,8 @@ from treadle.core import trees
 from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
 from treadle.learners.protocol import Loss, MicroBatch, Report, measure
-from treadle.metrics.aggregation import diverted, pass_on
-from treadle.metrics.metric import Builtin, Metric
+from treadle.metrics.aggregation import divert_logs, forward_logs
+from treadle.metrics.metric import BuiltinMetric, DeferredMetric, Metric, fetched, map_attributes
 
 
 class _Thread(threading.local):
@@ -70,7 +70,7 @@ class Pattern:
     def announce(self, reports: Sequence[Report], index: int = 0) -> None:
         """Tell the enclosing aggregates what is logged in `reports[index]`, without looking yet."""
         if self._logged:
-            pass_on([(name, _Awaited(reports, index, place)) for name, place in self._logged])
+            forward_logs([(name, _Awaited(reports, index, place)) for name, place in self._logged])
 
 
 def traced(
@@ -83,7 +83,7 @@ def traced(
     # What the function draws from a global generator is compiled in, so it must not depend on the
     # step at which a launch happens to compile.
     seeds = Seeds(0) if compiled else _Seeded(0)
-    with diverted() as logged, freezing(compiled):
+    with divert_logs() as logged, freezing(compiled):
         loss, report = measure(call, MicroBatch(None, samples, 0, 0), seeds)
     leaves: list[Any] = []
     slots: dict[int, _Slot] = {}
@@ -105,7 +105,7 @@ def traced(
 def _mapped(fn: Callable[[Any], Any], value: Any) -> Any:
     """`value` with `fn` applied to its leaves, those in the attributes of metrics too."""
     if isinstance(value, Metric):
-        return value._converted(functools.partial(_mapped, fn))
+        return map_attributes(functools.partial(_mapped, fn), value)
     return trees.map_leaves(
         lambda leaf: _mapped(fn, leaf) if isinstance(leaf, Metric) else fn(leaf), value, Metric
     )
@@ -119,7 +119,7 @@ def _filler(metric: Metric) -> Callable[[Sequence[Any]], Metric]:
     """Most metrics are a few scalars, and walking their trees would cost as much as a step."""
     kind, attributes = type(metric), vars(metric)
     flat = all(isinstance(each, _Slot | int | float | None) for each in attributes.values())
-    if not (flat and isinstance(metric, Builtin)):
+    if not (flat and isinstance(metric, BuiltinMetric)):
         return functools.partial(_filled, metric)
     gaps = [(name, each.place) for name, each in attributes.items() if type(each) is _Slot]
 
@@ -133,17 +133,17 @@ def _filler(metric: Metric) -> Callable[[Sequence[Any]], Metric]:
     return fill
 
 
-class _Awaited(Builtin):
+class _Awaited(DeferredMetric):
     """A metric of a call that may not have finished. Fetching it gives the metric itself."""
 
     def __init__(self, reports: Sequence[Report], index: int, place: int) -> None:
         self._reports, self._index, self._place = reports, index, place
 
-    def _fetched(self) -> Any:
-        return self._reports[self._index][self._place][1]._fetched()
+    def fetch(self) -> Any:
+        return fetched(self._reports[self._index][self._place][1])
 
     def merge(self, other: Self) -> Any:
-        return self._fetched().merge(other._fetched())
+        return self.fetch().merge(other.fetch())
 
     def compute(self) -> Any:
-        return self._fetched().compute()
+        return self.fetch().compute()

@@ -6,9 +6,9 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from treadle.errors import UsageError
+from treadle.metrics.accumulator import MetricAccumulator, as_metrics
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Mean
-from treadle.metrics.tally import Tally, as_metrics
 from treadle.metrics.throughput import Stopwatch
 
 # An aggregate reads its values from the device when this many are waiting.
@@ -39,7 +39,7 @@ def log(name: str, value: Any, weight: Any = None) -> None:
                 listener._hear(key, metric)
 
 
-def is_heard() -> bool:
+def has_listeners() -> bool:
     """Whether anything listens to `log` here."""
     return bool(_listeners.get())
 
@@ -53,14 +53,16 @@ class Aggregate(Mapping[str, Any]):
 
     def reset(self) -> None:
         """Forget all that was logged."""
-        self._tally = Tally()
+        self._tally = MetricAccumulator()
         self._waiting: list[tuple[str, Metric]] = []
         self._since = self._watch.read()
 
     def compute(self) -> dict[str, Any]:
         """The values as a plain dict."""
         seconds = self._watch.read() - self._since
-        timed = Tally({name: m._timed(seconds) or m for name, m in self._merged().items()})
+        timed = MetricAccumulator(
+            {name: m._timed(seconds) or m for name, m in self._merged().items()}
+        )
         return timed.compute()
 
     def __getitem__(self, name: str) -> Any:
@@ -114,7 +116,7 @@ class _Diverted(list[tuple[str, Metric]]):
 
 
 @contextmanager
-def diverted() -> Iterator[list[tuple[str, Metric]]]:
+def divert_logs() -> Iterator[list[tuple[str, Metric]]]:
     """List what the enclosing aggregates would hear, while a compiler traces a function."""
     heard = _Diverted()
     token = _listeners.set((heard,))
@@ -124,15 +126,15 @@ def diverted() -> Iterator[list[tuple[str, Metric]]]:
         _listeners.reset(token)
 
 
-def pass_on(logged: list[tuple[str, Metric]]) -> None:
+def forward_logs(logged: list[tuple[str, Metric]]) -> None:
     """Tell the enclosing aggregates what a compiled function has logged."""
     if logged:
-        with Capture() as capture:
+        with LogCapture() as capture:
             capture.logged = logged
         capture.release()
 
 
-class Capture:
+class LogCapture:
     """Takes what is logged during a part of a step, in place of any enclosing capture.
 
     The weight of a plain value is not known until the loss is, so the user's aggregates hear of
@@ -144,7 +146,7 @@ class Capture:
     def __init__(self) -> None:
         self.logged: list[tuple[str, Metric]] = []
 
-    def __enter__(self) -> "Capture":
+    def __enter__(self) -> "LogCapture":
         self._outer = _listeners.get()
         self._token = _listeners.set((self,))
         return self
@@ -161,7 +163,7 @@ class Capture:
 
     def _pass_on(self, name: str, metric: Metric) -> None:
         for listener in self._outer:
-            if isinstance(listener, Capture):
+            if isinstance(listener, LogCapture):
                 listener._pass_on(name, metric)
             else:
                 listener._hear(name, metric)

@@ -8,12 +8,12 @@ import numpy as np
 
 from treadle.core import frameworks, trees
 from treadle.errors import UsageError
-from treadle.metrics.metric import Builtin
+from treadle.metrics.metric import BuiltinMetric
 from treadle.metrics.reducers import Mean
 from treadle.metrics.values import entries, hold, is_boxed, is_scalar, to_host, unboxed
 
 
-class _Keeper(Builtin):
+class _Keeper(BuiltinMetric):
     """Holds values as nested pairs, so that a merge costs the same however many there are."""
 
     def __init__(self, value: Any) -> None:

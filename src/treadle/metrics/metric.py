@@ -2,11 +2,11 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from treadle.errors import UsageError
-from treadle.metrics.values import Place, entries, hold, plain, scalars, to_host, unboxed
+from treadle.metrics.values import ScalarSlot, entries, hold, plain, scalars, to_host, unboxed
 
 
 class Metric(ABC):
@@ -39,7 +39,7 @@ class Metric(ABC):
         """This metric, once the weight of its micro-batch's loss is known."""
         return self
 
-    def _places(self) -> Sequence[Place]:
+    def _places(self) -> Sequence[ScalarSlot]:
         """Where it holds scalars that may be read from the device along with others."""
         return ()
 
@@ -77,7 +77,7 @@ class Metric(ABC):
         return twin
 
 
-class Builtin(Metric):
+class BuiltinMetric(Metric):
     """A metric that holds its values from the start, and whose merge changes neither side."""
 
     def _reported(self) -> Self:
@@ -85,6 +85,17 @@ class Builtin(Metric):
 
     def _private(self) -> Self:
         return self
+
+
+class DeferredMetric(BuiltinMetric):
+    """A back end's metric that has its own way to get to the host."""
+
+    @abstractmethod
+    def fetch(self) -> Metric:
+        """The metric with its values in host memory."""
+
+    def _fetched(self) -> Any:
+        return self.fetch()
 
 
 class Mapped(Metric):
@@ -111,7 +122,7 @@ class Mapped(Metric):
     def _weighted(self, weight: Any) -> "Mapped":
         return Mapped(self._inner._weighted(weight), self._fn)
 
-    def _places(self) -> Sequence[Place]:
+    def _places(self) -> Sequence[ScalarSlot]:
         return self._inner._places()
 
     def _fetched(self) -> "Mapped":
@@ -127,6 +138,41 @@ class Mapped(Metric):
     def _stored(self) -> list[Any] | None:
         inner = self._inner._stored()
         return None if inner is None else ["map", inner]
+
+
+def weighted(metric: Metric, weight: Any) -> Metric:
+    """The metric, once the weight of its micro-batch's loss is known."""
+    return metric._weighted(weight)
+
+
+def scalar_slots(metrics: Iterable[Metric]) -> list[ScalarSlot]:
+    """Where the metrics hold scalars, for `values.read_together`."""
+    return [slot for metric in metrics for slot in metric._places()]
+
+
+def fetched(metric: Metric) -> Metric:
+    """The metric with its values in host memory."""
+    return metric._fetched()
+
+
+def unshared(metric: Metric) -> Metric:
+    """A metric that may be merged into without changing this one."""
+    return metric._private()
+
+
+def timed(metric: Metric, seconds: float) -> Metric | None:
+    """The metric over `seconds` of work, or None if it does not depend on the clock."""
+    return metric._timed(seconds)
+
+
+def is_storable(metric: Metric) -> bool:
+    """Whether a checkpoint can hold the fetched metric."""
+    return metric._stored() is not None
+
+
+def map_attributes(fn: Callable[[Any], Any], metric: Metric) -> Metric:
+    """A copy of the metric with `fn` applied to each attribute."""
+    return metric._converted(fn)
 
 
 def merged(first: Metric, second: Metric) -> Metric:

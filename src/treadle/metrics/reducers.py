@@ -8,11 +8,20 @@ import numpy as np
 
 from treadle.core import trees
 from treadle.errors import UsageError
-from treadle.metrics.metric import Builtin, Mapped, Metric
-from treadle.metrics.values import NUMBER, Place, elements, hold, is_scalar, plain, to_host, widened
+from treadle.metrics.metric import BuiltinMetric, Mapped, Metric
+from treadle.metrics.values import (
+    NUMBER,
+    ScalarSlot,
+    elements,
+    hold,
+    is_scalar,
+    plain,
+    to_host,
+    widened,
+)
 
 
-class Mean(Builtin):
+class Mean(BuiltinMetric):
     """The weighted mean. `value` is a mean over `weight` things, and a weight of 0 adds nothing.
 
     A scalar with no weight takes the loss's weight, or 1 outside a step. An array counts by its
@@ -53,7 +62,7 @@ class Mean(Builtin):
             weight += metric._weight
         return self._of(total / weight if weight else math.nan, weight, total)
 
-    def _places(self) -> Sequence[Place]:
+    def _places(self) -> Sequence[ScalarSlot]:
         if self._total is not None:
             return ()
         return (self, "_value"), (self, "_weight")
@@ -78,6 +87,11 @@ class Mean(Builtin):
         return ["mean", self._value, self._weight, self._total]
 
 
+def uncopied_mean(value: Any, weight: Any) -> Mean:
+    """A mean of arrays that need no copy, because nothing will change them."""
+    return Mean._keeping(value, weight)
+
+
 def _mean_of_elements(value: Any, weight: Any) -> tuple[float, Any]:
     values = elements(value)
     if weight is None or is_scalar(weight):
@@ -94,7 +108,7 @@ def _mean_of_elements(value: Any, weight: Any) -> tuple[float, Any]:
     return (values[kept] * weights[kept]).sum() / total if total else math.nan, total
 
 
-class _Fold(Builtin):
+class _Fold(BuiltinMetric):
     """A metric that joins values with one NumPy operation."""
 
     _operation: ClassVar[np.ufunc]
@@ -133,7 +147,7 @@ class _Fold(Builtin):
         values = elements(value)
         return self._operation.reduce(values).item() if values.size else self._empty
 
-    def _places(self) -> Sequence[Place]:
+    def _places(self) -> Sequence[ScalarSlot]:
         return ((self, "_value"),)
 
     def _fetched(self) -> Self:
@@ -173,7 +187,7 @@ class Max(_Fold):
     _empty = -math.inf
 
 
-class Last(Builtin):
+class Last(BuiltinMetric):
     """The latest value."""
 
     def __init__(self, value: Any) -> None:
@@ -191,7 +205,7 @@ class Last(Builtin):
     def _merged_at_once(self, metrics: Sequence[Self]) -> Self:
         return metrics[-1]
 
-    def _places(self) -> Sequence[Place]:
+    def _places(self) -> Sequence[ScalarSlot]:
         return ((self, "_value"),)
 
     def _fetched(self) -> Self:

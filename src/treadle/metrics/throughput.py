@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from treadle.core import frameworks
-from treadle.metrics.metric import Builtin
-from treadle.metrics.values import Place, hold
+from treadle.metrics.metric import BuiltinMetric
+from treadle.metrics.values import ScalarSlot, hold
 
 
-class Rate(Builtin):
+class Rate(BuiltinMetric):
     """`count` per second of training, over all processes. It is reported as `time/<name>`."""
 
     def __init__(self, count: Any) -> None:
@@ -29,7 +29,7 @@ class Rate(Builtin):
     def compute(self) -> float:
         return float(self._count) / self._seconds if self._seconds else math.nan
 
-    def _places(self) -> Sequence[Place]:
+    def _places(self) -> Sequence[ScalarSlot]:
         return ((self, "_count"),)
 
     def _fetched(self) -> Self:
@@ -37,6 +37,10 @@ class Rate(Builtin):
 
     def _timed(self, seconds: float) -> Self:
         return self._of(float(self._count), seconds)
+
+
+def rate_over(count: float, seconds: float) -> Rate:
+    return Rate._of(count, seconds)
 
 
 class Throughput:

@@ -13,11 +13,11 @@ from treadle.errors import UsageError, choices
 
 NUMBER = (float, int)
 
-Place = tuple[Any, str]
+ScalarSlot = tuple[Any, str]
 """An object, and the name of its attribute that may hold a scalar on a device."""
 
 
-class Values(dict[str, Any]):
+class MetricValues(dict[str, Any]):
     """Metrics by name. A misspelt name gets an error that lists the right ones."""
 
     def __missing__(self, name: str) -> Any:
@@ -48,7 +48,7 @@ def to_host(value: Any) -> Any:
     return trees.map_leaves(move, value)
 
 
-def read_together(places: Iterable[Place]) -> None:
+def read_together(places: Iterable[ScalarSlot]) -> None:
     """Replace scalars on a device by their numbers, with one wait in place of one each."""
     found: dict[Any, list[tuple[Any, str, Any]]] = {}
     for holder, name in places:
@@ -92,9 +92,9 @@ def entries(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def scalars(metrics: dict[str, Any]) -> Values:
+def scalars(metrics: dict[str, Any]) -> MetricValues:
     """The metrics that are single numbers."""
-    return Values({name: v for name, v in metrics.items() if isinstance(v, NUMBER)})
+    return MetricValues({name: v for name, v in metrics.items() if isinstance(v, NUMBER)})
 
 
 def widened(value: Any) -> NDArray[Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.core.redaction import clean_line
+from treadle.errors.redaction import clean_line
 
 
 def rounded(value: Any) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.core.redaction import clean_line
 from treadle.errors import UsageError, warn
+from treadle.errors.redaction import clean_line
 from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.directory import RunDirectory
 

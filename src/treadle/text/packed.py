@@ -82,7 +82,8 @@ class _Indexed(Packed):
             self._members, self._bounds = _first_fit(lengths, self._length)
             self._count = len(self._bounds) - 1
 
-    def _wrapped(self) -> Any:
+    @property
+    def __wrapped__(self) -> Any:
         return self.dataset
 
     def __len__(self) -> int:

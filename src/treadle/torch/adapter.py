@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader, TensorDataset
 
 from treadle.core.distributed import Group
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 from treadle.torch import sharding
 from treadle.torch._compat import as_worker as as_worker
 from treadle.torch.devices import accelerator_in_use
@@ -133,16 +133,16 @@ def parts(array: torch.Tensor) -> list[tuple[tuple[int, ...], Any]] | None:
     return [] if part is None else [(offset, part)]
 
 
-def to_raw(array: torch.Tensor, reuse: NDArray[np.uint8] | None) -> Raw:
+def to_raw(array: torch.Tensor, reuse: NDArray[np.uint8] | None) -> RawArray:
     memory = reuse
     if memory is None or memory.nbytes != array.nbytes:
         memory = host_memory(array.nbytes, pinned=array.is_cuda)
     if array.nbytes:
         torch.from_numpy(memory).view(array.dtype).view(array.shape).copy_(array.detach())
-    return Raw(str(array.dtype).removeprefix("torch."), tuple(array.shape), memory)
+    return RawArray(str(array.dtype).removeprefix("torch."), tuple(array.shape), memory)
 
 
-def from_raw(raw: Raw) -> torch.Tensor:
+def from_raw(raw: RawArray) -> torch.Tensor:
     array = torch.empty(raw.shape, dtype=_dtype(raw.dtype), device="cpu")
     if array.nbytes:
         array.view(-1).view(torch.uint8).numpy()[:] = raw.bytes

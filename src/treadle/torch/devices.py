@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from treadle.core.distributed import local_rank
 from treadle.errors import UsageError
 from treadle.torch.distributed.control import processes
 
@@ -19,8 +20,8 @@ def setup() -> torch.device:
     """
     device = torch.device("cpu")
     if _BUILT_FOR is not None and torch.accelerator.is_available():
-        if "LOCAL_RANK" in os.environ and _BUILT_FOR.type != "mps":
-            _choose_device(int(os.environ["LOCAL_RANK"]))
+        if (rank := local_rank()) is not None and _BUILT_FOR.type != "mps":
+            _choose_device(rank)
         device = torch.device(_BUILT_FOR.type, torch.accelerator.current_device_index())
     processes()
     return device

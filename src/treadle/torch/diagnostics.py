@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 from treadle.core.frameworks import read_whole
-from treadle.diagnostics import Diagnostics, checked, leaves, measuring
-from treadle.diagnostics.arithmetic import Arrays, PyTorch, arithmetic_for
-from treadle.diagnostics.measuring import Measuring, State
+from treadle.diagnostics import Diagnostics, checked, leaves, measuring, report_readings
+from treadle.diagnostics.arithmetic import ArrayList, PyTorch, arithmetic_for
+from treadle.diagnostics.measuring import DiagnosticsState, Measurer
 from treadle.diagnostics.options import NOISE_SCALE
 from treadle.learners.protocol import Setup, Step
 from treadle.metrics.metric import Metric
@@ -49,10 +49,10 @@ class Probe:
         """What to add to the update's metrics."""
         return {}
 
-    def state(self) -> State | None:
+    def state(self) -> DiagnosticsState | None:
         return None
 
-    def restore(self, stored: State | None) -> None:
+    def restore(self, stored: DiagnosticsState | None) -> None:
         """Take up a state, whose arrays may be unread."""
 
 
@@ -74,13 +74,13 @@ class _Watch(Probe):
         self._precision = precision
         self._sharded = sharded
         self._processes = 1
-        self._state: State = {}
+        self._state: DiagnosticsState = {}
         self._considered: list[tuple[int, bool]] = []
         self._parameters: list[nn.Parameter] = []
         self._fields_checked = self._measure = self._estimating = self._waiting = False
         self._squares: dict[int, torch.Tensor] = {}
         self._weights: dict[int, Any] = {}
-        self._old: Arrays = []
+        self._old: ArrayList = []
 
     def join(self, setup: Setup) -> None:
         self._processes = setup.group.size
@@ -110,7 +110,7 @@ class _Watch(Probe):
         if self._parameters:
             dtype, device = arithmetic_for(self._parameters).dtype, self._parameters[0].device
             ops = (_Sharded if self._sharded else _InPlace)(torch, dtype, device)
-            self._work = Measuring(self._diagnostics, ops)
+            self._work = Measurer(self._diagnostics, ops)
             self._state = self._work.start(named, self._state, accumulating=not self._sharded)
         self._considered = considered
 
@@ -169,9 +169,9 @@ class _Watch(Probe):
         self._state = self._work.after(self._state, changes, self._fields(), measure=self._measure)
         if not self._measure:
             return {}
-        return self._diagnostics._report(self._state, self._work.readings(self._state))
+        return report_readings(self._diagnostics, self._state, self._work.readings(self._state))
 
-    def _fields(self) -> list[Arrays]:
+    def _fields(self) -> list[ArrayList]:
         summed = "optimizer_sum" in self._state or "optimizer_sumsq" in self._state
         if not summed or (self._fields_checked and not self._measure):
             return []
@@ -188,10 +188,10 @@ class _Watch(Probe):
             self._fields_checked = True
         return [found.get(field, []) for field in wanted]
 
-    def state(self) -> State:
+    def state(self) -> DiagnosticsState:
         return self._state
 
-    def restore(self, stored: State | None) -> None:
+    def restore(self, stored: DiagnosticsState | None) -> None:
         state, named = stored or {}, self._optimizers.named()
         for means in (group["mean"] for key, group in state.items() if key.endswith("_var")):
             means.update({name: read_like(mean, named.get(name)) for name, mean in means.items()})
@@ -212,7 +212,7 @@ def _has_begun(optimizer: torch.optim.Optimizer) -> bool:
 class _InPlace(PyTorch):
     """The learner owns its averages, so it can move them where they are."""
 
-    def follow(self, means: Arrays, arrays: Arrays, rate: float) -> tuple[Arrays, Any]:
+    def follow(self, means: ArrayList, arrays: ArrayList, rate: float) -> tuple[ArrayList, Any]:
         gaps = self.differences(arrays, means)
         torch._foreach_add_([*map(local, means)], [*map(local, gaps)], alpha=rate)
         return means, self.squares(gaps)
@@ -221,17 +221,17 @@ class _InPlace(PyTorch):
 class _Sharded(_InPlace):
     """Each process works on its own parts, and their sums are added up."""
 
-    def differences(self, first: Arrays, second: Arrays) -> Arrays:
+    def differences(self, first: ArrayList, second: ArrayList) -> ArrayList:
         # A foreach operation cannot take sharded and whole tensors together.
         return [self.widened(a) - self.widened(b) for a, b in zip(first, second, strict=True)]
 
-    def sums(self, arrays: Arrays) -> Any:
+    def sums(self, arrays: ArrayList) -> Any:
         return self._over_processes(super().sums, arrays)
 
-    def squares(self, arrays: Arrays) -> Any:
+    def squares(self, arrays: ArrayList) -> Any:
         return self._over_processes(super().squares, arrays)
 
-    def _over_processes(self, sums: Callable[[Arrays], Any], arrays: Arrays) -> Any:
+    def _over_processes(self, sums: Callable[[ArrayList], Any], arrays: ArrayList) -> Any:
         holders = [copies(a) if is_sharded(a) else dist.get_world_size() for a in arrays]
         totals = sums([*map(local, arrays)]) / self.vector(holders)
         dist.all_reduce(totals)

@@ -9,8 +9,8 @@ from torch import nn
 
 from treadle.errors import StepError, UsageError
 from treadle.learners.checks import not_finite
-from treadle.metrics.reducers import Last, Mean
-from treadle.metrics.tally import Metrics
+from treadle.metrics.accumulator import NamedMetrics
+from treadle.metrics.reducers import Last, Mean, uncopied_mean
 from treadle.torch import gradients
 from treadle.torch.diagnostics import Probe
 from treadle.torch.optimizers import Optimizers
@@ -45,7 +45,12 @@ class Judge:
                 )
 
     def skips(
-        self, passed: Passed, parameters: list[nn.Parameter], metrics: Metrics, *, may_defer: bool
+        self,
+        passed: Passed,
+        parameters: list[nn.Parameter],
+        metrics: NamedMetrics,
+        *,
+        may_defer: bool,
     ) -> bool | torch.Tensor:
         """Whether to skip the step. If it is deferred, that is a 0 or a 1 on the device."""
         if passed.out_of_memory is not None:
@@ -82,11 +87,15 @@ class Judge:
         return self._skips_nonfinite and self.optimizers.can_skip_on_device()
 
     def _on_device(
-        self, norm: torch.Tensor, passed: Passed, parameters: list[nn.Parameter], metrics: Metrics
+        self,
+        norm: torch.Tensor,
+        passed: Passed,
+        parameters: list[nn.Parameter],
+        metrics: NamedMetrics,
     ) -> torch.Tensor:
-        metrics["grad_norm"] = Mean._keeping(norm, 1)
+        metrics["grad_norm"] = uncopied_mean(norm, 1)
         if self.clip_norm is not None:
-            metrics["clipped"] = Mean._keeping((norm > self.clip_norm) * 100.0, 1)
+            metrics["clipped"] = uncopied_mean((norm > self.clip_norm) * 100.0, 1)
             gradients.clip(parameters, self.clip_norm, norm)
         self._clip_values(parameters)
         if (weight := passed.unread_weight) is None and passed.not_finite is not None:
@@ -101,7 +110,7 @@ class Judge:
         held: list[torch.Tensor],
         passed: Passed,
         parameters: list[nn.Parameter],
-        metrics: Metrics,
+        metrics: NamedMetrics,
     ) -> bool:
         if passed.unread_weight is None:
             value = norm.item()
@@ -112,7 +121,7 @@ class Judge:
         if not math.isfinite(value) and not self.sharded:
             norm = gradients.wide_norm_of(held)
             value = norm.item()
-        metrics["grad_norm"] = Mean._of(value, 1.0, value)
+        metrics["grad_norm"] = Mean(value, 1)
         if not math.isfinite(value):
             if self._skips_nonfinite:
                 return True

@@ -10,10 +10,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from treadle.core import trees
-from treadle.core.generators import Generator
-from treadle.core.holders import ABSENT, STATE_DICT, Holder, Stateful, Unheld, filled
+from treadle.core.generators import RandomGenerator
+from treadle.core.holders import (
+    ABSENT,
+    STATE_DICT,
+    EmptyHolder,
+    Holder,
+    StateDictHolder,
+    fill_in_place,
+)
 from treadle.core.inspector import HolderFinder, Inspector, LayerParts
-from treadle.core.walk import Found, attribute_steps, attributes
+from treadle.core.walk import FoundObject, attribute_steps, attributes
 from treadle.errors import UsageError
 from treadle.torch import sharding
 from treadle.torch.description import layer_settings
@@ -56,30 +63,30 @@ class _Inspector(Inspector):
         saved = {id(m) for each in tracked if isinstance(each, nn.Module) for m in each.modules()}
         trained: set[int] = set()
 
-        def find(found: Found) -> Holder | None:
+        def find(found: FoundObject) -> Holder | None:
             value, role = found.value, found.root.rpartition(".")[2]
             handed = any(value is each for each in given)
             if isinstance(value, nn.Module):
                 if role == "model" and any(value is each for each in models):
                     trained.update(map(id, value.modules()))
                 if _wrapped(value) is not None:
-                    return Unheld(value)
+                    return EmptyHolder(value)
                 inside = id(value) in trained
                 if isinstance(value, torch.jit.ScriptModule):
-                    return Unheld(value) if inside else Stateful(value)
+                    return EmptyHolder(value) if inside else StateDictHolder(value)
                 return _Module(value, inside, saves_weights=not (inside or id(value) in saved))
             if isinstance(value, Optimizer) or (handed and hasattr(value, "param_groups")):
                 return _Optimizer(value, found.owner, saves_weights=not handed)
             if role == "scheduler" and (handed or isinstance(value, LRScheduler)):
-                return Unheld(value)
+                return EmptyHolder(value)
             return None
 
         return find
 
-    def as_generator(self, value: Any) -> Generator | None:
+    def as_generator(self, value: Any) -> RandomGenerator | None:
         if not isinstance(value, torch.Generator) or _is_global(value):
             return None
-        return Generator(
+        return RandomGenerator(
             f"torch {value.device.type}",
             lambda: value.get_state().numpy().tobytes(),
             lambda state: value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
@@ -109,7 +116,7 @@ class _Inspector(Inspector):
     def is_parameter(self, array: Any) -> bool:
         return isinstance(array, nn.Parameter)
 
-    def filled(self, array: Any, value: Any) -> bool:
+    def fill_in_place(self, array: Any, value: Any) -> bool:
         fits = torch.is_tensor(value) and (array.shape, array.dtype) == (value.shape, value.dtype)
         if (
             fits := fits
@@ -168,20 +175,20 @@ class _Module(Holder):
         plain = (torch.Tensor, nn.Parameter)
         return {name: v for name, v in weights if type(v) in plain and is_dense(v)}
 
-    def corner(self, name: str) -> Any:
+    def weight_sample(self, name: str) -> Any:
         return self._weights()[name].detach().flatten()[:256]
 
     def is_saved(self, name: str) -> bool:
         return self.saves_weights or name not in self._weights()
 
-    def is_learnt(self, name: str) -> bool:
+    def is_trained(self, name: str) -> bool:
         # An embedding with `max_norm` scales its own rows, which is undone as a buffer's change is.
         return name in self.target._parameters and vars(self.target).get("max_norm") is None
 
-    def is_shipped(self, name: str) -> bool:
+    def is_buffer(self, name: str) -> bool:
         return name in ("training", _FROZEN) or name in self._weights()
 
-    def is_undone(self, name: str) -> bool:
+    def rolls_back(self, name: str) -> bool:
         return True
 
     def gained_parts(self) -> bool:
@@ -228,7 +235,7 @@ class _Module(Holder):
         if value is ABSENT:
             slots.pop(name, None)
         else:
-            slots[name] = into if filled(into, value) else value
+            slots[name] = into if fill_in_place(into, value) else value
 
 
 class _Optimizer(Holder):
@@ -260,10 +267,10 @@ class _Optimizer(Holder):
             return False
         return {*map(id, moments)} <= {*map(id, trees.leaves(self._outer.state_dict()))}
 
-    def is_learnt(self, name: str) -> bool:
+    def is_trained(self, name: str) -> bool:
         return name == STATE_DICT
 
-    def is_undone(self, name: str) -> bool:
+    def rolls_back(self, name: str) -> bool:
         return False  # A schedule-free optimizer's mode is the learner's to put back.
 
     def pack(self, name: str, value: Any, where: str) -> dict[str, Any]:
@@ -274,7 +281,7 @@ class _Optimizer(Holder):
     def put(self, name: str, value: Any, into: Any = None) -> None:
         optimizer = self.target
         if name != STATE_DICT:
-            vars(optimizer)[name] = into if filled(into, value) else value
+            vars(optimizer)[name] = into if fill_in_place(into, value) else value
         else:
             self._load(value)
 

@@ -12,12 +12,12 @@ from treadle.core.arguments import check_callable, number
 from treadle.core.isolation import isolated
 from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics
-from treadle.errors import UsageError, torn
+from treadle.errors import UsageError, inconsistent_state
 from treadle.learners import protocol as core
 from treadle.learners.checks import check_eval_names, checked_ema, checked_skip
 from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
+from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last
-from treadle.metrics.tally import Metrics
 from treadle.metrics.values import hold
 from treadle.torch import exactness, sharding
 from treadle.torch.buffers import Buffers, Saved
@@ -137,7 +137,7 @@ class Learner(core.Learner):
         new_buffers = self._average.new_buffers()
         start = self._passes.buffers.save()
         rate = self._optimizers.learning_rate()
-        metrics: Metrics = {} if rate is None else {"lr": Last(rate)}
+        metrics: NamedMetrics = {} if rate is None else {"lr": Last(rate)}
         self._probe.begin(step)
         try:
             passed = self._gradient(step, parameters, start)
@@ -365,7 +365,7 @@ class Learner(core.Learner):
 
     def _check_whole(self) -> None:
         if self._torn:
-            raise torn(self._torn)
+            raise inconsistent_state(self._torn)
 
 
 def _check_function(name: str, fn: Any) -> None:

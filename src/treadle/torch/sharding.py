@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.core.frameworks import Unread
+from treadle.core.frameworks import LazyArray
 from treadle.torch import _compat
 
 
@@ -45,7 +45,7 @@ def _offset(tensor: Any) -> tuple[int, ...]:
 
 def read_like(stored: Any, model: Any) -> Any:
     """Read a stored array: only this process's part, if `model` is sharded and has its shape."""
-    if not isinstance(stored, Unread):
+    if not isinstance(stored, LazyArray):
         return stored
     if not is_sharded(model) or stored.shape != tuple(model.shape):
         return stored.whole()

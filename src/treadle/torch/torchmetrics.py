@@ -17,7 +17,7 @@ from torchmetrics.utilities import data as reductions
 from torchmetrics.wrappers import MinMaxMetric, Running
 
 from treadle.errors import UsageError, warn
-from treadle.metrics.metric import Builtin, Metric
+from treadle.metrics.metric import DeferredMetric, Metric
 from treadle.metrics.values import hold, to_host
 
 # States that are joined at once, so that they take the same memory however many there were.
@@ -67,7 +67,7 @@ def _named(name: str, source: Any) -> Iterator[tuple[str, Metric]]:
         yield name, TorchMetric(states, None)
 
 
-class TorchMetric(Builtin):
+class TorchMetric(DeferredMetric):
     """The value of some states, or the entry `key` of it."""
 
     def __init__(self, states: "_States", key: Any) -> None:
@@ -81,7 +81,7 @@ class TorchMetric(Builtin):
         value = self._states.fetched().value()
         return value[self._key] if self._key is not None and isinstance(value, Mapping) else value
 
-    def _fetched(self) -> Self:
+    def fetch(self) -> Self:
         return type(self)(self._states.fetched(), self._key)
 
 

@@ -8,8 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.core.distributed import share_of
-from treadle.core.pairwise import Tree, subtrees
+from treadle.core.distributed import PairwiseSum, share_of, subtrees
 
 from tests.support import compare
 
@@ -91,7 +90,7 @@ def test_every_step_has_the_same_samples_after_resizing(tmp_path, launch, source
 @given(st.integers(1, 300), st.integers(1, 20))
 def test_the_order_of_adding_ignores_the_processes_and_needs_few_sums(count, size):
     def bracketed(nodes):
-        tree = Tree(lambda left, right: (left, right))
+        tree = PairwiseSum(lambda left, right: (left, right))
         for node in nodes:
             tree.push(*node)
         return tree

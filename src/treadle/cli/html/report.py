@@ -7,8 +7,8 @@ from pathlib import Path
 from treadle.cli import output, target
 from treadle.cli.html.page_data import page_data
 from treadle.cli.runs import open_run
-from treadle.core.redaction import clean_line
 from treadle.errors import UsageError, counted
+from treadle.errors.redaction import clean_line
 from treadle.storage.fs.locations import Location
 
 # At about 16 bytes a point, this keeps a page of many runs quick to open.

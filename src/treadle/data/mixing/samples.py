@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from treadle.core.generators import Generators, in_use
+from treadle.core.generators import ScriptGenerators, active_generators
 from treadle.core.seeds import Seeds, generators_kept
 from treadle.data import order
 from treadle.data.order import Order
@@ -51,7 +51,7 @@ class Mixture:
 
     def _tell(self, listener: Any, name: str, epoch: int) -> None:
         """Under seeds of its own, since each worker and launch gets here at another sample."""
-        generators, samples = in_use.get() or Generators(), self._indexed[name]
+        generators, samples = active_generators.get() or ScriptGenerators(), self._indexed[name]
         loading, generators.loading = generators.loading, False
         try:
             with generators_kept():
@@ -66,7 +66,8 @@ class Mixture:
                 "function of the epoch that yields the epoch's samples."
             )
 
-    def _wrapped(self) -> Any:
+    @property
+    def __wrapped__(self) -> Any:
         return {name: each.given for name, each in self._indexed.items()}
 
 

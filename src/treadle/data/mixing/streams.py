@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from treadle.core import frameworks
-from treadle.core.imprint import Imprint
+from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
 from treadle.data.source import Reading
@@ -183,8 +183,8 @@ class _Reader:
             shard.claim()
 
 
-def _imprint(shard: Shard) -> Imprint:
-    return Imprint({"": next(shard.parts()).value})
+def _imprint(shard: Shard) -> DeepFingerprint:
+    return DeepFingerprint({"": next(shard.parts()).value})
 
 
 def _follows(shard: Shard) -> bool:

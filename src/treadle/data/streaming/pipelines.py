@@ -10,8 +10,8 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from treadle.core.generators import Generator
-from treadle.core.walk import Found
+from treadle.core.generators import RandomGenerator
+from treadle.core.walk import FoundObject
 
 
 def loads_in_parallel(value: Any) -> bool:
@@ -26,11 +26,11 @@ def _uses_tensorflow(value: Any) -> bool:
     return any(str(name).startswith("tensorflow") for name in names)
 
 
-def tf_datasets(found: Sequence[Found]) -> list[Found]:
+def tf_datasets(found: Sequence[FoundObject]) -> list[FoundObject]:
     return [each for each in found if _is_tf_dataset(each.value)]
 
 
-def drawn_seeds(found: Sequence[Found]) -> Iterator[tuple[str, tuple[int, Generator]]]:
+def drawn_seeds(found: Sequence[FoundObject]) -> Iterator[tuple[str, tuple[int, RandomGenerator]]]:
     """WebDataset draws a seed when it is given none. It is kept as a generator's state is."""
     for each in found:
         if _is_webdataset(each.value) and hasattr(each.value, "__dict__"):
@@ -38,10 +38,10 @@ def drawn_seeds(found: Sequence[Found]) -> Iterator[tuple[str, tuple[int, Genera
             if isinstance(options, dict) and type(options.get("seed")) in (int, float):
                 get = functools.partial(options.__getitem__, "seed")
                 put = functools.partial(options.__setitem__, "seed")
-                yield f"{each.path}.seed", (id(options), Generator("seed", get, put, int))
+                yield f"{each.path}.seed", (id(options), RandomGenerator("seed", get, put, int))
 
 
-def flaw(iterable: Any, lasting: Sequence[Found]) -> str | None:
+def flaw(iterable: Any, lasting: Sequence[FoundObject]) -> str | None:
     """What is wrong with a shard's iterable. The `lasting` datasets serve every epoch."""
     if _is_webdataset(iterable):
         return _of_webdataset(iterable)

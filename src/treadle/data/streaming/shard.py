@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 
 from treadle.core import frameworks
-from treadle.core.generators import Generator, generators_in
+from treadle.core.generators import RandomGenerator, generators_in
 from treadle.core.holders import is_stateful
-from treadle.core.walk import SCALARS, Found, is_ours, is_users, walk
+from treadle.core.walk import SCALARS, FoundObject, is_ours, is_users, walk
 from treadle.data.samples import is_indexed
 from treadle.data.streaming import hugging_face, pipelines
 from treadle.errors import UsageError
@@ -107,7 +107,7 @@ class Shard:
         self._pipelines = pipelines.tf_datasets(found)
         self.forks: bool = not any(pipelines.loads_in_parallel(each.value) for each in found)
         """Whether a worker can read it."""
-        self.generators: dict[str, tuple[int, Generator]] = {
+        self.generators: dict[str, tuple[int, RandomGenerator]] = {
             **{each.path: (id(each.value), made) for each, made in generators_in(found)},
             **({} if _keeps_state(given) else dict(_pass_counters(found))),
             **dict(pipelines.drawn_seeds(found)),
@@ -130,7 +130,7 @@ class Shard:
     def reader(self, token: object) -> None:
         self._reader[0] = token
 
-    def parts(self) -> Iterator[Found]:
+    def parts(self) -> Iterator[FoundObject]:
         if self._inner is not None:
             return self._inner.parts()
         return walk({"": self._given}, streams=True, most=2000)
@@ -306,7 +306,7 @@ def private(item: Any, depth: int = 4) -> Any:
     return item
 
 
-def _pass_counters(found: list[Found]) -> Iterator[tuple[str, tuple[int, Generator]]]:
+def _pass_counters(found: list[FoundObject]) -> Iterator[tuple[str, tuple[int, RandomGenerator]]]:
     """An iterable may seed from its own count of passes, so that is kept as a generator is."""
     for each in found:
         owner = each.value
@@ -314,7 +314,7 @@ def _pass_counters(found: list[Found]) -> Iterator[tuple[str, tuple[int, Generat
         for name in _counted_in(kind) if not isinstance(owner, SCALARS) else ():
             if type(getattr(owner, name, None)) is int:
                 get, put = (functools.partial(fn, owner, name) for fn in (getattr, setattr))
-                yield f"{each.path}.{name}", (id(owner), Generator("count", get, put, int))
+                yield f"{each.path}.{name}", (id(owner), RandomGenerator("count", get, put, int))
 
 
 @functools.lru_cache(maxsize=1024)

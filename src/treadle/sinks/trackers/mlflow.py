@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.core.redaction import printable, redacted_setting
 from treadle.errors import UsageError
+from treadle.errors.redaction import printable, redacted_setting
 from treadle.sinks.trackers.points import Points
 from treadle.sinks.trackers.remote import Remote
 from treadle.sinks.trackers.tracker import require

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core.arguments import number
-from treadle.core.redaction import clean, redacted, secrets_of
 from treadle.core.signals import SIGNALS
 from treadle.errors import TreadleError, UsageError, warn
+from treadle.errors.redaction import clean, redacted, secrets_of
 from treadle.sinks.trackers.spool import Spool
 from treadle.sinks.trackers.tracker import Tracker
 from treadle.sinks.trackers.uploader import CLOSE, DISPLACED, FINISHED

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.core.redaction import redacted_setting
 from treadle.errors import UsageError
+from treadle.errors.redaction import redacted_setting
 from treadle.sinks.sink import Stretch
 from treadle.sinks.trackers import run_ids
 from treadle.sinks.trackers.points import Curves, Points, earlier_rows

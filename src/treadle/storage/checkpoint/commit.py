@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from treadle.core.distributed import Group
+from treadle.core.distributed import Group, on_every_process
 from treadle.errors import StorageError
 from treadle.storage.checkpoint import manifest, tensors
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
@@ -55,7 +55,7 @@ def write(snapshot: Snapshot, path: Path, group: Group, before_commit: BeforeCom
 
     partial, replaced = group.from_main(prepare), hidden(path, "replaced")
     try:
-        written = group._everywhere(write_own)
+        written = on_every_process(group, write_own)
         group.from_main(commit)
     finally:
         if group.rank == 0:

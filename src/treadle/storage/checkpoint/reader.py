@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle.core import frameworks
-from treadle.core.frameworks import Raw, Unread
+from treadle.core.frameworks import LazyArray, RawArray
 from treadle.errors import StorageError, TreadleError
 from treadle.storage.checkpoint import manifest, migrations, schema, shards, tensors, uploads
 from treadle.storage.checkpoint.encoding import decode, outline
@@ -19,7 +19,7 @@ from treadle.storage.checkpoint.snapshot import count_not_finite
 from treadle.storage.fs import file_io, files, objects, scratch, untrusted
 from treadle.storage.fs.locations import Address, Location, is_remote
 
-FrozenCache = dict[tuple[str, str], dict[str, Raw]]
+FrozenCache = dict[tuple[str, str], dict[str, RawArray]]
 """The arrays of frozen files that are known to be sound, by name and checksum."""
 
 _VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*(\d{1,20})')
@@ -50,7 +50,7 @@ class StoredCheckpoint:
             self.fields = _download_manifest(self._home)
         else:
             self._home, self.fields = path, _read_manifest(path)
-        self._arrays: dict[str, dict[str, Raw]] = {}
+        self._arrays: dict[str, dict[str, RawArray]] = {}
 
     def verify(
         self, shared: FrozenCache | None = None, *, needed: Collection[str] | None = None
@@ -86,7 +86,7 @@ class StoredCheckpoint:
         return {name: entry for name, entry in self.fields["files"].items() if name in used}
 
     def read(self, field: str, *, lazily: bool = False) -> Any:
-        """A field of the manifest, with its arrays loaded or, `lazily`, left `Unread`."""
+        """A field of the manifest, with its arrays loaded or, `lazily`, left `LazyArray`."""
         try:
             with self.explain_errors():
                 return decode(self.fields[field], lambda reference: self._load(reference, lazily))
@@ -140,7 +140,7 @@ class StoredCheckpoint:
             )
         return place["offset"], raw
 
-    def _checked(self, name: str, shared: FrozenCache) -> dict[str, Raw]:
+    def _checked(self, name: str, shared: FrozenCache) -> dict[str, RawArray]:
         file, recorded = self._locate(name), self.fields["files"][name]
         if (size := file_io.size(file)) is None:
             raise Damaged(f"{file} is missing")
@@ -223,7 +223,7 @@ def _download_manifest(folder: Address) -> dict[str, Any]:
             raise type(error)(text.replace(str(local), folder)) from None
 
 
-def from_raw(raw: Raw, kind: str, *, lazily: bool) -> Any:
+def from_raw(raw: RawArray, kind: str, *, lazily: bool) -> Any:
     """An array of a framework. `lazily`, one that could be sharded is left unread."""
     whole = [([0] * len(raw.shape), raw)]
     return _array(lambda offset, size: whole, raw.shape, raw.dtype, kind, lazily=lazily)
@@ -243,7 +243,7 @@ def _array(
             return _as_array(parts[0][1], kind)
         return _as_array(shards.region(parts, offset, size, dtype), kind)
 
-    unread = Unread(shape, read)
+    unread = LazyArray(shape, read)
     return unread if lazily and shape and kind != "numpy" else unread.whole()
 
 
@@ -252,7 +252,7 @@ def _overlaps(place: dict[str, Any], offset: Sequence[int], size: Sequence[int])
     return all(max(a, b) < min(a + m, b + n) for a, m, b, n in axes)
 
 
-def _as_array(raw: Raw, kind: str) -> Any:
+def _as_array(raw: RawArray, kind: str) -> Any:
     """A framework's array, or NumPy's, that owns a copy of the bytes."""
     if kind != "numpy":
         return frameworks.named(kind).from_raw(raw)

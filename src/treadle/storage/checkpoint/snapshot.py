@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from treadle.core import frameworks
 from treadle.core.distributed import Group
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 from treadle.errors import UsageError
 from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.encoding import encode
@@ -45,7 +45,7 @@ class Snapshot:
     """A checkpoint in memory. `frozen` names the run's shared file, if it refers to one."""
 
     fields: dict[str, Any]
-    files: dict[str, dict[str, Raw]]
+    files: dict[str, dict[str, RawArray]]
     frozen: str | None
 
 
@@ -58,7 +58,7 @@ def frozen_file(weights: Mapping[str, Any], frozen: Mapping[str, str]) -> str | 
     return f"{manifest.FROZEN}/{digest[:32]}.safetensors"
 
 
-def count_not_finite(files: Mapping[str, Mapping[str, Raw]], fields: Mapping[str, Any]) -> int:
+def count_not_finite(files: Mapping[str, Mapping[str, RawArray]], fields: Mapping[str, Any]) -> int:
     """How many trained arrays hold a NaN or an infinity. With no weights, all state counts."""
     own = [name for name in files if manifest.OWN_FILE.fullmatch(name)]
     if fields["weights"]:
@@ -69,7 +69,7 @@ def count_not_finite(files: Mapping[str, Mapping[str, Raw]], fields: Mapping[str
     return plain.count('{"$": "float"') + sum(map(_has_diverged, arrays))
 
 
-def _has_diverged(raw: Raw) -> bool:
+def _has_diverged(raw: RawArray) -> bool:
     if raw.dtype not in _EXPONENTS:
         return False
     kind, bits = _EXPONENTS[raw.dtype]
@@ -123,7 +123,7 @@ class _Copier:
     """Gives each array its place in a file, and copies it."""
 
     def __init__(self, buffers: StagingBuffers, on_disk: Container[str], rank: int) -> None:
-        self.files: dict[str, dict[str, Raw]] = defaultdict(dict)
+        self.files: dict[str, dict[str, RawArray]] = defaultdict(dict)
         self.parts: list[tuple[str, dict[str, Any]]] = []
         self.sharded_sizes: dict[str, int] = {}
         self._buffers = buffers
@@ -188,9 +188,9 @@ def _dtype_name(array: Any) -> str:
     return dtype.name if dtype.kind in "biufc" else dtype.newbyteorder("=").str
 
 
-def _to_raw(array: NDArray[Any], reuse: NDArray[np.uint8] | None) -> Raw:
+def _to_raw(array: NDArray[Any], reuse: NDArray[np.uint8] | None) -> RawArray:
     fits = reuse is not None and reuse.nbytes == array.nbytes
     memory = reuse if fits and reuse is not None else np.empty(array.nbytes, np.uint8)
     dtype = _dtype_name(array)
     np.ndarray(array.shape, dtype, memory.data)[...] = array
-    return Raw(dtype, array.shape, memory)
+    return RawArray(dtype, array.shape, memory)

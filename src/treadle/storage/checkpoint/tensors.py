@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 
 # PyTorch counts these in pairs, a byte each, and the file counts them singly.
 _PAIRS = "float4_e2m1fn_x2"
@@ -28,7 +28,7 @@ _DTYPES = {
 _KNOWN = frozenset(_DTYPES.values())
 
 
-def write(path: Path, arrays: Mapping[str, Raw]) -> None:
+def write(path: Path, arrays: Mapping[str, RawArray]) -> None:
     """Write the arrays. One of a type that the format lacks is written as its bytes."""
     specs = {
         key: safetensors.TensorSpec(
@@ -53,11 +53,11 @@ def write(path: Path, arrays: Mapping[str, Raw]) -> None:
     path.chmod(mode)
 
 
-def _has_type(raw: Raw) -> bool:
+def _has_type(raw: RawArray) -> bool:
     return raw.dtype in _KNOWN and (raw.dtype != _PAIRS or bool(raw.shape))
 
 
-def read(path: Path) -> dict[str, Raw]:
+def read(path: Path) -> dict[str, RawArray]:
     """Map the file's arrays into memory. Only the parts that are used get read."""
     try:
         # This checks the header. The library's own arrays would need a framework for bfloat16.
@@ -69,7 +69,7 @@ def read(path: Path) -> dict[str, Raw]:
     header = json.loads(content[8:start].tobytes())
     header.pop("__metadata__", None)
     return {
-        key: Raw(
+        key: RawArray(
             *_type_and_shape(entry["dtype"], entry["shape"]),
             content[start + entry["data_offsets"][0] : start + entry["data_offsets"][1]],
         )
@@ -85,7 +85,9 @@ def _type_and_shape(code: str, shape: list[int]) -> tuple[str, tuple[int, ...]]:
     return dtype, (*shape[:-1], shape[-1] // 2)
 
 
-def pick(arrays: Mapping[str, Raw], key: str, dtype: str, shape: Sequence[int]) -> Raw | None:
+def pick(
+    arrays: Mapping[str, RawArray], key: str, dtype: str, shape: Sequence[int]
+) -> RawArray | None:
     """The array that `write` was given, or None unless the file has one of this description."""
     if (found := arrays.get(key)) is None:
         return None
@@ -95,4 +97,4 @@ def pick(arrays: Mapping[str, Raw], key: str, dtype: str, shape: Sequence[int]) 
         return None
     count, size = math.prod(shape), found.bytes.nbytes
     fits = size >= count and size % count == 0 if count else size == 0
-    return Raw(dtype, tuple(shape), found.bytes) if fits and found.dtype == "uint8" else None
+    return RawArray(dtype, tuple(shape), found.bytes) if fits and found.dtype == "uint8" else None

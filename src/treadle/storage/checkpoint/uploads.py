@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from treadle.core.distributed import Group
-from treadle.core.frameworks import Raw
+from treadle.core.distributed import Group, on_every_process
+from treadle.core.frameworks import RawArray
 from treadle.storage.checkpoint import manifest, tensors
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import files, objects, scratch
@@ -77,18 +77,18 @@ def write(
             delete(path, stale)
 
     with ExitStack() as stack:
-        written = group._everywhere(write_own)
+        written = on_every_process(group, write_own)
         listed = {name: entry for own in written for name, entry in own.items()}
         replacing = group.from_main(is_taken)
         for folder in (path / NEXT, path) if replacing else (path,):
             if replacing:
                 group.from_main(partial(withdraw, folder))
-            group._everywhere(partial(upload_own, folder))
+            on_every_process(group, partial(upload_own, folder))
             group.from_main(partial(commit, folder))
     group.from_main(tidy)
 
 
-def write_arrays(file: Address, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+def write_arrays(file: Address, arrays: Mapping[str, RawArray]) -> dict[str, Any]:
     """Put a tensor file in the store, and return its entry for the manifest."""
     with scratch.folder() as local:
         entry = _write_local(local / file.name, arrays)
@@ -96,7 +96,7 @@ def write_arrays(file: Address, arrays: Mapping[str, Raw]) -> dict[str, Any]:
     return entry
 
 
-def _write_local(path: Path, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+def _write_local(path: Path, arrays: Mapping[str, RawArray]) -> dict[str, Any]:
     with files.explained(f"write to the temporary folder {path.parent.parent}"):
         tensors.write(path, arrays)
         return files.describe(path)

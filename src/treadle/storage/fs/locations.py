@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.core.redaction import names_a_credential, redacted, secrets_of, without_credentials
 from treadle.errors import UsageError
+from treadle.errors.redaction import names_a_credential, redacted, secrets_of, without_credentials
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from treadle.core.distributed import Group
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 from treadle.errors import StorageError
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs.locations import Location
@@ -68,7 +68,7 @@ class StorageBackend(Protocol):
     ) -> None:
         """Save a checkpoint, as `commit.write` does. Every process of `group` calls it."""
 
-    def write_frozen(self, name: str, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+    def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> dict[str, Any]:
         """Save a file that checkpoints share, and return its entry for their manifests."""
 
     def remove_frozen(self, name: str) -> None: ...

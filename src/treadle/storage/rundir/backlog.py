@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from treadle.core.distributed import Group
+from treadle.core.distributed import Group, on_every_process
 from treadle.errors import StorageError
 from treadle.storage.checkpoint import commit, manifest, tensors
 from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
@@ -154,7 +154,7 @@ class Backlog:
         new.not_finite = sum(group.gather(count_not_finite(snapshot.files, snapshot.fields)))
         self._drop(lambda old: old.step == new.step, group)
         try:
-            written = group._everywhere(write_own)
+            written = on_every_process(group, write_own)
             group.from_main(write_manifest)
         except OSError as error:
             self._no_room = error
@@ -182,7 +182,7 @@ class Backlog:
             held = any(each.on_disk is not None for each in self.waiting)
             doomed = self._checkpoint(upload) if held else self._folder
             # Processes may share the disk, so none goes on before all have done.
-            group._everywhere(partial(shutil.rmtree, doomed, ignore_errors=True))
+            on_every_process(group, partial(shutil.rmtree, doomed, ignore_errors=True))
 
     def _meanwhile(self) -> str:
         if self._no_room is not None:

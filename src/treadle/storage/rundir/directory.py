@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.core.distributed import Group
 from treadle.errors import StorageError, UsageError, warn
-from treadle.metrics.values import Values
+from treadle.metrics.values import MetricValues
 from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.manifest import Damaged
 from treadle.storage.checkpoint.reader import StoredCheckpoint
@@ -171,7 +171,7 @@ class RunDirectory:
             self.mailbox.clear()
             self.history.open(history.HistoryPosition.of(found))
 
-    def begin(self) -> list[Values]:
+    def begin(self) -> list[MetricValues]:
         """Before any work. Returns the first rows after the checkpoint, which it has taken out."""
         with files.explained(f"write to {self.path}"):
             return [] if self.check_lost() else self.history.begin()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 from treadle.errors import StorageError, UsageError, warn
-from treadle.metrics.values import Values
+from treadle.metrics.values import MetricValues
 from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.fs import file_io, files, scratch, segments, untrusted
 from treadle.storage.fs.locations import Location, as_location
@@ -108,19 +108,19 @@ def modified(run: Location) -> float | None:
     return file_io.modified(linked[-1].file) if linked else None
 
 
-def _row(line: bytes) -> Values | None:
+def _row(line: bytes) -> MetricValues | None:
     try:
         items = untrusted.loads(line).items()
     except (ValueError, AttributeError):
         return None
-    return Values({name: _NOT_FINITE.get(v, v) if type(v) is str else v for name, v in items})
+    return MetricValues({name: _NOT_FINITE.get(v, v) if type(v) is str else v for name, v in items})
 
 
 def _step_of(line: bytes) -> int | None:
     """The step of the row on a line. Parsing every row of a long run would make a resume slow."""
     if match := _OUR_ROW.fullmatch(line):
         return int(match[1])
-    step = (_row(line) or Values()).get("step")
+    step = (_row(line) or MetricValues()).get("step")
     # A table library may have saved it as a float.
     return int(step) if type(step) is int or (type(step) is float and step.is_integer()) else None
 
@@ -187,7 +187,7 @@ class _Division:
     """How many bytes there are from the first line that does not."""
     stragglers: bytearray = field(default_factory=bytearray)
     """The lines in the tail that do."""
-    later: list[Values] = field(default_factory=list)
+    later: list[MetricValues] = field(default_factory=list)
     """The first of the rows that do not."""
     rows: int = 0
     """How many of the mark's own step do."""
@@ -241,7 +241,9 @@ def _divide(
 
 
 def _follows_save(line: bytes, mark: HistoryPosition) -> bool:
-    return mark.save is not None and (_row(line) or Values()).get(AFTER_CHECKPOINT) == mark.save
+    return (
+        mark.save is not None and (_row(line) or MetricValues()).get(AFTER_CHECKPOINT) == mark.save
+    )
 
 
 def lacks_rows(run: Location, mark: HistoryPosition) -> bool:
@@ -264,7 +266,7 @@ class History:
         self._log.open()
         self._resumed_at = mark
 
-    def begin(self) -> list[Values]:
+    def begin(self) -> list[MetricValues]:
         """Before any work. Returns the first of the rows that it took out."""
         later = [] if self._resumed_at is None else self._cut(self._resumed_at)
         self._resumed_at = None
@@ -290,7 +292,7 @@ class History:
         self._log.append("".join(lines).encode())
         self._step, self._rows = step, count
 
-    def _cut(self, mark: HistoryPosition) -> list[Values]:
+    def _cut(self, mark: HistoryPosition) -> list[MetricValues]:
         self._log.open()
         found = _divided(self._run, mark)
         if found.tail:

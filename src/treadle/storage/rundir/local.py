@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core.distributed import Group
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 from treadle.storage.checkpoint import commit, manifest
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import file_io, files
@@ -139,7 +139,7 @@ class LocalBackend:
         commit.write(snapshot, self._checkpoint(step), group, synced)
         self._steps = self._steps | {backend.step_name(step): step}
 
-    def write_frozen(self, name: str, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+    def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> dict[str, Any]:
         path = self._path / name
         files.make_folder(path.parent)
         (partial := commit.hidden(path)).mkdir()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from treadle.core.distributed import Group
-from treadle.core.frameworks import Raw
+from treadle.core.frameworks import RawArray
 from treadle.storage.checkpoint import manifest, uploads
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import drivers, file_io, lease, objects, segments
@@ -167,7 +167,7 @@ class ObjectStoreBackend:
             raise
         self._steps |= {step}
 
-    def write_frozen(self, name: str, arrays: Mapping[str, Raw]) -> dict[str, Any]:
+    def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> dict[str, Any]:
         self._fence()
         return uploads.write_arrays(self._path / name, arrays)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from treadle.core.distributed import Group, pickled
+from treadle.core.distributed import Group, JoinedGroup, pickled
 from treadle.torch.distributed.joining import join
 
 T = TypeVar("T")
@@ -28,18 +28,18 @@ def processes() -> "Processes | None":
     return _current[1]
 
 
-class Processes(Group):
+class Processes(JoinedGroup):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._channel = dist.new_group(backend="gloo")
         self._twin: Processes | None = None
 
-    def _second(self) -> Group:
+    def side_channel(self) -> Group:
         if self._twin is None:
             self._twin = Processes()
         return self._twin
 
-    def _post(self, flags: int) -> Callable[[], int]:
+    def post_flags(self, flags: int) -> Callable[[], int]:
         wait = self._reduce(torch.tensor([flags], device="cpu"), dist.ReduceOp.BOR)
         return lambda: int(wait()[0])
 

@@ -9,9 +9,7 @@ import uuid
 import torch
 import torch.distributed as dist
 
-from treadle.errors import UsageError
-
-_NEEDED = ("RANK", "MASTER_ADDR", "MASTER_PORT")
+from treadle.core.distributed import launched_size, rendezvous, under_torchrun
 
 
 def join() -> bool:
@@ -20,13 +18,9 @@ def join() -> bool:
         return False
     if dist.is_initialized():
         return True
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+    if launched_size() == 1 and not under_torchrun():
         return False
-    if missing := [name for name in _NEEDED if name not in os.environ]:
-        raise UsageError(
-            f"WORLD_SIZE is set, and {' and '.join(missing)} not. Start the script with "
-            "torchrun, or unset WORLD_SIZE to train on one process."
-        )
+    rendezvous("Start the script with torchrun, or unset WORLD_SIZE to train on one process.")
     store, rank, size = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(f"treadle/{_attempt(store, rank, size)}", store)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"

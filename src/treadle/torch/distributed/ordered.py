@@ -1,4 +1,4 @@
-"""Adding gradients in the order of `treadle.core.pairwise`, whatever the number of processes.
+"""Adding gradients in the order of `treadle.core.distributed`, whatever the number of processes.
 
 Each process adds its own subtrees, and then finishes the tree for one slice of the parameters.
 """
@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from treadle.core.distributed import Group, share_of
-from treadle.core.pairwise import Tree, subtrees
+from treadle.core.distributed import Group, PairwiseSum, share_of, subtrees
 from treadle.torch.distributed.flat import Flat, in_buckets
 from treadle.torch.distributed.reducer import Summing, assign, summing_dtype, usage
 
@@ -37,7 +36,7 @@ class Ordered(Summing):
 
     def begin(self, count: int) -> None:
         self._count = count
-        self._tree = Tree(_add)
+        self._tree = PairwiseSum(_add)
         self._dense, self._sparse = [False] * len(self.parameters), [False] * len(self.parameters)
 
     def after_backward(self, index: int) -> None:
@@ -81,7 +80,7 @@ class Ordered(Summing):
                 senders = [turn < len(nodes) for nodes in held_by]
                 nodes = [nodes[turn] for nodes in held_by if turn < len(nodes)]
                 slices += zip(nodes, self._trade(flat.buffer, senders), strict=True)
-            tree: Tree[torch.Tensor] = Tree(torch.Tensor.add_)
+            tree: PairwiseSum[torch.Tensor] = PairwiseSum(torch.Tensor.add_)
             for (start, leaves), part in sorted(slices, key=lambda pair: pair[0]):
                 tree.push(start, leaves, part)
             dist.all_gather(list(flat.buffer.view(size, -1)), tree.total())

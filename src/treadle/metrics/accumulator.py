@@ -9,9 +9,9 @@ from treadle.errors import UsageError
 from treadle.metrics.collecting import Unreduced
 from treadle.metrics.metric import Metric, merged
 from treadle.metrics.reducers import Mean, rebuilt
-from treadle.metrics.values import NUMBER, Values, entries, is_scalar, plain
+from treadle.metrics.values import NUMBER, MetricValues, entries, is_scalar, plain
 
-Metrics = dict[str, Metric]
+NamedMetrics = dict[str, Metric]
 Columns = dict[str, list[Metric]]
 """For each name, its metric at each of some steps."""
 
@@ -49,10 +49,10 @@ def _from_torchmetrics(value: Any) -> bool:
     return library is not None and isinstance(value, (library.Metric, library.MetricCollection))
 
 
-class Tally:
+class MetricAccumulator:
     """The merge, by name, of the metrics added so far. They must be on the host."""
 
-    def __init__(self, metrics: Metrics | None = None) -> None:
+    def __init__(self, metrics: NamedMetrics | None = None) -> None:
         self.metrics = metrics or {}
 
     def add(self, name: str, metric: Metric) -> None:
@@ -75,21 +75,21 @@ class Tally:
         return {name: stored for name, stored in pairs if stored is not None}
 
     @classmethod
-    def restored(cls, stored: Mapping[str, list[Any]]) -> "Tally":
+    def restored(cls, stored: Mapping[str, list[Any]]) -> "MetricAccumulator":
         return cls({name: rebuilt(each) for name, each in stored.items()})
 
-    def compute(self, samples: int = 0) -> Values:
+    def compute(self, samples: int = 0) -> MetricValues:
         """The values, which are over so many `samples`, if that is known."""
         values = {name: plain(metric.compute()) for name, metric in self.metrics.items()}
         return results(self.metrics, values, samples)
 
 
-def results(metrics: Metrics, computed: Mapping[str, Any], samples: int = 0) -> Values:
+def results(metrics: NamedMetrics, computed: Mapping[str, Any], samples: int = 0) -> MetricValues:
     """What the `metrics` have `computed`, with each number in it under a name of its own.
 
     An array of one number is that number, unless it may be a prediction for the `samples`.
     """
-    values = Values(computed)
+    values = MetricValues(computed)
     for name, value in computed.items():
         if isinstance(value, NUMBER):
             continue

@@ -7,7 +7,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable
 
-from treadle.core.redaction import clean, printable, redact_error
+from treadle.errors.redaction import clean, printable, redact_error
 
 
 class TreadleError(Exception):
@@ -63,7 +63,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{plural}"
 
 
-def torn(what: str) -> UsageError:
+def inconsistent_state(what: str) -> UsageError:
     """The error for going on with state that a failure left half changed."""
     return UsageError(
         f"This Run cannot go on or be saved, because {what}. Make a new Run, which goes back to "
