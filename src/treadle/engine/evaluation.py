@@ -9,7 +9,7 @@ from treadle.core import frameworks
 from treadle.core.distributed import Group
 from treadle.data.source import Position, Reading, Source
 from treadle.errors import UsageError
-from treadle.learners.protocol import TOKEN_RATE, Learner, Report
+from treadle.learners.protocol import TOKEN_RATE, Learner, Report, is_dropped
 from treadle.metrics.accumulator import MetricAccumulator
 from treadle.metrics.aggregation import aggregate
 from treadle.metrics.metric import fetched, timed
@@ -47,7 +47,7 @@ def evaluate(
         for number, drawn in enumerate(steps, start=1):
             own, fillers = reading.dealt(drawn)
             for micro_batch in own:
-                if micro_batch._is_missing and not reading.lockstep:
+                if is_dropped(micro_batch) and not reading.lockstep:
                     continue
                 report = measure(micro_batch, reading.seeds)
                 if all(key != "samples" for key, _ in report):

@@ -19,8 +19,9 @@ from treadle.keras.optimizer import Optimizer
 from treadle.keras.weights import values
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.reducers import Mean
-from treadle.torch import exactness
-from treadle.torch.transfers import to_device
+from treadle.torch import devices
+from treadle.torch.devices import to_device
+from treadle.torch.learner import probe_of
 
 
 class _Stepper(torch.optim.Optimizer):
@@ -64,7 +65,7 @@ class OnTorch(Engine):
 
     @staticmethod
     def settings_for(setup: Setup) -> AbstractContextManager[object]:
-        return exactness.deterministic() if setup.exact else nullcontext()
+        return devices.deterministic() if setup.exact else nullcontext()
 
     def start(self, diagnostics: Any, *, predict: bool) -> None:
         self.rest()
@@ -79,7 +80,7 @@ class OnTorch(Engine):
             holder, self._stepper, self._loss, diagnostics=self.diagnostics
         )
         self._learner.join(replace(self.setup, peers=()))
-        self._learner._probe.restore(diagnostics)
+        probe_of(self._learner).restore(diagnostics)
 
     def _loss(self, holder: nn.Module, data: Any) -> Any:
         # Copies, because the backward pass may need the values that are about to be replaced.
@@ -128,7 +129,7 @@ class OnTorch(Engine):
             work.close()
 
     def diagnostics_state(self) -> Any:
-        return self._learner._probe.state()
+        return probe_of(self._learner).state()
 
 
 def _holder(parameters: Mapping[str, Any], buffers: Mapping[str, Any]) -> nn.Module:

@@ -45,10 +45,10 @@ class MicroBatch:
     index: int
     position: int
 
-    @property
-    def _is_missing(self) -> bool:
-        """Whether a collate dropped every sample, and gave None."""
-        return self.data is None and not self.samples
+
+def is_dropped(micro_batch: MicroBatch) -> bool:
+    """Whether a collate dropped every sample, and gave None."""
+    return micro_batch.data is None and not micro_batch.samples
 
 
 @dataclass(slots=True)

@@ -14,12 +14,11 @@ from treadle.core.distributed import Group
 from treadle.core.frameworks import RawArray
 from treadle.torch import sharding
 from treadle.torch._compat import as_worker as as_worker
-from treadle.torch.devices import accelerator_in_use
-from treadle.torch.distributed.control import processes
-from treadle.torch.exactness import one_thread as one_thread
+from treadle.torch.devices import accelerator_in_use, host_memory
+from treadle.torch.devices import one_thread as one_thread
+from treadle.torch.devices import reduce as reduce
+from treadle.torch.distributed.group import processes
 from treadle.torch.loader import read_loader
-from treadle.torch.transfers import host_memory
-from treadle.torch.transfers import reduce as reduce
 
 NAME = "torch"
 ARRAY = torch.Tensor

@@ -19,11 +19,11 @@ from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, Stat
 from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last
 from treadle.metrics.values import hold
-from treadle.torch import exactness, sharding
+from treadle.torch import devices, sharding
 from treadle.torch.buffers import Buffers, Saved
 from treadle.torch.closure import Closure, Skipped
 from treadle.torch.compiling import model_for
-from treadle.torch.diagnostics import probe_for
+from treadle.torch.diagnostics import Probe, probe_for
 from treadle.torch.distributed import replicas
 from treadle.torch.distributed.checks import check_model
 from treadle.torch.ema import Average
@@ -283,7 +283,7 @@ class Learner(core.Learner):
             if self._passes.one_graph is not None:
                 stack.enter_context(self._passes.one_graph.working())
             if self._passes.setup.exact:
-                stack.enter_context(exactness.deterministic())
+                stack.enter_context(devices.deterministic())
             yield
 
     def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
@@ -366,6 +366,11 @@ class Learner(core.Learner):
     def _check_whole(self) -> None:
         if self._torn:
             raise inconsistent_state(self._torn)
+
+
+def probe_of(learner: Learner) -> Probe:
+    """For Keras's learner, which trains through this one and saves the probe itself."""
+    return learner._probe
 
 
 def _check_function(name: str, fn: Any) -> None:

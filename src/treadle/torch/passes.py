@@ -13,13 +13,14 @@ from torch import nn
 from treadle.core.distributed import share_of
 from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
-from treadle.learners.protocol import Loss, MicroBatch, Report, Setup, Step, measure
+from treadle.learners.protocol import Loss, MicroBatch, Report, Setup, Step, is_dropped, measure
 from treadle.metrics.aggregation import aggregate
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Mean, Sum
 from treadle.torch import gradients, sharding
 from treadle.torch.buffers import Buffers, Saved
 from treadle.torch.compiling import Compiled, Given
+from treadle.torch.devices import to_device
 from treadle.torch.diagnostics import Probe
 from treadle.torch.distributed import replicas
 from treadle.torch.distributed.ordered import Ordered
@@ -27,7 +28,6 @@ from treadle.torch.distributed.overlapped import Overlapped
 from treadle.torch.distributed.reducer import Summing, WideSums, added, summing_dtype
 from treadle.torch.precision import Precision
 from treadle.torch.stock_losses import Origin, Watch
-from treadle.torch.transfers import to_device
 
 if TYPE_CHECKING:
     from treadle.torch.one_graph import OneGraph
@@ -197,7 +197,7 @@ class Passes:
         step: Step | None,
         device: torch.device,
     ) -> _Forward:
-        if step is not None and micro_batch._is_missing and not self.sharded:
+        if step is not None and is_dropped(micro_batch) and not self.sharded:
             nothing = functools.partial(torch.zeros, (), device=device, requires_grad=True)
             return _Forward(nothing, micro_batch, seeds, step)
         batch = to_device(micro_batch.data, device)
@@ -264,7 +264,7 @@ class Passes:
         """One micro-batch in all has nothing to be added to, or weighed against."""
         passed, micro_batch = Passed([0.0]), step.micro_batches[0]
         graph = self.one_graph if self.one_graph and self.one_graph.suits(parameters) else None
-        graph = None if micro_batch._is_missing else graph
+        graph = None if is_dropped(micro_batch) else graph
         try:
             if graph is None:
                 forward = self._forward(self.loss_fn, micro_batch, step.seeds, step, device)
