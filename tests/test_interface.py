@@ -16,6 +16,7 @@ from pathlib import Path
 import typer.main
 
 from treadle.cli.main import app
+from treadle.data.source import Source
 
 PINNED = Path(__file__).with_name("interface.txt")
 MODULES = ("", ".torch", ".jax", ".keras", ".text", ".diagnostics", ".protocol")
@@ -41,8 +42,10 @@ def members(kind):
     found |= {name: value for base in ours for name, value in vars(base).items()}
     for base in ours:
         found |= dict.fromkeys(set(assigned(base)) - found.keys())
+    # What the engine asks of a data source is not promised to users.
+    internal = vars(Source) if issubclass(kind, Source) else ()
     for name, value in sorted(found.items()):
-        if name in SPECIAL or not name.startswith("_"):
+        if name in SPECIAL or not (name.startswith("_") or name in internal):
             method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod)
             yield f"    .{name}{signature(getattr(kind, name)) if method else ''}"
 

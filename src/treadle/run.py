@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from treadle.callbacks.dry_run import Rehearsal
 from treadle.core import frameworks
-from treadle.core.arguments import optional_whole_number, whole_number
+from treadle.core.arguments import flag, optional_whole_number, whole_number
 from treadle.core.seeds import script_seed
 from treadle.core.signals import PAUSE, STOP
-from treadle.data.source import as_source, flag
+from treadle.data.source import as_source
 from treadle.data.workers import steps_done
 from treadle.engine.assembly import assemble
 from treadle.engine.best import Goal
@@ -38,7 +38,7 @@ from treadle.learners.protocol import Learner
 from treadle.learners.tracing import refuse_if_tracing
 from treadle.metrics.values import MetricValues
 from treadle.sinks.console import Console
-from treadle.sinks.sink import Sinks, checked
+from treadle.sinks.sink import Sinks, checked_sinks
 from treadle.storage.fs.locations import Location, as_location
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.retention import STORED, Keep, Stored, as_keep
@@ -89,7 +89,7 @@ class Run:
         self._group = frameworks.group()
         allowed = Allowed(allow_changes)
         chosen = self._group.gather(script_seed())[0] if seed is None else seed
-        listed = [Console()] if sinks is None else checked(sinks)
+        listed = [Console()] if sinks is None else checked_sinks(sinks)
         stored = None if self._directory is None else RunDirectory(self._directory, policy)
         told = Sinks(listed if self.is_main else [], stored)
         self._executor = assemble(
@@ -240,7 +240,7 @@ class Run:
     def samples(self, step: int) -> list[list[int]]:
         """The sample indices of any step, past or future, from 1: a list per micro-batch."""
         with self._script.inventory.generators.activated():
-            return self._executor.loop.feed.samples(step)
+            return self._progress.samples(step, self._executor.loop.feed)
 
     def train(self, steps: int) -> Trained:
         """Do that many more steps."""

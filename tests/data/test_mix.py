@@ -12,7 +12,7 @@ import treadle
 import treadle.torch
 from treadle import Batches, Mix, UsageError
 from treadle.core.seeds import Seeds
-from treadle.data.source import Position, Reading
+from treadle.data.source import Position, ReadContext
 
 from tests.support.compare import step_rows
 
@@ -51,7 +51,7 @@ def test_over_any_stretch_a_count_misses_its_share_by_less_than_the_datasets(sch
     names = "abcdef"[: len(schedule[0])]
     by_step = [dict(zip(names, each, strict=True)) for each in schedule * 3]
     mix = Mix(dict.fromkeys(names, range(1)), lambda step: by_step[step - 1], size)
-    steps = mix._read(Position(), Reading(Seeds(0)))
+    steps = mix.read(Position(), ReadContext(Seeds(0)))
     missed = {name: [0] for name in names}
     for weights, drawn in zip(by_step, steps, strict=False):
         assert sum(drawn.counts.values()) == size

@@ -17,7 +17,7 @@ import treadle.text
 from treadle import Batches, Mix, Stream, TokenBatches
 from treadle.core import trees
 from treadle.core.seeds import Seeds
-from treadle.data.source import Position, Reading, as_source
+from treadle.data.source import Position, ReadContext, as_source
 from treadle.text import Packed
 
 from tests.support.compare import rows
@@ -296,11 +296,11 @@ def test_a_run_resumed_at_any_position_goes_on_as_the_unbroken_one(make, tmp_pat
 
 def read(make, rank, processes):
     source = as_source(make(workers=0), "train")
-    reading = Reading(Seeds(3), True, rank, processes, split=processes)
+    reading = ReadContext(Seeds(3), True, rank, processes, split=processes)
     steps = []
     while len(steps) < STEPS:
         start = steps[-1].after if steps else Position()
-        steps += itertools.islice(source._read(start, reading), STEPS - len(steps))
+        steps += itertools.islice(source.read(start, reading), STEPS - len(steps))
     return steps
 
 
@@ -317,7 +317,7 @@ def flat(drawn):
 @every_source
 def test_steps_are_the_same_on_one_to_four_processes(make):
     alone = read(make, 0, 1)
-    fixed = as_source(make(workers=0), "train")._micro_batching() is not None
+    fixed = as_source(make(workers=0), "train").micro_batching() is not None
     for processes in (2, 3, 4):
         ranks = [read(make, rank, processes) for rank in range(processes)]
         for expected, *shares in zip(alone, *ranks, strict=True):

@@ -12,7 +12,7 @@ import treadle.torch
 from treadle import TokenBatches, UsageError
 from treadle.core.seeds import Seeds
 from treadle.data.packing import pack
-from treadle.data.source import Position, Reading
+from treadle.data.source import Position, ReadContext
 
 from tests.support.models import Recorder
 
@@ -26,7 +26,7 @@ def numbered(lengths, max_tokens, **options):
 
 def steps(source, epoch=0, seed=0, **reading):
     """This process's micro-batches in each step of an epoch."""
-    read = source._read(Position(epoch), Reading(Seeds(seed), **reading))
+    read = source.read(Position(epoch), ReadContext(Seeds(seed), **reading))
     return [[each.data.tolist() for each in drawn.micro_batches] for drawn in read]
 
 

@@ -27,6 +27,12 @@ def number(name: str, value: Any, *, zero: bool = False) -> float:
     return float(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def check_callable(fn: Any, arguments: int, problem: str) -> None:
     """Raise `problem` unless `fn` can be called with that many positional arguments."""
     try:

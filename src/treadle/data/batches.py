@@ -9,16 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core import frameworks
+from treadle.core.arguments import flag
 from treadle.data import order
-from treadle.data.indexed import Indexed, Plan
+from treadle.data.indexed import EpochPlan, PlannedSource
 from treadle.data.order import Indices, Order
 from treadle.data.samples import Collate, digest
 from treadle.data.sizes import Sizes
-from treadle.data.source import PerEpoch, Position, Reading, cut, flag
+from treadle.data.source import PerEpoch, Position, ReadContext, micro_batch_slices
 from treadle.errors import UsageError
 
 
-class Batches(Indexed):
+class Batches(PlannedSource):
     """Steps of `batch_size` samples, counted over all processes.
 
     `data` has `len` and indexing, or is a tuple or dict of arrays, or is a function that gives
@@ -52,28 +53,28 @@ class Batches(Indexed):
         if self._latest is not None:
             self._check_weights(len(self._latest[1]))
 
-    def _plan(self, epoch: int, reading: Reading) -> Plan:
-        length = self._epoch_length(epoch, reading)
-        size = self._sizes.step[epoch if reading.training else 0]
-        drop_last = self._drop_last and reading.training
+    def _plan(self, epoch: int, context: ReadContext) -> EpochPlan:
+        length = self._epoch_length(epoch, context)
+        size = self._sizes.step[epoch if context.training else 0]
+        drop_last = self._drop_last and context.training
         if drop_last and length < size:
             raise UsageError(
                 f"drop_last=True leaves nothing of {length} samples in batches of {size}. "
                 "Lower batch_size, or keep the last batch."
             )
-        make_order = functools.partial(self._order, epoch, length, reading)
-        return _Even(length, size, drop_last, self._sizes.micro_batch, reading.split, make_order)
+        make_order = functools.partial(self._order, epoch, length, context)
+        return _Even(length, size, drop_last, self._sizes.micro_batch, context.split, make_order)
 
-    def _epoch_length(self, epoch: int, reading: Reading) -> int:
-        length = len(self._data(epoch, reading))
+    def _epoch_length(self, epoch: int, context: ReadContext) -> int:
+        length = len(self._data(epoch, context))
         self._check_weights(length)
         return length
 
-    def _order(self, epoch: int, length: int, reading: Reading) -> Order:
-        if reading.training and self._cumulative is not None:
-            return order.drawn(reading.seeds.key("draw", epoch), self._cumulative, length)
-        if reading.training and self._shuffle[epoch]:
-            return order.shuffled(reading.seeds.key("shuffle", epoch), length)
+    def _order(self, epoch: int, length: int, context: ReadContext) -> Order:
+        if context.training and self._cumulative is not None:
+            return order.drawn(context.seeds.key("draw", epoch), self._cumulative, length)
+        if context.training and self._shuffle[epoch]:
+            return order.shuffled(context.seeds.key("shuffle", epoch), length)
         return order.in_order
 
     def _check_weights(self, length: int) -> None:
@@ -83,17 +84,17 @@ class Batches(Indexed):
                 "sample, as in class_weights[labels]."
             )
 
-    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+    def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {
             "data source": "Batches",
-            **self._length_setting(position, reading),
+            **self._length_setting(position, context),
             "batch_size": self._sizes.setting(),
             "shuffle": self._shuffle.setting(),
             "drop_last": self._drop_last,
             "checksum of the sample weights": self._weights_digest,
         }
 
-    def _micro_batching(self) -> int | None:
+    def micro_batching(self) -> int | None:
         return self._sizes.micro_batching()
 
 
@@ -119,7 +120,10 @@ class _Even:
 
     def micro_batches(self, offset: int) -> list[Indices]:
         indices = self._order(offset, self.advance(offset, 1))
-        return [indices[part] for part in cut(len(indices), self.micro_batch_size, self.split)]
+        return [
+            indices[part]
+            for part in micro_batch_slices(len(indices), self.micro_batch_size, self.split)
+        ]
 
 
 def running_sum(weights: Any) -> NDArray[np.float64]:

@@ -18,18 +18,18 @@ from treadle.core.isolation import isolated
 from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds, generators_kept
 from treadle.core.walk import CONTAINERS, defines, is_ours, walk
-from treadle.data.loading import Loading, Planned, load, seeded
+from treadle.data.loading import Loading, PlannedStep, load, seeded
 from treadle.data.order import Indices
 from treadle.data.samples import (
     Collate,
-    Rows,
+    MapDataset,
     Samples,
     checked_collate,
     has_epochs,
     is_indexed,
     tell_epoch,
 )
-from treadle.data.source import Drawn, Position, Reading, Source
+from treadle.data.source import LoadedStep, Position, ReadContext, Source
 from treadle.errors import UsageError
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ _MOST_STORED_LEAVES = 4096
 _LASTING = ("generator", "carries", "follows")
 
 
-class Plan(Protocol):
+class EpochPlan(Protocol):
     """One epoch, cut into steps. An offset counts the samples used so far."""
 
     def steps_from(self, offset: int) -> int:
@@ -53,7 +53,7 @@ class Plan(Protocol):
         """The next step."""
 
 
-class Loaded(Source):
+class MapSource(Source):
     """Loads, by index, the steps that a subclass chooses.
 
     A position's cursor has only those of these entries that apply. They are in the stored format.
@@ -66,32 +66,32 @@ class Loaded(Source):
 
     def __init__(self, data: Any, collate: Collate | None, workers: int, *, batched: bool) -> None:
         self._loading = Loading(whole_number("workers", workers, least=0))
-        self._batched = batched
+        self.batched = batched
         self._wrap = functools.partial(Samples, collate=checked_collate(collate), batched=batched)
         self._data_fn = data if callable(data) and not is_indexed(data) else None
         self._latest = None if self._data_fn else (0, self._wrap(data))
-        self._given = {"dataset": data.dataset if isinstance(data, Rows) else data}
+        self._given = {"dataset": data.dataset if isinstance(data, MapDataset) else data}
         self._given["collate"] = collate
         self._begun: tuple[Seeds, int, dict[str, Any]] | None = None
 
     @abstractmethod
-    def _steps(self, start: Position, reading: Reading) -> Iterator[Planned]:
+    def _steps(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
         """The steps from `start` to the end of its epoch."""
 
-    def _data(self, epoch: int, reading: Reading) -> Samples:
+    def _data(self, epoch: int, context: ReadContext) -> Samples:
         if self._data_fn is not None:
             make, wrap = self._data_fn, self._wrap
-            self._latest = for_epoch(self._latest, lambda: wrap(make(epoch)), epoch, reading)
+            self._latest = for_epoch(self._latest, lambda: wrap(make(epoch)), epoch, context)
         assert self._latest is not None
         return self._latest[1]
 
-    def _objects(self) -> dict[str, Any]:
+    def user_objects(self) -> dict[str, Any]:
         return self._given
 
-    def _fixed_length(self) -> int | None:
+    def fixed_length(self) -> int | None:
         return None if self._data_fn or self._latest is None else self._latest[1].first_length
 
-    def _is_plain(self) -> bool:
+    def fingerprint_is_stable(self) -> bool:
         return self._data_fn is None and self._latest is not None and self._latest[1].is_plain
 
     def _follows_the_run(self) -> bool:
@@ -99,54 +99,54 @@ class Loaded(Source):
         found = walk({"": self._data_fn}, most=2000) if self._data_fn else ()
         return any(_is_trained(each.value) for each in found)
 
-    def _sample(self, reading: Reading) -> list[Sketch]:
+    def fingerprint(self, context: ReadContext) -> list[Sketch]:
         def read() -> Iterator[Sketch]:
-            samples = self._data(0, reading)
+            samples = self._data(0, context)
             if has_epochs(samples.given):
                 _tell(samples, 0, Seeds(0))
             return _sketches(samples)
 
         if self._follows_the_run():
             return []
-        return [*read()] if self._is_plain() else isolated(read)
+        return [*read()] if self.fingerprint_is_stable() else isolated(read)
 
-    def _length_setting(self, position: Position, reading: Reading) -> dict[str, Any]:
+    def _length_setting(self, position: Position, context: ReadContext) -> dict[str, Any]:
         # It is asked before the model is restored.
         if "follows" in (position.cursor or {}) or self._follows_the_run():
             return {}
-        samples = self._data(latest_epoch(position), reading)
+        samples = self._data(latest_epoch(position), context)
         return {"data length": samples.first_length, "checksum of the split": samples.split}
 
-    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
-        with reading.named():
-            planned = self._prepared(start, reading)
-            samples = self._data(start.epoch, reading)
-        yield from self._loading.steps(samples, planned, start.epoch, reading)
+    def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        with context.naming_errors():
+            planned = self._prepared(start, context)
+            samples = self._data(start.epoch, context)
+        yield from self._loading.steps(samples, planned, start.epoch, context)
 
-    def _prepared(self, start: Position, reading: Reading) -> Iterator[Planned]:
-        if not reading.training:
+    def _prepared(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
+        if not context.training:
             self._latest = None if self._follows_the_run() else self._latest
-            self._data(0, reading).measure()
-            return self._steps(start, reading)
-        if self._begun is None or self._begun[:2] != (reading.seeds, start.epoch):
-            self._begun = (reading.seeds, start.epoch, self._begin(start, reading))
-        entries, steps = self._begun[2], self._steps(start, reading)
+            self._data(0, context).measure()
+            return self._steps(start, context)
+        if self._begun is None or self._begun[:2] != (context.seeds, start.epoch):
+            self._begun = (context.seeds, start.epoch, self._begin(start, context))
+        entries, steps = self._begun[2], self._steps(start, context)
         return (_with_entries(step, entries) for step in steps) if entries else steps
 
-    def _begin(self, start: Position, reading: Reading) -> dict[str, Any]:
+    def _begin(self, start: Position, context: ReadContext) -> dict[str, Any]:
         """Get the data ready for an epoch, and give the cursor's entries for it."""
         stored, entries = start.cursor or {}, {}
         if self._follows_the_run():
-            entries = self._make_anew(start, reading)
-        samples = self._data(start.epoch, reading)
+            entries = self._make_anew(start, context)
+        samples = self._data(start.epoch, context)
         if has_epochs(samples.given):
             missed = stored.get("carries") and self._begun is None and not self._data_fn
             for epoch in range(start.epoch if missed else 0):
-                _tell(samples, epoch, reading.seeds)
-            if _tell(samples, start.epoch, reading.seeds) or stored.get("carries"):
+                _tell(samples, epoch, context.seeds)
+            if _tell(samples, start.epoch, context.seeds) or stored.get("carries"):
                 entries["carries"] = True
         samples.measure()
-        if start.offset and not (self._data_fn or reading.may_change):
+        if start.offset and not (self._data_fn or context.may_change):
             if (length := stored.get("length", samples.first_length)) > len(samples):
                 raise UsageError(
                     f"The dataset had {length:,} samples in this epoch, and has {len(samples):,} "
@@ -155,24 +155,24 @@ class Loaded(Source):
             samples.measure(length)
         return entries | ({"length": len(samples)} if len(samples) != samples.first_length else {})
 
-    def _make_anew(self, start: Position, reading: Reading) -> dict[str, Any]:
+    def _make_anew(self, start: Position, context: ReadContext) -> dict[str, Any]:
         """The data of an epoch that follows the run. In mid-epoch the run has moved on."""
         stored = start.cursor if start.offset and start.cursor else {}
         self._latest = None
         if "data" in stored:
-            self._latest = (reading.seeds.derive("data", start.epoch), self._wrap(stored["data"]))
-        samples = self._data(start.epoch, reading)
-        if reading.check_storable is None:
+            self._latest = (context.seeds.derive("data", start.epoch), self._wrap(stored["data"]))
+        samples = self._data(start.epoch, context)
+        if context.check_storable is None:
             return {"follows": True}
         data = samples.objects()["data"]
-        if _can_be_stored(data, reading.check_storable):
+        if _can_be_stored(data, context.check_storable):
             return {"follows": True, "data": data}
         with generators_kept():
             sketches = isolated(lambda: _sketches(samples))
             old = stored.get("sketches", [])
             leaf = changed_leaf(old, sketches, lambda: isolated(lambda: _sketches(samples)))
         resized = stored.get("size", len(samples)) != len(samples)
-        if (leaf is not None or resized) and not reading.may_change:
+        if (leaf is not None or resized) and not context.may_change:
             raise UsageError(
                 f"The function of the epoch gives other samples for epoch {start.epoch} than it "
                 "did before the checkpoint, as the model has changed since. Make the data in an "
@@ -183,68 +183,68 @@ class Loaded(Source):
         return {"follows": True, "sketches": sketches, "size": len(samples)}
 
 
-class Indexed(Loaded):
+class PlannedSource(MapSource):
     """Loads the steps that a subclass plans."""
 
     def total_steps(self, epochs: int) -> int:
         """The number of steps in the first `epochs` epochs, as a schedule needs it."""
-        reading = Reading(Seeds(0))
+        context = ReadContext(Seeds(0))
         epochs = whole_number("epochs", epochs, least=0)
-        return sum(self._plan(epoch, reading).steps_from(0) for epoch in range(epochs))
+        return sum(self._plan(epoch, context).steps_from(0) for epoch in range(epochs))
 
     def __len__(self) -> int:
         """The number of steps in the first epoch."""
         return self.total_steps(1)
 
     @abstractmethod
-    def _plan(self, epoch: int, reading: Reading) -> Plan:
+    def _plan(self, epoch: int, context: ReadContext) -> EpochPlan:
         """The epoch's steps. Counting them must be cheap."""
 
-    def _steps(self, start: Position, reading: Reading) -> Iterator[Planned]:
-        plan, offset, before = self._plan(start.epoch, reading), start.offset, start.micro_batches
+    def _steps(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
+        plan, offset, before = self._plan(start.epoch, context), start.offset, start.micro_batches
         for left in reversed(range(plan.steps_from(offset))):
             indices = plan.micro_batches(offset)
             offset, before = plan.advance(offset, 1), before + len(indices)
             epoch, kept = (start.epoch, offset) if left else (start.epoch + 1, 0)
-            yield Planned(indices, indices, Position(epoch, kept, before))
+            yield PlannedStep(indices, indices, Position(epoch, kept, before))
 
-    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+    def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
         epoch, offset, held = start.epoch, start.offset, self._latest
-        while steps >= (left := (plan := self._plan(epoch, reading)).steps_from(offset)):
+        while steps >= (left := (plan := self._plan(epoch, context)).steps_from(offset)):
             steps, epoch, offset = steps - left, epoch + 1, 0
         found = [indices.tolist() for indices in plan.micro_batches(plan.advance(offset, steps))]
         self._latest = held if self._begun else self._latest
         return found
 
-    def _adopt(self, position: Position, reading: Reading) -> Position:
+    def adapt_position(self, position: Position, context: ReadContext) -> Position:
         kept = {k: v for k, v in (position.cursor or {}).items() if k in (*_LASTING, "inputs")}
         position = replace(position, cursor=kept or None)
-        if position.offset and not self._plan(position.epoch, reading).steps_from(position.offset):
+        if position.offset and not self._plan(position.epoch, context).steps_from(position.offset):
             return replace(position, epoch=position.epoch + 1, offset=0)
         return position
 
-    def _steps_until(self, start: Position, epoch: int, reading: Reading) -> int | None:
+    def steps_until(self, start: Position, epoch: int, context: ReadContext) -> int | None:
         if self._data_fn is not None or epoch - start.epoch > _MOST_EPOCHS_COUNTED:
             return None
         return sum(
-            self._plan(each, reading).steps_from(start.offset if each == start.epoch else 0)
+            self._plan(each, context).steps_from(start.offset if each == start.epoch else 0)
             for each in range(start.epoch, epoch)
         )
 
 
 def for_epoch(
-    held: tuple[int, T] | None, make: Callable[[], T], epoch: int, reading: Reading
+    held: tuple[int, T] | None, make: Callable[[], T], epoch: int, context: ReadContext
 ) -> tuple[int, T]:
     """`held` if it was made for this epoch and seed, and else what `make` gives, with its key.
 
     All functions of the epoch are seeded alike, so the data's and the lengths' draw the same.
     """
-    key = reading.seeds.derive("data", epoch)
+    key = context.seeds.derive("data", epoch)
     if held is not None and held[0] == key:
         return held
 
     def attempt() -> T:
-        reading.seeds.apply("data", epoch)
+        context.seeds.apply("data", epoch)
         return make()
 
     with generators_kept():
@@ -256,14 +256,14 @@ def latest_epoch(position: Position) -> int:
     return position.epoch if position.offset else max(position.epoch - 1, 0)
 
 
-def lasting(entries: dict[str, Any]) -> dict[str, Any]:
+def lasting_entries(entries: dict[str, Any]) -> dict[str, Any]:
     """The entries of a cursor that hold beyond their epoch."""
     return {name: value for name, value in entries.items() if name in _LASTING}
 
 
-def _with_entries(step: Planned, entries: dict[str, Any]) -> Planned:
+def _with_entries(step: PlannedStep, entries: dict[str, Any]) -> PlannedStep:
     at = step.after
-    cursor = (at.cursor or {}) | (entries if at.offset else lasting(entries))
+    cursor = (at.cursor or {}) | (entries if at.offset else lasting_entries(entries))
     step.after = Position(at.epoch, at.offset, at.micro_batches, cursor or None)
     return step
 

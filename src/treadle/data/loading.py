@@ -16,7 +16,7 @@ from treadle.core.mutations import DeepFingerprint, SettingsWatcher
 from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
 from treadle.data.samples import Keys, Samples, has_epochs
-from treadle.data.source import Drawn, Position, Reading
+from treadle.data.source import LoadedStep, Position, ReadContext
 from treadle.data.workers import PREFETCH, Startup, Workers, seen_as_worker, starting
 from treadle.errors import warn
 from treadle.learners.protocol import MicroBatch
@@ -27,7 +27,7 @@ _RESTARTS_IN_A_ROW = 4
 
 
 @dataclass(slots=True)
-class Planned:
+class PlannedStep:
     """A step: what each micro-batch is read with, what its samples are called, and what follows."""
 
     keys: Sequence[Keys]
@@ -48,28 +48,30 @@ class Loading:
     start_method: str | None = None
 
     def steps(
-        self, samples: Samples, planned: Iterator[Planned], epoch: int, reading: Reading
-    ) -> Generator[Drawn]:
-        with reading.named():
+        self, samples: Samples, planned: Iterator[PlannedStep], epoch: int, context: ReadContext
+    ) -> Generator[LoadedStep]:
+        with context.naming_errors():
             if self.workers:
-                yield from self._prefetched(samples, planned, epoch, reading)
+                yield from self._prefetched(samples, planned, epoch, context)
                 return
             for step in planned:
-                tasks = _tasks(step, reading)
-                yield _drawn(step, tasks, [load(samples, reading.seeds, *each) for each in tasks])
+                tasks = _tasks(step, context)
+                yield _loaded_step(
+                    step, tasks, [load(samples, context.seeds, *each) for each in tasks]
+                )
 
     def _prefetched(
-        self, samples: Samples, planned: Iterator[Planned], epoch: int, reading: Reading
-    ) -> Generator[Drawn]:
+        self, samples: Samples, planned: Iterator[PlannedStep], epoch: int, context: ReadContext
+    ) -> Generator[LoadedStep]:
         # A sampler may prepare the dataset as it begins, and the workers must see that.
         planned = itertools.chain([*itertools.islice(planned, 1)], planned)
-        pool, count = self._pool(samples, reading), self.workers
-        waiting: deque[tuple[Planned, list[_Task], list[int]]] = deque()
+        pool, count = self._pool(samples, context), self.workers
+        waiting: deque[tuple[PlannedStep, list[_Task], list[int]]] = deque()
         ahead, ended, failure, idle, restarts = 0, False, None, False, 0
         watch: SettingsWatcher | None = None
 
         def submit(place: int, tasks: list[_Task], owners: list[int]) -> None:
-            done = reading.steps_done() + place if reading.training else None
+            done = context.steps_done() + place if context.training else None
             for owner, task in zip(owners, tasks, strict=True):
                 pool.workers.submit(owner, (epoch, *task), done)
 
@@ -83,28 +85,28 @@ class Loading:
                         ended, failure = True, None if isinstance(error, StopIteration) else error
                         pool.end_epoch()
                         break
-                    tasks = _tasks(step, reading)
+                    tasks = _tasks(step, context)
                     # By position, since a dataset may ask which worker it is in.
-                    first = (step.after.micro_batches - len(step.keys)) // reading.processes
+                    first = (step.after.micro_batches - len(step.keys)) // context.processes
                     owners = [(first + n) % count for n in range(len(tasks))]
                     submit(len(waiting), tasks, owners)
                     waiting.append((step, tasks, owners))
                     ahead += len(tasks) or 1
                 if not waiting:
                     break
-                watch = watch or SettingsWatcher(samples.objects() if reading.training else {})
+                watch = watch or SettingsWatcher(samples.objects() if context.training else {})
                 step, tasks, owners = waiting.popleft()
-                drawn = _drawn(step, tasks, [pool.workers.result(owner) for owner in owners])
+                loaded = _loaded_step(step, tasks, [pool.workers.result(owner) for owner in owners])
                 ahead, idle = ahead - (len(tasks) or 1), ended and not waiting
                 watch.note()
-                yield drawn
-                del drawn  # Its memory can then be filled again.
+                yield loaded
+                del loaded  # Its memory can then be filled again.
                 changed = None if idle else watch.changed()
                 restarts = restarts + 1 if changed else 0
                 if changed:
                     # What was loaded ahead is stale, and a resumed run would not load it so.
                     pool.workers.close()
-                    pool, watch = self._pool(samples, reading), None
+                    pool, watch = self._pool(samples, context), None
                     for place, (_, tasks, owners) in enumerate(waiting):
                         submit(place, tasks, owners)
                     if ended:
@@ -119,24 +121,24 @@ class Loading:
                 raise failure
         finally:
             if idle and (kept := _kept.get()) is not None and pool.imprint is not None:
-                kept.pools.setdefault(self, {})[reading.training] = pool
+                kept.pools.setdefault(self, {})[context.training] = pool
             else:
                 pool.workers.close()
 
-    def _pool(self, samples: Samples, reading: Reading) -> "_Pool":
+    def _pool(self, samples: Samples, context: ReadContext) -> "_Pool":
         """The last epoch's workers, if new ones would have the same data."""
         kept, imprint = _kept.get(), None
         restarts = (self.set_up is not None and not self.persistent) or has_epochs(samples.given)
         if kept is not None and not restarts:
             imprint = DeepFingerprint(samples.objects())
-            pool = kept.pools.get(self, {}).pop(reading.training, None)
-            if pool is not None and pool.serves(samples, reading, imprint, kept.code):
+            pool = kept.pools.get(self, {}).pop(context.training, None)
+            if pool is not None and pool.serves(samples, context, imprint, kept.code):
                 return pool
             if pool is not None:
                 pool.workers.close()
         # Workers that the script asked to persist may keep what they have changed.
         watches = imprint is not None and not self.persistent
-        job = _Job(samples, reading.seeds, self.workers, self.set_up, watches)
+        job = _Job(samples, context.seeds, self.workers, self.set_up, watches)
         with starting(Startup(self.start_method, job.role)):
             return _Pool(Workers(self.workers, job), job, imprint)
 
@@ -144,18 +146,20 @@ class Loading:
 _Task = tuple[Keys, int]
 
 
-def _tasks(step: Planned, reading: Reading) -> list[_Task]:
+def _tasks(step: PlannedStep, context: ReadContext) -> list[_Task]:
     before = step.after.micro_batches - len(step.keys)
-    return [(step.keys[index], before + index) for index in reading.share(len(step.keys), before)]
+    return [(step.keys[index], before + index) for index in context.to_load(len(step.keys), before)]
 
 
-def _drawn(step: Planned, tasks: list[_Task], batches: list[tuple[Any, int]]) -> Drawn:
+def _loaded_step(
+    step: PlannedStep, tasks: list[_Task], batches: list[tuple[Any, int]]
+) -> LoadedStep:
     first = step.after.micro_batches - len(step.keys)
     micro_batches = [
         MicroBatch(batch, samples, at - first, at)
         for (_, at), (batch, samples) in zip(tasks, batches, strict=True)
     ]
-    return Drawn(micro_batches, step.indices, step.after)
+    return LoadedStep(micro_batches, step.indices, step.after)
 
 
 def load(samples: Samples, seeds: Seeds, keys: Keys, position: int) -> tuple[Any, int]:
@@ -233,10 +237,10 @@ class _Pool:
             self.workers.submit(worker, None)
 
     def serves(
-        self, samples: Samples, reading: Reading, now: DeepFingerprint, code: "Code | None"
+        self, samples: Samples, context: ReadContext, now: DeepFingerprint, code: "Code | None"
     ) -> bool:
         assert self.imprint is not None
-        same = samples is self.job.samples and reading.seeds is self.job.seeds
+        same = samples is self.job.samples and context.seeds is self.job.seeds
         if not same or self.imprint.changed(now) or self.environment != _environment():
             return False
         if any(map(is_run, now.values.values())):

@@ -16,7 +16,7 @@ from treadle.core.holders import are_scores, fill_in_place
 from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds
 from treadle.core.walk import CONTAINERS, FoundObject, attributes, defines, is_ours, is_users, walk
-from treadle.data.source import EmptyEpoch, Reading
+from treadle.data.source import EmptyEpoch, ReadContext
 from treadle.errors import UsageError, counted
 
 _MOST_OWNERS = 8
@@ -56,7 +56,7 @@ class _Pass:
 class Replay:
     """Runs `owner`'s iteration under seeds by position, and resumes it by reading forward.
 
-    `name` is for messages, and `purpose` for seeds. `start(epoch, reading)` gives the iterator, and
+    `name` is for messages, and `purpose` for seeds. `start(epoch, context)` gives the iterator, and
     `measure(value, proof)` a value's size and the proof after it. `skip()` has the ids of what
     `owner` holds and does not iterate with. If `steered`, an epoch keeps the numbers and scores
     that it began with.
@@ -67,7 +67,7 @@ class Replay:
         owner: Any,
         name: str,
         purpose: str,
-        start: Callable[[int, Reading], Iterator[Any]],
+        start: Callable[[int, ReadContext], Iterator[Any]],
         measure: Callable[[Any, Sketch], tuple[int, Sketch]],
         skip: Callable[[], Container[int]],
         *,
@@ -92,18 +92,18 @@ class Replay:
         return {name: self._owner, **own}
 
     def read(
-        self, epoch: int, offset: int, cursor: Cursor | None, reading: Reading
+        self, epoch: int, offset: int, cursor: Cursor | None, context: ReadContext
     ) -> Iterator[Item]:
         """The epoch's items after `offset`. Those that `trained` has not covered are kept."""
-        if not reading.training:
+        if not context.training:
             with self._counters_kept():
-                yield from self._agreed(self._epoch(0, reading), reading)
+                yield from self._agreed(self._epoch(0, context), context)
             return
         now = self._pass
-        is_open = now is not None and (now.epoch, now.seeds) == (epoch, reading.seeds)
+        is_open = now is not None and (now.epoch, now.seeds) == (epoch, context.seeds)
         if not (now and is_open and any(offset in (i.start, i.stop) for i in now.ahead)):
             self._pass = None
-            now = _Pass(epoch, reading.seeds, self._resumed(epoch, offset, cursor or {}, reading))
+            now = _Pass(epoch, context.seeds, self._resumed(epoch, offset, cursor or {}, context))
         self._pass = now
         yield from [item for item in now.ahead if item.start >= offset]
         while True:
@@ -126,47 +126,49 @@ class Replay:
         """Whether the first epoch would be as it was, if it were run again."""
         return not self._carries
 
-    def _resumed(self, epoch: int, offset: int, cursor: Cursor, reading: Reading) -> Iterator[Item]:
+    def _resumed(
+        self, epoch: int, offset: int, cursor: Cursor, context: ReadContext
+    ) -> Iterator[Item]:
         if offset or epoch != self._epochs_run or not cursor:
-            self._go_to(epoch, cursor, reading)
-        items, proof = self._epoch(epoch, reading), cursor.get("proof") if offset else None
-        items = self._agreed(items, reading)
+            self._go_to(epoch, cursor, context)
+        items, proof = self._epoch(epoch, context), cursor.get("proof") if offset else None
+        items = self._agreed(items, context)
         if offset:
-            reading.note(f"Running the {self._name} again, up to where the checkpoint was saved.")
+            context.note(f"Running the {self._name} again, up to where the checkpoint was saved.")
             with self._as_it_was(cursor.get("inputs", {})):
                 items = itertools.chain([next(items)], items)
         for item in items:
             if proof is not None and (item.stop >= offset or item.last):
                 if item.stop != offset or item.last or differing(proof, item.cursor["proof"]):
-                    self._refuse_other_items(reading)
+                    self._refuse_other_items(context)
                 proof = None
             if item.stop > offset:
                 offset = -1
                 yield item
         if offset > 0:  # The data has been changed, and this epoch is now shorter.
-            yield from self._epoch(epoch + 1, reading)
+            yield from self._epoch(epoch + 1, context)
 
-    def _go_to(self, epoch: int, cursor: Cursor, reading: Reading) -> None:
+    def _go_to(self, epoch: int, cursor: Cursor, context: ReadContext) -> None:
         self._put({path: self._given.get(path) for path in self._counters})
         if cursor.get("carries") and self._epochs_run < epoch:
-            reading.note(
+            context.note(
                 f"Running the {self._name} through {counted(epoch, 'earlier epoch')}, as it keeps "
                 "something from each for the next."
             )
             self._put({path: self._given.get(path) for path in cursor["counters"]})
             with self._as_it_was({}):
                 for earlier in range(epoch):
-                    deque(self._epoch(earlier, reading), maxlen=0)
+                    deque(self._epoch(earlier, context), maxlen=0)
         self._carries |= cursor.get("carries", False)
         self._counters |= {*cursor.get("counters", ())}
         self._put(cursor.get("counters", {}))
 
-    def _epoch(self, epoch: int, reading: Reading) -> Iterator[Item]:
+    def _epoch(self, epoch: int, context: ReadContext) -> Iterator[Item]:
         """It reads one item ahead, to know which is the last."""
-        seeds, begun = reading.seeds.child(f"{self._purpose}/epoch {epoch}"), self._attributes()
+        seeds, begun = context.seeds.child(f"{self._purpose}/epoch {epoch}"), self._attributes()
         before = DeepFingerprint({"": self._owner}, self._skip())
-        inputs = _other_than(self._first_inputs, self._inputs()) if reading.training else {}
-        iterator = self._call(lambda: self._start(epoch, reading), seeds, 0)
+        inputs = _other_than(self._first_inputs, self._inputs()) if context.training else {}
+        iterator = self._call(lambda: self._start(epoch, context), seeds, 0)
         held: Item | None = None
         for number in range(1, 1 << 62):
             try:
@@ -190,7 +192,7 @@ class Replay:
                 "can be read only once: its __iter__ must start afresh each time."
             )
         self._note_changes(before, ended=True)
-        self._epochs_run = epoch + 1 if reading.training else self._epochs_run
+        self._epochs_run = epoch + 1 if context.training else self._epochs_run
         yield Item(held.value, held.start, held.stop, self._cursor(self._attributes(), {}), True)
 
     def _call(self, work: Callable[[], Any], seeds: Seeds, number: int) -> Any:
@@ -283,16 +285,16 @@ class Replay:
         finally:
             self._put({path: before.get(path) for path in self._counters})
 
-    def _agreed(self, items: Iterator[Item], reading: Reading) -> Iterator[Item]:
+    def _agreed(self, items: Iterator[Item], context: ReadContext) -> Iterator[Item]:
         """Refuse an iteration that differs between the processes, which would hang or miscount."""
         for item in items:
-            if reading.processes > 1 and not item.start:
+            if context.processes > 1 and not item.start:
                 everyone = frameworks.group().gather((item.stop, item.last, self._proof_of(item)))
                 if any(
                     o[:2] != everyone[0][:2] or differing(o[2], everyone[0][2]) for o in everyone
                 ):
                     raise UsageError(
-                        f"The {self._name} of {reading.name} gives other samples on each process. "
+                        f"The {self._name} of {context.name} gives other samples on each process. "
                         "Treadle deals each batch out itself, so make it alike everywhere, with "
                         "the batch size of all processes together: pass num_replicas=1, rank=0, "
                         "and seed what it draws from."
@@ -303,8 +305,8 @@ class Replay:
         proof: Sketch = self._measure(item.value, {})[1] if item.last else item.cursor["proof"]
         return proof
 
-    def _refuse_other_items(self, reading: Reading) -> None:
-        if not reading.may_change:
+    def _refuse_other_items(self, context: ReadContext) -> None:
+        if not context.may_change:
             raise UsageError(
                 f"The {self._name} does not begin this epoch as it did before the checkpoint, so "
                 "samples would be repeated or lost. Seed what it draws from, and change what it "

@@ -13,18 +13,18 @@ from treadle.core import frameworks
 from treadle.core.fingerprints import Sketch
 from treadle.core.isolation import isolated
 from treadle.core.walk import attributes, defines, is_users, walk
-from treadle.data.indexed import Loaded
-from treadle.data.loading import Planned
+from treadle.data.indexed import MapSource
+from treadle.data.loading import Loading, PlannedStep
 from treadle.data.replay import Replay
 from treadle.data.samples import Collate, tell_epoch
-from treadle.data.source import Drawn, Position, Reading, cut
+from treadle.data.source import LoadedStep, Position, ReadContext, micro_batch_slices
 from treadle.errors import UsageError
 
 _STEPS_TRIED = 16
 _SHARE = (("rank", "global_rank", "process_index"), ("num_replicas", "world_size", "num_processes"))
 
 
-class Sampled(Loaded):
+class SamplerSource(MapSource):
     """A step for each list of keys that `sampler` gives. If `batched`, each key reads a batch.
 
     Validation uses `whole`, which drops nothing. If each process has a sampler that was made for
@@ -37,10 +37,12 @@ class Sampled(Loaded):
         sampler: Iterable[Any],
         whole: Iterable[Any],
         collate: Collate | None,
+        loading: Loading,
         *,
         batched: bool,
     ) -> None:
         super().__init__(data, collate, 0, batched=batched)
+        self._loading = loading
         self._sampler, self._whole, self._skip = sampler, whole, {id(data)}
         own = is_users(type(sampler)) or not hasattr(sampler, "sampler")
         self._name = type(sampler if own else attributes(sampler).get("sampler")).__name__
@@ -50,46 +52,49 @@ class Sampled(Loaded):
         self._tried = self._by_rank = False
         self._size = size if type(size := getattr(sampler, "batch_size", None)) is int else None
 
-    def _keys(self, epoch: int, reading: Reading) -> Iterator[list[Any]]:
-        if reading.training:
+    def _keys(self, epoch: int, context: ReadContext) -> Iterator[list[Any]]:
+        if context.training:
             tell_epoch(self._sampler, epoch, ("sampler", "batch_sampler"))
-        given = iter(self._sampler if reading.training else self._whole)
+        given = iter(self._sampler if context.training else self._whole)
         # The list is copied, as a sampler may fill the same one again.
-        own = ([key] for key in given) if self._batched else filter(None, map(_listed, given))
-        if reading.processes > 1:
+        own = ([key] for key in given) if self.batched else filter(None, map(_listed, given))
+        if context.processes > 1:
             told = frameworks.group().gather(_share_of(self._sampler))
-            self._by_rank = told == [(n, reading.processes) for n in range(reading.processes)]
-        return _from_everyone(own) if self._by_rank and reading.processes > 1 else own
+            self._by_rank = told == [(n, context.processes) for n in range(context.processes)]
+        return _from_everyone(own) if self._by_rank and context.processes > 1 else own
 
-    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
-        with closing(super()._read(start, reading)) as steps:
-            for drawn in steps:
-                yield drawn
-                self._replay.trained(drawn.after.offset if reading.training else 0)
+    def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        with closing(super().read(start, context)) as steps:
+            for loaded in steps:
+                yield loaded
+                self._replay.trained(loaded.after.offset if context.training else 0)
 
-    def _steps(self, start: Position, reading: Reading) -> Iterator[Planned]:
-        if reading.training and reading.check_storable is not None and not self._tried:
-            self._check_repeatable(start, reading)
+    def _steps(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
+        if context.training and context.check_storable is not None and not self._tried:
+            self._check_repeatable(start, context)
         before, cursor = start.micro_batches, (start.cursor or {}).get("sampler")
         first = start.offset
-        for item in self._replay.read(start.epoch, start.offset, cursor, reading):
+        for item in self._replay.read(start.epoch, start.offset, cursor, context):
             # Only after a change of the batch size does a run stand inside an item.
             keys = (
                 item.value[first - item.start :] if item.start < first < item.stop else item.value
             )
-            parts, first = getattr(keys, "parts", None) or cut(len(keys), None, reading.split), 0
+            parts, first = (
+                getattr(keys, "parts", None) or micro_batch_slices(len(keys), None, context.split),
+                0,
+            )
             named = all(isinstance(key, numbers.Integral) for key in keys)
             indices = keys if named else range(item.stop - len(keys), item.stop)
             before += len(parts)
             at = (start.epoch + 1, 0) if item.last else (start.epoch, item.stop)
             after = Position(*at, before, {"sampler": item.cursor})
-            yield Planned([keys[p] for p in parts], [[*indices[p]] for p in parts], after)
+            yield PlannedStep([keys[p] for p in parts], [[*indices[p]] for p in parts], after)
 
-    def _check_repeatable(self, start: Position, reading: Reading) -> None:
+    def _check_repeatable(self, start: Position, context: ReadContext) -> None:
         """Refuse now what no resume could follow, such as a draw from the system's entropy."""
 
         def first_steps() -> Iterator[str]:
-            steps = self._steps(start, _quiet(reading))
+            steps = self._steps(start, _quiet(context))
             return (_text(step.keys) for step in itertools.islice(steps, _STEPS_TRIED))
 
         if not start.offset and any(map(str.__ne__, isolated(first_steps), isolated(first_steps))):
@@ -100,17 +105,17 @@ class Sampled(Loaded):
             )
         self._tried = True
 
-    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+    def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
         def find() -> Iterator[list[list[int]]]:
             at, left = start, steps
             while True:
-                for step in self._prepared(at, _quiet(reading)):
+                for step in self._prepared(at, _quiet(context)):
                     if not left:
                         yield [[int(index) for index in part] for part in step.indices]
                         return
                     at, left = step.after, left - 1
 
-        alone = reading.processes == 1 or _share_of(self._sampler)[1] in (None, 1)
+        alone = context.processes == 1 or _share_of(self._sampler)[1] in (None, 1)
         if alone and (start.cursor or self._replay.can_restart()) and (found := isolated(find)):
             return found[0]
         raise UsageError(
@@ -118,23 +123,23 @@ class Sampled(Loaded):
             "up to it within a few seconds, cannot go back to it, or knows only one process's."
         )
 
-    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+    def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {
             "data source": "DataLoader with a sampler",
             "batch_size": self._size,
-            **self._length_setting(position, reading),
+            **self._length_setting(position, context),
         }
 
-    def _micro_batching(self) -> int | None:
-        return 1 if self._batched else None
+    def micro_batching(self) -> int | None:
+        return 1 if self.batched else None
 
-    def _may_be_endless(self) -> bool:
+    def may_be_endless(self) -> bool:
         return not hasattr(getattr(self._sampler, "sampler", self._sampler), "__len__")
 
-    def _objects(self) -> dict[str, Any]:
-        return super()._objects() | self._replay.objects("sampler")
+    def user_objects(self) -> dict[str, Any]:
+        return super().user_objects() | self._replay.objects("sampler")
 
-    def _adopt(self, position: Position, reading: Reading) -> Position:
+    def adapt_position(self, position: Position, context: ReadContext) -> Position:
         own = (position.cursor or {}).get("sampler")
         return replace(position, cursor=own and {"sampler": own | {"proof": None}})
 
@@ -165,8 +170,8 @@ def _share_of(sampler: Any) -> tuple[int | None, int | None]:
     return None, None
 
 
-def _quiet(reading: Reading) -> Reading:
-    return replace(reading, rank=0, processes=1, note=lambda text: None, check_storable=None)
+def _quiet(context: ReadContext) -> ReadContext:
+    return replace(context, rank=0, processes=1, note=lambda text: None, check_storable=None)
 
 
 def _listed(keys: Any) -> list[Any]:

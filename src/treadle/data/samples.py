@@ -29,7 +29,7 @@ _UNKNOWN_LENGTH = 1
 
 
 @dataclass(frozen=True)
-class Rows:
+class MapDataset:
     """A dataset that is indexed as it is, even if it is a tuple or a dict."""
 
     dataset: Any
@@ -42,7 +42,7 @@ class Samples:
     """
 
     def __init__(self, data: Any, collate: Collate | None, *, batched: bool = False) -> None:
-        self.given = data = data.dataset if (as_it_is := isinstance(data, Rows)) else data
+        self.given = data = data.dataset if (as_it_is := isinstance(data, MapDataset)) else data
         for framework in frameworks.loaded():
             data = framework.columns(data) or data
         plain = not (as_it_is or (batched and isinstance(data, tuple)))

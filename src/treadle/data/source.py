@@ -1,4 +1,9 @@
-"""What the loop asks of a data source."""
+"""What the loop asks of a data source, and the iterator through which it reads one.
+
+A step's samples are a function of the seed and a `Position`. That is why a run can resume anywhere,
+on any number of processes. A new source subclasses `Source`, or `PlannedSource` if it only has to
+say which indices a step has.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -10,7 +15,7 @@ from treadle.core import frameworks
 from treadle.core.distributed import share_of
 from treadle.core.fingerprints import Sketch
 from treadle.core.seeds import Seeds
-from treadle.errors import UsageError
+from treadle.errors import UsageError, counted
 from treadle.learners.protocol import MicroBatch
 
 T = TypeVar("T")
@@ -34,29 +39,43 @@ class Position:
     cursor: Any = None
 
 
+@dataclass(slots=True)
+class LoadedStep:
+    """A step's data on one process."""
+
+    micro_batches: Sequence[MicroBatch]
+    """Those that this process has loaded."""
+    indices: Sequence[Sequence[int]]
+    """The samples of each micro-batch of the step, on whichever process."""
+    after: Position
+    counts: Mapping[str, int] | None = None
+    """Numbers for the step's row, by name, which are the same on every process."""
+
+
 @dataclass(frozen=True)
-class Reading:
-    """Who reads a source, and what for. `split` is a step's default number of micro-batches."""
+class ReadContext:
+    """Which process reads a source, and what for."""
 
     seeds: Seeds
     training: bool = True
     rank: int = 0
     processes: int = 1
     split: int = 1
+    """The number of micro-batches in a step, unless the source has a size for them."""
     note: Callable[[str], None] = lambda text: None
     lockstep: bool = False
-    """Whether every process must make as many passes as the others."""
+    """Whether every process must make as many passes as the others, as a sharded model needs."""
     check_storable: Callable[[Any, str], None] | None = None
     """Refuses a state that no checkpoint could hold. None where nothing will be saved."""
     may_change: bool = False
     """Whether the training data may be other than it was when the run was saved."""
     name: str = "the training data"
-    is_steered: Callable[[], bool] = lambda: False
+    script_intervenes: Callable[[], bool] = lambda: False
     """Whether the script acts while the run is under way, and so may change its data."""
     steps_done: Callable[[], int] = lambda: 0
 
     @contextmanager
-    def named(self) -> Iterator[None]:
+    def naming_errors(self) -> Iterator[None]:
         """An error inside the block says which data was being loaded."""
         try:
             yield
@@ -66,102 +85,139 @@ class Reading:
                 error.add_note(note)
             raise
 
-    def share(self, count: int, before: int) -> range:
-        """Which of a step's `count` micro-batches to load, with `before` done so far.
+    def to_load(self, count: int, before: int) -> range:
+        """Which of a step's `count` micro-batches this process loads, with `before` done so far.
 
         In lockstep, a process that has none of its own loads the first as a filler.
         """
-        return self.own(count, before) or range(1 if self.lockstep else 0)
+        return self._own(count, before) or range(1 if self.lockstep else 0)
 
-    def own(self, count: int, before: int) -> range:
+    def own_and_fillers(
+        self, step: LoadedStep
+    ) -> tuple[Sequence[MicroBatch], Sequence[MicroBatch]]:
+        """This process's own micro-batches, and the fillers that keep it in step with the rest."""
+        if not self.lockstep:
+            return step.micro_batches, ()
+        count = len(step.indices)
+        own = step.micro_batches if self._own(count, step.after.micro_batches - count) else []
+        return own, [step.micro_batches[0]] * (-(-count // self.processes) - len(own))
+
+    def _own(self, count: int, before: int) -> range:
         if self.training:
             return share_of(count, self.rank, self.processes)
         return range((self.rank - before) % self.processes, count, self.processes)
 
-    def dealt(self, drawn: "Drawn") -> tuple[Sequence[MicroBatch], Sequence[MicroBatch]]:
-        """This process's own micro-batches, and the fillers that keep it in step with the rest."""
-        if not self.lockstep:
-            return drawn.micro_batches, ()
-        count = len(drawn.indices)
-        own = drawn.micro_batches if self.own(count, drawn.after.micro_batches - count) else []
-        return own, [drawn.micro_batches[0]] * (-(-count // self.processes) - len(own))
-
-
-@dataclass(slots=True)
-class Drawn:
-    """A loaded step: this process's micro-batches, and the samples of everyone's."""
-
-    micro_batches: Sequence[MicroBatch]
-    indices: Sequence[Sequence[int]]
-    after: Position
-    counts: Mapping[str, int] | None = None
-    """Numbers for the step's row, by name, which are the same on every process."""
-
 
 class Source(ABC):
-    """Data cut into steps and micro-batches."""
+    """Data cut into steps and micro-batches. A subclass must implement the first four methods.
 
-    _batched = False
+    These members are for the engine. They are no part of the public API of any subclass.
+    """
+
+    batched = False
     """Whether each item is already a batch."""
-    _endless = False
+    endless = False
     """Whether it is certain that no epoch ends."""
 
     @abstractmethod
-    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
-        """The steps from `start` to the end of its epoch."""
+    def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        """The steps from `start` to the end of its epoch. The last one leads into the next."""
 
     @abstractmethod
-    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
-        """What decides the samples of a step, for a run that has reached `position`."""
+    def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
+        """All that decides the samples of a step, by label. A resume refuses a change to it."""
 
     @abstractmethod
-    def _micro_batching(self) -> int | None:
-        """The setting that fixes the micro-batches, or None if they follow the process count."""
-
-    @abstractmethod
-    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
-        """The sample indices of the step that comes `steps` steps after `start`."""
-
-    @abstractmethod
-    def _adopt(self, position: Position, reading: Reading) -> Position:
+    def adapt_position(self, position: Position, context: ReadContext) -> Position:
         """Where to go on from a position that was reached under other settings."""
 
-    def _steps_until(self, start: Position, epoch: int, reading: Reading) -> int | None:
+    @abstractmethod
+    def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
+        """The samples, by micro-batch, of the step that comes `steps` steps after `start`."""
+
+    def micro_batching(self) -> int | None:
+        """The setting that fixes the micro-batches, or None if they follow the process count."""
+        return None
+
+    def steps_until(self, start: Position, epoch: int, context: ReadContext) -> int | None:
         """The steps from `start` to the beginning of `epoch`, if that is cheap to know."""
         return None
 
-    def _may_be_endless(self) -> bool:
-        return False
+    def may_be_endless(self) -> bool:
+        """Whether a limit in epochs might never be reached."""
+        return self.endless
 
-    def _objects(self) -> dict[str, Any]:
-        """The script's objects that loading calls."""
+    def user_objects(self) -> dict[str, Any]:
+        """The script's objects that loading calls. They are searched for state and generators."""
         return {}
 
-    def _fixed_length(self) -> int | None:
+    # What follows lets a resumed run notice that it was handed other data.
+
+    def fixed_length(self) -> int | None:
+        """The number of samples, if it is known and no function of the epoch decides it."""
         return None
 
-    def _sample(self, reading: Reading) -> list[Sketch]:
+    def fingerprint(self, context: ReadContext) -> list[Sketch]:
         """Sketches of the same few samples at every launch, made with no effect on the data."""
         return []
 
-    def _is_plain(self) -> bool:
-        """Whether `_sample` runs none of the script's code, and so gives the same each time."""
+    def fingerprint_is_stable(self) -> bool:
+        """Whether `fingerprint` runs none of the script's code, and so gives the same each time."""
         return False
 
-    def _shard_generators(self) -> dict[str, tuple[int, Any]]:
-        """By path, the id and the first state of each generator inside a stream's shards."""
+    # Only a source that reads iterators needs the rest.
+
+    def shard_generators(self) -> dict[str, tuple[int, Any]]:
+        """By path, the id and the first state of each random generator inside the shards."""
         return {}
 
-    def _start_shards(self, states: Mapping[int, Any]) -> None:  # noqa: B027
+    def set_shard_generators(self, states: Mapping[int, Any]) -> None:  # noqa: B027
         """Give those generators, by id, other first states."""
 
-    def _watch_first_items(  # noqa: B027
+    def watch_first_items(  # noqa: B027
         self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
     ) -> None:
         """Keep sketches of a validation stream's first items in `stored[name]`.
 
         If it has others, the next pass refuses, unless there is an `on_change` to call.
         """
+
+
+class DataIterator:
+    """Gives the step at any position, and keeps the epoch open while the positions follow on."""
+
+    def __init__(self, source: Source, context: ReadContext) -> None:
+        self.source = source
+        self.context = context
+        self._steps: Generator[LoadedStep] | None = None
+        self._expected: Position | None = None
+
+    def next(self, position: Position) -> LoadedStep:
+        # After a failed step the open epoch is one step ahead of the run.
+        if self._steps is None or self._expected is not position:
+            self.close()
+            self._steps = self.source.read(position, self.context)
+        self._expected = None
+        step = next(self._steps)
+        self._expected = step.after
+        if step.after.epoch != position.epoch:
+            self.close()
+        return step
+
+    def close(self) -> None:
+        """Stop the workers and drop what they have loaded ahead. `next` opens the data again."""
+        if self._steps is not None:
+            steps, self._steps = self._steps, None
+            steps.close()
+
+    def describe(self, step: LoadedStep) -> str:
+        """As in '64 samples in 2 micro-batches on 2 processes'."""
+        unit = "ready-made batch" if self.source.batched else "sample"
+        return (
+            f"{counted(sum(map(len, step.indices)), unit)} in "
+            f"{counted(len(step.indices), 'micro-batch')} on "
+            f"{counted(self.context.processes, 'process')}"
+        )
 
 
 def as_source(data: Any, argument: str) -> Source:
@@ -199,13 +255,7 @@ class PerEpoch(Generic[T]):
         return self.values[0] if len(self.values) == 1 else self.values
 
 
-def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise UsageError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
-
-
-def cut(size: int, micro_batch_size: int | None, split: int) -> list[slice]:
+def micro_batch_slices(size: int, micro_batch_size: int | None, split: int) -> list[slice]:
     """A step's `size` samples as micro-batches: of the given size, or else `split` even ones."""
     if micro_batch_size is not None:
         return [slice(at, at + micro_batch_size) for at in range(0, size, micro_batch_size)]

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from treadle.core.arguments import optional_whole_number, whole_number
+from treadle.core.arguments import flag, optional_whole_number, whole_number
 from treadle.core.seeds import Seeds
 from treadle.data import order
-from treadle.data.indexed import Indexed, Plan, for_epoch, latest_epoch
+from treadle.data.indexed import EpochPlan, PlannedSource, for_epoch, latest_epoch
 from treadle.data.lengths import Budget, Lengths
 from treadle.data.order import Indices
 from treadle.data.samples import Collate
-from treadle.data.source import Drawn, PerEpoch, Position, Reading, flag
+from treadle.data.source import LoadedStep, PerEpoch, Position, ReadContext
 from treadle.errors import UsageError, counted
 
 
-class TokenBatches(Indexed):
+class TokenBatches(PlannedSource):
     """Steps of `accumulate` micro-batches, each of at most `max_tokens` tokens with its padding.
 
     `data` is as for `Batches`, and `lengths` has each sample's length. Where `data` is a function
@@ -78,19 +78,19 @@ class TokenBatches(Indexed):
             )
         self._lengths_fn = lengths if callable(lengths) else None
         self._measured = None if self._lengths_fn else (0, Lengths(lengths, self._budget))
-        self._planned: tuple[int, Plan] | None = None
+        self._planned: tuple[int, EpochPlan] | None = None
         self._noted: set[tuple[str, bool]] = set()
         if self._data_fn is None:
-            self._lengths(0, Reading(Seeds(0)))
+            self._lengths(0, ReadContext(Seeds(0)))
 
-    def _lengths(self, epoch: int, reading: Reading) -> Lengths:
+    def _lengths(self, epoch: int, context: ReadContext) -> Lengths:
         if self._lengths_fn is not None:
             make, budget = self._lengths_fn, self._budget
             self._measured = for_epoch(
-                self._measured, lambda: Lengths(make(epoch), budget), epoch, reading
+                self._measured, lambda: Lengths(make(epoch), budget), epoch, context
             )
         assert self._measured is not None
-        lengths, count = self._measured[1], len(self._data(epoch, reading))
+        lengths, count = self._measured[1], len(self._data(epoch, context))
         if len(lengths) != count:
             advice = ", from a function of the epoch like the data's" if self._data_fn else ""
             raise UsageError(
@@ -99,31 +99,31 @@ class TokenBatches(Indexed):
             )
         return lengths
 
-    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
-        lengths = self._lengths(start.epoch, reading)
-        if lengths.too_long and (lengths.digest, reading.training) not in self._noted:
-            self._noted.add((lengths.digest, reading.training))
+    def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        lengths = self._lengths(start.epoch, context)
+        if lengths.too_long and (lengths.digest, context.training) not in self._noted:
+            self._noted.add((lengths.digest, context.training))
             which = f"{counted(lengths.too_long, 'sample')} over {self._budget.limit}"
-            reading.note(
+            context.note(
                 f"Training skips {which}, of {len(lengths):,}."
-                if reading.training
+                if context.training
                 else f"Validation drops nothing, so it gives {which} a micro-batch each."
             )
-        yield from super()._read(start, reading)
+        yield from super().read(start, context)
 
-    def _plan(self, epoch: int, reading: Reading) -> Plan:
-        if not reading.training:
-            lengths = self._lengths(epoch, reading)
+    def _plan(self, epoch: int, context: ReadContext) -> EpochPlan:
+        if not context.training:
+            lengths = self._lengths(epoch, context)
             everything = functools.partial(order.in_order, 0, len(lengths))
-            return _Packed(lengths.sizes_of_all, reading.processes, everything, _unmoved)
+            return _Packed(lengths.sizes_of_all, context.processes, everything, _unmoved)
         # Sorting is too slow to repeat for each workload of an epoch.
-        key = reading.seeds.key("shuffle", epoch)
+        key = context.seeds.key("shuffle", epoch)
         if self._planned is None or self._planned[0] != key:
-            self._planned = (key, self._training_plan(epoch, reading))
+            self._planned = (key, self._training_plan(epoch, context))
         return self._planned[1]
 
-    def _training_plan(self, epoch: int, reading: Reading) -> Plan:
-        lengths, seeds = self._lengths(epoch, reading), reading.seeds
+    def _training_plan(self, epoch: int, context: ReadContext) -> EpochPlan:
+        lengths, seeds = self._lengths(epoch, context), context.seeds
         if lengths.too_long == len(lengths):
             raise UsageError(
                 f"skip_long=True leaves nothing: every sample is over {self._budget.limit}. "
@@ -147,11 +147,11 @@ class TokenBatches(Indexed):
         samples = functools.partial(lengths.by_length, ties) if by_length else lengths.in_order
         return _Packed(sizes, accumulate, samples, arrange, self._drop_last)
 
-    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+    def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {
             "data source": "TokenBatches",
-            **self._length_setting(position, reading),
-            "checksum of the lengths": self._lengths(latest_epoch(position), reading).digest,
+            **self._length_setting(position, context),
+            "checksum of the lengths": self._lengths(latest_epoch(position), context).digest,
             "max_tokens": self._budget.max_tokens,
             "max_samples": self._budget.max_samples,
             "multiple_of": self._budget.multiple_of,
@@ -162,7 +162,7 @@ class TokenBatches(Indexed):
             "same_process": self._same_process,
         }
 
-    def _micro_batching(self) -> int | None:
+    def micro_batching(self) -> int | None:
         return self._budget.max_tokens
 
 

@@ -8,14 +8,13 @@ from typing import Any
 from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds
 from treadle.core.signals import Requests
-from treadle.data.source import Reading, Source
+from treadle.data.source import DataIterator, ReadContext, Source
 from treadle.engine.best_weights import BestWeights
 from treadle.engine.checkpointer import Saver
 from treadle.engine.contents import Contents, Part
 from treadle.engine.description import DATA, TRAINING, Description, check_same_everywhere
 from treadle.engine.engine import Executor
 from treadle.engine.events import BUILT_IN, Events
-from treadle.engine.feed import Feed
 from treadle.engine.fit_memory import FitMemory
 from treadle.engine.fitting.endless import no_epochs
 from treadle.engine.gaps import Gaps
@@ -54,20 +53,23 @@ def assemble(
     seeds = Seeds(seed)
     progress, requests = Progress(steps_per_epoch=steps_per_epoch), Requests(group)
     split = 1 if exact else group.size
-    reading = Reading(seeds, True, group.rank, group.size, split, sinks.note, learner.sharded)
+    reading = ReadContext(seeds, True, group.rank, group.size, split, sinks.note, learner.sharded)
     storable = None if directory is None else check_storable
 
-    def is_steered() -> bool:
+    def script_intervenes() -> bool:
         return bool(events.handlers()) or len(gaps.fits) > progress.restarts + 1
 
     reading = replace(
-        reading, check_storable=storable, may_change=allowed(DATA), is_steered=is_steered
+        reading,
+        check_storable=storable,
+        may_change=allowed(DATA),
+        script_intervenes=script_intervenes,
     )
     reading = replace(reading, steps_done=lambda: progress.step)
     _check_data(train, reading, exact=exact)
     check_same_everywhere({"seed": seed, "exact": exact, **learner.settings()}, group)
     learner.join(Setup(group, exact, tuple(valid), sinks.note))
-    if train._endless and not steps_per_epoch and any(at < 0 for at in learner.schedule([1])):
+    if train.endless and not steps_per_epoch and any(at < 0 for at in learner.schedule([1])):
         raise no_epochs("the per_epoch scheduler would never step", "drop per_epoch")
 
     def seed_handlers(name: str, count: int) -> None:
@@ -90,9 +92,9 @@ def assemble(
         if directory is not None and group.rank == 0:
             directory.append(row for kind, row in rows if kind != "epoch")
         for kind, row in rows:
-            sinks.tell("epoch" if kind == "epoch" else "write", row)
+            (sinks.epoch if kind == "epoch" else sinks.write)(row)
 
-    feed = Feed(train, reading, progress)
+    feed = DataIterator(train, reading)
     events = Events(run, seed_handlers, hear_handlers)
     ledger = Ledger(group, progress, publish)
     checking = replace(reading, seeds=seeds.child("validation"), training=False)
@@ -109,7 +111,7 @@ def assemble(
         "tracked": tracked,
         "inventory": script,
     }
-    description = Description(exact, feed, learner, sources, checking, config, group)
+    description = Description(exact, feed, learner, sources, checking, config, group, progress)
     gaps = Gaps(learner, script, progress, group, enabled=directory is not None)
     contents = Contents(learner, parts, progress, memory, description, script, gaps)
     saver = Saver(directory, contents, group)
@@ -122,11 +124,11 @@ def assemble(
     return Executor(run, stint, loop, validator, saver, best, reporter, ledger, events, requests)
 
 
-def _check_data(train: Source, reading: Reading, *, exact: bool) -> None:
-    if exact and reading.processes > 1 and train._micro_batching() is None:
+def _check_data(train: Source, reading: ReadContext, *, exact: bool) -> None:
+    if exact and reading.processes > 1 and train.micro_batching() is None:
         raise UsageError(
             "exact=True on several processes needs micro-batches that do not depend on their "
             "number. Give the training data a micro_batch_size, the same at every launch."
         )
     # Counting the first epoch's steps shows settings that leave none.
-    train._steps_until(Progress().position, 1, reading)
+    train.steps_until(Progress().position, 1, reading)

@@ -68,9 +68,9 @@ class Contents:
     def adopt_position(self) -> None:
         """Go on in data that is other than it was, or is cut otherwise."""
         progress, feed = self.progress, self.description.feed
-        progress.move(feed.source._adopt(progress.position, feed.reading), steps=0)
+        progress.move(feed.source.adapt_position(progress.position, feed.context), steps=0)
         # Endless data has no start of an epoch from which past steps could be found again.
-        cursor = progress.position.cursor if feed.source._endless else None
+        cursor = progress.position.cursor if feed.source.endless else None
         progress.origin = (progress.step, replace(progress.position, cursor=cursor))
 
     def validate_afresh(self, name: str) -> None:

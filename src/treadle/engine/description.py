@@ -15,9 +15,9 @@ from treadle.core.distributed import Group
 from treadle.core.fingerprints import Sketch, changed_leaf
 from treadle.core.inspector import inspectors
 from treadle.core.walk import FoundObject, walk
-from treadle.data.source import Position, Reading, Source
-from treadle.engine.feed import Feed
+from treadle.data.source import DataIterator, Position, ReadContext, Source
 from treadle.engine.settings import Change, changes, is_path, listed, same
+from treadle.engine.state import Progress
 from treadle.errors import UsageError
 from treadle.errors.redaction import redacted, redacted_setting
 from treadle.learners.protocol import Learner
@@ -38,19 +38,24 @@ class Description:
     """
 
     exact: bool
-    feed: Feed
+    feed: DataIterator
     learner: Learner
     sources: Mapping[str, Source]
-    checking: Reading
+    checking: ReadContext
     config: dict[str, Any]
     group: Group
+    progress: Progress
     _launch: dict[str, Any] = field(default_factory=dict)
 
     def settings(self, position: Position) -> dict[str, dict[str, Any]]:
         return {
-            "data": {"seed": self.feed.reading.seeds.value, **self.feed.settings(position)},
+            "data": {"seed": self.feed.context.seeds.value, **self._data_settings(position)},
             "learner": self.learner.schedule_arguments() | self.learner.settings(),
         }
+
+    def _data_settings(self, position: Position) -> dict[str, Any]:
+        own = {"steps_per_epoch": self.progress.steps_per_epoch}
+        return self.feed.source.settings(position, self.feed.context) | own
 
     def summary(self, position: Position) -> dict[str, str]:
         """The settings as text, for people, without the shape of every weight."""
@@ -63,8 +68,8 @@ class Description:
             "machine": platform.machine(),
             "numpy": np.__version__,
             "exact": self.exact,
-            "micro-batch size": self.feed.source._micro_batching(),
-            "processes": None if self.exact else self.feed.reading.processes,
+            "micro-batch size": self.feed.source.micro_batching(),
+            "processes": None if self.exact else self.feed.context.processes,
         }
         for framework in frameworks.loaded():
             found |= framework.environment()
@@ -82,7 +87,7 @@ class Description:
         names = self.sources if wanted or self.group.size > 1 else ()
         self._launch["samples"] = {name: self._sample(name) for name in names}
         self._launch["lengths"] = {
-            name: self.sources[name]._fixed_length() for name in names if name != TRAINING
+            name: self.sources[name].fixed_length() for name in names if name != TRAINING
         }
 
     def _layers(self) -> Iterator[tuple[FoundObject, dict[str, Any]]]:
@@ -93,18 +98,24 @@ class Description:
                 yield found, redacted_setting("", settings)
 
     def _sample(self, name: str) -> list[Sketch]:
-        return self.sources[name]._sample(self.feed.reading if name == TRAINING else self.checking)
+        return self.sources[name].fingerprint(
+            self.feed.context if name == TRAINING else self.checking
+        )
 
     def _again(self, name: str) -> Callable[[], list[Sketch]] | None:
-        return None if self.sources[name]._is_plain() else functools.partial(self._sample, name)
+        return (
+            None
+            if self.sources[name].fingerprint_is_stable()
+            else functools.partial(self._sample, name)
+        )
 
     def check_same_everywhere(self, position: Position) -> None:
         """Refuse data that differs between the processes, which would hang or miscount."""
         if self.group.size == 1:
             return
-        settings = self.feed.settings(position)
+        settings = self._data_settings(position)
         for name, source in self.sources.items():
-            own = {} if name == TRAINING else source._settings(Position(), self.checking)
+            own = {} if name == TRAINING else source.settings(Position(), self.checking)
             settings |= {f"{key} of {name!r}": value for key, value in own.items()}
         check_same_everywhere(settings, self.group)
         for name, own_sample in self._launch["samples"].items():
@@ -126,7 +137,7 @@ class Description:
             *changes(stored["settings"]["data"], now["data"], DATA),
             *changes(stored["settings"]["learner"], now["learner"], "learner"),
         ]
-        epochs = self.feed.epochs_entered(at, step)
+        epochs = self.progress.epochs_entered(at, step)
         rate_is_named = any(re.search(r"learning.rate|scheduler$", each.name) for each in found)
         found += [] if rate_is_named else self._rate_changes(old.get("rates", []), step, epochs)
         found += self._layer_changes(old.get("layers", {}))
@@ -194,7 +205,7 @@ class Description:
         for name, source in self.sources.items():
             if name != TRAINING:
                 on_change = functools.partial(changed, name) if allowed(name, "valid") else None
-                source._watch_first_items(stored, name, on_change)
+                source.watch_first_items(stored, name, on_change)
 
     def record(self, name: str, value: Any) -> None:
         self._launch[name] = value

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.core import frameworks
 from treadle.core.distributed import Group
-from treadle.data.source import Position, Reading, Source
+from treadle.data.source import Position, ReadContext, Source
 from treadle.errors import UsageError
 from treadle.learners.protocol import TOKEN_RATE, Learner, Report, is_dropped
 from treadle.metrics.accumulator import MetricAccumulator
@@ -28,7 +28,7 @@ class Interrupted(Exception):
 def evaluate(
     learner: Learner,
     source: Source,
-    reading: Reading,
+    reading: ReadContext,
     group: Group,
     *,
     name: str,
@@ -42,10 +42,10 @@ def evaluate(
     watch.start()
     with (
         learner.evaluating(name, fn) as measure,
-        closing(source._read(Position(), reading)) as steps,
+        closing(source.read(Position(), reading)) as steps,
     ):
         for number, drawn in enumerate(steps, start=1):
-            own, fillers = reading.dealt(drawn)
+            own, fillers = reading.own_and_fillers(drawn)
             for micro_batch in own:
                 if is_dropped(micro_batch) and not reading.lockstep:
                     continue

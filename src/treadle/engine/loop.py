@@ -8,9 +8,8 @@ from typing import Any
 
 from treadle.core.distributed import Group
 from treadle.core.signals import TIME_UP, Requests
-from treadle.data.source import Drawn
+from treadle.data.source import DataIterator, LoadedStep
 from treadle.engine.events import Events, Filter
-from treadle.engine.feed import Feed
 from treadle.engine.recorder import Ledger, Summary
 from treadle.engine.script_state import ScriptState
 from treadle.engine.settling import Entry
@@ -29,7 +28,7 @@ class Loop:
     """Does `Train` workloads. `attend` is called before each step, and says if it did anything."""
 
     learner: Learner
-    feed: Feed
+    feed: DataIterator
     progress: Progress
     events: Events
     ledger: Ledger
@@ -80,7 +79,7 @@ class Loop:
             entry = self._step()
             self.ledger.add(entry)
             watched = self._call_handlers(entry)
-            if not self._checked and self.feed.reading.check_storable is not None:
+            if not self._checked and self.feed.context.check_storable is not None:
                 self.script.check_storable()
                 self._checked = True
             now = time.monotonic()
@@ -124,11 +123,11 @@ class Loop:
 
     def _step(self) -> Entry:
         """Load the next step, learn from it, and move the run on."""
-        progress, reading = self.progress, self.feed.reading
+        progress, reading = self.progress, self.feed.context
         started = time.perf_counter()
         self.script.inventory.roll_back_validation()
         try:
-            drawn = self.script.inventory.load_data(self.feed.draw)
+            drawn = self.script.inventory.load_data(lambda: self.feed.next(progress.position))
         except Exception as error:
             self.failed_to_load(error)
             raise
@@ -136,9 +135,11 @@ class Loop:
         if not self._announced:
             self._announce(drawn)
         number, ends_epoch = progress.step + 1, progress.ends_epoch(drawn.after)
+        if ends_epoch:
+            self.feed.close()
         sizes = [*map(len, drawn.indices)]
         count, size = len(sizes), sum(sizes)
-        own, fillers = reading.dealt(drawn)
+        own, fillers = reading.own_and_fillers(drawn)
         step = Step(number, own, count, size, ends_epoch, reading.seeds, True, fillers, sizes)
         progress.half_done = "a step is under way or has raised an error"
         try:
@@ -188,9 +189,9 @@ class Loop:
             self.ledger.settle()
         return watched
 
-    def _announce(self, drawn: Drawn) -> None:
+    def _announce(self, drawn: LoadedStep) -> None:
         self._announced = True
-        self.feed.reading.note(self.feed.first_step_text(drawn))
+        self.feed.context.note(f"Step {self.progress.step + 1:,} has {self.feed.describe(drawn)}.")
         idle = self.group.size - len(drawn.indices)
         if idle > 0 and self.group.rank == 0:
             warn(
@@ -200,7 +201,7 @@ class Loop:
             )
 
 
-def _samples(drawn: Drawn) -> str:
+def _samples(drawn: LoadedStep) -> str:
     indices = [int(index) for part in drawn.indices for index in part]
     more = len(indices) - _MOST_SAMPLES_NAMED
     tail = f" and {more} more, which run.samples(step) lists" if more > 0 else ""

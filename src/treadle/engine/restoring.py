@@ -76,7 +76,7 @@ class Restorer:
             position, step = Position(**stored.read("progress")["position"]), stored.read("step")
             script.take_generators(inventory)
             if own and not self.seed_given:
-                description.feed.reading.seeds.value = fields["settings"]["data"]["seed"]
+                description.feed.context.seeds.value = fields["settings"]["data"]["seed"]
         if own:
             script.inventory.restore_initial_settings()
         description.take(wanted=True)

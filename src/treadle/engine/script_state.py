@@ -30,7 +30,7 @@ class ScriptState:
         data = {
             f"{name}.{part}": value
             for name, source in sources.items()
-            for part, value in source._objects().items()
+            for part, value in source.user_objects().items()
         }
         self._learner, self._sources, self._group = learner, sources, group
         self.tracked = tracked
@@ -51,7 +51,7 @@ class ScriptState:
     def _generators(self) -> dict[str, Any]:
         shards: dict[int, tuple[str, Any]] = {}
         for name, source in self._sources.items():
-            for path, (identity, state) in source._shard_generators().items():
+            for path, (identity, state) in source.shard_generators().items():
                 shards.setdefault(identity, (name + path, state))
         return {"keys": self.inventory.generator_keys(), "shards": dict(shards.values())}
 
@@ -61,11 +61,11 @@ class ScriptState:
         starts = {
             identity: stored[name + path]
             for name, source in self._sources.items()
-            for path, (identity, _) in source._shard_generators().items()
+            for path, (identity, _) in source.shard_generators().items()
             if name + path in stored
         }
         for source in self._sources.values() if starts else ():
-            source._start_shards(starts)
+            source.set_shard_generators(starts)
 
     def validating(self, fn: Any) -> AbstractContextManager[None]:
         """Around the passes of a validation, which `fn` makes if it is given."""

@@ -9,8 +9,8 @@ from treadle.callbacks.resume_check import Redoing
 from treadle.core import signals
 from treadle.core.distributed import Group
 from treadle.core.signals import Requests
+from treadle.data.source import DataIterator
 from treadle.engine.checkpointer import Saver
-from treadle.engine.feed import Feed
 from treadle.engine.recorder import Ledger
 from treadle.engine.reporting import Reporter
 from treadle.engine.state import Progress
@@ -31,7 +31,7 @@ class Stint:
     directory: RunDirectory | None
     group: Group
     learner: Learner
-    feed: Feed
+    feed: DataIterator
     progress: Progress
     saver: Saver
     reporter: Reporter
@@ -129,8 +129,8 @@ class Stint:
             self.reporter.begin(last_step)
         if directory is not None and directory.lost:
             path = None
-        self.sinks.tell("start", Stretch(self.progress.step, last_step, path))
-        stack.callback(self.sinks.tell, "end")
+        self.sinks.start(Stretch(self.progress.step, last_step, path))
+        stack.callback(self.sinks.end)
 
     def _fail(self) -> None:
         """Keep what can be kept, with no help from other processes, which may be gone."""

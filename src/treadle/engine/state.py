@@ -3,7 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from treadle.data.source import Position
+from treadle.core.arguments import whole_number
+from treadle.data.source import DataIterator, Position
+from treadle.errors import UsageError
 
 
 @dataclass
@@ -45,6 +47,28 @@ class Progress:
             ended = bool(steps) and self.ends_epoch(position)
             self.epoch_shift = self.epoch + ended - position.epoch
         self.step, self.position = self.step + steps, position
+
+    def samples(self, step: int, data: DataIterator) -> list[list[int]]:
+        step = whole_number("The step, counted from 1,", step)
+        first, start = (self.step, self.position) if step > self.step else self.origin
+        if step <= first:
+            raise UsageError(
+                f"Step {step} was made by the run that this one started from, with other "
+                f"settings. Ask that run. This one knows the steps from {first + 1} on."
+            )
+        return data.source.sample_indices(start, step - first - 1, data.context)
+
+    def last_step(self, epochs: int, data: DataIterator) -> int | None:
+        """The step that will end that many epochs, if it is known."""
+        if length := self.steps_per_epoch:
+            return max((self.step // length + epochs - self.epoch) * length, self.step)
+        steps = data.source.steps_until(self.position, epochs - self.epoch_shift, data.context)
+        return None if steps is None else self.step + steps
+
+    def epochs_entered(self, position: Position, step: int) -> int:
+        """The epochs of which a run that stands there has made a step."""
+        length = self.steps_per_epoch
+        return -(-step // length) if length else position.epoch + bool(position.offset)
 
     def state_dict(self) -> dict[str, Any]:
         step, position = self.origin

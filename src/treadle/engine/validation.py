@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.core.distributed import Group
-from treadle.data.source import Reading, Source, as_source
+from treadle.data.source import ReadContext, Source, as_source
 from treadle.engine.evaluation import check_set_name, evaluate
 from treadle.engine.events import Events
 from treadle.engine.recorder import Ledger, Row
@@ -63,7 +63,7 @@ class Validator:
 
     learner: Learner
     sets: dict[str, Source]
-    reading: Reading
+    reading: ReadContext
     group: Group
     progress: Progress
     events: Events

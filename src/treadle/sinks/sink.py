@@ -59,7 +59,22 @@ class Sinks:
     def add(self, sink: Sink) -> None:
         self._sinks.append(sink)
 
-    def tell(self, method: str, *arguments: Any) -> None:
+    def start(self, stretch: Stretch) -> None:
+        self._call("start", stretch)
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        self._call("write", row)
+
+    def epoch(self, summary: Mapping[str, Any]) -> None:
+        self._call("epoch", summary)
+
+    def note(self, text: str) -> None:
+        self._call("note", clean_line(text))
+
+    def end(self) -> None:
+        self._call("end")
+
+    def _call(self, method: str, *arguments: Any) -> None:
         displaced = self._directory is not None and self._directory.lost
         for sink in self._sinks:
             try:
@@ -75,11 +90,8 @@ class Sinks:
                         f"The sink {type(sink).__name__} failed, and training goes on: {error!r}",
                     )
 
-    def note(self, text: str) -> None:
-        self.tell("note", clean_line(text))
 
-
-def checked(sinks: Any) -> Sequence[Any]:
+def checked_sinks(sinks: Any) -> Sequence[Any]:
     listed = isinstance(sinks, list | tuple) and all(
         not isinstance(sink, type) and any(hasattr(sink, name) for name in _METHODS)
         for sink in sinks

@@ -9,10 +9,9 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.core.arguments import whole_number
+from treadle.core.arguments import flag, whole_number
 from treadle.data.order import Indices
 from treadle.data.samples import has_random_access
-from treadle.data.source import flag
 from treadle.data.streaming.shard import shard_of
 from treadle.errors import UsageError, counted
 from treadle.text.documents import IGNORED, Document, Documents, as_document

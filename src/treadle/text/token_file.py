@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.data.source import flag
+from treadle.core.arguments import flag
 from treadle.errors import StorageError, counted
 from treadle.storage.fs.files import as_path
 from treadle.text import token_index

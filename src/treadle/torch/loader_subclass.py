@@ -15,11 +15,11 @@ from treadle.core import frameworks, trees
 from treadle.core.fingerprints import Sketch, sketch
 from treadle.core.walk import defines
 from treadle.data.counting import Counted, ready_made
-from treadle.data.indexed import lasting
+from treadle.data.indexed import lasting_entries
 from treadle.data.replay import Replay
-from treadle.data.sampled import Sampled
 from treadle.data.samples import tell_epoch
-from treadle.data.source import Drawn, Position, Reading, Source, cut
+from treadle.data.source import LoadedStep, Position, ReadContext, Source, micro_batch_slices
+from treadle.data.stock import StockBatches
 from treadle.errors import UsageError
 from treadle.learners.protocol import MicroBatch
 from treadle.torch import _compat
@@ -44,7 +44,7 @@ class OwnIteration(Source):
     """
 
     def __init__(self, loader: Any, stock: Source) -> None:
-        self._loader, self._stock, self._batched = loader, stock, stock._batched
+        self._loader, self._stock, self.batched = loader, stock, stock.batched
         self._skip = {id(loader.dataset), id(loader.collate_fn)}
         code = getattr(inspect.unwrap(type(loader).__iter__), "__code__", None)
         self._delegates = "__iter__" in getattr(code, "co_names", ())
@@ -60,43 +60,47 @@ class OwnIteration(Source):
         self._next = Position()
         """Where the next pass over `stock` starts."""
         self._starts: dict[int, Position] = {}
-        self._latest: Drawn | None = None
-        self._readings: dict[bool, tuple[Reading, Reading]] = {}
+        self._latest: LoadedStep | None = None
+        self._contexts: dict[bool, tuple[ReadContext, ReadContext]] = {}
         self._refusal: UsageError | None = None
 
-    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+    def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
         cursor, before = start.cursor or {}, start.micro_batches
-        if reading.training:
+        if context.training:
             stored = cursor.get("stock")
             self._starts[start.epoch] = Position(**stored) if stored else Position(start.epoch)
-        with reading.named():
-            for item in self._replay.read(start.epoch, start.offset, cursor.get("loader"), reading):
+        with context.naming_errors():
+            for item in self._replay.read(start.epoch, start.offset, cursor.get("loader"), context):
                 batch, samples, stock = item.value
-                parts = _parts(batch, samples, reading.split)
+                parts = _parts(batch, samples, context.split)
                 own = [
                     MicroBatch(*parts[index], index, before + index)
-                    for index in reading.share(len(parts), before)
+                    for index in context.to_load(len(parts), before)
                 ]
                 before += len(parts)
                 at = (start.epoch + 1, 0) if item.last else (start.epoch, item.stop)
                 stock = self._next if item.last else stock
                 after = Position(*at, before, {"loader": item.cursor, "stock": asdict(stock)})
                 places = range(item.start, item.stop)
-                yield Drawn(own, [places[p] for p in cut(len(places), None, len(parts))], after)
-                self._replay.trained(after.offset if reading.training else 0)
+                yield LoadedStep(
+                    own,
+                    [places[p] for p in micro_batch_slices(len(places), None, len(parts))],
+                    after,
+                )
+                self._replay.trained(after.offset if context.training else 0)
 
-    def _batches(self, epoch: int, reading: Reading) -> Iterator[tuple[Any, int, Position]]:
+    def _batches(self, epoch: int, context: ReadContext) -> Iterator[tuple[Any, int, Position]]:
         """The loader's batches, each with its samples and the epoch's start in `stock`."""
-        first = self._starts.pop(epoch, self._next) if reading.training else Position()
+        first = self._starts.pop(epoch, self._next) if context.training else Position()
         self._latest = None
-        if reading.training:
+        if context.training:
             self._next = first
             parts = () if self._delegates else ("dataset", "datasets", "sampler", "batch_sampler")
             tell_epoch(self._loader, epoch, parts)
-        with self._substituted(reading):
+        with self._substituted(context):
             batches = iter(self._loader)
         while True:
-            with self._substituted(reading):
+            with self._substituted(context):
                 given = next(batches, self)
             if self._refusal is not None:
                 raise self._refusal
@@ -118,48 +122,47 @@ class OwnIteration(Source):
         return trees.map_leaves(_copied, batch), samples
 
     def _measure(self, value: tuple[Any, int, Position], proof: Sketch) -> tuple[int, Sketch]:
-        size = 1 if self._batched else max(value[1], 1)
+        size = 1 if self.batched else max(value[1], 1)
         if self._latest is None:
             return size, proof or sketch(value[0])
         chosen = self._latest.after.cursor or {}
         keys = chosen.get("sampler", {}).get("proof") or {}
         return size, proof | keys | {"generator": str(chosen.get("generator"))}
 
-    def _substituted(self, reading: Reading) -> contextlib.AbstractContextManager[None]:
+    def _substituted(self, context: ReadContext) -> contextlib.AbstractContextManager[None]:
         if not _is_stock(self._loader, _compat.ITERATOR_MAKER):
             return contextlib.nullcontext()
-        return _compat.iterating_with(self._loader, lambda: _Pass(self, reading))
+        return _compat.iterating_with(self._loader, lambda: _Pass(self, context))
 
-    def stock_batches(self, reading: Reading, *, apart: bool) -> Iterator[Any]:
+    def stock_batches(self, context: ReadContext, *, apart: bool) -> Iterator[Any]:
         """One pass over `stock`. If `apart`, a thread of the script's is asking."""
-        if self._readings.get(reading.training, (None,))[0] is not reading:
-            alone = replace(reading, rank=0, processes=1, split=1, lockstep=False)
-            self._readings[reading.training] = (reading, alone)
+        if self._contexts.get(context.training, (None,))[0] is not context:
+            alone = replace(context, rank=0, processes=1, split=1, lockstep=False)
+            self._contexts[context.training] = (context, alone)
         self._skip |= {id(self._loader.sampler), id(self._loader.batch_sampler)}
-        start = self._next if reading.training else Position()
+        start = self._next if context.training else Position()
         if apart and not self._load_apart():
             return
         with contextlib.closing(
-            self._stock._read(start, self._readings[reading.training][1])
+            self._stock.read(start, self._contexts[context.training][1])
         ) as steps:
-            for drawn in steps:
-                self._latest, after = drawn, drawn.after
+            for loaded in steps:
+                self._latest, after = loaded, loaded.after
                 # A pass that is left in the middle is over too.
                 cursor = after.cursor
                 if after.offset:
-                    cursor = lasting(cursor or {}) or None
-                if reading.training:
+                    cursor = lasting_entries(cursor or {}) or None
+                if context.training:
                     self._next = Position(start.epoch + 1, 0, after.micro_batches, cursor)
                 if not apart:
                     # The script's own draws must not depend on where the batch was loaded.
-                    reading.seeds.apply("loader", after.micro_batches)
-                yield drawn.micro_batches[0].data
+                    context.seeds.apply("loader", after.micro_batches)
+                yield loaded.micro_batches[0].data
 
     def _load_apart(self) -> bool:
         """Seeding on another thread would disturb the step's draws, so it is left to a worker."""
-        loading = getattr(self._stock, "_loading", None)
-        if loading is not None and not isinstance(self._stock, Sampled):
-            loading.workers = loading.workers or 1
+        if isinstance(self._stock, StockBatches):
+            self._stock.load_in_a_worker()
             return True
         self._refusal = UsageError(
             f"The {type(self._loader).__name__} reads its batches on a thread of its own, which "
@@ -167,39 +170,36 @@ class OwnIteration(Source):
         )
         return False
 
-    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
-        return self._stock._settings(replace(position, cursor=None), reading)
+    def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
+        return self._stock.settings(replace(position, cursor=None), context)
 
-    def _micro_batching(self) -> int | None:
-        return None
-
-    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+    def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
         raise UsageError(
             f"The {type(self._loader).__name__} has an __iter__ of its own, which does not tell "
             "which samples a batch has."
         )
 
-    def _adopt(self, position: Position, reading: Reading) -> Position:
+    def adapt_position(self, position: Position, context: ReadContext) -> Position:
         cursor = position.cursor or {}
         own = (
             cursor | {"loader": cursor["loader"] | {"proof": None}} if "loader" in cursor else None
         )
         return replace(position, cursor=own)
 
-    def _may_be_endless(self) -> bool:
-        return self._stock._may_be_endless()
+    def may_be_endless(self) -> bool:
+        return self._stock.may_be_endless()
 
-    def _objects(self) -> dict[str, Any]:
-        return self._stock._objects() | self._replay.objects("loader")
+    def user_objects(self) -> dict[str, Any]:
+        return self._stock.user_objects() | self._replay.objects("loader")
 
-    def _fixed_length(self) -> int | None:
-        return self._stock._fixed_length()
+    def fixed_length(self) -> int | None:
+        return self._stock.fixed_length()
 
-    def _sample(self, reading: Reading) -> list[Sketch]:
-        return self._stock._sample(reading)
+    def fingerprint(self, context: ReadContext) -> list[Sketch]:
+        return self._stock.fingerprint(context)
 
-    def _is_plain(self) -> bool:
-        return self._stock._is_plain()
+    def fingerprint_is_stable(self) -> bool:
+        return self._stock.fingerprint_is_stable()
 
 
 class _Pass:
@@ -208,8 +208,8 @@ class _Pass:
     _finished = False
     """TorchData's loader asks."""
 
-    def __init__(self, source: OwnIteration, reading: Reading) -> None:
-        self._source, self._reading = source, reading
+    def __init__(self, source: OwnIteration, context: ReadContext) -> None:
+        self._source, self._read_context = source, context
         self._thread, self._context = threading.current_thread(), contextvars.copy_context()
         self._batches: Iterator[Any] | None = None
 
@@ -218,7 +218,7 @@ class _Pass:
 
     def __next__(self) -> Any:
         apart = threading.current_thread() is not self._thread
-        self._batches = self._batches or self._source.stock_batches(self._reading, apart=apart)
+        self._batches = self._batches or self._source.stock_batches(self._read_context, apart=apart)
         return self._context.run(next, self._batches) if apart else next(self._batches)
 
     def __len__(self) -> int:
@@ -236,5 +236,5 @@ def _parts(batch: Any, samples: int, split: int) -> list[tuple[Any, int]]:
         return [(batch, samples)]
     return [
         (trees.map_leaves(lambda leaf, rows=rows: leaf[rows], batch), len(range(samples)[rows]))  # type: ignore[misc]
-        for rows in cut(samples, None, split)
+        for rows in micro_batch_slices(samples, None, split)
     ]

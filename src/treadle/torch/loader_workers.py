@@ -11,16 +11,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from treadle.core.seeds import Seeds, generators_kept
 from treadle.core.walk import is_users, names_in, walk
-from treadle.data.source import Drawn, EmptyEpoch, Position, Reading, Source
-from treadle.data.streaming.stream import Stream
+from treadle.data.source import EmptyEpoch, LoadedStep, Position, ReadContext, Source
+from treadle.data.streaming.stream import DropLastStream, Stream
 from treadle.data.workers import Startup, seen_as_worker, starting
 from treadle.learners.protocol import MicroBatch
-
-
-class _WholeBatches(Stream):
-    """A stream that trains without its short last batch."""
-
-    _drop_last = True
 
 
 class ByWorker(Source):
@@ -32,7 +26,7 @@ class ByWorker(Source):
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self._batched = loader.batch_size is None
+        self.batched = loader.batch_size is None
         names, is_set_up = _names_in(loader.dataset), loader.worker_init_fn is not None
         # One that never asks which worker it is in would give each sample once for each worker.
         shares = is_set_up or "get_worker_info" in names
@@ -40,13 +34,13 @@ class ByWorker(Source):
         self._reads_its_seed = is_set_up or (shares and "seed" in names)
         self._streams = {(0, 1): self._new_stream(min(loader.num_workers, 1))}
         self._single = self._streams[0, 1]
-        self._readings: dict[tuple[int, int, bool], tuple[Reading, Reading]] = {}
+        self._contexts: dict[tuple[int, int, bool], tuple[ReadContext, ReadContext]] = {}
         self._recent: list[tuple[Position, list[Position]]] = []
         """A stream goes on without reading forward only from the very position that it gave."""
 
     def _new_stream(self, workers: int) -> Stream:
         loader = self._loader
-        return (_WholeBatches if loader.drop_last else Stream)(
+        return (DropLastStream if loader.drop_last else Stream)(
             loader.dataset, batch_size=loader.batch_size, collate=loader.collate_fn, workers=workers
         )
 
@@ -56,20 +50,20 @@ class ByWorker(Source):
         return self._streams[number, count]
 
     def _as_worker(
-        self, number: int, count: int, epoch: int, reading: Reading
+        self, number: int, count: int, epoch: int, context: ReadContext
     ) -> contextlib.AbstractContextManager[None]:
-        role = functools.partial(_role, self._loader, number, count, reading.seeds, epoch)
+        role = functools.partial(_role, self._loader, number, count, context.seeds, epoch)
         return starting(Startup(role=role))
 
-    def _reading(self, number: int, count: int, reading: Reading) -> Reading:
-        if self._readings.get(key := (number, count, reading.training), (None,))[0] is not reading:
-            seeds = reading.seeds.child(f"worker {number}") if count > 1 else reading.seeds
-            own = replace(reading, seeds=seeds)
+    def _worker_context(self, number: int, count: int, context: ReadContext) -> ReadContext:
+        if self._contexts.get(key := (number, count, context.training), (None,))[0] is not context:
+            seeds = context.seeds.child(f"worker {number}") if count > 1 else context.seeds
+            own = replace(context, seeds=seeds)
             if self._reads_its_seed:
                 # A worker has its own epoch's seed, and so cannot read the epoch before again.
-                own = replace(own, is_steered=lambda: True)
-            self._readings[key] = (reading, own)
-        return self._readings[key][1]
+                own = replace(own, script_intervenes=lambda: True)
+            self._contexts[key] = (context, own)
+        return self._contexts[key][1]
 
     def _positions(self, start: Position) -> list[Position]:
         """Each worker's. One that has ended its epoch is in the next."""
@@ -83,36 +77,36 @@ class ByWorker(Source):
             return [start]
         return [Position(start.epoch, 0, start.micro_batches)] * self._count
 
-    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
+    def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
         positions = self._positions(start)
         if len(positions) > 1:
-            yield from self._in_turn(start, positions, reading)
+            yield from self._in_turn(start, positions, context)
             return
-        steps = self._single._read(positions[0], self._reading(0, 1, reading))
+        steps = self._single.read(positions[0], self._worker_context(0, 1, context))
         with contextlib.closing(steps):
             while True:
-                with self._as_worker(0, 1, start.epoch, reading):
-                    drawn = next(steps, None)
-                if drawn is None:
+                with self._as_worker(0, 1, start.epoch, context):
+                    loaded = next(steps, None)
+                if loaded is None:
                     return
-                yield drawn
+                yield loaded
 
     def _in_turn(
-        self, start: Position, positions: list[Position], reading: Reading
-    ) -> Generator[Drawn]:
+        self, start: Position, positions: list[Position], context: ReadContext
+    ) -> Generator[LoadedStep]:
         count, epoch = len(positions), start.epoch
         turn = start.cursor["turn"] if start.offset else 0
         with contextlib.ExitStack() as stack:
-            readers: dict[int, Iterator[Drawn]] = {}
-            ready: dict[int, Drawn] = {}
+            readers: dict[int, Iterator[LoadedStep]] = {}
+            ready: dict[int, LoadedStep] = {}
 
-            def draw(number: int) -> Drawn:
-                with self._as_worker(number, count, epoch, reading):
+            def draw(number: int) -> LoadedStep:
+                with self._as_worker(number, count, epoch, context):
                     return next(readers[number])
 
             for number in [n for n in range(count) if positions[n].epoch == epoch]:
-                steps = self._stream(number, count)._read(
-                    positions[number], self._reading(number, count, reading)
+                steps = self._stream(number, count).read(
+                    positions[number], self._worker_context(number, count, context)
                 )
                 readers[number] = stack.enter_context(contextlib.closing(steps))
                 try:
@@ -125,34 +119,34 @@ class ByWorker(Source):
             while start.epoch == epoch:
                 order = [(turn + n) % count for n in range(count)]
                 number = next(n for n in order if positions[n].epoch == epoch)
-                drawn = ready.pop(number) if number in ready else draw(number)
-                self._recent = [(start, [*positions])] if reading.training else self._recent
-                positions[number], turn = drawn.after, (number + 1) % count
-                drawn = _joined(drawn, number, start, positions, turn, reading)
-                start = drawn.after
-                self._recent += [(start, [*positions])] if reading.training else []
-                yield drawn
+                loaded = ready.pop(number) if number in ready else draw(number)
+                self._recent = [(start, [*positions])] if context.training else self._recent
+                positions[number], turn = loaded.after, (number + 1) % count
+                loaded = _joined(loaded, number, start, positions, turn, context)
+                start = loaded.after
+                self._recent += [(start, [*positions])] if context.training else []
+                yield loaded
 
-    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+    def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
         if self._count == 1 and "workers" not in (start.cursor or {}):
-            with self._as_worker(0, 1, start.epoch, reading):
-                return self._single._samples(start, steps, reading)
-        other, quiet = ByWorker(self._loader), replace(reading, processes=1, rank=0, note=_ignore)
+            with self._as_worker(0, 1, start.epoch, context):
+                return self._single.sample_indices(start, steps, context)
+        other, quiet = ByWorker(self._loader), replace(context, processes=1, rank=0, note=_ignore)
         with generators_kept():
             while True:
-                with contextlib.closing(other._read(start, quiet)) as found:
-                    for drawn in found:
+                with contextlib.closing(other.read(start, quiet)) as found:
+                    for loaded in found:
                         if not steps:
-                            return [[*part] for part in drawn.indices]
-                        start, steps = drawn.after, steps - 1
+                            return [[*part] for part in loaded.indices]
+                        start, steps = loaded.after, steps - 1
 
-    def _adopt(self, position: Position, reading: Reading) -> Position:
+    def adapt_position(self, position: Position, context: ReadContext) -> Position:
         positions, epoch = self._positions(position), position.epoch
         count = len(positions)
         for number, own in enumerate(positions):
-            own_reading = self._reading(number, count, reading)
-            with self._as_worker(number, count, epoch, reading):
-                positions[number] = self._stream(number, count)._adopt(own, own_reading)
+            own_context = self._worker_context(number, count, context)
+            with self._as_worker(number, count, epoch, context):
+                positions[number] = self._stream(number, count).adapt_position(own, own_context)
         if count == 1:
             return positions[0]
         ended = all(each.epoch > epoch for each in positions)
@@ -164,45 +158,50 @@ class ByWorker(Source):
         self._recent = [(Position(*at, position.micro_batches, cursor), positions)]
         return self._recent[0][0]
 
-    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
-        return self._single._settings(self._positions(position)[0], reading)
+    def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
+        return self._single.settings(self._positions(position)[0], context)
 
-    def _micro_batching(self) -> int | None:
-        return self._single._micro_batching()
+    def micro_batching(self) -> int | None:
+        return self._single.micro_batching()
 
-    def _may_be_endless(self) -> bool:
-        return self._single._may_be_endless()
+    def may_be_endless(self) -> bool:
+        return self._single.may_be_endless()
 
-    def _objects(self) -> dict[str, Any]:
-        return self._single._objects()
+    def user_objects(self) -> dict[str, Any]:
+        return self._single.user_objects()
 
-    def _shard_generators(self) -> dict[str, tuple[int, Any]]:
-        return self._single._shard_generators()
+    def shard_generators(self) -> dict[str, tuple[int, Any]]:
+        return self._single.shard_generators()
 
-    def _start_shards(self, states: Mapping[int, Any]) -> None:
-        self._single._start_shards(states)
+    def set_shard_generators(self, states: Mapping[int, Any]) -> None:
+        self._single.set_shard_generators(states)
 
-    def _watch_first_items(
+    def watch_first_items(
         self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
     ) -> None:
         # With several workers, the first items change with their number.
-        self._single._watch_first_items(stored, name, on_change)
+        self._single.watch_first_items(stored, name, on_change)
 
 
 def _joined(
-    drawn: Drawn, number: int, start: Position, positions: list[Position], turn: int, how: Reading
-) -> Drawn:
+    loaded: LoadedStep,
+    number: int,
+    start: Position,
+    positions: list[Position],
+    turn: int,
+    how: ReadContext,
+) -> LoadedStep:
     """A worker's step as the loader's. Item i of worker w has the index i × workers + w."""
-    count, before = len(drawn.indices), start.micro_batches
+    count, before = len(loaded.indices), start.micro_batches
     if not how.training:
         # Validation deals micro-batches out by their positions, as the worker's stream has done.
-        before += (drawn.after.micro_batches - count - before) % how.processes
-    own = [MicroBatch(m.data, m.samples, m.index, before + m.index) for m in drawn.micro_batches]
-    indices = [[index * len(positions) + number for index in part] for part in drawn.indices]
+        before += (loaded.after.micro_batches - count - before) % how.processes
+    own = [MicroBatch(m.data, m.samples, m.index, before + m.index) for m in loaded.micro_batches]
+    indices = [[index * len(positions) + number for index in part] for part in loaded.indices]
     ended = all(each.epoch > start.epoch for each in positions)
     at = (start.epoch + 1, 0) if ended else (start.epoch, start.offset + sum(map(len, indices)))
     cursor = {"turn": turn, "workers": [_fields(each) for each in positions]}
-    return Drawn(own, indices, Position(*at, before + count, cursor))
+    return LoadedStep(own, indices, Position(*at, before + count, cursor))
 
 
 def _ignore(text: str) -> None:

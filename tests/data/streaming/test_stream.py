@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 import treadle
 from treadle import Stream, UsageError
 from treadle.core.seeds import Seeds
-from treadle.data.source import Position, Reading
+from treadle.data.source import Position, ReadContext
 
 from tests.support.models import Recorder
 
@@ -55,7 +55,7 @@ class Restarting:
 
 
 def steps(source, epoch=0, seed=0, **reading):
-    read = source._read(Position(epoch), Reading(Seeds(seed), **reading))
+    read = source.read(Position(epoch), ReadContext(Seeds(seed), **reading))
     return [[each.data.tolist() for each in drawn.micro_batches] for drawn in read]
 
 
@@ -125,10 +125,10 @@ def test_each_sample_comes_once_and_validation_keeps_the_order(counts, **options
     source, everything = Stream(*shards, **options), list(itertools.chain(*shards))
     assert sorted(samples(source)) == everything
     assert samples(source, training=False) == everything
-    reading = Reading(Seeds(0))
-    whole = list(source._read(Position(), reading))
+    reading = ReadContext(Seeds(0))
+    whole = list(source.read(Position(), reading))
     for done, drawn in enumerate(whole[:-1], start=1):
-        rest = source._read(drawn.after, reading)
+        rest = source.read(drawn.after, reading)
         assert [(d.indices, d.after) for d in rest] == [(d.indices, d.after) for d in whole[done:]]
 
 
@@ -143,7 +143,7 @@ def test_the_buffer_shuffles_within_blocks_by_epoch_and_seed():
 
 def test_the_order_and_the_cursor_are_part_of_the_stored_format():
     source = Stream(Counting(), range(100, 103), batch_size=3, shuffle_buffer=4)
-    drawn = list(itertools.islice(source._read(Position(), Reading(Seeds(0))), 3))
+    drawn = list(itertools.islice(source.read(Position(), ReadContext(Seeds(0))), 3))
     batches = [each.micro_batches[0].data.tolist() for each in drawn]
     assert batches == [[102, 2, 101], [0, 100, 1], [3, 5, 6]]
     counting, ended = drawn[-1].after.cursor["shards"]
@@ -271,7 +271,7 @@ def test_iterators_run_on_the_loop_thread_or_in_at_most_one_worker_each():
 def test_workers_send_rows_of_a_tensor_without_the_rest_of_it():
     table = torch.arange(3000.0).reshape(-1, 2)
     source = Stream(table, batch_size=1500, shuffle_buffer=1500, collate=list, workers=1)
-    (drawn,) = source._read(Position(), Reading(Seeds(0)))
+    (drawn,) = source.read(Position(), ReadContext(Seeds(0)))
     rows = drawn.micro_batches[0].data
     assert torch.equal(torch.stack(rows), table[drawn.indices[0]])
     assert {row.untyped_storage().nbytes() for row in rows} == {8}
@@ -356,13 +356,13 @@ PIPELINES = {
 @pytest.mark.parametrize("make", PIPELINES.values(), ids=list(PIPELINES))
 def test_a_hugging_face_pipeline_gives_its_own_order_from_any_position(make):
     source = Stream(make(), batch_size=2, collate=lambda rows: [int(row["x"]) for row in rows])
-    reading = Reading(Seeds(0))
+    reading = ReadContext(Seeds(0))
     for epoch in (0, 1):
         dataset = make()
         dataset.set_epoch(epoch)
         expected, position = [int(row["x"]) for row in dataset], Position(epoch)
         while position.epoch == epoch:
-            rest = list(source._read(position, reading))
+            rest = list(source.read(position, reading))
             seen = [x for drawn in rest for x in drawn.micro_batches[0].data]
             assert seen == expected[position.offset :]
             position = rest[0].after

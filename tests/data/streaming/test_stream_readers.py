@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import treadle
 from treadle import Stream, UsageError
 from treadle.core.seeds import Seeds
-from treadle.data.source import Position, Reading
+from treadle.data.source import Position, ReadContext
 
 from tests.support import compare
 
@@ -24,7 +24,7 @@ IDS = [100 * number + place for number in range(8) for place in range(1 + number
 
 
 def batches(source, epoch=0, most=None):
-    read = itertools.islice(source._read(Position(epoch), Reading(Seeds(0))), most)
+    read = itertools.islice(source.read(Position(epoch), ReadContext(Seeds(0))), most)
     return [[n for each in drawn.micro_batches for n in each.data.tolist()] for drawn in read]
 
 
@@ -38,7 +38,7 @@ def labelled(shards, length):
 )
 def test_the_default_leaves_each_reader_eight_shards_and_a_row(shards, batch_size, readers):
     source = Stream(*labelled(shards, 1), batch_size=batch_size)
-    assert source._settings(Position(), Reading(Seeds(0)))["readers"] == readers
+    assert source.settings(Position(), ReadContext(Seeds(0)))["readers"] == readers
 
 
 @pytest.mark.parametrize(("shards", "batch_size"), [(2, 8), (8, 2)])
@@ -94,11 +94,11 @@ def test_shards_that_wait_behind_endless_ones_get_their_turn():
 )
 def test_each_sample_comes_once_from_any_position(counts, **options):
     shards = [range(100 * shard, 100 * shard + count) for shard, count in enumerate(counts)]
-    source, reading = Stream(*shards, **options), Reading(Seeds(0))
+    source, reading = Stream(*shards, **options), ReadContext(Seeds(0))
     assert sorted(itertools.chain(*batches(source))) == [*itertools.chain(*shards)]
-    whole = list(source._read(Position(), reading))
+    whole = list(source.read(Position(), reading))
     for before, expected in itertools.pairwise(whole):
-        drawn = next(Stream(*shards, **options)._read(before.after, reading))
+        drawn = next(Stream(*shards, **options).read(before.after, reading))
         assert (drawn.indices, drawn.after) == (expected.indices, expected.after)
 
 

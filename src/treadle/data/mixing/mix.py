@@ -14,12 +14,12 @@ from treadle.core.arguments import optional_whole_number, whole_number
 from treadle.core.fingerprints import Sketch
 from treadle.core.seeds import generators_kept
 from treadle.data.batches import Batches
-from treadle.data.loading import Loading, Planned
+from treadle.data.loading import Loading, PlannedStep
 from treadle.data.mixing.samples import Key, Mixture, Orders
 from treadle.data.mixing.streams import Streams
 from treadle.data.mixing.weights import Weights, apportion
 from treadle.data.samples import Collate, Samples, checked_collate, has_random_access
-from treadle.data.source import Drawn, Position, Reading, Source, cut
+from treadle.data.source import LoadedStep, Position, ReadContext, Source, micro_batch_slices
 from treadle.data.streaming.blocks import without_proof
 from treadle.data.streaming.shard import Shard, shard_of
 from treadle.errors import UsageError
@@ -40,7 +40,7 @@ class Mix(Source):
     `Run(steps_per_epoch=)`.
     """
 
-    _endless = True
+    endless = True
 
     def __init__(
         self,
@@ -75,42 +75,42 @@ class Mix(Source):
         self._streams: Streams | None = None
         self._steered: set[str] = set()
 
-    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
-        _check_training(reading)
-        self._mixture.seeds = reading.seeds
+    def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        _check_training(context)
+        self._mixture.seeds = context.seeds
         while True:
-            with reading.named():
-                streams = self._streams_at(start, reading)
-            planned = self._planned(start, reading, streams)
-            with closing(self._loading.steps(self._all, planned, start.epoch, reading)) as steps:
-                for place, drawn in enumerate(steps):
-                    before, after = self._cursor(start), drawn.after.cursor
-                    if place and self._loading.workers and self._is_stale(before, after, reading):
+            with context.naming_errors():
+                streams = self._streams_at(start, context)
+            planned = self._planned(start, context, streams)
+            with closing(self._loading.steps(self._all, planned, start.epoch, context)) as steps:
+                for place, loaded in enumerate(steps):
+                    before, after = self._cursor(start), loaded.after.cursor
+                    if place and self._loading.workers and self._is_stale(before, after, context):
                         break
                     if streams.changed(thoroughly=False):
                         break
                     streams.go_to(before["mix"])
                     streams.check_same_everywhere(after["mix"])
                     counts = {f"mix/{name}": n for name, n in _counts(before, after).items()}
-                    start, drawn.counts = drawn.after, counts
-                    yield drawn
+                    start, loaded.counts = loaded.after, counts
+                    yield loaded
 
-    def _is_stale(self, before: Cursor, after: Cursor, reading: Reading) -> bool:
+    def _is_stale(self, before: Cursor, after: Cursor, context: ReadContext) -> bool:
         """A step is planned ahead for the workers, and a handler may since have moved a weight."""
-        now = self._advance(before, reading)["mix"]
+        now = self._advance(before, context)["mix"]
         return any(
             now[name][key] != after["mix"][name][key] for name in now for key in ("used", "owed")
         )
 
-    def _streams_at(self, start: Position, reading: Reading) -> Streams:
+    def _streams_at(self, start: Position, context: ReadContext) -> Streams:
         """They stay open between workloads, since opening one again is slow or impossible."""
         held, places = self._streams, self._cursor(start)["mix"]
-        if held is not None and held.reading is reading:
+        if held is not None and held.context is context:
             self._steered |= (changed := held.changed(thoroughly=True))
             if not changed and held.go_to(places):
                 return held
         self._close_streams()
-        self._streams = Streams(self._shards, places, reading, self._workers, self._steered)
+        self._streams = Streams(self._shards, places, context, self._workers, self._steered)
         return self._streams
 
     def _close_streams(self) -> None:
@@ -118,11 +118,13 @@ class Mix(Source):
         if held is not None:
             held.close()
 
-    def _planned(self, start: Position, reading: Reading, streams: Streams) -> Iterator[Planned]:
-        orders, at = Orders(reading.seeds), start
+    def _planned(
+        self, start: Position, context: ReadContext, streams: Streams
+    ) -> Iterator[PlannedStep]:
+        orders, at = Orders(context.seeds), start
         while True:
             try:
-                step = self._plan(at, reading, streams, orders)
+                step = self._plan(at, context, streams, orders)
             except BaseException as error:
                 if at is not start and isinstance(error, Exception):
                     return  # The run may end before this step. If not, it is planned again.
@@ -131,9 +133,11 @@ class Mix(Source):
             yield step
             at = step.after
 
-    def _plan(self, at: Position, reading: Reading, streams: Streams, orders: Orders) -> Planned:
+    def _plan(
+        self, at: Position, context: ReadContext, streams: Streams, orders: Orders
+    ) -> PlannedStep:
         before = self._cursor(at)
-        cursor = self._advance(before, reading)
+        cursor = self._advance(before, context)
         keys: list[Key] = []
         for name, count in _counts(before, cursor).items():
             used = before["mix"][name]["used"]
@@ -144,15 +148,15 @@ class Mix(Source):
                 cursor["mix"][name] |= {"epoch": items[-1].epoch, "mark": items[-1].mark}
                 samples = [item.sample for item in items]
             keys += map(functools.partial(Key, name), epochs, indices, samples)
-        parts = self._cut(keys, reading)
+        parts = self._cut(keys, context)
         done = at.micro_batches + len(parts)
         after = Position(at.epoch, at.offset + self._batch_size, done, cursor)
-        return Planned(parts, self._numbers(parts), after)
+        return PlannedStep(parts, self._numbers(parts), after)
 
-    def _advance(self, cursor: Cursor, reading: Reading) -> Cursor:
+    def _advance(self, cursor: Cursor, context: ReadContext) -> Cursor:
         """The cursor a step later, but with the marks that the streams had."""
         step, places = cursor["step"] + 1, [cursor["mix"][name] for name in self._given]
-        shares = self._weights.shares(step, reading.seeds)
+        shares = self._weights.shares(step, context.seeds)
         counts, owed = apportion(shares, [place["owed"] for place in places])
         moved = {
             name: place | {"used": place["used"] + count, "owed": left}
@@ -160,12 +164,15 @@ class Mix(Source):
         }
         return {"step": step, "mix": moved}
 
-    def _cut(self, keys: list[Key], reading: Reading) -> list[list[Key]]:
+    def _cut(self, keys: list[Key], context: ReadContext) -> list[list[Key]]:
         """Micro-batches, with each dataset's samples spread evenly over the step."""
         counts = Counter(key.name for key in keys).values()
         spread = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
         keys = [keys[place] for place in spread.argsort(kind="stable").tolist()]
-        return [keys[part] for part in cut(len(keys), self._micro_batch_size, reading.split)]
+        return [
+            keys[part]
+            for part in micro_batch_slices(len(keys), self._micro_batch_size, context.split)
+        ]
 
     def _numbers(self, parts: list[list[Key]]) -> list[list[int]]:
         first = {name: place for place, name in enumerate(self._given)}
@@ -184,19 +191,19 @@ class Mix(Source):
         place = {"used": 0, "owed": 0, "length": self._length(name)}
         return place | ({"epoch": 0, "mark": None} if name in self._shards else {})
 
-    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
-        cursor, orders = self._cursor(start), Orders(reading.seeds)
+    def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
+        cursor, orders = self._cursor(start), Orders(context.seeds)
         keys: list[Key] = []
         with generators_kept():
             for _ in range(steps):
-                cursor = self._advance(cursor, reading)
-            counts = _counts(cursor, self._advance(cursor, reading))
+                cursor = self._advance(cursor, context)
+            counts = _counts(cursor, self._advance(cursor, context))
         for name, count in counts.items():
             taken = orders.take(name, self._length(name), cursor["mix"][name]["used"], count)
             keys += map(functools.partial(Key, name), *taken)
-        return self._numbers(self._cut(keys, reading))
+        return self._numbers(self._cut(keys, context))
 
-    def _adopt(self, position: Position, reading: Reading) -> Position:
+    def adapt_position(self, position: Position, context: ReadContext) -> Position:
         """A dataset that is still there keeps its epoch and its place in it."""
         old = self._cursor(position)["mix"]
         places = {name: self._unused(name) for name in self._given}
@@ -209,9 +216,9 @@ class Mix(Source):
                 places[name] = was | {"mark": without_proof(was["mark"])}
             # What is owed adds up to 0 only over the same datasets.
             places[name]["owed"] = was["owed"] if places.keys() == old.keys() else 0
-        return replace(position, cursor={"step": reading.steps_done(), "mix": places})
+        return replace(position, cursor={"step": context.steps_done(), "mix": places})
 
-    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+    def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {
             "data source": "Mix",
             "datasets": [*self._given],
@@ -222,23 +229,20 @@ class Mix(Source):
             "batch_size": self._batch_size,
         }
 
-    def _micro_batching(self) -> int | None:
+    def micro_batching(self) -> int | None:
         return self._micro_batch_size
 
-    def _may_be_endless(self) -> bool:
-        return True
-
-    def _objects(self) -> dict[str, Any]:
+    def user_objects(self) -> dict[str, Any]:
         own = {name: self._given[name] for name in self._indexed}
         own |= {name: shard.settable for name, shard in self._shards.items()}
         named = {f"datasets[{name!r}]": each for name, each in own.items()}
         return {**named, "collate": self._collate, "weights": self._weights.function}
 
-    def _sample(self, reading: Reading) -> list[Sketch]:
+    def fingerprint(self, context: ReadContext) -> list[Sketch]:
         """Each sketch has a part for every dataset, so a change to one shows in most of them."""
-        _check_training(reading)
-        self._weights.foresee(reading.seeds)
-        own = [Batches(self._given[name], 1)._sample(reading) for name in self._indexed]
+        _check_training(context)
+        self._weights.foresee(context.seeds)
+        own = [Batches(self._given[name], 1).fingerprint(context) for name in self._indexed]
         return [
             {
                 f"{path} in {name!r}": leaf
@@ -248,17 +252,17 @@ class Mix(Source):
             for row in itertools.zip_longest(*own, fillvalue={})
         ]
 
-    def _is_plain(self) -> bool:
+    def fingerprint_is_stable(self) -> bool:
         return all(samples.is_plain for samples in self._indexed.values())
 
-    def _shard_generators(self) -> dict[str, tuple[int, Any]]:
+    def shard_generators(self) -> dict[str, tuple[int, Any]]:
         return {
             f"[{name!r}]{path}": (identity, shard.first_states[path])
             for name, shard in self._shards.items()
             for path, (identity, _) in shard.generators.items()
         }
 
-    def _start_shards(self, states: Mapping[int, Any]) -> None:
+    def set_shard_generators(self, states: Mapping[int, Any]) -> None:
         for shard in self._shards.values():
             for path, (identity, _) in shard.generators.items():
                 shard.first_states[path] = states.get(identity, shard.first_states[path])
@@ -280,8 +284,8 @@ def _opened(name: str, data: Any) -> Samples | Shard:
         raise UsageError(f"The dataset {name!r} cannot be mixed. {error}") from None
 
 
-def _check_training(reading: Reading) -> None:
-    if not reading.training:
+def _check_training(context: ReadContext) -> None:
+    if not context.training:
         raise UsageError(
             "A Mix never ends, so it cannot be validated on. Make each dataset a set of its own, "
             "as in valid={'web': treadle.Batches(web, 32), 'code': treadle.Batches(code, 32)}."

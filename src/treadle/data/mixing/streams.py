@@ -12,7 +12,7 @@ from treadle.core import frameworks
 from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
-from treadle.data.source import Reading
+from treadle.data.source import ReadContext
 from treadle.data.streaming import proof
 from treadle.data.streaming.blocks import (
     Request,
@@ -47,24 +47,24 @@ class Streams:
         self,
         shards: Mapping[str, Shard],
         cursor: Mapping[str, Any],
-        reading: Reading,
+        context: ReadContext,
         workers: int,
         steered: Collection[str],
     ) -> None:
         """Those that are `steered` by the script stay on this process, which sees its changes."""
-        self.reading, self._shards = reading, shards
+        self.context, self._shards = context, shards
         self._first = {name: cursor[name]["used"] for name in shards}
         self._held: dict[str, deque[Item]] = {name: deque() for name in shards}
         self._errors: dict[str, Exception] = {}
-        self._uncompared = [*shards] if reading.processes > 1 else []
-        note_reading_forward([cursor[name]["mark"] for name in shards], reading.note)
+        self._uncompared = [*shards] if context.processes > 1 else []
+        note_reading_forward([cursor[name]["mark"] for name in shards], context.note)
         request = functools.partial(
             Request,
-            check_storable=reading.check_storable,
-            name=None if reading.may_change else "data",
-            repeated=reading.processes > 1,
+            check_storable=context.check_storable,
+            name=None if context.may_change else "data",
+            repeated=context.processes > 1,
         )
-        self._read = _Reader(shards, cursor, reading.seeds, request)
+        self._read = _Reader(shards, cursor, context.seeds, request)
         forking = [name for name, shard in shards.items() if workers and shard.forks]
         forking = [name for name in forking if not (name in steered or _follows(shards[name]))]
         # An iterator that a worker has begun cannot be taken back.

@@ -156,24 +156,24 @@ def read_blocks(
     try:
         while True:
             shard.reader, used = token, mark.get("used", 0)
-            with contextlib.closing(_Pass(request, mark)) as reading:
+            with contextlib.closing(_Pass(request, mark)) as current:
                 # If a validation reads the same object meanwhile, it is opened again at the mark.
-                while shard.reader is token or not reading.opened.shared:
-                    block = reading.read(keep, used)
+                while shard.reader is token or not current.opened.shared:
+                    block = current.read(keep, used)
                     if check is not None:
                         # At once, since the first save may be hours away.
-                        for state in (reading.at.get("state"), block.mark.get("begin")):
+                        for state in (current.at.get("state"), block.mark.get("begin")):
                             check(state, "The state of a stream's shard")
                         check = None
-                    if reading.at["used"] <= used and not block.end:
+                    if current.at["used"] <= used and not block.end:
                         continue
                     if not proven:
                         comparison = _Comparison(request, mark)
-                        comparison.make(block, reading)
+                        comparison.make(block, current)
                         mark, proven = comparison.mark, comparison.mark is mark
                         if comparison.reopened:
                             break
-                    mark, ended, blocks = reading.at, block.end is not None, [block]
+                    mark, ended, blocks = current.at, block.end is not None, [block]
                     del block
                     yield blocks.pop()
                     if ended:
@@ -321,11 +321,11 @@ class _Pass:
 def read_head(request: Request, mark: Mark) -> list[Sketch]:
     """Sketches of the first items of the mark's epoch, from an iterator of their own."""
     request.shard.reader = None
-    with contextlib.closing(_Pass(request, _epoch_start(mark))) as reading:
-        while len(reading.head) < _HEAD and not reading.opened.ended:
+    with contextlib.closing(_Pass(request, _epoch_start(mark))) as current:
+        while len(current.head) < _HEAD and not current.opened.ended:
             size, _ = mark.get("block") or (request.size, False)
-            reading.take(len(reading.head), min(size, _HEAD), None)
-        return reading.head
+            current.take(len(current.head), min(size, _HEAD), None)
+        return current.head
 
 
 def _epoch_start(mark: Mark) -> Mark:
@@ -362,10 +362,10 @@ def _changed(
 def _reread(request: Request, mark: Mark) -> Iterator[Any]:
     """The items of the mark's epoch, from an iterator of their own."""
     request.shard.reader = None
-    with contextlib.closing(_Pass(request, _epoch_start(mark))) as reading:
+    with contextlib.closing(_Pass(request, _epoch_start(mark))) as current:
         for first in itertools.count(0, 64):
-            yield from reading.take(first, 64, private)[0]
-            if reading.opened.ended:
+            yield from current.take(first, 64, private)[0]
+            if current.opened.ended:
                 return
 
 
@@ -402,14 +402,14 @@ class _Comparison:
     mark: Mark
     reopened: bool = False
 
-    def make(self, block: Block, reading: _Pass) -> None:
-        passed, reading.passed = reading.passed, None
+    def make(self, block: Block, current: _Pass) -> None:
+        passed, current.passed = current.passed, None
         mark, used = self.mark, self.mark.get("used", 0)
         if "earlier" in self.mark and (seeds := self.request.earlier_seeds):
-            self._compare_epochs(self.mark["earlier"], seeds, reading.head)
+            self._compare_epochs(self.mark["earlier"], seeds, current.head)
         # Packed items may all have come from the state, with no document read.
-        head, read_nothing = reading.head, len(mark.get("near", ())) != 1
-        if reading.opened.fresh is not None and read_nothing and {"state", "head"} <= mark.keys():
+        head, read_nothing = current.head, len(mark.get("near", ())) != 1
+        if current.opened.fresh is not None and read_nothing and {"state", "head"} <= mark.keys():
             self.reopened = not self.request.shard.is_iterator
             head = read_head(self.request, mark) if self.reopened else head
         pairs = {
@@ -474,8 +474,8 @@ class _Comparison:
 
     def _near_again(self) -> list[Sketch]:
         used = self.mark["used"]
-        with contextlib.closing(_Pass(self.request, self.mark)) as reading:
-            while not (block := reading.read(_itself, used)).end and reading.at["used"] <= used:
+        with contextlib.closing(_Pass(self.request, self.mark)) as current:
+            while not (block := current.read(_itself, used)).end and current.at["used"] <= used:
                 pass
         return [*block.mark["near"]]
 

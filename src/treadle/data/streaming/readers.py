@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.core.seeds import Seeds
 from treadle.data import order
-from treadle.data.source import cut
+from treadle.data.source import micro_batch_slices
 from treadle.data.streaming.blocks import Mark, ShardReader
 
 SHARDS_PER_READER = 8
@@ -27,7 +27,7 @@ class Share:
 
 def deal(shards: int, readers: int, size: int, seeds: Seeds | None) -> list[Share]:
     """Shards go in proportion to rows, so that readers run dry together. `seeds` shuffles them."""
-    rows = [range(size)[part] for part in cut(size, None, readers)]
+    rows = [range(size)[part] for part in micro_batch_slices(size, None, readers)]
     owned: list[list[int]] = [[] for _ in rows]
     loads = [(0.0, reader) for reader in range(readers)]
     for shard in range(shards):

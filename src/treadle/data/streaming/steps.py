@@ -10,7 +10,7 @@ from treadle.core import frameworks
 from treadle.core.distributed import share_of
 from treadle.core.fingerprints import Sketch
 from treadle.core.seeds import Seeds
-from treadle.data.source import Drawn, Position, Reading, cut
+from treadle.data.source import LoadedStep, Position, ReadContext, micro_batch_slices
 from treadle.data.streaming import proof
 from treadle.data.streaming.blocks import ShardReader, changed_head, next_epoch, read_head
 from treadle.data.streaming.readers import Reader, Rows, Share
@@ -28,7 +28,7 @@ class Layout:
 
     shares: Sequence[Share]
     micro_batch: int | None
-    reading: Reading
+    context: ReadContext
     drop_last: bool
     shuffle: Seeds | None
 
@@ -39,18 +39,21 @@ class Layout:
     @property
     def is_shared(self) -> bool:
         """Whether a process may lack some of the readers."""
-        return len(self.shares) > 1 and self.reading.processes > 1
+        return len(self.shares) > 1 and self.context.processes > 1
 
     def parts(self, size: int) -> list[range]:
-        return [range(size)[part] for part in cut(size, self.micro_batch, self.reading.split)]
+        return [
+            range(size)[part]
+            for part in micro_batch_slices(size, self.micro_batch, self.context.split)
+        ]
 
     def own_parts(self, rank: int) -> range:
-        return share_of(len(self.parts(self.size)), rank, self.reading.processes)
+        return share_of(len(self.parts(self.size)), rank, self.context.processes)
 
     def own_readers(self) -> list[int]:
         if not self.is_shared:
             return [*range(len(self.shares))]
-        parts, own = self.parts(self.size), self.own_parts(self.reading.rank)
+        parts, own = self.parts(self.size), self.own_parts(self.context.rank)
         first, stop = (parts[own[0]].start, parts[own[-1]].stop) if own else (0, 0)
         rows = (share.rows for share in self.shares)
         return [n for n, each in enumerate(rows) if each.start < stop and first < each.stop]
@@ -81,12 +84,12 @@ class Steps:
         self.position = start
         self.marks = [*job.marks]
         self._number: int = (start.cursor or {}).get("step", 0)
-        self._steps_before = layout.reading.steps_done() - self._number
+        self._steps_before = layout.context.steps_done() - self._number
         self._before = start.micro_batches
         self._dealt: deque[Step | Exception] = deque()
         self._latest: Step | None = None
         self._again = False
-        count = len(layout.shares) if layout.reading.training else None
+        count = len(layout.shares) if layout.context.training else None
         self._readers = {
             number: Reader(layout.shares[number], job.marks, self._open, count, layout.shuffle)
             for number in layout.own_readers()
@@ -133,8 +136,8 @@ class Steps:
         self._again = self._latest is not None and self._latest.start is start
         return self._again
 
-    def load(self, step: Step) -> Drawn:
-        reading, filled, before = self._layout.reading, [*step.indices], step.start.micro_batches
+    def load(self, step: Step) -> LoadedStep:
+        context, filled, before = self._layout.context, [*step.indices], step.start.micro_batches
         loads, step.loads = step.loads or self._loads(step), {}
         loaded: dict[int, Loaded] = {}
         moving = self._moving(filled) if self._layout.is_shared else set()
@@ -147,9 +150,9 @@ class Steps:
             loaded = moved | loaded
         own = [
             MicroBatch(*loaded[filled[index]], index, before + index)
-            for index in reading.share(len(filled), before)
+            for index in context.to_load(len(filled), before)
         ]
-        return Drawn(own, [*step.indices.values()], step.after)
+        return LoadedStep(own, [*step.indices.values()], step.after)
 
     def check_same_everywhere(self, shards: Sequence[Shard]) -> None:
         """Refuse a stream that is split by rank, or whose shards come in another order on one."""
@@ -221,9 +224,9 @@ class Steps:
         items = _by_part(by_row, self._parts(len(by_row))) if by_row else {}
         own: Sequence[int] = [*items]
         if layout.is_shared:
-            own = layout.own_parts(layout.reading.rank)
+            own = layout.own_parts(layout.context.rank)
         elif len(layout.shares) == 1:
-            own = layout.reading.share(len(items), self._before)
+            own = layout.context.to_load(len(items), self._before)
         step = Step(self._number, rows, {part: items[part] for part in own if part in items})
         if self._loading and (not layout.drop_last or len(by_row) == layout.size):
             step.loads = self._loads(step)
@@ -232,7 +235,7 @@ class Steps:
 
     def _loads(self, step: Step) -> dict[int, Callable[[], Loaded]]:
         first = step.number * self._layout.size
-        done = self._steps_before + step.number if self._layout.reading.training else None
+        done = self._steps_before + step.number if self._layout.context.training else None
         return {n: self._supplier.load(items, first + n, done) for n, items in step.items.items()}
 
     def _parts(self, filled: int) -> list[range]:
@@ -255,9 +258,9 @@ class Steps:
     def _moving(self, filled: list[int]) -> set[int]:
         """Empty micro-batches do not count, so one may fall to a process that did not read it."""
         layout, moving = self._layout, set()
-        if len(filled) < max(len(layout.parts(layout.size)), layout.reading.processes):
-            for rank in range(layout.reading.processes):
-                share = replace(layout.reading, rank=rank).share(len(filled), 0)
+        if len(filled) < max(len(layout.parts(layout.size)), layout.context.processes):
+            for rank in range(layout.context.processes):
+                share = replace(layout.context, rank=rank).to_load(len(filled), 0)
                 moving |= {filled[index] for index in share} - {*layout.own_parts(rank)}
         return moving
 

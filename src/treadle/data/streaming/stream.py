@@ -11,7 +11,7 @@ from treadle.core.inventory import STREAM_COLLATE
 from treadle.core.seeds import generators_kept
 from treadle.data.samples import Collate, checked_collate
 from treadle.data.sizes import Sizes
-from treadle.data.source import Drawn, EmptyEpoch, Position, Reading, Source
+from treadle.data.source import EmptyEpoch, LoadedStep, Position, ReadContext, Source
 from treadle.data.streaming import readers as dealing
 from treadle.data.streaming.blocks import Mark, Request, note_reading_forward, without_proof
 from treadle.data.streaming.shard import REUSE, shard_of
@@ -59,7 +59,7 @@ class Stream(Source):
         if not shards:
             raise UsageError("A Stream needs a shard: write Stream(samples, batch_size=32).")
         self._sizes = Sizes(batch_size, micro_batch_size)
-        self._batched = self._sizes.batched
+        self.batched = self._sizes.batched
         self._shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, least=0)
         self._collate = checked_collate(collate)
         self._workers = whole_number("workers", workers, least=0)
@@ -73,21 +73,21 @@ class Stream(Source):
                 f"readers={min(len(shards), rows)} or fewer."
             )
         self._shards = [shard_of(shard) for shard in shards]
-        self._parked: tuple[Steps, Reading] | None = None
+        self._parked: tuple[Steps, ReadContext] | None = None
         """A pass that waits between workloads, since opening it again is slow or impossible."""
         self._trained = False
         self._watch: _Watch | None = None
 
-    def _read(self, start: Position, reading: Reading) -> Generator[Drawn]:
-        with reading.named():
-            yield from self._steps(start, reading)
+    def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        with context.naming_errors():
+            yield from self._steps(start, context)
 
-    def _steps(self, start: Position, reading: Reading) -> Generator[Drawn]:
-        steps, first = self._unpark(start, reading), False
-        compared = reading.processes == 1 or (reading.training and self._trained)
+    def _steps(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        steps, first = self._unpark(start, context), False
+        compared = context.processes == 1 or (context.training and self._trained)
         if steps is None:
-            steps, first = self._open(start, reading), True
-        self._trained |= reading.training
+            steps, first = self._open(start, context), True
+        self._trained |= context.training
         ended = False
         try:
             while not ended:
@@ -95,14 +95,14 @@ class Stream(Source):
                     raise self._nothing_at(start)
                 if not compared:
                     steps.check_same_everywhere(self._shards)
-                if first and self._watch is not None and not reading.training:
+                if first and self._watch is not None and not context.training:
                     self._watch.note((steps.marks[0] or {}).get("head"))
                 compared, first, ended = True, False, step.after.epoch != start.epoch
                 try:
                     yield steps.load(step)
                 except GeneratorExit:
-                    if reading.training and self._worth_parking(steps.marks):
-                        self._parked = (steps, reading)
+                    if context.training and self._worth_parking(steps.marks):
+                        self._parked = (steps, context)
                     raise
         finally:
             if self._parked is None or self._parked[0] is not steps:
@@ -114,31 +114,31 @@ class Stream(Source):
         slow = any("state" not in mark for mark in begun)
         return not self._workers or slow or any(shard.is_iterator for shard in self._shards)
 
-    def _unpark(self, start: Position, reading: Reading) -> Steps | None:
-        if self._parked is None or not reading.training:
+    def _unpark(self, start: Position, context: ReadContext) -> Steps | None:
+        if self._parked is None or not context.training:
             return None
-        (steps, parked_reading), self._parked = self._parked, None
+        (steps, parked_context), self._parked = self._parked, None
         # After a failed step, the run is one step behind the pass.
         goes_on = steps.repeat(start) or (start is steps.position and start.offset)
-        if goes_on and reading is parked_reading:
+        if goes_on and context is parked_context:
             return steps
         steps.close()
         return None
 
-    def _open(self, start: Position, reading: Reading, *, loading: bool = True) -> Steps:
+    def _open(self, start: Position, context: ReadContext, *, loading: bool = True) -> Steps:
         marks = start.cursor["shards"] if start.cursor else [None] * len(self._shards)
-        note_reading_forward(marks, reading.note)
-        name = None if reading.may_change else "data"
-        if not reading.training and (watch := self._watch) is not None:
+        note_reading_forward(marks, context.note)
+        name = None if context.may_change else "data"
+        if not context.training and (watch := self._watch) is not None:
             name, marks = watch.name, [{"head": watch.expected() or []}, *marks[1:]]
-        seeds = reading.seeds.child(f"epoch {start.epoch}")
-        size, count = self._sizes.step[start.epoch], self._readers if reading.training else 1
-        shuffle = seeds if reading.training and self._shuffle_buffer else None
+        seeds = context.seeds.child(f"epoch {start.epoch}")
+        size, count = self._sizes.step[start.epoch], self._readers if context.training else 1
+        shuffle = seeds if context.training and self._shuffle_buffer else None
         shares = dealing.deal(len(marks), count, size, shuffle)
-        drop_last = self._drop_last and reading.training
-        layout = Layout(shares, self._sizes.micro_batch, reading, drop_last, shuffle)
+        drop_last = self._drop_last and context.training
+        layout = Layout(shares, self._sizes.micro_batch, context, drop_last, shuffle)
         # What a step takes of each open shard.
-        at_once = min(len(marks), count * dealing.room(count)) if reading.training else 1
+        at_once = min(len(marks), count * dealing.room(count)) if context.training else 1
         items = size if at_once == 1 else max(-(-size // at_once), _LEAST_BLOCK)
         template = Request(
             self._shards[0],
@@ -146,21 +146,21 @@ class Stream(Source):
             seeds,
             self._shuffle_buffer if shuffle else items,
             shuffle=shuffle is not None,
-            check_storable=reading.check_storable if reading.training else None,
+            check_storable=context.check_storable if context.training else None,
             name=name,
-            batched=self._batched,
-            repeated=reading.training and reading.processes > 1,
+            batched=self.batched,
+            repeated=context.training and context.processes > 1,
             others=marks,
         )
-        requests = self._requests(template, reading)
+        requests = self._requests(template, context)
         for number, request in requests.items():
             if not (marks[number] or {}).get("ended"):
                 request.shard.claim()
-        job = Job(requests, marks, self._collate, self._batched, seeds)
+        job = Job(requests, marks, self._collate, self.batched, seeds)
         supplier, own = Local(job), layout.own_readers()
         if self._workers and not all(shard.forks for shard in self._shards):
-            if reading.training and not self._trained:
-                reading.note(
+            if context.training and not self._trained:
+                context.note(
                     "A shard has threads or workers of its own, so the stream starts none."
                 )
         elif self._workers and own:
@@ -168,14 +168,14 @@ class Stream(Source):
             supplier = Remote(job, self._workers, items, left)
         return Steps(job, supplier, layout, start, loading=loading)
 
-    def _requests(self, template: Request, reading: Reading) -> dict[int, Request]:
+    def _requests(self, template: Request, context: ReadContext) -> dict[int, Request]:
         # A script that acts between epochs may change the data there, and rightly so.
-        resumed = reading.training and not (self._trained or reading.is_steered())
+        resumed = context.training and not (self._trained or context.script_intervenes())
         requests, met = {}, set()
         for number, shard in enumerate(self._shards):
             shared = [path for path, (identity, _) in shard.generators.items() if identity in met]
             met |= {identity for identity, _ in shard.generators.values()}
-            earlier = reading.seeds.child(f"epoch {template.epoch - 1}/shard {number}")
+            earlier = context.seeds.child(f"epoch {template.epoch - 1}/shard {number}")
             requests[number] = replace(
                 template,
                 shard=shard,
@@ -199,7 +199,7 @@ class Stream(Source):
             f"It is empty, or has been used up. {REUSE}"
         )
 
-    def _samples(self, start: Position, steps: int, reading: Reading) -> list[list[int]]:
+    def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
         if any(shard.is_iterator for shard in self._shards):
             raise UsageError(f"Finding a step's samples would use up a shard's iterator. {REUSE}")
         if start.offset and start.cursor is None:
@@ -208,7 +208,7 @@ class Stream(Source):
                 "has made again. It knows only those to come."
             )
         # Only one process may be asking, so it runs every reader.
-        alone = replace(reading, rank=0, processes=1, note=lambda text: None)
+        alone = replace(context, rank=0, processes=1, note=lambda text: None)
         with generators_kept():
             while True:
                 with closing(self._open(start, alone, loading=False)) as found:
@@ -220,7 +220,7 @@ class Stream(Source):
                         steps -= 1
                 start = found.position
 
-    def _adopt(self, position: Position, reading: Reading) -> Position:
+    def adapt_position(self, position: Position, context: ReadContext) -> Position:
         cursor = position.cursor if isinstance(position.cursor, dict) else {}
         at = replace(position, offset=0, cursor=None)
         if "step" in cursor and len(cursor.get("shards", ())) == len(self._shards):
@@ -229,9 +229,9 @@ class Stream(Source):
         if not position.offset:
             return at
         if not at.offset:
-            reading.note(f"Reading the stream forward, past {counted(position.offset, 'sample')}.")
+            context.note(f"Reading the stream forward, past {counted(position.offset, 'sample')}.")
         with generators_kept():
-            steps = self._open(at, replace(reading, may_change=True))
+            steps = self._open(at, replace(context, may_change=True))
             while (step := steps.take()) and step.start.offset < position.offset:
                 if step.after.epoch != position.epoch:
                     step = None
@@ -239,13 +239,13 @@ class Stream(Source):
         if step is None:
             steps.close()
             return Position(position.epoch + 1, 0, position.micro_batches)
-        self._parked = (steps, reading)
+        self._parked = (steps, context)
         step.start = replace(step.start, micro_batches=position.micro_batches)
         count = position.micro_batches + len(step.indices)
         steps.position = step.after = replace(step.after, micro_batches=count)
         return step.start
 
-    def _settings(self, position: Position, reading: Reading) -> dict[str, Any]:
+    def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {
             "data source": "Stream",
             "number of shards": len(self._shards),
@@ -256,32 +256,38 @@ class Stream(Source):
             "drop_last": self._drop_last,
         }
 
-    def _micro_batching(self) -> int | None:
+    def micro_batching(self) -> int | None:
         return self._sizes.micro_batching()
 
-    def _may_be_endless(self) -> bool:
+    def may_be_endless(self) -> bool:
         return not all(shard.sized for shard in self._shards)
 
-    def _objects(self) -> dict[str, Any]:
+    def user_objects(self) -> dict[str, Any]:
         own = {f"shards[{n}]": shard.settable for n, shard in enumerate(self._shards[:64])}
         return {STREAM_COLLATE: self._collate, **own}
 
-    def _shard_generators(self) -> dict[str, tuple[int, Any]]:
+    def shard_generators(self) -> dict[str, tuple[int, Any]]:
         return {
             f"[{number}]{path}": (identity, shard.first_states[path])
             for number, shard in enumerate(self._shards)
             for path, (identity, _) in shard.generators.items()
         }
 
-    def _start_shards(self, states: Mapping[int, Any]) -> None:
+    def set_shard_generators(self, states: Mapping[int, Any]) -> None:
         for shard in self._shards:
             for path, (identity, _) in shard.generators.items():
                 shard.first_states[path] = states.get(identity, shard.first_states[path])
 
-    def _watch_first_items(
+    def watch_first_items(
         self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
     ) -> None:
         self._watch = _Watch(stored, name, on_change)
+
+
+class DropLastStream(Stream):
+    """A stream that trains without its short last batch, as a `DataLoader` can."""
+
+    _drop_last = True
 
 
 @dataclass

@@ -26,8 +26,8 @@ def fit(executor: Executor, options: Options) -> Fitted:
         raise UsageError("This run is already working. Call fit outside handlers and plans.")
     loop, note = executor.loop, executor.stint.sinks.note
     memory, progress = executor.saver.contents.memory, loop.progress
-    endless = loop.feed.source._may_be_endless() and not progress.steps_per_epoch
-    if endless and loop.feed.source._endless:
+    endless = loop.feed.source.may_be_endless() and not progress.steps_per_epoch
+    if endless and loop.feed.source.endless:
         check_needs_no_epoch(options, note)
         endless = False
     watch = EpochWatch(options, progress, may_be_endless=endless and loop.group.rank == 0)
@@ -99,7 +99,8 @@ def _check_steps_are_left(
 
 
 def _last_step(executor: Executor, options: Options) -> int | None:
-    by_epochs = None if options.epochs is None else executor.loop.feed.last_step(options.epochs)
+    loop, epochs = executor.loop, options.epochs
+    by_epochs = None if epochs is None else loop.progress.last_step(epochs, loop.feed)
     return min((step for step in (by_epochs, options.steps) if step is not None), default=None)
 
 
