@@ -11,6 +11,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
 from treadle.core import frameworks
+from treadle.core.bytecode import guards_of
 from treadle.core.changes import Entry, copy_of, snapshot
 from treadle.core.fingerprints import differing, fingerprint, sketch
 from treadle.core.generators import ScriptGenerators, as_generator, generators_in, key_of, remade
@@ -23,16 +24,7 @@ from treadle.core.holders import (
     is_stateful,
 )
 from treadle.core.inspector import inspectors
-from treadle.core.walk import (
-    CONTAINERS,
-    SCALARS,
-    FoundObject,
-    defines,
-    guards_of,
-    is_ours,
-    is_users,
-    walk,
-)
+from treadle.core.walk import CONTAINERS, SCALARS, FoundObject, defines, is_ours, is_users, walk
 from treadle.errors import UsageError, warn
 
 T = TypeVar("T")

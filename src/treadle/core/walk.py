@@ -1,7 +1,6 @@
 """A bounded walk over the objects that a script handed over, which names each by its path."""
 
 import contextlib
-import dis
 import functools
 import inspect
 import itertools
@@ -17,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.core import frameworks
+from treadle.core import bytecode, frameworks
 from treadle.core.inspector import inspectors
 
 MOST_OBJECTS = 20_000
@@ -82,11 +81,11 @@ def walk(
 
 def is_users(code: type | Callable[..., Any] | types.ModuleType) -> bool:
     """Whether a class, function or module is the script's own, and not an installed library's."""
-    return _is_users_module(code.__name__ if inspect.ismodule(code) else code.__module__)
+    return is_users_module(code.__name__ if inspect.ismodule(code) else code.__module__)
 
 
 @functools.cache
-def _is_users_module(name: str | None) -> bool:
+def is_users_module(name: str | None) -> bool:
     package = str(name).partition(".")[0]
     if package == "treadle" or package in sys.stdlib_module_names - {"__main__"}:
         return False
@@ -101,31 +100,6 @@ def is_run(value: Any) -> bool:
 def defines(kind: type, *names: str) -> bool:
     """Whether a class has all these members. Unlike `hasattr`, it runs none of its code."""
     return all(any(vars(base).get(name) is not None for base in kind.__mro__) for name in names)
-
-
-@functools.lru_cache(maxsize=256)
-def guards_of(kind: type, name: str) -> set[str]:
-    """The attributes that a method tests, and sets where it sets `name`: a cache's key."""
-    guards: set[str] = set()
-    for steps in attribute_steps(kind):
-        stored = {attribute for operation, attribute in steps if operation == "STORE_ATTR"}
-        tested: set[str] = set()
-        for operation, attribute in steps if name in stored else ():
-            if operation == "LOAD_ATTR":
-                tested.add(attribute)
-            elif operation.startswith("STORE") or "JUMP" in operation:
-                guards |= tested & stored if "IF" in operation else set()
-                tested = set()
-    return guards
-
-
-def attribute_steps(kind: type) -> Iterator[list[tuple[str, Any]]]:
-    """For each method but the constructor, its instructions' names and arguments."""
-    for base in kind.__mro__:
-        for name, method in vars(base).items():
-            if isinstance(method, types.FunctionType) and name != "__init__":
-                steps = dis.get_instructions(inspect.unwrap(method))
-                yield [(each.opname, each.argval) for each in steps]
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -198,9 +172,7 @@ def _held(value: Any, own: Mapping[str, Any]) -> _Inside:
 
 def _of_class(kind: type) -> _Inside:
     for name, member in vars(kind).items() if is_users(kind) else ():
-        if isinstance(member, staticmethod | classmethod | property):
-            member = member.fget if isinstance(member, property) else member.__func__
-        if isinstance(member, types.FunctionType):
+        if isinstance(member := bytecode.function_of(member), types.FunctionType):
             # A constructor has run, and what it names is not what the object goes on using.
             yield from [("", member)] if name != "__init__" else ()
         elif not name.startswith(("__", "_abc")):
@@ -208,23 +180,12 @@ def _of_class(kind: type) -> _Inside:
 
 
 def _named_by(fn: types.FunctionType) -> _Inside:
-    code, own = fn.__code__, is_users(fn)
-    for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It has no value yet.
-            yield f".{name}", cell.cell_contents
-    arguments = code.co_varnames[: code.co_argcount]
-    defaults = zip(reversed(arguments), reversed(fn.__defaults__ or ()), strict=False)
-    for name, item in (*defaults, *(fn.__kwdefaults__ or {}).items(), *vars(fn).items()):
-        yield f".{name}", item
-    names = names_in(code) if own else []
+    yield from ((f".{name}", item) for name, item, _ in bytecode.closure(fn))
+    yield from ((f".{name}", item) for name, item in (*bytecode.defaults(fn), *vars(fn).items()))
+    names = bytecode.names_in(fn.__code__) if is_users(fn) else []
     for name in names:
         item = fn.__globals__.get(name)
         if inspect.ismodule(item) and is_users(item):
             yield from ((f".{name}.{n}", vars(item)[n]) for n in names if n in vars(item))
         elif name in fn.__globals__:
             yield f".{name}", item
-
-
-def names_in(code: types.CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*dict.fromkeys([*code.co_names, *(name for each in inner for name in names_in(each))])]

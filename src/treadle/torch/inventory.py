@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from treadle.core import trees
+from treadle.core.bytecode import attribute_steps
 from treadle.core.generators import RandomGenerator
 from treadle.core.holders import (
     ABSENT,
@@ -20,7 +21,7 @@ from treadle.core.holders import (
     fill_in_place,
 )
 from treadle.core.inspector import HolderFinder, Inspector, LayerParts
-from treadle.core.walk import FoundObject, attribute_steps, attributes
+from treadle.core.walk import FoundObject, attributes
 from treadle.errors import UsageError
 from treadle.torch import sharding
 from treadle.torch.description import layer_settings

@@ -9,8 +9,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from treadle.core.bytecode import names_in
 from treadle.core.seeds import Seeds, generators_kept
-from treadle.core.walk import is_users, names_in, walk
+from treadle.core.walk import is_users, walk
 from treadle.data.source import EmptyEpoch, LoadedStep, Position, ReadContext, Source
 from treadle.data.streaming.stream import DropLastStream, Stream
 from treadle.data.workers import Startup, seen_as_worker, starting
