@@ -32,8 +32,7 @@ def seeded():
 
 
 @pytest.fixture
-def launch(tmp_path):
-    """Starts scripts as real processes, and kills those that a test leaves running."""
-    launcher = Launcher(tmp_path)
-    yield launcher
-    launcher.kill_all()
+def launch(tmp_path, request):
+    """Starts files of the `scripts` folder beside the test, and kills those that are left."""
+    with Launcher(tmp_path, request.path.with_name("scripts")) as launcher:
+        yield launcher

@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 
@@ -20,14 +18,6 @@ COMMANDS = {
     "history": ["export", "{}", "-o", "out.csv"],
 }
 each_command = pytest.mark.parametrize("command", COMMANDS)
-
-BUSY = """
-    import sys, treadle
-    from tests.support.models import one_variable
-    run, _ = one_variable(directory=sys.argv[1], keep=2)
-    run.on("checkpoint", once=2)(lambda run: print("saved"))
-    run.fit(steps=10**9, validate=None, checkpoint=treadle.every(steps=20))
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +83,7 @@ def test_a_run_that_has_done_nothing_yet_can_be_read(cli):
 
 
 def test_a_live_run_that_keeps_replacing_its_checkpoints_can_be_read(cli, launch, tmp_path):
-    child = launch(BUSY, tmp_path / "live")
+    child = launch("keep_saving.py", tmp_path / "live")
     child.wait_for_output("saved")
     for command in ("history", "report"):
         cli(*line(command, "live"))
@@ -115,16 +105,7 @@ def test_names_cannot_steer_the_terminal(cli):
         cli(*line(command, "b"))
 
 
-def test_no_command_imports_a_framework(finished):
-    script = """
-import json, sys
-from treadle.cli.main import app
-statuses = [app(line, standalone_mode=False) or 0 for line in json.loads(sys.argv[1])]
-print(set(statuses), {"torch", "jax", "keras", "tensorflow"} & set(sys.modules))
-"""
+def test_no_command_imports_a_framework(finished, launch):
     lines = [line(command, finished) for command in COMMANDS]
     lines.append([*line("weights", finished), "--average", "2"])
-    done = subprocess.run(
-        [sys.executable, "-c", script, json.dumps(lines)], capture_output=True, text=True
-    )
-    assert done.stdout.endswith("{0} set()\n"), done.stderr
+    assert launch.fresh("list_frameworks.py", json.dumps(lines)).endswith("{0} set()\n")

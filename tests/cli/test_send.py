@@ -10,20 +10,6 @@ from treadle.cli.main import app
 from tests.support import compare
 from tests.support.models import noisy
 
-SCRIPT = """
-    import sys, time, torch, treadle
-    from tests.support.models import Augmented, noisy
-
-    def plateau(optimizer):
-        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
-        return {"scheduler": treadle.on_metric(scheduler, "valid/samples")}
-
-    data = treadle.Batches(Augmented(24), 6, micro_batch_size=3)
-    run, _ = noisy(sys.argv[1], train=data, learner=plateau, exact=True)
-    run.on("step", once=1)(lambda run: print("training"))
-    print(run.fit(steps=int(sys.argv[2]), validate=None).reason)
-"""
-
 
 def send(*arguments):
     return CliRunner().invoke(app, ["send", *map(str, arguments)])
@@ -38,7 +24,7 @@ def reply_to(directory, command):
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_live_run_validates_saves_and_pauses_and_no_weight_changes(tmp_path, launch, size):
     directory = tmp_path / "run"
-    children = launch.group(size, SCRIPT, directory, 10**6)
+    children = launch.group(size, "train.py", directory, 10**6)
     children[0].wait_for_output("training")
     validated = [reply_to(directory, "validate") for _ in range(2)]
     assert [reply["valid/samples"] for reply in validated] == [11, 11]
@@ -51,22 +37,22 @@ def test_a_live_run_validates_saves_and_pauses_and_no_weight_changes(tmp_path, l
     assert compare.validated_steps(directory) == [reply["step"] for reply in validated]
     assert os.listdir(directory / "requests") == []
     for name in ("run", "whole"):
-        launch.job(1, SCRIPT, tmp_path / name, step + 2)
+        launch.job(1, "train.py", tmp_path / name, step + 2)
     assert compare.step_rows(directory) == compare.step_rows(tmp_path / "whole")
 
 
 def test_a_stopped_run_stays_stopped(tmp_path, launch):
-    child = launch(SCRIPT, tmp_path / "run", 10**6)
+    child = launch("train.py", tmp_path / "run", 10**6)
     child.wait_for_output("training")
     reply = reply_to(tmp_path / "run", "stop")
     assert child.succeeds().stdout.endswith("stopped\n")
-    assert launch(SCRIPT, tmp_path / "run", 10**6).succeeds().stdout == "stopped\n"
+    assert launch("train.py", tmp_path / "run", 10**6).succeeds().stdout == "stopped\n"
     assert compare.saved_steps(tmp_path / "run") == [reply["step"]]
 
 
 def test_a_command_that_is_not_taken_up_never_reaches_a_later_step_or_launch(tmp_path, launch):
     directory = tmp_path / "run"
-    child = launch(SCRIPT, directory, 10**6)
+    child = launch("train.py", directory, 10**6)
     child.wait_for_output("training")
     os.kill(child.pid, signal.SIGSTOP)
     result = send(directory, "stop", "--timeout", 0.1)
@@ -76,17 +62,11 @@ def test_a_command_that_is_not_taken_up_never_reaches_a_later_step_or_launch(tmp
     result = send(directory, "stop")
     assert result.exit_code == 1 and "No run is working" in result.stderr
     (directory / "requests" / f"{'0' * 32}.stop").touch()
-    assert launch(SCRIPT, directory, 5).succeeds().stdout.endswith("steps\n")
+    assert launch("train.py", directory, 5).succeeds().stdout.endswith("steps\n")
 
 
 def test_a_run_with_nothing_to_validate_says_so_and_goes_on(tmp_path, launch):
-    script = """
-        import sys, treadle
-        run = treadle.Run(lambda batch: {}, treadle.Batches([1], 1), directory=sys.argv[1])
-        run.on("step", once=1)(lambda run: print("training"))
-        run.fit(steps=10**9)
-    """
-    launch(script, tmp_path / "run").wait_for_output("training")
+    launch("no_validation_set.py", tmp_path / "run").wait_for_output("training")
     result = send(tmp_path / "run", "validate")
     assert result.exit_code == 1 and "no validation set" in result.stderr
     assert reply_to(tmp_path / "run", "pause")["step"] > 0

@@ -14,20 +14,6 @@ from treadle.cli import rows, status
 
 from tests.support.models import one_variable
 
-WAITING = """
-    import sys, time, treadle
-    run = treadle.Run(lambda b: {"x": b[0]}, treadle.Batches([1.0], 1), directory=sys.argv[1])
-
-    @run.on("step")
-    def wait(run):
-        if run.step == 3:
-            run.checkpoint()
-            print("waiting")
-            time.sleep(300)
-
-    run.fit(steps=10)
-"""
-
 
 def edit(directory, **fields):
     path = directory / "run.json"
@@ -50,7 +36,7 @@ def test_a_finished_run_shows_its_place_its_latest_metrics_and_its_best(cli, tmp
 
 
 def test_a_run_is_running_until_it_is_killed_and_then_dead(cli, launch, tmp_path):
-    child = launch(WAITING, tmp_path / "run")
+    child = launch("wait_at_step_3.py", tmp_path / "run")
     child.wait_for_output("waiting")
     found = cli.json("status", tmp_path / "run")
     assert (found["status"], found["step"], found["last_step"]) == ("running", 3, 10)

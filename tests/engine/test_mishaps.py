@@ -24,30 +24,7 @@ def test_resuming_at_every_step_with_another_worker_count_changes_nothing(tmp_pa
 
 
 def test_tied_weights_stay_tied_from_wrapper_to_wrapper(tmp_path, launch):
-    script = """
-        import torch, treadle, treadle.torch
-        from torch import nn
-        from tests.support.models import noisy
-
-        treadle.torch.setup()
-        # It is the wrapper's names that matter here, and compiling takes seconds.
-        torch.compiler.set_stance("force_eager")
-        wrappers = [
-            lambda model: model,
-            lambda model: torch.compile(model, backend="eager"),
-            lambda model: model,
-            nn.parallel.DistributedDataParallel,
-            lambda model: model,
-        ]
-        for name, stages in (("parts", enumerate(wrappers, 1)), ("whole", [(5, wrappers[0])])):
-            for steps, wrap in stages:
-                torch.manual_seed(0)
-                model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2))
-                model[1].weight = model[0].weight
-                noisy(name, model=wrap(model), valid=None)[0].fit(steps=steps)
-                assert model[1].weight is model[0].weight
-    """
-    launch.job(2, script)
+    launch.job(2, "change_wrappers.py")
     compare.assert_same_run(tmp_path / "parts", tmp_path / "whole")
     assert "1.weight" not in compare.newest_weights(tmp_path / "parts")
 
@@ -60,19 +37,7 @@ def test_a_best_that_no_validation_reports_is_an_error_at_the_first_one():
 
 
 def test_a_second_ctrl_c_does_not_wait_for_a_save_that_hangs(tmp_path, launch):
-    script = """
-        import sys, time, treadle
-        from tests.support.models import noisy
-
-        def hang(event, arguments):
-            while event == "os.rename" and str(arguments[1]).endswith("step-000000004"):
-                print("stuck")
-                time.sleep(0.01)
-
-        sys.addaudithook(hang)
-        noisy("run")[0].fit(epochs=3, checkpoint=treadle.every(steps=2))
-    """
-    child = launch(script)
+    child = launch("hang_in_a_save.py")
     child.wait_for_output("stuck")
     os.kill(child.pid, signal.SIGINT)
     printed = len(child.stdout)

@@ -90,28 +90,12 @@ def test_resuming_at_step_one_million_loads_no_earlier_sample(tmp_path):
 
 
 def test_a_kill_between_a_validation_and_its_checkpoint_moves_everything_once(tmp_path, launch):
-    script = """
-        import os, signal, sys, torch, treadle
-        from tests.support.models import noisy
-
-        class Plateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
-            def step(self, value):
-                super().step(value)
-                if run.step == int(sys.argv[2]):
-                    os.kill(os.getpid(), signal.SIGKILL)
-
-        def learner(optimizer):
-            return {"scheduler": treadle.on_metric(Plateau(optimizer, patience=1), "valid/samples")}
-
-        run, _ = noisy(sys.argv[1], learner=learner)
-        run.on("checkpoint")(lambda run: None)
-        goal = treadle.minimize("valid/samples", patience=5)
-        result = run.fit(checkpoint=treadle.every(epochs=1), best=goal)
-        print(result.step, result.best.step, round(result.metrics["train/lr"], 9))
-    """
-    assert launch(script, tmp_path / "killed", 12).wait() == -9
+    assert launch("kill_after_validation.py", tmp_path / "killed", 12).wait() == -9
     for name in ("killed", "whole"):
-        assert launch(script, tmp_path / name, -1).succeeds().stdout == "24 4 0.0001\n"
+        assert (
+            launch("kill_after_validation.py", tmp_path / name, -1).succeeds().stdout
+            == "24 4 0.0001\n"
+        )
     compare.assert_same_run(tmp_path / "killed", tmp_path / "whole")
 
 

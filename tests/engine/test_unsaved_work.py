@@ -2,7 +2,6 @@
 
 import random
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -157,7 +156,7 @@ def test_the_same_train_in_a_later_launch_ends_as_before(tmp_path, monkeypatch, 
 
 
 def test_processes_save_by_the_clock_together_and_train_on(tmp_path, launch):
-    launch.job(2, Path(__file__).with_name("slow_steps.py"))
+    launch.job(2, "uneven_clocks.py")
     assert len(compare.saved_steps(tmp_path / "run")) == 3
 
 

@@ -95,14 +95,4 @@ def test_functions_that_take_turns_have_no_best_weights_to_hold():
 
 
 def test_what_only_the_main_process_logs_decides_for_all(launch):
-    script = """
-import numpy as np, treadle, treadle.torch
-treadle.torch.setup()
-data = treadle.Batches(np.arange(4.0), 2)
-run = treadle.Run(lambda batch: {"loss": batch.mean()}, data, data, sinks=[])
-if run.is_main:
-    run.on("validation")(lambda run: treadle.log("score", abs(run.epoch - 2)))
-result = run.fit(best=treadle.minimize("valid/score", patience=1))
-print(result.step, result.best.step)
-"""
-    assert [child.succeeds().stdout for child in launch.group(2, script)] == ["6 4\n"] * 2
+    assert [child.succeeds().stdout for child in launch.group(2, "log_on_main.py")] == ["6 4\n"] * 2

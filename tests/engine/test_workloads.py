@@ -138,14 +138,8 @@ def test_a_checkpoint_at_a_path_of_the_users_is_never_cleaned_up(tmp_path):
 
 
 def test_1000_steps_equal_100_and_900_in_a_new_process(tmp_path, launch):
-    script = """
-        import sys, treadle
-        from tests.support.models import noisy
-        run, _ = noisy(sys.argv[1], learner={})
-        run.execute([treadle.Train(until=int(sys.argv[2])), treadle.Checkpoint()])
-    """
     for name, steps in (("whole", 1000), ("parts", 100), ("parts", 1000)):
-        launch(script, tmp_path / name, steps).succeeds()
+        launch("train_until.py", tmp_path / name, steps).succeeds()
     assert len(compare.rows(tmp_path / "parts")) == 1000
     compare.assert_same_run(tmp_path / "whole", tmp_path / "parts")
 

@@ -1,19 +1,14 @@
 """The console in a real Jupyter kernel."""
 
 import re
+from pathlib import Path
 
 import pytest
 from jupyter_client.manager import KernelManager
 
 from tests.support.processes import TIMEOUT
 
-SETUP = """
-import numpy as np, treadle
-
-def make_run(measure=lambda batch: {"loss": batch.mean()}, **options):
-    data = treadle.Batches(np.ones(400), batch_size=2)
-    return treadle.Run(treadle.Function(measure, eval_fn=measure), data, valid=data, **options)
-"""
+CELLS = Path(__file__).parent / "scripts/cells.py"
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +30,7 @@ def cell(tmp_path_factory):
     try:
         client.start_channels()
         client.wait_for_ready(TIMEOUT)
-        run(SETUP)
+        run(CELLS.read_text())
         yield run
     finally:
         client.stop_channels()
@@ -81,17 +76,5 @@ def test_plain_lines_can_still_be_asked_for(cell):
 
 
 def test_an_interrupted_cell_saves_puts_the_handlers_back_and_can_be_run_again(cell):
-    code = """
-import signal
-numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-before = list(map(signal.getsignal, numbers))
-run = make_run(directory="interrupted", sinks=[])
-run.on("step", once=3)(lambda run: signal.raise_signal(signal.SIGINT))
-begun = run.step
-try:
-    run.fit(steps=5)
-except KeyboardInterrupt:
-    print("interrupted", end=" ")
-print(begun, run.step, before == list(map(signal.getsignal, numbers)))
-"""
-    assert [text(cell(code)) for _ in range(2)] == ["interrupted 0 3 True\n", "3 5 True\n"]
+    printed = [text(cell("fit_and_interrupt()")) for _ in range(2)]
+    assert printed == ["interrupted 0 3 True\n", "3 5 True\n"]

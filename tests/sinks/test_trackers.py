@@ -10,6 +10,7 @@ import subprocess
 import sys
 import types
 from collections import defaultdict
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -24,57 +25,20 @@ from treadle.sinks.trackers.uploader import Target
 from tests.support import compare
 from tests.support.processes import TIMEOUT, Launcher, wait_until
 
-SCRIPT = """
-import contextlib, os, pathlib, random, signal, sqlite3, sys, time
-import numpy as np, treadle
-
-directory, kill_at = pathlib.Path(sys.argv[1]), int(sys.argv[2])
-
-def measure(batch):
-    return {"loss": batch.mean() + random.random(), "top@1": 1}
-
-def sent(step):
-    with contextlib.suppress(sqlite3.Error):
-        store = sqlite3.connect(f"file:{directory}/mlflow.db?mode=ro", uri=True)
-        rows = store.execute("select 1 from metrics where step = ?", [step]).fetchall()
-        return rows and list(directory.glob("wandb/offline-run-*/*.wandb"))
-
-data = treadle.Batches(np.arange(32.0), batch_size=4)
-sinks = [
-    treadle.TensorBoard(),
-    treadle.MLflow(experiment="tests", params={"width": 8}, timeout=100),
-    treadle.WandB("tests", config={"width": 8}, timeout=100),
-]
-learner = treadle.Function(measure, eval_fn=measure)
-run = treadle.Run(learner, data, valid=data, directory=directory, sinks=sinks)
-
-@run.on("step", when=lambda run: run.step == kill_at)
-def kill(run):
-    while kill_at == 17 and not sent(15):
-        time.sleep(0.1)
-    os.killpg(0, signal.SIGKILL)
-
-@run.on("checkpoint")
-def wait_for_the_files(run):
-    pass
-
-run.fit(steps=30, validate=treadle.every(steps=5), checkpoint=treadle.every(steps=10))
-"""
-
 
 @pytest.fixture(scope="module")
 def survivor(tmp_path_factory, offline):
     """A run that was killed with the trackers ahead of its checkpoint, then behind, then moved."""
     folder = tmp_path_factory.mktemp("killed")
-    launch = Launcher(folder)
-    try:
+    with Launcher(folder, Path(__file__).with_name("scripts")) as launch:
         for step in (17, 22):
-            child = launch(SCRIPT, folder / "run", step, env=offline)
+            child = launch("all_trackers.py", folder / "run", step, env=offline)
             assert child.wait() == -signal.SIGKILL, child.stderr
         moved = (folder / "run").rename(folder / "moved")
-        assert "TreadleWarning" not in launch(SCRIPT, moved, 0, env=offline).succeeds().stderr
-    finally:
-        launch.kill_all()
+        assert (
+            "TreadleWarning"
+            not in launch("all_trackers.py", moved, 0, env=offline).succeeds().stderr
+        )
     assert [step for step, _ in curves(moved)["train/loss"]] == list(range(1, 31))
     assert [step for step, _ in curves(moved)["valid/loss"]] == list(range(5, 31, 5))
     return moved
@@ -204,29 +168,12 @@ def test_a_run_that_starts_again_with_other_numbers_is_a_new_run_in_the_tracker(
 
 
 def test_sigterm_to_the_whole_job_still_lets_the_rows_be_sent(launch, tmp_path, offline):
-    script = """
-    import os, signal, numpy as np, treadle
-    data, sink = treadle.Batches(np.arange(32.0), 4), treadle.WandB(timeout=100)
-    run = treadle.Run(lambda batch: {"loss": batch.mean()}, data, directory="run", sinks=[sink])
-    run.on("step", once=3)(lambda run: os.killpg(0, signal.SIGTERM))
-    try:
-        run.fit(steps=10)
-    finally:
-        sink.close()
-    """
-    assert launch(script, env=offline).wait() == 128 + signal.SIGTERM
+    assert launch("wandb_sigterm.py", env=offline).wait() == 128 + signal.SIGTERM
     assert wandb_curves(tmp_path / "run") == curves(tmp_path / "run") != {}
 
 
 def test_when_only_the_trainer_is_killed_its_rows_are_still_sent(launch, tmp_path, offline):
-    script = """
-    import os, signal, numpy as np, treadle
-    data, sink = treadle.Batches(np.arange(32.0), 4), treadle.WandB(timeout=100)
-    run = treadle.Run(lambda batch: {"loss": batch.mean()}, data, directory="run", sinks=[sink])
-    run.train(3)
-    os.kill(os.getpid(), signal.SIGKILL)
-    """
-    assert launch(script, env=offline).wait() == -signal.SIGKILL
+    assert launch("wandb_sigkill.py", env=offline).wait() == -signal.SIGKILL
     wait_until((tmp_path / "run/wandb.json").exists)
     with filelock.FileLock(tmp_path / "run/.wandb.lock", timeout=TIMEOUT):
         assert wandb_curves(tmp_path / "run") == curves(tmp_path / "run") != {}
@@ -336,16 +283,8 @@ def test_tensorboard_with_nowhere_to_write_says_so():
         assert small_run(None, treadle.TensorBoard()).train(2).step == 2
 
 
-def test_tensorboard_needs_no_framework_and_the_other_libraries_stay_unloaded(tmp_path):
-    script = """
-import sys, treadle
-sys.modules.update(torch=None, tensorflow=None)
-treadle.MLflow(), treadle.WandB()
-data, sinks = treadle.Batches([1, 2], 2), [treadle.TensorBoard()]
-treadle.Run(lambda b: {"loss": b.mean()}, data, directory="run", sinks=sinks).train(1)
-assert not {"mlflow", "wandb"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+def test_tensorboard_needs_no_framework_and_the_other_libraries_stay_unloaded(tmp_path, launch):
+    launch.fresh("tensorboard_alone.py")
     reader = tensorboard_reader(tmp_path / "run/tensorboard")
     assert tensorboard_curves(reader) == {"train/loss": [(1, 1.5)]}
 

@@ -1,7 +1,5 @@
 """W&B's real client, online against a stand-in for its server."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -20,7 +18,7 @@ def server():
 
 
 def test_the_scripts_own_run_and_a_sweeps_get_every_row_once(server, launch, offline):
-    child = launch(Path(__file__).with_name("wandb_job.py"), env=offline | server.variables)
+    child = launch("wandb_online.py", env=offline | server.variables)
     assert "TreadleWarning" not in child.succeeds().stderr
     curves = {run: server.curve(run, "train/loss") for run in server.runs}
     assert curves == {"own": LOSSES, "bare": LOSSES[:2], "with-init": LOSSES[:2]}

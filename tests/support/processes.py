@@ -6,6 +6,7 @@ import os
 import runpy
 import signal
 import socket
+import subprocess
 import sys
 import textwrap
 import time
@@ -47,17 +48,19 @@ class Child:
 
 
 class Launcher:
-    def __init__(self, folder):
-        self._folder = folder
+    """Runs scripts in `folder`. A script is a name in `scripts`, or an absolute path."""
+
+    def __init__(self, folder, scripts):
+        self._folder, self.scripts = folder, scripts
         self._children = []
 
     def __call__(self, script, *arguments, env=None):
-        """Run a path, or a script's text, as `__main__` in a process group of its own."""
+        """Run a script as `__main__` in a process group of its own."""
         stem = self._folder / f"child-{len(self._children)}"
-        if not isinstance(script, Path):
+        if not str(script).endswith(".py"):
             stem.with_suffix(".py").write_text(textwrap.dedent(script))
             script = stem.with_suffix(".py")
-        argv = [str(script), *map(str, arguments)]
+        argv = [str(self.scripts / script), *map(str, arguments)]
         process = _context.Process(target=_main, args=(argv, stem, env or {}))
         process.start()
         self._children.append(Child(process, stem))
@@ -74,6 +77,28 @@ class Launcher:
         statuses = [child.wait() for child in children]
         assert not any(statuses), "\n".join(child.stderr for child in children)
         return [child.stdout for child in children]
+
+    def fresh(self, script, *arguments, env=None):
+        """Run a script to its end in a new interpreter, and return what it printed.
+
+        This is slow. It is for tests of what gets imported.
+        """
+        done = subprocess.run(
+            [sys.executable, self.scripts / script, *map(str, arguments)],
+            cwd=self._folder,
+            env=os.environ | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill_all()
 
     def kill_all(self):
         for child in self._children:
