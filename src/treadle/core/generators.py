@@ -89,9 +89,7 @@ def generators_in(found: Iterable[FoundObject]) -> Iterator[tuple[FoundObject, R
 
 @functools.lru_cache(maxsize=1024)
 def _may_be_generator(kind: type) -> bool:
-    return any(
-        "Random" in base.__name__ or "RandomGenerator" in base.__name__ for base in kind.__mro__
-    )
+    return any("Random" in base.__name__ or "Generator" in base.__name__ for base in kind.__mro__)
 
 
 class ScriptGenerators:
