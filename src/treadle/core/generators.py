@@ -5,7 +5,7 @@ import hashlib
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from treadle.errors import UsageError
 
 T = TypeVar("T")
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_MOST_WATCHED = 8
 
 
 @dataclass
@@ -31,7 +32,8 @@ class RandomGenerator:
     set: Callable[[Any], object]
     seed: Callable[[int], object]
     key: int = 0
-    resting: Any = None
+    path: str = ""
+    initial: Any = None
     """Its first state, until a load moves it. One that is only copied stands for a fixed choice."""
 
 
@@ -60,8 +62,8 @@ def as_generator(value: Any) -> RandomGenerator | None:
     return next(filter(None, (each.as_generator(value) for each in inspectors())), None)
 
 
-def remade(kind: str, state: Any) -> Any:
-    """A new generator of a `Generator.kind`, in that state."""
+def new_generator(kind: str, state: Any) -> Any:
+    """A new generator of a `RandomGenerator.kind`, in that state."""
     if kind in _BIT_GENERATORS:
         made: Any = np.random.Generator(getattr(np.random, kind)())
     elif kind in ("Random", "RandomState"):
@@ -99,10 +101,32 @@ class ScriptGenerators:
     """
 
     def __init__(self) -> None:
-        self.known: dict[int, RandomGenerator] = {}
+        self.keys: dict[str, int] = {}
+        """By path, what sets a generator's seeds apart. It comes from its first state."""
         self.loading = False
         self.ignored: dict[int, Any] = {}
-        """Objects that the script saves itself, and the generators in them."""
+        """The generators that the script saves itself."""
+        self._by_id: dict[int, RandomGenerator] = {}
+
+    def knows(self, value: Any) -> bool:
+        return id(value) in self._by_id or id(value) in self.ignored
+
+    def add(self, found: FoundObject, generator: RandomGenerator, *, in_data: bool) -> None:
+        generator.path, state = found.path, generator.get()
+        generator.key = self.keys.setdefault(found.path, key_of(state))
+        # Watching them costs time at every load, and many are never a fixed choice.
+        generator.initial = state if in_data and len(self._by_id) < _MOST_WATCHED else None
+        self._by_id[id(found.value)] = generator
+
+    def ignore(self, value: Any) -> None:
+        self.ignored[id(value)] = value
+        self._by_id.pop(id(value), None)
+
+    def load_keys(self, keys: Mapping[str, int]) -> None:
+        """Take those of the first launch, or of the main process."""
+        self.keys |= keys
+        for generator in [*self._by_id.values()]:
+            generator.key = self.keys.get(generator.path, generator.key)
 
     @contextmanager
     def activated(self, *, working: bool = True) -> Iterator[None]:
@@ -121,31 +145,36 @@ class ScriptGenerators:
                 _turn.release()
 
     def seed(self, value: int) -> None:
-        for generator in [*self.known.values()]:
-            if self.loading and generator.resting is not None:
-                generator.set(generator.resting)
+        for generator in [*self._by_id.values()]:
+            if self.loading and generator.initial is not None:
+                generator.set(generator.initial)
             else:
                 generator.seed(value ^ generator.key)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        states = [(generator, generator.get()) for generator in [*self.known.values()]]
+        states = [(generator, generator.get()) for generator in [*self._by_id.values()]]
         try:
             yield
         finally:
             for generator, state in states:
                 generator.set(state)
 
+    def first_used(self) -> list[RandomGenerator]:
+        """Those of the data that have just left their first state."""
+        watched = [each for each in [*self._by_id.values()] if each.initial is not None]
+        return [each for each in watched if each.get() != each.initial]
+
     def adopt(self, data: Any, owner: object) -> list[RandomGenerator]:
         """Those that loading has made and drawn from, for as long as `owner` lives."""
         keys: dict[int, int] = {}
         new = []
         for found, generator in generators_in(walk({"data": data}, self.ignored, most=2000)):
-            if id(found.value) not in self.known:
+            if id(found.value) not in self._by_id:
                 # Their first states are gone, so paths give the keys. Equal ones share a key.
                 generator.key = keys.setdefault(key_of(generator.get()), key_of(found.path))
-                new.append(self.known.setdefault(id(found.value), generator))
-                weakref.finalize(owner, self.known.pop, id(found.value), None)
+                new.append(self._by_id.setdefault(id(found.value), generator))
+                weakref.finalize(owner, self._by_id.pop, id(found.value), None)
         return new
 
 
@@ -166,11 +195,10 @@ def seeded_load(load: Callable[[], T], search: tuple[Any, object] | None = None)
     before, generators.loading = generators.loading, True
     try:
         result = load()
-        resting = (each for each in [*generators.known.values()] if each.resting is not None)
-        moved = [generator for generator in resting if generator.get() != generator.resting]
+        moved = generators.first_used()
         moved += [] if search is None else generators.adopt(*search)
         for generator in moved:
-            generator.resting = None
+            generator.initial = None
         return load() if moved else result
     finally:
         generators.loading = before

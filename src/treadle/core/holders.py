@@ -4,7 +4,7 @@ import enum
 import itertools
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import PurePath
 from typing import Any, TypeGuard
 
@@ -21,6 +21,7 @@ ABSENT: Any = object()
 STATE_DICT = "state_dict()"
 _MOST_DATA_ITEMS = 32
 _MOST_SCORES = 1 << 24
+_Marks = tuple[dict[str, Any], dict[str, Hashable]]
 
 
 class Holder:
@@ -48,7 +49,7 @@ class Holder:
         return True
 
     def is_trained(self, name: str) -> bool:
-        """Whether the slot is too large to copy, and a validation must leave it alone."""
+        """Whether training learns it. It is too large to copy, so a validation must not move it."""
         return False
 
     def is_buffer(self, name: str) -> bool:
@@ -56,7 +57,10 @@ class Holder:
         return False
 
     def rolls_back(self, name: str) -> bool:
-        """Outside the model, a list may well be the script's record of its validations."""
+        """Whether a validation's change to it is undone before training goes on.
+
+        Outside the model, a list may well be the script's record of its validations.
+        """
         return self._in_model or not isinstance(self.values().get(name), CONTAINERS)
 
     def gained_parts(self) -> bool:
@@ -167,16 +171,20 @@ class DataHolder(Holder):
         self._mutable = [k for k, v in self.given.items() if _is_small(v)]
         self.target = target
 
-    def marks(self) -> dict[str, Any]:
-        """Cheap enough to take around every load. The values are held, so that ids stay unique."""
+    def marks(self) -> _Marks:
+        """Its attributes, and the small ones' fingerprints. They are taken around every load."""
         found = attributes(self.target)
-        marks = {name: (id(value), value) for name, value in found.items()}
-        watched = (name for name in self._mutable if name not in self._ignored and name in found)
-        return marks | {name: (fingerprint(found[name]), None) for name in watched}
+        watched = [name for name in self._mutable if name in found and name not in self._ignored]
+        return found, {name: fingerprint(found[name]) for name in watched}
 
-    def ignore_changes_since(self, before: Mapping[str, Any]) -> None:
-        now = self.marks().items()
-        self._ignored.update(name for name, (mark, _) in now if before.get(name, [None])[0] != mark)
+    def ignore_changes_since(self, before: _Marks) -> None:
+        (old, old_contents), (new, contents) = before, self.marks()
+        for name, value in new.items():
+            if name in contents:
+                if old_contents.get(name, ABSENT) != contents[name]:
+                    self._ignored.add(name)
+            elif old.get(name, ABSENT) is not value:
+                self._ignored.add(name)
 
     def values(self) -> dict[str, Any]:
         in_place = {*self._mutable, *self._scores}

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dis
 import enum
 import functools
 import inspect
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.core import frameworks
+from treadle.core import bytecode, frameworks
 from treadle.core.fingerprints import fingerprint
 from treadle.core.generators import as_generator
 from treadle.core.walk import (
@@ -79,7 +78,7 @@ def _reads(value: Any, names: set[str]) -> Iterator[Callable[[], Any]]:
     """Functions that read an object's settings."""
     if isinstance(value, types.FunctionType):
         yield functools.partial(_closed_over, value)
-        used = _loaded(value.__code__, "LOAD_GLOBAL") if is_users(value) else frozenset()
+        used = bytecode.names(value.__code__, "LOAD_GLOBAL") if is_users(value) else frozenset()
         yield from _entries(value.__globals__, used)
         for module in filter(inspect.ismodule, map(value.__globals__.get, used)):
             yield from _entries(vars(module) if is_users(module) else {}, names)
@@ -111,24 +110,17 @@ def _named_in(held: Any, names: set[str]) -> int:
 
 
 def _closed_over(fn: types.FunctionType) -> list[Any] | None:
-    with contextlib.suppress(ValueError):  # A variable has no value yet.
+    try:
         return [cell.cell_contents for cell in fn.__closure__ or ()]
-    return None
+    except ValueError:  # A variable has no value yet.
+        return None
 
 
 def _named_by(value: Any) -> frozenset[str]:
     if isinstance(value, types.FunctionType):
-        return _loaded(value.__code__, "LOAD")
+        return bytecode.names(value.__code__, "LOAD")
     kind: type = type(value)
     return _named_by_library(kind)
-
-
-@functools.lru_cache(maxsize=4096)
-def _loaded(code: types.CodeType, operation: str) -> frozenset[str]:
-    """The names and strings that a function loads."""
-    loaded = [each.argval for each in dis.get_instructions(code) if operation in each.opname]
-    inner = [_loaded(c, operation) for c in code.co_consts if isinstance(c, types.CodeType)]
-    return frozenset(name for name in loaded if type(name) is str).union(*inner)
 
 
 @functools.lru_cache(maxsize=256)
@@ -161,7 +153,7 @@ def _is_aside(found: FoundObject) -> bool:
     if isinstance(owner, types.FunctionType):
         name = found.path.rpartition(".")[2]
         is_global = owner.__globals__.get(name) is value
-        if is_global and name not in _loaded(owner.__code__, "LOAD_GLOBAL"):
+        if is_global and name not in bytecode.names(owner.__code__, "LOAD_GLOBAL"):
             return True  # It only has the name of an attribute that the function uses.
     if isinstance(value, CONTAINERS):
         return not isinstance(value, dict) and len(value) > _MOST_ITEMS
@@ -177,7 +169,7 @@ class DeepFingerprint:
     """A bounded record of all that `roots` lead to, but for the states of generators.
 
     Of a large array or container only a part is recorded. Those, and libraries' objects, are
-    `hidden`: they may change and leave the same imprint.
+    `hidden`: they may change and leave the same fingerprint.
     """
 
     def __init__(self, roots: Mapping[str, Any], skip: Container[int] = ()) -> None:

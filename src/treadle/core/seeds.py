@@ -31,7 +31,7 @@ def seed(value: int) -> None:
     np.random.seed(value)
     for framework in frameworks.loaded():
         framework.seed_everything(value)
-    _remember(dict([(None, value), *((each, each.script_seed()) for each in inspectors())]))
+    _remember({None: value, **{each: each.script_seed() for each in inspectors()}})
 
 
 _given: dict[object, int | None] = {}
