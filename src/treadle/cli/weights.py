@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.core.frameworks import RawArray
 from treadle.errors import StorageError
-from treadle.storage.checkpoint import manifest, shards, uploads
+from treadle.storage.checkpoint import manifest, tensors, uploads
 from treadle.storage.checkpoint.manifest import Damaged
 from treadle.storage.checkpoint.reader import FrozenCache, StoredCheckpoint
 from treadle.storage.fs import file_io
@@ -26,12 +26,10 @@ class Tensor:
 
     dtype: str
     shape: tuple[int, ...]
-    parts: list[shards.ArrayShard]
+    parts: list[tensors.ArrayShard]
 
     def whole(self) -> RawArray:
-        if len(self.parts) == 1 and self.parts[0][1].shape == self.shape:
-            return self.parts[0][1]
-        return shards.region(self.parts, [0] * len(self.shape), self.shape, self.dtype)
+        return tensors.region(self.parts, [0] * len(self.shape), self.shape, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,7 @@ def _mapped(tree: Any, stored: StoredCheckpoint, seen: dict[Any, Tensor]) -> Any
     if tree.get("$") != "array":
         return {key: _mapped(item, stored, seen) for key, item in tree.items()}
     if (place := (tree["file"], tree["key"])) not in seen:
-        seen[place] = Tensor(tree["dtype"], tuple(tree["shape"]), stored.parts(tree))
+        seen[place] = Tensor(tree["dtype"], tuple(tree["shape"]), stored.shards(tree))
     return seen[place]
 
 

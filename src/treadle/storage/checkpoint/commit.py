@@ -14,6 +14,7 @@ from typing import Any
 from treadle.core.distributed import Group, on_every_process
 from treadle.errors import StorageError
 from treadle.storage.checkpoint import manifest, tensors
+from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import files
 from treadle.storage.fs.locations import is_plain_name
@@ -36,7 +37,7 @@ def write(snapshot: Snapshot, path: Path, group: Group, before_commit: BeforeCom
         (partial := hidden(path)).mkdir()
         return partial
 
-    def write_own() -> dict[str, Any]:
+    def write_own() -> dict[str, FileEntry]:
         own = (name for name in snapshot.files if name != snapshot.frozen)
         return {name: write_arrays(partial / name, snapshot.files[name]) for name in own}
 
@@ -66,11 +67,11 @@ def in_the_way(path: Path) -> StorageError:
     return StorageError(f"{path} is not a checkpoint, and the run needs its name. Move it away.")
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Any]) -> dict[str, Any]:
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> FileEntry:
     """Put a tensor file on the disk, and return its entry for the manifest."""
     tensors.write(path, arrays)
     files.sync(path)
-    return files.describe(path)
+    return FileEntry(*files.describe(path))
 
 
 def remove(path: Path) -> None:

@@ -3,7 +3,7 @@
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,15 +12,16 @@ import numpy as np
 from treadle.core import frameworks
 from treadle.errors import UsageError
 
-Store = Callable[[Any], dict[str, Any]]
+_ArrayEncoder = Callable[[Any], dict[str, Any]]
 """Takes an array and returns the reference that stands for it."""
+_NodeDecoder = Callable[[dict[str, Any]], Any]
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
 
 
-def encode(value: Any, where: str, store: Store) -> Any:
+def encode(value: Any, where: str, store: _ArrayEncoder) -> Any:
     """`value` as JSON. `where` names it in the error for a value that cannot be stored."""
     try:
         return _encode(value, where, store)
@@ -30,7 +31,7 @@ def encode(value: Any, where: str, store: Store) -> Any:
         ) from None
 
 
-def _encode(value: Any, where: str, store: Store) -> Any:
+def _encode(value: Any, where: str, store: _ArrayEncoder) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value
@@ -48,7 +49,7 @@ def _encode(value: Any, where: str, store: Store) -> Any:
     )
 
 
-def _encode_container(value: Any, where: str, store: Store) -> dict[str, Any] | None:
+def _encode_container(value: Any, where: str, store: _ArrayEncoder) -> dict[str, Any] | None:
     kind = type(value)
     if kind in _SEQUENCES.values():
         return {"$": kind.__name__, "items": _encode(list(value), where, store)}
@@ -65,7 +66,7 @@ def _encode_container(value: Any, where: str, store: Store) -> dict[str, Any] | 
     return {"$": kind.__name__, "items": items, **factory}
 
 
-def _encode_leaf(value: Any, where: str, store: Store) -> dict[str, Any] | None:
+def _encode_leaf(value: Any, where: str, store: _ArrayEncoder) -> dict[str, Any] | None:
     if type(value) is bytes:
         return {"$": "bytes", "value": base64.b64encode(value).decode()}
     if type(value) is complex:
@@ -89,50 +90,54 @@ def check_storable(value: Any, where: str) -> None:
     encode(value, where, lambda array: {"$": "array"})
 
 
-def decode(tree: Any, load: Callable[[dict[str, Any]], Any]) -> Any:
+def decode(tree: Any, load: _NodeDecoder) -> Any:
     """The reverse of `encode`. `load` turns a reference into its array."""
 
-    def put_together(kind: str, tag: str, parts: Any) -> Any:
-        return frameworks.named(kind).put_together(tag, frameworks.read_whole(parts))
+    def put_together(node: dict[str, Any]) -> Any:
+        parts = frameworks.read_whole(decode(node["value"], load))
+        return frameworks.named(node["kind"]).put_together(node["tag"], parts)
 
-    return _decode(tree, load, put_together)
+    def scalar(node: dict[str, Any]) -> Any:
+        return load(node["value"])[()]
+
+    return _decode(tree, {"array": load, "scalar": scalar, "parts": put_together})
 
 
-def outline(tree: Any, meet: Callable[[dict[str, Any]], object] = id) -> Any:
-    """As `decode`, with no file and no framework. `meet` is shown each array's reference.
+def outline(tree: Any, visit: _NodeDecoder = id) -> Any:
+    """As `decode`, with no file and no framework. `visit` is shown each array's reference.
 
     An array of one number becomes NaN, and any other array or value of a framework None.
     """
 
-    def load(reference: dict[str, Any]) -> Any:
-        meet(reference)
-        return None if reference["shape"] else np.float64("nan")
+    def load(reference: dict[str, Any]) -> float | None:
+        visit(reference)
+        return None if reference["shape"] else math.nan
 
-    return _decode(tree, load, lambda kind, tag, parts: None)
+    def visit_parts(node: dict[str, Any]) -> None:
+        outline([node["kind"], node["tag"], node["value"]], visit)
+
+    return _decode(
+        tree, {"array": load, "scalar": lambda n: load(n["value"]), "parts": visit_parts}
+    )
 
 
-def _decode(
-    tree: Any, load: Callable[[dict[str, Any]], Any], put_together: Callable[[str, str, Any], Any]
-) -> Any:
+def _decode(tree: Any, arrays: Mapping[str, _NodeDecoder]) -> Any:
     """A tag only ever chooses from the fixed tables here, so a file can call nothing else."""
     if isinstance(tree, list):
-        return [_decode(item, load, put_together) for item in tree]
+        return [_decode(item, arrays) for item in tree]
     if not isinstance(tree, dict):
         return tree
-    tag = tree.get("$")
-    if tag is None:
-        return {key: _decode(item, load, put_together) for key, item in tree.items()}
-    if tag == "array":
-        return load(tree)
-    content = _decode(tree["items" if "items" in tree else "value"], load, put_together)
+    if (tag := tree.get("$")) is None:
+        return {key: _decode(item, arrays) for key, item in tree.items()}
+    if tag in arrays:
+        return arrays[tag](tree)
+    content = _decode(tree["items" if "items" in tree else "value"], arrays)
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(content))
     if tag == "defaultdict":
         return defaultdict(_FACTORIES[tree["factory"]], content)
     if tag == "deque":
         return deque(content, tree["maxlen"])
-    if tag == "parts":
-        return put_together(tree["kind"], tree["tag"], content)
     return _FROM_CONTENT[tag](content)
 
 
@@ -142,5 +147,4 @@ _FROM_CONTENT: dict[str, Callable[[Any], Any]] = {
     "complex": complex,
     "bytes": base64.b64decode,
     "path": Path,
-    "scalar": lambda array: array[()],
 }

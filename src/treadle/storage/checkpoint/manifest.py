@@ -5,6 +5,8 @@ import json
 import re
 from typing import Any
 
+import msgspec
+
 from treadle.errors import StorageError, UsageError
 from treadle.storage.checkpoint import schema
 from treadle.storage.fs import untrusted
@@ -21,6 +23,7 @@ OWN_FILE = re.compile(r"manifest\.json|(model|state|shard-\d{5})\.safetensors")
 FROZEN_FILE = re.compile(r"frozen/[0-9a-f]{32}\.safetensors")
 
 _MARK = b' "checksum": '
+_dumps = json.JSONEncoder(allow_nan=False, default=msgspec.to_builtins).encode
 
 
 class Damaged(StorageError):
@@ -36,7 +39,7 @@ def to_bytes(fields: dict[str, Any]) -> bytes:
     unset = dict.fromkeys(("keep", "not_finite", "history_rows"))
     entries = {"format": FORMAT, **unset, "launch": {}, "inventory": {}, **fields}.items()
     try:
-        lines = {name: json.dumps(value, allow_nan=False) for name, value in entries}
+        lines = {name: _dumps(value) for name, value in entries}
         if (size := sum(map(len, lines.values()))) <= MOST_BYTES:
             body = "".join(f' "{name}": {line},\n' for name, line in lines.items())
             size = len(content := _sealed(f"{{\n{body}".encode()))
@@ -62,12 +65,13 @@ def is_sealed(content: bytes) -> bool:
     return content == _sealed(content.rpartition(_MARK)[0])
 
 
-def check(fields: dict[str, Any]) -> None:
+def check(fields: dict[str, Any]) -> schema.Header:
     """Raise `schema.SchemaError` unless these are the fields of a manifest in the newest format."""
-    schema.check(fields)
-    for name in fields["files"]:
+    header = schema.check(fields)
+    for name in header.files:
         if name == NAME or not (OWN_FILE.fullmatch(name) or FROZEN_FILE.fullmatch(name)):
             raise schema.SchemaError(f"it lists the unknown file {name!r}")
+    return header
 
 
 def too_large(size: int) -> str:

@@ -1,255 +1,227 @@
-"""The form that a manifest must have. A checksum shows only that it is as someone wrote it."""
+"""The records of a manifest. A checksum shows only that it is as someone wrote it.
+
+A record may have more fields than are listed here, and one with a default may be missing.
+"""
 
 import math
-import re
 import reprlib
 import sys
-from collections.abc import Callable, Mapping
-from numbers import Number
-from typing import Any
+from collections.abc import Iterator, Mapping
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from treadle.storage.checkpoint.encoding import outline
 
-MOST_COPIES = 256
-"""Tied weights are stored once and loaded once per name, so a small file could ask for much."""
+T = TypeVar("T")
 
+# Tied weights are stored once and loaded once per name, so a small file could ask for much.
+_MOST_COPIES = 256
 _FREE_ELEMENTS = 1 << 28
-_MOST_AXES = 64
-_DTYPE = re.compile(r"[a-z][a-z0-9_]{1,31}|[<>|][USMm]\d{1,9}(\[\w{1,16}\])?")
+_DTYPE = r"\A([a-z][a-z0-9_]{1,31}|[<>|][USMm]\d{1,9}(\[\w{1,16}\])?)\Z"
 
-Form = Callable[[Any, str], None]
-"""Takes a value and its name, and raises `SchemaError` unless the value has the form."""
+# A description completes the message "... is -1, not ...".
+Count = Annotated[int, Meta(ge=0, lt=1 << 62, description="a count")]
+PositiveCount = Annotated[int, Meta(gt=0, lt=1 << 62, description="a count above 0")]
+_Real = Annotated[float | bool, Meta(description="a number")]
+_Axes = Annotated[
+    list[Count], Meta(max_length=64, description="a shape, which has no more than 64 axes")
+]
+_Digests = dict[
+    str, Annotated[str | tuple[_Real, _Real, _Real, _Real], Meta(description="a fingerprint")]
+]
+_Attributes = dict[str, dict[Any, Any]]
 
 
 class SchemaError(ValueError):
     """Says which value is wrong, and what it should be."""
 
 
-def _kind(what: str, fits: Callable[[Any], object]) -> Form:
-    def check(value: Any, where: str) -> None:
-        if not fits(value):
-            raise SchemaError(f"{where} is {reprlib.repr(value)}, not {what}")
-
-    return check
+class FileEntry(Struct, frozen=True):
+    size: Count
+    sha256: str
 
 
-def _is_number(value: Any) -> bool:
-    return abs(value) <= sys.float_info.max if type(value) is int else isinstance(value, Number)
+class ShardEntry(Struct, frozen=True):
+    """Where a box of an array is stored. `offset` is its corner in the whole."""
+
+    file: str
+    key: str
+    offset: _Axes
+    shape: _Axes
 
 
-def _is_tally(value: Any) -> bool:
-    match value:
-        case ["map", inner]:
-            return _is_tally(inner)
-        case [str(), *numbers]:
-            return all(each is None or _is_number(each) for each in numbers)
-    return False
+class ArrayEntry(Struct, frozen=True):
+    """What stands for an array in the state. `file` is None if it is sharded."""
+
+    file: str | None
+    key: str
+    kind: Annotated[Literal["numpy", "torch", "jax", "keras"], Meta(description="a kind of array")]
+    dtype: Annotated[str, Meta(pattern=_DTYPE, description="a dtype")]
+    shape: _Axes
 
 
-COUNT = _kind("a count", lambda value: type(value) is int and 0 <= value < 1 << 62)
-_POSITIVE = _kind("a count above 0", lambda value: type(value) is int and 0 < value < 1 << 62)
-TEXT = _kind("a string", lambda value: isinstance(value, str))
-_NUMBER = _kind("a number", lambda value: _is_number(value) and not isinstance(value, complex))
-_ANY = _kind("anything", lambda value: True)
-_LIST = _kind("a list", lambda value: isinstance(value, list | tuple))
-_OBJECT = _kind("an object", lambda value: isinstance(value, dict))
+class KeepEntry(Struct, frozen=True):
+    last: PositiveCount | None
+    best: Count
+    every: PositiveCount | None
+    through: Count | None
+    shared_through: Count | None
+    best_steps: list[Count]
+    unasked_steps: list[Count]
 
 
-def _optional(form: Form) -> Form:
-    return lambda value, where: None if value is None else form(value, where)
+class Header(Struct, frozen=True):
+    """The fields that storage itself reads. They hold no encoded value."""
+
+    format: Annotated[int, Meta(gt=0, description="a version")]
+    step: Count
+    epoch: Count
+    history_bytes: Count
+    history_rows: Count | None
+    not_finite: Count | None
+    keep: KeepEntry | None
+    files: dict[str, FileEntry]
+    shards: dict[str, list[ShardEntry]]
+
+    def shards_of(self, array: ArrayEntry) -> list[ShardEntry]:
+        """An array that is stored whole has one."""
+        if array.file is None:
+            return self.shards.get(array.key, [])
+        return [ShardEntry(array.file, array.key, [0] * len(array.shape), array.shape)]
 
 
-def _list_of(form: Form) -> Form:
-    def check(value: Any, where: str) -> None:
-        _LIST(value, where)
-        for place, item in enumerate(value):
-            form(item, f"{where}[{place}]")
-
-    return check
+class _SettingsRecord(Struct):
+    data: dict[str, Any]
+    learner: dict[str, Any]
 
 
-def _row(*forms: Form) -> Form:
-    def check(value: Any, where: str) -> None:
-        _LIST(value, where)
-        if len(value) != len(forms):
-            raise SchemaError(f"{where} has {len(value)} items, not {len(forms)}")
-        for place, (form, item) in enumerate(zip(forms, value, strict=True)):
-            form(item, f"{where}[{place}]")
-
-    return check
+class _StartFromRecord(Struct):
+    name: str
+    place: str
+    identity: str | None
 
 
-def by_name(form: Form) -> Form:
-    def check(value: Any, where: str) -> None:
-        _OBJECT(value, where)
-        for name, item in value.items():
-            TEXT(name, f"a key of {where}")
-            form(item, f"{where}[{name!r}]")
-
-    return check
+class _GapRecord(Struct):
+    name: str
+    fit: str | None
+    changed: list[str]
+    values: bytes
 
 
-def _record(optional: Form = _ANY, /, **forms: Form) -> Form:
-    """An object with at least these fields, and perhaps those of `optional`."""
-
-    def check(value: Any, where: str) -> None:
-        _OBJECT(value, where)
-        optional(value, where)
-        for name, form in forms.items():
-            if name not in value:
-                raise SchemaError(f"{where} lacks {name!r}")
-            form(value[name], f"{where}.{name}")
-
-    return check
-
-
-def _some_of(forms: Mapping[str, Form]) -> Form:
-    """An object in which each of these fields may be missing."""
-
-    def check(value: Any, where: str) -> None:
-        _OBJECT(value, where)
-        _record(**{name: form for name, form in forms.items() if name in value})(value, where)
-
-    return check
+class _LaunchRecord(Struct):
+    id: str = ""
+    start_from: _StartFromRecord | UnsetType = UNSET
+    config: dict[str, Any] = {}
+    layers: dict[str, Any] = {}
+    rates: list[list[_Real]] = []
+    samples: dict[str, list[_Digests]] = {}
+    lengths: dict[str, Count | None] = {}
+    first_items: dict[str, list[_Digests]] = {}
+    changes: list[Any] = []
+    fits: list[str] = []
+    gaps: list[_GapRecord] = []
 
 
-def _shape(value: Any, where: str) -> None:
-    _list_of(COUNT)(value, where)
-    if len(value) > _MOST_AXES:
-        raise SchemaError(f"{where} has more than {_MOST_AXES} axes")
+class _InventoryRecord(Struct):
+    held: dict[str, _Attributes] = {}
+    constants: dict[str, _Digests] = {}
+    keys: dict[str, Count] = {}
+    shards: dict[str, Any] = {}
+    held_each: dict[str, list[_Attributes | None]] = field(default={}, name="held by process")
+    tracked_each: dict[str, list[Any]] = field(default={}, name="tracked by process")
 
 
-_NUMBERS = by_name(_NUMBER)
-_REFERENCE = _record(
-    file=_optional(TEXT),
-    key=TEXT,
-    kind=_kind("a kind of array", lambda value: value in ("numpy", "torch", "jax", "keras")),
-    dtype=_kind("a dtype", lambda value: isinstance(value, str) and _DTYPE.fullmatch(value)),
-    shape=_shape,
-)
-# These are read as they stand, and so may hold no encoded value.
-_CONTENTS = _record(
-    format=_kind("a version", lambda value: type(value) is int and value > 0),
-    step=COUNT,
-    epoch=COUNT,
-    history_bytes=COUNT,
-    history_rows=_optional(COUNT),
-    not_finite=_optional(COUNT),
-    keep=_optional(
-        _record(
-            last=_optional(_POSITIVE),
-            best=COUNT,
-            every=_optional(_POSITIVE),
-            through=_optional(COUNT),
-            shared_through=_optional(COUNT),
-            best_steps=_list_of(COUNT),
-            unasked_steps=_list_of(COUNT),
-        )
-    ),
-    files=by_name(_record(size=COUNT, sha256=TEXT)),
-    shards=by_name(_list_of(_record(file=TEXT, key=TEXT, offset=_shape, shape=_shape))),
-)
-_STANDING = _record(
-    name=TEXT,
-    sign=_NUMBER,
-    step=_optional(COUNT),
-    value=_optional(_NUMBER),
-    bar=_optional(_NUMBER),
-    waited=COUNT,
-    runners_up=_list_of(_row(COUNT, _NUMBER)),
-)
-_PENDING = _row(TEXT, COUNT, COUNT, _optional(_list_of(_row(TEXT, TEXT, TEXT))))
-_SKETCH = by_name(
-    lambda leaf, where: None if isinstance(leaf, str) else _row(*[_NUMBER] * 4)(leaf, where)
-)
-_GAP = _record(
-    name=TEXT,
-    fit=_optional(TEXT),
-    changed=_list_of(TEXT),
-    values=_kind("bytes", lambda value: isinstance(value, bytes)),
-)
-_LAUNCH = _some_of(
-    {
-        "id": TEXT,
-        "start_from": _record(name=TEXT, place=TEXT, identity=_optional(TEXT)),
-        "config": by_name(_ANY),
-        "layers": by_name(_ANY),
-        "rates": _list_of(_list_of(_NUMBER)),
-        "samples": by_name(_list_of(_SKETCH)),
-        "lengths": by_name(_optional(COUNT)),
-        "first_items": by_name(_list_of(_SKETCH)),
-        "changes": _LIST,
-        "fits": _list_of(TEXT),
-        "gaps": _list_of(_GAP),
-    }
-)
-_SLOTS = by_name(_OBJECT)
-_INVENTORY = _some_of(
-    {
-        "held": by_name(_SLOTS),
-        "constants": by_name(_SKETCH),
-        "keys": by_name(COUNT),
-        "shards": by_name(_ANY),
-        "held by process": by_name(_list_of(_optional(_SLOTS))),
-        "tracked by process": by_name(_LIST),
-    }
-)
-_STATE = _record(
-    id=TEXT,
-    settings=_record(data=by_name(_ANY), learner=by_name(_ANY)),
-    environment=by_name(_ANY),
-    launch=_LAUNCH,
-    inventory=_INVENTORY,
-    progress=_record(
-        _some_of(
-            {
-                "epoch_shift": _kind("a whole number", lambda value: type(value) is int),
-                "origin_cursor": _OBJECT,
-                "cut_short": _row(COUNT, COUNT),
-            }
-        ),
-        step=COUNT,
-        position=_record(epoch=COUNT, offset=COUNT, micro_batches=COUNT, cursor=_ANY),
-        epochs_begun=COUNT,
-        restarts=COUNT,
-        origin=_row(COUNT, COUNT, COUNT),
-    ),
-    events=_record(counts=by_name(COUNT), pending=_list_of(_PENDING)),
-    metrics=_record(
-        latest=_NUMBERS,
-        last_epoch=_NUMBERS,
-        totals=_record(loss=_NUMBER, samples=_NUMBER, seconds=_NUMBER),
-        epoch=by_name(_kind("a metric", _is_tally)),
-        skipped_in_a_row=by_name(COUNT),
-    ),
-    validation=_record(
-        open=_optional(_record(step=COUNT, names=_list_of(TEXT), metrics=_NUMBERS, due=_ANY))
-    ),
-    fit=_record(
-        stopped_under=_optional(_LIST),
-        ended=_list_of(_row(_LIST, TEXT)),
-        standing=_optional(_STANDING),
-        earlier=_list_of(_row(COUNT, _STANDING)),
-        validated=by_name(COUNT),
-        peak_rate=_optional(_NUMBER),
-    ),
-    tracked=by_name(_ANY),
-    weights=by_name(_ANY),
-    learner=_ANY,
-)
+class _PositionRecord(Struct):
+    epoch: Count
+    offset: Count
+    micro_batches: Count
+    cursor: Any
 
 
-def fits(form: Form, value: Any) -> bool:
-    try:
-        form(value, "")
-    except SchemaError:
-        return False
-    return True
+class _ProgressRecord(Struct):
+    step: Count
+    position: _PositionRecord
+    epochs_begun: Count
+    restarts: Count
+    origin: tuple[Count, Count, Count]
+    epoch_shift: int = 0
+    origin_cursor: dict[Any, Any] = {}
+    cut_short: tuple[Count, Count] = (0, 0)
 
 
-def check(fields: Mapping[str, Any]) -> None:
+class _EventsRecord(Struct):
+    counts: dict[str, Count]
+    pending: list[tuple[str, Count, Count, list[tuple[str, str, str]] | None]]
+
+
+class _TotalsRecord(Struct):
+    loss: _Real
+    samples: _Real
+    seconds: _Real
+
+
+class _MetricsRecord(Struct):
+    latest: dict[str, _Real]
+    last_epoch: dict[str, _Real]
+    totals: _TotalsRecord
+    epoch: dict[str, Any]
+    skipped_in_a_row: dict[str, Count]
+
+
+class _OpenValidationRecord(Struct):
+    step: Count
+    names: list[str]
+    metrics: dict[str, _Real]
+    due: Any
+
+
+class _ValidationRecord(Struct):
+    open: _OpenValidationRecord | None
+
+
+class _BestRecord(Struct):
+    name: str
+    sign: _Real
+    step: Count | None
+    value: _Real | None
+    bar: _Real | None
+    waited: Count
+    runners_up: list[tuple[Count, _Real]]
+
+
+class _FitRecord(Struct):
+    stopped_under: list[Any] | None
+    ended: list[tuple[list[Any], str]]
+    standing: _BestRecord | None
+    earlier: list[tuple[Count, _BestRecord]]
+    validated: dict[str, Count]
+    peak_rate: _Real | None
+
+
+class _StateRecord(Struct):
+    """The run's own fields, as `outline` decodes them."""
+
+    id: str
+    settings: _SettingsRecord
+    environment: dict[str, Any]
+    launch: _LaunchRecord
+    inventory: _InventoryRecord
+    progress: _ProgressRecord
+    events: _EventsRecord
+    metrics: _MetricsRecord
+    validation: _ValidationRecord
+    fit: _FitRecord
+    tracked: dict[str, Any]
+    weights: dict[str, Any]
+    learner: Any
+
+
+def check(fields: Mapping[str, Any]) -> Header:
     """Raise `SchemaError` unless these are a manifest's fields, whose files can hold its arrays."""
-    _CONTENTS(fields, "manifest")
+    header = convert(fields, Header, "manifest")
     references: list[dict[str, Any]] = []
     state = {}
     for name in fields.keys() - {"files", "shards"}:
@@ -257,45 +229,98 @@ def check(fields: Mapping[str, Any]) -> None:
             state[name] = outline(fields[name], references.append)
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             raise SchemaError(f"manifest.{name} is wrongly encoded ({error!r})") from None
-    _STATE(state, "manifest")
-    _check_arrays(references, fields["files"], fields["shards"])
+    for name, total in convert(state, _StateRecord, "manifest").metrics.epoch.items():
+        if not _is_metric(total):
+            raise _mismatch(f"manifest.metrics.epoch[{name!r}]", total, "a metric")
+    _check_arrays([convert(each, ArrayEntry, "an array") for each in references], header)
+    return header
 
 
-def _check_arrays(
-    references: list[dict[str, Any]], files: Mapping[str, Any], shards: Mapping[str, Any]
-) -> None:
+def _is_metric(value: Any) -> bool:
+    match value:
+        case ["map", inner]:
+            return _is_metric(inner)
+        case [str(), *numbers]:
+            return all(
+                abs(each) <= sys.float_info.max
+                if isinstance(each, int)
+                else isinstance(each, float | complex | None)
+                for each in numbers
+            )
+    return False
+
+
+def _check_arrays(arrays: list[ArrayEntry], header: Header) -> None:
     """An element takes at least a byte, so the files' sizes bound the memory that is asked for."""
-    stored = sum(entry["size"] for entry in files.values())
-    left, checked = MOST_COPIES * stored + _FREE_ELEMENTS, set()
-    for reference in references:
-        _REFERENCE(reference, "an array")
-        key, shape = reference["key"], reference["shape"]
-        if reference["file"] is not None:
-            _check_place(reference, files)
-        elif (key, *shape) not in checked:
-            checked.add((key, *shape))
-            _check_parts(key, shape, shards.get(key, []), files)
-        left -= math.prod(shape)
-        if left < 0:
-            raise SchemaError(f"its arrays are more than {MOST_COPIES} times as large as its files")
+    for array in {(each.file, each.key, *each.shape): each for each in arrays}.values():
+        _check_shards(array, header.shards_of(array), header.files)
+    stored = sum(entry.size for entry in header.files.values())
+    if sum(math.prod(each.shape) for each in arrays) > _MOST_COPIES * stored + _FREE_ELEMENTS:
+        raise SchemaError(f"its arrays are more than {_MOST_COPIES} times as large as its files")
 
 
-def _check_place(place: Mapping[str, Any], files: Mapping[str, Any]) -> None:
-    key, file, shape = place["key"], place["file"], place["shape"]
-    if file not in files:
-        raise SchemaError(f"the array {key!r} is in {file!r}, which is not among its files")
-    if math.prod(shape) > files[file]["size"]:
-        raise SchemaError(f"the array {key!r} has the shape {shape}, which is too large for {file}")
-
-
-def _check_parts(key: str, shape: list[int], parts: list[Any], files: Mapping[str, Any]) -> None:
-    for part in parts:
-        _check_place(part, files)
-        axes = zip(part["offset"], part["shape"], shape, strict=False)
+def _check_shards(array: ArrayEntry, shards: list[ShardEntry], files: dict[str, FileEntry]) -> None:
+    for shard in shards:
+        name, file, shape = f"the array {shard.key!r}", shard.file, shard.shape
+        if file not in files:
+            raise SchemaError(f"{name} is in {file!r}, which is not among its files")
+        if math.prod(shape) > files[file].size:
+            raise SchemaError(f"{name} has the shape {shape}, which is too large for {file}")
+        axes = zip(shard.offset, shape, array.shape, strict=False)
         inside = all(start + size <= whole or not size for start, size, whole in axes)
-        if not inside or not len(part["offset"]) == len(part["shape"]) == len(shape):
-            raise SchemaError(f"a part of the array {key!r} lies outside its shape {shape}")
-    # A part that is listed twice would make an array larger than its files.
-    distinct = len({(part["file"], part["key"]) for part in parts}) == len(parts)
-    if not distinct or sum(math.prod(part["shape"]) for part in parts) != math.prod(shape):
-        raise SchemaError(f"the parts of the array {key!r} do not make up its shape {shape}")
+        if not inside or not len(shard.offset) == len(shape) == len(array.shape):
+            raise SchemaError(
+                f"a part of the array {array.key!r} lies outside its shape {array.shape}"
+            )
+    # A shard that is listed twice would make an array larger than its files.
+    distinct = len({(shard.file, shard.key) for shard in shards}) == len(shards)
+    if not distinct or sum(math.prod(shard.shape) for shard in shards) != math.prod(array.shape):
+        raise SchemaError(
+            f"the parts of the array {array.key!r} do not make up its shape {array.shape}"
+        )
+
+
+def convert(value: Any, kind: type[T], where: str) -> T:
+    """`value` as a `kind`. msgspec's error shows no value and no key, so ours looks for both."""
+    try:
+        return msgspec.convert(value, kind, builtin_types=[bytes])
+    except (msgspec.ValidationError, UnicodeError):
+        pass
+    bare, what = _unwrapped(kind)
+    for item in _items(value, bare, where):
+        convert(*item)
+    raise _mismatch(where, value, what)
+
+
+def _mismatch(where: str, value: Any, what: str) -> SchemaError:
+    return SchemaError(f"{where} is {reprlib.repr(value)}, not {what}")
+
+
+def _unwrapped(kind: Any) -> tuple[Any, str]:
+    """A type without its `| None` and its annotation, and the words for it."""
+    origin, arguments = get_origin(kind) or kind, get_args(kind)
+    if origin is Annotated:
+        return arguments[0], arguments[1].description
+    if origin in (Union, UnionType):
+        return _unwrapped(next(each for each in arguments if each not in (NoneType, UnsetType)))
+    words = {str: "a string", bytes: "bytes", int: "a whole number", list: "a list"}
+    return kind, (words | {tuple: f"a list of {len(arguments)}"}).get(origin, "an object")
+
+
+def _items(value: Any, kind: Any, where: str) -> Iterator[tuple[Any, Any, str]]:
+    """What a container holds, each with its type and its name."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if isinstance(value, list | tuple):
+        kinds = arguments * len(value) if origin is list else arguments if origin is tuple else ()
+        if len(kinds) == len(value):
+            yield from ((item, kinds[i], f"{where}[{i}]") for i, item in enumerate(value))
+    elif isinstance(value, dict) and origin is dict:
+        for key, item in value.items():
+            yield key, arguments[0], f"a key of {where}"
+            yield item, arguments[1], f"{where}[{key!r}]"
+    elif isinstance(value, dict) and origin is None and issubclass(kind, Struct):
+        for each in msgspec.structs.fields(kind):
+            if (name := each.encode_name) in value:
+                yield value[name], each.type, f"{where}.{name}"
+            elif each.required:
+                raise SchemaError(f"{where} lacks {name!r}")

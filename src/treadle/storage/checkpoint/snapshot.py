@@ -19,11 +19,12 @@ from treadle.core.frameworks import RawArray
 from treadle.errors import UsageError
 from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.encoding import encode
+from treadle.storage.checkpoint.schema import FileEntry
 
 StagingBuffers = dict[tuple[str, str], NDArray[np.uint8]]
 """Host memory by file and key. Copying into memory that is kept is several times faster."""
 
-BeforeCommit = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+BeforeCommit = Callable[[Mapping[str, FileEntry]], Mapping[str, FileEntry]]
 """Gets the manifest's entries for a checkpoint's own files, and returns those for shared ones."""
 
 # Below this, a file of their own would save nothing worth an incomplete `model.safetensors`.

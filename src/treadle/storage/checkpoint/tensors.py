@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -26,6 +27,9 @@ _DTYPES = {
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", **_RARE,
 }  # fmt: skip
 _KNOWN = frozenset(_DTYPES.values())
+
+ArrayShard = tuple[Sequence[int], RawArray]
+"""Where a box begins in the whole array, and its bytes."""
 
 
 def write(path: Path, arrays: Mapping[str, RawArray]) -> None:
@@ -98,3 +102,26 @@ def pick(
     count, size = math.prod(shape), found.bytes.nbytes
     fits = size >= count and size % count == 0 if count else size == 0
     return RawArray(dtype, tuple(shape), found.bytes) if fits and found.dtype == "uint8" else None
+
+
+def region(
+    shards: Sequence[ArrayShard], offset: Sequence[int], shape: Sequence[int], dtype: str
+) -> RawArray:
+    """The box of `shape` that begins at `offset`. Only the bytes inside it are read."""
+    if len(shards) == 1 and shards[0][1].shape == tuple(shape):
+        return shards[0][1]
+    if not all(shape):
+        return RawArray(dtype, tuple(shape), np.zeros(0, np.uint8))
+    # The bytes of an element are one more axis, so no dtype needs to be known.
+    grids = [(start, raw.bytes.reshape(*raw.shape, -1)) for start, raw in shards]
+    box = np.zeros((*shape, grids[0][1].shape[-1]), np.uint8)
+    for start, grid in grids:
+        low = np.maximum(start, offset)
+        high = np.minimum(np.add(start, grid.shape[:-1]), np.add(offset, shape))
+        if (low < high).all():
+            box[_slices(low - offset, high - offset)] = grid[_slices(low - start, high - start)]
+    return RawArray(dtype, tuple(shape), box.reshape(-1))
+
+
+def _slices(low: Any, high: Any) -> Any:
+    return tuple(slice(int(a), int(b)) for a, b in zip(low, high, strict=True))

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from treadle.core.distributed import Group, on_every_process
 from treadle.core.frameworks import RawArray
 from treadle.storage.checkpoint import manifest, tensors
+from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import files, objects, scratch
 from treadle.storage.fs.locations import Address
@@ -46,7 +46,7 @@ def write(
     """As `commit.write`. The main process calls `fence`, which may raise, before each stage."""
     local = Path()
 
-    def write_own() -> dict[str, Any]:
+    def write_own() -> dict[str, FileEntry]:
         nonlocal local
         local = stack.enter_context(scratch.folder())
         own = (name for name in snapshot.files if name != snapshot.frozen)
@@ -88,7 +88,7 @@ def write(
     group.from_main(tidy)
 
 
-def write_arrays(file: Address, arrays: Mapping[str, RawArray]) -> dict[str, Any]:
+def write_arrays(file: Address, arrays: Mapping[str, RawArray]) -> FileEntry:
     """Put a tensor file in the store, and return its entry for the manifest."""
     with scratch.folder() as local:
         entry = _write_local(local / file.name, arrays)
@@ -96,10 +96,10 @@ def write_arrays(file: Address, arrays: Mapping[str, RawArray]) -> dict[str, Any
     return entry
 
 
-def _write_local(path: Path, arrays: Mapping[str, RawArray]) -> dict[str, Any]:
+def _write_local(path: Path, arrays: Mapping[str, RawArray]) -> FileEntry:
     with files.explained(f"write to the temporary folder {path.parent.parent}"):
         tensors.write(path, arrays)
-        return files.describe(path)
+        return FileEntry(*files.describe(path))
 
 
 def own_objects(path: Address) -> dict[str, int]:

@@ -15,14 +15,38 @@ LOCK = ".lock"
 LEASE = ".lease"
 
 
-def read(file: Location) -> bytes | None:
-    """The content, or None if there is no such file. A symbolic link is refused."""
+def read(file: Location, size: int = 0) -> bytes | None:
+    """The content, or None if there is no such file. A symbolic link is refused.
+
+    A store gets the time to send `size` bytes.
+    """
     try:
         if isinstance(file, Address):
-            return objects.read(file)
+            return objects.read(file, size)
         return files.plain_file(file).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def read_start(file: Location, count: int) -> bytes | None:
+    """As `read`, for the first `count` bytes."""
+    try:
+        if isinstance(file, Address):
+            return objects.start_of(file, count)
+        with files.plain_file(file).open("rb") as opened:
+            return opened.read(count)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def plain_file(file: Location) -> Location:
+    """As `files.plain_file`. A store has nothing but plain files."""
+    return file if isinstance(file, Address) else files.plain_file(file)
+
+
+def resolve(location: Location) -> Location:
+    """With all symbolic links followed."""
+    return location if isinstance(location, Address) else location.resolve()
 
 
 def write(file: Location, content: bytes) -> None:

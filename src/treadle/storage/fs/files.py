@@ -103,11 +103,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def describe(path: Path) -> dict[str, Any]:
-    """A file's entry in a manifest."""
+def describe(path: Path) -> tuple[int, str]:
+    """A file's size and SHA-256."""
     with path.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
-        return {"size": file.tell(), "sha256": checksum}
+        return file.tell(), checksum
 
 
 def take_lock(path: Path, busy: str, *, timeout: float = 0) -> Callable[[], None]:

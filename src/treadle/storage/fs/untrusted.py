@@ -1,46 +1,41 @@
-"""Reading files that anyone may have written: within limits, and with only our own errors."""
+"""Parsing JSON that anyone may have written, within limits.
 
+The parser is Python's: msgspec's refuses the lone surrogates that a stored string may hold.
+"""
+
+import itertools
 import json
+import re
 from typing import Any
 
-import numpy as np
+_MOST_LEVELS = 100
+_MOST_DIGITS = 4300
 
-MOST_LEVELS = 100
-MOST_DIGITS = 4300
-
+# As signed bytes, an opening bracket becomes 1 and a closing one -1.
+_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_BLOCK = 1 << 20
 
 
 def loads(content: bytes) -> Any:
     """The JSON in `content`. Raises `ValueError` if it is none, or is past a limit."""
-    # Python's decoder overflows the C stack in a program that has raised the recursion limit.
-    if content.count(b"[") + content.count(b"{") > MOST_LEVELS and _too_deep(content):
-        raise ValueError(f"it is nested more than {MOST_LEVELS} levels deep")
-    text = content.decode().removeprefix("\ufeff")
-    return _decode(text) if len(text) <= MOST_DIGITS else json.loads(text, parse_int=_integer)
+    # Both parsers overflow the C stack in a program that has raised the recursion limit.
+    if _is_too_deep(content):
+        raise ValueError(f"it is nested more than {_MOST_LEVELS} levels deep")
+    return _decode(content.decode().removeprefix("\ufeff"))
 
 
-_decode = json.JSONDecoder().decode
+def _is_too_deep(content: bytes) -> bool:
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(_DEPTH_CHANGES, _NOT_STRUCTURE).replace(b'""', b"")
+    outside_strings = re.sub(rb'"[^"]*"?', b"", marks)
+    return _MOST_LEVELS + 1 in itertools.accumulate(memoryview(outside_strings).cast("b"))
 
 
 def _integer(digits: str) -> int:
     """Converting takes quadratic time, and a program may have lifted Python's own limit."""
-    if len(digits) > MOST_DIGITS:
-        raise ValueError(f"it has an integer of more than {MOST_DIGITS:,} digits")
+    if len(digits) > _MOST_DIGITS:
+        raise ValueError(f"it has an integer of more than {_MOST_DIGITS:,} digits")
     return int(digits)
 
 
-def _too_deep(content: bytes) -> bool:
-    marks = content.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    depth, quoted = 0, False
-    for start in range(0, len(marks), _BLOCK):
-        block = np.frombuffer(marks[start : start + _BLOCK], np.uint8)
-        quotes = block == ord('"')
-        in_string = np.logical_xor.accumulate(quotes) ^ quoted
-        moves = np.where((block == ord("[")) | (block == ord("{")), 1, -1)
-        depths = depth + np.cumsum(moves * ~(quotes | in_string))
-        if depths.max() > MOST_LEVELS:
-            return True
-        depth, quoted = int(depths[-1]), bool(in_string[-1])
-    return False
+_decode = json.JSONDecoder(parse_int=_integer).decode

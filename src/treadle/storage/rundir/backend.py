@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from treadle.core.distributed import Group
 from treadle.core.frameworks import RawArray
 from treadle.errors import StorageError
+from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.history import Log
@@ -68,7 +69,7 @@ class StorageBackend(Protocol):
     ) -> None:
         """Save a checkpoint, as `commit.write` does. Every process of `group` calls it."""
 
-    def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> dict[str, Any]:
+    def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> FileEntry:
         """Save a file that checkpoints share, and return its entry for their manifests."""
 
     def remove_frozen(self, name: str) -> None: ...

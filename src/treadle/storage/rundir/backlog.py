@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from treadle.core.distributed import Group, on_every_process
 from treadle.errors import StorageError
 from treadle.storage.checkpoint import commit, manifest, tensors
+from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
 from treadle.storage.fs import drivers, files
 from treadle.storage.fs.locations import Address
@@ -28,7 +28,7 @@ class Upload:
     step: int
     snapshot: Snapshot
     write: Callable[[Callable[[], None], Snapshot], None]
-    shared: Mapping[str, Any] = field(default_factory=dict)
+    shared: Mapping[str, FileEntry] = field(default_factory=dict)
     """The manifest entries of the frozen files that the store has."""
     spares: Callable[[int], bool] = lambda step: True
     """Whether an earlier step's checkpoint is worth having beside this one."""
@@ -132,15 +132,15 @@ class Backlog:
         snapshot, path = new.snapshot, self._checkpoint(new)
         places = {k: (self._folder if k == snapshot.frozen else path) / k for k in snapshot.files}
 
-        def write_own() -> dict[str, Any]:
+        def write_own() -> dict[str, FileEntry]:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             for folder in (path, *(file.parent for file in places.values())):
                 files.make_folder(folder)
             return {name: write(name, file) for name, file in places.items()}
 
-        def write(name: str, file: Path) -> dict[str, Any]:
+        def write(name: str, file: Path) -> FileEntry:
             if name == snapshot.frozen and any(name in (e.on_disk or ()) for e in self.waiting):
-                return files.describe(file)
+                return FileEntry(*files.describe(file))
             return commit.write_arrays(file, snapshot.files[name])
 
         def write_manifest() -> None:

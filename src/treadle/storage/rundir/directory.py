@@ -125,7 +125,7 @@ class RunDirectory:
             status = self.status()
             self._backend.clear_leftovers()
             found, rejected = self.newest_valid()
-            self._backend.check_free_after(found.fields["step"] if found else -1)
+            self._backend.check_free_after(found.header.step if found else -1)
         if found is None and status.get("saved"):
             raise StorageError(
                 f"The run in {self.path} had checkpoints, and they are gone. Bring them back, "
@@ -149,10 +149,10 @@ class RunDirectory:
         """Go on from a checkpoint, or from nothing. Every process calls it. It changes nothing."""
         self.identity = identity
         if found is not None:
-            self._newest, listed = found.fields["step"], found.fields["files"]
+            self._newest, listed = found.header.step, found.header.files
             self._frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
-            if policy := found.fields["keep"]:
-                self.retention.take_up(policy)
+            if policy := found.header.keep:
+                self.retention.restore(policy)
             if self._backend.may_share_checkpoints():
                 self.retention.shared_through = self._newest
 
@@ -253,9 +253,9 @@ class RunDirectory:
 
     def _spare_if_best(self, step: int, listed: Mapping[str, Any]) -> None:
         """The script may change the weights after their validation, and save at the same step."""
-        old, copy = StoredCheckpoint(self.checkpoint_path(step)).fields, self._best_copy(step)
-        was_best = old["keep"] and step in old["keep"]["best_steps"]
-        differ = any(listed.get(k) != v for k, v in old["files"].items() if k != manifest.STATE)
+        old, copy = StoredCheckpoint(self.checkpoint_path(step)).header, self._best_copy(step)
+        was_best = old.keep and step in old.keep.best_steps
+        differ = any(listed.get(k) != v for k, v in old.files.items() if k != manifest.STATE)
         if was_best and differ and not file_io.size(copy / manifest.NAME):
             self._backend.copy(step, copy.name)
 
@@ -299,7 +299,7 @@ class RunDirectory:
         unused = {name for name in unused if name not in users or not file_io.exists(users[name])}
         for folder in self._backend.folders() if unused else ():
             try:
-                used = unused & StoredCheckpoint(folder).fields["files"].keys()
+                used = unused & StoredCheckpoint(folder).header.files.keys()
             except Damaged:
                 continue
             except OSError:

@@ -10,6 +10,7 @@ from typing import Any
 from treadle.core.distributed import Group
 from treadle.core.frameworks import RawArray
 from treadle.storage.checkpoint import commit, manifest
+from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import file_io, files
 from treadle.storage.fs.locations import Location
@@ -125,7 +126,7 @@ class LocalBackend:
         group: Group,
         before_commit: BeforeCommit,
     ) -> None:
-        def synced(listed: Mapping[str, Any]) -> Mapping[str, Any]:
+        def synced(listed: Mapping[str, FileEntry]) -> Mapping[str, FileEntry]:
             self._fence()
             shared = before_commit(listed)
             # The entries of `checkpoints/` and of the history may be new.
@@ -139,7 +140,7 @@ class LocalBackend:
         commit.write(snapshot, self._checkpoint(step), group, synced)
         self._steps = self._steps | {backend.step_name(step): step}
 
-    def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> dict[str, Any]:
+    def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> FileEntry:
         path = self._path / name
         files.make_folder(path.parent)
         (partial := commit.hidden(path)).mkdir()

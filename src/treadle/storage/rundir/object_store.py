@@ -8,6 +8,7 @@ from typing import Any
 from treadle.core.distributed import Group
 from treadle.core.frameworks import RawArray
 from treadle.storage.checkpoint import manifest, uploads
+from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import drivers, file_io, lease, objects, segments
 from treadle.storage.fs.background import doubling, repeating
@@ -167,7 +168,7 @@ class ObjectStoreBackend:
             raise
         self._steps |= {step}
 
-    def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> dict[str, Any]:
+    def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> FileEntry:
         self._fence()
         return uploads.write_arrays(self._path / name, arrays)
 

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from treadle.core.arguments import optional_whole_number, whole_number
 from treadle.errors import UsageError
+from treadle.storage.checkpoint.schema import KeepEntry
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,13 @@ class Retention:
         self._best: set[int] = set()
         self._unasked: set[int] = set()
 
-    def take_up(self, stored: Mapping[str, Any]) -> None:
-        keep = Keep(stored["last"], stored["best"], stored["every"])
+    def restore(self, stored: KeepEntry) -> None:
+        keep = Keep(stored.last, stored.best, stored.every)
         if self._given is STORED:
-            self.keep, self._through = keep, stored["through"]
-        self._best, self._unasked = {*stored["best_steps"]}, {*stored["unasked_steps"]}
-        self.shared_through = stored["shared_through"]
-        self.is_stored = self.keep == keep and self._through == stored["through"]
+            self.keep, self._through = keep, stored.through
+        self._best, self._unasked = {*stored.best_steps}, {*stored.unasked_steps}
+        self.shared_through = stored.shared_through
+        self.is_stored = self.keep == keep and self._through == stored.through
 
     def note_save(self, step: int, *, unasked: bool) -> None:
         """One that the script has not asked for does not push out those that it has."""
