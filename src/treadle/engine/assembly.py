@@ -32,6 +32,7 @@ from treadle.learners.protocol import Learner, Setup
 from treadle.sinks.sink import Sinks
 from treadle.storage.checkpoint.encoding import check_storable
 from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.writer import CheckpointWriter
 
 
 def assemble(
@@ -114,7 +115,7 @@ def assemble(
     description = Description(exact, feed, learner, sources, checking, config, group, progress)
     gaps = Gaps(learner, script, progress, group, enabled=directory is not None)
     contents = Contents(learner, parts, progress, memory, description, script, gaps)
-    saver = Saver(directory, contents, group)
+    saver = Saver(directory, contents, group, CheckpointWriter(directory, group))
     best = BestWeights(directory, learner, memory, saver, group.rank == 0)
     reporter = Reporter(directory, progress, memory, description, events, group)
     loop = Loop(learner, feed, progress, events, ledger, requests, group, script)

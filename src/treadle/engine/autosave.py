@@ -35,7 +35,7 @@ class Autosave:
         if saver.unsaved_since is None:
             saver.unsaved_since = now
         overdue = not self.fitting and now - saver.unsaved_since >= _MOST_SECONDS_UNSAVED
-        due = (overdue or saver.is_out_of_patience()) and not self.loop.progress.half_done
+        due = (overdue or saver.writer.is_out_of_patience()) and not self.loop.progress.half_done
         if wanted := PAUSE if saver.directory.lost else SAVE if due else 0:
             requests.ask(wanted)
         # Others learn of a request only later, and all must take the same way from here.
@@ -47,8 +47,8 @@ class Autosave:
         requests.withdraw(SAVE)
         if saver.unsaved():
             self._save(wait=False)
-        if any(group.gather(saver.is_out_of_patience())):
-            saver.wait()
+        if any(group.gather(saver.writer.is_out_of_patience())):
+            saver.writer.wait()
         saver.unsaved_since = time.monotonic()
         return True
 
@@ -67,7 +67,7 @@ class Autosave:
 
     def when_cut_off(self, error: Unreachable) -> None:
         """Leave unsaved steps on the local disk, and then raise the error that says where."""
-        outage = self.saver.outage
+        outage = self.saver.writer.outage
         if outage.ends_waiting() and self.can_save_alone():
             outage.given_up, outage.cause = True, outage.cause or error
             self.saver.contents.gaps.end()

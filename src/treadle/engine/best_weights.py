@@ -1,6 +1,5 @@
 """Finding the weights of a run's best validation."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +10,8 @@ from treadle.errors import StorageError, UsageError
 from treadle.learners.protocol import Learner
 from treadle.metrics.values import hold, to_host
 from treadle.storage.checkpoint.reader import StoredCheckpoint
-from treadle.storage.fs import drivers
-from treadle.storage.fs.locations import Location, is_remote
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.directory import RunDirectory
-
-_MOST_SECONDS_WAITED = 1800
 
 
 @dataclass
@@ -36,8 +32,7 @@ class BestWeights:
 
     def path(self) -> Location | None:
         # `fit` asks once its work has ended.
-        with drivers.retrying_through(self.saver.outage):
-            return self.directory.best_path(self.memory.best_step) if self.directory else None
+        return self.saver.writer.best_path(self.memory.best_step)
 
     def read(self) -> Mapping[str, Any]:
         step = self.memory.best_step
@@ -48,7 +43,7 @@ class BestWeights:
             )
         if self._in_memory is not None and self._in_memory[0] == step:
             return self._in_memory[1]
-        if (path := self._awaited(step)) is None:
+        if (path := self.saver.writer.wait_for_best(step)) is None:
             raise StorageError(
                 f"The best weights, of step {step}, have no checkpoint: it was deleted, or an "
                 "earlier launch ran with checkpoint=None or Keep(best=0)."
@@ -60,13 +55,3 @@ class BestWeights:
             )
         weights: Mapping[str, Any] = stored.read("weights", lazily=self.learner.sharded)
         return weights
-
-    def _awaited(self, step: int) -> Location | None:
-        # A handler may ask on one process only, so this waits for the save without the others.
-        self.saver.wait_alone()
-        coming = step in self.saver.writing and not self.is_main
-        deadline = time.monotonic() + (_MOST_SECONDS_WAITED if coming else 0)
-        in_store = self.directory is not None and is_remote(self.directory.path)
-        while (path := self.path()) is None and time.monotonic() < deadline:
-            time.sleep(0.5 if in_store else 0.05)
-        return path

@@ -71,7 +71,7 @@ class Executor:
             self.checkpoint(Checkpoint())
 
     def _attend(self) -> bool:
-        self.saver.check()
+        self.saver.writer.check()
         if self.rehearsal is not None:
             self.rehearsal.before_step(self.run, self.loop.script.inventory)
         return self._steering.attend() | self.autosave.attend()
@@ -195,13 +195,13 @@ class Executor:
         with self.stint.working(last_step):
             self._trains_after_stop = 0
             self.reporter.outcome = "idle"
-            self.saver.clean_up()
+            self.saver.writer.clean_up()
             with generators_kept():
                 self.events.emit("start")
                 self._catch_up()
             yield
             self._save_if_leaving()
-            self.saver.wait()
+            self.saver.writer.wait()
             if self.saver.check_lost():
                 self._checkpoint(Checkpoint())  # It saves elsewhere, and raises.
             self._steering.finish()
@@ -258,7 +258,7 @@ class Executor:
                 "a handler, call run.stop()."
             )
         # A rehearsal writes nowhere but in its scratch directory.
-        own = self.saver.target(None if self.rehearsal else workload.path)
+        own = self.saver.writer.checked_path(None if self.rehearsal else workload.path)
         with self.aside():
             self.validator.record()
             self.ledger.before_save(
@@ -286,7 +286,7 @@ class Executor:
         step, stored = self.loop.progress.step, self.saver.directory is not None
         if stored and self.saver.unsaved():
             self._checkpoint(Checkpoint())
-        self.saver.wait()
+        self.saver.writer.wait()
         why = "Paused" if self.requests.signal is None else "Interrupted"
         kept = "Run the same command to go on" if stored else "With no directory, nothing is saved"
         self.stint.sinks.note(f"{why} at step {step:,}. {kept}.")

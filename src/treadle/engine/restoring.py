@@ -17,6 +17,7 @@ from treadle.learners.protocol import State
 from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.fs import file_io
 from treadle.storage.fs.locations import Location, as_location
+from treadle.storage.rundir import discovery
 from treadle.storage.rundir.directory import Rejected, RunDirectory
 
 
@@ -51,7 +52,7 @@ class Restorer:
             directory.roll_back_to(stored, rejected)
 
         with ExitStack() as stack:
-            if (stored := starting.shared(open_directory, self.group)) is None:
+            if (stored := discovery.broadcast_checkpoint(open_directory, self.group)) is None:
                 self._start(start_from)
             else:
                 self._resume(stored, directory.path, start_from)
@@ -132,10 +133,17 @@ class Restorer:
         if start_from is None or isinstance(start_from, Weights):
             self._describe(None)
         if isinstance(start_from, Weights):
-            learner.load_weights(starting.read_weights(start_from.path, learner, self.group))
+            learner.load_weights(
+                discovery.read_weights(
+                    start_from.path,
+                    self.group,
+                    lambda: learner.snapshot().weights,
+                    lazily=learner.sharded,
+                )
+            )
             self.note(f"Starting from the weights of {start_from.path}.")
         elif start_from is not None:
-            self._carry_on(stored := starting.find(start_from, self.group))
+            self._carry_on(stored := discovery.find_checkpoint(start_from, self.group))
             self.note(f"Carrying on from {stored.path} at step {contents.progress.step:,}.")
         if start_from is not None and self.directory is not None:
             origin = self.group.from_main(lambda: starting.origin(start_from))

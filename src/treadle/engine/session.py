@@ -59,7 +59,7 @@ class Stint:
                 self._enter(stack, last_step, save)
                 try:
                     yield
-                    self.saver.wait()
+                    self.saver.writer.wait()
                 except BaseException as error:
                     redact_error(error)
                     self._fail()
@@ -98,7 +98,7 @@ class Stint:
 
         def lock(directory: RunDirectory) -> None:
             try:
-                with drivers.retrying_through(None if elsewhere else self.saver.outage):
+                with drivers.retrying_through(None if elsewhere else self.saver.writer.outage):
                     stack.enter_context(directory.locked())
             except drivers.Unreachable:
                 if save is None:
@@ -114,10 +114,10 @@ class Stint:
                 self.sinks.add(self.redoing)
 
         path = directory.path if directory else None
-        self.saver.outage = drivers.Outage(
+        self.saver.writer.outage = drivers.Outage(
             path, lambda: self.requests.signal_here is not None, warns=self.group.rank == 0
         )
-        stack.enter_context(drivers.retrying_through(self.saver.outage))
+        stack.enter_context(drivers.retrying_through(self.saver.writer.outage))
         stack.enter_context(self.saver.contents.script.inventory.generators.activated())
         # Before the lock, for which a run with unsaved steps may have to wait long.
         stack.enter_context(self.requests.catching_signals())
@@ -139,11 +139,11 @@ class Stint:
                 if self.group.size == 1:
                     with contextlib.suppress(Exception):
                         self.ledger.publish()
-                self.saver.wait_alone()
+                self.saver.writer.wait_alone()
         except Exception as error:
             warn("save-failed", str(error))
         finally:
-            self.saver.abandon()
+            self.saver.writer.abandon()
             self.feed.close()
             # The store may be what failed, and has then been waited for already.
             with contextlib.suppress(OSError), drivers.single_attempt():

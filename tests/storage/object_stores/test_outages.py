@@ -57,7 +57,9 @@ def settle(monkeypatch, **seconds):
 def give_up_only_when_waiting(monkeypatch):
     """So that it does not depend on this machine's speed which step is the last."""
     settle(monkeypatch, outage=0.05)
-    monkeypatch.setattr("treadle.engine.checkpointer.Saver.is_out_of_patience", lambda self: False)
+    monkeypatch.setattr(
+        "treadle.storage.rundir.writer.CheckpointWriter.is_out_of_patience", lambda self: False
+    )
 
 
 def steps_in(run):

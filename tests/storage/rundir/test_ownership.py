@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import treadle
+from treadle.storage.fs import files
 
 from tests.support import compare
 from tests.support.models import noisy
@@ -78,11 +79,13 @@ def test_a_rescued_checkpoint_carries_the_moved_run_on_with_its_policy_and_rows(
 def test_a_directory_that_is_moved_in_the_middle_of_a_save_loses_no_step(tmp_path, monkeypatch):
     def move_first(path, rename=os.rename):
         monkeypatch.undo()
+        described = files.describe(path)
         rename(tmp_path / "run", tmp_path / "moved")
+        return described
 
     run, _ = summing(tmp_path / "run")
     run.train(2)
-    monkeypatch.setattr("treadle.storage.fs.files.describe", move_first)
+    monkeypatch.setattr(files, "describe", move_first)
     with pytest.raises(treadle.StorageError, match="Step 2 is saved in"):
         run.checkpoint()
     assert not (tmp_path / "run").exists()

@@ -7,6 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+CancelCheck = Callable[[], None]
+"""A job calls it before each change that counts. It raises if the job was abandoned."""
+
 
 class Abandoned(Exception):
     """The job was given up before it took effect."""
@@ -20,18 +23,17 @@ class BackgroundJob:
         self._error: BaseException | None = None
         self._abandoned = threading.Event()
 
-    def start(self, job: Callable[[Callable[[], None]], None]) -> None:
-        """`job` gets a function to call before each change that counts, which may raise."""
+    def start(self, job: Callable[[CancelCheck], None]) -> None:
         self.wait()
         abandoned = self._abandoned = threading.Event()
 
-        def go_on() -> None:
+        def check_cancelled() -> None:
             if abandoned.is_set():
                 raise Abandoned
 
         def run() -> None:
             try:
-                job(go_on)
+                job(check_cancelled)
             except BaseException as error:
                 if not abandoned.is_set():
                     self._error = error

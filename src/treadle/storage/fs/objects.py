@@ -226,7 +226,7 @@ def tree(folder: Address, depth: int) -> dict[str, int | None]:
     return found
 
 
-def abort_uploads(folder: Address, ours: Callable[[str], bool]) -> None:
+def abort_uploads(folder: Address, ours: Callable[[str], object]) -> None:
     """Drop the parts of large uploads that a kill cut short. S3 hides them, and bills them."""
 
     def page(fs: Any, path: str) -> Any:

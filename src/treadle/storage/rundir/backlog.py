@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from treadle.storage.checkpoint import commit, manifest, tensors
 from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
 from treadle.storage.fs import drivers, files
+from treadle.storage.fs.background import CancelCheck
 from treadle.storage.fs.locations import Address
 from treadle.storage.rundir import backend
 
@@ -27,11 +28,13 @@ class Upload:
 
     step: int
     snapshot: Snapshot
-    write: Callable[[Callable[[], None], Snapshot], None]
-    shared: Mapping[str, FileEntry] = field(default_factory=dict)
-    """The manifest entries of the frozen files that the store has."""
-    spares: Callable[[int], bool] = lambda step: True
+    write: Callable[[Snapshot, CancelCheck], None]
+    finish: Callable[[CancelCheck], None]
+    """For the main process, once this and all before it are stored."""
+    spares: Callable[[int], bool]
     """Whether an earlier step's checkpoint is worth having beside this one."""
+    shared: Mapping[str, FileEntry]
+    """The manifest entries of the frozen files that the store has."""
     not_finite: int = 0
     on_disk: dict[str, Path] | None = None
 
@@ -59,21 +62,16 @@ class Backlog:
         self._no_room: OSError | None = None
 
     def send(
-        self,
-        new: Upload,
-        group: Group,
-        outage: drivers.Outage,
-        go_on: Callable[[], None],
-        finish: Callable[[], None],
+        self, new: Upload, group: Group, outage: drivers.Outage, check_cancelled: CancelCheck
     ) -> None:
-        """Upload what waits and then `new`, and have the main process `finish`."""
+        """Upload what waits and then `new`."""
 
         def next_try() -> None:
             while self.waiting:
-                self.waiting[0].write(go_on, self._snapshot(self.waiting[0]))
+                self.waiting[0].write(self._snapshot(self.waiting[0]), check_cancelled)
                 self._remove(self.waiting.pop(0), group)
                 outage.end()
-            group.from_main(finish)
+            group.from_main(partial(new.finish, check_cancelled))
             outage.end()
 
         def is_safe() -> bool:
@@ -84,7 +82,7 @@ class Backlog:
             return outage.is_too_long() and awaited
 
         def hurry() -> bool:
-            go_on()
+            check_cancelled()
             wanted = self.give_way.is_set() or (outage.signalled() and not is_safe())
             return is_spent() or (wanted and self._no_room is None)
 
@@ -103,7 +101,7 @@ class Backlog:
                 with drivers.giving_up_when(hurry):
                     return next_try()
             except StorageError as error:
-                go_on()
+                check_cancelled()
                 if not is_safe() and self._no_room is None:
                     self._set_down(new, group)
                 if not outage.may_pass(error, self._place):

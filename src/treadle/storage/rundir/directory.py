@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from treadle.storage.checkpoint.manifest import Damaged
 from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
 from treadle.storage.fs import file_io, files
+from treadle.storage.fs.background import CancelCheck
 from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir import backend, history, status_file
 from treadle.storage.rundir.history import History
@@ -203,15 +204,15 @@ class RunDirectory:
         step: int,
         best: Collection[int],
         group: Group,
-        go_on: Callable[[], None],
+        check_cancelled: CancelCheck,
     ) -> None:
-        """Save a checkpoint, and first all that it refers to. `go_on` may raise, to give it up.
+        """Save a checkpoint, and first all that it refers to.
 
         `best` has the steps whose checkpoints must stay for their validations' sake.
         """
 
         def before_commit(listed: Mapping[str, Any]) -> dict[str, Any]:
-            go_on()
+            check_cancelled()
             if (name := snapshot.frozen) is None:
                 self._frozen = {}
             elif name not in self._frozen:
