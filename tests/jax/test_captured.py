@@ -164,7 +164,7 @@ def test_what_a_callback_changes_compiles_nothing():
 
 
 def test_a_value_that_keeps_changing_is_named_as_slow(monkeypatch):
-    monkeypatch.setattr("treadle.jax.captured._MANY_CHANGES", 2)
+    monkeypatch.setattr("treadle.jax.recompiling._MANY_CHANGES", 2)
     loss_fn, change = in_a_closure()
     run, learner = descending(loss_fn)
     run.on("step")(lambda run: change(run.step + 1.0))

@@ -8,7 +8,7 @@ import pytest
 from jax._src.array import ArrayImpl
 
 import treadle
-from treadle.jax import outcome
+from treadle.jax import async_dispatch
 
 from tests.jax.problems import one_variable, squared_error
 
@@ -92,7 +92,7 @@ def test_a_mistake_that_a_new_shape_shows_leaves_the_steps_before_it():
 def test_rows_are_published_in_order_while_the_device_is_still_at_work(monkeypatch):
     """This device is always 40 steps behind the host."""
 
-    class Late(outcome._Later):
+    class Late(async_dispatch._PendingUpdate):
         def __init__(self, read, is_ready):
             step = run.step
             super().__init__(read, lambda: step < run.step - 40)
@@ -102,7 +102,7 @@ def test_rows_are_published_in_order_while_the_device_is_still_at_work(monkeypat
             lags[row["step"]] = run.step - row["step"]
 
     lags = {}
-    monkeypatch.setattr(outcome, "_Later", Late)
+    monkeypatch.setattr(async_dispatch, "_PendingUpdate", Late)
     run, _ = one_variable(train=ONES, sinks=[Lags()])
     losses = [row["train/loss"] for row in run.train(390).per_step]
     assert losses == pytest.approx([0.998 ** (2 * step) for step in range(390)], rel=1e-3)

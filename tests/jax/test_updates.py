@@ -52,7 +52,7 @@ def test_one_micro_batch_gives_the_bits_of_a_hand_written_loop(optimizer, dtype,
 def test_a_step_reuses_the_memory_of_the_last_but_not_of_what_was_read():
     run, learner = one_variable()
     run.train(1)
-    read, (carried,) = learner.params, learner._memory.carried.params
+    read, (carried,) = learner.params, learner._state.current.params
     run.train(1)
     assert carried.is_deleted()
     assert read["w"] == pytest.approx(0.002)

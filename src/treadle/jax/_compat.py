@@ -1,19 +1,48 @@
-"""What Optax keeps only in its functions' closures.
+"""What JAX offers only under private names, and what Optax keeps only in its functions' closures.
 
-If a version of Optax keeps it elsewhere, less is found and nothing fails.
+If a version of Optax keeps something elsewhere, less is found and nothing fails.
 """
 
 import contextlib
 import inspect
+import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
+from treadle.errors import UsageError
+
+SCHEDULES = {"step_size_fn", "learning_rate", "weight_decay"}
+MASKS = {"mask", "param_labels"}
+FACTORY = "inner_factory"
 _INNER_STATES = ("inner_state", "inner_opt_state", "base_optimizer_state", "fast_state")
 
 
-def opened(fn: Any) -> tuple[str, dict[str, Any]]:
+def _internal(module: str, name: str) -> Any:
+    if (found := getattr(sys.modules.get(module), name, None)) is None:
+        raise UsageError(
+            f"JAX {jax.__version__} has no {module}.{name}, which Treadle relies on. Upgrade "
+            "Treadle, or install JAX 0.10."
+        )
+    return found
+
+
+def has_started() -> bool:
+    """Whether JAX has started a back end, and with it threads."""
+    return bool(_internal("jax._src.xla_bridge", "backends_are_initialized")())
+
+
+def distributed_client() -> tuple[Any, int, int]:
+    """The client of `jax.distributed`'s key-value store, the rank, and the number of processes."""
+    state = _internal("jax._src.distributed", "global_state")
+    return state.client, state.process_id, state.num_processes
+
+
+def closure_of(fn: Any) -> tuple[str, dict[str, Any]]:
     """What made one of Optax's functions, as in "scale_by_adam", and the variables that it kept.
 
     Both are empty for anything else.
@@ -64,8 +93,27 @@ def scale(update: Any, state: Any) -> Any:
     return 1
 
 
+def steps_per_update(maker: str, variables: Mapping[str, Any]) -> float:
+    """How often a wrapper lets its inner optimizer count. Infinite if that cannot be foreseen."""
+    steps: Any = 1
+    if maker == "MultiSteps":
+        steps = closure_of(variables.get("_every_k_schedule"))[1].get("every_k_schedule")
+    elif maker == "sam":
+        steps = variables.get("sync_period") if "pick_one" in variables else 1
+    elif maker.startswith("conditionally_"):
+        steps = None
+    return steps if isinstance(steps, int) else math.inf
+
+
+def injected_into(variables: Mapping[str, Any]) -> Any:
+    """The optimizer that `inject_hyperparams` makes, with arrays for the settings in its state."""
+    factory, fixed = variables[FACTORY], variables["other_hps"]
+    free = [name for name in inspect.signature(factory).parameters if name not in fixed]
+    return factory(**fixed, **{name: np.array(0.5, np.float32) for name in free})
+
+
 def _unwrapped(update: Any) -> tuple[str, dict[str, Any]]:
-    maker, variables = opened(update)
+    maker, variables = closure_of(update)
     if maker == "with_extra_args_support" and "tx" in variables:
         return _unwrapped(variables["tx"].update)
     return maker, variables

@@ -12,17 +12,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.xla_bridge import backends_are_initialized
 from numpy.typing import NDArray
 
 from treadle.core import trees
 from treadle.core.distributed import Group
 from treadle.core.frameworks import RawArray
 from treadle.errors import UsageError
-from treadle.jax import async_dispatch
-from treadle.jax.control import processes
-from treadle.jax.layout import is_key
-from treadle.jax.sharding import is_spread
+from treadle.jax import _compat, async_dispatch
+from treadle.jax.distributed import processes
+from treadle.jax.pytrees import is_key
+from treadle.jax.sharding import spans_processes
 
 NAME = "jax"
 ARRAY = (jax.Array, jax.core.Tracer)
@@ -32,7 +31,7 @@ _started_in: int | None = None
 
 def _note_fork() -> None:
     global _started_in
-    if _started_in is None and backends_are_initialized():
+    if _started_in is None and _compat.has_started():
         _started_in = os.getpid()
 
 
@@ -85,7 +84,7 @@ def _refusing_work() -> Iterator[None]:
         ) from error
 
 
-synchronize = async_dispatch.land
+synchronize = async_dispatch.synchronize
 
 
 def environment() -> dict[str, Any]:
@@ -117,7 +116,7 @@ def hold(array: jax.Array) -> jax.Array:
 
 def to_host(array: jax.Array) -> Any:
     # As NumPy's, with which users' reducers compile nothing.
-    return array if is_key(array) or is_spread(array) else to_numpy(array)
+    return array if is_key(array) or spans_processes(array) else to_numpy(array)
 
 
 def to_numpy(array: jax.Array) -> NDArray[Any]:
@@ -139,7 +138,7 @@ def identity(array: jax.Array) -> Hashable:
 
 
 def parts(array: jax.Array) -> list[tuple[tuple[int, ...], Any]] | None:
-    if not is_spread(array):
+    if not spans_processes(array):
         return None
     return [
         (tuple(axis.start or 0 for axis in shard.index), shard.data)

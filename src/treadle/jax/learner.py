@@ -6,17 +6,19 @@ from typing import Any
 
 import jax
 import jaxlib.version
+import numpy as np
 
 from treadle.core.arguments import check_callable, number
+from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
-from treadle.jax import adapter, captured, describing, joining, storing
-from treadle.jax.inputs import inputs_of, key_of
-from treadle.jax.optimizer import Optax
-from treadle.jax.sharding import Placement, cores
-from treadle.jax.state import Memory, Weights
-from treadle.jax.step import Programs
+from treadle.jax import adapter, distributed, recompiling
+from treadle.jax.description import OptimizerDescription, layer_settings
+from treadle.jax.optimizer import OptaxRule
+from treadle.jax.sharding import cores
+from treadle.jax.state import DeviceState, ModelArrays, fingerprint
+from treadle.jax.step import CompiledStep
 from treadle.learners import protocol as core
 from treadle.learners.checks import (
     check_eval_names,
@@ -26,8 +28,6 @@ from treadle.learners.checks import (
     not_finite,
 )
 from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
-
-LossFn = Callable[..., Any]
 
 _LOG_OUTSIDE = (
     "treadle.log cannot reach out of a jit, scan, vmap or checkpoint inside the loss function. "
@@ -50,9 +50,9 @@ class Learner(core.Learner):
         self,
         params: Any,
         optimizer: Any,
-        loss_fn: LossFn,
+        loss_fn: Callable[..., Any],
         *,
-        eval_fn: LossFn | Mapping[str, LossFn] | None = None,
+        eval_fn: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
         state: Any = None,
         clip_norm: float | None = None,
         ema: float | None = None,
@@ -73,46 +73,42 @@ class Learner(core.Learner):
         self._eval_fns = list(given)
         for fn in self._eval_fns:
             self._check_function("eval_fn", fn)
-        self._rule = Optax(optimizer)
-        memory = self._memory = Memory(
-            params, state, self._rule, checked_ema(ema), checked(diagnostics), _stored_name
-        )
-        first = memory.optimizer.tree(memory.carried.optimizer)
-        self._description = describing.Optimizer(optimizer, first, params)
-        shapes = zip(memory.params.names, memory.params.shapes, strict=True)
+        self._optimizer, rule = optimizer, OptaxRule(optimizer)
+        ema, diagnostics = checked_ema(ema), checked(diagnostics)
+        own = self._state = DeviceState(params, state, rule, ema, diagnostics, _stored_name)
+        self._description = OptimizerDescription(optimizer, own.opt_state, params)
+        spec = own.params_spec
         self._settings = {
             "learner": "JAX",
             **self._description.settings,
             "clip_norm": self._clip_norm,
-            "ema": memory.ema,
-            "dtype": sorted({dtype.name for dtype in memory.params.dtypes}),
-            **{f"shape of {name}": list(shape) for name, shape in shapes},
-            **describing.layers(loss_fn, params, state),
+            "ema": own.ema,
+            "dtype": sorted({dtype.name for dtype in spec.dtypes}),
+            **{f"shape of {name}": list(shape) for name, shape in spec.named(spec.shapes).items()},
+            **layer_settings(loss_fn, params, state),
         }
-        self._fingerprints: dict[str, str] | None = None
-        self._held: Weights | None = None
-        self._traced: Weights | None = None
-        self._exact = False
+        self._swapped: ModelArrays | None = None
+        self._traced: ModelArrays | None = None
         self._compile_for(core.ALONE)
 
     @property
     def params(self) -> Any:
         """A copy of the parameters that train, or of those that a block of the run holds."""
-        return self._memory.params.tree([*map(adapter.hold, self._shown().params)])
+        return self._state.params_spec.unflatten([*map(adapter.hold, self._shown().params)])
 
     @property
     def state(self) -> Any:
         """A copy of the state that goes with `params`."""
-        return self._memory.state.tree([*map(adapter.hold, self._shown().state)])
+        return self._state.state_spec.unflatten([*map(adapter.hold, self._shown().state)])
 
     @property
     def sharded(self) -> bool:
-        return self._memory.placement.spread
+        return self._state.placement.spans_processes
 
     def step(self, step: Step) -> Sequence[Update]:
-        peers = [peer._for_passes(peer._memory.training()) for peer in self._peers]
+        peers = [peer._gathered(peer._state.training()) for peer in self._peers]
         try:
-            update = self._programs.step(step, peers)
+            update = self._compiled.step(step, peers)
         except jax.errors.UnexpectedTracerError as error:
             error.add_note(_LOG_OUTSIDE)
             raise
@@ -123,18 +119,18 @@ class Learner(core.Learner):
 
     @contextmanager
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
-        self._memory.check_whole()
+        self._state.check_consistent()
         if fn is not None:
             self._check_function("fn", fn)
         own = self._eval_fn.get(name) if isinstance(self._eval_fn, Mapping) else self._eval_fn
-        compiled = self._programs.evaluator(fn or own or self._loss_fn)
+        compiled = self._compiled.evaluator(fn or own or self._loss_fn)
         weights, *peers = (
-            each._for_passes(each._held or each._memory.averaged()) for each in (self, *self._peers)
+            each._gathered(each._swapped or each._state.averaged()) for each in (self, *self._peers)
         )
 
         def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
             try:
-                return compiled(weights, peers, inputs_of(micro_batch, seeds))
+                return compiled(weights, peers, micro_batch, seeds)
             except jax.errors.UnexpectedTracerError as error:
                 error.add_note(_LOG_OUTSIDE)
                 raise
@@ -143,26 +139,28 @@ class Learner(core.Learner):
 
     def join(self, setup: Setup) -> None:
         check_eval_names(self._eval_fn, setup.validation_sets)
-        joining.check_group(setup.group)
-        memory = self._memory
-        if setup.exact != self._exact:
-            memory.move(Placement(memory.carried.params, exact=setup.exact))
-            self._exact = setup.exact
-        if setup.exact and (threads := memory.placement.threads() or 0) > cores():
+        distributed.check_group(setup.group)
+        self._state.place(exact=setup.exact)
+        if setup.exact and (threads := self._state.placement.threads() or 0) > cores():
             setup.note(
                 f"With {threads} CPU devices XLA runs {threads} threads, which changes the bits of "
                 f"long sums. For the same bits on fewer devices, set PJRT_NPROC={threads} there."
             )
-        # As on PyTorch, for a script that did not seed its initial weights.
-        if not self.sharded and (main := joining.from_main(memory, setup.group)) is not None:
-            self.load_weights(main)
+        if setup.group.size > 1 and not self.sharded:
+            self._agree(setup.group)
         self._compile_for(setup)
 
+    def _agree(self, group: Group) -> None:
+        """Take the main process's weights, for a script that did not seed its initial ones."""
+        named = self._state.named(self._state.training())
+        if len(set(group.gather(tuple(map(fingerprint, named.values()))))) > 1:
+            self.load_weights(group.from_main(lambda: jax.tree.map(np.asarray, named)))
+
     def learning_rate(self) -> float | None:
-        return self._programs.learning_rate()
+        return self._compiled.learning_rate()
 
     def objects(self) -> dict[str, Any]:
-        given = {"loss_fn": self._loss_fn, "eval_fn": self._eval_fn, "optimizer": self._rule.given}
+        given = {"loss_fn": self._loss_fn, "eval_fn": self._eval_fn, "optimizer": self._optimizer}
         return {name: value for name, value in given.items() if value is not None}
 
     def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
@@ -172,70 +170,71 @@ class Learner(core.Learner):
         return self._settings
 
     def environment(self) -> dict[str, Any]:
-        devices = self._memory.placement.devices
+        placement = self._state.placement
         return {
             "jax": jax.__version__,
             "jaxlib": jaxlib.version.__version__,
-            "device": devices[0].device_kind,
-            "devices": None if self._exact else len(devices),
-            "XLA threads": self._memory.placement.threads(),
+            "device": placement.devices[0].device_kind,
+            "devices": None if placement.exact else len(placement.devices),
+            "XLA threads": placement.threads(),
         }
 
     def snapshot(self) -> State:
-        self._memory.check_whole()
-        if self._fingerprints is None:
-            self._fingerprints = storing.fingerprints(self._memory)
-        return storing.stored(self._memory, self._fingerprints)
+        return self._state.snapshot()
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
         check_same_kind(settings, self._settings)
-        self._fingerprints, memory = None, self._memory
-        storing.restore(memory, state)
+        own = self._state
+        own.restore(state)
         if settings != self._settings:
-            stored = memory.optimizer.tree(memory.carried.optimizer)
-            arrays = memory.optimizer.arrays(self._description.overruled(stored, settings))
-            memory.carried = memory.carried._replace(optimizer=memory.placement.adopt(arrays))
+            own.opt_state = self._description.with_own_settings(own.opt_state, settings)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
-        self._fingerprints = None
-        self._memory.start(storing.read(self._memory, weights), self._memory.placement)
+        self._state.start(self._state.read(weights))
 
     def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[None]:
-        return self._holding(storing.read(self._memory, weights))
+        return self._holding(self._state.read(weights))
 
     def averaged(self) -> AbstractContextManager[None]:
-        self._memory.check_whole()
-        return self._holding(self._memory.averaged())
+        self._state.check_consistent()
+        return self._holding(self._state.averaged())
 
     @contextmanager
-    def _holding(self, weights: Weights) -> Iterator[None]:
-        before, self._held = self._held, weights
+    def _holding(self, weights: ModelArrays) -> Iterator[None]:
+        before, self._swapped = self._swapped, weights
         try:
             yield
         finally:
-            self._held = before
+            self._swapped = before
 
     def _compile_for(self, setup: Setup) -> None:
         self._peers = [peer for peer in setup.peers if isinstance(peer, Learner)]
-        self._programs = Programs(self._memory, self._call, self._loss_fn, self._clip_norm, setup)
+        self._compiled = CompiledStep(
+            self._state, self._call, self._loss_fn, self._clip_norm, setup
+        )
         for fn in (self._loss_fn, *self._eval_fns):
-            self._programs.evaluator(fn)  # It notes the first state of the function's generators.
+            self._compiled.evaluator(fn)  # It notes the first state of the function's generators.
 
-    def _shown(self) -> Weights:
-        self._memory.check_whole()
+    def _shown(self) -> ModelArrays:
+        self._state.check_consistent()
         if self._traced is None:
             name = "the weights of a learner outside its Alternate"
-            captured.depend_on(name, lambda: self._held or self._memory.carried)
-        return self._traced or self._held or self._memory.training()
+            recompiling.depend_on(name, lambda: self._swapped or self._state.current)
+        return self._traced or self._swapped or self._state.training()
 
-    def _for_passes(self, weights: Weights) -> Weights:
-        return self._memory.placement.for_passes(weights)
+    def _gathered(self, weights: ModelArrays) -> ModelArrays:
+        return self._state.placement.gathered(weights)
 
     def _call(
-        self, fn: LossFn, own: Weights, peers: Sequence[Weights], batch: Any, words: jax.Array
+        self,
+        fn: Callable[..., Any],
+        own: ModelArrays,
+        peers: Sequence[ModelArrays],
+        batch: Any,
+        key: jax.Array,
     ) -> tuple[Any, Any]:
         """Traced: a user's function's result, and the new state if it gave one."""
-        params, key = self._memory.params.tree(own.params), key_of(words)
+        params = self._state.params_spec.unflatten(own.params)
         with ExitStack() as stack:
             # A loss may read a peer's `params`, which must not be compiled in as constants.
             for learner, weights in zip((self, *self._peers), (own, *peers), strict=True):
@@ -243,7 +242,7 @@ class Learner(core.Learner):
                 learner._traced = weights
             if not self._stateful:
                 return fn(params, batch, key), None
-            result = fn(params, self._memory.state.tree(own.state), batch, key)
+            result = fn(params, self._state.state_spec.unflatten(own.state), batch, key)
         paired = isinstance(result, tuple) and len(result) == 2
         return (result[0], result[1]) if paired else (result, None)
 

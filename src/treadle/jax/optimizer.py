@@ -1,5 +1,6 @@
-"""An Optax optimizer as the update rule."""
+"""How a gradient moves the parameters: what a step asks of an optimizer, and Optax's answers."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import jax
@@ -9,13 +10,52 @@ from jax.extend.core import Literal
 
 from treadle.errors import UsageError
 from treadle.jax import _compat
-from treadle.jax.layout import Arrays, Layout
-from treadle.jax.rule import Rule
+from treadle.jax.pytrees import JaxArrays, TreeSpec
+
+
+class UpdateRule(ABC):
+    """An optimizer as pure functions of pytrees. `apply`, `clipped` and `rate` are traced."""
+
+    given: Any = None
+    """The script's own object, if its functions may read Python values that change."""
+
+    @abstractmethod
+    def init(self, params: Any) -> Any:
+        """The state before the first update."""
+
+    @abstractmethod
+    def apply(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
+        """The new parameters and the new state."""
+
+    def repaired(self, gradient: Any, state: Any) -> Any:
+        """The gradient without the faults that `apply` removes. Steps are judged by this."""
+        return gradient
+
+    def evaluates_apart(self, state: Any) -> bool:
+        """Whether `evaluation_point` is not the parameters that train."""
+        return False
+
+    def evaluation_point(self, state: Any, params: Any) -> Any:
+        """The parameters to validate and export."""
+        return params
+
+    def clipped(self, gradient: Any) -> Any:
+        """100 if `apply` will clip this gradient and 0 if not, or None if that is not known."""
+        return None
+
+    def frozen(self, state: Any, params: Any) -> set[int]:
+        """The places among the leaves of `params` of those that `apply` can never move."""
+        return set()
+
+    def rate(self, before: Any, after: Any) -> Any:
+        """The learning rate of the update between these two states, or None if none is shown."""
+        return None
+
 
 _ONE_GRADIENT = "An optimizer gets one gradient for each step, the parameters and the loss's value"
 
 
-class Optax(Rule):
+class OptaxRule(UpdateRule):
     def __init__(self, optimizer: Any) -> None:
         # Imported here, because a program that only has JAX loaded need not have Optax.
         import optax
@@ -30,12 +70,14 @@ class Optax(Rule):
 
     def init(self, params: Any) -> Any:
         state, optax = self.given.init(params), self._optax
-        if nodes(state, optax.contrib.DifferentiallyPrivateAggregateState):
+        if _states_of(state, optax.contrib.DifferentiallyPrivateAggregateState):
             raise UsageError(
                 f"{_ONE_GRADIENT}, and dpsgd needs a gradient for each sample. Write the step as "
                 "a plain function, and pass that to Run in place of the Learner."
             )
-        if nodes(state, optax.LookaheadState) and not isinstance(params, optax.LookaheadParams):
+        if _states_of(state, optax.LookaheadState) and not isinstance(
+            params, optax.LookaheadParams
+        ):
             raise UsageError(
                 "optax.lookahead keeps two sets of parameters. Pass "
                 "optax.LookaheadParams.init_synced(params), and use params.fast in loss_fn and "
@@ -48,18 +90,18 @@ class Optax(Rule):
         return self._optax.apply_updates(params, updates), state
 
     def repaired(self, gradient: Any, state: Any) -> Any:
-        if not nodes(state, self._optax.ZeroNansState):
+        if not _states_of(state, self._optax.ZeroNansState):
             return gradient
         return jax.tree.map(lambda each: jnp.where(jnp.isnan(each), 0, each), gradient)
 
     def evaluates_apart(self, state: Any) -> bool:
-        return bool(nodes(state, self._optax.contrib.ScheduleFreeState))
+        return bool(_states_of(state, self._optax.contrib.ScheduleFreeState))
 
     def evaluation_point(self, state: Any, params: Any) -> Any:
         contrib = self._optax.contrib
         pairs, structure = jax.tree.flatten_with_path(params)
         leaves = dict(pairs)
-        for node in nodes(state, contrib.ScheduleFreeState):
+        for node in _states_of(state, contrib.ScheduleFreeState):
             # In a partition, it has only its own group's parameters.
             for path, z in jax.tree.leaves_with_path(node.z):
                 if path not in leaves or leaves[path].shape != z.shape:
@@ -73,12 +115,12 @@ class Optax(Rule):
 
     def frozen(self, state: Any, params: Any) -> set[int]:
         # However `set_to_zero` is wrapped, its update is a constant in the traced program.
-        layout = Layout("The optimizer's state", state)
+        spec = TreeSpec("The optimizer's state", state)
 
-        def updates(params: Any, arrays: Arrays, loss: Any) -> Any:
-            return self._update(params, layout.tree(arrays), params, loss)[0]
+        def updates(params: Any, arrays: JaxArrays, loss: Any) -> Any:
+            return self._update(params, spec.unflatten(arrays), params, loss)[0]
 
-        jaxpr = jax.make_jaxpr(updates)(params, layout.arrays(state), np.float32(0)).jaxpr
+        jaxpr = jax.make_jaxpr(updates)(params, spec.flatten(state), np.float32(0)).jaxpr
         filled = {
             equation.outvars[0]: equation.invars[0]
             for equation in jaxpr.eqns
@@ -91,7 +133,7 @@ class Optax(Rule):
 
     def _update(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
         extra = {"value": loss} if self._takes_loss else {}
-        fast = gradient.fast if nodes(state, self._optax.LookaheadState) else gradient
+        fast = gradient.fast if _states_of(state, self._optax.LookaheadState) else gradient
         try:
             updates, state = self.given.update(fast, state, params, **extra)
         except (TypeError, ValueError) as error:
@@ -133,7 +175,7 @@ class Optax(Rule):
         return rate, factor
 
 
-def nodes(state: Any, kind: type) -> list[Any]:
+def _states_of(state: Any, kind: type) -> list[Any]:
     """The states of this type in an optimizer's, however it is wrapped."""
     leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [leaf for leaf in leaves if isinstance(leaf, kind)]

@@ -1,134 +1,215 @@
-"""The arrays that a learner carries from step to step."""
+"""The arrays that a learner carries from step to step, and their way into a checkpoint and back."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from treadle.core import frameworks
 from treadle.diagnostics import Diagnostics, report_readings
 from treadle.errors import UsageError, inconsistent_state
-from treadle.jax.layout import Arrays, Layout
-from treadle.jax.rule import Rule
-from treadle.jax.sharding import Placement, copied
-from treadle.jax.summing import wide
+from treadle.jax.optimizer import UpdateRule
+from treadle.jax.pytrees import JaxArrays, TreeSpec
+from treadle.jax.sharding import Placement, copied, placed_like
+from treadle.learners.checks import differences, misfit
+from treadle.learners.protocol import State
+from treadle.learners.step_rule import widened
 from treadle.metrics.metric import Metric
 
 
-class Carried(NamedTuple):
-    """All that an update changes. It is given the old arrays' memory for the new ones.
+class TrainState(NamedTuple):
+    """All that an update changes. The old arrays are donated to it.
 
     With `ema`, `average` has that of each parameter, and then that of each part of the state.
     """
 
-    params: Arrays
-    state: Arrays
-    optimizer: Arrays
-    average: Arrays
+    params: JaxArrays
+    state: JaxArrays
+    optimizer: JaxArrays
+    average: JaxArrays
     diagnostics: Any
 
 
-class Weights(NamedTuple):
+class ModelArrays(NamedTuple):
     """What a pass reads."""
 
-    params: Arrays
-    state: Arrays
+    params: JaxArrays
+    state: JaxArrays
 
 
-class Memory:
-    """`name(kind, path)` is the name of a leaf of the "params" or the "state"."""
+class DeviceState:
+    """The `current` arrays, with the trees that they stand for and the devices that they are on.
+
+    `name(kind, path)` is the stored name of a leaf of the "params" or the "state".
+    """
 
     def __init__(
         self,
         params: Any,
         state: Any,
-        rule: Rule,
+        rule: UpdateRule,
         ema: float | None,
         diagnostics: Diagnostics | None,
         name: Callable[[str, str], str],
     ) -> None:
         self.rule, self.ema, self.diagnostics = rule, ema, diagnostics
-        self.params = Layout("params", params, lambda path: name("params", path))
-        self.state = Layout("The state", state, lambda path: name("state", path))
-        _check_params(self.params, self.state, params)
-        weights = Weights(self.params.arrays(params), self.state.arrays(state))
-        self._evaluated = jax.jit(self._trace_evaluated)
-        self.start(weights, Placement(weights.params, exact=False))
-
-    def start(self, weights: Weights, placement: Placement) -> None:
-        """Begin with copies of these weights, and all else fresh."""
-        self.placement = placement
-        params = placement.adopt(weights.params)
-        first = self.rule.init(self.params.tree(params))
-        self.optimizer = Layout("The optimizer's state", first)
-        self.frozen = self.rule.frozen(first, self.params.tree(params))
-        self._apart = self.rule.evaluates_apart(first)
-        if self._apart:  # What it cannot do is refused now, and not at the first save.
-            self._evaluated.trace(params, self.optimizer.arrays(first))
-        state = placement.adopt(weights.state)
-        self.carried = Carried(
-            params,
-            state,
-            placement.adopt(self.optimizer.arrays(first)),
-            self.first_average([*params, *state]),
-            self.first_diagnostics(params, None),
+        self.params_spec = TreeSpec("params", params, lambda path: name("params", path))
+        self.state_spec = TreeSpec("The state", state, lambda path: name("state", path))
+        _check_params(self.params_spec, self.state_spec, params)
+        weights = ModelArrays(self.params_spec.flatten(params), self.state_spec.flatten(state))
+        self._evaluation_point = jax.jit(
+            lambda params, own: self.evaluation_point(params, self.optimizer_spec.unflatten(own))
         )
+        self.placement = Placement(weights.params, exact=False)
+        self.start(weights)
 
-    def check_whole(self) -> None:
-        if self.carried.params[0].is_deleted():
+    def start(self, weights: ModelArrays) -> None:
+        """Begin with copies of these weights, and all else fresh."""
+        self._fingerprints: dict[str, str] | None = None
+        params, state = self.placement.adopt(weights)
+        tree = self.params_spec.unflatten(params)
+        first = self.rule.init(tree)
+        self.optimizer_spec = TreeSpec("The optimizer's state", first)
+        self.frozen = self.rule.frozen(first, tree)
+        self._evaluates_apart = self.rule.evaluates_apart(first)
+        optimizer = self.optimizer_spec.flatten(first)
+        if self._evaluates_apart:  # What it cannot do is refused now, and not at the first save.
+            self._evaluation_point.trace(params, optimizer)
+        average = self._first_average([*params, *state])
+        self.current = TrainState(params, state, self.placement.adopt(optimizer), average, None)
+        self.start_diagnostics(None)
+
+    def start_diagnostics(self, stored: Any) -> None:
+        """Give the diagnostics their stored state, or for None a fresh one."""
+        if self.diagnostics is not None:
+            named = self.params_spec.named(self.current.params)
+            first = self.diagnostics.init(named, frameworks.read_whole(stored), accumulating=True)
+            self.current = self.current._replace(diagnostics=self.placement.adopt(first))
+
+    def place(self, *, exact: bool) -> None:
+        """Move the arrays to where a run that is `exact`, or is not, needs them."""
+        if exact != self.placement.exact:
+            placement = Placement(self.current.params, exact=exact)
+            self.current, self.placement = placement.adopt(self.current), placement
+
+    def check_consistent(self) -> None:
+        if self.current.params[0].is_deleted():
             raise inconsistent_state(
                 "a step failed after it had given up the old parameters' memory"
             )
 
-    def move(self, placement: Placement) -> None:
-        self.carried, self.placement = placement.adopt(self.carried), placement
+    @property
+    def opt_state(self) -> Any:
+        """The optimizer's state as its own tree. The next step takes the arrays' memory."""
+        return self.optimizer_spec.unflatten(self.current.optimizer)
 
-    def first_diagnostics(self, params: Arrays, stored: Any) -> Any:
-        if self.diagnostics is None:
-            return None
-        named, stored = self.params.named(params), frameworks.read_whole(stored)
-        return self.placement.adopt(self.diagnostics.init(named, stored, accumulating=True))
+    @opt_state.setter
+    def opt_state(self, tree: Any) -> None:
+        arrays = self.placement.adopt(self.optimizer_spec.flatten(tree))
+        self.current = self.current._replace(optimizer=arrays)
 
     def diagnosed(self, readings: Any) -> Mapping[str, Metric]:
         assert self.diagnostics is not None
-        return report_readings(self.diagnostics, self.carried.diagnostics, readings)
+        return report_readings(self.diagnostics, self.current.diagnostics, readings)
 
-    def first_average(self, arrays: Arrays) -> Arrays:
-        if self.ema is None:
-            return []
-        # In 16 bits, a small step towards the weight would round to nothing.
-        return [copied(wide(a) if jnp.issubdtype(a.dtype, jnp.inexact) else a) for a in arrays]
+    def training(self) -> ModelArrays:
+        return ModelArrays(self.current.params, self.current.state)
 
-    def training(self) -> Weights:
-        return Weights(self.carried.params, self.carried.state)
-
-    def averaged(self) -> Weights:
+    def averaged(self) -> ModelArrays:
         """The weights that are validated and exported. Each that also trains is the same array."""
-        carried, count = self.carried, len(self.params.names)
+        current = self.current
         if self.ema is not None:
-            pairs = zip(carried.average, self.params.dtypes + self.state.dtypes, strict=True)
-            arrays = [average.astype(dtype) for average, dtype in pairs]
-        elif self._apart:
-            arrays = [*self._evaluated(carried.params, carried.optimizer), *carried.state]
+            dtypes = self.params_spec.dtypes + self.state_spec.dtypes
+            arrays = [a.astype(dtype) for a, dtype in zip(current.average, dtypes, strict=True)]
+        elif self._evaluates_apart:
+            arrays = [*self._evaluation_point(current.params, current.optimizer), *current.state]
         else:
             return self.training()
         for place in self.frozen:
-            arrays[place] = carried.params[place]
-        return Weights(arrays[:count], arrays[count:])
+            arrays[place] = current.params[place]
+        return self._split(arrays)
 
-    def _trace_evaluated(self, params: Arrays, optimizer: Arrays) -> Arrays:
-        return self.evaluation_point(params, self.optimizer.tree(optimizer))
-
-    def evaluation_point(self, params: Arrays, optimizer: Any) -> Arrays:
+    def evaluation_point(self, params: JaxArrays, optimizer: Any) -> JaxArrays:
         """Traced: where the optimizer, in this state, has these parameters evaluated."""
-        return self.params.arrays(self.rule.evaluation_point(optimizer, self.params.tree(params)))
+        spec = self.params_spec
+        return spec.flatten(self.rule.evaluation_point(optimizer, spec.unflatten(params)))
 
-    def named(self, weights: Weights) -> dict[str, jax.Array]:
-        return self.params.named(weights.params) | self.state.named(weights.state)
+    def named(self, weights: ModelArrays) -> dict[str, jax.Array]:
+        return self.params_spec.named(weights.params) | self.state_spec.named(weights.state)
+
+    def snapshot(self) -> State:
+        self.check_consistent()
+        current, frozen = self.current, self._frozen_fingerprints()
+        weights, training = self.named(self.averaged()), self.named(self.training())
+        rest = {
+            "optimizer": self.optimizer_spec.named(current.optimizer),
+            "diagnostics": current.diagnostics,
+            "training": {name: own for name, own in training.items() if own is not weights[name]},
+            "wide": {
+                name: mean
+                for name, mean in zip(training, current.average, strict=False)
+                if mean.dtype != weights[name].dtype and name not in frozen
+            },
+        }
+        return State(weights, rest, frozen)
+
+    def read(self, stored: Mapping[str, Any]) -> ModelArrays:
+        """Stored weights, with the types and the sharding of the learner's own."""
+        own = self.named(self.training())
+        if problems := differences(stored, own):
+            raise misfit(problems)
+        return self._split(_overlaid(own, stored))
+
+    def restore(self, stored: State) -> None:
+        self._fingerprints = None
+        weights, rest = self.named(self.read(stored.weights)), stored.rest
+        averages = dict(zip(weights, self._first_average([*weights.values()]), strict=False))
+        average = _overlaid(averages, rest["wide"])
+        params, state = self._split(_overlaid(weights, rest["training"]))
+        for place in self.frozen if average else ():
+            (average[place],) = self._first_average([params[place]])
+        own = self.optimizer_spec.named(self.current.optimizer)
+        if problems := differences(rest["optimizer"], own):
+            raise UsageError(
+                f"The stored state is of another optimizer: {problems[0]}. Put the optimizer "
+                "back, or use a new directory with start_from=treadle.weights(path)."
+            )
+        self.current = TrainState(params, state, _overlaid(own, rest["optimizer"]), average, None)
+        self.start_diagnostics(rest["diagnostics"])
+
+    def _frozen_fingerprints(self) -> dict[str, str]:
+        """A text for each frozen parameter, which holds until other weights are loaded."""
+        if self._fingerprints is None:
+            names, params = self.params_spec.names, self.current.params
+            places = () if self.placement.spans_processes else sorted(self.frozen)
+            self._fingerprints = {names[place]: fingerprint(params[place]) for place in places}
+        return self._fingerprints
+
+    def _first_average(self, arrays: JaxArrays) -> JaxArrays:
+        if self.ema is None:
+            return []
+        # In 16 bits, a small step towards the weight would round to nothing.
+        inexact = jnp.inexact
+        return [copied(widened(jnp, a) if jnp.issubdtype(a.dtype, inexact) else a) for a in arrays]
+
+    def _split(self, arrays: JaxArrays) -> ModelArrays:
+        count = len(self.params_spec.names)
+        return ModelArrays(arrays[:count], arrays[count:])
 
 
-def _check_params(params: Layout, state: Layout, given: Any) -> None:
+def fingerprint(array: jax.Array) -> str:
+    return hashlib.sha256(np.asarray(array).tobytes()).hexdigest()
+
+
+def _overlaid(own: Mapping[str, jax.Array], stored: Mapping[str, Any]) -> JaxArrays:
+    """The `own` arrays, with the stored values for those that have any."""
+    return [placed_like(stored[name], a) if name in stored else a for name, a in own.items()]
+
+
+def _check_params(params: TreeSpec, state: TreeSpec, given: Any) -> None:
     if not params.names or len(params.names) != len(jax.tree.leaves(given)):
         raise UsageError(
             f"params must be a pytree of arrays only, and this {type(given).__name__} is not. "

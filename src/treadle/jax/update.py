@@ -1,17 +1,18 @@
 """One update, decided on the device."""
 
-import enum
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 
 from treadle.diagnostics import readings_of
-from treadle.jax.inputs import compiling
-from treadle.jax.layout import Arrays
+from treadle.jax.packing import compiling
+from treadle.jax.pytrees import JaxArrays
+from treadle.jax.reducer import PartialSum
 from treadle.jax.sharding import Placement
-from treadle.jax.state import Carried, Memory
-from treadle.jax.summing import Sums, wide
+from treadle.jax.state import DeviceState, TrainState
+from treadle.learners import step_rule
+from treadle.learners.step_rule import StepVerdict, widened
 from treadle.learners.tracing import freezing
 
 # A power of two that brings the square of any finite 32-bit number into range.
@@ -21,82 +22,81 @@ _SHRINK = 2.0**-80
 _SMALL = 1 << 18
 
 
-class Verdict(enum.IntEnum):
-    SOUND = 0
-    WEIGHTLESS = 1
-    NOT_FINITE = 2
-    BAD_WEIGHT = 3
-
-
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Found:
-    """`arrays` are a vector of the numbers that `names` lists, and any diagnostics that are due."""
+@dataclass(slots=True)
+class UpdateStats:
+    """`numbers` is a vector of the arguments of `step_metrics` that `names` lists.
 
-    arrays: Arrays
+    `readings` are the diagnostics', if they are due.
+    """
+
+    numbers: jax.Array
+    readings: jax.Array | None
     names: tuple[str, ...] = field(metadata={"static": True})
 
 
 def update(
-    memory: Memory, clip_norm: float | None, old: Carried, step: Sums, due: bool
-) -> tuple[Carried, Found]:
+    state: DeviceState, clip_norm: float | None, old: TrainState, step: PartialSum, due: bool
+) -> tuple[TrainState, UpdateStats]:
     """Traced: the arrays after a step with this mean gradient. Diagnostics measure if `due`."""
-    gradient, before = step.gradient, memory.optimizer.tree(old.optimizer)
-    norm, verdict = _judged(memory.rule.repaired(gradient, before), step.weight, memory.placement)
+    rule, spec = state.rule, state.params_spec
+    gradient, before = step.gradient, state.optimizer_spec.unflatten(old.optimizer)
+    norm, verdict = _norm_and_verdict(rule.repaired(gradient, before), step.weight, state.placement)
     if clip_norm is not None:
-        factor = jnp.minimum(1, clip_norm / (norm + 1e-6))
-        gradient = [wide(each) * factor for each in gradient]
-    gradient = [each.astype(p.dtype) for each, p in zip(gradient, old.params, strict=True)]
-    tree = memory.params.tree(gradient)
-    clipped = memory.rule.clipped(tree) if clip_norm is None else 100 * (norm > clip_norm)
+        factor = jnp.minimum(1, step_rule.clip_factor(norm, clip_norm))
+        gradient = [widened(jnp, each) * factor for each in gradient]
+    tree = spec.unflatten([g.astype(p.dtype) for g, p in zip(gradient, old.params, strict=True)])
+    clipped = rule.clipped(tree) if clip_norm is None else 100 * (norm > clip_norm)
     with freezing(compiling()):
-        moved, after = memory.rule.apply(tree, before, memory.params.tree(old.params), step.loss)
-    params = memory.params.arrays(moved)
-    average = []
-    if (decay := memory.ema) is not None:
-        latest = [*memory.evaluation_point(params, after), *step.state]
+        moved, after = rule.apply(tree, before, spec.unflatten(old.params), step.loss)
+    params, average = spec.flatten(moved), []
+    if (decay := state.ema) is not None:
+        latest = [*state.evaluation_point(params, after), *step.state]
         average = [_averaged(*pair, decay) for pair in zip(old.average, latest, strict=True)]
-    for place in memory.frozen:
+    for place in state.frozen:
         # Even adding zero could change a bit, that of -0.0.
         params[place] = old.params[place]
         if average:
             average[place] = old.average[place]
-    new = Carried(params, step.state, memory.optimizer.arrays(after), average, old.diagnostics)
-    readings = []
-    if (diagnostics := memory.diagnostics) is not None:
+    new = TrainState(params, step.state, state.optimizer_spec.flatten(after), average, None)
+    readings = None
+    if (diagnostics := state.diagnostics) is not None:
         # Behind the barrier, measuring cannot change how the update is fused, and so its bits.
-        grads, start, end, optimizer = jax.lax.optimization_barrier(
+        *arrays, optimizer = jax.lax.optimization_barrier(
             (step.gradient, old.params, new.params, new.optimizer)
         )
-        watched = diagnostics.update(
+        grads, start, end = map(spec.named, arrays)
+        measured = diagnostics.update(
             old.diagnostics,
             step.loss,
-            memory.params.named(grads),
-            memory.params.named(start),
-            memory.params.named(end),
-            memory.optimizer.tree(optimizer),
+            grads,
+            start,
+            end,
+            state.optimizer_spec.unflatten(optimizer),
             measure=due,
             micro_batches=None if step.sizes is None else (step.sizes[0], step.sizes[1]),
         )
-        new = new._replace(diagnostics=watched)
-        readings = [readings_of(diagnostics, watched)] if due else []
-    sound = verdict == Verdict.SOUND
-    kept = jax.tree.map(lambda a, b: a if a is b else jnp.where(sound, a, b), new, old)
-    rate = memory.rule.rate(before, after)
+        new = new._replace(diagnostics=measured)
+        readings = readings_of(diagnostics, measured) if due else None
+    applies = verdict == StepVerdict.APPLY
+    kept = jax.tree.map(lambda a, b: a if a is b else jnp.where(applies, a, b), new, old)
+    rate = rule.rate(before, after)
     numbers = {"verdict": verdict, "grad_norm": norm, "lr": rate, "clipped": clipped}
     given = {name: jnp.asarray(n, norm.dtype) for name, n in numbers.items() if n is not None}
-    return kept, Found([jnp.stack([*given.values()]), *readings], tuple(given))
+    return kept, UpdateStats(jnp.stack([*given.values()]), readings, tuple(given))
 
 
 def _averaged(mean: jax.Array, latest: jax.Array, decay: float) -> jax.Array:
     """Counts and keys have no average. Nor has an infinity, such as one in a mask."""
     if not jnp.issubdtype(mean.dtype, jnp.inexact):
         return latest
-    moved = mean + (1 - decay) * (wide(latest) - mean)
-    return jnp.where(jnp.isnan(moved), wide(latest), moved)
+    moved: jax.Array = mean + (1 - decay) * (widened(jnp, latest) - mean)
+    return jnp.where(jnp.isnan(moved), widened(jnp, latest), moved)
 
 
-def _judged(gradient: Arrays, weight: jax.Array, where: Placement) -> tuple[jax.Array, jax.Array]:
+def _norm_and_verdict(
+    gradient: JaxArrays, weight: jax.Array, where: Placement
+) -> tuple[jax.Array, jax.Array]:
     """The L2 norm, which is finite if every element is though their squares are not, and a verdict.
 
     A branch saves a pass over the gradient. On a GPU, it would wait for its condition.
@@ -106,15 +106,14 @@ def _judged(gradient: Arrays, weight: jax.Array, where: Placement) -> tuple[jax.
     at_once &= sum(each.size for each in gradient) <= _SMALL
 
     def scaled_by(factor: float) -> jax.Array:
-        parts = [wide(each) for each in gradient]
+        parts = [widened(jnp, each) for each in gradient]
         if at_once:
             parts = [jnp.concatenate([each.ravel() for each in parts])]
-        return jnp.sqrt(sum(jnp.sum(jnp.abs(each * factor) ** 2) for each in parts))
+        norm: jax.Array = step_rule.norm(jnp, [jnp.abs(each * factor) for each in parts])
+        return norm
 
     def with_verdict(norm: jax.Array) -> tuple[jax.Array, jax.Array]:
-        verdict = jnp.where(jnp.isfinite(norm), Verdict.SOUND, Verdict.NOT_FINITE)
-        verdict = jnp.where(weight == 0, Verdict.WEIGHTLESS, verdict)
-        return norm, jnp.where(jnp.isfinite(weight), verdict, Verdict.BAD_WEIGHT)
+        return norm, step_rule.verdict(jnp, norm, weight)
 
     plain = scaled_by(1)
     if not branching:

@@ -1,4 +1,4 @@
-"""Keras on JAX: the compiled programs of `treadle.jax`, on the arrays in the model's variables."""
+"""Keras on JAX: the compiled compiled of `treadle.jax`, on the arrays in the model's variables."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,12 +15,11 @@ from treadle.core import trees
 from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
-from treadle.jax import joining
-from treadle.jax.inputs import inputs_of, key_of
-from treadle.jax.rule import Rule
-from treadle.jax.sharding import Placement, copied
-from treadle.jax.state import Memory, Weights
-from treadle.jax.step import Programs
+from treadle.jax import distributed
+from treadle.jax.optimizer import UpdateRule
+from treadle.jax.sharding import copied
+from treadle.jax.state import DeviceState, ModelArrays
+from treadle.jax.step import CompiledStep
 from treadle.keras.batches import unpack, unpacked
 from treadle.keras.engine import Engine
 from treadle.keras.optimizer import Optimizer
@@ -28,7 +27,7 @@ from treadle.keras.weights import values
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 
 
-class _Rule(Rule):
+class _KerasRule(UpdateRule):
     """The state is the optimizer's variables by kind and weight."""
 
     def __init__(self, optimizer: Optimizer, trainable: Mapping[str, Any]) -> None:
@@ -78,17 +77,17 @@ class OnJax(Engine):
         self._evaluations = {
             predict: functools.partial(self._evaluate, predict) for predict in (False, True)
         }
-        self._programs: Programs | None = None
+        self._compiled: CompiledStep | None = None
         self._note_if_uncompiled()
 
     @staticmethod
     def set_up() -> None:
-        joining.setup()
+        distributed.setup()
 
     @staticmethod
     def check(model: Any, setup: Setup) -> None:
         try:
-            joining.check_group(setup.group)
+            distributed.check_group(setup.group)
         except UsageError as error:
             raise UsageError(str(error).replace("treadle.jax.", "treadle.keras.")) from None
 
@@ -99,9 +98,7 @@ class OnJax(Engine):
     def start(self, diagnostics: Any, *, predict: bool) -> None:
         self._predict = predict
         self._compile(self.setup)
-        memory = self._memory
-        watched = memory.first_diagnostics(memory.carried.params, diagnostics)
-        memory.carried = memory.carried._replace(diagnostics=watched)
+        self._state.start_diagnostics(diagnostics)
         self._write_variables()
 
     def forget_passes(self) -> None:
@@ -117,39 +114,38 @@ class OnJax(Engine):
                 "supports_jit = True before model.compile."
             )
 
-    def _compile(self, setup: Setup) -> Programs:
+    def _compile(self, setup: Setup) -> CompiledStep:
         trainable, buffers = self.weights.trainable, self.objective.buffers
-        rule = _Rule(self.optimizer, trainable)
+        rule = _KerasRule(self.optimizer, trainable)
         self._variables = [jax.tree.leaves(each) for each in (trainable, buffers, rule.variables)]
-        self._memory = Memory(
+        self._state = DeviceState(
             values(trainable), values(buffers), rule, None, self.diagnostics, lambda _, path: path
         )
-        if setup.exact:
-            self._memory.move(Placement(self._memory.carried.params, exact=True))
+        self._state.place(exact=setup.exact)
         # Without compiling, every step would count as a new kind of batch.
         setup = replace(setup, note=lambda text: None) if self.objective.eager else setup
-        self._programs = Programs(self._memory, self._call, self._train, None, setup)
-        return self._programs
+        self._compiled = CompiledStep(self._state, self._call, self._train, None, setup)
+        return self._compiled
 
     def step(self, step: Step) -> Update:
-        assert self._programs is not None
+        assert self._compiled is not None
         self._read_variables()
         try:
             with self._compiling():
-                return self._programs.step(unpacked(step), self._constants())
+                return self._compiled.step(unpacked(step), self._constants())
         finally:
             self._write_variables()
 
     def _read_variables(self) -> None:
         """Take up what has been assigned since the last step."""
-        memory = self._memory
-        for variables, arrays in zip(self._variables, memory.carried, strict=False):
+        state = self._state
+        for variables, arrays in zip(self._variables, state.current, strict=False):
             for place, variable in enumerate(variables):
                 if variable._value is not arrays[place]:
-                    arrays[place] = memory.placement.adopt(variable._value)
+                    arrays[place] = state.placement.adopt(variable._value)
 
     def _write_variables(self) -> None:
-        for variables, arrays in zip(self._variables, self._memory.carried, strict=False):
+        for variables, arrays in zip(self._variables, self._state.current, strict=False):
             for variable, array in zip(variables, arrays, strict=True):
                 variable._value = array
 
@@ -157,25 +153,24 @@ class OnJax(Engine):
         arrays = [variable._value for variable in self.objective.constants().values()]
         # A step gives away the memory of its own arrays, which one of these may be: the
         # optimizer's count, or a teacher's weight that was assigned the student's.
-        own = {id(array) for field in self._memory.carried[:3] for array in field}
+        own = {id(array) for field in self._state.current[:3] for array in field}
         for place, variable in enumerate(self.objective.constants().values()):
             if id(variable._value) in own:
                 arrays[place] = variable._value = copied(variable._value)
         scale = [] if (value := self.optimizer.scale()) is None else [value]
-        return [Weights(arrays, scale), self._version]
+        return [ModelArrays(arrays, scale), self._version]
 
     def _compiling(self) -> AbstractContextManager[object]:
         return jax.disable_jit() if self.objective.eager else nullcontext()
 
     def measure(self, micro_batch: MicroBatch, seeds: Seeds, *, predict: bool) -> Report:
         # Before the first step the other processes may not be here to be joined.
-        programs = self._programs or self._compile(replace(self.setup, group=Group()))
-        weights = Weights(*([v._value for v in variables] for variables in self._variables[:2]))
-        inputs = inputs_of(replace(micro_batch, data=unpack(micro_batch.data)), seeds)
+        compiled = self._compiled or self._compile(replace(self.setup, group=Group()))
+        weights = ModelArrays(*([v._value for v in variables] for variables in self._variables[:2]))
+        micro_batch = replace(micro_batch, data=unpack(micro_batch.data))
+        evaluate = compiled.evaluator(self._evaluations[predict])
         with self._compiling():
-            return programs.evaluator(self._evaluations[predict])(
-                weights, self._constants(), inputs
-            )
+            return evaluate(weights, self._constants(), micro_batch, seeds)
 
     def call(self, fn: Callable[[Any], Any], micro_batch: MicroBatch, seeds: Seeds) -> Report:
         def convert(leaf: Any) -> Any:
@@ -186,14 +181,16 @@ class OnJax(Engine):
         return measure(lambda: fn(batch), micro_batch, seeds)[1]
 
     def _call(
-        self, fn: Any, own: Weights, peers: Sequence[Weights], batch: Any, words: jax.Array
+        self, fn: Any, own: ModelArrays, peers: Sequence[ModelArrays], batch: Any, key: jax.Array
     ) -> tuple[Any, Any]:
-        (constants, scale), memory = peers[0], self._memory
+        (constants, scale), state = peers[0], self._state
         rest = dict(zip(self.objective.constants(), constants, strict=False))
-        rest |= memory.state.named(own.state)
-        word = jax.random.bits(key_of(words), dtype=jnp.uint32)
+        rest |= state.state_spec.named(own.state)
+        word = jax.random.bits(key, dtype=jnp.uint32)
         seeds = jnp.asarray(self.objective.generators.states(0)).at[:, 0].set(word)
-        result: tuple[Any, Any] = fn(memory.params.named(own.params), rest, batch, seeds, *scale)
+        result: tuple[Any, Any] = fn(
+            state.params_spec.named(own.params), rest, batch, seeds, *scale
+        )
         return result
 
     def _train(self, trainable: Any, rest: Any, batch: Any, seeds: Any, scale: Any = None) -> Any:
@@ -204,7 +201,7 @@ class OnJax(Engine):
         return self.objective.evaluate(trainable | rest, batch, more[0], predict), None
 
     def diagnostics_state(self) -> Any:
-        return self._memory.carried.diagnostics
+        return self._state.current.diagnostics
 
 
 ENGINE = OnJax

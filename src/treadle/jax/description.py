@@ -19,18 +19,16 @@ import numpy as np
 
 from treadle.core.seeds import Seeds, generators_kept
 from treadle.jax import _compat
-from treadle.jax.captured import Walk
-from treadle.jax.layout import is_key, path_name
 from treadle.jax.optimizer import has_injected
+from treadle.jax.pytrees import is_key, path_name
+from treadle.jax.recompiling import FunctionWalk
 
 _RATE = "learning_rate"
-_SCHEDULES = {"step_size_fn", _RATE, "weight_decay"}
-_MASKS = {"mask", "param_labels"}
 _PLUMBING = {"chain", "named_chain", "with_extra_args_support", "identity", "inject_hyperparams"}
 _SCALING = {"scale", "scale_by_schedule"}
 
 
-class Optimizer:
+class OptimizerDescription:
     """An Optax optimizer, given its first state.
 
     A schedule is described by its values and not by its arguments, so that it may be made longer.
@@ -43,15 +41,15 @@ class Optimizer:
         self._params, self._parts = params, list[str]()
         self._seen: dict[int, Any] = {}
         self._schedules: list[tuple[Any, float]] = []
-        if _compat.opened(optimizer.update)[0]:
+        if _compat.closure_of(optimizer.update)[0]:
             self._read(optimizer.update, 1, "")
         else:
-            self._try_out(optimizer)
+            self._probe(optimizer)
         self._params, self._seen = None, {}
         # The parts that make up an optimizer are Optax's own affair, and an upgrade may alter them.
         self.settings[f"optimizer in Optax {optax.__version__}"] = ", ".join(self._parts)
-        self._held = {label: np.array(value) for label, value in _held(state).items()}
-        for label, value in self._held.items():
+        self._hyperparams = {label: np.array(value) for label, value in _hyperparams(state).items()}
+        for label, value in self._hyperparams.items():
             if label in self.settings:
                 self._note(label, self.settings[label])
             self.settings[label] = _number(value)
@@ -67,14 +65,14 @@ class Optimizer:
         rows = zip(steps, np.transpose(columns), strict=False)
         return {step: row.astype(float).tolist() for step, row in rows if np.isfinite(row).all()}
 
-    def overruled(self, state: Any, settings: Mapping[str, Any]) -> Any:
+    def with_own_settings(self, state: Any, settings: Mapping[str, Any]) -> Any:
         """A state that was saved under other `settings`, with the script's values in it."""
 
         def choose(label: str, stored: Any) -> Any:
             same = settings.get(label, self.settings[label]) == self.settings[label]
-            return stored if same else self._held[label]
+            return stored if same else self._hyperparams[label]
 
-        return _map_held(choose, state)
+        return _map_hyperparams(choose, state)
 
     def _note(self, label: str, value: Any) -> None:
         while label in self.settings:
@@ -90,13 +88,13 @@ class Optimizer:
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        maker, variables = _compat.opened(value)
+        maker, variables = _compat.closure_of(value)
         if _compat.is_transformation(value) and isinstance(value, tuple):
-            if _compat.opened(value[1])[0]:
+            if _compat.closure_of(value[1])[0]:
                 for fn in value:
                     self._read(fn, pace, where)
             else:
-                self._try_out(value)
+                self._probe(value)
         elif isinstance(value, tuple | list | dict):
             for item in value.values() if isinstance(value, dict) else value:
                 self._read(item, pace, where)
@@ -109,13 +107,14 @@ class Optimizer:
             part = "scale_by_learning_rate" if maker in _SCALING else maker
             if "update" in value.__name__ and part not in (*_PLUMBING, *self._parts[-1:]):
                 self._parts.append(part)
-            pace *= _steps_per_update(maker, variables)
+            pace *= _compat.steps_per_update(maker, variables)
             for name, variable in sorted(variables.items()):
                 with contextlib.suppress(Exception):
                     self._variable(maker, name, variable, pace, where)
             if maker == "inject_hyperparams":
                 with contextlib.suppress(Exception):
-                    self._read(_injected_into(variables).update, pace, " in inject_hyperparams")
+                    inner = _compat.injected_into(variables)
+                    self._read(inner.update, pace, " in inject_hyperparams")
 
     def _variable(self, maker: str, name: str, value: Any, pace: float, where: str) -> None:
         if (maker, name) == ("scale", "step_size") and np.ndim(value) == 0:
@@ -123,19 +122,19 @@ class Optimizer:
                 self._note(_RATE, abs(_number(value)))
         elif isinstance(value, numbers.Real):
             self._note(f"{name} of {maker}{where}", _plain(value))
-        elif name in _SCHEDULES and callable(value):
-            self._add_schedule(_compat.opened(value)[1].get(_RATE, value), pace)
+        elif name in _compat.SCHEDULES and callable(value):
+            self._add_schedule(_compat.closure_of(value)[1].get(_RATE, value), pace)
             if maker == "scale_by_schedule" and not where:
                 with generators_kept():
                     self._note(_RATE, abs(_number(jnp.max(value(jnp.zeros((), jnp.int32))))))
-        elif name in _MASKS:
+        elif name in _compat.MASKS:
             marks = jax.tree.leaves(value(self._params) if callable(value) else value)
             counts = sorted(Counter(str(m) for m in marks if isinstance(m, str | int)).items())
             self._note(f"{name} of {maker}{where}", ", ".join(f"{n} {m}" for m, n in counts))
-        elif name != "inner_factory":
+        elif name != _compat.FACTORY:
             self._read(value, pace, where)
 
-    def _try_out(self, transformation: Any) -> None:
+    def _probe(self, transformation: Any) -> None:
         """One that the script wrote is known only by what it does."""
 
         def two_steps(params: Any) -> Any:
@@ -164,26 +163,7 @@ def _arrays(tree: Any) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
 
 
-def _steps_per_update(maker: str, variables: Mapping[str, Any]) -> float:
-    """How often a wrapper lets its inner optimizer count. Infinite if that cannot be foreseen."""
-    steps: Any = 1
-    if maker == "MultiSteps":
-        steps = _compat.opened(variables.get("_every_k_schedule"))[1].get("every_k_schedule")
-    elif maker == "sam":
-        steps = variables.get("sync_period") if "pick_one" in variables else 1
-    elif maker.startswith("conditionally_"):
-        steps = None
-    return steps if isinstance(steps, int) else math.inf
-
-
-def _injected_into(variables: Mapping[str, Any]) -> Any:
-    """The optimizer that `inject_hyperparams` makes, with arrays for the settings in its state."""
-    factory, fixed = variables["inner_factory"], variables["other_hps"]
-    free = [name for name in inspect.signature(factory).parameters if name not in fixed]
-    return factory(**fixed, **{name: np.array(0.5, np.float32) for name in free})
-
-
-def _map_held(fn: Callable[[str, Any], Any], state: Any, above: tuple[Any, ...] = ()) -> Any:
+def _map_hyperparams(fn: Callable[[str, Any], Any], state: Any, above: tuple[Any, ...] = ()) -> Any:
     """The state with `fn(label, value)` in the place of each setting that it holds."""
 
     def holds(node: Any) -> bool:
@@ -200,14 +180,14 @@ def _map_held(fn: Callable[[str, Any], Any], state: Any, above: tuple[Any, ...] 
         else:
             inner, node = "base_optimizer_state", node._replace(b1=fn(f"held b1{of}", node.b1))
         below = (*path, jax.tree_util.GetAttrKey(inner))
-        return node._replace(**{inner: _map_held(fn, getattr(node, inner), below)})
+        return node._replace(**{inner: _map_hyperparams(fn, getattr(node, inner), below)})
 
     return jax.tree.map_with_path(mapped, state, is_leaf=holds)
 
 
-def _held(state: Any) -> dict[str, Any]:
+def _hyperparams(state: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    _map_held(found.setdefault, state)
+    _map_hyperparams(found.setdefault, state)
     return found
 
 
@@ -221,11 +201,11 @@ def _plain(number: Any) -> Any:
     return number if isinstance(number, int) else float(number)
 
 
-def layers(loss_fn: Any, params: Any, state: Any) -> dict[str, Any]:
+def layer_settings(loss_fn: Any, params: Any, state: Any) -> dict[str, Any]:
     """The numbers that were given to the Flax modules which `loss_fn` uses, as a dropout's rate."""
     linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
     found: dict[str, Any] = {}
-    walk = Walk(loss_fn)
+    walk = FunctionWalk(loss_fn)
     for path, value in walk.found.values():
         with contextlib.suppress(Exception):
             if linen and isinstance(value, linen.Module):

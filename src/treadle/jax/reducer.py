@@ -10,51 +10,46 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treadle.core.distributed import Group, PairwiseSum, share_of, subtrees
-from treadle.jax.layout import Arrays
+from treadle.jax.pytrees import JaxArrays
+from treadle.learners.step_rule import scaled, widened
 
 _AXIS = "process"
 
 
-class Sums(NamedTuple):
+class PartialSum(NamedTuple):
     """Some neighbouring micro-batches. Adding keeps the `state` of the first with any weight.
 
-    `gradient` and `loss` are sums of each one's value times its weight. So that they stay near
-    the size of a mean, all weights are divided by the step's number of samples. For the noise
-    scale, `sizes` has a column per micro-batch of the step: its gradient's squared norm, and its
-    own weight.
+    `gradient` and `loss` are weighted sums, as `step_rule` describes. For the noise scale, `sizes`
+    has a column per micro-batch of the step: its gradient's squared norm, and its own weight.
     """
 
-    gradient: Arrays
+    gradient: JaxArrays
     weight: jax.Array
     loss: jax.Array
-    state: Arrays
+    state: JaxArrays
     sizes: jax.Array | None = None
 
 
-def wide(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
-
-
-def weighted(one: Sums, size: jax.Array) -> Sums:
+def weighted(one: PartialSum, size: jax.Array) -> PartialSum:
     """A micro-batch's own values as a term of the sum."""
     share = one.weight / size
 
     def term(value: jax.Array) -> jax.Array:
         # A mean over nothing is NaN, and NaN times 0 is NaN.
-        return jnp.where(share > 0, wide(value) * share.astype(wide(value).dtype), 0)
+        return jnp.where(share > 0, scaled(jnp, value, share), 0)
 
-    return Sums([*map(term, one.gradient)], share, term(one.loss), one.state, one.sizes)
+    return PartialSum([*map(term, one.gradient)], share, term(one.loss), one.state, one.sizes)
 
 
-def mean(total: Sums) -> Sums:
+def mean(total: PartialSum) -> PartialSum:
     return total._replace(
         gradient=[each / total.weight.astype(each.dtype) for each in total.gradient],
         loss=total.loss / total.weight,
     )
 
 
-def _added(left: Sums, right: Sums) -> Sums:
-    return Sums(
+def _added(left: PartialSum, right: PartialSum) -> PartialSum:
+    return PartialSum(
         [a + b for a, b in zip(left.gradient, right.gradient, strict=True)],
         left.weight + right.weight,
         left.loss + right.loss,
@@ -72,13 +67,13 @@ def in_column(sizes: jax.Array, index: int, count: int) -> jax.Array:
     return jnp.where(jnp.arange(count) == index, sizes[:, None], 0)
 
 
-def nothing(params: Arrays, state: Arrays, sizes: jax.Array | None) -> Sums:
+def empty(params: JaxArrays, state: JaxArrays, sizes: jax.Array | None) -> PartialSum:
     """The sum of no micro-batches."""
     zero = jnp.zeros(())
-    return Sums([jnp.zeros_like(wide(p)) for p in params], zero, zero, state, sizes)
+    return PartialSum([jnp.zeros_like(widened(jnp, p)) for p in params], zero, zero, state, sizes)
 
 
-class OverProcesses:
+class CrossProcessSum:
     """Adds the processes' sums through one device of each. All must make the same calls."""
 
     def __init__(self, group: Group, device: Any, *, exact: bool) -> None:
@@ -92,7 +87,9 @@ class OverProcesses:
         meet = jax.jit(jnp.sum, out_shardings=NamedSharding(mesh, PartitionSpec()))
         meet(self._among_all(jax.device_put(np.zeros(1, np.float32), device))).block_until_ready()
 
-    def total(self, own: Sequence[Sums], count: int, empty: Callable[[], Sums]) -> Sums:
+    def total(
+        self, own: Sequence[PartialSum], count: int, empty: Callable[[], PartialSum]
+    ) -> PartialSum:
         """`own` is this process's sum if it has one or, for `exact`, those of its subtrees."""
         size = self._group.size
         held = tuple(
@@ -114,7 +111,7 @@ class OverProcesses:
                 )
             )
         total = self._programs[held](jax.tree.map(self._among_all, rows))
-        own_copy: Sums = jax.tree.map(lambda array: array.addressable_data(0), total)
+        own_copy: PartialSum = jax.tree.map(lambda array: array.addressable_data(0), total)
         return own_copy
 
     def _among_all(self, row: jax.Array) -> jax.Array:
@@ -127,7 +124,9 @@ def _as_rows(tree: Any) -> Any:
     return jax.tree.map(lambda array: array[None], tree)
 
 
-def _joined(rows: list[Sums], held: Sequence[Sequence[tuple[int, int]]], exact: bool) -> Sums:
+def _joined(
+    rows: list[PartialSum], held: Sequence[Sequence[tuple[int, int]]], exact: bool
+) -> PartialSum:
     """On each process's device: the total, from its own sums and the nodes that each one holds.
 
     For `exact`, each process finishes the tree for one slice of the gradient.
@@ -136,7 +135,7 @@ def _joined(rows: list[Sums], held: Sequence[Sequence[tuple[int, int]]], exact: 
     own = jax.tree.map(lambda array: array[0], rows)
     received = [
         jax.lax.all_gather(sums._replace(gradient=[]), _AXIS)._replace(
-            gradient=[_traded(gradient, size) for gradient in sums.gradient] if exact else []
+            gradient=[_exchanged(gradient, size) for gradient in sums.gradient] if exact else []
         )
         for sums in own
     ]
@@ -153,7 +152,7 @@ def _joined(rows: list[Sums], held: Sequence[Sequence[tuple[int, int]]], exact: 
     return total._replace(gradient=[flat[: like.size].reshape(like.shape) for flat, like in pairs])
 
 
-def _traded(gradient: jax.Array, size: int) -> jax.Array:
+def _exchanged(gradient: jax.Array, size: int) -> jax.Array:
     """This process's slice of every process's gradient, one per row."""
     flat = jnp.pad(gradient.ravel(), (0, -gradient.size % size))
     rows: jax.Array = jax.lax.all_to_all(flat.reshape(size, -1), _AXIS, 0, 0)

@@ -12,7 +12,7 @@ from jax.tree_util import GetAttrKey, keystr
 
 from treadle.errors import UsageError
 
-Arrays = list[jax.Array]
+JaxArrays = list[jax.Array]
 
 
 def is_key(value: Any) -> bool:
@@ -25,7 +25,7 @@ def path_name(path: Sequence[Any]) -> str:
     return keystr(tuple(path[:-1] if boxed else path), simple=True, separator=".")
 
 
-class Layout:
+class TreeSpec:
     """The structure, shapes and types of a tree, which hold for a whole run.
 
     A random key is held as its words. A leaf that is not numeric, such as a
@@ -47,13 +47,13 @@ class Layout:
             if count > 1:
                 raise UsageError(f"{count} arrays in {what} are called {repeated!r}. Rename one.")
 
-    def tree(self, arrays: Sequence[Any]) -> Any:
+    def unflatten(self, arrays: Sequence[Any]) -> Any:
         leaves = list(self._others)
         for place, key, array in zip(self._places, self._keys, arrays, strict=True):
             leaves[place] = array if key is None else jax.random.wrap_key_data(array, impl=key)
         return jax.tree.unflatten(self._structure, leaves)
 
-    def arrays(self, tree: Any) -> Arrays:
+    def flatten(self, tree: Any) -> JaxArrays:
         """The arrays of a tree like the first one, in the first one's types."""
         pairs = jax.tree.leaves_with_path(tree)
         if (paths := [path_name(path) for path, _ in pairs]) != self._paths:
