@@ -16,7 +16,7 @@ import treadle
 from treadle.cli import averaging
 from treadle.storage.checkpoint import commit, tensors
 from treadle.storage.fs import files
-from treadle.torch.adapter import from_raw, to_raw
+from treadle.torch.adapter import ADAPTER
 
 from tests.support.compare import assert_same_weights, checkpoints, contents
 from tests.support.models import network, noisy, one_variable
@@ -84,7 +84,7 @@ def test_an_average_is_taken_in_wide_precision_with_the_newest_integers(cli, tmp
 def test_every_bfloat16_is_averaged_with_its_neighbour_as_pytorch_rounds():
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
     pair = every, every.roll(1)
-    found = from_raw(averaging.mean("w", [to_raw(each, None) for each in pair]))
+    found = ADAPTER.from_raw(averaging.mean("w", [ADAPTER.to_raw(each, None) for each in pair]))
     expected = ((pair[0].double() + pair[1].double()) / 2).bfloat16()
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -214,7 +214,7 @@ def test_floats_of_8_and_4_bits_load_in_pytorch_with_their_types(cli, tmp_path, 
 def test_a_rare_float_is_read_back_whether_it_was_stored_as_bytes_or_not(tmp_path, name, shape):
     content = torch.ones(shape, dtype=torch.uint8)
     arrays = {"bytes": content.flatten(), "typed": content.view(getattr(torch, name))}
-    tensors.write(tmp_path / "a", {key: to_raw(each, None) for key, each in arrays.items()})
+    tensors.write(tmp_path / "a", {key: ADAPTER.to_raw(each, None) for key, each in arrays.items()})
     for key in arrays:
-        found = from_raw(tensors.pick(tensors.read(tmp_path / "a"), key, name, shape))
+        found = ADAPTER.from_raw(tensors.pick(tensors.read(tmp_path / "a"), key, name, shape))
         assert found.dtype == getattr(torch, name) and torch.equal(found.view(torch.uint8), content)

@@ -62,9 +62,9 @@ def test_batches_arrive_whole_while_the_device_is_behind():
 
 def test_a_snapshot_goes_to_pinned_memory_and_uses_it_again():
     values = torch.randn(1 << 20, device="cuda")
-    first = adapter.to_raw(values, None)
+    first = adapter.ADAPTER.to_raw(values, None)
     assert torch.from_numpy(first.bytes).is_pinned()
-    second = adapter.to_raw(values + 1, first.bytes)
+    second = adapter.ADAPTER.to_raw(values + 1, first.bytes)
     assert second.bytes is first.bytes
     assert np.array_equal(second.bytes.view(np.float32), (values + 1).cpu().numpy())
 

@@ -141,7 +141,8 @@ class HolderRecord:
         """Leave out what may stand for something that is left out: a flag, or a cache's key."""
         if not slots:
             return []
-        now, kind = self.holder.values(), type(self.holder.target)
+        now = self.holder.values()
+        kind: type = type(self.holder.target)
         others = (k for k in now if k not in slots and self.initial.get(k) != fingerprint(now[k]))
         lost = [name for name in others if not self._is_storable(now[name])]
         left_out = {guard for name in lost for guard in guards_of(kind, name)}

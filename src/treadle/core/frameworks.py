@@ -7,10 +7,11 @@ A framework's adapter is loaded only once the program has imported that framewor
 import functools
 import importlib
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,83 +48,140 @@ class LazyArray:
         return self.region((0,) * len(self.shape), self.shape)
 
 
-class Framework(Protocol):
-    """What an adapter module provides."""
+class Framework(ABC):
+    """A back end's `adapter.ADAPTER`. The defaults suit a framework that lacks the feature."""
 
     NAME: str
+    """It is stored with each array."""
     ARRAY: type | tuple[type, ...]
 
-    def seed(self, value: int) -> None:
+    # The process's state.
+
+    def seed(self, value: int) -> None:  # noqa: B027
         """Seed this process's generators. Called several times a step."""
 
     def seed_everything(self, value: int) -> None:
         """Seed the generators of all devices, those not yet in use too."""
+        self.seed(value)
 
     def generators_kept(self) -> AbstractContextManager[None]:
         """Put the generators back on leaving."""
+        return nullcontext()
 
     def one_thread(self) -> AbstractContextManager[None]:
         """Compute on one thread, as a loader worker does."""
+        return nullcontext()
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the device."""
+
+    def environment(self) -> dict[str, Any]:
+        """The versions and settings on which equal bits depend."""
+        return {}
+
+    @abstractmethod
+    def global_settings(self) -> dict[str, Any]:
+        """Those that change numbers, and that a fresh process would lack."""
+
+    @abstractmethod
+    def apply_global_settings(self, values: dict[str, Any]) -> None: ...
+
+    def group(self) -> Group | None:
+        """The processes that train together, if there are several."""
+        return None
+
+    # Loading data.
+
+    def source(self, data: Any) -> Any:
+        """The data source that a framework's own loader describes, or None."""
+        return None
+
+    def columns(self, data: Any) -> Any:
+        """The arrays behind a dataset that only wraps arrays, or None."""
+        return None
 
     def as_worker(
         self, number: int, count: int, seed: int, dataset: Any
     ) -> AbstractContextManager[None]:
         """Tell code that asks the framework which loader worker it runs in."""
+        return nullcontext()
 
-    def reduce(self, array: Any) -> tuple[Any, ...] | None:
+    def reduce(self, array: Any, /) -> tuple[Any, ...] | None:
         """How to pickle an array's elements as one buffer, if its own way is another."""
+        return None
 
+    @abstractmethod
     def python_floats(self, values: NDArray[np.float64]) -> Any:
         """The values in the default float type, or None if that is float32."""
 
-    def no_gradients(self) -> AbstractContextManager[object]:
-        """Record no gradients."""
-
-    def synchronize(self) -> None:
-        """Wait for the device."""
-
-    def environment(self) -> dict[str, Any]:
-        """The versions and settings on which equal bits depend."""
-
-    def group(self) -> Group | None:
-        """The processes that train together, if there are several."""
-
-    def source(self, data: Any) -> Any:
-        """The data source that a framework's own loader describes, or None."""
-
-    def columns(self, data: Any) -> Any:
-        """The arrays behind a dataset that only wraps arrays, or None."""
-
-    def hold(self, array: Any) -> Any:
-        """A copy on the same device, free of any gradient graph."""
-
-    def to_host(self, array: Any) -> Any:
-        """The array in host memory, of the type that suits a user's reducer."""
-
-    def to_numpy(self, array: Any) -> NDArray[Any]:
-        """The array's values, widened if NumPy lacks its type."""
-
     def take(self, array: Any, indices: NDArray[np.int64]) -> Any:
         """Rows of an array."""
+        return self.to_numpy(array)[indices]
 
     def stack(self, arrays: Sequence[Any]) -> Any:
         """Arrays joined along a new first axis."""
+        return np.stack([self.to_numpy(array) for array in arrays])
+
+    # Metrics and diagnostics.
+
+    def hold(self, array: Any) -> Any:
+        """The array's present values on the same device, free of any gradient graph."""
+        return array
+
+    def to_host(self, array: Any) -> Any:
+        """The array in host memory, of the type that suits a user's reducer."""
+        return self.to_numpy(array)
+
+    @abstractmethod
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        """The array's values, widened if NumPy lacks its type."""
+
+    def numbers(self, scalars: Sequence[Any]) -> Sequence[Any]:
+        """Python's numbers in place of the scalars, if they can be read with one wait."""
+        return scalars
+
+    def is_metric(self, value: Any) -> bool:
+        """Whether it is a metric object of the framework's that can be reported as it is."""
+        return False
+
+    def take_metrics(self, name: str, value: Any) -> list[tuple[str, Any]]:
+        """The `treadle.Metric`s, with their names, that such an object stands for."""
+        raise NotImplementedError
+
+    def children(self, node: Any) -> list[tuple[str, Any]]:
+        """The keys and children of a node whose class is registered with the framework."""
+        return []
+
+    def arithmetic(self, array: Any, dtype: str) -> Any:
+        """The diagnostics' `Arithmetic`, for arrays that do not follow the array API."""
+        raise NotImplementedError
+
+    # Checkpoints.
 
     def identity(self, array: Any) -> Hashable:
         """Equal for arrays that are the same memory, such as tied weights."""
+        return id(array)
 
     def parts(self, array: Any) -> list[tuple[tuple[int, ...], Any]] | None:
         """For a sharded array, the parts that this process stores, each after its offset."""
+        return None
 
+    @abstractmethod
     def to_raw(self, array: Any, reuse: NDArray[np.uint8] | None) -> RawArray:
         """Copy an array's bytes, into `reuse` if that has the right size."""
 
+    @abstractmethod
     def from_raw(self, raw: RawArray) -> Any:
         """An array that owns a copy of the bytes."""
 
+    @abstractmethod
     def take_apart(self, value: Any) -> tuple[str, Any] | None:
         """A tag and storable parts for a value that is not one dense array, or None."""
 
+    @abstractmethod
     def put_together(self, tag: str, parts: Any) -> Any:
         """The reverse of `take_apart`."""
 
@@ -133,7 +191,7 @@ _OWNERS: dict[type, Framework] = {}
 
 @functools.cache
 def named(name: str) -> Framework:
-    return cast(Framework, importlib.import_module(_ADAPTERS[name]))
+    return cast(Framework, importlib.import_module(_ADAPTERS[name]).ADAPTER)
 
 
 def loaded() -> Sequence[Framework]:

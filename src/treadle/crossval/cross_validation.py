@@ -1,23 +1,27 @@
-"""`cross_validate`."""
+"""`cross_validate`, and reading the splits that it is given."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from treadle.callbacks.dry_run import Rehearsal
 from treadle.core import frameworks
 from treadle.core.arguments import check_callable, whole_number
 from treadle.core.distributed import Group, launched_size, under_torchrun
-from treadle.crossval.attempt import TrainFold, attempt
+from treadle.core.seeds import Seeds
 from treadle.crossval.description import describe_function
-from treadle.crossval.folds import Fold, Split, describe, read_splits, seed_of
-from treadle.crossval.results import CrossValidated
-from treadle.crossval.shared import Shared
-from treadle.crossval.store import Logbook
+from treadle.crossval.folds import Fold, FoldRunner, TrainFold
+from treadle.crossval.results import CrossValidated, IndexArray
+from treadle.crossval.store import FoldStore
 from treadle.engine.settings import Allowed
 from treadle.errors import UsageError
 from treadle.storage.fs.locations import as_location
+
+Split = tuple[IndexArray, IndexArray]
 
 
 def cross_validate(
@@ -42,29 +46,32 @@ def cross_validate(
     check_callable(
         train_fold, 1, f"train_fold must be a function of one argument, the fold: {train_fold!r}."
     )
-    path, pairs = as_location("directory", directory), read_splits(splits)
+    path, pairs = as_location("directory", directory), _read_splits(splits)
     jobs, seed = whole_number("jobs", jobs), whole_number("seed", seed, least=0)
     allowed = Allowed(allow_changes)
     if (rehearsal := Rehearsal.ordered()) is not None:
         path, jobs = rehearsal.directory, 1
-    group, book = frameworks.group(), Logbook(path)
-    _check_company(group, jobs, pairs)
+    group, store = frameworks.group(), FoldStore(path)
+    described, seeds = [*map(_describe, pairs)], Seeds(seed)
+    _check_launch(group, jobs, described)
+    # Seeds have 31 bits, because some libraries take one as a signed integer.
     folds = [
-        Fold(i, *pair, seed_of(seed, i), book.fold_directory(i)) for i, pair in enumerate(pairs)
+        Fold(i, *pair, seeds.derive("fold", i) >> 1, store.fold_directory(i))
+        for i, pair in enumerate(pairs)
     ]
 
     def keep(fold: Fold, packed: bytes) -> None:
-        results[fold.index] = group.from_main(lambda: book.keep(fold.index, packed))
+        results[fold.index] = group.from_main(lambda: store.keep(fold.index, packed))
 
     with ExitStack() as stack:
-        group.from_main(lambda: stack.enter_context(book.claimed(pairs, seed)))
-        results = group.from_main(lambda: book.results(len(folds)))
-        group.from_main(lambda: book.agree_on(describe_function(train_fold), [*results], allowed))
+        group.from_main(lambda: stack.enter_context(store.claimed(described, seed)))
+        results = group.from_main(lambda: store.results(len(folds)))
+        group.from_main(lambda: store.agree_on(describe_function(train_fold), [*results], allowed))
         left = [fold for fold in folds if fold.index not in results]
         if left and jobs == 1:
-            shared = Shared(train_fold)
+            runner = FoldRunner(train_fold, group)
             for fold in left:
-                keep(fold, attempt(train_fold, fold, shared, group))
+                keep(fold, runner.run(fold))
         elif left:
             from treadle.crossval.pool import run_folds  # Most programs never need it.
 
@@ -72,7 +79,7 @@ def cross_validate(
     return CrossValidated([results[fold.index] for fold in folds], [fold.test for fold in folds])
 
 
-def _check_company(group: Group, jobs: int, pairs: Sequence[Split]) -> None:
+def _check_launch(group: Group, jobs: int, splits: list[dict[str, Any]]) -> None:
     """Under a launcher, all its processes train each fold together."""
     launched = launched_size()
     if jobs > 1 and (max(group.size, launched) > 1 or under_torchrun()):
@@ -86,9 +93,63 @@ def _check_company(group: Group, jobs: int, pairs: Sequence[Split]) -> None:
             "treadle.torch.setup() or treadle.jax.setup() before cross_validate."
         )
     if group.size > 1:
-        first, *others = group.gather([describe(pair) for pair in pairs])
+        first, *others = group.gather(splits)
         if any(other != first for other in others):
             raise UsageError(
                 "The processes have different splits. A splitter that shuffles needs a fixed "
                 "random_state."
             )
+
+
+def _read_splits(splits: Any) -> list[Split]:
+    """The (train, test) pairs as arrays of indices."""
+    if not isinstance(splits, Iterable) or isinstance(splits, str):
+        raise UsageError(
+            f"splits must hold (train, test) pairs of indices, and is {splits!r}. With "
+            "scikit-learn, pass what the splitter yields, as in KFold(5).split(x, y)."
+        )
+    read = [_read_pair(index, pair) for index, pair in enumerate(splits)]
+    if not read:
+        raise UsageError("splits is empty. A generator can be read only once, so call split again.")
+    return read
+
+
+def _read_pair(index: int, pair: Any) -> Split:
+    try:
+        train, test = pair
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"Split {index} is not a pair. Pass (train, test) for each fold."
+        ) from None
+    train = _read_indices(f"The training set of split {index}", train)
+    test = _read_indices(f"The test set of split {index}", test)
+    if len(both := np.intersect1d(train, test)):
+        raise UsageError(
+            f"Split {index} has sample {both[0]} in both its training and its test set, so its "
+            "result would not be out of fold. Take the test samples out of the training set."
+        )
+    return train, test
+
+
+def _read_indices(name: str, given: Any) -> IndexArray:
+    try:
+        array = frameworks.to_numpy(given)
+    except ValueError:  # Ragged lists.
+        array = np.empty(())
+    if array.ndim == 1 and array.dtype.kind == "b":
+        array = np.flatnonzero(array)
+    if array.shape == (0,):
+        raise UsageError(f"{name} is empty. Use fewer folds.")
+    if array.ndim != 1 or array.dtype.kind not in "iu" or array.min() < 0:
+        raise UsageError(
+            f"{name} must be a list or array of sample indices, whole numbers from 0, or a mask. "
+            "Pass the indices of the samples, not the samples."
+        )
+    return array.astype(np.int64)
+
+
+def _describe(split: Split) -> dict[str, Any]:
+    """What tells a split from another. Order counts, as it changes batches and predictions."""
+    train, test = split
+    digest = hashlib.sha256(np.concatenate(split).astype("<i8").tobytes()).hexdigest()
+    return {"train": len(train), "test": len(test), "sha256": digest}

@@ -17,13 +17,14 @@ from typing import Any
 
 import numpy as np
 
+from treadle.core import bytecode
 from treadle.core.walk import attributes
 from treadle.crossval import functions
-from treadle.crossval.functions import Script
+from treadle.crossval.functions import UserCode
 from treadle.engine.settings import is_path, same
 from treadle.errors.redaction import is_secret, redacted_setting
 
-Description = dict[str, dict[str, Any]]
+FunctionDescription = dict[str, dict[str, Any]]
 """By name, such as `train_fold.lr`: a `value`, the name of a `library`'s object, or code."""
 
 _LONGEST = 1000
@@ -38,8 +39,8 @@ _NO_SETTING = re.compile(
 _DEVICE = re.compile(r"(cpu|gpu|cuda|mps|xpu|tpu)(:\d+)?")
 
 
-def describe_function(train_fold: Any) -> Description:
-    return _Walk(train_fold).description()
+def describe_function(train_fold: Any) -> FunctionDescription:
+    return _Describer(train_fold).description()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +55,11 @@ class _Use:
         return _Use(f"{self.label}.{name}", value, (*self.places, *places))
 
 
-class _Walk:
+class _Describer:
     """Breadth first, so that each thing gets its shortest name."""
 
     def __init__(self, train_fold: Any) -> None:
-        self._script = Script(train_fold)
+        self._user_code = UserCode(train_fold)
         self._waiting = deque([_Use("train_fold", train_fold)])
         self._found: list[tuple[_Use, dict[str, Any]]] = []
         self._seen: dict[Hashable, Any] = {}
@@ -67,7 +68,7 @@ class _Walk:
         self._unread: list[tuple[str, _Use]] = []
         """Attributes, which count once some code is found to read one of that name."""
 
-    def description(self) -> Description:
+    def description(self) -> FunctionDescription:
         while self._waiting:
             while self._waiting:
                 self._visit(self._waiting.popleft())
@@ -84,7 +85,7 @@ class _Walk:
                 _NO_SETTING.search(name) or is_secret(name, value) or _is_of_this_launch(value)
             ):
                 self._found.append((use, {"value": _stored(value)}))
-        elif kind is FunctionType and self._script.owns(value):
+        elif kind is FunctionType and self._user_code.owns(value):
             self._found.append((use, functions.describe_code(value)))
             self._waiting += self._used_by(use) if self._is_new(value) else ()
         elif issubclass(kind, tuple):
@@ -94,11 +95,11 @@ class _Walk:
         elif kind in (MethodType, staticmethod, classmethod, property):
             function = value.fget if kind is property else value.__func__
             self._waiting.append(dataclasses.replace(use, value=function))
-            if kind is MethodType and self._script.owns(type(value.__self__)):
+            if kind is MethodType and self._user_code.owns(type(value.__self__)):
                 self._visit_object(use.part("self", value.__self__), settings=True)
         elif (inner := attributes(value).get("__wrapped__")) is not None:
             self._waiting.append(dataclasses.replace(use, value=inner))
-        elif issubclass(kind, type | ModuleType) and self._script.owns(value):
+        elif issubclass(kind, type | ModuleType) and self._user_code.owns(value):
             self._visit_namespace(use)
         elif issubclass(kind, type) or inspect.isroutine(value):
             self._found.append((use, {"library": getattr(value, "__name__", kind.__name__)}))
@@ -114,22 +115,20 @@ class _Walk:
     def _used_by(self, use: _Use) -> Iterator[_Use]:
         function: FunctionType = use.value
         code = function.__code__
-        self._read |= functions.attributes_read(code)
+        self._read |= bytecode.attributes_read(code)
         if code.co_name not in ("__init__", "__post_init__"):
-            self._rebound |= functions.names(code, "STORE_ATTR")
+            self._rebound |= bytecode.names(code, "STORE_ATTR")
         for variable in functions.variables(function):
             self._rebound |= {variable.place} if variable.rebound else set()
             yield use.part(variable.name, variable.value, variable.place)
-        names = reversed(code.co_varnames[: code.co_argcount])
-        yield from map(use.part, names, reversed(function.__defaults__ or ()))
-        yield from (use.part(*pair) for pair in (function.__kwdefaults__ or {}).items())
+        yield from (use.part(*pair) for pair in bytecode.defaults(function))
 
     def _visit_namespace(self, use: _Use) -> None:
         """Of a module, what some code reads. Of a class, its methods too: libraries call them."""
         if not self._is_new(use.value):
             return
         is_class = isinstance(use.value, type)
-        for owner in filter(self._script.owns, use.value.__mro__ if is_class else [use.value]):
+        for owner in filter(self._user_code.owns, use.value.__mro__ if is_class else [use.value]):
             for name, value in vars(owner).items():
                 part = use.part(name, value, name, (id(vars(owner)), name))
                 if is_class and type(value) is FunctionType:
@@ -148,7 +147,7 @@ class _Walk:
             if dataclasses.is_dataclass(kind):
                 held |= {f.name: getattr(value, f.name, None) for f in dataclasses.fields(kind)}
             self._unread += [(name, use.part(name, each, name)) for name, each in held.items()]
-        if self._script.owns(kind):
+        if self._user_code.owns(kind):
             self._visit_namespace(use.part(kind.__name__, kind))
 
 
@@ -195,7 +194,7 @@ def _stored(value: Any) -> Any:
     return value if native or (isinstance(value, float) and math.isfinite(value)) else text
 
 
-def differences(old: Description, new: Description) -> dict[str, tuple[str, str]]:
+def differences(old: FunctionDescription, new: FunctionDescription) -> dict[str, tuple[str, str]]:
     """By name, what it was and what it is. What only one side has is not compared."""
     found = {name: _difference(old[name], new[name]) for name in sorted(old.keys() & new.keys())}
     return {name: pair for name, pair in found.items() if pair is not None}

@@ -1,20 +1,22 @@
-"""`Fold`, and reading the splits that folds are made from."""
+"""`Fold`, and running one, in whichever process."""
 
-import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from treadle.core import frameworks
-from treadle.core.seeds import Seeds
-from treadle.errors import UsageError
+from treadle.core import seeds
+from treadle.core.distributed import Group
+from treadle.crossval.results import IndexArray, pack
+from treadle.crossval.shared import SharedState
+from treadle.errors import TreadleError
+from treadle.errors.redaction import redact_error
+from treadle.storage.fs import file_io, files
 from treadle.storage.fs.locations import Location
+from treadle.storage.rundir import status_file
 
-Indices = NDArray[np.int64]
-Split = tuple[Indices, Indices]
+_LEVELS = 3
+"""How far below a fold's directory its runs are looked for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,66 +28,55 @@ class Fold:
     """
 
     index: int
-    train: Indices
-    test: Indices
+    train: IndexArray
+    test: IndexArray
     seed: int
     directory: Location
 
 
-def seed_of(seed: int, index: int) -> int:
-    # 31 bits, because some libraries take a seed as a signed integer.
-    return Seeds(seed).derive("fold", index) >> 1
+TrainFold = Callable[[Fold], Any]
 
 
-def read_splits(splits: Any) -> list[Split]:
-    """The (train, test) pairs as arrays of indices."""
-    if not isinstance(splits, Iterable) or isinstance(splits, str):
-        raise UsageError(
-            f"splits must hold (train, test) pairs of indices, and is {splits!r}. With "
-            "scikit-learn, pass what the splitter yields, as in KFold(5).split(x, y)."
-        )
-    read = [_read_pair(index, pair) for index, pair in enumerate(splits)]
-    if not read:
-        raise UsageError("splits is empty. A generator can be read only once, so call split again.")
-    return read
+class FoldRunner:
+    """What a fold draws and learns must not depend on the folds that this process ran before it."""
+
+    def __init__(self, train_fold: TrainFold, group: Group) -> None:
+        self._train_fold, self._group = train_fold, group
+        self._shared = SharedState(train_fold)
+
+    def run(self, fold: Fold) -> bytes:
+        """The fold's packed result. Raises unless the fold has finished."""
+        if isinstance(fold.directory, Path):
+            with files.explained(f"make {fold.directory}"):
+                files.make_folder(fold.directory)
+        # Copies, since shuffling them in place would misplace the predictions.
+        own = replace(fold, train=fold.train.copy(), test=fold.test.copy())
+        with seeds.generators_kept(), self._shared.restored_after(fold.index, fold.directory):
+            seeds.seed(fold.seed)
+            try:
+                result = self._train_fold(own)
+            except Exception as error:
+                error.add_note(f"It was raised in fold {fold.index}, in {fold.directory}.")
+                redact_error(error)
+                raise
+            self._group.from_main(lambda: _check_not_paused(fold))
+            return pack(fold.index, result)
 
 
-def _read_pair(index: int, pair: Any) -> Split:
-    try:
-        train, test = pair
-    except (TypeError, ValueError):
-        raise UsageError(
-            f"Split {index} is not a pair. Pass (train, test) for each fold."
-        ) from None
-    train = _read_indices(f"The training set of split {index}", train)
-    test = _read_indices(f"The test set of split {index}", test)
-    if len(both := np.intersect1d(train, test)):
-        raise UsageError(
-            f"Split {index} has sample {both[0]} in both its training and its test set, so its "
-            "result would not be out of fold. Take the test samples out of the training set."
-        )
-    return train, test
+def _check_not_paused(fold: Fold) -> None:
+    """`fit` returns at a pause, and what the fold measures after it is of a half-trained model."""
+    for run, status in _runs(fold.directory, _LEVELS):
+        if status.get("status") == "paused":
+            raise TreadleError(
+                f"Fold {fold.index} has not finished: the run in {run} paused at step "
+                f"{status.get('step')}. Run the same command again to go on. To end a fold early "
+                "for good, call run.stop()."
+            )
 
 
-def _read_indices(name: str, given: Any) -> Indices:
-    try:
-        array = frameworks.to_numpy(given)
-    except ValueError:  # Ragged lists.
-        array = np.empty(())
-    if array.ndim == 1 and array.dtype.kind == "b":
-        array = np.flatnonzero(array)
-    if array.shape == (0,):
-        raise UsageError(f"{name} is empty. Use fewer folds.")
-    if array.ndim != 1 or array.dtype.kind not in "iu" or array.min() < 0:
-        raise UsageError(
-            f"{name} must be a list or array of sample indices, whole numbers from 0, or a mask. "
-            "Pass the indices of the samples, not the samples."
-        )
-    return array.astype(np.int64)
-
-
-def describe(split: Split) -> dict[str, Any]:
-    """What tells a split from another. Order counts, as it changes batches and predictions."""
-    train, test = split
-    digest = hashlib.sha256(np.concatenate(split).astype("<i8").tobytes()).hexdigest()
-    return {"train": len(train), "test": len(test), "sha256": digest}
+def _runs(folder: Location, levels: int) -> Iterator[tuple[Location, dict[str, Any]]]:
+    if status := status_file.read(folder):
+        yield folder, status
+    elif levels:
+        for name in file_io.names(folder):
+            yield from _runs(folder / name, levels - 1)

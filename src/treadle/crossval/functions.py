@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import dis
 import functools
 import hashlib
 import itertools
@@ -10,14 +9,15 @@ import linecache
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
+from treadle.core.bytecode import closure, instructions, names
 from treadle.core.walk import attributes, is_users
 from treadle.errors.redaction import redacted_setting
 
 
-class Script:
+class UserCode:
     """Tells the user's code from the libraries'. The package of `entry` is the user's anywhere."""
 
     def __init__(self, entry: Any) -> None:
@@ -50,7 +50,7 @@ def _package(module: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Variable:
+class OuterVariable:
     """A global or a variable of a closure. `place` is equal for all functions that share it."""
 
     name: str
@@ -59,42 +59,19 @@ class Variable:
     rebound: bool
 
 
-def variables(function: FunctionType) -> Iterator[Variable]:
+def variables(function: FunctionType) -> Iterator[OuterVariable]:
     """The variables that a function takes from outside."""
     code, scope = function.__code__, function.__globals__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            yield Variable(name, cell.cell_contents, id(cell), name in names(code, "STORE_DEREF"))
+    for name, value, cell in closure(function):
+        yield OuterVariable(name, value, id(cell), name in names(code, "STORE_DEREF"))
     rebound = names(code, "STORE_GLOBAL")
     for name in sorted(names(code, "LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL") & scope.keys()):
-        yield Variable(name, scope[name], (id(scope), name), name in rebound)
-
-
-def attributes_read(code: CodeType) -> set[str]:
-    return names(code, "LOAD_ATTR", "LOAD_METHOD")
-
-
-def names(code: CodeType, *operations: str) -> set[str]:
-    """The names that these operations take, in the code and in the functions that it makes."""
-    return {value for operation, value in _instructions(code) if operation in operations}
-
-
-@functools.lru_cache(maxsize=1024)
-def _instructions(code: CodeType) -> list[tuple[str, Any]]:
-    listed = []
-    for each in dis.get_instructions(code):
-        if isinstance(each.argval, CodeType):
-            listed += _instructions(each.argval)
-        else:
-            value = each.argval
-            unordered = isinstance(value, frozenset)
-            listed.append((each.opname, sorted(map(repr, value)) if unordered else value))
-    return listed
+        yield OuterVariable(name, scope[name], (id(scope), name), name in rebound)
 
 
 def describe_code(function: FunctionType) -> dict[str, Any]:
     """The bytecode is what ran. The source, if there is one, means the same in every Python."""
-    text = ascii(_instructions(function.__code__))
+    text = ascii(instructions(function.__code__))
     return {
         "python": "{}.{}.{}".format(*sys.version_info) + "-O" * sys.flags.optimize,
         "bytecode": hashlib.sha256(text.encode()).hexdigest()[:16],

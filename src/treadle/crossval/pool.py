@@ -5,35 +5,47 @@ started, and multiprocessing's spawned one would run the user's script again fro
 """
 
 import contextlib
+import functools
 import os
+import pickle
+import signal
 import subprocess
 import sys
+import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Pipe, wait
-from typing import Any
+from contextlib import ExitStack
+from importlib.machinery import PathFinder
+from multiprocessing.connection import Connection, Pipe, wait
+from types import ModuleType
+from typing import Any, cast
 
-from treadle.core import signals
+import cloudpickle
+
+from treadle.core import frameworks, signals
 from treadle.core.distributed import Group
-from treadle.crossval import payload
-from treadle.crossval.attempt import TrainFold
-from treadle.crossval.folds import Fold
-from treadle.errors import StepError
+from treadle.crossval.folds import Fold, FoldRunner, TrainFold
+from treadle.errors import StepError, UsageError
+from treadle.errors.redaction import redact_error
 
 _GRACE_SECONDS = 30
+_ADVICE = "Make that object inside train_fold, or use jobs=1."
+_Payload = tuple[bytes, bytes]
+"""The frameworks' global settings, and `train_fold`."""
 
 _PROGRAM = """\
 import sys
 from multiprocessing.connection import Connection
 pipe = Connection(int(sys.argv[1]))
 parent, sys.path[:], sys.argv[:] = pipe.recv()
-from treadle.crossval.worker import serve
+from treadle.crossval.pool import serve
 serve(pipe, parent)
 """
 
 
-class _Worker:
+class _FoldWorker:
     def __init__(self) -> None:
         self.pipe, theirs = Pipe()
         with theirs:
@@ -78,15 +90,15 @@ def run_folds(
     train_fold: TrainFold, folds: Sequence[Fold], jobs: int, keep: Callable[[Fold, bytes], None]
 ) -> None:
     """Give `keep` each result as it comes. At an error or a signal, other folds save and end."""
-    preparation = payload.wrap(train_fold)
+    payload = _to_payload(train_fold)
     waiting, requests = deque(folds), signals.Requests(Group())
-    workers: list[_Worker] = []
-    busy: dict[_Worker, Fold] = {}
+    workers: list[_FoldWorker] = []
+    busy: dict[_FoldWorker, Fold] = {}
     with requests.catching_signals():
         try:
-            workers.extend(_Worker() for _ in range(min(jobs, len(folds))))
+            workers.extend(_FoldWorker() for _ in range(min(jobs, len(folds))))
             for worker in workers:
-                worker.send(preparation)
+                worker.send(payload)
             while (waiting or busy) and requests.signal_here is None:
                 for worker in workers:
                     if waiting and worker not in busy:
@@ -111,3 +123,80 @@ def run_folds(
                 worker.close(deadline)
     if requests.signal_here is not None:
         signals.leave(requests.signal_here)
+
+
+def _to_payload(train_fold: TrainFold) -> _Payload:
+    settings = {each.NAME: each.global_settings() for each in frameworks.loaded()}
+    with ExitStack() as stack:
+        if (module := _unimportable_module(train_fold)) is not None:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return pickle.dumps(settings), cloudpickle.dumps(train_fold)
+        except (pickle.PicklingError, RuntimeError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"train_fold uses something that cannot be sent to another process: {error}. "
+                f"{_ADVICE}"
+            ) from error
+
+
+def _from_payload(payload: _Payload) -> TrainFold:
+    # The settings come first: without JAX's x64, arrays would be narrowed as they are read.
+    # This also imports the same frameworks, so that they get seeded too.
+    for name, values in pickle.loads(payload[0]).items():
+        frameworks.named(name).apply_global_settings(values)
+    try:
+        return cast(TrainFold, pickle.loads(payload[1]))
+    except Exception as error:
+        raise UsageError(
+            f"train_fold uses something that another process could not load: {error!r}. {_ADVICE}"
+        ) from error
+
+
+def _unimportable_module(fn: Any) -> ModuleType | None:
+    """The function's module, if it was loaded from a path of its own, as pytest loads tests."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__module__", None) or "__main__"
+    if name == "__main__" or name in cloudpickle.list_registry_pickle_by_value():
+        return None
+    return None if PathFinder.find_spec(name.partition(".")[0]) else sys.modules.get(name)
+
+
+def serve(pipe: Connection, parent: int) -> None:
+    """A worker's program. It answers each fold with `(result, None)` or `(None, error)`."""
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    runner = None
+    try:
+        payload = pipe.recv()
+        while True:
+            fold = pipe.recv()
+            try:
+                if runner is None:
+                    train_fold, payload = _from_payload(payload), None
+                    runner = FoldRunner(train_fold, Group())
+                answer = pickle.dumps((runner.run(fold), None))
+            except BaseException as error:
+                answer = _failure(error)
+            sys.stdout.flush()
+            pipe.send_bytes(answer)
+    except (EOFError, OSError, KeyboardInterrupt):
+        return
+
+
+def _die_with(parent: int) -> None:
+    """An orphan would go on training, and hold its fold's lock against the next launch."""
+    while os.getppid() == parent:
+        time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _failure(error: BaseException) -> bytes:
+    """A copy of the error for the parent, with the traceback as a note."""
+    try:
+        copy: BaseException = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"The worker's traceback:\n{''.join(traceback.format_exception(error))}")
+    redact_error(copy)
+    return bytes(cloudpickle.dumps((None, copy)))

@@ -1,16 +1,23 @@
-"""`CrossValidated`: the folds' results, taken together."""
+"""The folds' results: each as the bytes of an `.npz` file with no pickle, and all together."""
 
 import html
+import io
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from treadle.crossval.folds import Indices
+from treadle.core import frameworks
 from treadle.errors import UsageError
 from treadle.errors.redaction import clean_line
-from treadle.metrics.values import MetricValues, scalars
+from treadle.metrics.values import MetricValues, plain, scalars
 from treadle.sinks.display import rounded
+from treadle.storage.checkpoint.encoding import decode, encode
+from treadle.storage.fs import untrusted
+
+IndexArray = NDArray[np.int64]
 
 
 class CrossValidated:
@@ -22,7 +29,7 @@ class CrossValidated:
     fold. Where the test sets cover the data once, as in k-fold, row i is sample i.
     """
 
-    def __init__(self, folds: Sequence[MetricValues], tests: Sequence[Indices]) -> None:
+    def __init__(self, folds: Sequence[MetricValues], tests: Sequence[IndexArray]) -> None:
         self.folds = list(folds)
         self._numbers = [scalars(fold) for fold in folds]
         columns = _columns(self._numbers)
@@ -31,8 +38,8 @@ class CrossValidated:
             self.std = MetricValues({name: float(np.std(each)) for name, each in columns.items()})
         sizes, tested = [len(test) for test in tests], np.concatenate(tests)
         order = np.argsort(tested, kind="stable")
-        self.indices: Indices = tested[order]
-        self.tested_in: Indices = np.repeat(np.arange(len(tests)), sizes)[order]
+        self.indices: IndexArray = tested[order]
+        self.tested_in: IndexArray = np.repeat(np.arange(len(tests)), sizes)[order]
         self.predictions = _out_of_fold(folds, sizes, order)
 
     def to_dataframe(self) -> Any:
@@ -75,7 +82,7 @@ def _columns(folds: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _out_of_fold(
-    folds: Sequence[Mapping[str, Any]], sizes: list[int], order: Indices
+    folds: Sequence[Mapping[str, Any]], sizes: list[int], order: IndexArray
 ) -> MetricValues:
     joined = MetricValues()
     for name, parts in _columns(folds).items():
@@ -87,9 +94,54 @@ def _out_of_fold(
     return joined
 
 
-def _in_order(parts: list[Any], order: Indices) -> Any:
+def _in_order(parts: list[Any], order: IndexArray) -> Any:
     """One array if the parts fit together, and otherwise a list of rows, as `Collect` gives."""
     if all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
         return np.concatenate(parts)[order]
     rows = [row for part in parts for row in part]
     return [rows[place] for place in order]
+
+
+def pack(index: int, result: Any) -> bytes:
+    """What `train_fold` returned for fold `index`, as bytes."""
+    if not isinstance(result, Mapping):
+        raise UsageError(
+            f"train_fold must return a dict, such as run.evaluate(test_data), and for fold {index} "
+            f"it returned a {type(result).__name__}."
+        )
+    arrays: dict[str, Any] = {}
+
+    def store(array: NDArray[Any]) -> dict[str, Any]:
+        arrays[key := str(len(arrays))] = array
+        return {"$": "array", "key": key}
+
+    tree = encode(_simple(result), f"Fold {index}'s result", store)
+    file = io.BytesIO()
+    np.savez(file, result=np.frombuffer(json.dumps(tree).encode(), np.uint8), **arrays)
+    return file.getvalue()
+
+
+def unpack(content: bytes) -> MetricValues:
+    """The reverse of `pack`. Raises ValueError if the bytes are damaged."""
+    try:
+        with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+            # `pack` compresses nothing, and what is compressed could fill the memory.
+            if any(entry.compress_type for entry in arrays.zip.infolist()):
+                raise ValueError("it is compressed")
+            tree = untrusted.loads(arrays["result"].tobytes())
+            return MetricValues(decode(tree, lambda reference: arrays[reference["key"]]))
+    except Exception as error:  # Damage to a ZIP file surfaces as errors of many types.
+        raise ValueError(str(error)) from error
+
+
+def _simple(value: Any) -> Any:
+    """`value` in Python's and NumPy's types, so that reading it needs no framework or device."""
+    if isinstance(value, Mapping):
+        return {_simple(key): _simple(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_simple, value))
+    if not hasattr(value, "__array__"):
+        return value
+    array = frameworks.to_numpy(value)
+    # pandas keeps strings as objects.
+    return _simple(array.tolist()) if array.dtype.kind in "OT" and array.ndim else plain(array)

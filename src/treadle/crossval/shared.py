@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.core import frameworks
+from treadle.core import bytecode, frameworks
 from treadle.core.fingerprints import fingerprint
 from treadle.core.generators import as_generator
 from treadle.core.walk import CONTAINERS, SCALARS, attributes
 from treadle.crossval import functions
-from treadle.crossval.folds import Fold
-from treadle.crossval.functions import Script
+from treadle.crossval.functions import UserCode
 from treadle.errors import UsageError
 from treadle.learners.protocol import Learner
 
@@ -36,11 +35,11 @@ _METRICS = ("torchmetrics.", "keras.src.metrics.")
 _CACHE = type(functools.cache(len))
 
 
-class Shared:
+class SharedState:
     """The state of all that `train_fold` can reach and that can learn, before any fold."""
 
     def __init__(self, train_fold: Any) -> None:
-        self._train_fold, self._script = train_fold, Script(train_fold)
+        self._train_fold, self._user_code = train_fold, UserCode(train_fold)
         self._undo: list[Callable[[], object]] = []
         self._kept: dict[int, Any] = {}
         self._spares: dict[int, Any] = {}
@@ -50,11 +49,11 @@ class Shared:
             self._keep(name, part)
 
     def _reachable(self, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
-        for name, root in _search(self._train_fold, self._script):
-            yield from ((name, part) for part in _parts(root, self._script, seen))
+        for name, root in _search(self._train_fold, self._user_code):
+            yield from ((name, part) for part in _parts(root, self._user_code, seen))
 
     @contextmanager
-    def restored_after(self, fold: Fold) -> Iterator[None]:
+    def restored_after(self, fold: int, directory: object) -> Iterator[None]:
         """Put the state back on leaving, and refuse a change to weights that have no copy."""
         # What has appeared since the first fold began was left by one, as in a cache.
         left = [pair for pair in self._reachable(dict(self._kept)) if _is_trained(pair[1])]
@@ -64,10 +63,10 @@ class Shared:
             for name, weight, before in watched:
                 if _fingerprint(weight) != before:
                     raise UsageError(
-                        f"Fold {fold.index} changed the weights of {name}, which other folds use "
+                        f"Fold {fold} changed the weights of {name}, which other folds use "
                         "too, so one would be tested on samples that it has learnt. Train a copy "
                         "that is made inside train_fold, as with copy.deepcopy(model), and delete "
-                        f"{fold.directory}."
+                        f"{directory}."
                     )
         finally:
             for undo in self._undo:
@@ -147,7 +146,7 @@ class Shared:
         return tuple.__new__(kind, items)
 
 
-def _search(train_fold: Any, script: Script) -> Iterator[tuple[str, Any]]:
+def _search(train_fold: Any, user_code: UserCode) -> Iterator[tuple[str, Any]]:
     """Each thing that can learn, with a name for it, breadth first."""
     waiting: deque[tuple[str, Any, int]] = deque([("train_fold", train_fold, 0)])
     seen: dict[int, Any] = {}
@@ -160,21 +159,20 @@ def _search(train_fold: Any, script: Script) -> Iterator[tuple[str, Any]]:
         if _can_learn(value):
             yield name, value
         elif level < _MOST_LEVELS and left:
-            held = [*itertools.islice(_references(value, script), min(left, _MOST_ITEMS))]
+            held = [*itertools.islice(_references(value, user_code), min(left, _MOST_ITEMS))]
             left -= len(held)
             waiting += [(f"{name}.{key}" if key else name, each, level + 1) for key, each in held]
 
 
-def _references(value: Any, script: Script) -> Iterable[tuple[str, Any]]:
+def _references(value: Any, user_code: UserCode) -> Iterable[tuple[str, Any]]:
     kind = type(value)
     if issubclass(kind, dict):
         return ((key if type(key) is str else "", each) for key, each in dict.items(value))
-    if kind is FunctionType and script.owns(value):
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    if kind is FunctionType and user_code.owns(value):
         named = [(each.name, each.value) for each in functions.variables(value)]
-        return [*named, *(("", each) for each in defaults), *vars(value).items()]
+        return [*named, *(("", each) for _, each in bytecode.defaults(value)), *vars(value).items()]
     if issubclass(kind, type | ModuleType):
-        return vars(value).items() if script.owns(value) else ()
+        return vars(value).items() if user_code.owns(value) else ()
     if issubclass(kind, functools.partial):
         return [*(("", each) for each in (value.func, *value.args)), *value.keywords.items()]
     if kind in (MethodType, staticmethod, classmethod, _CACHE):
@@ -201,7 +199,7 @@ def _can_learn(value: Any) -> bool:
     return stateful or _is_generator(value)
 
 
-def _parts(root: Any, script: Script, seen: dict[int, Any]) -> Iterator[Any]:
+def _parts(root: Any, user_code: UserCode, seen: dict[int, Any]) -> Iterator[Any]:
     """A model's layers, containers and arrays, but for those in `seen`, to which they are added."""
     waiting = [root]
     while waiting:
@@ -219,7 +217,7 @@ def _parts(root: Any, script: Script, seen: dict[int, Any]) -> Iterator[Any]:
             inside = [*attributes(part).values()]
             if _is_from(kind, ("torch.jit.",)) and hasattr(kind, "parameters"):
                 inside += [*part.parameters(), *part.buffers()]  # They are no attributes.
-        elif script.owns(kind) and not hasattr(kind, "__getitem__"):
+        elif user_code.owns(kind) and not hasattr(kind, "__getitem__"):
             inside = [*attributes(part).values()]
         else:
             continue

@@ -1,13 +1,12 @@
 """What a cross-validation keeps in its directory."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from treadle.crossval import packing
-from treadle.crossval.description import Description, differences
-from treadle.crossval.folds import Split, describe
+from treadle.crossval.description import FunctionDescription, differences
+from treadle.crossval.results import unpack
 from treadle.engine.settings import Allowed, Change, listed, names_to_allow
 from treadle.errors import StorageError, UsageError, counted, warn
 from treadle.metrics.values import MetricValues
@@ -19,7 +18,7 @@ RESULT = "fold-result.npz"
 _FORMAT = 1
 
 
-class Logbook:
+class FoldStore:
     """The splits and the function that a directory was made for, and the folds' results."""
 
     def __init__(self, path: Location) -> None:
@@ -31,7 +30,7 @@ class Logbook:
         return self.path / f"fold-{index:02d}"
 
     @contextmanager
-    def claimed(self, splits: Sequence[Split], seed: int) -> Iterator[None]:
+    def claimed(self, splits: list[dict[str, Any]], seed: int) -> Iterator[None]:
         """Hold the directory, which must be new or made for these splits."""
         busy = (
             f"Another cross-validation is working in {self.path}. Wait for it to end, or use "
@@ -39,7 +38,7 @@ class Logbook:
         )
         with file_io.locked(self.path, busy) as self._confirm_lock:
             with files.explained(f"use {self.path}"):
-                self._agree({"format": _FORMAT, "seed": seed, "splits": [*map(describe, splits)]})
+                self._agree({"format": _FORMAT, "seed": seed, "splits": splits})
             with drivers.retrying_through(drivers.Outage(self.path)):
                 yield
 
@@ -53,15 +52,15 @@ class Logbook:
                 )
             self._write(plan)
             return
-        with self._understood():
+        with self._refusing_damage():
             self._plan = untrusted.loads(stored)
             difference = _difference(self._plan, plan)
         if difference:
             raise UsageError(f"{self.path} holds a cross-validation with {difference}")
 
-    def agree_on(self, function: Description, stored: list[int], allowed: Allowed) -> None:
+    def agree_on(self, function: FunctionDescription, stored: list[int], allowed: Allowed) -> None:
         """Record the function. Refuse it if the `stored` folds are those of another."""
-        with self._understood():
+        with self._refusing_damage():
             changes = differences(self._plan.get("function", {}), function) if stored else {}
             earlier = list(self._plan.get("changes", []))
         if refused := [
@@ -87,7 +86,7 @@ class Logbook:
         self._plan = plan
 
     @contextmanager
-    def _understood(self) -> Iterator[None]:
+    def _refusing_damage(self) -> Iterator[None]:
         try:
             yield
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -105,7 +104,7 @@ class Logbook:
         with files.explained(f"read {path}"):
             stored = file_io.read(path)
         try:
-            return None if stored is None else packing.unpack(stored)
+            return None if stored is None else unpack(stored)
         except ValueError as error:
             warn("fold-damaged", f"{path} is damaged ({error}), so fold {index} runs again.")
             return None
@@ -114,7 +113,7 @@ class Logbook:
         """Store a result. It is returned as a later launch would read it."""
         self._confirm_lock()
         file_io.write(self.fold_directory(index) / RESULT, packed)
-        return packing.unpack(packed)
+        return unpack(packed)
 
 
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:

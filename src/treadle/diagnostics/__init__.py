@@ -38,7 +38,9 @@ How a back end wires them in, given a `Diagnostics`:
 """
 
 from treadle.diagnostics.diagnostics import Diagnostics as Diagnostics
+from treadle.diagnostics.diagnostics import Readings as Readings
 from treadle.diagnostics.diagnostics import checked as checked
+from treadle.diagnostics.diagnostics import no_such_field as no_such_field
 from treadle.diagnostics.diagnostics import readings_of as readings_of
 from treadle.diagnostics.diagnostics import report_readings as report_readings
 from treadle.diagnostics.diagnostics import squared_norm

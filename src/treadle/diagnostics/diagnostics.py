@@ -1,16 +1,23 @@
-"""Diagnostics on trees of arrays."""
+"""Diagnostics on trees of arrays, which are named as they are in `model.safetensors`."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+import dataclasses
+import math
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
-from treadle.core import trees
-from treadle.diagnostics import leaves, measuring
-from treadle.diagnostics.arithmetic import Arithmetic, arithmetic_for
-from treadle.diagnostics.measuring import DiagnosticsState, Measurer
-from treadle.diagnostics.options import NOISE_SCALE, DiagnosticsOptions
-from treadle.diagnostics.readings import KEY, Readings
-from treadle.errors import UsageError
-from treadle.metrics.metric import Metric
+import numpy as np
+
+from treadle.core import frameworks, trees
+from treadle.diagnostics import measuring
+from treadle.diagnostics.arithmetic import Arithmetic, arithmetic_for, library
+from treadle.diagnostics.measuring import (
+    NOISE_SCALE,
+    DiagnosticsOptions,
+    DiagnosticsState,
+    Measurer,
+)
+from treadle.errors import UsageError, choices
+from treadle.metrics.metric import BuiltinMetric, Metric
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -84,9 +91,7 @@ class Diagnostics(DiagnosticsOptions):
         olds = [before[name] for name in names]
         gradients = [given[n] if n in given else ops.zeros_like(before[n]) for n in names]
         wanted = self._on("optimizer_sum") or self._on("optimizer_sumsq")
-        fields: list[Any] = leaves.fields(
-            optimizer_state, [*self.optimizer_fields] * wanted, before
-        )
+        fields: list[Any] = _fields(optimizer_state, [*self.optimizer_fields] * wanted, before)
         changes = (
             ops.differences([after[name] for name in names], olds)
             if measuring.needs_changes(state, measure=measure)
@@ -114,7 +119,25 @@ def report_readings(
     diagnostics: Diagnostics, state: DiagnosticsState, values: Any
 ) -> dict[str, Metric]:
     """The entry of `Update.metrics` that takes that vector to the history."""
-    return {KEY: Readings(measuring.names(diagnostics, state), values)}
+    return {"diagnostics": Readings(measuring.names(diagnostics, state), values)}
+
+
+class Readings(BuiltinMetric):
+    """Named values in one vector, which stays on the device until `compute`."""
+
+    def __init__(self, names: Sequence[str], values: Any) -> None:
+        self._names = names
+        self._values = values
+
+    def merge(self, other: Self) -> Self:
+        return other
+
+    def compute(self) -> dict[str, float]:
+        values = dict(zip(self._names, frameworks.to_numpy(self._values).tolist(), strict=True))
+        # Whether a step had two micro-batches with any weight is known only on the device.
+        if math.isnan(values.get(NOISE_SCALE, 0.0)):
+            del values[NOISE_SCALE]
+        return values
 
 
 def checked(diagnostics: Any) -> Diagnostics | None:
@@ -133,7 +156,14 @@ def squared_norm(tree: Any) -> Any:
 
 
 def _parameters(tree: Any) -> dict[str, Any]:
-    if named := leaves.named(tree):
+    """The floating-point arrays of `tree`, under their keys joined by dots."""
+    named: dict[str, Any] = {}
+    for path, leaf in _leaves(tree):
+        if any(kind in str(leaf.dtype) for kind in ("float", "complex")):
+            if (name := ".".join(path)) in named:
+                raise UsageError(f"Two arrays of the tree are both named {name!r}. Rename one.")
+            named[name] = leaf
+    if named:
         return named
     raise UsageError(
         f"Found no floating-point array in this {type(tree).__name__}. Pass arrays in dicts, lists "
@@ -169,3 +199,49 @@ def _either(ops: Arithmetic, condition: Any, first: Any, second: Any) -> Any:
     if isinstance(first, dict):
         return {key: _either(ops, condition, first[key], second[key]) for key in first}
     return ops.xp.where(condition, first, second)
+
+
+def _fields(
+    optimizer_state: Any, wanted: Sequence[str], parameters: Container[str]
+) -> list[list[Any]]:
+    """The arrays of each wanted field, wherever it lies in an optimizer's state."""
+    found: dict[str, list[Any]] = {field: [] for field in wanted}
+    known: dict[str, None] = {}
+    for path, leaf in _leaves(optimizer_state) if wanted else ():
+        # Optax repeats the parameters' tree under each field, and those keys are no fields.
+        ends = (end for end in range(1, len(path)) if ".".join(path[end:]) in parameters)
+        keys = [key for key in path[: next(ends, len(path))] if key and not key.isdigit()]
+        known.update(dict.fromkeys(keys[-1:]))
+        for field in found.keys() & keys:
+            found[field].append(leaf)
+    for field, arrays in found.items():
+        if not arrays:
+            raise no_such_field(field, list(known))
+    return list(found.values())
+
+
+def no_such_field(field: str, known: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"optimizer_fields: the optimizer's state has no field {field!r}. {choices(field, known)}"
+    )
+
+
+def _leaves(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(tree, float):
+        yield path, np.asarray(tree)
+    elif library(tree) == "keras" and hasattr(tree, "value"):
+        yield path, tree.value
+    elif hasattr(tree, "dtype") and library(tree) != "flax" and not dataclasses.is_dataclass(tree):
+        yield path, tree
+    elif (children := trees.children(tree)) is not None:
+        for key, child in children:
+            # A PyTorch optimizer's state is keyed by the parameters themselves.
+            yield from _leaves(child, (*path, str(key) if isinstance(key, str | int) else ""))
+    elif hasattr(tree, "param_groups"):
+        yield from _leaves(tree.state, path)
+    else:
+        children = [pair for each in frameworks.loaded() for pair in each.children(tree)]
+        # Flax boxes an array in an object whose one child is `value`.
+        boxed = [key for key, _ in children] == ["value"]
+        for key, child in children:
+            yield from _leaves(child, path if boxed else (*path, key))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.diagnostics.readings import Readings
+from treadle.diagnostics import Readings
 from treadle.errors import UsageError
 from treadle.learners.protocol import Report, Update
 from treadle.metrics.accumulator import Columns, NamedMetrics, merged_as, results

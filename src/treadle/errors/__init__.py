@@ -1,11 +1,9 @@
 """The errors that Treadle raises, and the wording that their messages share."""
 
 import difflib
-import pickle
 import sys
-import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from treadle.errors.redaction import clean, printable, redact_error
 
@@ -69,15 +67,3 @@ def inconsistent_state(what: str) -> UsageError:
         f"This Run cannot go on or be saved, because {what}. Make a new Run, which goes back to "
         "the last checkpoint."
     )
-
-
-def portable(error: BaseException, dumps: Callable[[object], bytes], heading: str) -> BaseException:
-    """A copy that `dumps` can send to another process, with the traceback as a note."""
-    trace = "".join(traceback.format_exception(error))
-    try:
-        copy: BaseException = pickle.loads(dumps(error))
-    except Exception:
-        copy = RuntimeError(f"{type(error).__name__}: {error}")
-    copy.add_note(f"{heading}:\n{trace}")
-    redact_error(copy)
-    return copy

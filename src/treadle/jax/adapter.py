@@ -1,11 +1,12 @@
 """JAX's arrays, as `treadle.core.frameworks.Framework` describes them.
 
 Other libraries import JAX in programs that never use it, so nothing here starts a back end
-unless it is handed one of JAX's arrays.
+unless it is handed one of JAX's arrays. For the same reason only the learner reports JAX's
+environment.
 """
 
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -16,15 +17,21 @@ from numpy.typing import NDArray
 
 from treadle.core import trees
 from treadle.core.distributed import Group
-from treadle.core.frameworks import RawArray
+from treadle.core.frameworks import Framework, RawArray
 from treadle.errors import UsageError
 from treadle.jax import _compat, async_dispatch
 from treadle.jax.distributed import processes
 from treadle.jax.pytrees import is_key
 from treadle.jax.sharding import spans_processes
 
-NAME = "jax"
-ARRAY = (jax.Array, jax.core.Tracer)
+_SETTINGS = (
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_enable_x64",
+    "jax_num_cpu_devices",
+    "jax_platforms",
+    "jax_threefry_partitionable",
+)
 
 _started_in: int | None = None
 
@@ -37,36 +44,6 @@ def _note_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_note_fork)
-
-
-def seed(value: int) -> None:
-    """JAX has no global generator."""
-
-
-seed_everything = seed
-
-
-def generators_kept() -> AbstractContextManager[None]:
-    return nullcontext()
-
-
-no_gradients = generators_kept
-
-
-def as_worker(number: int, count: int, seed: int, dataset: Any) -> AbstractContextManager[None]:
-    return nullcontext()
-
-
-def reduce(array: Any) -> None:
-    return None
-
-
-def python_floats(values: NDArray[np.float64]) -> Any:
-    return values if jax.dtypes.canonicalize_dtype(float) == np.float64 else None
-
-
-def one_thread() -> AbstractContextManager[None]:
-    return nullcontext() if _started_in in (None, os.getpid()) else _refusing_work()
 
 
 @contextmanager
@@ -84,86 +61,88 @@ def _refusing_work() -> Iterator[None]:
         ) from error
 
 
-synchronize = async_dispatch.synchronize
+class JaxFramework(Framework):
+    NAME = "jax"
+    ARRAY = (jax.Array, jax.core.Tracer)
+
+    def python_floats(self, values: NDArray[np.float64]) -> Any:
+        return values if jax.dtypes.canonicalize_dtype(float) == np.float64 else None
+
+    def one_thread(self) -> AbstractContextManager[None]:
+        return nullcontext() if _started_in in (None, os.getpid()) else _refusing_work()
+
+    def group(self) -> Group | None:
+        return processes()
+
+    def columns(self, data: Any) -> Any:
+        # On the host, taking rows compiles nothing and is safe in a worker.
+        if not isinstance(data, tuple | dict):
+            return None
+        given = data.values() if isinstance(data, dict) else data
+        if not any(isinstance(column, jax.Array) for column in given):
+            return None
+        return trees.map_leaves(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, data)
+
+    def hold(self, array: jax.Array) -> jax.Array:
+        # An array never changes, but a step may be given its memory.
+        return array if isinstance(array, jax.core.Tracer) else array.copy()
+
+    def to_host(self, array: jax.Array) -> Any:
+        # As NumPy's, with which users' reducers compile nothing.
+        return array if is_key(array) or spans_processes(array) else self.to_numpy(array)
+
+    def to_numpy(self, array: jax.Array) -> NDArray[Any]:
+        values = np.array(array)
+        native = issubclass(values.dtype.type, np.number | np.bool_)
+        return values if native else values.astype(np.float32)
+
+    def take(self, array: jax.Array, indices: NDArray[np.int64]) -> NDArray[Any]:
+        return np.asarray(array)[indices]
+
+    def stack(self, arrays: Sequence[jax.Array]) -> NDArray[Any]:
+        return np.stack([np.asarray(array) for array in arrays])
+
+    def parts(self, array: jax.Array) -> list[tuple[tuple[int, ...], Any]] | None:
+        if not spans_processes(array):
+            return None
+        return [
+            (tuple(axis.start or 0 for axis in shard.index), shard.data)
+            for shard in array.addressable_shards
+            if shard.replica_id == 0
+        ]
+
+    def to_raw(self, array: jax.Array, reuse: NDArray[np.uint8] | None) -> RawArray:
+        fits = reuse is not None and reuse.nbytes == array.nbytes
+        memory = reuse if fits and reuse is not None else np.empty(array.nbytes, np.uint8)
+        memory.view(array.dtype).reshape(array.shape)[...] = np.asarray(array)
+        return RawArray(array.dtype.name, array.shape, memory)
+
+    def from_raw(self, raw: RawArray) -> jax.Array:
+        return jnp.asarray(raw.bytes.copy().view(jnp.dtype(raw.dtype)).reshape(raw.shape))
+
+    def take_apart(self, value: Any) -> tuple[str, Any] | None:
+        if not is_key(value):
+            return None
+        return "key", [str(jax.random.key_impl(value)), jax.random.key_data(value)]
+
+    def put_together(self, tag: str, parts: Any) -> Any:
+        implementation, words = parts
+        return jax.random.wrap_key_data(words, impl=implementation)
+
+    def synchronize(self) -> None:
+        async_dispatch.synchronize()
+
+    def global_settings(self) -> dict[str, Any]:
+        return {name: jax.config.values[name] for name in _SETTINGS if name in jax.config.values}
+
+    def apply_global_settings(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            jax.config.update(name, value)
+
+    def children(self, node: Any) -> list[tuple[str, Any]]:
+        pairs = jax.tree_util.tree_leaves_with_path(node, is_leaf=lambda each: each is not node)
+        return [(jax.tree_util.keystr(path, simple=True), child) for path, child in pairs if path]
 
 
-def environment() -> dict[str, Any]:
-    return {}  # The learner reports it, so that a run that does not use JAX records none.
-
-
-def group() -> Group | None:
-    return processes()
-
-
-def source(data: Any) -> Any:
-    return None
-
-
-def columns(data: Any) -> Any:
-    # On the host, taking rows compiles nothing and is safe in a worker.
-    if not isinstance(data, tuple | dict):
-        return None
-    given = data.values() if isinstance(data, dict) else data
-    if not any(isinstance(column, jax.Array) for column in given):
-        return None
-    return trees.map_leaves(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, data)
-
-
-def hold(array: jax.Array) -> jax.Array:
-    # An array never changes, but a step may be given its memory.
-    return array if isinstance(array, jax.core.Tracer) else array.copy()
-
-
-def to_host(array: jax.Array) -> Any:
-    # As NumPy's, with which users' reducers compile nothing.
-    return array if is_key(array) or spans_processes(array) else to_numpy(array)
-
-
-def to_numpy(array: jax.Array) -> NDArray[Any]:
-    values = np.array(array)
-    native = issubclass(values.dtype.type, np.number | np.bool_)
-    return values if native else values.astype(np.float32)
-
-
-def take(array: jax.Array, indices: NDArray[np.int64]) -> NDArray[Any]:
-    return np.asarray(array)[indices]
-
-
-def stack(arrays: Sequence[jax.Array]) -> NDArray[Any]:
-    return np.stack([np.asarray(array) for array in arrays])
-
-
-def identity(array: jax.Array) -> Hashable:
-    return id(array)
-
-
-def parts(array: jax.Array) -> list[tuple[tuple[int, ...], Any]] | None:
-    if not spans_processes(array):
-        return None
-    return [
-        (tuple(axis.start or 0 for axis in shard.index), shard.data)
-        for shard in array.addressable_shards
-        if shard.replica_id == 0
-    ]
-
-
-def to_raw(array: jax.Array, reuse: NDArray[np.uint8] | None) -> RawArray:
-    fits = reuse is not None and reuse.nbytes == array.nbytes
-    memory = reuse if fits and reuse is not None else np.empty(array.nbytes, np.uint8)
-    memory.view(array.dtype).reshape(array.shape)[...] = np.asarray(array)
-    return RawArray(array.dtype.name, array.shape, memory)
-
-
-def from_raw(raw: RawArray) -> jax.Array:
-    return jnp.asarray(raw.bytes.copy().view(jnp.dtype(raw.dtype)).reshape(raw.shape))
-
-
-def take_apart(value: Any) -> tuple[str, Any] | None:
-    if not is_key(value):
-        return None
-    return "key", [str(jax.random.key_impl(value)), jax.random.key_data(value)]
-
-
-def put_together(tag: str, parts: Any) -> Any:
-    implementation, words = parts
-    return jax.random.wrap_key_data(words, impl=implementation)
+ADAPTER = JaxFramework()
+hold, to_host = ADAPTER.hold, ADAPTER.to_host

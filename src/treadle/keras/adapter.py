@@ -4,7 +4,7 @@ This is a `treadle.core.frameworks.Framework`. JAX and PyTorch have adapters of 
 """
 
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -12,25 +12,16 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.core.frameworks import RawArray
+from treadle.core.frameworks import Framework, RawArray
+from treadle.diagnostics.arithmetic import Arithmetic, ArrayList
 from treadle.errors import UsageError
 
-NAME = "keras"
-
 _tensorflow = sys.modules["tensorflow"] if keras.backend.backend() == "tensorflow" else None
-ARRAY: Any = _tensorflow.Tensor if _tensorflow else type("NoArray", (), {})
 
 
 # Keras 2 has none.
 _globals = sys.modules.get("keras.src.backend.common.global_state")
 _GENERATOR = "global_seed_generator"
-
-
-def seed(value: int) -> None:
-    _exchange(None)
-
-
-seed_everything = seed
 
 
 def script_seed() -> int | None:
@@ -45,10 +36,6 @@ def stateful(obj: Any) -> Any:
     from treadle.keras import tracked
 
     return tracked.stateful(obj)
-
-
-def generators_kept() -> AbstractContextManager[None]:
-    return unseeded_from(None)
 
 
 @contextmanager
@@ -75,100 +62,93 @@ def eagerly() -> AbstractContextManager[object]:
     return _tensorflow.init_scope() if _tensorflow else nullcontext()
 
 
-def as_worker(number: int, count: int, seed: int, dataset: Any) -> AbstractContextManager[None]:
-    return nullcontext()
+class _TensorFlowArithmetic(Arithmetic):
+    def vector(self, values: Any) -> Any:
+        if isinstance(values, list | tuple):
+            return self.xp.stack([self.cast(value, self.dtype) for value in values])
+        return self.cast(values, self.dtype)
+
+    def total(self, vector: Any) -> Any:
+        return self.xp.reduce_sum(vector)
+
+    def finite(self, vector: Any) -> Any:
+        return self.xp.math.is_finite(vector)
+
+    def widened(self, array: Any) -> Any:
+        dense = self.xp.convert_to_tensor(array)
+        wide = dense.dtype.is_complex or dense.dtype == self.xp.float64
+        return dense if wide else self.cast(dense, self.xp.float32)
+
+    def copy_like(self, stored: Any, array: Any) -> Any:
+        return self.cast(stored, self.widened(array).dtype)
+
+    def sums(self, arrays: ArrayList) -> Any:
+        return self.vector([self.total(self.xp.math.real(self.widened(a))) for a in arrays])
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return self.xp.cast(array, dtype)
 
 
-def reduce(array: Any) -> None:
-    return None
+class KerasFramework(Framework):
+    NAME = "keras"
+    ARRAY: Any = _tensorflow.Tensor if _tensorflow else type("NoArray", (), {})
+
+    def seed(self, value: int) -> None:
+        _exchange(None)
+
+    def generators_kept(self) -> AbstractContextManager[None]:
+        return unseeded_from(None)
+
+    def python_floats(self, values: NDArray[np.float64]) -> Any:
+        kind = keras.backend.floatx()
+        return None if kind == "float32" else values.astype(kind)
+
+    def environment(self) -> dict[str, Any]:
+        return {"tensorflow": _tensorflow.__version__} if _tensorflow else {}
+
+    def source(self, data: Any) -> None:
+        if isinstance(data, keras.utils.Sequence):
+            raise UsageError(
+                "A PyDataset is no data source. Its items are batches, so write "
+                "treadle.Batches(dataset, batch_size=None). Its on_epoch_end is not called."
+            )
+        if any(kind.__name__ == "DatasetV2" for kind in type(data).__mro__):
+            raise UsageError(
+                "A tf.data.Dataset is no data source. For a batched one, write "
+                "treadle.Stream(lambda epoch: dataset.as_numpy_iterator(), batch_size=None). If "
+                "it shuffles, do so inside that function, with seed=epoch."
+            )
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        values = np.asarray(array)
+        return values.astype(np.float32) if values.dtype.kind == "V" else values
+
+    def to_raw(self, array: Any, reuse: NDArray[np.uint8] | None) -> RawArray:
+        values = np.array(array, order="C")
+        return RawArray(array.dtype.name, values.shape, values.reshape(-1).view(np.uint8))
+
+    def from_raw(self, raw: RawArray) -> Any:
+        return keras.ops.convert_to_tensor(raw.bytes.view(raw.dtype).reshape(raw.shape).copy())
+
+    def take_apart(self, value: Any) -> tuple[str, Any] | None:
+        """A tensor's dtype has no name that a checkpoint could record, so it goes as NumPy's."""
+        if not isinstance(value, self.ARRAY):
+            return None
+        return "tensor", (self.to_numpy(value), value.dtype.name)
+
+    def put_together(self, tag: str, parts: Any) -> Any:
+        return keras.ops.convert_to_tensor(*parts)
+
+    def global_settings(self) -> dict[str, Any]:
+        return {"floatx": keras.config.floatx(), "policy": keras.config.dtype_policy().name}
+
+    def apply_global_settings(self, values: dict[str, Any]) -> None:
+        keras.config.set_floatx(values["floatx"])
+        keras.config.set_dtype_policy(values["policy"])
+
+    def arithmetic(self, array: Any, dtype: str) -> Arithmetic:
+        return _TensorFlowArithmetic(sys.modules["tensorflow"], dtype)
 
 
-def python_floats(values: NDArray[np.float64]) -> Any:
-    kind = keras.backend.floatx()
-    return None if kind == "float32" else values.astype(kind)
-
-
-def one_thread() -> AbstractContextManager[None]:
-    return nullcontext()
-
-
-def no_gradients() -> AbstractContextManager[object]:
-    return nullcontext()
-
-
-def synchronize() -> None:
-    """A step on TensorFlow has already waited for its results."""
-
-
-def environment() -> dict[str, Any]:
-    return {"tensorflow": _tensorflow.__version__} if _tensorflow else {}
-
-
-def group() -> None:
-    return None
-
-
-def source(data: Any) -> None:
-    if isinstance(data, keras.utils.Sequence):
-        raise UsageError(
-            "A PyDataset is no data source. Its items are batches, so write "
-            "treadle.Batches(dataset, batch_size=None). Its on_epoch_end is not called."
-        )
-    if any(kind.__name__ == "DatasetV2" for kind in type(data).__mro__):
-        raise UsageError(
-            "A tf.data.Dataset is no data source. For a batched one, write "
-            "treadle.Stream(lambda epoch: dataset.as_numpy_iterator(), batch_size=None). If "
-            "it shuffles, do so inside that function, with seed=epoch."
-        )
-
-
-def columns(data: Any) -> None:
-    return None
-
-
-def hold(array: Any) -> Any:
-    return array
-
-
-def to_host(array: Any) -> Any:
-    """A NumPy array, because a tensor cannot become a Python number as other arrays do."""
-    return to_numpy(array)
-
-
-def to_numpy(array: Any) -> NDArray[Any]:
-    values = np.asarray(array)
-    return values.astype(np.float32) if values.dtype.kind == "V" else values
-
-
-def take(array: Any, indices: NDArray[np.int64]) -> Any:
-    return to_numpy(array)[indices]
-
-
-def stack(arrays: Sequence[Any]) -> Any:
-    return np.stack([to_numpy(array) for array in arrays])
-
-
-def identity(array: Any) -> Hashable:
-    return id(array)
-
-
-def parts(array: Any) -> None:
-    return None
-
-
-def to_raw(array: Any, reuse: NDArray[np.uint8] | None) -> RawArray:
-    values = np.array(array, order="C")
-    return RawArray(array.dtype.name, values.shape, values.reshape(-1).view(np.uint8))
-
-
-def from_raw(raw: RawArray) -> Any:
-    return keras.ops.convert_to_tensor(raw.bytes.view(raw.dtype).reshape(raw.shape).copy())
-
-
-def take_apart(value: Any) -> tuple[str, Any] | None:
-    """A tensor's dtype has no name that a checkpoint could record, so it goes as NumPy's."""
-    return ("tensor", (to_numpy(value), value.dtype.name)) if isinstance(value, ARRAY) else None
-
-
-def put_together(tag: str, parts: Any) -> Any:
-    return keras.ops.convert_to_tensor(*parts)
+ADAPTER = KerasFramework()
+to_numpy = ADAPTER.to_numpy

@@ -68,7 +68,7 @@ def step_metrics(
     """What a step reports of its update, from numbers on the host. `clipped` is 100 or 0."""
     metrics: dict[str, Metric] = {} if lr is None else {"lr": Last(lr)}
     if verdict != StepVerdict.NO_WEIGHT:
-        metrics["grad_norm"] = Mean._of(grad_norm, 1.0, grad_norm)
+        metrics["grad_norm"] = Mean(grad_norm, 1)
     if clipped is not None and verdict == StepVerdict.APPLY:
-        metrics["clipped"] = Mean._of(clipped, 1.0, clipped)
+        metrics["clipped"] = Mean(clipped, 1)
     return metrics

@@ -1,10 +1,9 @@
 """Merging metrics by name."""
 
-import importlib
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from treadle.core import frameworks
 from treadle.errors import UsageError
 from treadle.metrics.collecting import Unreduced
 from treadle.metrics.metric import Metric, merged
@@ -27,8 +26,8 @@ def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
         yield name, value._reported()
     elif is_scalar(value):
         yield name, Mean(value)
-    elif _from_torchmetrics(value):
-        yield from importlib.import_module("treadle.torch.torchmetrics").take(name, value)
+    elif framework := _framework_of_metric(value):
+        yield from framework.take_metrics(name, value)
     elif isinstance(value, Mapping) and _holds_metrics(value):
         for key, item in value.items():
             yield from as_metrics(f"{name}/{key}", item)
@@ -39,14 +38,14 @@ def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
 def _holds_metrics(value: Mapping[Any, Any]) -> bool:
     """Whether a dict has a reducer in it, or nothing but numbers."""
     leaves = [leaf for _, leaf in entries("", value)]
-    if any(isinstance(leaf, Metric) or _from_torchmetrics(leaf) for leaf in leaves):
+    if any(isinstance(leaf, Metric) or _framework_of_metric(leaf) for leaf in leaves):
         return True
     return all(leaf is None or is_scalar(leaf) for leaf in leaves)
 
 
-def _from_torchmetrics(value: Any) -> bool:
-    library = sys.modules.get("torchmetrics")
-    return library is not None and isinstance(value, (library.Metric, library.MetricCollection))
+def _framework_of_metric(value: Any) -> frameworks.Framework | None:
+    """The framework whose own metric object this is, such as one of TorchMetrics."""
+    return next((each for each in frameworks.loaded() if each.is_metric(value)), None)
 
 
 class MetricAccumulator:
@@ -57,7 +56,7 @@ class MetricAccumulator:
 
     def add(self, name: str, metric: Metric) -> None:
         held = self.metrics.get(name)
-        self.metrics[name] = metric._private() if held is None else merged_as(name, held, metric)
+        self.metrics[name] = metric._unshared() if held is None else merged_as(name, held, metric)
 
     def add_all(self, name: str, column: list[Metric]) -> None:
         """As `add` for each in turn."""

@@ -16,7 +16,7 @@ _MOST_WAITING = 1024
 
 
 class _Listener(Protocol):
-    def _hear(self, name: str, metric: Metric) -> None: ...
+    def _on_log(self, name: str, metric: Metric) -> None: ...
 
 
 _listeners: ContextVar[tuple[_Listener, ...]] = ContextVar("treadle_listeners", default=())
@@ -36,7 +36,7 @@ def log(name: str, value: Any, weight: Any = None) -> None:
     if listeners := _listeners.get():
         for key, metric in as_metrics(name, value if weight is None else Mean(value, weight)):
             for listener in listeners:
-                listener._hear(key, metric)
+                listener._on_log(key, metric)
 
 
 def has_listeners() -> bool:
@@ -53,7 +53,7 @@ class Aggregate(Mapping[str, Any]):
 
     def reset(self) -> None:
         """Forget all that was logged."""
-        self._tally = MetricAccumulator()
+        self._accumulator = MetricAccumulator()
         self._waiting: list[tuple[str, Metric]] = []
         self._since = self._watch.read()
 
@@ -77,7 +77,7 @@ class Aggregate(Mapping[str, Any]):
     def __repr__(self) -> str:
         return repr(self.compute())
 
-    def _hear(self, name: str, metric: Metric) -> None:
+    def _on_log(self, name: str, metric: Metric) -> None:
         self._waiting.append((name, metric))
         if len(self._waiting) >= _MOST_WAITING:
             self._merged()
@@ -85,8 +85,8 @@ class Aggregate(Mapping[str, Any]):
     def _merged(self) -> dict[str, Metric]:
         waiting, self._waiting = self._waiting, []
         for name, metric in waiting:
-            self._tally.add(name, metric._fetched())
-        return self._tally.metrics
+            self._accumulator.add(name, metric._fetched())
+        return self._accumulator.metrics
 
 
 @contextmanager
@@ -110,18 +110,18 @@ def aggregate(name: str | None = None, *, isolated: bool = False) -> Iterator[Ag
         _listeners.reset(token)
 
 
-class _Diverted(list[tuple[str, Metric]]):
-    def _hear(self, name: str, metric: Metric) -> None:
+class _LogList(list[tuple[str, Metric]]):
+    def _on_log(self, name: str, metric: Metric) -> None:
         self.append((name, metric))
 
 
 @contextmanager
 def divert_logs() -> Iterator[list[tuple[str, Metric]]]:
-    """List what the enclosing aggregates would hear, while a compiler traces a function."""
-    heard = _Diverted()
-    token = _listeners.set((heard,))
+    """List what the enclosing aggregates would get, while a compiler traces a function."""
+    logged = _LogList()
+    token = _listeners.set((logged,))
     try:
-        yield heard
+        yield logged
     finally:
         _listeners.reset(token)
 
@@ -137,7 +137,7 @@ def forward_logs(logged: list[tuple[str, Metric]]) -> None:
 class LogCapture:
     """Takes what is logged during a part of a step, in place of any enclosing capture.
 
-    The weight of a plain value is not known until the loss is, so the user's aggregates hear of
+    The weight of a plain value is not known until the loss is, so the user's aggregates get
     it only in `release`.
     """
 
@@ -158,15 +158,15 @@ class LogCapture:
         """What was logged, with `weight` on its plain values."""
         logged = [(name, metric._weighted(weight)) for name, metric in self.logged]
         for name, metric in logged:
-            self._pass_on(name, metric)
+            self._forward(name, metric)
         return logged
 
-    def _pass_on(self, name: str, metric: Metric) -> None:
+    def _forward(self, name: str, metric: Metric) -> None:
         for listener in self._outer:
             if isinstance(listener, LogCapture):
-                listener._pass_on(name, metric)
+                listener._forward(name, metric)
             else:
-                listener._hear(name, metric)
+                listener._on_log(name, metric)
 
-    def _hear(self, name: str, metric: Metric) -> None:
+    def _on_log(self, name: str, metric: Metric) -> None:
         self.logged.append((name, metric))

@@ -13,19 +13,19 @@ from treadle.metrics.reducers import Mean
 from treadle.metrics.values import entries, hold, is_boxed, is_scalar, to_host, unboxed
 
 
-class _Keeper(BuiltinMetric):
+class _Collector(BuiltinMetric):
     """Holds values as nested pairs, so that a merge costs the same however many there are."""
 
     def __init__(self, value: Any) -> None:
         self._kept: Any = [hold(value)]
 
     def merge(self, other: Self) -> Self:
-        return self._keeping((self._kept, other._kept))
+        return self._with_values((self._kept, other._kept))
 
     def _fetched(self) -> Self:
-        return self._keeping(self._values())
+        return self._with_values(self._values())
 
-    def _keeping(self, kept: Any) -> Self:
+    def _with_values(self, kept: Any) -> Self:
         twin = copy.copy(self)
         twin._kept = kept
         return twin
@@ -41,7 +41,7 @@ class _Keeper(BuiltinMetric):
         return values
 
 
-class Collect(_Keeper):
+class Collect(_Collector):
     """Every value, concatenated in data order.
 
     Arrays give one NumPy array, or a list of rows if their other axes differ. Lists and strings
@@ -55,7 +55,7 @@ class Collect(_Keeper):
         return {}
 
 
-class Unreduced(_Keeper):
+class Unreduced(_Collector):
     """An array, a list or a dict that was reported with no reducer.
 
     It is collected, but for what is one number every time, which is a mean. One micro-batch cannot
@@ -105,7 +105,7 @@ def _concatenated(values: list[Any]) -> Any:
     return trees.map_leaves(lambda x: frameworks.to_numpy(x) if frameworks.owner(x) else x, items)
 
 
-class Reduce(_Keeper):
+class Reduce(_Collector):
     """`fn` of the list of every micro-batch's value, in data order, with arrays on the host."""
 
     def __init__(self, value: Any, fn: Callable[[list[Any]], Any]) -> None:

@@ -3,10 +3,12 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from treadle.errors import UsageError
 from treadle.metrics.values import ScalarSlot, entries, hold, plain, scalars, to_host, unboxed
+
+M = TypeVar("M", bound="Metric")
 
 
 class Metric(ABC):
@@ -29,26 +31,26 @@ class Metric(ABC):
         return Mapped(self, fn)
 
     # The hooks below are how a metric travels through a run. Their defaults serve subclasses
-    # written by users, about which nothing is known.
+    # written by users, about which nothing is known. Other packages use this module's functions,
+    # so that users' subclasses inherit no further public names.
+
+    _SCALAR_ATTRIBUTES: ClassVar[tuple[str, ...]] = ()
+    """Those that may hold a scalar, which can be read from the device along with others."""
 
     def _reported(self) -> Self:
         """This metric, safe to keep while training goes on."""
-        return self._converted(hold)
+        return map_attributes(hold, self)
 
     def _weighted(self, weight: Any) -> Self:
         """This metric, once the weight of its micro-batch's loss is known."""
         return self
 
-    def _places(self) -> Sequence[ScalarSlot]:
-        """Where it holds scalars that may be read from the device along with others."""
-        return ()
-
     def _fetched(self) -> Self:
         """This metric with its values in host memory."""
-        return self._converted(to_host)
+        return map_attributes(to_host, self)
 
-    def _private(self) -> Self:
-        """A metric that one tally may merge into without changing it for others."""
+    def _unshared(self) -> Self:
+        """A metric that one accumulator may merge into without changing it for others."""
         return copy.deepcopy(self)
 
     def _merged_at_once(self, metrics: Sequence[Self]) -> Self | None:
@@ -71,11 +73,6 @@ class Metric(ABC):
         read = plain if samples == 1 else unboxed
         return scalars({full: read(item) for full, item in entries(name, value)})
 
-    def _converted(self, fn: Callable[[Any], Any]) -> Self:
-        twin = copy.copy(self)
-        vars(twin).update({name: fn(value) for name, value in vars(self).items()})
-        return twin
-
 
 class BuiltinMetric(Metric):
     """A metric that holds its values from the start, and whose merge changes neither side."""
@@ -83,7 +80,7 @@ class BuiltinMetric(Metric):
     def _reported(self) -> Self:
         return self
 
-    def _private(self) -> Self:
+    def _unshared(self) -> Self:
         return self
 
 
@@ -122,14 +119,11 @@ class Mapped(Metric):
     def _weighted(self, weight: Any) -> "Mapped":
         return Mapped(self._inner._weighted(weight), self._fn)
 
-    def _places(self) -> Sequence[ScalarSlot]:
-        return self._inner._places()
-
     def _fetched(self) -> "Mapped":
         return Mapped(self._inner._fetched(), self._fn)
 
-    def _private(self) -> "Mapped":
-        return Mapped(self._inner._private(), self._fn)
+    def _unshared(self) -> "Mapped":
+        return Mapped(self._inner._unshared(), self._fn)
 
     def _timed(self, seconds: float) -> "Mapped | None":
         inner = self._inner._timed(seconds)
@@ -147,7 +141,13 @@ def weighted(metric: Metric, weight: Any) -> Metric:
 
 def scalar_slots(metrics: Iterable[Metric]) -> list[ScalarSlot]:
     """Where the metrics hold scalars, for `values.read_together`."""
-    return [slot for metric in metrics for slot in metric._places()]
+    slots = []
+    for metric in metrics:
+        while type(metric) is Mapped:
+            metric = metric._inner
+        for name in metric._SCALAR_ATTRIBUTES:
+            slots.append((metric, name))
+    return slots
 
 
 def fetched(metric: Metric) -> Metric:
@@ -157,7 +157,7 @@ def fetched(metric: Metric) -> Metric:
 
 def unshared(metric: Metric) -> Metric:
     """A metric that may be merged into without changing this one."""
-    return metric._private()
+    return metric._unshared()
 
 
 def timed(metric: Metric, seconds: float) -> Metric | None:
@@ -170,9 +170,11 @@ def is_storable(metric: Metric) -> bool:
     return metric._stored() is not None
 
 
-def map_attributes(fn: Callable[[Any], Any], metric: Metric) -> Metric:
+def map_attributes(fn: Callable[[Any], Any], metric: M) -> M:
     """A copy of the metric with `fn` applied to each attribute."""
-    return metric._converted(fn)
+    twin = copy.copy(metric)
+    vars(twin).update({name: fn(value) for name, value in vars(metric).items()})
+    return twin
 
 
 def merged(first: Metric, second: Metric) -> Metric:

@@ -11,7 +11,6 @@ from treadle.errors import UsageError
 from treadle.metrics.metric import BuiltinMetric, Mapped, Metric
 from treadle.metrics.values import (
     NUMBER,
-    ScalarSlot,
     elements,
     hold,
     is_scalar,
@@ -28,22 +27,18 @@ class Mean(BuiltinMetric):
     elements, unless `weight` is a number, or an array of the same shape such as a mask.
     """
 
+    _SCALAR_ATTRIBUTES = ("_value", "_weight")
+
     def __init__(self, value: Any, weight: Any = None) -> None:
         self._value = hold(value)
         self._weight = hold(weight)
         self._total: float | None = None
+        """The value times the weight, once it has been fetched."""
 
     @classmethod
-    def _of(cls, value: float, weight: float, total: float) -> Self:
+    def _from_parts(cls, value: Any, weight: Any, total: float | None = None) -> Self:
         mean = cls.__new__(cls)
         mean._value, mean._weight, mean._total = value, weight, total
-        return mean
-
-    @classmethod
-    def _keeping(cls, value: Any, weight: Any) -> Self:
-        """A mean of values that need no copy, because nothing will change them."""
-        mean = cls.__new__(cls)
-        mean._value, mean._weight, mean._total = value, weight, None
         return mean
 
     def merge(self, other: Self) -> Self:
@@ -60,17 +55,12 @@ class Mean(BuiltinMetric):
         for metric in metrics[1:]:
             total += metric._total
             weight += metric._weight
-        return self._of(total / weight if weight else math.nan, weight, total)
-
-    def _places(self) -> Sequence[ScalarSlot]:
-        if self._total is not None:
-            return ()
-        return (self, "_value"), (self, "_weight")
+        return self._from_parts(total / weight if weight else math.nan, weight, total)
 
     def _weighted(self, weight: Any) -> Self:
         if self._weight is not None or not is_scalar(self._value):
             return self
-        return self._keeping(self._value, weight)
+        return self._from_parts(self._value, weight)
 
     def _fetched(self) -> Self:
         if self._total is not None:
@@ -81,7 +71,9 @@ class Mean(BuiltinMetric):
         elif weight is not None and not is_scalar(weight):
             raise UsageError("Mean got one value and an array of weights. Pass weight.sum().")
         value, weight = float(value), 1.0 if weight is None else float(weight)
-        return self._of(value, weight, value * weight) if weight else self._of(math.nan, 0.0, 0.0)
+        if not weight:
+            return self._from_parts(math.nan, 0.0, 0.0)
+        return self._from_parts(value, weight, value * weight)
 
     def _stored(self) -> list[Any]:
         return ["mean", self._value, self._weight, self._total]
@@ -89,7 +81,7 @@ class Mean(BuiltinMetric):
 
 def uncopied_mean(value: Any, weight: Any) -> Mean:
     """A mean of arrays that need no copy, because nothing will change them."""
-    return Mean._keeping(value, weight)
+    return Mean._from_parts(value, weight)
 
 
 def _mean_of_elements(value: Any, weight: Any) -> tuple[float, Any]:
@@ -108,9 +100,10 @@ def _mean_of_elements(value: Any, weight: Any) -> tuple[float, Any]:
     return (values[kept] * weights[kept]).sum() / total if total else math.nan, total
 
 
-class _Fold(BuiltinMetric):
+class _Reduction(BuiltinMetric):
     """A metric that joins values with one NumPy operation."""
 
+    _SCALAR_ATTRIBUTES = ("_value",)
     _operation: ClassVar[np.ufunc]
     _empty: ClassVar[float]
 
@@ -147,9 +140,6 @@ class _Fold(BuiltinMetric):
         values = elements(value)
         return self._operation.reduce(values).item() if values.size else self._empty
 
-    def _places(self) -> Sequence[ScalarSlot]:
-        return ((self, "_value"),)
-
     def _fetched(self) -> Self:
         if type(self._value) in NUMBER:
             return self
@@ -159,7 +149,7 @@ class _Fold(BuiltinMetric):
         return [type(self).__name__.lower(), self._value] if is_scalar(self._value) else None
 
 
-class Sum(_Fold):
+class Sum(_Reduction):
     """The sum of every element. With `elementwise`, arrays keep their shape and add up in place."""
 
     _operation = np.add
@@ -173,14 +163,14 @@ class Sum(_Fold):
         return type(self)(sum(values)) if set(map(type, values)) == {int} else None
 
 
-class Min(_Fold):
+class Min(_Reduction):
     """The least element, or NaN if there is one. With `elementwise`, arrays keep their shape."""
 
     _operation = np.minimum
     _empty = math.inf
 
 
-class Max(_Fold):
+class Max(_Reduction):
     """The greatest element, or NaN if there is one. With `elementwise`, arrays keep their shape."""
 
     _operation = np.maximum
@@ -189,6 +179,8 @@ class Max(_Fold):
 
 class Last(BuiltinMetric):
     """The latest value."""
+
+    _SCALAR_ATTRIBUTES = ("_value",)
 
     def __init__(self, value: Any) -> None:
         self._value = hold(value)
@@ -205,9 +197,6 @@ class Last(BuiltinMetric):
     def _merged_at_once(self, metrics: Sequence[Self]) -> Self:
         return metrics[-1]
 
-    def _places(self) -> Sequence[ScalarSlot]:
-        return ((self, "_value"),)
-
     def _fetched(self) -> Self:
         return self if type(self._value) in NUMBER else type(self)(self.compute())
 
@@ -221,6 +210,6 @@ def rebuilt(stored: list[Any]) -> Metric:
     if kind == "map":
         return Mapped(rebuilt(values[0]), None)
     makers: dict[str, Callable[..., Metric]] = {
-        "mean": Mean._of, "sum": Sum, "min": Min, "max": Max, "last": Last,
+        "mean": Mean._from_parts, "sum": Sum, "min": Min, "max": Max, "last": Last,
     }  # fmt: skip
     return makers[kind](*values)

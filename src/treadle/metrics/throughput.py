@@ -2,45 +2,41 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 from treadle.core import frameworks
 from treadle.metrics.metric import BuiltinMetric
-from treadle.metrics.values import ScalarSlot, hold
+from treadle.metrics.values import hold
 
 
 class Rate(BuiltinMetric):
     """`count` per second of training, over all processes. It is reported as `time/<name>`."""
 
+    _SCALAR_ATTRIBUTES = ("_count",)
+
     def __init__(self, count: Any) -> None:
         self._count = hold(count)
         self._seconds = 0.0
 
-    @classmethod
-    def _of(cls, count: float, seconds: float) -> Self:
-        rate = cls(count)
-        rate._seconds = seconds
-        return rate
-
     def merge(self, other: Self) -> Self:
-        return self._of(float(self._count) + float(other._count), self._seconds + other._seconds)
+        both = type(self)(float(self._count) + float(other._count))
+        return both._timed(self._seconds + other._seconds)
 
     def compute(self) -> float:
         return float(self._count) / self._seconds if self._seconds else math.nan
-
-    def _places(self) -> Sequence[ScalarSlot]:
-        return ((self, "_count"),)
 
     def _fetched(self) -> Self:
         return self._timed(self._seconds)
 
     def _timed(self, seconds: float) -> Self:
-        return self._of(float(self._count), seconds)
+        rate = type(self)(float(self._count))
+        rate._seconds = seconds
+        return rate
 
 
 def rate_over(count: float, seconds: float) -> Rate:
-    return Rate._of(count, seconds)
+    return Rate(count)._timed(seconds)
 
 
 class Throughput:

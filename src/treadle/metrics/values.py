@@ -50,15 +50,15 @@ def to_host(value: Any) -> Any:
 
 def read_together(places: Iterable[ScalarSlot]) -> None:
     """Replace scalars on a device by their numbers, with one wait in place of one each."""
-    found: dict[Any, list[tuple[Any, str, Any]]] = {}
+    found: dict[frameworks.Framework, list[tuple[Any, str, Any]]] = {}
     for holder, name in places:
         value = getattr(holder, name)
         if type(value) not in NUMBER and (framework := frameworks.owner(value)) and not value.ndim:
             found.setdefault(framework, []).append((holder, name, value))
     for framework, held in found.items():
-        if (read := getattr(framework, "numbers", None)) is not None:
-            for (holder, name, _), number in zip(held, read([h[2] for h in held]), strict=True):
-                setattr(holder, name, number)
+        read = framework.numbers([value for _, _, value in held])
+        for (holder, name, _), number in zip(held, read, strict=True):
+            setattr(holder, name, number)
 
 
 def is_scalar(value: Any) -> bool:

@@ -132,3 +132,8 @@ def sharing_processes(record: Any) -> int:
     """Over how many processes FSDP averages the parameter's gradient."""
     size: int = _private(record, "mesh_info").mesh.size()
     return size
+
+
+foreach_add = _private(torch, "_foreach_add")
+foreach_norm = _private(torch, "_foreach_norm")
+foreach_sub = _private(torch, "_foreach_sub")

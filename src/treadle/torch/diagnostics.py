@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 from treadle.core.frameworks import read_whole
-from treadle.diagnostics import Diagnostics, checked, leaves, measuring, report_readings
-from treadle.diagnostics.arithmetic import ArrayList, PyTorch, arithmetic_for
-from treadle.diagnostics.measuring import DiagnosticsState, Measurer
-from treadle.diagnostics.options import NOISE_SCALE
+from treadle.diagnostics import Diagnostics, checked, measuring, no_such_field, report_readings
+from treadle.diagnostics.arithmetic import ArrayList, arithmetic_for
+from treadle.diagnostics.measuring import NOISE_SCALE, DiagnosticsState, Measurer
 from treadle.learners.protocol import Setup, Step
 from treadle.metrics.metric import Metric
+from treadle.torch.adapter import TorchArithmetic
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.precision import Precision
 from treadle.torch.sharding import copies, is_sharded, local, read_like
@@ -184,7 +184,7 @@ class _Watch(Probe):
         wanted = self._diagnostics.optimizer_fields
         if not self._fields_checked and all(map(_has_begun, self._optimizers.all)):
             if missing := [field for field in wanted if field not in found]:
-                raise leaves.no_such_field(missing[0], list(found))
+                raise no_such_field(missing[0], list(found))
             self._fields_checked = True
         return [found.get(field, []) for field in wanted]
 
@@ -209,7 +209,7 @@ def _has_begun(optimizer: torch.optim.Optimizer) -> bool:
     return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
-class _InPlace(PyTorch):
+class _InPlace(TorchArithmetic):
     """The learner owns its averages, so it can move them where they are."""
 
     def follow(self, means: ArrayList, arrays: ArrayList, rate: float) -> tuple[ArrayList, Any]:
