@@ -20,9 +20,8 @@ from treadle.learners.function import Function
 from treadle.learners.protocol import Loss
 from treadle.learners.schedules import on_metric, per_epoch
 from treadle.metrics.aggregation import aggregate, log
-from treadle.metrics.collecting import Collect, Reduce
 from treadle.metrics.metric import Metric
-from treadle.metrics.reducers import Last, Max, Mean, Min, Sum
+from treadle.metrics.reducers import Collect, Last, Max, Mean, Min, Reduce, Sum
 from treadle.metrics.throughput import Rate, Throughput
 from treadle.run import Run
 from treadle.sinks.console import Console

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from treadle.core import frameworks
 from treadle.core.changes import HolderRecord, StorableCheck
 from treadle.core.fingerprints import fingerprint
 from treadle.core.holders import DataHolder, Holder, StateDictHolder, is_stateful
 from treadle.core.inspector import inspectors
-from treadle.core.walk import CONTAINERS, SCALARS, FoundObject, defines, is_ours, is_users, walk
+from treadle.core.walk import CONTAINERS, FoundObject, defines, is_leaf, is_ours, is_users, walk
 
 _MOST_DATA_HOLDERS = 16
 _MOST_ALIKE = 3
@@ -56,7 +55,7 @@ class Catalog:
 
     def update(self, roots: Roots, *, choose_data: bool) -> list[FoundObject]:
         """Walk the roots, and return the objects met. Holders are sought only if those are new."""
-        found = [each for each in walk(roots.all()) if not isinstance(each.value, SCALARS)]
+        found = [each for each in walk(roots.all()) if not is_leaf(each.value)]
         if choose_data:
             self._choose_data(found, roots)
         # A holder also depends on whether its object is handed over, or is a part of what is.
@@ -128,12 +127,8 @@ class Catalog:
 
 def _outline(found: Iterable[FoundObject]) -> list[object]:
     """Equal for walks that meet the same objects in the same places, of those that hold slots."""
-    return [
-        (each.path, id(each.value), kind)
-        for each in found
-        if not ((kind := type(each.value)) in CONTAINERS or issubclass(kind, SCALARS))
-        if not frameworks.is_array(each.value)
-    ]
+    held = (each for each in found if not (is_leaf(each.value) or type(each.value) in CONTAINERS))
+    return [(each.path, id(each.value), type(each.value)) for each in held]
 
 
 def _free_path(found: FoundObject, roots: Roots, taken: Mapping[str, Any]) -> str:
@@ -148,6 +143,6 @@ def _free_path(found: FoundObject, roots: Roots, taken: Mapping[str, Any]) -> st
 
 def _is_plain_object(value: Any) -> bool:
     kind: type = type(value)
-    if issubclass(kind, (*CONTAINERS, *SCALARS, enum.Enum, type)) or frameworks.is_array(value):
+    if issubclass(kind, (*CONTAINERS, enum.Enum, type)) or is_leaf(value):
         return False
     return kind.__module__ not in ("builtins", "functools") and not is_ours(value)

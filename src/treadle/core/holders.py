@@ -21,7 +21,7 @@ ABSENT: Any = object()
 STATE_DICT = "state_dict()"
 _MOST_DATA_ITEMS = 32
 _MOST_SCORES = 1 << 24
-_Marks = tuple[dict[str, Any], dict[str, Hashable]]
+_AttributeMarks = tuple[dict[str, Any], dict[str, Hashable]]
 
 
 class Holder:
@@ -171,13 +171,13 @@ class DataHolder(Holder):
         self._mutable = [k for k, v in self.given.items() if _is_small(v)]
         self.target = target
 
-    def marks(self) -> _Marks:
+    def marks(self) -> _AttributeMarks:
         """Its attributes, and the small ones' fingerprints. They are taken around every load."""
         found = attributes(self.target)
         watched = [name for name in self._mutable if name in found and name not in self._ignored]
         return found, {name: fingerprint(found[name]) for name in watched}
 
-    def ignore_changes_since(self, before: _Marks) -> None:
+    def ignore_changes_since(self, before: _AttributeMarks) -> None:
         (old, old_contents), (new, contents) = before, self.marks()
         for name, value in new.items():
             if name in contents:

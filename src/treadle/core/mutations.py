@@ -23,6 +23,7 @@ from treadle.core.walk import (
     FoundObject,
     defines,
     held_by,
+    is_leaf,
     is_ours,
     is_users,
     walk,
@@ -48,7 +49,7 @@ class SettingsWatcher:
         aside = {id(each.value) for each in walk(roots, most=_MOST_OBJECTS) if _is_aside(each)}
         found = [*walk(roots, aside, most=_MOST_OBJECTS)]
         arrays = itertools.islice((f for f in found if _is_small_array(f.value)), _MOST_ARRAYS)
-        found = [each for each in found if not _is_leaf(each.value)][:_MOST_OBJECTS]
+        found = [each for each in found if not is_leaf(each.value)][:_MOST_OBJECTS]
         names = {name for each in found for name in _named_by(each.value)}
         self._readers = [(each.path, read) for each in found for read in _reads(each.value, names)]
         self._readers += [(f.path, functools.partial(fingerprint, f.value)) for f in arrays]
@@ -131,10 +132,6 @@ def _named_by_library(kind: type) -> frozenset[str]:
     return frozenset(name for method in methods for name in method.__code__.co_names)
 
 
-def _is_leaf(value: Any) -> bool:
-    return isinstance(value, SCALARS) or frameworks.is_array(value)
-
-
 def _is_small_array(value: Any) -> bool:
     """Workers see shared memory as it is, and may be the ones that write to it."""
     with contextlib.suppress(AttributeError, RuntimeError):
@@ -148,7 +145,7 @@ def _is_small_array(value: Any) -> bool:
 def _is_aside(found: FoundObject) -> bool:
     """Samples, a model, or a library's object that neither transforms nor holds data."""
     value, kind, owner = found.value, type(found.value), found.owner
-    if _is_leaf(value):
+    if is_leaf(value):
         return False
     if isinstance(owner, types.FunctionType):
         name = found.path.rpartition(".")[2]

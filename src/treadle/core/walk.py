@@ -63,7 +63,7 @@ def walk(
             value = found.value
             if type(value) in weakref.ProxyTypes:
                 continue
-            if isinstance(value, SCALARS) or frameworks.is_array(value):
+            if is_leaf(value):
                 yield found
             elif id(value) not in visited and id(value) not in skip:
                 visited[id(value)] = value
@@ -77,6 +77,10 @@ def walk(
                 left -= len(taken) // 8
                 for name, item in (*(layers or ()), *taken):
                     waiting.append(FoundObject(found.path + name, item, root, owner, loose))
+
+
+def is_leaf(value: Any) -> bool:
+    return isinstance(value, SCALARS) or frameworks.is_array(value)
 
 
 def is_users(code: type | Callable[..., Any] | types.ModuleType) -> bool:

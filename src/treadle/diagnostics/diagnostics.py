@@ -19,10 +19,10 @@ from treadle.diagnostics.measuring import (
 from treadle.errors import UsageError, choices
 from treadle.metrics.metric import BuiltinMetric, Metric
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+F = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _traced_as_written(fn: _Function) -> _Function:
+def _traced_as_written(fn: F) -> F:
     """Leave the mark of `tf.autograph.experimental.do_not_convert`, without importing it.
 
     Nothing here branches on an array, and AutoGraph warns of syntax that it does not know.

@@ -14,9 +14,8 @@ from treadle.diagnostics import Readings
 from treadle.errors import UsageError
 from treadle.learners.protocol import Report, Update
 from treadle.metrics.accumulator import Columns, NamedMetrics, merged_as, results
-from treadle.metrics.collecting import Unreduced
 from treadle.metrics.metric import Metric, fetched, scalar_slots, timed, unshared
-from treadle.metrics.reducers import Sum
+from treadle.metrics.reducers import Sum, Unreduced
 from treadle.metrics.throughput import rate_over
 from treadle.metrics.values import NUMBER, plain, read_together, scalars
 

@@ -23,8 +23,8 @@ from treadle.keras.scope import Scope
 from treadle.keras.weights import Weights, named_layers, values
 from treadle.learners.protocol import Loss
 from treadle.metrics.aggregation import divert_logs
-from treadle.metrics.collecting import Collect
 from treadle.metrics.metric import Metric
+from treadle.metrics.reducers import Collect
 
 Arrays = Mapping[str, Any]
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from treadle.core import frameworks
 from treadle.errors import UsageError
-from treadle.metrics.collecting import Unreduced
 from treadle.metrics.metric import Metric, merged
-from treadle.metrics.reducers import Mean, rebuilt
+from treadle.metrics.reducers import Mean, Unreduced, rebuilt
 from treadle.metrics.values import NUMBER, MetricValues, entries, is_scalar, plain
 
 NamedMetrics = dict[str, Metric]

@@ -31,8 +31,8 @@ class Metric(ABC):
         return Mapped(self, fn)
 
     # The hooks below are how a metric travels through a run. Their defaults serve subclasses
-    # written by users, about which nothing is known. Other packages use this module's functions,
-    # so that users' subclasses inherit no further public names.
+    # written by users, about which nothing is known. Other packages call them through the functions
+    # of the same names, so that users' subclasses inherit no further public names.
 
     _SCALAR_ATTRIBUTES: ClassVar[tuple[str, ...]] = ()
     """Those that may hold a scalar, which can be read from the device along with others."""
@@ -42,15 +42,12 @@ class Metric(ABC):
         return map_attributes(hold, self)
 
     def _weighted(self, weight: Any) -> Self:
-        """This metric, once the weight of its micro-batch's loss is known."""
         return self
 
     def _fetched(self) -> Self:
-        """This metric with its values in host memory."""
         return map_attributes(to_host, self)
 
     def _unshared(self) -> Self:
-        """A metric that one accumulator may merge into without changing it for others."""
         return copy.deepcopy(self)
 
     def _merged_at_once(self, metrics: Sequence[Self]) -> Self | None:
@@ -58,7 +55,6 @@ class Metric(ABC):
         return None
 
     def _timed(self, seconds: float) -> Self | None:
-        """This metric over `seconds` of work, or None if it does not depend on the clock."""
         return None
 
     def _stored(self) -> list[Any] | None:

@@ -1,21 +1,24 @@
-"""The reducers whose result is a number."""
+"""The built-in reducers: those that give a number, and those that keep every value."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from treadle.core import trees
+from treadle.core import frameworks, trees
 from treadle.errors import UsageError
 from treadle.metrics.metric import BuiltinMetric, Mapped, Metric
 from treadle.metrics.values import (
     NUMBER,
-    elements,
+    entries,
     hold,
+    is_boxed,
     is_scalar,
     plain,
     to_host,
+    unboxed,
     widened,
 )
 
@@ -84,12 +87,18 @@ def uncopied_mean(value: Any, weight: Any) -> Mean:
     return Mean._from_parts(value, weight)
 
 
+def _elements(value: Any) -> Any:
+    """Every number in an array, or in a list or dict of arrays, as one flat array."""
+    parts = [widened(leaf).ravel() for leaf in trees.leaves(value)]
+    return np.concatenate(parts) if parts else np.zeros(0, np.int64)
+
+
 def _mean_of_elements(value: Any, weight: Any) -> tuple[float, Any]:
-    values = elements(value)
+    values = _elements(value)
     if weight is None or is_scalar(weight):
         mean = values.mean() if values.size else math.nan
         return mean, values.size if weight is None else weight
-    weights = elements(weight)
+    weights = _elements(weight)
     if weights.size != values.size:
         raise UsageError(
             f"Mean got {values.size} values and {weights.size} weights. "
@@ -111,13 +120,12 @@ class _Reduction(BuiltinMetric):
         self._value = hold(value)
         self._elementwise = elementwise
 
-    def _join(self, first: Any, second: Any) -> Any:
-        return self._operation(first, second).item()
-
     def merge(self, other: Self) -> Self:
         first, second = self.compute(), other.compute()
         if not self._elementwise:
-            return type(self)(self._join(first, second))
+            # Python's own sum, because its whole numbers do not overflow.
+            adds = self._operation is np.add
+            return type(self)(first + second if adds else self._operation(first, second).item())
         others = iter(trees.leaves(second))
 
         def join(mine: Any) -> Any:
@@ -137,7 +145,7 @@ class _Reduction(BuiltinMetric):
             return value
         if self._elementwise:
             return trees.map_leaves(lambda leaf: plain(widened(leaf)), value)
-        values = elements(value)
+        values = _elements(value)
         return self._operation.reduce(values).item() if values.size else self._empty
 
     def _fetched(self) -> Self:
@@ -154,9 +162,6 @@ class Sum(_Reduction):
 
     _operation = np.add
     _empty = 0
-
-    def _join(self, first: Any, second: Any) -> Any:
-        return first + second
 
     def _merged_at_once(self, metrics: Sequence[Self]) -> Self | None:
         values = [metric._value for metric in metrics]
@@ -189,10 +194,7 @@ class Last(BuiltinMetric):
         return other
 
     def compute(self) -> Any:
-        value = self._value
-        if type(value) in NUMBER:
-            return value
-        return plain(value) if is_scalar(value) else to_host(value)
+        return plain(self._value) if is_scalar(self._value) else to_host(self._value)
 
     def _merged_at_once(self, metrics: Sequence[Self]) -> Self:
         return metrics[-1]
@@ -202,6 +204,111 @@ class Last(BuiltinMetric):
 
     def _stored(self) -> list[Any] | None:
         return ["last", self._value] if isinstance(self._value, NUMBER) else None
+
+
+class _Collector(BuiltinMetric):
+    """Holds values as nested pairs, so that a merge costs the same however many there are."""
+
+    def __init__(self, value: Any) -> None:
+        self._kept: Any = [hold(value)]
+
+    def merge(self, other: Self) -> Self:
+        return self._with_values((self._kept, other._kept))
+
+    def _fetched(self) -> Self:
+        return self._with_values(self._values())
+
+    def _with_values(self, kept: Any) -> Self:
+        twin = copy.copy(self)
+        twin._kept = kept
+        return twin
+
+    def _values(self) -> list[Any]:
+        values, waiting = [], [self._kept]
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, tuple):
+                waiting.extend(reversed(node))
+            else:
+                values.extend(to_host(node))
+        return values
+
+
+class Collect(_Collector):
+    """Every value, concatenated in data order.
+
+    Arrays give one NumPy array, or a list of rows if their other axes differ. Lists and strings
+    give a list, and a dict gives a dict of these.
+    """
+
+    def compute(self) -> Any:
+        return _concatenated(self._values())
+
+    def _numbers(self, name: str, value: Any, samples: int) -> dict[str, float]:
+        return {}
+
+
+class Unreduced(_Collector):
+    """An array, a list or a dict that was reported with no reducer.
+
+    It is collected, but for what is one number every time, which is a mean. One micro-batch cannot
+    tell: the shape (1,) is also that of the predictions for a last batch of one sample.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._kept = [(hold(value), None)]
+
+    def compute(self) -> Any:
+        return _concatenated([value for value, _ in self._values()])
+
+    def _weighted(self, weight: Any) -> Self:
+        twin = type(self).__new__(type(self))
+        twin._kept = [(value, weight if own is None else own) for value, own in self._kept]
+        return twin
+
+    def _numbers(self, name: str, value: Any, samples: int) -> dict[str, float]:
+        if len(self._values()) == samples:
+            return {}
+        return {full: mean.compute() for full, mean in self.means(name).items()}
+
+    def means(self, name: str) -> dict[str, Mean]:
+        """The mean of each part that is one number every time, by name."""
+        means: dict[str, Mean] = {}
+        others: set[str] = set()
+        for value, weight in self._values():
+            for full, item in entries(name, value):
+                if full in others or not (is_scalar(item) or is_boxed(item)):
+                    others.add(full)
+                else:
+                    mean = Mean(unboxed(item), weight)._fetched()
+                    means[full] = means[full].merge(mean) if full in means else mean
+        return {full: mean for full, mean in means.items() if full not in others}
+
+
+def _concatenated(values: list[Any]) -> Any:
+    first = values[0]
+    if isinstance(first, Mapping):
+        return {key: _concatenated([value[key] for value in values]) for key in first}
+    if all(frameworks.is_array(value) or is_scalar(value) for value in values):
+        arrays = [np.atleast_1d(frameworks.to_numpy(value)) for value in values]
+        if len({array.shape[1:] for array in arrays}) == 1:
+            return np.concatenate(arrays)
+        return [row for array in arrays for row in array]
+    items = [item for v in values for item in (v if isinstance(v, list | tuple) else [v])]
+    return trees.map_leaves(lambda x: frameworks.to_numpy(x) if frameworks.owner(x) else x, items)
+
+
+class Reduce(_Collector):
+    """`fn` of the list of every micro-batch's value, in data order, with arrays on the host."""
+
+    def __init__(self, value: Any, fn: Callable[[list[Any]], Any]) -> None:
+        if not callable(fn):
+            raise UsageError(f"Write Reduce(value, fn), where fn takes a list. Got fn={fn!r}.")
+        super().__init__(value)
+        self._fn = fn
+
+    def compute(self) -> Any:
+        return self._fn(self._values())
 
 
 def rebuilt(stored: list[Any]) -> Metric:

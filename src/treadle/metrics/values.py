@@ -106,9 +106,3 @@ def widened(value: Any) -> NDArray[Any]:
             "Use treadle.Collect(...) or treadle.Last(...) for other values."
         )
     return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
-
-
-def elements(value: Any) -> NDArray[Any]:
-    """Every number in an array, or in a list or dict of arrays, as one flat array."""
-    parts = [widened(leaf).ravel() for leaf in trees.leaves(value)]
-    return np.concatenate(parts) if parts else np.zeros(0, np.int64)
