@@ -16,7 +16,7 @@ from treadle.core.generators import ScriptGenerators
 from treadle.core.inventory import Inventory
 from treadle.torch.modes import Modes
 from treadle.torch.optimizers import Optimizers
-from treadle.torch.stock_losses import Call, Watch
+from treadle.torch.stock_losses import LossCall, LossTracker
 
 # Each is timed without the function that it is given to call, if it is given one.
 CHECKS = [
@@ -25,10 +25,10 @@ CHECKS = [
     (ScriptGenerators, "seed"),
     (Modes, "prepare"),
     (Optimizers, "check_none_replaced"),
-    (Watch, "run"),
-    (Watch, "_note"),
-    (Watch, "only_origin"),
-    (Call, "divisor"),
+    (LossTracker, "run"),
+    (LossTracker, "record"),
+    (LossTracker, "only_origin"),
+    (LossCall, "divisor"),
 ]
 
 

@@ -45,14 +45,14 @@ class Alternate(Learner):
             if name not in learners:
                 raise UsageError(f"repeat names no learner {name!r}. {choices(name, learners)}")
             self._repeat[name] = whole_number(f"repeat[{name!r}]", count)
-        self._torn = False
+        self._inconsistent = False
 
     @property
     def sharded(self) -> bool:
         return any(learner.sharded for learner in self._learners.values())
 
     def step(self, step: Step) -> Sequence[Update]:
-        self._check_whole()
+        self._check_consistent()
         updates = []
         for name, learner in self._learners.items():
             turns = self._repeat[name]
@@ -60,8 +60,8 @@ class Alternate(Learner):
                 last = step.last_turn and turn == turns - 1
                 own = replace(step, seeds=step.seeds.child(f"{name}/{turn}"), last_turn=last)
                 updates += [replace(u, prefix=f"{name}/{u.prefix}") for u in learner.step(own)]
-                self._torn = True
-        self._torn = False
+                self._inconsistent = True
+        self._inconsistent = False
         return updates
 
     @contextmanager
@@ -85,7 +85,7 @@ class Alternate(Learner):
             yield evaluate
 
     def join(self, setup: Setup) -> None:
-        self._torn = False
+        self._inconsistent = False
         for learner in self._learners.values():
             others = [other for other in self._learners.values() if other is not learner]
             learner.join(replace(setup, peers=(*setup.peers, *others)))
@@ -131,7 +131,7 @@ class Alternate(Learner):
         return _joined({name: each.environment() for name, each in self._learners.items()})
 
     def snapshot(self) -> State:
-        self._check_whole()
+        self._check_consistent()
         states = {name: learner.snapshot() for name, learner in self._learners.items()}
         return State(
             _joined({name: state.weights for name, state in states.items()}),
@@ -162,8 +162,8 @@ class Alternate(Learner):
         found = {n: each for n, each in self._learners.items() if not isinstance(each, Function)}
         return found or self._learners
 
-    def _check_whole(self) -> None:
-        if self._torn:
+    def _check_consistent(self) -> None:
+        if self._inconsistent:
             raise inconsistent_state("a step failed after some of its learners had moved")
 
 

@@ -46,12 +46,12 @@ def refuse_if_tracing(name: str) -> None:
         )
 
 
-class _Seeded(Seeds):
+class _AlreadySeeded(Seeds):
     def apply(self, purpose: str, position: int) -> None:
         """The generators are seeded already."""
 
 
-class _Slot:
+class _Placeholder:
     def __init__(self, place: int) -> None:
         self.place = place
 
@@ -70,7 +70,9 @@ class Pattern:
     def announce(self, reports: Sequence[Report], index: int = 0) -> None:
         """Tell the enclosing aggregates what is logged in `reports[index]`, without looking yet."""
         if self._logged:
-            forward_logs([(name, _Awaited(reports, index, place)) for name, place in self._logged])
+            forward_logs(
+                [(name, _PendingMetric(reports, index, place)) for name, place in self._logged]
+            )
 
 
 def traced(
@@ -82,17 +84,17 @@ def traced(
     """
     # What the function draws from a global generator is compiled in, so it must not depend on the
     # step at which a launch happens to compile.
-    seeds = Seeds(0) if compiled else _Seeded(0)
+    seeds = Seeds(0) if compiled else _AlreadySeeded(0)
     with divert_logs() as logged, freezing(compiled):
         loss, report = measure(call, MicroBatch(None, samples, 0, 0), seeds)
     leaves: list[Any] = []
-    slots: dict[int, _Slot] = {}
+    placeholders: dict[int, _Placeholder] = {}
 
     def take(leaf: Any) -> Any:
-        if varies(leaf) and id(leaf) not in slots:
-            slots[id(leaf)] = _Slot(len(leaves))
+        if varies(leaf) and id(leaf) not in placeholders:
+            placeholders[id(leaf)] = _Placeholder(len(leaves))
             leaves.append(leaf)
-        return slots.get(id(leaf), leaf)
+        return placeholders.get(id(leaf), leaf)
 
     heard = {id(metric) for _, metric in logged}
     pattern = Pattern(
@@ -112,16 +114,16 @@ def _mapped(fn: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _filled(pattern: Any, values: Sequence[Any]) -> Any:
-    return _mapped(lambda leaf: values[leaf.place] if type(leaf) is _Slot else leaf, pattern)
+    return _mapped(lambda leaf: values[leaf.place] if type(leaf) is _Placeholder else leaf, pattern)
 
 
 def _filler(metric: Metric) -> Callable[[Sequence[Any]], Metric]:
     """Most metrics are a few scalars, and walking their trees would cost as much as a step."""
     kind, attributes = type(metric), vars(metric)
-    flat = all(isinstance(each, _Slot | int | float | None) for each in attributes.values())
+    flat = all(isinstance(each, _Placeholder | int | float | None) for each in attributes.values())
     if not (flat and isinstance(metric, BuiltinMetric)):
         return functools.partial(_filled, metric)
-    gaps = [(name, each.place) for name, each in attributes.items() if type(each) is _Slot]
+    gaps = [(name, each.place) for name, each in attributes.items() if type(each) is _Placeholder]
 
     def fill(values: Sequence[Any]) -> Metric:
         twin = object.__new__(kind)
@@ -133,7 +135,7 @@ def _filler(metric: Metric) -> Callable[[Sequence[Any]], Metric]:
     return fill
 
 
-class _Awaited(DeferredMetric):
+class _PendingMetric(DeferredMetric):
     """A metric of a call that may not have finished. Fetching it gives the metric itself."""
 
     def __init__(self, reports: Sequence[Report], index: int, place: int) -> None:

@@ -1,19 +1,16 @@
-"""The private names of PyTorch that we need, because no documented interface will do."""
+"""The private names of PyTorch and TorchMetrics for which no documented interface will do."""
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
 
 from treadle.errors import TreadleError
-
-CHUNKED_LOSS = "_linear_cross_entropy_batch_chunked"
-KERNELS = ("cross_entropy_loss", "nll_loss_nd", CHUNKED_LOSS)
-ITERATOR_MAKER = "_get_iterator"
-_WORKER_MODULE: Any = importlib.import_module(torch.utils.data.get_worker_info.__module__)
 
 
 def _private(holder: Any, name: str) -> Any:
@@ -24,6 +21,81 @@ def _private(holder: Any, name: str) -> Any:
             f"Treadle needs PyTorch's {name}, which PyTorch {torch.__version__} lacks. Upgrade "
             "Treadle, or install PyTorch 2.13."
         ) from None
+
+
+def _getter(name: str) -> Callable[[Any], Any]:
+    return lambda holder: _private(holder, name)
+
+
+# Tensors
+
+foreach_add, foreach_add_ = _private(torch, "_foreach_add"), _private(torch, "_foreach_add_")
+foreach_sub, foreach_sub_ = _private(torch, "_foreach_sub"), _private(torch, "_foreach_sub_")
+foreach_mul, foreach_lerp_ = _private(torch, "_foreach_mul"), _private(torch, "_foreach_lerp_")
+foreach_norm = _private(torch, "_foreach_norm")
+sparse_indices, sparse_values = (
+    _private(torch.Tensor, "_indices"),
+    _private(torch.Tensor, "_values"),
+)
+version = _getter("_version")
+"""A count that goes up when the tensor is written to, unless that is through `.data`."""
+_GRADIENT_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def may_have_gradient_hooks(parameters: Sequence[Any]) -> bool:
+    try:
+        return any(map(any, map(_GRADIENT_HOOKS, parameters)))
+    except AttributeError:
+        return True
+
+
+# Modules. Unlike the documented iterators, these tables show entries that are None or repeated.
+
+own_parameters, own_buffers = _getter("_parameters"), _getter("_buffers")
+own_modules, non_persistent_buffers = _getter("_modules"), _getter("_non_persistent_buffers_set")
+BatchNorm = _private(torch.nn.modules.batchnorm, "_BatchNorm")
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def copy_layer_versions(source: Any, state_dict: Any) -> None:
+    """Without them, `load_state_dict` takes each layer's state for that of an old PyTorch."""
+    state_dict._metadata = getattr(source, "_metadata", None)
+
+
+# Optimizers and schedulers
+
+OPTIMIZER_INTERNALS = ("_optimizer_", "_opt_called", "_warned", "_zero_grad", "_step_supports")
+"""How the names of an optimizer's own bookkeeping begin."""
+SCHEDULER_COUNTERS = ("_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial")
+INNER_SCHEDULERS = "_schedulers"
+milestones = _getter("_milestones")
+
+
+def may_have_step_hooks(optimizer: Any) -> bool:
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    return any(
+        getattr(owner, f"{prefix}_{when}_hooks", True)
+        for prefix, owner in (("_optimizer_step", optimizer), ("_global_optimizer", module))
+        for when in ("pre", "post")
+    )
+
+
+def silence_order_warning(scheduler: Any) -> None:
+    """After a skipped first step, PyTorch would warn that the scheduler moves too early."""
+    with suppress(AttributeError):
+        scheduler.optimizer._opt_called = True
+
+
+def closed_form_of(kind: type) -> Callable[[Any], Any] | None:
+    """A scheduler class's own formula for its rates. An inherited one may not fit it."""
+    return vars(kind).get("_get_closed_form_lr")
+
+
+# DataLoader
+
+ITERATOR_MAKER = "_get_iterator"
+_WORKER_MODULE: Any = importlib.import_module(torch.utils.data.get_worker_info.__module__)
 
 
 def as_worker(number: int, count: int, seed: int, dataset: Any) -> AbstractContextManager[None]:
@@ -55,10 +127,10 @@ def iterating_with(loader: Any, make: Callable[[], Iterator[Any]]) -> Iterator[N
         own |= before
 
 
-def version(tensor: torch.Tensor) -> int:
-    """A count that goes up when the tensor is written to, unless that is through `.data`."""
-    count: int = _private(tensor, "_version")
-    return count
+# Losses and the compiler
+
+CHUNKED_LOSS = "_linear_cross_entropy_batch_chunked"
+KERNELS = ("cross_entropy_loss", "nll_loss_nd", CHUNKED_LOSS)
 
 
 def loss_kernels() -> list[tuple[Any, str, Any]]:
@@ -70,6 +142,15 @@ def loss_kernels() -> list[tuple[Any, str, Any]]:
     if hasattr(torch.nn.functional, "linear_cross_entropy"):
         places += [(importlib.import_module("torch.nn.modules.linear_cross_entropy"), CHUNKED_LOSS)]
     return [(holder, name, _private(holder, name)) for holder, name in places]
+
+
+def dynamo_config() -> Any:
+    return _private(importlib.import_module("torch._dynamo"), "config")
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    errors = importlib.import_module("torch._dynamo.exc")
+    return _private(errors, "TorchDynamoException"), _private(errors, "FailOnRecompileLimitHit")
 
 
 def around_compiler(wrapper: Callable[[Any, Any, Callable[[], Any]], Any]) -> None:
@@ -110,6 +191,11 @@ def checkpointed_graph(module: Any, node: Any) -> Any:
     return getattr(module, node.args[0].target)
 
 
+# FSDP2
+
+sharded_parameter = _getter("sharded_param")
+
+
 def fsdp_records(module: Any) -> list[Any]:
     """FSDP's record of each parameter that `fully_shard(module)` took charge of."""
     state = _private(module, "_get_fsdp_state")()
@@ -117,10 +203,6 @@ def fsdp_records(module: Any) -> list[Any]:
     if groups is None:
         groups = filter(None, [_private(state, "_fsdp_param_group")])
     return [record for group in groups for record in _private(group, "fsdp_params")]
-
-
-def sharded_parameter(record: Any) -> Any:
-    return _private(record, "sharded_param")
 
 
 def gathered_parameter(record: Any) -> Any:
@@ -134,6 +216,14 @@ def sharing_processes(record: Any) -> int:
     return size
 
 
-foreach_add = _private(torch, "_foreach_add")
-foreach_norm = _private(torch, "_foreach_norm")
-foreach_sub = _private(torch, "_foreach_sub")
+# TorchMetrics
+
+metric_defaults, metric_reductions = _getter("_defaults"), _getter("_reductions")
+METRIC_DEVICE = "_device"
+UNSYNCED_METRIC = {"_to_sync": False, "_computed": None, "_forward_cache": None, "_update_count": 1}
+"""The attributes of a metric that computes from the state it is given, on this process alone."""
+
+
+def replace_tables(module: Any, **tables: Any) -> None:
+    """Give a shallow copy `modules`, `buffers` or `defaults` of its own."""
+    vars(module).update({f"_{name}": table for name, table in tables.items()})

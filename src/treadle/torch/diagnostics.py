@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 from treadle.core.frameworks import read_whole
-from treadle.diagnostics import Diagnostics, checked, measuring, no_such_field, report_readings
+from treadle.diagnostics import checked, measuring, no_such_field, report_readings
 from treadle.diagnostics.arithmetic import ArrayList, arithmetic_for
 from treadle.diagnostics.measuring import NOISE_SCALE, DiagnosticsState, Measurer
 from treadle.learners.protocol import Setup, Step
 from treadle.metrics.metric import Metric
+from treadle.torch import _compat
 from treadle.torch.adapter import TorchArithmetic
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.precision import Precision
@@ -21,84 +22,48 @@ from treadle.torch.sharding import copies, is_sharded, local, read_like
 
 
 class Probe:
-    """Measures nothing: the probe of a learner without diagnostics.
+    """Follows each of the optimizers' parameters from the first step in which it is not frozen.
 
     The calls in a step are `begin`, `backward` around each backward pass and, if the step is to be
-    taken, `before_update` and `after_update`.
+    taken, `before_update` and `after_update`. Without diagnostics they do nothing.
     """
 
-    active = False
-
-    def join(self, setup: Setup) -> None:
-        """Called once by the run."""
-
-    def begin(self, step: Step) -> None:
-        """A step is about to start."""
-
-    def backward(self, index: int, weight: Any, share: Any) -> AbstractContextManager[None]:
-        """The micro-batch at `index` adds its gradient, times `share` and the loss scale.
-
-        Both numbers may be on the device.
-        """
-        return nullcontext()
-
-    def before_update(self, weights: Sequence[float]) -> None:
-        """The gradient is whole, unscaled and not yet clipped. `weights` are the micro-batches'."""
-
-    def after_update(self) -> dict[str, Metric]:
-        """What to add to the update's metrics."""
-        return {}
-
-    def state(self) -> DiagnosticsState | None:
-        return None
-
-    def restore(self, stored: DiagnosticsState | None) -> None:
-        """Take up a state, whose arrays may be unread."""
-
-
-def probe_for(given: Any, optimizers: Optimizers, precision: Precision, sharded: bool) -> Probe:
-    diagnostics = checked(given)
-    return Probe() if diagnostics is None else _Watch(diagnostics, optimizers, precision, sharded)
-
-
-class _Watch(Probe):
-    """Follows each of the optimizers' parameters from the first step in which it is not frozen."""
-
-    active = True
-
     def __init__(
-        self, diagnostics: Diagnostics, optimizers: Optimizers, precision: Precision, sharded: bool
+        self, given: Any, optimizers: Optimizers, precision: Precision, sharded: bool
     ) -> None:
-        self._diagnostics = diagnostics
+        self._diagnostics: Any = checked(given)
+        self.active = self._diagnostics is not None
         self._optimizers = optimizers
         self._precision = precision
         self._sharded = sharded
         self._processes = 1
         self._state: DiagnosticsState = {}
-        self._considered: list[tuple[int, bool]] = []
+        self._followed: list[tuple[int, bool]] = []
         self._parameters: list[nn.Parameter] = []
-        self._fields_checked = self._measure = self._estimating = self._waiting = False
+        self._fields_checked = self._measure = self._estimating = self._first_gradient = False
         self._squares: dict[int, torch.Tensor] = {}
         self._weights: dict[int, Any] = {}
         self._old: ArrayList = []
 
     def join(self, setup: Setup) -> None:
         self._processes = setup.group.size
-        if self._sharded and self._diagnostics.noise_scale:
+        if self.active and self._sharded and self._diagnostics.noise_scale:
             setup.note(
                 "There is no diagnostics/noise_scale under FSDP2, where no process ever holds one "
                 "micro-batch's gradient. Diagnostics(noise_scale=False) silences this."
             )
 
     def begin(self, step: Step) -> None:
+        if not self.active:
+            return
         self._follow_parameters()
         self._measure = self._diagnostics.due(step.number)
         self._estimating = step.count > 1 and NOISE_SCALE in self._state
-        self._squares, self._weights, self._waiting = {}, {}, True
+        self._squares, self._weights, self._first_gradient = {}, {}, True
 
     def _follow_parameters(self) -> None:
         held = self._optimizers.parameters()
-        if (considered := [(id(p), p.requires_grad) for p in held]) == self._considered:
+        if (followed := [(id(p), p.requires_grad) for p in held]) == self._followed:
             return
         members, known = set(held), self._state.get("leaves", ())
         named = {
@@ -110,16 +75,20 @@ class _Watch(Probe):
         if self._parameters:
             dtype, device = arithmetic_for(self._parameters).dtype, self._parameters[0].device
             ops = (_Sharded if self._sharded else _InPlace)(torch, dtype, device)
-            self._work = Measurer(self._diagnostics, ops)
-            self._state = self._work.start(named, self._state, accumulating=not self._sharded)
-        self._considered = considered
+            self._measurer = Measurer(self._diagnostics, ops)
+            self._state = self._measurer.start(named, self._state, accumulating=not self._sharded)
+        self._followed = followed
 
     def backward(self, index: int, weight: Any, share: Any) -> AbstractContextManager[None]:
-        self._weights[index] = weight
-        return self._measuring(index, share) if self._estimating else nullcontext()
+        """The micro-batch at `index` adds its gradient, times `share` and the loss scale.
+
+        Both numbers may be on the device.
+        """
+        return self._measuring(index, weight, share) if self._estimating else nullcontext()
 
     @contextmanager
-    def _measuring(self, index: int, share: Any) -> Iterator[None]:
+    def _measuring(self, index: int, weight: Any, share: Any) -> Iterator[None]:
+        self._weights[index] = weight
         # Setting the sum so far aside would save this copy, but could change the order of adding.
         held = self._gradients()
         sparse = {place: held.pop(place).clone() for place in [*held] if held[place].is_sparse}
@@ -127,10 +96,10 @@ class _Watch(Probe):
         yield
         now = self._gradients()
         if dense:
-            torch._foreach_sub_([*dense.values()], [now[place] for place in dense])
+            _compat.foreach_sub_([*dense.values()], [now[place] for place in dense])
         gaps = now | dense | {place: now[place] - before for place, before in sparse.items()}
         if added := [*gaps.values()]:
-            square = self._work.ops.squares(added).sum()
+            square = self._measurer.ops.squares(added).sum()
             factor = self._precision.scaled(torch.ones_like(square).mul_(share))
             self._squares[index] = square / factor.square()
 
@@ -138,10 +107,11 @@ class _Watch(Probe):
         return {place: g for place, p in enumerate(self._parameters) if (g := p.grad) is not None}
 
     def before_update(self, weights: Sequence[float]) -> None:
+        """The gradient is whole, unscaled and not yet clipped. `weights` are the micro-batches'."""
         # L-BFGS asks for further gradients, at other weights. Only the first is the step's.
-        if not self._waiting:
+        if not self._first_gradient:
             return
-        ops, micro_batches = self._work.ops, None
+        ops, micro_batches = self._measurer.ops, None
         if self._estimating:
             squares = ops.vector([self._squares.get(index, 0.0) for index in range(len(weights))])
             if self._processes > 1:
@@ -151,25 +121,30 @@ class _Watch(Probe):
                 # `weights` has guesses in place of those that are still on the device.
                 weights = [self._weights.get(index, 0.0) for index in range(len(weights))]
             micro_batches = (squares, weights)
-        self._estimating = self._waiting = False
+        self._estimating = self._first_gradient = False
         # One zero stands for all of an unused parameter's gradient.
         grads = [local(p).new_zeros(()) if p.grad is None else p.grad for p in self._parameters]
-        self._state = self._work.before(
+        self._state = self._measurer.before(
             self._state, grads, self._parameters, measure=self._measure, micro_batches=micro_batches
         )
         if measuring.needs_changes(self._state, measure=self._measure):
             self._old = _copies([*map(ops.widened, self._parameters)])
 
     def after_update(self) -> dict[str, Metric]:
+        """What to add to the update's metrics."""
+        if not self.active:
+            return {}
         changes, self._old = self._old, []
         if changes:
             # Old minus new takes no further memory, and no norm or variance depends on the sign.
             new = [local(parameter.detach()) for parameter in self._parameters]
-            torch._foreach_sub_([*map(local, changes)], new)
-        self._state = self._work.after(self._state, changes, self._fields(), measure=self._measure)
+            _compat.foreach_sub_([*map(local, changes)], new)
+        self._state = self._measurer.after(
+            self._state, changes, self._fields(), measure=self._measure
+        )
         if not self._measure:
             return {}
-        return report_readings(self._diagnostics, self._state, self._work.readings(self._state))
+        return report_readings(self._diagnostics, self._state, self._measurer.readings(self._state))
 
     def _fields(self) -> list[ArrayList]:
         summed = "optimizer_sum" in self._state or "optimizer_sumsq" in self._state
@@ -188,20 +163,23 @@ class _Watch(Probe):
             self._fields_checked = True
         return [found.get(field, []) for field in wanted]
 
-    def state(self) -> DiagnosticsState:
-        return self._state
+    def state(self) -> DiagnosticsState | None:
+        return self._state if self.active else None
 
     def restore(self, stored: DiagnosticsState | None) -> None:
+        """Take up a state, whose arrays may be unread."""
+        if not self.active:
+            return
         state, named = stored or {}, self._optimizers.named()
         for means in (group["mean"] for key, group in state.items() if key.endswith("_var")):
             means.update({name: read_like(mean, named.get(name)) for name, mean in means.items()})
-        self._state, self._considered = read_whole(state), []
+        self._state, self._followed = read_whole(state), []
 
 
 def _copies(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     if not tensors or any(map(is_sharded, tensors)):
         return [tensor.clone() for tensor in tensors]
-    return torch._foreach_mul(tensors, 1)
+    return list(_compat.foreach_mul(tensors, 1))
 
 
 def _has_begun(optimizer: torch.optim.Optimizer) -> bool:
@@ -214,7 +192,7 @@ class _InPlace(TorchArithmetic):
 
     def follow(self, means: ArrayList, arrays: ArrayList, rate: float) -> tuple[ArrayList, Any]:
         gaps = self.differences(arrays, means)
-        torch._foreach_add_([*map(local, means)], [*map(local, gaps)], alpha=rate)
+        _compat.foreach_add_([*map(local, means)], [*map(local, gaps)], alpha=rate)
         return means, self.squares(gaps)
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.torch.model import Model, Slot, assign, buffers_of, is_writable
+from treadle.torch import _compat
+from treadle.torch.model import BufferSlot, Model, assign, is_writable
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.sharding import local
 
 
-class Average:
+class WeightAverage:
     """An average starts at the value that its tensor has before its first update.
 
     Floating-point buffers of the state dict are averaged too: the statistics of the weights that
@@ -26,8 +27,8 @@ class Average:
         self.decay = decay
         self._model, self._optimizers = model, optimizers
         self._averages: dict[nn.Parameter, torch.Tensor] = {}
-        self._buffers: dict[Slot, torch.Tensor] = {}
-        self.slots: list[Slot] = []
+        self._buffers: dict[BufferSlot, torch.Tensor] = {}
+        self.slots: list[BufferSlot] = []
         """The places of the buffers that are to be averaged."""
 
     def choose_buffers(self, of_peers: Iterable[nn.Parameter]) -> None:
@@ -41,13 +42,10 @@ class Average:
             if own.isdisjoint(child.parameters()) and not theirs.isdisjoint(child.parameters())
             for module in child.modules()
         }
-        self.slots = [
-            (module, key)
-            for module, key in self._model.buffer_slots().values()
-            if module not in foreign and key not in module._non_persistent_buffers_set
-        ]
+        slots = self._model.buffer_slots().values()
+        self.slots = [slot for slot in slots if slot.module not in foreign and slot.persistent]
 
-    def new_buffers(self) -> dict[Slot, torch.Tensor]:
+    def new_buffers(self) -> dict[BufferSlot, torch.Tensor]:
         """Copies of the buffers that have no average, for `update` to start from."""
         return {
             slot: _wide(now)
@@ -56,11 +54,14 @@ class Average:
         }
 
     def include(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Start the averages of those that are about to be updated for the first time."""
         for parameter in parameters if self.decay is not None else ():
-            if parameter not in self._averages:
+            if parameter.grad is not None and parameter not in self._averages:
                 self._averages[parameter] = _wide(parameter)
 
-    def update(self, new_buffers: Mapping[Slot, torch.Tensor], skip: torch.Tensor | None) -> None:
+    def update(
+        self, new_buffers: Mapping[BufferSlot, torch.Tensor], skip: torch.Tensor | None
+    ) -> None:
         """Move towards the weights, unless `skip`, on the device, is 1."""
         if self.decay is None or not self._averages:
             return
@@ -71,7 +72,7 @@ class Average:
         averages = [local(average) for _, average in pairs]
         current = [local(now.detach()).to(average.dtype) for now, average in pairs]
         if skip is None:
-            torch._foreach_lerp_(averages, current, 1 - self.decay)
+            _compat.foreach_lerp_(averages, current, 1 - self.decay)
         else:
             kinds = {(average.device, average.dtype) for average in averages}
             rates = {kind: (1 - skip).to(*kind) * (1 - self.decay) for kind in kinds}
@@ -82,7 +83,7 @@ class Average:
             if key not in ("running_mean", "running_var"):
                 torch.where(average.isfinite(), average, now.detach(), out=average)
 
-    def _buffer_pairs(self) -> dict[Slot, tuple[torch.Tensor, torch.Tensor]]:
+    def _buffer_pairs(self) -> dict[BufferSlot, tuple[torch.Tensor, torch.Tensor]]:
         """Each buffer and its average. One whose shape has changed has none."""
         return {
             slot: (now, average)
@@ -93,33 +94,33 @@ class Average:
     def _pairs(self) -> dict[torch.Tensor, torch.Tensor]:
         return dict([*self._averages.items(), *self._buffer_pairs().values()])
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._averages, self._buffers = {}, {}
 
     def swapped_in(self) -> AbstractContextManager[object]:
         """Inside the block the model holds what is validated. No trace is left."""
-        return self._optimizers.evaluating() if self.decay is None else _holding(self._pairs())
+        return self._optimizers.evaluating() if self.decay is None else _swapped(self._pairs())
 
     def split(self, weights: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], bool]:
         """The weights to save as the model, the state that brings back those that train, and
         whether an optimizer was found in evaluation mode."""
-        averages, resting = self._pairs(), False
+        averages, in_eval_mode = self._pairs(), False
         if self.decay is None:
-            with self._optimizers.evaluating() as (moved, resting):
+            with self._optimizers.evaluating() as (moved, in_eval_mode):
                 averages = {parameter: parameter.detach().clone() for parameter in moved}
         shown = {id(own): average.to(own.dtype) for own, average in averages.items()}
         training = {name: own for name, own in self._named().items() if own in averages}
         wide = {n: averages[own] for n, own in training.items() if averages[own].dtype != own.dtype}
         saved = {name: shown.get(id(value), value) for name, value in weights.items()}
-        return saved, {"training": training, "wide": wide}, resting
+        return saved, {"training": training, "wide": wide}, in_eval_mode
 
     def _named(self) -> dict[str, Any]:
         slots = self._model.buffer_slots().items()
-        return self._optimizers.named() | {name: m._buffers[key] for name, (m, key) in slots}
+        return self._optimizers.named() | {name: slot.get() for name, slot in slots}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """The model must hold the saved weights, which are the averages."""
-        self.forget()
+        self.reset()
         named, slots = self._named(), self._model.buffer_slots()
         for name in state["training"] if self.decay is not None else ():
             average = _wide(named[name])
@@ -137,15 +138,14 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 
-def _floats_in(slot: Slot) -> torch.Tensor | None:
-    module, key = slot
-    now = buffers_of(module).get(key)
+def _floats_in(slot: BufferSlot) -> torch.Tensor | None:
+    now = slot.get()
     fits = now is not None and now.is_floating_point() and now.itemsize > 1 and is_writable(now)
     return now if fits else None
 
 
 @contextmanager
-def _holding(values: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
+def _swapped(values: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
     own = {tensor: tensor.detach().clone() for tensor in values}
     try:
         assign(values)

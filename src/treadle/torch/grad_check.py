@@ -1,26 +1,31 @@
-"""Making a step's gradient ready for the optimizer, and deciding whether the step is taken."""
+"""Making a step's gradient ready for the optimizer, and deciding whether the step is taken.
+
+This is the second half of `treadle.learners.step_rule`, with the bits of PyTorch's own clipping.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from treadle.errors import StepError, UsageError
 from treadle.learners.checks import not_finite
+from treadle.learners.step_rule import checked_weight, clip_factor
 from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last, Mean, uncopied_mean
-from treadle.torch import gradients
 from treadle.torch.diagnostics import Probe
 from treadle.torch.optimizers import Optimizers
-from treadle.torch.passes import Passed, checked_weight
+from treadle.torch.passes import PassResult
 from treadle.torch.precision import Precision
-from treadle.torch.sharding import local
+from treadle.torch.sharding import copies, is_sharded, local, scale_gradients
 
 
 @dataclass
-class Judge:
+class GradientCheck:
     """Unscales, measures and clips the gradient, and adds what it finds to a step's metrics."""
 
     optimizers: Optimizers
@@ -34,9 +39,8 @@ class Judge:
     def __post_init__(self) -> None:
         # Overflow is how loss scaling finds its level, so under fp16 it is never an error.
         self._skips_nonfinite = "nonfinite" in self.skip or self.precision.scales
-        self.searches = any(isinstance(each, torch.optim.LBFGS) for each in self.optimizers.all)
-        """Whether an optimizer compares losses and gradients at several points."""
-        for name in ("clip_norm", "clip_value") if self.searches else ():
+        self._may_defer = self._skips_nonfinite and not (self.sharded or self.probe.active)
+        for name in ("clip_norm", "clip_value") if self.optimizers.line_search else ():
             if getattr(self, name) is not None:
                 raise UsageError(
                     f"LBFGS cannot be used with {name}: a clipped gradient no longer fits the "
@@ -45,30 +49,24 @@ class Judge:
                 )
 
     def skips(
-        self,
-        passed: Passed,
-        parameters: list[nn.Parameter],
-        metrics: NamedMetrics,
-        *,
-        may_defer: bool,
+        self, result: PassResult, parameters: list[nn.Parameter], metrics: NamedMetrics, defer: bool
     ) -> bool | torch.Tensor:
-        """Whether to skip the step. If it is deferred, that is a 0 or a 1 on the device."""
-        if passed.out_of_memory is not None:
-            return self._out_of_memory(passed.out_of_memory, parameters)
-        if not passed.weight:
+        """Whether to skip the step. With `defer`, that may be left as a 0 or a 1 on the device."""
+        if result.out_of_memory is not None:
+            return self._out_of_memory(result.out_of_memory, parameters)
+        if not result.weight:
             return True
-        held = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-        if not held:
+        gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+        if not gradients:
             raise UsageError("The loss depends on none of the optimizer's parameters. Check both.")
         if self.precision.scales:
-            metrics["loss_scale"] = Last(self.precision.unscale(parameters, held[0].device))
-        if (norm := passed.norm) is None:
-            # A norm that clips must have the bits of a plain loop's.
-            at_once = self.optimizers.small and self.clip_norm is None
-            norm = gradients.norm_of(held, sharded=self.sharded, at_once=at_once)
-        if may_defer and self._can_defer(norm):
-            return self._on_device(norm, passed, parameters, metrics)
-        return self._on_host(norm, held, passed, parameters, metrics)
+            metrics["loss_scale"] = Last(self.precision.unscale(parameters, gradients[0].device))
+        norm = self._norm(gradients) if result.norm is None else result.norm
+        defer = defer and self._may_defer and self.optimizers.can_skip_on_device()
+        # In fp16, ordinary gradients can have a norm that overflows.
+        if defer and norm.dtype is not torch.float16:
+            return self._on_device(norm, result, parameters, metrics)
+        return self._on_host(norm, result, parameters, metrics)
 
     def _out_of_memory(self, error: BaseException, parameters: list[nn.Parameter]) -> bool:
         for parameter in parameters:
@@ -80,67 +78,92 @@ class Judge:
             "or add 'out_of_memory' to skip=."
         ) from error
 
-    def _can_defer(self, norm: torch.Tensor) -> bool:
-        # In fp16, ordinary gradients can have a norm that overflows.
-        if self.sharded or self.probe.active or norm.dtype is torch.float16:
-            return False
-        return self._skips_nonfinite and self.optimizers.can_skip_on_device()
+    def _norm(self, gradients: list[torch.Tensor]) -> Any:
+        """The L2 norm, on the device."""
+        dense = _dense(gradients)
+        if self.sharded:
+            return _norm_over_processes(dense)
+        # A norm that clips must have the bits of a plain loop's.
+        if self.optimizers.small and self.clip_norm is None:
+            return torch.linalg.vector_norm(torch.cat([g.flatten() for g in dense]))
+        return nn.utils.get_total_norm(dense)
 
     def _on_device(
-        self,
-        norm: torch.Tensor,
-        passed: Passed,
-        parameters: list[nn.Parameter],
-        metrics: NamedMetrics,
+        self, norm: Any, result: PassResult, parameters: list[nn.Parameter], metrics: NamedMetrics
     ) -> torch.Tensor:
         metrics["grad_norm"] = uncopied_mean(norm, 1)
         if self.clip_norm is not None:
             metrics["clipped"] = uncopied_mean((norm > self.clip_norm) * 100.0, 1)
-            gradients.clip(parameters, self.clip_norm, norm)
-        self._clip_values(parameters)
-        if (weight := passed.unread_weight) is None and passed.not_finite is not None:
-            return passed.not_finite
+            _clip_norm(parameters, self.clip_norm, norm)
+        if self.clip_value is not None:
+            _clip_values(parameters, self.clip_value)
+        if (weight := result.unread_weight) is None and result.not_finite is not None:
+            return result.not_finite
         # A logarithm is finite only for a weight above 0, and x - x is 0 only for a finite x.
-        tested = norm if weight is None else norm + weight.float().log()
+        tested: torch.Tensor = norm if weight is None else norm + weight.float().log()
         return (tested - tested).nan_to_num_(1.0).float()
 
     def _on_host(
-        self,
-        norm: torch.Tensor,
-        held: list[torch.Tensor],
-        passed: Passed,
-        parameters: list[nn.Parameter],
-        metrics: NamedMetrics,
+        self, norm: Any, result: PassResult, parameters: list[nn.Parameter], metrics: NamedMetrics
     ) -> bool:
-        if passed.unread_weight is None:
+        if result.unread_weight is None:
             value = norm.item()
         else:
-            value, weight = torch.stack([norm, passed.unread_weight.float()]).tolist()
+            value, weight = torch.stack([norm, result.unread_weight.float()]).tolist()
             if not checked_weight(weight):
                 return True
         if not math.isfinite(value) and not self.sharded:
-            norm = gradients.wide_norm_of(held)
+            norm = _wide_norm(parameters)
             value = norm.item()
         metrics["grad_norm"] = Mean(value, 1)
         if not math.isfinite(value):
             if self._skips_nonfinite:
                 return True
             raise not_finite()
-        self.probe.before_update(passed.weights)
+        self.probe.before_update(result.weights)
         if self.clip_norm is not None:
             metrics["clipped"] = Mean(100.0 if value > self.clip_norm else 0.0, 1)
             # Well under the limit, the factor is exactly 1 in any precision.
             if value + 1e-6 > 0.95 * self.clip_norm:
-                gradients.clip(parameters, self.clip_norm, norm)
-        self._clip_values(parameters)
+                _clip_norm(parameters, self.clip_norm, norm)
+        if self.clip_value is not None:
+            _clip_values(parameters, self.clip_value)
         return False
 
-    def _clip_values(self, parameters: list[nn.Parameter]) -> None:
-        if (limit := self.clip_value) is None:
-            return
-        for parameter in parameters:
-            if (gradient := parameter.grad) is not None:
-                if gradient.is_sparse:
-                    parameter.grad = gradient.coalesce()
-                    gradient = parameter.grad.values()
-                local(gradient).clamp_(-limit, limit)
+
+def _dense(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [g.coalesce().values() if g.is_sparse else g for g in gradients]
+
+
+def _wide_norm(parameters: list[nn.Parameter]) -> Any:
+    """The norm in 64 bits, for when the squares may have overflowed, and not the gradients."""
+    gradients = _dense([p.grad for p in parameters if p.grad is not None])
+    return torch.stack([g.abs().cpu().double().norm() for g in gradients]).norm()
+
+
+def _norm_over_processes(gradients: list[torch.Tensor]) -> torch.Tensor:
+    size = dist.get_world_size()
+    squares = [
+        torch.linalg.vector_norm(local(g), dtype=torch.float64).square()
+        / (copies(g) if is_sharded(g) else size)
+        for g in gradients
+    ]
+    total = torch.stack(squares).sum()
+    dist.all_reduce(total)
+    return total.sqrt()
+
+
+def _clip_norm(parameters: list[nn.Parameter], limit: float, norm: torch.Tensor) -> None:
+    if any(p.grad is not None and (p.grad.is_sparse or is_sharded(p)) for p in parameters):
+        scale_gradients(parameters, clip_factor(norm, limit).clamp(max=1))
+    else:
+        nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+
+
+def _clip_values(parameters: list[nn.Parameter], limit: float) -> None:
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            if gradient.is_sparse:
+                parameter.grad = gradient.coalesce()
+                gradient = parameter.grad.values()
+            local(gradient).clamp_(-limit, limit)

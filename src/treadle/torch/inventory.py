@@ -1,6 +1,10 @@
 """PyTorch's modules, optimizers and generators in the inventory and the description."""
 
 import functools
+import inspect
+import re
+import sys
+import types
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -21,42 +25,45 @@ from treadle.core.holders import (
     fill_in_place,
 )
 from treadle.core.inspector import HolderFinder, Inspector, LayerParts
-from treadle.core.walk import FoundObject, attributes
+from treadle.core.walk import FoundObject, attributes, is_users
 from treadle.errors import UsageError
-from treadle.torch import sharding
-from treadle.torch.description import layer_settings
-from treadle.torch.model import fingerprint, is_dense, is_writable
-from treadle.torch.optimizers import load_state
+from treadle.torch import _compat, sharding
+from treadle.torch.model import fingerprint, is_dense, is_writable, wrapped_child
+from treadle.torch.optimizer_state import load_state, parameters_of
 
 _INTERNALS = frozenset(vars(nn.Module()))
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 _FROZEN = "frozen parameters"
 _MOST_GETTER_STEPS = 5
 _MOST_ACTIVATION_BYTES = 1 << 12
+# Constructors' arguments that say where or how fast a layer runs, or how long the run is.
+_NO_SETTING = re.compile(
+    r"(local_|global_)?rank|world_size|(num_|n_)?(devices?|gpus?|workers|threads|nodes|jobs|epochs)"
+    r"|(max|total|train|num_train\w*)_(epochs?|steps|iters)|(run|job|device|gpu)_(id|name)"
+    r"|seed|verbose|debug|inplace|name|compile|batch_size|(started|created)\w*"
+    r"|\w*(time|timestamp|dir|path|host|version|dtype|cache|checkpoint|checkpointing)"
+)
 
 
-class _Inspector(Inspector):
+class _TorchInspector(Inspector):
     def layer_parts(self, value: Any) -> LayerParts | None:
         if isinstance(value, Optimizer):
-            return [], _Optimizer.own_attributes(value)
+            return [], _OptimizerHolder.own_attributes(value)
         if not isinstance(value, nn.Module):
             return None
         if isinstance(value, torch.jit.ScriptModule):
             return [], {}
         if (inner := _wrapped(value)) is not None:
             return [("", inner)], {}
-        layers = [
-            (f".{name}", child) for name, child in value._modules.items() if child is not None
-        ]
-        hooks = {name: [*getattr(value, name).values()] for name in _HOOKS if getattr(value, name)}
-        return layers, _attributes(value) | hooks
+        children = _compat.own_modules(value).items()
+        layers = [(f".{name}", child) for name, child in children if child is not None]
+        hooks = {name: [*getattr(value, name).values()] for name in _compat.MODULE_HOOKS}
+        return layers, _attributes(value) | {name: own for name, own in hooks.items() if own}
 
     def layer_settings(self, value: Any) -> dict[str, Any] | None:
         scripted = isinstance(value, torch.jit.ScriptModule)
         if not isinstance(value, nn.Module) or scripted or _wrapped(value) is not None:
             return None
-        return layer_settings(value)
+        return _layer_settings(value)
 
     def holder_finder(self, own: Sequence[Any], tracked: Sequence[Any]) -> HolderFinder:
         given = [getattr(each, "scheduler", each) for v in own for each in _listed(v)]
@@ -75,9 +82,11 @@ class _Inspector(Inspector):
                 inside = id(value) in trained
                 if isinstance(value, torch.jit.ScriptModule):
                     return EmptyHolder(value) if inside else StateDictHolder(value)
-                return _Module(value, inside, saves_weights=not (inside or id(value) in saved))
+                return _ModuleHolder(
+                    value, inside, saves_weights=not (inside or id(value) in saved)
+                )
             if isinstance(value, Optimizer) or (handed and hasattr(value, "param_groups")):
-                return _Optimizer(value, found.owner, saves_weights=not handed)
+                return _OptimizerHolder(value, found.owner, saves_weights=not handed)
             if role == "scheduler" and (handed or isinstance(value, LRScheduler)):
                 return EmptyHolder(value)
             return None
@@ -106,7 +115,8 @@ class _Inspector(Inspector):
             return None
         part = sharding.local(array)
         if part.is_sparse:
-            return self.fingerprint(part._indices()), self.fingerprint(part._values())
+            indices, entries = _compat.sparse_indices(part), _compat.sparse_values(part)
+            return self.fingerprint(indices), self.fingerprint(entries)
         shape = None if part.is_nested else tuple(part.shape)
         values = fingerprint(part.resolve_conj()) if shape is not None and is_dense(part) else None
         return str(part.dtype), shape, values
@@ -119,12 +129,8 @@ class _Inspector(Inspector):
 
     def fill_in_place(self, array: Any, value: Any) -> bool:
         fits = torch.is_tensor(value) and (array.shape, array.dtype) == (value.shape, value.dtype)
-        if (
-            fits := fits
-            and array.grad_fn is None
-            and is_writable(array)
-            and not array.is_inference()
-        ):
+        fits = fits and array.grad_fn is None and is_writable(array) and not array.is_inference()
+        if fits:
             array.detach().copy_(value)
         return fits
 
@@ -145,7 +151,7 @@ class _Inspector(Inspector):
         return array.to(present) if present is not None and device != "cpu" else array
 
 
-class _Module(Holder):
+class _ModuleHolder(Holder):
     """One module, without its children. The learner keeps the weights of those `inside` its own."""
 
     is_layer = True
@@ -155,20 +161,28 @@ class _Module(Holder):
         super().__init__(module)
         self._parts = self._count_parts()
 
+    @property
+    def _parameters(self) -> Any:
+        return _compat.own_parameters(self.target)
+
+    @property
+    def _buffers(self) -> Any:
+        return _compat.own_buffers(self.target)
+
     def values(self) -> dict[str, Any]:
         module = self.target
         if not self._inside:
-            weights = {**module._parameters, **module._buffers, "training": module.training}
-            held = module._parameters.items()
+            weights = {**self._parameters, **self._buffers, "training": module.training}
+            held = self._parameters.items()
             weights[_FROZEN] = [k for k, p in held if p is not None and not p.requires_grad]
             return _attributes(module) | weights
-        loose = module._non_persistent_buffers_set
-        return _attributes(module) | {k: v for k, v in module._buffers.items() if k in loose}
+        loose = _compat.non_persistent_buffers(module)
+        return _attributes(module) | {k: v for k, v in self._buffers.items() if k in loose}
 
     def _weights(self) -> dict[str, Any]:
         module = self.target
-        both = {**module._parameters, **module._buffers}.items()
-        loose = module._non_persistent_buffers_set
+        both = {**self._parameters, **self._buffers}.items()
+        loose = _compat.non_persistent_buffers(module)
         return {name: value for name, value in both if value is not None and name not in loose}
 
     def weights(self) -> dict[str, Any]:
@@ -184,7 +198,7 @@ class _Module(Holder):
 
     def is_trained(self, name: str) -> bool:
         # An embedding with `max_norm` scales its own rows, which is undone as a buffer's change is.
-        return name in self.target._parameters and vars(self.target).get("max_norm") is None
+        return name in self._parameters and vars(self.target).get("max_norm") is None
 
     def is_buffer(self, name: str) -> bool:
         return name in ("training", _FROZEN) or name in self._weights()
@@ -200,23 +214,21 @@ class _Module(Holder):
 
     def pack(self, name: str, value: Any, where: str) -> dict[str, Any]:
         tensors = [leaf for leaf in trees.leaves(value) if isinstance(leaf, torch.Tensor)]
-        if isinstance(value, nn.Parameter) and name not in self.target._parameters:
+        if isinstance(value, nn.Parameter) and name not in self._parameters:
             raise UsageError(f"{where} only refers to parameters.")
         large = sum(t.numel() * t.element_size() for t in tensors) > _MOST_ACTIVATION_BYTES
         in_graph = any(each.grad_fn is not None for each in tensors)
         kind: type = type(self.target)
         if large and in_graph and name not in _read_first(kind):
             raise UsageError(f"{where} is an activation.")
-        return super().pack(name, value, where) | {"buffer": name in self.target._buffers}
+        return super().pack(name, value, where) | {"buffer": name in self._buffers}
 
     def unpack(self, name: str, stored: Mapping[str, Any]) -> None:
         module = self.target
-        if stored["buffer"] and name not in module._buffers:
+        if stored["buffer"] and name not in self._buffers:
             vars(module).pop(name, None)
             module.register_buffer(name, None, persistent=False)
-        super().unpack(
-            name, {**stored, "in_place": stored["in_place"] or name in module._parameters}
-        )
+        super().unpack(name, {**stored, "in_place": stored["in_place"] or name in self._parameters})
 
     def put(self, name: str, value: Any, into: Any = None) -> None:
         module = self.target
@@ -224,7 +236,7 @@ class _Module(Holder):
             for key, parameter in module.named_parameters(recurse=False):
                 parameter.requires_grad = key not in value
             return
-        if name in module._parameters:
+        if name in self._parameters:
             if into is None or into.shape != value.shape:
                 raise UsageError(
                     f"The stored {name} of a {type(module).__name__} outside the model has the "
@@ -232,14 +244,14 @@ class _Module(Holder):
                 )
             into.detach().copy_(value)
             return
-        slots = module._buffers if name in module._buffers else vars(module)
+        slots = self._buffers if name in self._buffers else vars(module)
         if value is ABSENT:
             slots.pop(name, None)
         else:
             slots[name] = into if fill_in_place(into, value) else value
 
 
-class _Optimizer(Holder):
+class _OptimizerHolder(Holder):
     """An optimizer's attributes, and its state unless that is the learner's to save."""
 
     def __init__(self, optimizer: Optimizer, outer: Any, *, saves_weights: bool) -> None:
@@ -252,9 +264,10 @@ class _Optimizer(Holder):
 
     @staticmethod
     def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
-        stock = ("state", "param_groups", "defaults", "step", "_opt_called")
+        stock = ("state", "param_groups", "defaults", "step")
+        internal = (*_compat.OPTIMIZER_INTERNALS, "grad_scale")
         found = attributes(optimizer).items()
-        return {k: v for k, v in found if k not in stock and not k.startswith(_OPTIMIZER_INTERNALS)}
+        return {k: v for k, v in found if k not in stock and not k.startswith(internal)}
 
     def values(self) -> dict[str, Any]:
         own = self.own_attributes(self.target)
@@ -293,7 +306,7 @@ class _Optimizer(Holder):
         if state.keys() != {"state", "param_groups"}:
             optimizer.load_state_dict(state)
             return
-        held = [p for group in optimizer.param_groups for p in group["params"]]
+        held = parameters_of(optimizer)
         places = [index for group in state["param_groups"] for index in group["params"]]
         if len(held) != len(places):
             raise UsageError(
@@ -318,9 +331,6 @@ class _Optimizer(Holder):
             self.target.param_groups = self._outer.param_groups
 
 
-_OPTIMIZER_INTERNALS = ("_optimizer_", "_warned", "_zero_grad", "_step_supports", "grad_scale")
-
-
 def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -338,13 +348,12 @@ def _has_flags(module: nn.Module) -> bool:
 
 
 def _parts_of(module: nn.Module) -> int:
-    return 1 + sum(len(getattr(module, name, ())) for name in _HOOKS)
+    return 1 + sum(len(getattr(module, name, ())) for name in _compat.MODULE_HOOKS)
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
-    wraps = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-    names = ("module",) if wraps else _WRAPPED
-    return next((module._modules[name] for name in names if name in module._modules), None)
+    name = wrapped_child(module) or _compat.CHECKPOINTED_CHILD
+    return module.get_submodule(name) if name in _compat.own_modules(module) else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -360,4 +369,60 @@ def _read_first(kind: type) -> set[str]:
     return found
 
 
-INSPECTOR = _Inspector()
+def _layer_settings(value: nn.Module) -> dict[str, Any]:
+    """A layer's type and constructor settings, which a later launch must share."""
+    made: type = type(value)
+    kind = _kind(made)
+    settings = {"type": kind.__name__, "number of layers": len(_compat.own_modules(value))}
+    if issubclass(kind, _compat.BatchNorm):
+        settings["type"] = "BatchNorm"  # A script may convert it on several processes.
+    own = vars(value)
+    given = {name: own[name] for name in _arguments(kind) if name in own}
+    if type(given.get("config")).__module__.startswith("transformers."):
+        given |= {f"config.{k}": v for k, v in vars(given["config"]).items() if k[0] != "_"}
+    for name, setting in given.items():
+        wanted = not _NO_SETTING.fullmatch(name.removeprefix("config."))
+        if wanted and (plain := _as_setting(setting)) is not ABSENT:
+            settings[name] = plain
+    package = kind.__module__.partition(".")[0]
+    if not (is_users(kind) or package == "torch"):
+        # Its inside may change with its version, and is then under other names.
+        version = getattr(sys.modules.get(package), "__version__", "")
+        return {f"{name}@{package} {version}": item for name, item in settings.items()}
+    return settings
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(kind: type) -> type:
+    """FSDP2 and parametrizations give a layer a subclass that they make up."""
+    made_up = ("torch.distributed.", "torch.nn.utils.parametrize")
+    for base in kind.__mro__:
+        sharded = base.__name__.startswith("FSDP") and len(base.__bases__) > 1
+        if issubclass(base, nn.Module) and not (sharded or base.__module__.startswith(made_up)):
+            return base
+    return kind
+
+
+@functools.lru_cache(maxsize=1024)
+def _arguments(kind: type) -> list[str]:
+    constructors = (vars(base).get("__init__") for base in kind.__mro__)
+    functions = (inspect.unwrap(fn) for fn in constructors if isinstance(fn, types.FunctionType))
+    codes = [fn.__code__ for fn in functions if isinstance(fn, types.FunctionType)]
+    return [
+        n for code in codes for n in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    ]
+
+
+def _as_setting(value: Any) -> Any:
+    """A number, a word, a stock function's name, or a few numbers. Anything else is `ABSENT`."""
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if type(value) is str:
+        return value if re.fullmatch(r"[A-Za-z_-]+\d?", value) else ABSENT
+    if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+        return value.__name__ if str(value.__module__).startswith("torch") else ABSENT
+    short = isinstance(value, list | tuple) and len(value) <= 8
+    return [*value] if short and all(type(item) in (int, float) for item in value) else ABSENT
+
+
+INSPECTOR = _TorchInspector()

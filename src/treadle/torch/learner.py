@@ -1,7 +1,7 @@
 """The PyTorch learner."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -20,23 +20,18 @@ from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last
 from treadle.metrics.values import hold
 from treadle.torch import devices, sharding
-from treadle.torch.buffers import Buffers, Saved
-from treadle.torch.closure import Closure, Skipped
-from treadle.torch.compiling import model_for
-from treadle.torch.diagnostics import Probe, probe_for
+from treadle.torch.buffers import BufferSnapshot, track_buffers
+from treadle.torch.diagnostics import Probe
 from treadle.torch.distributed import replicas
-from treadle.torch.distributed.checks import check_model
-from treadle.torch.ema import Average
-from treadle.torch.grad_check import Judge
+from treadle.torch.ema import WeightAverage
+from treadle.torch.grad_check import GradientCheck
 from treadle.torch.model import Model
 from treadle.torch.modes import Modes
-from treadle.torch.optimizers import Optimizers
-from treadle.torch.passes import Passed, Passes
+from treadle.torch.optimizers import Closure, Optimizers, SkipStep
+from treadle.torch.passes import LossFn, Passes, PassResult
 from treadle.torch.precision import Precision
 from treadle.torch.schedulers import Schedulers
-from treadle.torch.state import Memory
-
-LossFn = Callable[[Any, Any], Any]
+from treadle.torch.state import LearnerState
 
 
 class Learner(core.Learner):
@@ -77,9 +72,9 @@ class Learner(core.Learner):
         self._modes = Modes(self._model, self._optimizers.parameters(), keep=keep_modes)
         self._schedulers = Schedulers(scheduler, self._optimizers.all)
         self._precision = Precision(precision, self._model.device)
-        self._average = Average(checked_ema(ema), self._model, self._optimizers)
-        self._probe = probe_for(diagnostics, self._optimizers, self._precision, self.sharded)
-        self._judge = Judge(
+        self._average = WeightAverage(checked_ema(ema), self._model, self._optimizers)
+        self._probe = Probe(diagnostics, self._optimizers, self._precision, self.sharded)
+        self._check = GradientCheck(
             self._optimizers,
             self._precision,
             self._probe,
@@ -88,7 +83,7 @@ class Learner(core.Learner):
             checked_skip(skip),
             self.sharded,
         )
-        self._memory = Memory(
+        self._state = LearnerState(
             self._model,
             self._modes,
             self._optimizers,
@@ -97,31 +92,25 @@ class Learner(core.Learner):
             self._average,
             self._probe,
             {
-                "clip_norm": self._judge.clip_norm,
-                "clip_value": self._judge.clip_value,
+                "clip_norm": self._check.clip_norm,
+                "clip_value": self._check.clip_value,
                 "closure": bool(self._optimizers.with_closure),
                 "ema": self._average.decay,
                 "keep_modes": bool(keep_modes),
                 "precision": str(self._precision.dtype),
             },
         )
-        self._scheduler, self._eval_fn = scheduler, eval_fn
+        self._scheduler, self._loss_fn, self._eval_fn = scheduler, loss_fn, eval_fn
         for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
             _check_function("eval_fn", fn)
         _check_function("loss_fn", loss_fn)
-        called = model_for(compile, self._model.module, self._model.device)
-        buffers = Buffers([self._model.module])
-        self._passes = Passes(
-            called, loss_fn, self._precision, core.ALONE, buffers, self.sharded, self._probe
-        )
+        self._passes = Passes(self._model, loss_fn, compile, self._precision, self._probe)
         self._compile = True if isinstance(compile, Mapping) else compile or False
-        if compile == "step" and not self._precision.scales:
-            from treadle.torch.one_graph import OneGraph  # The compiler is slow to import.
-
-            module, device = self._model.module, self._model.device
-            self._passes.one_graph = OneGraph(module, loss_fn, self._precision.dtype, device)
-        self._borrowed = self._working = False
-        self._torn: str | None = None
+        self._buffers = track_buffers(self._model.module)
+        self._setup = core.ALONE
+        self._peers: list[Learner] = []
+        self._swapped = self._working = False
+        self._inconsistency: str | None = None
         """What has left the state unfit to go on from."""
 
     @property
@@ -129,110 +118,95 @@ class Learner(core.Learner):
         return self._model.sharded
 
     def step(self, step: Step) -> Sequence[Update]:
-        self._check_whole()
+        self._check_consistent()
         self._model.reshard()
         parameters, of_peers = self._optimizers.parameters(), self._parameters_of_peers()
         self._modes.prepare(parameters, of_peers)
         self._optimizers.train()
         new_buffers = self._average.new_buffers()
-        start = self._passes.buffers.save()
+        start = BufferSnapshot.of(self._buffers)
         rate = self._optimizers.learning_rate()
         metrics: NamedMetrics = {} if rate is None else {"lr": Last(rate)}
         self._probe.begin(step)
         try:
-            passed = self._gradient(step, parameters, start)
-            if passed.weight and passed.out_of_memory is None:
+            result = self._passes.run(step, parameters, start)
+            if has_gradient := result.weight and result.out_of_memory is None:
                 self._modes.check(parameters)
                 self._optimizers.check_none_replaced(of_peers, first_step=step.number == 1)
-            may_defer = not start or self._passes.buffers.in_place(start)
-            skipped = self._judge.skips(passed, parameters, metrics, may_defer=may_defer)
+            skipped = self._check.skips(result, parameters, metrics, not start or start.in_place())
         except BaseException:
-            self._passes.buffers.restore(start)
+            start.restore()
             raise
-        self._torn = "its optimizer or scheduler failed part-way through a step"
+        self._inconsistency = "its optimizer or scheduler failed part-way through a step"
         step.seeds.apply("update", step.number)
-        if self._precision.scales and passed.weight and passed.out_of_memory is None:
-            self._precision.weight_per_sample = passed.weight / step.size
-        on_device = skipped if isinstance(skipped, torch.Tensor) else None
-        if skipped is True or not self._update(step, parameters, start, passed, on_device):
+        if has_gradient and self._precision.scales:
+            self._precision.weight_per_sample = result.weight / step.size
+        on_device = None if isinstance(skipped, bool) else skipped
+        if skipped is True or not self._update(step, parameters, start, result, on_device):
             skipped = True
-            self._passes.buffers.restore(start)
+            start.restore()
         else:
             self._average.update(new_buffers, on_device)
             metrics |= self._probe.after_update()
         if step.last_turn:
             self._schedulers.after_step(ends_epoch=step.ends_epoch)
-        self._torn = None
-        return [Update(passed.reports, metrics, skipped)]
-
-    def _gradient(self, step: Step, parameters: list[nn.Parameter], start: Saved) -> Passed:
-        # Gradients stay in place after a step, for handlers to look at.
-        for parameter in parameters:
-            parameter.grad = None
-        if torch.is_grad_enabled():
-            return self._passes.run(step, parameters, start, self._model.device)
-        with torch.enable_grad():
-            return self._passes.run(step, parameters, start, self._model.device)
+        self._inconsistency = None
+        return [Update(result.reports, metrics, skipped)]
 
     def _update(
         self,
         step: Step,
         parameters: list[nn.Parameter],
-        start: Saved,
-        passed: Passed,
+        start: BufferSnapshot,
+        result: PassResult,
         skip: torch.Tensor | None,
     ) -> bool:
         """Move the weights, and say whether that stands. A `skip` of 1 on the device undoes it."""
-        self._average.include(p for p in parameters if p.grad is not None)
-        if not self._optimizers.with_closure:
-            self._optimizers.step(None, skip)
-            if start and skip is not None:
-                self._passes.buffers.restore_if(skip, start)
-            return True
-        again = functools.partial(self._gradient_again, step, parameters, start)
-        closure = Closure(parameters, passed, again, self._passes.setup.group)
-        try:
-            self._optimizers.step(closure, None)
-        except Skipped:
-            closure.put_weights_back()
-            return False
+        self._average.include(parameters)
+        if self._optimizers.with_closure:
+            again = functools.partial(self._passes_again, step, parameters, start)
+            closure = Closure(parameters, result.loss_terms, again, self._setup.group)
+            return self._optimizers.step_with(closure)
+        self._optimizers.step(skip)
+        if start and skip is not None:
+            start.restore_if(skip)
         return True
 
-    def _gradient_again(self, step: Step, parameters: list[nn.Parameter], start: Saved) -> Passed:
+    def _passes_again(
+        self, step: Step, parameters: list[nn.Parameter], start: BufferSnapshot
+    ) -> list[float]:
         """The step's passes once more, from the same seeds and buffers, which count once."""
-        kept = self._passes.buffers.save()
-        self._passes.buffers.restore(start)
-        passed = self._gradient(step, parameters, start)
-        self._passes.buffers.restore(kept)
-        failed = self._judge.skips(passed, parameters, {}, may_defer=False)
+        kept = start.retaken()
+        start.restore()
+        result = self._passes.run(step, parameters, start)
+        kept.restore()
+        failed = self._check.skips(result, parameters, {}, defer=False)
         # A line search may try a point that is too far, and deals with that itself.
-        if failed and not (self._judge.searches and passed.out_of_memory is None):
-            raise Skipped
-        return passed
+        if failed and not (self._optimizers.line_search and result.out_of_memory is None):
+            raise SkipStep
+        return result.loss_terms()
 
     @contextmanager
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
         if fn is not None:
             _check_function("fn", fn)
         own = self._eval_fn.get(name) if isinstance(self._eval_fn, Mapping) else self._eval_fn
-        chosen, device = fn or own or self._passes.loss_fn, self._model.device
-        buffers = Buffers([self._model.module])
 
         def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
-            return self._passes.call(chosen, micro_batch, seeds, device)[1]
+            return self._passes.forward(fn or own or self._loss_fn, micro_batch, seeds).report
 
         changed: list[str] = []
         try:
             with ExitStack() as stack:
-                stack.callback(buffers.restore, buffers.save())
+                stack.callback(BufferSnapshot.of(track_buffers(self._model.module)).restore)
                 stack.enter_context(self.averaged())
                 stack.enter_context(self._model.evaluating(changed, self._optimizers.outside()))
                 stack.enter_context(torch.no_grad())
                 yield evaluate
-            changed = [name for each in self._passes.setup.group.gather(changed) for name in each]
+            changed = [name for each in self._setup.group.gather(changed) for name in each]
         finally:
             if changed:
-                self._torn = f"a validation changed {changed[0]}"
+                self._inconsistency = f"a validation changed {changed[0]}"
         if changed:
             raise UsageError(
                 f"A pass over the set {name!r} changed the parameter {changed[0]}, so the model "
@@ -243,25 +217,27 @@ class Learner(core.Learner):
     @contextmanager
     def averaged(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if not self._borrowed:
+            if not self._swapped:
                 self._model.reshard()
                 stack.enter_context(self._average.swapped_in())
                 stack.callback(self._model.reshard)
-                stack.callback(setattr, self, "_borrowed", False)
-                self._borrowed = True
+                stack.callback(setattr, self, "_swapped", False)
+                self._swapped = True
             yield
 
     def join(self, setup: Setup) -> None:
         self._schedulers.check_names(setup.validation_sets)
         check_eval_names(self._eval_fn, setup.validation_sets)
-        check_model(self._model, setup)
-        if setup.exact and "out_of_memory" in self._judge.skip:
+        replicas.check_model(self._model, setup)
+        if setup.exact and "out_of_memory" in self._check.skip:
             setup.note("Skipping on out_of_memory depends on the machine, and so voids exact=True.")
         if setup.group.size > 1:
             # As DDP does, for a script that did not seed its initial weights.
             parameters = self._optimizers.named().values()
-            replicas.copy_from_main([*parameters, *self._model.module.buffers()])
-        self._passes.setup = setup
+            replicas.broadcast([*parameters, *self._model.module.buffers()], source=0)
+        self._setup = setup
+        self._peers = [peer for peer in setup.peers if isinstance(peer, Learner)]
+        self._passes.join(setup)
         self._average.choose_buffers(self._parameters_of_peers())
         self._probe.join(setup)
 
@@ -271,18 +247,17 @@ class Learner(core.Learner):
             yield
             return
         # A loss may run a peer's model, whose buffers are then this step's too.
-        peers = [peer._model.module for peer in self._peers()]
-        self._passes.buffers = Buffers([self._model.module, *peers])
-        self._optimizers.examined.clear()
+        self._buffers = track_buffers(*(each._model.module for each in (self, *self._peers)))
+        self._optimizers.check_again()
         with ExitStack() as stack:
             self._working = True
             stack.callback(setattr, self, "_working", False)
-            stack.callback(self._memory.note_how_it_is_left)
+            stack.callback(self._state.record_final_settings)
             stack.callback(self._passes.close)
             stack.enter_context(self._model.ddp_silenced())
-            if self._passes.one_graph is not None:
-                stack.enter_context(self._passes.one_graph.working())
-            if self._passes.setup.exact:
+            if self._passes.compiled_step is not None:
+                stack.enter_context(self._passes.compiled_step.enabled())
+            if self._setup.exact:
                 stack.enter_context(devices.deterministic())
             yield
 
@@ -298,15 +273,15 @@ class Learner(core.Learner):
             "model": self._model.module,
             "optimizer": self.optimizer,
             "scheduler": self._scheduler,
-            "loss_fn": self._passes.loss_fn,
+            "loss_fn": self._loss_fn,
             "eval_fn": self._eval_fn,
         }
 
     def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
-        if not self._schedulers.foreseeable():
+        if not self._schedulers.predictable():
             return {}
         # A schedule's function may use up an iterator, or count its calls.
-        return next(iter(isolated(lambda: [self._schedulers.foresee(steps)])), {})
+        return next(iter(isolated(lambda: [self._schedulers.predict_rates(steps)])), {})
 
     def schedule_arguments(self) -> dict[str, Any]:
         return self._schedulers.arguments(self._schedulers.start)
@@ -315,7 +290,7 @@ class Learner(core.Learner):
         return {k: v for k, v in self._optimizers.named().items() if not sharding.is_sharded(v)}
 
     def settings(self) -> dict[str, Any]:
-        return self._memory.settings
+        return self._state.settings
 
     def environment(self) -> dict[str, Any]:
         device = self._model.device
@@ -326,46 +301,43 @@ class Learner(core.Learner):
         }
 
     def snapshot(self) -> State:
-        self._check_whole()
-        return self._memory.state()
+        self._check_consistent()
+        return self._state.state()
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
-        self._memory.restore(state, settings)
-        self._torn = None
+        self._state.restore(state, settings)
+        self._inconsistency = None
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         self._load_own(weights)
-        self._average.forget()
+        self._average.reset()
 
     @contextmanager
     def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
-        own, before = hold(self._memory.weights()), self._borrowed
+        own, before = hold(self._state.weights()), self._swapped
         try:
             self._load_own(weights)
-            self._borrowed = True
+            self._swapped = True
             yield
         finally:
             self._load_own(own)
-            self._borrowed = before
+            self._swapped = before
 
     def _load_own(self, weights: Mapping[str, Any]) -> None:
         """In a shared model, what a peer trains is left to that peer, which may have an average."""
         theirs = set(map(id, self._parameters_of_peers()))
         theirs -= set(map(id, self._optimizers.parameters()))
-        slots = {slot for peer in self._peers() for slot in peer._average.slots}
-        theirs |= {id(module._buffers[key]) for module, key in slots - set(self._average.slots)}
+        slots = {slot for peer in self._peers for slot in peer._average.slots}
+        theirs |= {id(slot.get()) for slot in slots - set(self._average.slots)}
         kept = {name: v.detach() for name, v in self._model.weights().items() if id(v) in theirs}
-        self._memory.load_weights({**weights, **kept})
-
-    def _peers(self) -> list["Learner"]:
-        return [peer for peer in self._passes.setup.peers if isinstance(peer, Learner)]
+        self._state.load_weights({**weights, **kept})
 
     def _parameters_of_peers(self) -> list[nn.Parameter]:
-        return [p for peer in self._peers() for p in peer._optimizers.parameters()]
+        return [p for peer in self._peers for p in peer._optimizers.parameters()]
 
-    def _check_whole(self) -> None:
-        if self._torn:
-            raise inconsistent_state(self._torn)
+    def _check_consistent(self) -> None:
+        if self._inconsistency:
+            raise inconsistent_state(self._inconsistency)
 
 
 def probe_of(learner: Learner) -> Probe:

@@ -4,7 +4,7 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,10 +13,25 @@ from torch.nn.parallel import DistributedDataParallel
 from treadle.core.frameworks import read_whole
 from treadle.errors import UsageError
 from treadle.learners.checks import misfit
-from treadle.torch import sharding
+from treadle.torch import _compat, sharding
 
-Slot = tuple[nn.Module, str]
-"""A buffer's place. A forward pass may put a new tensor there."""
+
+class BufferSlot(NamedTuple):
+    """A buffer's place. A forward pass may put a new tensor there."""
+
+    module: nn.Module
+    key: str
+
+    def get(self) -> torch.Tensor | None:
+        return buffers_of(self.module).get(self.key)
+
+    def put(self, tensor: torch.Tensor | None) -> None:
+        _compat.own_buffers(self.module)[self.key] = tensor
+
+    @property
+    def persistent(self) -> bool:
+        """Whether it is in the state dict."""
+        return self.key not in _compat.non_persistent_buffers(self.module)
 
 
 class Model:
@@ -121,11 +136,9 @@ class Model:
     def _unwrapped(self, named: Mapping[str, Any]) -> dict[str, Any]:
         inner = []
         for path, module in self.module.named_modules(remove_duplicate=False):
-            parent = f"{path}." if path else ""
-            if "_orig_mod" in module._modules:
-                inner.append((parent, f"{parent}_orig_mod."))
-            elif isinstance(module, DistributedDataParallel | nn.DataParallel):
-                inner.append((parent, f"{parent}module."))
+            if child := wrapped_child(module):
+                parent = f"{path}." if path else ""
+                inner.append((parent, f"{parent}{child}."))
 
         def unwrap(name: str) -> str:
             for parent, prefix in reversed(inner):
@@ -156,8 +169,8 @@ class Model:
             raise misfit(problems)
         given = {name: read_whole(sharding.read_like(v, own[name])) for name, v in given.items()}
         self._load_buffers(given)
-        state: Any = OrderedDict(zip(wrapped, given.values(), strict=True))
-        state._metadata = getattr(wrapped, "_metadata", None)
+        state = OrderedDict(zip(wrapped, given.values(), strict=True))
+        _compat.copy_layer_versions(wrapped, state)
         try:
             self.module.load_state_dict(state)
         except RuntimeError as error:
@@ -171,8 +184,8 @@ class Model:
 
     def _load_buffers(self, stored: Mapping[str, Any]) -> None:
         """Set the buffers that `stored` has, also those that have since changed shape."""
-        for name, (module, key) in self.buffer_slots().items():
-            held, value = module._buffers[key], stored.get(name)
+        for name, slot in self.buffer_slots().items():
+            held, value = slot.get(), stored.get(name)
             if value is None:
                 continue
             if held is not None and held.shape == value.shape and is_writable(held):
@@ -180,39 +193,30 @@ class Model:
             else:
                 # A copy, because what was read from a file cannot be resized.
                 device = self.device if held is None else held.device
-                module._buffers[key] = value.to(device, copy=True)
+                slot.put(value.to(device, copy=True))
 
-    def buffer_slots(self) -> dict[str, Slot]:
-        slots = {
-            f"{path}.{key}".lstrip("."): (module, key)
-            for path, module in self.module.named_modules()
-            for key in buffers_of(module)
-        }
-        return self._unwrapped(slots)
+    def buffer_slots(self) -> dict[str, BufferSlot]:
+        return self._unwrapped(buffer_slots(self.module))
 
-    def condition(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Any]:
-        """What handlers change that a state dict leaves out."""
-        modules = self.modules()
-        return {
-            "frozen": [name for name, value in parameters.items() if not value.requires_grad],
-            "evaluating": [name for name, module in modules.items() if not module.training],
-        }
 
-    def load_condition(
-        self, stored: Mapping[str, Any], parameters: Mapping[str, nn.Parameter], *, flags: bool
-    ) -> None:
-        if flags:
-            frozen, evaluating = set(stored["frozen"]), set(stored["evaluating"])
-            for name, value in parameters.items():
-                value.requires_grad_(name not in frozen)
-            set_modes((module, name not in evaluating) for name, module in self.modules().items())
+def buffer_slots(root: nn.Module) -> dict[str, BufferSlot]:
+    return {
+        f"{path}.{key}".lstrip("."): BufferSlot(module, key)
+        for path, module in root.named_modules()
+        for key in buffers_of(module)
+    }
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """If `module` is a wrapper of `torch.compile` or DDP, the name of the child that it wraps."""
+    if _compat.COMPILED_CHILD in _compat.own_modules(module):
+        return _compat.COMPILED_CHILD
+    return "module" if isinstance(module, DistributedDataParallel | nn.DataParallel) else None
 
 
 def inside_wrappers(module: nn.Module) -> nn.Module:
-    if "_orig_mod" in module._modules:
-        return inside_wrappers(module.get_submodule("_orig_mod"))
-    wraps = isinstance(module, DistributedDataParallel | nn.DataParallel)
-    return inside_wrappers(module.get_submodule("module")) if wraps else module
+    child = wrapped_child(module)
+    return inside_wrappers(module.get_submodule(child)) if child else module
 
 
 def set_modes(modes: Iterable[tuple[nn.Module, bool]]) -> None:
@@ -261,7 +265,7 @@ def is_writable(tensor: torch.Tensor) -> bool:
 
 def buffers_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     """To read from. TorchScript keeps them in something that is not quite a dict."""
-    held = module._buffers
+    held = _compat.own_buffers(module)
     return held if isinstance(held, dict) else dict(held.items())
 
 

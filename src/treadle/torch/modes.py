@@ -10,11 +10,11 @@ from typing import Any
 from torch import nn
 
 from treadle.errors import UsageError
-from treadle.torch.model import Model, inside_wrappers, set_modes
+from treadle.torch.model import Model, buffers_of, inside_wrappers, set_modes
 
 # The frozen children that a switch to training left out. Learners share this, since the one that
 # comes to train such a child need not be the one that left it out.
-_spared: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_left_in_eval: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 _SWITCHES = re.compile(r"^p$|drop|jitter|noise|^gradient_checkpointing$|^track_running_stats$")
 
@@ -24,54 +24,62 @@ class Modes:
 
     def __init__(self, model: Model, parameters: Sequence[nn.Parameter], *, keep: bool) -> None:
         self._model, self._root, self._keep = model, inside_wrappers(model.module), keep
-        self._moved: set[int] | None = None
+        self._trainable: set[int] | None = None
         self._checked: set[int] | None = None
-        self._unclear: dict[nn.Module, list[nn.Module]] = {}
+        self._ambiguous: dict[nn.Module, list[nn.Module]] = {}
         """The parts that came in evaluation mode and have not yet trained, with their layers."""
         if not keep:
-            self._switch(_moved(parameters))
+            self._switch(_trainable_ids(parameters))
             parts = [] if self._root.training else [self._root]
-            parts += [part for child in self._root.children() for part in _resting_parts(child)]
-            self._unclear = {part: _resting(part) for part in parts}
+            parts += [part for child in self._root.children() for part in _parts_in_eval(child)]
+            self._ambiguous = {part: _layers_in_eval(part) for part in parts}
 
     def prepare(self, own: Sequence[nn.Parameter], of_peers: Sequence[nn.Parameter]) -> None:
         """Called before each step, with the parameters that the optimizers hold."""
         if self._keep:
             return
         wholly = self._is_wholly_evaluating()
-        if not (wholly or self._unclear or self._spared()):
+        if not (wholly or self._ambiguous or self._frozen_children()):
             return
-        moved = _moved([*own, *of_peers])
-        _spared.difference_update([child for child in self._spared() if child.training])
-        self._unclear = {part: rest for part, rest in self._unclear.items() if not part.training}
-        if wholly or moved != self._moved:
-            self._switch(moved)
-            self._moved = moved
+        trainable = _trainable_ids([*own, *of_peers])
+        _left_in_eval.difference_update(
+            [child for child in self._frozen_children() if child.training]
+        )
+        self._ambiguous = {
+            part: rest for part, rest in self._ambiguous.items() if not part.training
+        }
+        if wholly or trainable != self._trainable:
+            self._switch(trainable)
+            self._trainable = trainable
 
     def check(self, own: Sequence[nn.Parameter]) -> None:
         """Called before each update. A part is trained only if it has got a gradient."""
-        if not self._unclear:
+        if not self._ambiguous:
             return
         trained = {id(parameter) for parameter in own if parameter.grad is not None}
         if trained != self._checked:
-            self._refuse_unclear(trained)
+            self._refuse_ambiguous(trained)
             self._checked = trained
 
     def _is_wholly_evaluating(self) -> bool:
         return not self._root.training and not any(m.training for m in self._root.modules())
 
-    def _spared(self) -> list[nn.Module]:
-        return [child for child in self._root.children() if child in _spared] if _spared else []
+    def _frozen_children(self) -> list[nn.Module]:
+        return (
+            [child for child in self._root.children() if child in _left_in_eval]
+            if _left_in_eval
+            else []
+        )
 
-    def _switch(self, moved: set[int]) -> None:
+    def _switch(self, trainable: set[int]) -> None:
         if self._is_wholly_evaluating():
             self._model.module.train()
             for child in self._root.children():
-                if child.training and _is_frozen(child, moved):
-                    _spared.add(child.eval())
-        for child in self._spared():
-            if not _is_frozen(child, moved):
-                _spared.discard(child)
+                if child.training and _is_frozen(child, trainable):
+                    _left_in_eval.add(child.eval())
+        for child in self._frozen_children():
+            if not _is_frozen(child, trainable):
+                _left_in_eval.discard(child)
                 # The model's own `train` may keep some of the child's layers as they are.
                 inside = set(child.modules())
                 others = [(m, m.training) for m in self._root.modules() if m not in inside]
@@ -80,15 +88,15 @@ class Modes:
 
     def _undecided(self) -> list[nn.Module]:
         """A script that has switched any of a part's layers has said what it means."""
-        return [part for part, rest in self._unclear.items() if not any(m.training for m in rest)]
+        return [part for part, rest in self._ambiguous.items() if not any(m.training for m in rest)]
 
-    def _refuse_unclear(self, moved: set[int]) -> None:
+    def _refuse_ambiguous(self, trainable: set[int]) -> None:
         for part in self._undecided():
-            if moved.isdisjoint(map(id, part.parameters())):
+            if trainable.isdisjoint(map(id, part.parameters())):
                 continue
-            layers = self._unclear[part]
+            layers = self._ambiguous[part]
             if part is self._root:
-                frozen = [child for child in part.children() if _is_frozen(child, moved)]
+                frozen = [child for child in part.children() if _is_frozen(child, trainable)]
                 excused = {layer for child in frozen for layer in child.modules()}
                 layers = [layer for layer in layers if layer not in excused]
             if layers := [*filter(_depends_on_mode, layers)]:
@@ -97,7 +105,7 @@ class Modes:
                     layers = [layer for layer in layers if layer.training]
             if layers:
                 raise self._refusal(part, layers[-1])
-            del self._unclear[part]
+            del self._ambiguous[part]
 
     def _refusal(self, part: nn.Module, layer: nn.Module) -> UsageError:
         paths = {
@@ -113,54 +121,54 @@ class Modes:
 
     def chosen_by_script(self) -> list[str]:
         """The names of the modules in evaluation mode, but for those that a switch left so."""
-        spared = {module for child in self._spared() for module in child.modules()}
+        spared = {module for child in self._frozen_children() for module in child.modules()}
         modules = self._model.modules().items()
         return [name for name, module in modules if not module.training and module not in spared]
 
     def state(self) -> dict[str, list[str]]:
         modules = self._model.modules().items()
-        spared = [child for child in self._spared() if not child.training]
-        kinds = {"spared": spared, "unclear": self._undecided()}
-        return {
+        frozen = [child for child in self._frozen_children() if not child.training]
+        kinds = {"spared": frozen, "unclear": self._undecided()}
+        return {"evaluating": [name for name, module in modules if not module.training]} | {
             kind: [name for name, module in modules if module in members]
             for kind, members in kinds.items()
             if members
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """The modules must have their stored modes."""
-        modules = self._model.modules()
+        modules, evaluating = self._model.modules(), set(state["evaluating"])
+        set_modes((module, name not in evaluating) for name, module in modules.items())
         spared, unclear = (
             [modules[name] for name in state.get(kind, ()) if name in modules]
             for kind in ("spared", "unclear")
         )
-        _spared.difference_update(self._spared())
-        _spared.update(spared)
-        self._unclear = {part: _resting(part) for part in unclear}
-        self._moved = self._checked = None
+        _left_in_eval.difference_update(self._frozen_children())
+        _left_in_eval.update(spared)
+        self._ambiguous = {part: _layers_in_eval(part) for part in unclear}
+        self._trainable = self._checked = None
 
 
-def _moved(parameters: Sequence[nn.Parameter]) -> set[int]:
+def _trainable_ids(parameters: Sequence[nn.Parameter]) -> set[int]:
     return {id(parameter) for parameter in parameters if parameter.requires_grad}
 
 
-def _is_frozen(module: nn.Module, moved: set[int]) -> bool:
+def _is_frozen(module: nn.Module, trainable: set[int]) -> bool:
     own = [*map(id, module.parameters())]
-    return bool(own) and moved.isdisjoint(own)
+    return bool(own) and trainable.isdisjoint(own)
 
 
-def _resting(module: nn.Module) -> list[nn.Module]:
+def _layers_in_eval(module: nn.Module) -> list[nn.Module]:
     return [each for each in module.modules() if not each.training]
 
 
-def _resting_parts(module: nn.Module) -> Iterator[nn.Module]:
+def _parts_in_eval(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost modules in evaluation mode that are more than a single layer."""
-    module = module if module in _spared else inside_wrappers(module)
+    module = module if module in _left_in_eval else inside_wrappers(module)
     children = [child for name, child in module.named_children() if name != "parametrizations"]
     if module.training:
         for child in children:
-            yield from _resting_parts(child)
-    elif children and module not in _spared and not isinstance(module, nn.MultiheadAttention):
+            yield from _parts_in_eval(child)
+    elif children and module not in _left_in_eval and not isinstance(module, nn.MultiheadAttention):
         yield module
 
 
@@ -170,7 +178,7 @@ def _depends_on_mode(module: nn.Module) -> bool:
     Types would not tell: many models apply dropout by a function, with a rate in an attribute.
     """
     # The older spectral_norm works from a hook, and Transformers' checkpointing from a decorator.
-    if "weight_u" in module._buffers or getattr(module, "gradient_checkpointing", None) is True:
+    if "weight_u" in buffers_of(module) or getattr(module, "gradient_checkpointing", None) is True:
         return True
     names = _names_used(module)
     # An encoder reads its layers' mode only to choose a faster kernel.

@@ -1,9 +1,7 @@
-"""A learner's optimizers, with their state stored under their parameters' names."""
+"""Stepping a learner's optimizers, in whichever way each expects."""
 
-import hashlib
 import inspect
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,14 +9,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from treadle.core import trees
+from treadle.core.distributed import Group
+from treadle.core.seeds import generators_kept
 from treadle.errors import UsageError
+from treadle.metrics.aggregation import aggregate
+from treadle.torch import _compat
 from treadle.torch.model import Model, assign
-from treadle.torch.sharding import is_sharded, local
+from treadle.torch.optimizer_state import parameters_of
+from treadle.torch.sharding import local
 
-# These choose how an update is computed, not what it is, and so belong to the launch.
-_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
-_NOT_SETTINGS = {"params", "param_names", "initial_lr", "train_mode", *_IMPLEMENTATION}
 _INTERFACE = ("param_groups", "state", "step", "state_dict", "load_state_dict")
 
 # Up to this many numbers, a copy of them all stays in the processor's cache.
@@ -26,11 +25,15 @@ _SMALL = 1 << 18
 
 
 class Optimizers:
+    """One optimizer or several, and the parameters that they hold."""
+
     def __init__(self, given: Any, model: Model, *, closure: bool) -> None:
         self.all: list[Optimizer] = list(given) if isinstance(given, list | tuple) else [given]
         for each in self.all or [given]:
             _check(each)
         self.with_closure = [each for each in self.all if _takes_closure(each, asked=closure)]
+        self.line_search = any(isinstance(each, torch.optim.LBFGS) for each in self.all)
+        """Whether an optimizer compares losses and gradients at several points."""
         self._with_modes: list[Any] = [
             each for each in self.all if hasattr(each, "train") and hasattr(each, "eval")
         ]
@@ -38,7 +41,7 @@ class Optimizers:
         self._first_inside = set(model.module.parameters())
         self._held: list[int] = []
         self._parameters: list[nn.Parameter] = []
-        self.examined: set[int] = set()
+        self._examined: set[int] = set()
         """The parameters without a gradient that `check_none_replaced` has looked at."""
         self.small = False
         """Whether the parameters are so few, on a CPU, that calls cost more than arithmetic."""
@@ -52,7 +55,7 @@ class Optimizers:
             )
 
     def _all_held(self) -> list[nn.Parameter]:
-        return [p for each in self.all for p in _held_by(each)]
+        return [p for each in self.all for group in each.param_groups for p in group["params"]]
 
     def parameters(self) -> list[nn.Parameter]:
         """In the model's order, so that the gradient's norm has the bits of a plain loop's."""
@@ -83,9 +86,9 @@ class Optimizers:
         the optimizer may be a loss's own. It takes both, and the second without a gradient.
         """
         idle = [p for p in self._parameters if p.grad is None and p.requires_grad]
-        if self.examined.issuperset(map(id, idle)):
+        if not idle or self._examined.issuperset(map(id, idle)):
             return
-        self.examined.update(map(id, idle))
+        self._examined.update(map(id, idle))
         self._model.reshard()
         inside, held = set(self._model.module.parameters()), {*self._parameters, *of_peers}
         gone = [p for p in idle if p not in inside]
@@ -104,16 +107,18 @@ class Optimizers:
                 "To leave parameters untrained on purpose, call requires_grad_(False) on them."
             )
 
+    def check_again(self) -> None:
+        """The script has had its turn, and may have replaced layers since the last check."""
+        self._examined.clear()
+
     def can_skip_on_device(self) -> bool:
         return not self.with_closure and all(map(_can_skip_on_device, self.all))
 
-    def step(self, closure: Callable[[], Any] | None, skip: torch.Tensor | None) -> None:
+    def step(self, skip: torch.Tensor | None) -> None:
         """`skip` is 0 or 1 on the device."""
         optimizer: Any
         for optimizer in self.all:
-            if optimizer in self.with_closure:
-                optimizer.step(closure)
-            elif skip is None:
+            if skip is None:
                 _step_without_closure(optimizer)
             else:
                 # This is how PyTorch's own GradScaler tells a fused optimizer.
@@ -122,6 +127,20 @@ class Optimizers:
                     optimizer.step()
                 finally:
                     del optimizer.found_inf
+
+    def step_with(self, closure: "Closure") -> bool:
+        """Step optimizers of which some take a closure, and say whether the step stands."""
+        optimizer: Any
+        try:
+            for optimizer in self.all:
+                if optimizer in self.with_closure:
+                    optimizer.step(closure)
+                else:
+                    _step_without_closure(optimizer)
+        except SkipStep:
+            assign(closure.first_weights)
+            return False
+        return True
 
     def train(self, mode: bool = True) -> None:
         """Set the mode of the optimizers that have one, as schedule-free ones do."""
@@ -139,7 +158,7 @@ class Optimizers:
         own = {
             p: p.detach().clone()
             for each in self._with_modes
-            for p in _held_by(each)
+            for p in parameters_of(each)
             if p.requires_grad or each.state.get(p)
         }
         known, switched = [set(each.state) for each in self._with_modes], []
@@ -147,7 +166,7 @@ class Optimizers:
             for each in self._with_modes:
                 flags = _flags(each)
                 each.eval()
-                same = (local(p).equal(local(own[p])) for p in _held_by(each) if p in own)
+                same = (local(p).equal(local(own[p])) for p in parameters_of(each) if p in own)
                 if flags != _flags(each) or not all(same):
                     switched.append(each)
             yield list(own), len(switched) < len(self._with_modes)
@@ -162,65 +181,51 @@ class Optimizers:
                     if not each.state[key]:
                         del each.state[key]
 
-    def _label(self, place: int, index: int, key: str) -> str:
-        name = "learning rate (lr)" if key == "lr" else key
-        optimizer = f" of optimizer {place}" if place else ""
-        return f"{name} of group {index}{optimizer}" if index else f"{name}{optimizer}"
 
-    def _changed_in(
-        self, group: Iterable[str], place: int, index: int, changed: set[str]
-    ) -> set[str]:
-        return {key for key in group if self._label(place, index, key) in changed}
+class SkipStep(Exception):
+    """Raised through the optimizer, when a further gradient calls for skipping the step."""
 
-    def settings(self) -> dict[str, Any]:
-        names = {parameter: name for name, parameter in self.named().items()}
-        groups = [group for each in self.all for group in each.param_groups]
-        settings: dict[str, Any] = {
-            "optimizer": [type(each).__name__ for each in self.all],
-            "optimized parameters": [summarized(names[p] for p in g["params"]) for g in groups],
+
+class Closure:
+    """What an optimizer calls for the loss and its gradient, at weights of its choice.
+
+    Some optimizers want a gradient in place before `step`, and others ask for it first. So the
+    step's passes have been made, and they answer a first call at the same weights. Any other call
+    makes them `again`. Both `first` and `again` give this process's terms of the loss.
+    """
+
+    def __init__(
+        self,
+        parameters: list[nn.Parameter],
+        first: Callable[[], list[float]],
+        again: Callable[[], list[float]],
+        group: Group,
+    ) -> None:
+        self._first, self._again, self._group = first, again, group
+        self.first_weights = {p: p.detach().clone() for p in parameters if p.requires_grad}
+        self._gradients = {
+            p: None if p.grad is None else p.grad.clone() for p in self.first_weights
         }
-        for place, optimizer in enumerate(self.all):
-            for index, group in enumerate(optimizer.param_groups):
-                # A scheduler has already moved `lr` to its first step.
-                values = {**group, "lr": group.get("initial_lr", group.get("lr"))}
-                for key in values.keys() - _NOT_SETTINGS:
-                    settings[self._label(place, index, key)] = as_setting(values[key])
-        return dict(sorted(settings.items()))
 
-    def state(self) -> dict[str, Any]:
-        names = {parameter: name for name, parameter in self.named().items()}
-        return {"optimizers": [_state_of(optimizer, names) for optimizer in self.all]}
+    def __call__(self) -> torch.Tensor:
+        gradients, self._gradients = self._gradients, {}
+        if gradients and self._has_not_moved():
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+            mine = self._first()
+        else:
+            gradients.clear()
+            # The optimizer's own draws must not depend on which micro-batch came last.
+            with generators_kept(), aggregate(isolated=True):
+                mine = self._again()
+        total = sum(term for terms in self._group.gather(mine) for term in terms)
+        like = next(iter(self.first_weights))
+        dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
+        return torch.tensor(total, dtype=dtype, device=like.device)
 
-    def restore(self, state: Mapping[str, Any], changed: set[str]) -> None:
-        """Take up a state. Of the settings, those in `changed` keep their present values."""
-        if "optimizer" in changed:
-            return  # One optimizer's state means nothing to another.
-        named = self.named()
-        for place, (optimizer, stored) in enumerate(
-            zip(self.all, state["optimizers"], strict=True)
-        ):
-            earlier = optimizer.param_groups
-            own = [dict(group) for group in earlier]
-            if "whole" in stored:
-                optimizer.load_state_dict(stored["whole"])
-                for index, (group, mine) in enumerate(
-                    zip(optimizer.param_groups, own, strict=True)
-                ):
-                    _merge_group(group, mine, self._changed_in(mine, place, index, changed))
-                _keep_groups(optimizer, earlier)
-                continue
-            if "optimized parameters" in changed:
-                groups = own
-            else:
-                groups = [_resolved(group, named) for group in stored["param_groups"]]
-                for index, group in enumerate(groups):
-                    mine = own[index] if index < len(own) else {}
-                    _merge_group(group, mine, self._changed_in(mine, place, index, changed))
-            moments = {named.get(name, name): value for name, value in stored["state"].items()}
-            spare = [] if groups is own else _spare_group(moments, groups)
-            load_state(optimizer, {**stored, "param_groups": groups + spare, "state": moments})
-            del optimizer.param_groups[len(groups) :], earlier[len(groups) :]
-            _accept_again(optimizer, groups[len(own) :])
+    def _has_not_moved(self) -> bool:
+        same = all(torch.equal(local(now), local(old)) for now, old in self.first_weights.items())
+        return all(self._group.gather(same))
 
 
 def _check(optimizer: Any) -> None:
@@ -235,10 +240,6 @@ def _check(optimizer: Any) -> None:
             "ZeroRedundancyOptimizer is not supported: no process holds its whole state. Pass the "
             "optimizer that it wraps. To shard that one's state, call fully_shard(model) first."
         )
-
-
-def _held_by(optimizer: Optimizer) -> list[nn.Parameter]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def _flags(optimizer: Optimizer) -> list[bool]:
@@ -277,8 +278,10 @@ def _step_without_closure(optimizer: Optimizer) -> None:
 
 def _can_skip_on_device(optimizer: Optimizer) -> bool:
     """Fused kernels take a flag. A step that would create state must not be left to it."""
-    stock = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-    if not (stock and all(group.get("fused") for group in optimizer.param_groups)):
+    for group in optimizer.param_groups:
+        if not group.get("fused"):
+            return False
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
         return False
     stateless = (
         p.grad is not None and not optimizer.state.get(p)
@@ -291,155 +294,14 @@ def _can_skip_on_device(optimizer: Optimizer) -> bool:
 
 def _runs_other_code(optimizer: Optimizer) -> bool:
     """Hooks and wrappers would run in a step that the device skips. In doubt, there are some."""
-    owners = {"_optimizer_step": optimizer, "_global_optimizer": sys.modules[Optimizer.__module__]}
-    hooks = [
-        getattr(owner, f"{prefix}_{when}_hooks", True)
-        for prefix, owner in owners.items()
-        for when in ("pre", "post")
-    ]
     step: Any = optimizer.step
     while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
         if (step := getattr(step, "__wrapped__", None)) is None:
-            return any(hooks)
+            return _compat.may_have_step_hooks(optimizer)
     return True
-
-
-def _accept_again(optimizer: Any, restored: list[dict[str, Any]]) -> None:
-    """Let the script add, once more, each of the groups that a checkpoint has brought back.
-
-    Its code between two fits runs at every launch, and PyTorch refuses a parameter twice.
-    """
-    if not restored:
-        return
-    waiting, add = [set(map(id, group["params"])) for group in restored], optimizer.add_param_group
-
-    def add_param_group(param_group: dict[str, Any]) -> None:
-        given = param_group["params"]
-        listed = [given] if isinstance(given, torch.Tensor) else list(given)
-        members = {id(each[1] if isinstance(each, tuple) else each) for each in listed}
-        if members in waiting and members <= set(map(id, _held_by(optimizer))):
-            waiting.remove(members)
-        else:
-            param_group["params"] = given if isinstance(given, set) else listed
-            add(param_group)
-
-    optimizer.add_param_group = add_param_group
 
 
 def _are_small(parameters: list[nn.Parameter]) -> bool:
     kinds = {(p.dtype, p.is_cpu and type(p) in (torch.Tensor, nn.Parameter)) for p in parameters}
     alike = kinds in ({(torch.float32, True)}, {(torch.float64, True)})
     return alike and sum(p.numel() for p in parameters) <= _SMALL
-
-
-def _state_of(optimizer: Optimizer, names: Mapping[nn.Parameter, str]) -> dict[str, Any]:
-    groups = optimizer.param_groups
-    count, padded = len(groups), groups + _spare_group(optimizer.state, groups)
-    groups += padded[count:]
-    try:
-        state = dict(optimizer.state_dict())
-    finally:
-        del groups[count:]
-    if not {"state", "param_groups"} <= state.keys():
-        # A wrapper may have a layout of its own, which only it can take apart.
-        return {"state": {}, "whole": state}
-    keys = {
-        index: names.get(parameter)
-        for packed, group in zip(state["param_groups"], padded, strict=True)
-        for index, parameter in zip(packed["params"], group["params"], strict=True)
-    }
-    state["state"] = {keys.get(index, index): v for index, v in state["state"].items()}
-    # A parameter that has left the model too has no name.
-    state["state"].pop(None, None)
-    state["param_groups"] = [
-        {**group, "params": [keys[index] for index in group["params"]]}
-        for group in state["param_groups"][:count]
-    ]
-    return state
-
-
-def _spare_group(state: Mapping[Any, Any], groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """None or one, for parameters that a handler has taken out of theirs and may put back.
-
-    PyTorch neither saves nor loads the state of a parameter that is in no group.
-    """
-    held = {p for group in groups for p in group["params"]}
-    idle = [key for key in state if isinstance(key, torch.Tensor) and key not in held]
-    names = {"param_names": [""] * len(idle)} if "param_names" in groups[0] else {}
-    return [{**groups[0], "params": idle, **names}] if idle else []
-
-
-def _resolved(group: Mapping[str, Any], named: Mapping[str, nn.Parameter]) -> dict[str, Any]:
-    if unknown := [name for name in group["params"] if name not in named]:
-        raise UsageError(
-            f"The stored optimizer holds parameters that the model lacks: {unknown}. Create "
-            "and tie every parameter before the Run, and let handlers only unfreeze and add them."
-        )
-    return {**group, "params": [named[name] for name in group["params"]]}
-
-
-def _merge_group(group: dict[str, Any], own: dict[str, Any], wins: set[str]) -> None:
-    for key, value in own.items():
-        if key != "params" and (key in wins or key in _IMPLEMENTATION or key not in group):
-            group[key] = value
-        elif isinstance(value, torch.Tensor) and isinstance(group[key], torch.Tensor):
-            group[key] = group[key].to(value.device)
-
-
-def load_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Load a state whose groups and moments are keyed by the parameters themselves."""
-    groups, moments = state["param_groups"], state["state"]
-    del optimizer.param_groups[len(groups) :]
-    for own, group in zip(optimizer.param_groups, groups, strict=False):
-        own["params"][:] = group["params"]
-    for group in groups[len(optimizer.param_groups) :]:
-        names = group.get("param_names")
-        params = list(zip(names, group["params"], strict=True)) if names else list(group["params"])
-        optimizer.add_param_group({"params": params, "lr": group.get("lr")})
-    indices = {p: i for i, p in enumerate(p for group in groups for p in group["params"])}
-    kept = {key: value for key, value in moments.items() if key in indices or isinstance(key, str)}
-    earlier = optimizer.param_groups
-    optimizer.load_state_dict(
-        {
-            **state,
-            "param_groups": [{**g, "params": [indices[p] for p in g["params"]]} for g in groups],
-            "state": {indices.get(key, key): value for key, value in kept.items()},
-        }
-    )
-    _keep_groups(optimizer, earlier)
-    for parameter in indices.keys() & moments.keys():
-        _undo_casts(optimizer.state[parameter], moments[parameter], parameter)
-
-
-def _keep_groups(optimizer: Optimizer, earlier: list[dict[str, Any]]) -> None:
-    """Loading makes new groups, and the script or an inner optimizer may hold the earlier ones."""
-    for index, (own, loaded) in enumerate(zip(earlier, optimizer.param_groups, strict=True)):
-        values = dict(loaded)
-        own.clear()
-        own.update(values)
-        optimizer.param_groups[index] = own
-
-
-def _undo_casts(loaded: dict[Any, Any], stored: Mapping[Any, Any], parameter: torch.Tensor) -> None:
-    """`load_state_dict` casts all state to the parameter's dtype, and mangles strings."""
-    for key, value in stored.items():
-        if isinstance(value, str):
-            loaded[key] = value
-        elif isinstance(value, torch.Tensor) and key != "step" and key in loaded:
-            dense = value.layout == torch.strided and not is_sharded(value)
-            if dense and value.shape == parameter.shape and not parameter.is_contiguous():
-                loaded[key] = torch.empty_like(parameter, dtype=value.dtype).detach().copy_(value)
-            elif loaded[key].dtype != value.dtype:
-                loaded[key] = value.to(loaded[key].device)
-
-
-def as_setting(value: Any) -> Any:
-    """A copy that compares with `==`."""
-    return trees.map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, value)
-
-
-def summarized(names: Iterable[str]) -> str:
-    """A short text that differs for different names."""
-    listed = list(names)
-    checksum = hashlib.sha256("\n".join(listed).encode()).hexdigest()[:8]
-    return f"{len(listed)} from {listed[0]} ({checksum})" if listed else "none"

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -13,41 +13,44 @@ from torch import nn
 from treadle.core.distributed import share_of
 from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
-from treadle.learners.protocol import Loss, MicroBatch, Report, Setup, Step, is_dropped, measure
+from treadle.learners.protocol import ALONE, MicroBatch, Report, Setup, Step, is_dropped
+from treadle.learners.step_rule import checked_weight
 from treadle.metrics.aggregation import aggregate
-from treadle.metrics.metric import Metric
-from treadle.metrics.reducers import Mean, Sum
-from treadle.torch import gradients, sharding
-from treadle.torch.buffers import Buffers, Saved
-from treadle.torch.compiling import Compiled, Given
+from treadle.torch import _compat, sharding
+from treadle.torch.buffers import BufferSnapshot
+from treadle.torch.compiling import CompiledStep, model_chooser
 from treadle.torch.devices import to_device
 from treadle.torch.diagnostics import Probe
 from treadle.torch.distributed import replicas
-from treadle.torch.distributed.ordered import Ordered
-from treadle.torch.distributed.overlapped import Overlapped
-from treadle.torch.distributed.reducer import Summing, WideSums, added, summing_dtype
+from treadle.torch.distributed.reducer import (
+    Float32Sums,
+    GradientReducer,
+    OrderedReducer,
+    OverlappedReducer,
+    added,
+    summing_dtype,
+)
+from treadle.torch.forward import ForwardPass
+from treadle.torch.model import Model
 from treadle.torch.precision import Precision
-from treadle.torch.stock_losses import Origin, Watch
 
-if TYPE_CHECKING:
-    from treadle.torch.one_graph import OneGraph
-
-
-Weight = float | torch.Tensor
-Gradients = list[tuple[nn.Parameter, torch.Tensor]]
+LossFn = Callable[[Any, Any], Any]
+_LossWeight = float | torch.Tensor
+_GradientPairs = list[tuple[nn.Parameter, torch.Tensor]]
 
 
 @dataclass(slots=True)
-class Passed:
+class PassResult:
     """What the passes found. `weights`, one per micro-batch, and `out_of_memory` are everyone's.
 
-    A weight that is on the device stays there if it can, and a guess stands in for it in `weights`.
-    The step's true weight is then `unread_weight`.
+    A weight that is on the device stays there if it can, and a guess stands in for it in `weights`
+    and in their sum, `weight`. The step's true weight is then `unread_weight`.
     """
 
     weights: list[float]
+    weight: float = 0.0
     reports: list[Report] = field(default_factory=list)
-    terms: dict[int, tuple[Any, Weight]] = field(default_factory=dict)
+    terms: dict[int, tuple[Any, _LossWeight]] = field(default_factory=dict)
     """By index, the mean loss and the true weight of this process's micro-batches."""
     unread_weight: torch.Tensor | None = None
     out_of_memory: BaseException | None = None
@@ -57,312 +60,202 @@ class Passed:
     needs_no_labels: bool = False
     """Whether a micro-batch of this process had no labels, and a loss all the same."""
 
-    @property
-    def weight(self) -> float:
-        return math.fsum(self.weights)
-
-    @property
-    def losses(self) -> list[tuple[torch.Tensor, float]]:
-        """This process's losses, each with its part of `weight`. This may wait for the device."""
+    def loss_terms(self) -> list[float]:
+        """This process's terms of the step's mean loss. This waits for the device."""
         terms = [(loss, read) for loss, weight in self.terms.values() if (read := float(weight))]
-        if self.unread_weight is None:
-            return terms
-        total = math.fsum(weight for _, weight in terms)
-        return [(loss, weight * (self.weight / total)) for loss, weight in terms]
+        if self.unread_weight is not None:
+            total = math.fsum(weight for _, weight in terms)
+            terms = [(loss, weight * (self.weight / total)) for loss, weight in terms]
+        return [loss.item() * (weight / self.weight) for loss, weight in terms]
 
 
-class _Forward:
-    """One call of a loss function, and how the loss that it gave counts.
-
-    `step` is None when validating. `unlabelled` says that the step has no labels elsewhere.
-    """
-
-    def __init__(
-        self,
-        fn: Callable[[], Any],
-        micro_batch: MicroBatch,
-        seeds: Seeds,
-        step: Step | None,
-        unlabelled: bool = False,
-    ) -> None:
-        self._none_elsewhere = unlabelled or (step is not None and step.count == 1)
-        self._fn, self._watch, self._samples, self._step = fn, Watch(), micro_batch.samples, step
-        several = step is not None and len(step.sizes) > 1
-        self._part = step.sizes[micro_batch.index] if step and several else micro_batch.samples
-        """Its part of the step's size, by which a summed loss is weighted."""
-        self._origin: Origin | None = None
-        self._divisors: dict[Origin, Any] = {}
-        self.loss, self.report = measure(self._call, micro_batch, seeds, self._reducer)
-
-    def _call(self) -> Any:
-        result = self._watch.run(self._fn)
-        if not isinstance(result, Loss):
-            self._origin = self._watch.only_origin(result)
-        elif result.weight is None:
-            self._origin = self._watch.only_origin(result.value)
-        return result
-
-    def _reducer(self, value: Any) -> Metric | None:
-        if (origin := self._watch.only_origin(value)) is None:
-            return None
-        if origin.call.reduction == "mean":
-            return Mean(value, self._weight_of(value, origin))
-        return Sum(value) if self._step is None else Mean(self._as_mean(value), self._part)
-
-    def _weight_of(self, value: Any, origin: Origin) -> Any:
-        """The mean's divisor. In a step without labels, a finite loss counts by its samples."""
-        if origin not in self._divisors:
-            self._divisors[origin] = origin.call.divisor()
-        divisor = self._divisors[origin]
-        if origin.as_is or not self._none_elsewhere:
-            return divisor
-        return divisor + (_is_finite(value) & (divisor == 0)) * self._samples
-
-    def _as_mean(self, total: Any) -> Any:
-        """A value whose mean over the step's samples is the sum of its micro-batches' totals."""
-        assert self._step is not None
-        if self._step.count == 1:
-            return total
-        if isinstance(total, torch.Tensor):
-            total = total.detach().to(summing_dtype(total))
-        return total * (self._step.size / self._part)
-
-    @property
-    def value(self) -> Any:
-        if self.loss is None:
-            raise UsageError(
-                "loss_fn must return the loss: a scalar tensor, or "
-                "treadle.Loss(loss, metrics={...}). It returned a dict or None."
-            )
-        return self.loss.value
-
-    @property
-    def summed(self) -> bool:
-        return self._origin is not None and self._origin.call.reduction == "sum"
-
-    @property
-    def mean(self) -> Any:
-        """The loss as something to take the weighted mean of."""
-        return self._as_mean(self.value) if self.summed else self.value.detach()
-
-    @property
-    def weight(self) -> Any:
-        assert self.loss is not None
-        if self._origin is None:
-            return self.loss.weight
-        if self.summed:
-            return self._part
-        return self._weight_of(self.value, self._origin)
-
-    @property
-    def needs_no_labels(self) -> bool:
-        """For a weight of 0: whether the script has kept the empty mean from spoiling its loss."""
-        return self._origin is not None and not self._origin.as_is and bool(_is_finite(self.value))
-
-    @property
-    def safe_if_empty(self) -> bool:
-        """Whether the gradient is zero, and not NaN, should the weight turn out to be 0."""
-        origin = self._origin
-        return origin is not None and origin.as_is and origin.call.safe_if_empty
-
-
-@dataclass
 class Passes:
     """Leaves the weighted mean of all micro-batches' gradients in the parameters."""
 
-    model: Compiled | Given
-    loss_fn: Callable[[Any, Any], Any]
-    precision: Precision
-    setup: Setup
-    buffers: Buffers
-    sharded: bool
-    probe: Probe
-    one_graph: "OneGraph | None" = None
-    _summing: Summing = field(default_factory=lambda: Summing([]))
-    _summing_for: list[int] | None = None
-    _unlabelled: bool = False
+    def __init__(
+        self, model: Model, loss_fn: LossFn, compile: Any, precision: Precision, probe: Probe
+    ) -> None:
+        self._model, self._loss_fn, self._precision, self._probe = model, loss_fn, precision, probe
+        self._model_for = model_chooser(compile, model.module)
+        self.compiled_step = None
+        if compile == "step" and not precision.scales:
+            self.compiled_step = CompiledStep(model.module, loss_fn, precision.dtype, model.device)
+        self._cuda_graphs = model.device.type == "cuda"
+        """A CUDA graph overwrites its last results, so no gradient may outlast the next pass."""
+        self._reducer = GradientReducer([])
+        self._reducing: list[int] | None = None
+        self._unlabelled = False
+        self.join(ALONE)
 
-    def call(
-        self, fn: Callable[[Any, Any], Any], micro_batch: MicroBatch, seeds: Seeds, device: Any
-    ) -> tuple[Loss | None, Report]:
-        """A forward pass of a validation."""
-        forward = self._forward(fn, micro_batch, seeds, None, device)
-        return forward.loss, forward.report
+    def join(self, setup: Setup) -> None:
+        self._group, self._exact, self._has_peers = setup.group, setup.exact, bool(setup.peers)
+        self._plain = not (self._model.sharded or setup.exact)
 
-    def _forward(
-        self,
-        fn: Callable[[Any, Any], Any],
-        micro_batch: MicroBatch,
-        seeds: Seeds,
-        step: Step | None,
-        device: torch.device,
-    ) -> _Forward:
-        if step is not None and is_dropped(micro_batch) and not self.sharded:
+    def forward(
+        self, fn: LossFn, micro_batch: MicroBatch, seeds: Seeds, step: Step | None = None
+    ) -> ForwardPass:
+        """Without a `step`, it is a pass of a validation."""
+        device = self._model.device
+        if step is not None and is_dropped(micro_batch) and not self._model.sharded:
             nothing = functools.partial(torch.zeros, (), device=device, requires_grad=True)
-            return _Forward(nothing, micro_batch, seeds, step)
+            return ForwardPass(nothing, micro_batch, seeds, step)
         batch = to_device(micro_batch.data, device)
-        called = functools.partial(fn, self.model.for_batch(batch), batch)
-        if self.precision.dtype is None:
-            return _Forward(called, micro_batch, seeds, step, self._unlabelled)
-        with torch.autocast(device.type, self.precision.dtype):
-            return _Forward(called, micro_batch, seeds, step, self._unlabelled)
+        called = functools.partial(fn, self._model_for(batch, self._cuda_graphs), batch)
+        if self._precision.dtype is None:
+            return ForwardPass(called, micro_batch, seeds, step, self._unlabelled)
+        with torch.autocast(device.type, self._precision.dtype):
+            return ForwardPass(called, micro_batch, seeds, step, self._unlabelled)
 
-    def run(
-        self, step: Step, parameters: Sequence[nn.Parameter], start: Saved, device: torch.device
-    ) -> Passed:
-        """`start` holds the buffers as they are now. The parameters must have no gradients."""
-        processes, plain = self.setup.group.size, not (self.sharded or self.setup.exact)
-        if step.count > processes or self.setup.peers or not plain:
-            self.model.graphs = False
-        if step.count == processes == 1 and plain:
-            return self._single(step, parameters, device)
-        passed = self._several(step, parameters, start, device)
-        if passed.weight or passed.out_of_memory is not None:
-            return passed
-        if not any(self.setup.group.gather(passed.needs_no_labels)):
-            return passed
-        # Only now is it known that no micro-batch has a label, and their graphs are gone.
-        self.buffers.restore(start)
+    def run(self, step: Step, parameters: list[nn.Parameter], start: BufferSnapshot) -> PassResult:
+        """`start` holds the buffers as they are now."""
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self.run(step, parameters, start)
+        # Only now, because handlers may look at a step's gradients.
         for parameter in parameters:
             parameter.grad = None
+        if step.count > self._group.size or self._has_peers or not self._plain:
+            self._cuda_graphs = False
+        if step.count == self._group.size == 1 and self._plain:
+            return self._single(step, parameters)
+        result = self._accumulate(step, parameters, start)
+        if result.weight or result.out_of_memory is not None or self._unlabelled:
+            return result
+        if not any(self._group.gather(result.needs_no_labels)):
+            return result
+        # Only now is it known that no micro-batch has a label, and their graphs are gone.
+        start.restore()
         self._unlabelled = True
         try:
             with aggregate(isolated=True):
-                return self._several(step, parameters, start, device)
+                return self.run(step, parameters, start)
         finally:
             self._unlabelled = False
 
-    def _several(
-        self, step: Step, parameters: Sequence[nn.Parameter], start: Saved, device: torch.device
-    ) -> Passed:
-        processes, plain = self.setup.group.size, not (self.sharded or self.setup.exact)
-        self._choose_summing(parameters)
-        self._summing.begin(step.count)
-        passed = Passed([0.0] * step.count)
-        usage = sharding.Usage(self.model.target) if self.sharded else None
-        # The step's weight is known only at its end. Until then, divide by a guess at it.
-        guess = step.size * self.precision.weight_per_sample
-        try:
-            self._own_share(step, parameters, passed, guess, start, usage, device)
-        except (MemoryError, RuntimeError) as error:
-            self._note_out_of_memory(error, passed)
-        self._settle_weights(passed, may_leave_unread=plain and processes == 1)
-        self._join(passed, start, usage)
-        if passed.out_of_memory is None and passed.weight:
-            if (unread := passed.unread_weight) is not None:
-                gradients.scale(parameters, torch.full_like(unread, guess) / unread)
-            elif step.count > 1 and guess != passed.weight:
-                gradients.scale(parameters, guess / passed.weight)
-            if self.sharded:
-                # FSDP has taken the mean over the processes, where the sum is wanted.
-                gradients.scale([*filter(sharding.is_sharded, parameters)], processes)
-        return passed
-
-    def _single(
-        self, step: Step, parameters: Sequence[nn.Parameter], device: torch.device
-    ) -> Passed:
+    def _single(self, step: Step, parameters: list[nn.Parameter]) -> PassResult:
         """One micro-batch in all has nothing to be added to, or weighed against."""
-        passed, micro_batch = Passed([0.0]), step.micro_batches[0]
-        graph = self.one_graph if self.one_graph and self.one_graph.suits(parameters) else None
-        graph = None if is_dropped(micro_batch) else graph
+        result, micro_batch, precision = PassResult([0.0]), step.micro_batches[0], self._precision
+        graph = self.compiled_step
+        # The graph would leave out hooks on the parameters' gradients, and say nothing.
+        if graph and (is_dropped(micro_batch) or _compat.may_have_gradient_hooks(parameters)):
+            graph = None
         try:
             if graph is None:
-                forward = self._forward(self.loss_fn, micro_batch, step.seeds, step, device)
-                if self.precision.scales:
+                forward = self.forward(self._loss_fn, micro_batch, step.seeds, step)
+                if precision.scales:
                     self._scale_own(_gradients_of(parameters), 1.0)
             else:
-                graph.compiled.graphs = self.model.graphs
-                both = functools.partial(graph.run, to_device(micro_batch.data, device), parameters)
-                forward = _Forward(both, micro_batch, step.seeds, step)
-                passed.norm, passed.not_finite = graph.norm, graph.not_finite
-            value, weight = forward.value, forward.weight
-            passed.reports.append(forward.report)
-            learnt = graph is not None or getattr(value, "requires_grad", False)
+                batch = to_device(micro_batch.data, self._model.device)
+                both = functools.partial(graph.run, batch, parameters, self._cuda_graphs)
+                forward = ForwardPass(both, micro_batch, step.seeds, step)
+                result.norm, result.not_finite = graph.norm, graph.not_finite
+            loss, weight = forward.loss_and_weight()
+            result.reports.append(forward.report)
+            has_gradient = graph is not None or getattr(loss, "requires_grad", False)
             # The gradient of a mean over nothing must not lower the loss scale.
-            harmless = forward.safe_if_empty or not self.precision.scales
-            if learnt and harmless and _is_beside(weight, value):
-                passed.unread_weight = weight
-                weight = micro_batch.samples * self.precision.weight_per_sample
-            weight = passed.weights[0] = checked_weight(float(weight))
+            harmless = not precision.scales or forward.safe_if_empty
+            if has_gradient and harmless and _is_beside(weight, loss):
+                result.unread_weight = weight
+                weight = micro_batch.samples * precision.weight_per_sample
+            weight = result.weight = result.weights[0] = checked_weight(float(weight))
             if weight:
-                passed.terms[0] = (value, weight)
+                result.terms[0] = (loss, weight)
                 if graph is None:
-                    self.precision.scaled(_differentiable(value)).backward()
+                    precision.scaled(_differentiable(loss)).backward()
         except (MemoryError, RuntimeError) as error:
-            self._note_out_of_memory(error, passed)
-        return passed
+            self._catch_out_of_memory(error, result)
+        return result
 
-    def _note_out_of_memory(self, error: BaseException, passed: Passed) -> None:
+    def _accumulate(
+        self, step: Step, parameters: list[nn.Parameter], start: BufferSnapshot
+    ) -> PassResult:
+        self._choose_reducer(parameters)
+        self._reducer.begin(step.count)
+        result = PassResult([0.0] * step.count)
+        usage = sharding.ParameterUsage(self._model.module) if self._model.sharded else None
+        # The step's weight is known only at its end. Until then, divide by a guess at it.
+        guess = step.size * self._precision.weight_per_sample
+        try:
+            self._own_share(step, parameters, result, guess, start, usage)
+        except (MemoryError, RuntimeError) as error:
+            self._catch_out_of_memory(error, result)
+        _collect_weights(result, may_leave_unread=self._plain and self._group.size == 1)
+        self._exchange(result, start, usage)
+        if result.out_of_memory is None and result.weight:
+            if (unread := result.unread_weight) is not None:
+                sharding.scale_gradients(parameters, torch.full_like(unread, guess) / unread)
+            elif step.count > 1 and guess != result.weight:
+                sharding.scale_gradients(parameters, guess / result.weight)
+            if self._model.sharded:
+                # FSDP has taken the mean over the processes, where the sum is wanted.
+                sharding.scale_gradients(filter(sharding.is_sharded, parameters), self._group.size)
+        return result
+
+    def _catch_out_of_memory(self, error: BaseException, result: PassResult) -> None:
         # With sharded parameters the others wait inside the pass that this one has left.
-        if self.sharded or not is_out_of_memory(error):
+        if self._model.sharded or not _is_out_of_memory(error):
             raise error
         # The traceback holds the activations.
-        passed.out_of_memory = error.with_traceback(None)
+        result.out_of_memory = error.with_traceback(None)
 
     def _own_share(
         self,
         step: Step,
-        parameters: Sequence[nn.Parameter],
-        passed: Passed,
+        parameters: list[nn.Parameter],
+        result: PassResult,
         guess: float,
-        start: Saved,
-        usage: sharding.Usage | None,
-        device: torch.device,
+        start: BufferSnapshot,
+        usage: sharding.ParameterUsage | None,
     ) -> None:
         """Buffers go on from one micro-batch to the next, unless the run is exact.
 
         There each starts from `start`, as it would on a process of its own, and the result of the
         first that has weight is kept.
         """
-        several, exact = len(step.micro_batches) + len(step.fillers) > 1, self.setup.exact
-        wide = WideSums(parameters if several and not exact else [])
+        several = len(step.micro_batches) + len(step.fillers) > 1
+        wide = Float32Sums(parameters if several and not self._exact else [])
         kept = None
         for micro_batch in step.micro_batches:
-            forward, own = self._forward_apart(micro_batch, step, parameters, device)
-            loss, weight = forward.value, self._weight(forward, must_read=bool(own))
+            forward, own = self._forward_apart(micro_batch, step, parameters)
+            loss, weight = self._loss_and_weight(forward, must_read=bool(own))
             unread = isinstance(weight, torch.Tensor)
-            passed.reports.append(forward.report)
-            passed.weights[micro_batch.index] = micro_batch.samples if unread else float(weight)
+            result.reports.append(forward.report)
+            result.weights[micro_batch.index] = micro_batch.samples if unread else float(weight)
             if unread or weight:  # A mean over nothing is NaN, and NaN times 0 is NaN.
-                _differentiable(loss)
-                passed.terms[micro_batch.index] = (forward.mean, weight)
+                result.terms[micro_batch.index] = (forward.mean(_differentiable(loss)), weight)
                 last = micro_batch is step.micro_batches[-1]
-                self._summing.before_backward(last=last and not wide.parameters)
+                self._reducer.before_backward(last=last and not wide.parameters)
                 share = weight / guess
                 factor = 1.0 if step.count == 1 else step.size / guess if forward.summed else share
                 with (
-                    self.probe.backward(micro_batch.index, weight, share),
+                    self._probe.backward(micro_batch.index, weight, share),
                     usage.counting() if usage else nullcontext(),
                 ):
                     self._backward(loss, own, factor)
             else:
-                passed.needs_no_labels |= forward.needs_no_labels
-                if self.sharded:
+                result.needs_no_labels |= forward.needs_no_labels(loss)
+                if self._model.sharded:
                     _keep_in_step(_differentiable(loss))
-            self._summing.after_backward(micro_batch.index)
+            self._reducer.after_backward(micro_batch.index)
             wide.take()
-            if exact and step.count > 1:
-                self.buffers.check_exact(start)
-            if exact and several:
-                kept = self.buffers.save() if kept is None and weight else kept
-                self.buffers.restore(start)
+            if self._exact and step.count > 1:
+                start.check_exact()
+            if self._exact and several:
+                kept = start.retaken() if kept is None and weight else kept
+                start.restore()
         if step.fillers:
-            kept = self.buffers.save()
+            kept = start.retaken()
         for filler in step.fillers:
             with aggregate(isolated=True):
-                _keep_in_step(self._forward_apart(filler, step, parameters, device)[0].value)
+                _keep_in_step(self._forward_apart(filler, step, parameters)[0].loss_and_weight()[0])
             wide.take()
-        wide.give_back()
+        wide.write_back()
         if kept is not None:
-            self.buffers.restore(kept)
+            kept.restore()
 
     def _forward_apart(
-        self,
-        micro_batch: MicroBatch,
-        step: Step,
-        parameters: Sequence[nn.Parameter],
-        device: torch.device,
-    ) -> tuple[_Forward, Gradients]:
+        self, micro_batch: MicroBatch, step: Step, parameters: list[nn.Parameter]
+    ) -> tuple[ForwardPass, _GradientPairs]:
         """The forward pass, and the gradients that the loss function left by calling `backward`.
 
         It does not see the earlier micro-batches' gradients, and so cannot zero them.
@@ -370,9 +263,9 @@ class Passes:
         earlier = _gradients_of(parameters)
         for parameter, _ in earlier:
             parameter.grad = None
-        forward = self._forward(self.loss_fn, micro_batch, step.seeds, step, device)
+        forward = self.forward(self._loss_fn, micro_batch, step.seeds, step)
         own = _gradients_of(parameters)
-        if own and self.sharded:
+        if own and self._model.sharded:
             raise UsageError(
                 "loss_fn calls backward, and FSDP then adds up the processes' gradients before "
                 "their weights are known. Return the loss, and use torch.autograd.grad for any "
@@ -384,16 +277,16 @@ class Passes:
             parameter.grad = gradient
         return forward, own
 
-    def _weight(self, forward: _Forward, *, must_read: bool) -> Weight:
-        """A micro-batch's weight, left on the device if nothing needs to know whether it is 0."""
-        weight = forward.weight
-        must_read |= self.precision.scales or self.setup.exact or self.sharded
-        if forward.safe_if_empty and not must_read and _is_beside(weight, forward.value):
+    def _loss_and_weight(self, forward: ForwardPass, *, must_read: bool) -> tuple[Any, _LossWeight]:
+        """The weight is left on the device if nothing needs to know whether it is 0."""
+        loss, weight = forward.loss_and_weight()
+        must_read |= self._precision.scales or not self._plain
+        if forward.safe_if_empty and not must_read and _is_beside(weight, loss):
             # As precise as a Python number, so that the bits are those of a weight that was read.
-            return weight.to(torch.float32 if weight.is_mps else torch.float64)
-        return checked_weight(float(weight))
+            return loss, weight.to(torch.float32 if weight.is_mps else torch.float64)
+        return loss, checked_weight(float(weight))
 
-    def _backward(self, loss: torch.Tensor, own: Gradients, factor: Weight) -> None:
+    def _backward(self, loss: torch.Tensor, own: _GradientPairs, factor: _LossWeight) -> None:
         self._scale_own(own, factor)
         for parameter, gradient in own:
             parameter.grad = gradient if parameter.grad is None else added(parameter.grad, gradient)
@@ -401,83 +294,81 @@ class Passes:
             loss = loss * factor.to(summing_dtype(loss))
         elif factor != 1:
             loss = loss * factor
-        self.precision.scaled(loss).backward()
+        self._precision.scaled(loss).backward()
 
-    def _scale_own(self, own: Gradients, factor: Weight) -> None:
+    def _scale_own(self, own: _GradientPairs, factor: _LossWeight) -> None:
         """Give the gradients that a loss function made the factors that its loss gets."""
         for _, gradient in own:
-            scale = self.precision.scaled(torch.ones((), device=gradient.device))
+            scale = self._precision.scaled(torch.ones((), device=gradient.device))
             gradient.mul_(scale * factor)
 
-    def _settle_weights(self, passed: Passed, *, may_leave_unread: bool) -> None:
-        """Add up on the device the weights that are still there, or else read them all at once."""
-        unread = {i: w for i, (_, w) in passed.terms.items() if isinstance(w, torch.Tensor)}
-        if not unread:
-            return
-        together = torch.stack([*unread.values()])
-        if may_leave_unread:
-            read = math.fsum(w for index, w in enumerate(passed.weights) if index not in unread)
-            passed.unread_weight = together.sum() + read
-        else:
-            for index, weight in zip(unread, together.tolist(), strict=True):
-                passed.weights[index] = weight
-
-    def _join(self, passed: Passed, start: Saved, usage: sharding.Usage | None) -> None:
+    def _exchange(
+        self, result: PassResult, start: BufferSnapshot, usage: sharding.ParameterUsage | None
+    ) -> None:
         """Finish the sum, and learn what the other processes found."""
-        group = self.setup.group
-        numbers, used = self._summing.send(), usage.used if usage else []
-        if group.size > 1:
-            failed = [float(passed.out_of_memory is not None)]
-            checks = replicas.buffer_checks(self.buffers, start)
-            parts = [failed, passed.weights, checks, numbers, used]
-            totals = iter(group.add_up([number for part in parts for number in part]))
-            failed, passed.weights, checks, numbers, used = (
+        numbers, used = self._reducer.send(), usage.used if usage else []
+        if self._group.size > 1:
+            failed = [float(result.out_of_memory is not None)]
+            parts = [failed, result.weights, replicas.buffer_summary(start), numbers, used]
+            totals = iter(self._group.add_up([number for part in parts for number in part]))
+            failed, result.weights, buffers, numbers, used = (
                 [next(totals) for _ in part] for part in parts
             )
-            if failed[0] and passed.out_of_memory is None:
-                passed.out_of_memory = MemoryError("on another process")
-            if checks and not failed[0] and passed.weight:
-                replicas.share_buffers(self.buffers, self._keeper(passed.weights), checks, group)
-        if passed.out_of_memory is None:
-            self._summing.finish(numbers)
+            if failed[0] and result.out_of_memory is None:
+                result.out_of_memory = MemoryError("on another process")
+            if buffers and not failed[0] and any(result.weights):
+                source = self._buffer_source(result.weights)
+                replicas.share_buffers(start, source, buffers, self._group)
+        result.weight = math.fsum(result.weights)
+        if result.out_of_memory is None:
+            self._reducer.finish(numbers)
         else:
-            self._summing.abandon()
+            self._reducer.abandon()
         if usage:
             usage.drop_unused(used)
 
-    def _keeper(self, weights: Sequence[float]) -> int:
+    def _buffer_source(self, weights: Sequence[float]) -> int:
         """The process whose buffers all take: the first or, if exact, the first with any weight."""
-        if not self.setup.exact:
+        if not self._exact:
             return 0
-        first, size = next(i for i, weight in enumerate(weights) if weight), self.setup.group.size
+        first, size = next(i for i, weight in enumerate(weights) if weight), self._group.size
         return next(rank for rank in range(size) if first in share_of(len(weights), rank, size))
 
-    def _choose_summing(self, parameters: Sequence[nn.Parameter]) -> None:
-        group = self.setup.group
-        if group.size == 1 and not self.setup.exact:
+    def _choose_reducer(self, parameters: list[nn.Parameter]) -> None:
+        if self._group.size == 1 and not self._exact:
             return
         whole = [p for p in parameters if p.requires_grad and not sharding.is_sharded(p)]
-        if (identities := list(map(id, whole))) != self._summing_for:
+        if (identities := list(map(id, whole))) != self._reducing:
             self.close()
             # FSDP's own collectives could come in another order among ours on each process.
-            self._summing = (
-                Ordered(whole, group)
-                if self.setup.exact
-                else Overlapped(whole, overlap=not self.sharded)
+            self._reducer = (
+                OrderedReducer(whole, self._group)
+                if self._exact
+                else OverlappedReducer(whole, overlap=not self._model.sharded)
             )
-            self._summing_for = identities
+            self._reducing = identities
 
     def close(self) -> None:
-        self._summing.close()
-        self._summing, self._summing_for = Summing([]), None
+        self._reducer.close()
+        self._reducer, self._reducing = GradientReducer([]), None
 
 
-def _gradients_of(parameters: Sequence[nn.Parameter]) -> Gradients:
+def _collect_weights(result: PassResult, *, may_leave_unread: bool) -> None:
+    """Add up on the device the weights that are still there, or else read them all at once."""
+    unread = {i: w for i, (_, w) in result.terms.items() if isinstance(w, torch.Tensor)}
+    if not unread:
+        return
+    together = torch.stack([*unread.values()])
+    if may_leave_unread:
+        read = math.fsum(w for index, w in enumerate(result.weights) if index not in unread)
+        result.unread_weight = together.sum() + read
+    else:
+        for index, weight in zip(unread, together.tolist(), strict=True):
+            result.weights[index] = weight
+
+
+def _gradients_of(parameters: Sequence[nn.Parameter]) -> _GradientPairs:
     return [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
-
-
-def _is_finite(value: Any) -> torch.Tensor:
-    return torch.as_tensor(value).detach().isfinite().all()
 
 
 def _is_beside(weight: Any, loss: Any) -> TypeGuard[torch.Tensor]:
@@ -494,18 +385,12 @@ def _differentiable(loss: Any) -> Any:
     return loss
 
 
-def checked_weight(weight: float) -> float:
-    if not 0 <= weight < math.inf:
-        raise UsageError(f"The loss's weight must be a count, 0 or more, not {weight}.")
-    return weight
-
-
 def _keep_in_step(loss: torch.Tensor) -> None:
-    with sharding.adding_nothing(loss):
+    with sharding.zero_gradients(loss):
         loss.backward()
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def _is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     # The CPU and MPS allocators raise a plain RuntimeError.

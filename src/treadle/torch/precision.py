@@ -17,6 +17,8 @@ _DTYPES: dict[Any, torch.dtype | None] = {
 
 
 class Precision:
+    """The dtype for autocast, if any, and under fp16 the loss scale."""
+
     def __init__(self, given: Any, device: torch.device) -> None:
         if not isinstance(given, str | torch.dtype | None) or given not in _DTYPES:
             raise UsageError(f"precision must be 'bf16', 'fp16' or None, not {given!r}.")

@@ -1,4 +1,4 @@
-"""Stepping a learner's schedulers, foreseeing their rates, and bringing them back."""
+"""Stepping a learner's schedulers, predicting their rates, and bringing them back."""
 
 import bisect
 import copy
@@ -20,33 +20,28 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau, SequentialLR
 from treadle.errors import UsageError
 from treadle.learners.schedules import Schedule, check_watched, watched_value
 from treadle.storage.checkpoint.encoding import check_storable
-from treadle.torch.optimizers import as_setting
+from treadle.torch import _compat
+from treadle.torch.optimizer_state import as_setting
 
-_NOT_ARGUMENTS = (
-    "_last_lr",
-    "_step_count",
-    "_get_lr_called_within_step",
-    "_is_initial",
-    "base_lrs",
-)
+_NOT_ARGUMENTS = (*_compat.SCHEDULER_COUNTERS, "base_lrs")
 _PLATEAU_COUNTERS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 # What schedulers write into a parameter group.
 _SCHEDULED = (
     "lr", "initial_lr", "max_lr", "min_lr", "swa_lr",
     "momentum", "betas", "base_momentum", "max_momentum",
 )  # fmt: skip
-_MOST_SECONDS_FORESEEING = 0.3
+_MOST_SECONDS_PREDICTING = 0.3
 
 
 @dataclass(frozen=True)
-class Start:
+class SchedulerSnapshot:
     """Copies of the schedulers' states, and of their values in each optimizer's groups."""
 
     states: list[Any]
     groups: list[list[dict[str, Any]]]
 
 
-class _Driver:
+class _SchedulerDriver:
     """Calls one scheduler in the way that it expects."""
 
     def __init__(self, schedule: Schedule, optimizers: Sequence[Optimizer]) -> None:
@@ -58,15 +53,15 @@ class _Driver:
         if not self.metric and any(word in (self.argument or "") for word in ("metric", "loss")):
             raise _needs_metric(self.scheduler)
         # timm's and fairseq's are told of every update and of every epoch, and choose themselves.
-        self._hears_both = bool(self.argument) and hasattr(self.scheduler, "step_update")
+        self._steps_on_both = bool(self.argument) and hasattr(self.scheduler, "step_update")
         self._in_epochs = getattr(self.scheduler, "t_in_epochs", None)
         self.clock = "step" if self._in_epochs is False and not self.metric else self.when
 
     def move(self, when: str, count: int) -> None:
         """`count` steps, or epochs, are now done."""
-        if self._hears_both and when == "step":
+        if self._steps_on_both and when == "step":
             self.scheduler.step_update(count)
-        elif when == self.when or (self._hears_both and not self.metric):
+        elif when == self.when or (self._steps_on_both and not self.metric):
             _cover_new_groups(self.scheduler)
             self.scheduler.step(*[count] if self.argument else [])
         if when == "epoch" and hasattr(self.scheduler, "step_begin_epoch"):
@@ -103,26 +98,30 @@ class Schedulers:
     def __init__(self, given: Any, optimizers: Sequence[Optimizer]) -> None:
         listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
         self._all = [
-            _Driver(each if isinstance(each, Schedule) else Schedule(each, "step"), optimizers)
+            _SchedulerDriver(
+                each if isinstance(each, Schedule) else Schedule(each, "step"), optimizers
+            )
             for each in listed
         ]
         self._optimizers = optimizers
         self._moves = {"step": 0, "epoch": 0}
         self._stored_functions: list[list[int]] | None = None
         check_storable([each.scheduler.state_dict() for each in self._all], "The scheduler's state")
-        self.start = self._as_they_are()
+        self.start = self._snapshot()
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
-    def _as_they_are(self) -> Start:
+    def _snapshot(self) -> SchedulerSnapshot:
         groups = [
             [{key: group[key] for key in _SCHEDULED if key in group} for group in each.param_groups]
             for each in self._optimizers
         ]
-        return copy.deepcopy(Start([each.scheduler.state_dict() for each in self._all], groups))
+        return copy.deepcopy(
+            SchedulerSnapshot([each.scheduler.state_dict() for each in self._all], groups)
+        )
 
-    def _go_back(self, start: Start) -> None:
+    def _rewind(self, start: SchedulerSnapshot) -> None:
         start = copy.deepcopy(start)
         for each, state in zip(self._all, start.states, strict=True):
             each.scheduler.load_state_dict(state)
@@ -151,9 +150,7 @@ class Schedulers:
     def _move(self, when: str) -> None:
         self._moves[when] += 1
         for each in self._all:
-            # After a skipped first step, PyTorch would warn of a wrong order of calls.
-            with suppress(AttributeError):
-                each.scheduler.optimizer._opt_called = True
+            _compat.silence_order_warning(each.scheduler)
             each.move(when, self._moves[when])
 
     def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
@@ -167,10 +164,10 @@ class Schedulers:
     def _rates_are_on_host(self) -> bool:
         return all(getattr(group.get("lr"), "is_cpu", True) for group in self._groups())
 
-    def foreseeable(self) -> bool:
+    def predictable(self) -> bool:
         return any(not each.metric for each in self._all) and self._rates_are_on_host()
 
-    def foresee(self, steps: Sequence[int]) -> dict[int, list[float]]:
+    def predict_rates(self, steps: Sequence[int]) -> dict[int, list[float]]:
         """The rates at these steps, and under `-n` those of the nth epoch.
 
         Each scheduler is taken alone, from its start, and their rates stand side by side.
@@ -181,10 +178,10 @@ class Schedulers:
         moves = [step - 1 for step in steps]
         with warnings.catch_warnings(action="ignore"):
             for each in drivers:
-                self._go_back(self.start)
+                self._rewind(self.start)
                 column: list[list[float]] = []
                 found.setdefault(each.clock, []).append(column)
-                deadline = time.monotonic() + _MOST_SECONDS_FORESEEING / len(drivers)
+                deadline = time.monotonic() + _MOST_SECONDS_PREDICTING / len(drivers)
                 # A schedule may raise anything past its end.
                 with suppress(Exception):
                     column.extend(each.rates(moves, self._groups(), deadline))
@@ -198,14 +195,14 @@ class Schedulers:
         return [f"{type(e.scheduler).__name__} per {e.metric or e.when}" for e in self._all]
 
     def settings(self) -> dict[str, Any]:
-        """The kinds, and the arguments that `foresee` does not cover."""
+        """The kinds, and the arguments that `predict_rates` does not cover."""
         settings: dict[str, Any] = {"scheduler": self._kinds()}
         for place, each in enumerate(self._all):
             if not (each.only_sets_rates() and self._rates_are_on_host()):
                 settings.update(_flattened(_name(place), each.scheduler.state_dict()))
         return settings
 
-    def arguments(self, start: Start | None = None) -> dict[str, Any]:
+    def arguments(self, start: SchedulerSnapshot | None = None) -> dict[str, Any]:
         """The schedulers' state by label: at their start, that is what they were made with."""
         arguments = {}
         for place, each in enumerate(self._all):
@@ -245,7 +242,7 @@ class Schedulers:
             each.scheduler.load_state_dict(copy.deepcopy(stored))
         self._stored_functions = state["last_functions"]
         if changed:
-            rates, groups = self._present_rates(), self._as_they_are().groups
+            rates, groups = self._present_rates(), self._snapshot().groups
             self._replay(state["schedulers"])
             # What handlers and plateaus have done to the rate stands, if the schedule is as it was.
             if None not in rates and rates == self._present_rates():
@@ -259,7 +256,7 @@ class Schedulers:
 
     def _replay(self, stored: Sequence[Any]) -> None:
         """Bring the schedulers from their start to where the stored ones stood."""
-        self._go_back(self.start)
+        self._rewind(self.start)
         moves, self._moves = self._moves, {"step": 0, "epoch": 0}
         with warnings.catch_warnings(action="ignore"):
             for when in ("epoch", "step") if self._all else ():
@@ -322,16 +319,20 @@ def _check(schedule: Schedule, optimizers: Sequence[Optimizer]) -> None:
 
 def _flattened(name: str, state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in state.items():
-        if key == "_schedulers":
+        if key == _compat.INNER_SCHEDULERS:
             for place, inner in enumerate(value):
                 yield from _flattened(f"{name} part {place}", inner)
         elif key not in _NOT_ARGUMENTS:
             yield f"{name}'s {key.lstrip('_')}", as_setting(value)
 
 
+def _inner(scheduler: Any) -> Sequence[Any]:
+    return getattr(scheduler, _compat.INNER_SCHEDULERS, ())
+
+
 def _nested(scheduler: Any) -> Iterator[Any]:
     yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
+    for inner in _inner(scheduler):
         yield from _nested(inner)
 
 
@@ -342,14 +343,14 @@ def _closed_form(scheduler: Any, moves: int) -> list[Any] | None:
         return [base * fn(moves) for base, fn in pairs]
     parts = [*_nested(scheduler)][1:]
     if type(scheduler) is SequentialLR and all(_closed_form(part, 0) for part in parts):
-        starts = [0, *scheduler._milestones]
+        starts = [0, *_compat.milestones(scheduler)]
         place = bisect.bisect_right(starts, moves) - 1
-        return _closed_form(scheduler._schedulers[place], moves - starts[place])
-    if "_get_closed_form_lr" not in vars(type(scheduler)):
+        return _closed_form(_inner(scheduler)[place], moves - starts[place])
+    if (formula := _compat.closed_form_of(type(scheduler))) is None:
         return None
-    there = copy.copy(scheduler)
-    there.last_epoch = moves
-    return list(there._get_closed_form_lr())
+    moved = copy.copy(scheduler)
+    moved.last_epoch = moves
+    return list(formula(moved))
 
 
 def _cover_new_groups(scheduler: Any) -> None:

@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,12 @@ def local(tensor: Any) -> torch.Tensor:
     """This process's part, which shares the tensor's memory. A plain tensor is its own part."""
     part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return part
+
+
+def scale_gradients(parameters: Iterable[nn.Parameter], factor: float | torch.Tensor) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            local(parameter.grad).mul_(factor)
 
 
 def copies(tensor: Any) -> int:
@@ -73,7 +79,7 @@ def processes_sharing(model: nn.Module) -> dict[int, int]:
     return {id(_compat.sharded_parameter(r)): _compat.sharing_processes(r) for r in _records(model)}
 
 
-class Usage:
+class ParameterUsage:
     """Which of FSDP's parameters a step's losses depend on.
 
     FSDP gives the others a gradient of zeros, on which weight decay and momentum would act.
@@ -110,7 +116,7 @@ class Usage:
 
 
 @contextmanager
-def adding_nothing(loss: torch.Tensor) -> Iterator[None]:
+def zero_gradients(loss: torch.Tensor) -> Iterator[None]:
     """Make the backward pass of `loss` run in full and give zeros, even if `loss` is NaN.
 
     FSDP needs every process in every pass. Scaling by 0 would not do: the gradient of a mean over

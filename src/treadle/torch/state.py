@@ -13,21 +13,21 @@ from treadle.core.frameworks import read_whole
 from treadle.learners.checks import check_same_kind
 from treadle.learners.protocol import State
 from treadle.storage.checkpoint.encoding import check_storable
-from treadle.torch import sharding
+from treadle.torch import optimizer_state, sharding
 from treadle.torch.diagnostics import Probe
-from treadle.torch.ema import Average
+from treadle.torch.ema import WeightAverage
 from treadle.torch.model import Model, fingerprint, is_dense
 from treadle.torch.modes import Modes
-from treadle.torch.optimizers import Optimizers, summarized
+from treadle.torch.optimizer_state import summarized
+from treadle.torch.optimizers import Optimizers
 from treadle.torch.precision import Precision
-from treadle.torch.schedulers import Schedulers, Start
-
-_Settings = dict[str, Any]
+from treadle.torch.schedulers import Schedulers, SchedulerSnapshot
 
 # A notebook cell may wrap the same, now trained, objects in a new learner. If they are as the last
 # learner left them, their starting settings still hold.
-_seen: "weakref.WeakKeyDictionary[Any, tuple[_Settings, Start, _Settings]]"
-_seen = weakref.WeakKeyDictionary()
+_final_settings: "weakref.WeakKeyDictionary[Any, tuple[Any, SchedulerSnapshot, Any]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 # A change to one of these starts the schedule again, from the script's rates.
 _BASE_RATES = ("learning rate", "max_lr", "min_lr", "swa_lr", "optimized parameters", "optimizer")
@@ -35,40 +35,42 @@ _LAYOUT = {"optimized parameters", "frozen parameters", "modules in evaluation m
 
 
 @dataclass
-class Memory:
+class LearnerState:
+    """Gathers the parts' states and settings into one, and hands them back."""
+
     model: Model
     modes: Modes
     optimizers: Optimizers
     schedulers: Schedulers
     precision: Precision
-    average: Average
+    average: WeightAverage
     probe: Probe
-    arguments: _Settings
+    arguments: dict[str, Any]
     """The learner's own arguments that move a weight."""
 
     def __post_init__(self) -> None:
         check_storable(self.model.weights(), "The model's state")
-        check_storable(self.optimizers.state(), "The optimizer's state")
+        named = self.optimizers.named()
+        check_storable(optimizer_state.save(self.optimizers.all, named), "The optimizer's state")
         self.settings = self._settings_now()
-        settings, start, left = _seen.get(self.optimizers.all[0], (None, None, None))
+        settings, start, left = _final_settings.get(self.optimizers.all[0], (None, None, None))
         if settings and start and left == self.settings | self.schedulers.arguments():
             self.settings, self.schedulers.start = settings, start
         self.settings = self.settings | self.arguments
 
-    def note_how_it_is_left(self) -> None:
+    def record_final_settings(self) -> None:
         left = self._settings_now() | self.schedulers.arguments()
-        _seen[self.optimizers.all[0]] = (self.settings, self.schedulers.start, left)
+        _final_settings[self.optimizers.all[0]] = (self.settings, self.schedulers.start, left)
 
-    def _settings_now(self) -> _Settings:
-        parameters = self.model.parameters()
-        frozen = [name for name, p in self.optimizers.named().items() if not p.requires_grad]
+    def _settings_now(self) -> dict[str, Any]:
+        parameters, named = self.model.parameters(), self.optimizers.named()
         return {
             "learner": "torch",
             **{f"shape of {name}": list(value.shape) for name, value in parameters.items()},
             "dtype": sorted({str(value.dtype) for value in parameters.values()}),
-            **self.optimizers.settings(),
+            **optimizer_state.settings(self.optimizers.all, named),
             **self.schedulers.settings(),
-            "frozen parameters": summarized(frozen),
+            "frozen parameters": summarized(_frozen(named)),
             "modules in evaluation mode": summarized(self.modes.chosen_by_script()),
         }
 
@@ -83,15 +85,17 @@ class Memory:
                 parameter.detach().copy_(sharding.read_like(weights[name], parameter))
 
     def state(self) -> State:
-        weights, average, resting = self.average.split(self.weights())
+        weights, average, in_eval_mode = self.average.split(self.weights())
         frozen = {
             name: fingerprint(value)
             for name, value in weights.items()
             if type(value) is nn.Parameter and not value.requires_grad and is_dense(value)
         }
+        named = self.optimizers.named()
+        optimizers = optimizer_state.save(self.optimizers.all, named)
         rest = {
-            "model": self.model.condition(self.optimizers.named()) | self.modes.state(),
-            "optimizers": self.optimizers.state() | ({"evaluating": True} if resting else {}),
+            "model": {"frozen": _frozen(named)} | self.modes.state(),
+            "optimizers": optimizers | ({"evaluating": True} if in_eval_mode else {}),
             "schedulers": self.schedulers.state(),
             "precision": self.precision.state(),
             "average": average,
@@ -107,17 +111,18 @@ class Memory:
         # First, since it moves the weights, and a wrapper keeps its mode outside its state.
         self.optimizers.train(not state.rest["optimizers"].get("evaluating"))
         self.load_weights(state.weights)
-        same_layout = changed.isdisjoint(_LAYOUT)
-        self.model.load_condition(state.rest["model"], self.optimizers.named(), flags=same_layout)
-        if same_layout:
+        named, frozen = self.optimizers.named(), set(state.rest["model"]["frozen"])
+        if changed.isdisjoint(_LAYOUT):
+            for name, parameter in named.items():
+                parameter.requires_grad_(name not in frozen)
             self.modes.restore(state.rest["model"])
         self.average.restore(state.rest["average"])
-        self.optimizers.restore(state.rest["optimizers"], changed)
+        optimizer_state.restore(self.optimizers.all, named, state.rest["optimizers"], changed)
         new_base = any(name.startswith(_BASE_RATES) for name in changed)
         self.schedulers.restore(state.rest["schedulers"], settings, new_base=new_base)
         self.precision.restore(state.rest["precision"])
         self.probe.restore(diagnostics)
-        self.note_how_it_is_left()
+        self.record_final_settings()
 
     def _read(self, rest: Any) -> Any:
         """Read what is still unread: of a sharded parameter's state, only this process's part."""
@@ -131,3 +136,7 @@ class Memory:
                 read = functools.partial(sharding.read_like, model=named[name])
                 values[name] = trees.map_leaves(read, values[name])
         return read_whole(rest)
+
+
+def _frozen(named: Mapping[str, nn.Parameter]) -> list[str]:
+    return [name for name, parameter in named.items() if not parameter.requires_grad]

@@ -12,8 +12,8 @@ import operator
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -30,8 +30,8 @@ _REDUCTIONS = ("none", "mean", "sum")
 _BASE = "_treadle_unmarked"
 
 
-@dataclass(frozen=True, eq=False)
-class Call:
+@dataclass(eq=False)
+class LossCall:
     """One call of a stock loss. While a graph is read, nodes stand for the tensors."""
 
     target: Any
@@ -39,54 +39,62 @@ class Call:
     reduction: str
     ignore_index: Any
     chunked: bool = False
+    _divisor: Any = field(default=None, init=False)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.target, self.class_weights, self.reduction, self.ignore_index, self.chunked
 
     @property
     def safe_if_empty(self) -> bool:
         """Whether the gradient is zero, and not NaN, when the divisor is 0."""
         return self.class_weights is None and not self.chunked
 
-    def divisor(self) -> torch.Tensor | int:
+    def divisor(self) -> Any:
         """What the mean divided by. This does not wait for the device."""
+        if self._divisor is None:
+            self._divisor = self._count()
+        return self._divisor
+
+    def _count(self) -> torch.Tensor | int:
         target: torch.Tensor = self.target
-        if target.is_floating_point():
+        if target.dtype.is_floating_point:
             # Probabilities count by position, whatever the class weights.
             return target.numel() // target.shape[target.ndim > 1]
-        target = target.long()
-        counted = target != self.ignore_index
+        target = target if target.dtype is torch.int64 else target.long()
+        counted = target.ne(self.ignore_index)
         if self.class_weights is None:
-            return torch.sum(counted)
+            return counted.count_nonzero()
         weights: torch.Tensor = self.class_weights.detach()
         wide = torch.promote_types(weights.dtype, torch.float32)
         return weights[target * counted].mul(counted).sum(dtype=wide)
 
 
-@dataclass(frozen=True)
-class Origin:
+class LossOrigin(NamedTuple):
     """The calls that a value was computed from. `as_is` says that it is the result of the one."""
 
-    calls: frozenset[Call]
+    calls: frozenset[LossCall]
     as_is: bool
 
     @property
-    def call(self) -> Call:
+    def call(self) -> LossCall:
         (only,) = self.calls
         return only
 
 
-Origins = dict[Any, Origin | None]
+_Origins = dict[Any, LossOrigin | None]
 
 
-def _joined(origins: Iterable[Origin | None], *, same_value: bool = False) -> Origin | None:
+def _joined(origins: Iterable[LossOrigin | None], *, same_value: bool = False) -> LossOrigin | None:
     """The origin of what is computed from these. A sum counts only as it is."""
     known = [origin for origin in origins if origin is not None]
     if same_value and len(set(known)) == 1:
         return known[0]
     means = frozenset(c for origin in known for c in origin.calls if c.reduction == "mean")
-    return Origin(means, False) if means else None
+    return LossOrigin(means, False) if means else None
 
 
-def _after(call: Call, inputs: Origin | None) -> Origin | None:
-    own = None if call.reduction == "none" else Origin(frozenset([call]), True)
+def _after(call: LossCall, inputs: LossOrigin | None) -> LossOrigin | None:
+    own = None if call.reduction == "none" else LossOrigin(frozenset([call]), True)
     return own if inputs is None else _joined([own, inputs])
 
 
@@ -94,47 +102,47 @@ def _changes_first_argument(name: str) -> bool:
     return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 
 
-class Watch:
+class LossTracker:
     """Knows the origins of the values that one call of a loss function computed."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Callable[[], Any], Origin | None]] = {}
+        self._known: dict[int, tuple[Callable[[], Any], LossOrigin | None]] = {}
 
-    def run(self, fn: Callable[..., Any], *arguments: Any) -> Any:
-        kernels = _prepare()
-        token = _watch.set(self)
-        for holder, name, _, watched in kernels:
-            setattr(holder, name, watched)
+    def run(self, fn: Callable[[], Any]) -> Any:
+        kernels = _kernels()
+        token = _tracker.set(self)
+        for holder, name, _, tracked in kernels:
+            setattr(holder, name, tracked)
         try:
-            return fn(*arguments)
+            return fn()
         finally:
             for holder, name, plain, _ in kernels:
                 setattr(holder, name, plain)
-            _watch.reset(token)
+            _tracker.reset(token)
             for reference, _ in self._known.values():
                 _unmark(reference())
 
-    def only_origin(self, value: Any) -> Origin | None:
+    def only_origin(self, value: Any) -> LossOrigin | None:
         """The origin of `value`, if that is exactly one mean, or one sum as it is."""
-        origin = self._origin(value)
+        origin = self.origin(value)
         return origin if origin is not None and len(origin.calls) == 1 else None
 
-    def _origin(self, value: Any) -> Origin | None:
+    def origin(self, value: Any) -> LossOrigin | None:
         known = self._known.get(id(value))
         return known[1] if known is not None and known[0]() is value else None
 
-    def _note(self, value: Any, origin: Origin | None) -> None:
+    def record(self, value: Any, origin: LossOrigin | None) -> None:
         if type(value) is float:
             self._known[id(value)] = (lambda: value, origin)
         elif isinstance(value, torch.Tensor):
             _unmark(value)
-            if value.is_floating_point():
+            if value.dtype.is_floating_point:
                 self._known[id(value)] = (weakref.ref(value), origin)
                 if origin is not None:
                     value.__class__ = _marked(type(value))
 
 
-_watch: ContextVar[Watch | None] = ContextVar("treadle_watch", default=None)
+_tracker: ContextVar[LossTracker | None] = ContextVar("treadle_loss_tracker", default=None)
 
 
 @functools.cache
@@ -183,14 +191,14 @@ def _follow(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     inputs = _flat([*args, *kwargs.values()])
     with _unmarked(inputs):
         result = func(*args, **kwargs)
-    watch, name = _watch.get(), getattr(func, "__name__", "")
+    tracker, name = _tracker.get(), getattr(func, "__name__", "")
     # A gradient, as for an adversarial input or a penalty, is no mean over the labels any more.
-    if watch is None or torch.compiler.is_compiling() or func is torch.autograd.grad:
+    if tracker is None or torch.compiler.is_compiling() or func is torch.autograd.grad:
         return result
-    origins = [*map(watch._origin, inputs)]
+    origins = [*map(tracker.origin, inputs)]
     for value in _flat([args[0] if name == "__setitem__" else result]):
-        watch._note(
-            value, _joined([*origins, watch._origin(value)], same_value=name in _SAME_VALUE)
+        tracker.record(
+            value, _joined([*origins, tracker.origin(value)], same_value=name in _SAME_VALUE)
         )
     return result
 
@@ -202,93 +210,97 @@ def _flat(values: Iterable[Any]) -> list[Any]:
 def _from_kernel(
     input: Any, target: Any, weight: Any = None, reduction: int = 1, ignore_index: Any = -100,
     label_smoothing: float = 0.0,
-) -> Call:  # fmt: skip
-    return Call(target, weight, _REDUCTIONS[reduction], ignore_index)
+) -> LossCall:  # fmt: skip
+    return LossCall(target, weight, _REDUCTIONS[reduction], ignore_index)
 
 
-def _from_chunked(*arguments: Any) -> Call:
+def _from_chunked(*arguments: Any) -> LossCall:
     _, _, target, _, weight, reduction, ignore_index, *_ = arguments
-    return Call(target, weight, reduction, ignore_index, chunked=True)
+    return LossCall(target, weight, reduction, ignore_index, chunked=True)
 
 
 def _from_functional(
     input: Any, target: Any, weight: Any = None, size_average: Any = None, ignore_index: Any = -100,
     reduce: Any = None, reduction: str = "mean", label_smoothing: float = 0.0,
-) -> Call:  # fmt: skip
+) -> LossCall:  # fmt: skip
     if size_average is not None or reduce is not None:
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-    return Call(target, weight, reduction, ignore_index)
+    return LossCall(target, weight, reduction, ignore_index)
 
 
-def _reader(name: str) -> Callable[..., Call]:
+def _reader(name: str) -> Callable[..., LossCall]:
     return _from_chunked if name == _compat.CHUNKED_LOSS else _from_kernel
 
 
-def _watched(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    def note(result: Any, args: Any, kwargs: Any) -> None:
-        if (watch := _watch.get()) is not None:
+def _tracked(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    read = _reader(name)
+
+    def record(result: Any, args: Any, kwargs: Any) -> None:
+        if (tracker := _tracker.get()) is not None:
             loss = result[0] if isinstance(result, tuple) else result
-            watch._note(loss, _after(_reader(name)(*args, **kwargs), watch._origin(loss)))
+            tracker.record(loss, _after(read(*args, **kwargs), tracker.origin(loss)))
 
-    untraced = torch.compiler.disable(note)
+    untraced = torch.compiler.disable(record)
 
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    def tracked(*args: Any, **kwargs: Any) -> Any:
         result = kernel(*args, **kwargs)
         if not torch.compiler.is_compiling():
             untraced(result, args, kwargs)
         return result
 
-    return watched
+    return tracked
 
 
 @functools.cache
-def _prepare() -> list[tuple[Any, str, Any, Any]]:
+def _kernels() -> list[tuple[Any, str, Any, Any]]:
     """Done at the first pass, because the compiler is slow to import."""
     kernels = _compat.loss_kernels()
     _compat.around_compiler(_compile)
-    return [(holder, name, plain, _watched(name, plain)) for holder, name, plain in kernels]
+    return [(holder, name, plain, _tracked(name, plain)) for holder, name, plain in kernels]
 
 
 def _compile(module: Any, examples: Sequence[Any], compile: Callable[[], Any]) -> Any:
-    """Compile a graph so that it also returns its stock losses' targets, and tells the watch."""
+    """Compile a graph so that it also returns its stock losses' targets, and tells the tracker."""
     # A loss that comes into the graph has a call that stands for it until the graph runs.
     places = module.graph.find_nodes(op="placeholder")
     incoming = {
-        Call(node, None, "mean", None): place
+        LossCall(node, None, "mean", None): place
         for place, (node, example) in enumerate(zip(places, examples, strict=False))
         if hasattr(type(example), _BASE)
     }
-    origins = _origins_in(module, {c.target: Origin(frozenset([c]), True) for c in incoming})
+    origins = _origins_in(module, {c.target: LossOrigin(frozenset([c]), True) for c in incoming})
     count = len(module.graph.output_node().args[0] or ()) if origins else 0
     found, extras = _expose(module, origins, incoming) if count else ({}, [])
     compiled = compile()
-    changed = [i for c, i in incoming.items() if origins[c.target] != Origin(frozenset([c]), True)]
+    changed = [
+        i for c, i in incoming.items() if origins[c.target] != LossOrigin(frozenset([c]), True)
+    ]
     if not (found or changed):
         return compiled
 
     def run(*inputs: Any) -> Any:
-        # A back end that runs the graph in Python would tell the watch a second time.
-        watch, token = _watch.get(), _watch.set(None)
+        # A back end that runs the graph in Python would tell the tracker a second time.
+        tracker, token = _tracker.get(), _tracker.set(None)
         try:
             with _unmarked(inputs[place] for place in incoming.values()):
                 results = compiled(*inputs)
         finally:
-            _watch.reset(token)
-        if watch is not None:
-            known = {call: watch._origin(inputs[place]) for call, place in incoming.items()}
+            _tracker.reset(token)
+        if tracker is not None:
+            known = {call: tracker.origin(inputs[place]) for call, place in incoming.items()}
             for place in changed:
-                watch._note(inputs[place], _joined([watch._origin(inputs[place])]))
+                tracker.record(inputs[place], _joined([tracker.origin(inputs[place])]))
             values = dict(zip(extras, results[count:], strict=True))
             for place, origin in _filled(found, values, known).items():
-                watch._note(results[place], origin)
+                tracker.record(results[place], origin)
         return results[:count]
 
     return run
 
 
-def _origins_in(module: Any, origins: Origins) -> Origins:
+def _origins_in(module: Any, origins: _Origins) -> _Origins:
     """Add to `origins` those of a graph's nodes."""
-    inside: dict[Any, Origins] = {}
+    inside: dict[Any, _Origins] = {}
     for node in list(module.graph.nodes):
         name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
         inputs = [origins.get(each) for each in node.all_input_nodes]
@@ -309,7 +321,7 @@ def _origins_in(module: Any, origins: Origins) -> Origins:
     return origins
 
 
-def _results_of(inner: Any, node: Any) -> Origins:
+def _results_of(inner: Any, node: Any) -> _Origins:
     """By place, the origins of what a graph inside `node` returns, in the outer graph's terms."""
     count = len(inner.graph.output_node().args[0])
     found, extras = _expose(inner, _origins_in(inner, {}), ())
@@ -321,12 +333,14 @@ def _results_of(inner: Any, node: Any) -> Origins:
     return _filled(found, outer, {})
 
 
-def _expose(module: Any, origins: Origins, incoming: Container[Call]) -> tuple[Origins, list[Any]]:
+def _expose(
+    module: Any, origins: _Origins, incoming: Container[LossCall]
+) -> tuple[_Origins, list[Any]]:
     """The origins of a graph's outputs, by place, and the nodes added to the outputs for them."""
     end = module.graph.output_node()
     found = {i: origin for i, node in enumerate(end.args[0]) if (origin := origins.get(node))}
     calls = {call for origin in found.values() for call in origin.calls if call not in incoming}
-    wanted = [value for call in calls for value in vars(call).values()]
+    wanted = [value for call in calls for value in call.arguments()]
     # In the graph's order, so that the compiler's cache finds the same graph at every launch.
     if extras := [node for node in module.graph.nodes if node in wanted]:
         end.args = ((*end.args[0], *extras),)
@@ -334,13 +348,13 @@ def _expose(module: Any, origins: Origins, incoming: Container[Call]) -> tuple[O
     return dict(found), extras
 
 
-def _filled(found: Origins, values: dict[Any, Any], known: Origins) -> Origins:
+def _filled(found: _Origins, values: dict[Any, Any], known: _Origins) -> _Origins:
     """These origins with `values` in place of nodes, and `known` origins in place of calls."""
     known, filled = dict(known), {}
     for place, origin in found.items():
         assert origin is not None
         for call in origin.calls - known.keys():
-            real = Call(*(values.get(value, value) for value in vars(call).values()))
-            known[call] = Origin(frozenset([real]), True)
+            real = LossCall(*(values.get(value, value) for value in call.arguments()))
+            known[call] = LossOrigin(frozenset([real]), True)
         filled[place] = _joined(map(known.get, origin.calls), same_value=origin.as_is)
     return filled

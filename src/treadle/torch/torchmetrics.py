@@ -19,6 +19,7 @@ from torchmetrics.wrappers import MinMaxMetric, Running
 from treadle.errors import UsageError, warn
 from treadle.metrics.metric import DeferredMetric, Metric
 from treadle.metrics.values import hold, to_host
+from treadle.torch import _compat
 
 # States that are joined at once, so that they take the same memory however many there were.
 _FOLDS: dict[Any, Any] = {
@@ -93,8 +94,8 @@ class _States:
     keys of a dict ask for the same ones.
     """
 
-    def __init__(self, shell: Any, states: dict[tuple[int, str], Any], *, on_host: bool) -> None:
-        self._shell = shell
+    def __init__(self, template: Any, states: dict[tuple[int, str], Any], *, on_host: bool) -> None:
+        self._template = template
         self._states = states
         self._on_host = on_host
         self._fetched: _States | None = None
@@ -106,24 +107,21 @@ class _States:
         states: dict[tuple[int, str], Any] = {}
         for place, part in enumerate(_parts(source)):
             for name, live in part.metric_state.items():
-                folded = isinstance(live, torch.Tensor) and part._reductions[name] in _FOLDS
+                folded = isinstance(live, torch.Tensor) and _reduction(part, name) in _FOLDS
                 states[place, name] = hold(live) if folded else [(part.update_count, hold(live))]
-        return cls(_emptied(source, {}), states, on_host=False)
+        return cls(_empty_copy(source, {}), states, on_host=False)
 
     def fetched(self) -> "_States":
         if self._on_host:
             return self
         if self._fetched is None:
-            # The shell is this object's alone, and goes to other processes with it.
-            for part in _parts(self._shell):
+            # The template is this object's alone, and goes to other processes with it.
+            for part in _parts(self._template):
                 own = {k: v for k, v in vars(part).items() if isinstance(v, torch.Tensor)}
-                vars(part).update(
-                    to_host(own),
-                    _defaults=to_host(part._defaults),
-                    _buffers=to_host(dict(part._buffers)),
-                    _device=torch.device("cpu"),
-                )
-            self._fetched = _States(self._shell, to_host(self._states), on_host=True)
+                vars(part).update(to_host(own) | {_compat.METRIC_DEVICE: torch.device("cpu")})
+                defaults, buffers = _compat.metric_defaults(part), dict(_compat.own_buffers(part))
+                _compat.replace_tables(part, defaults=to_host(defaults), buffers=to_host(buffers))
+            self._fetched = _States(self._template, to_host(self._states), on_host=True)
         return self._fetched
 
     def after(self, earlier: "_States") -> "_States":
@@ -132,30 +130,30 @@ class _States:
         return self._after[1]
 
     def _joined_to(self, earlier: "_States") -> "_States":
-        kinds = [type(each._shell).__name__ for each in (earlier, self)]
+        kinds = [type(each._template).__name__ for each in (earlier, self)]
         if kinds[0] != kinds[1] or earlier._states.keys() != self._states.keys():
             raise UsageError(
                 f"A {kinds[0]} cannot be merged with a {kinds[1]}. "
                 "Report a name with the same metric every time."
             )
-        parts, states = _parts(self._shell), {}
+        parts, states = _parts(self._template), {}
         for (place, name), second in self._states.items():
             first, part = earlier._states[place, name], parts[place]
             joined: Any = (first, second)
             if isinstance(second, torch.Tensor):
-                fold, start = _FOLDS[part._reductions[name]], part._defaults[name]
+                fold, start = _FOLDS[_reduction(part, name)], _compat.metric_defaults(part)[name]
                 # Both sums began from the state's default, which must count once.
                 again = fold is torch.add and start.any()
                 joined = fold(first, second - start if again else second)
             states[place, name] = joined
-        return _States(self._shell, states, on_host=True)
+        return _States(self._template, states, on_host=True)
 
     def value(self) -> Any:
         if self._value is None:
-            metric = _emptied(self._shell, {})
+            metric = _empty_copy(self._template, {})
             parts = _parts(metric)
             for (place, name), state in self._states.items():
-                vars(parts[place])[name] = _whole(state, parts[place]._reductions[name])
+                vars(parts[place])[name] = _joined_state(state, _reduction(parts[place], name))
             try:
                 self._value = metric.compute()
             except ValueError as error:
@@ -173,21 +171,27 @@ def _parts(metric: nn.Module) -> list[Any]:
     return [module for module in metric.modules() if isinstance(module, torchmetrics.Metric)]
 
 
-def _emptied(module: Any, copies: dict[int, Any]) -> Any:
+def _reduction(metric: Any, state: str) -> Any:
+    return _compat.metric_reductions(metric)[state]
+
+
+def _empty_copy(module: Any, copies: dict[int, Any]) -> Any:
     """A copy with no state, that does not sync. It shares any network inside the metric."""
     if module is None or not _parts(module):
         return module
     if id(module) not in copies:
         twin = copies[id(module)] = copy.copy(module)
-        vars(twin)["_modules"] = {k: _emptied(m, copies) for k, m in module._modules.items()}
+        inner = {k: _empty_copy(m, copies) for k, m in _compat.own_modules(module).items()}
+        _compat.replace_tables(twin, modules=inner)
         if isinstance(module, torchmetrics.Metric):
-            vars(twin).update(dict.fromkeys(module._defaults))
-            vars(twin).update(_to_sync=False, _computed=None, _forward_cache=None, _update_count=1)
+            vars(twin).update(
+                dict.fromkeys(_compat.metric_defaults(module)), **_compat.UNSYNCED_METRIC
+            )
             vars(twin).update(process_group=None, dist_sync_fn=None)
     return copies[id(module)]
 
 
-def _whole(state: Any, reduce: Any) -> Any:
+def _joined_state(state: Any, reduce: Any) -> Any:
     """One state from all that were kept. It is a copy, since `compute` may change it."""
     if isinstance(state, torch.Tensor):
         return state.clone()

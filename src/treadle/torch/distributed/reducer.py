@@ -1,13 +1,25 @@
-"""Adding up a step's gradients."""
+"""Adding up a step's gradients over micro-batches and processes."""
 
+import functools
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from treadle.core.distributed import Group, PairwiseSum, share_of, subtrees
+from treadle.torch import _compat
 
-class Summing:
+_GradientList = list[torch.Tensor | None]
+
+# DDP's sizes: a small first bucket starts the network early.
+_FIRST_BYTES, _LATER_BYTES = 1 << 20, 25 << 20
+
+
+class GradientReducer:
     """On one process autograd does the adding. Subclasses add over processes, or in a fixed order.
 
     The calls in a step are `begin`, then `before_backward` and `after_backward` around each
@@ -40,12 +52,217 @@ class Summing:
         """Leave the parameters free of hooks."""
 
 
-def summing_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """A sum in 16 bits stops growing once it is a few hundred times its terms."""
-    return torch.float32 if tensor.dtype in (torch.bfloat16, torch.float16) else tensor.dtype
+class OverlappedReducer(GradientReducer):
+    """One reduction per step, sent in buckets while the last backward pass still runs.
+
+    DDP does the same, but needs every process to call the model once before each backward pass.
+    Here a process may have no micro-batch, and a loss may call the model twice or only a part of
+    it. Buckets leave in one order on every process, whenever each becomes ready there.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter], *, overlap: bool) -> None:
+        # The backward pass reaches the last layers first.
+        backwards = list(reversed(parameters))
+        buckets = in_buckets(backwards, _FIRST_BYTES, _LATER_BYTES)
+        self._flats = [_FlatBuffer([backwards[place] for place in bucket]) for bucket in buckets]
+        super().__init__([parameter for flat in self._flats for parameter in flat.parameters])
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._ready, number))
+            for number, flat in enumerate(self._flats)
+            for parameter in flat.parameters
+            if overlap
+        ]
+        self.begin(0)
+
+    def begin(self, count: int) -> None:
+        self._listening = self._sent_too_soon = False
+        self._ready_in: list[set[int]] = [set() for _ in self._flats]
+        self._sent: list[Any] = []
+
+    def before_backward(self, *, last: bool) -> None:
+        self._listening = last
+
+    def after_backward(self, index: int) -> None:
+        self._listening = False
+
+    def _ready(self, number: int, parameter: nn.Parameter) -> None:
+        if not self._listening:
+            return
+        # Reentrant activation checkpointing can add to a gradient twice in one pass.
+        self._sent_too_soon |= number < len(self._sent)
+        self._ready_in[number].add(id(parameter))
+        while (next_ := len(self._sent)) < len(self._flats):
+            if len(self._ready_in[next_]) < len(self._flats[next_].parameters):
+                break
+            self._send_next()
+
+    def _send_next(self) -> None:
+        flat = self._flats[len(self._sent)]
+        flat.fill([parameter.grad for parameter in flat.parameters])
+        self._sent.append(dist.all_reduce(flat.buffer, async_op=True))
+
+    def _send_rest(self) -> None:
+        while len(self._sent) < len(self._flats):
+            self._send_next()
+
+    def send(self) -> list[float]:
+        self._listening = False
+        self._send_rest()
+        gradients = [parameter.grad for parameter in self.parameters]
+        dense = [g is not None and not g.is_sparse for g in gradients]
+        sparse = [g is not None and g.is_sparse for g in gradients]
+        return [*_usage(dense, sparse), float(self._sent_too_soon)]
+
+    def finish(self, totals: Sequence[float]) -> None:
+        self._wait()
+        if totals[-1]:
+            # The parameters still hold this process's own gradients, which are whole by now.
+            self.close()
+            self._send_rest()
+            self._wait()
+        _assign(self.parameters, [view for flat in self._flats for view in flat.views], totals)
+
+    def abandon(self) -> None:
+        self._wait()
+
+    def _wait(self) -> None:
+        for work in self._sent:
+            work.wait()
+        self._sent = []
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
 
 
-class WideSums:
+class OrderedReducer(GradientReducer):
+    """Adds in the order of `PairwiseSum`, whatever the number of processes.
+
+    Each process adds its own subtrees, and then finishes the tree for one slice of the parameters.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
+        super().__init__(parameters)
+        self._group = group
+        self._buckets = in_buckets(parameters, math.inf, math.inf) if group.size > 1 else []
+        self._flats = [
+            _FlatBuffer(
+                [parameters[i] for i in places], group.size, summing_dtype(parameters[places[0]])
+            )
+            for places in self._buckets
+        ]
+        self.begin(0)
+
+    def begin(self, count: int) -> None:
+        self._count = count
+        self._tree = PairwiseSum(_add)
+        self._dense, self._sparse = [False] * len(self.parameters), [False] * len(self.parameters)
+
+    def after_backward(self, index: int) -> None:
+        leaf: _GradientList = []
+        for place, parameter in enumerate(self.parameters):
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is not None:
+                (self._sparse if gradient.is_sparse else self._dense)[place] = True
+                gradient = gradient.to_dense().to(summing_dtype(parameter))
+            leaf.append(gradient)
+        self._tree.push(index, 1, leaf)
+
+    def send(self) -> list[float]:
+        return _usage(self._dense, self._sparse)
+
+    def finish(self, totals: Sequence[float]) -> None:
+        sums = self._tree.total() if self._group.size == 1 else self._over_processes()
+        # A gradient that is absent counts as +0 between processes, and +0 + -0 is +0. Adding 0
+        # gives zeros that one sign everywhere.
+        if present := [total for total in sums if total is not None]:
+            _compat.foreach_add_(present, 0.0)
+        pairs = zip(self.parameters, sums, strict=True)
+        _assign(self.parameters, [s if s is None else s.to(p.dtype) for p, s in pairs], totals)
+
+    def abandon(self) -> None:
+        self._tree.nodes.clear()
+
+    def _over_processes(self) -> _GradientList:
+        size = self._group.size
+        held_by = [subtrees(share_of(self._count, rank, size)) for rank in range(size)]
+        own = [gradients for *_, gradients in self._tree.nodes]
+        self._tree.nodes.clear()
+        sums: _GradientList = [None] * len(self.parameters)
+        for places, flat in zip(self._buckets, self._flats, strict=True):
+            slices: list[tuple[tuple[int, int], torch.Tensor]] = []
+            for turn in range(max(map(len, held_by))):
+                if turn < len(own):
+                    flat.fill([own[turn][place] for place in places])
+                    for place in places:
+                        own[turn][place] = None
+                senders = [turn < len(nodes) for nodes in held_by]
+                nodes = [nodes[turn] for nodes in held_by if turn < len(nodes)]
+                slices += zip(nodes, self._exchange_slices(flat.buffer, senders), strict=True)
+            tree: PairwiseSum[torch.Tensor] = PairwiseSum(torch.Tensor.add_)
+            for (start, leaves), part in sorted(slices, key=lambda pair: pair[0]):
+                tree.push(start, leaves, part)
+            dist.all_gather(list(flat.buffer.view(size, -1)), tree.total())
+            for place, view in zip(places, flat.views, strict=True):
+                sums[place] = view
+        return sums
+
+    def _exchange_slices(self, buffer: torch.Tensor, senders: list[bool]) -> torch.Tensor:
+        """This process's slice of each sender's buffer, one per row."""
+        size = self._group.size
+        width = len(buffer) // size
+        sending = width * senders[self._group.rank]
+        received = buffer.new_empty(sum(senders), width)
+        lengths = [width * sender for sender in senders]
+        dist.all_to_all_single(
+            received.view(-1), buffer[: sending * size], lengths, [sending] * size
+        )
+        return received
+
+
+class _FlatBuffer:
+    """A buffer with a place for each parameter's gradient, padded to a `multiple` of elements."""
+
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        multiple: int = 1,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.parameters = parameters
+        sizes = [parameter.numel() for parameter in parameters]
+        self.buffer = parameters[0].new_zeros(-(-sum(sizes) // multiple) * multiple, dtype=dtype)
+        # Fused optimizers need a gradient laid out as its parameter is.
+        self.views = [
+            part.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
+            for p, part in zip(parameters, self.buffer[: sum(sizes)].split(sizes), strict=True)
+        ]
+
+    def fill(self, gradients: Sequence[torch.Tensor | None]) -> None:
+        for view, gradient in zip(self.views, gradients, strict=True):
+            if gradient is None:
+                view.zero_()
+            else:
+                view.copy_(gradient.to_dense())
+
+
+def in_buckets(tensors: Sequence[torch.Tensor], first: float, later: float) -> list[list[int]]:
+    """The tensors' places, in order, in lists of one dtype and device and about so many bytes."""
+    buckets: list[list[int]] = []
+    filling: dict[object, list[int]] = defaultdict(list)
+    sizes: dict[object, int] = defaultdict(int)
+    for place, tensor in enumerate(tensors):
+        kind = (tensor.dtype, tensor.device)
+        filling[kind].append(place)
+        sizes[kind] += tensor.nbytes
+        if sizes[kind] >= (later if buckets else first):
+            buckets.append(filling.pop(kind))
+            del sizes[kind]
+    return buckets + list(filling.values())
+
+
+class Float32Sums:
     """Holds in float32 the gradients that 16-bit parameters have had so far in a step."""
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
@@ -62,10 +279,15 @@ class WideSums:
             else:
                 self._sums[parameter] = added(held, gradient.float())
 
-    def give_back(self) -> None:
+    def write_back(self) -> None:
         while self._sums:
             parameter, total = self._sums.popitem()
             parameter.grad = total.to(parameter.dtype)
+
+
+def summing_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """A sum in 16 bits stops growing once it is a few hundred times its terms."""
+    return torch.float32 if tensor.dtype in (torch.bfloat16, torch.float16) else tensor.dtype
 
 
 def added(total: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
@@ -73,12 +295,12 @@ def added(total: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
     return term.add_(total) if total.is_sparse and not term.is_sparse else total.add_(term)
 
 
-def usage(dense: Sequence[bool], sparse: Sequence[bool]) -> list[float]:
+def _usage(dense: Sequence[bool], sparse: Sequence[bool]) -> list[float]:
     """For `send`: which parameters have a gradient here, and of which kind."""
     return [*map(float, dense), *map(float, sparse)]
 
 
-def assign(
+def _assign(
     parameters: Sequence[nn.Parameter], sums: Sequence[Any], totals: Sequence[float]
 ) -> None:
     """For `finish`: a parameter that no process used has no gradient, as in a plain loop."""
@@ -88,3 +310,9 @@ def assign(
             parameter.grad = gradient
         else:
             parameter.grad = gradient.to_sparse(1) if totals[count + place] else None
+
+
+def _add(left: _GradientList, right: _GradientList) -> _GradientList:
+    return [
+        b if a is None else a if b is None else a.add_(b) for a, b in zip(left, right, strict=True)
+    ]

@@ -1,49 +1,90 @@
-"""Keeping every process's copy of the model the same."""
+"""Keeping every process's copy of the model the same, and refusing a model where that fails."""
 
 from collections.abc import Iterable, Sequence
 
 import torch
+import torch.distributed as dist
+from torch import nn
 
 from treadle.core.distributed import Group
-from treadle.torch.buffers import Buffers, Saved
-from treadle.torch.distributed.flat import broadcast
-from treadle.torch.model import is_writable
-from treadle.torch.sharding import is_sharded
+from treadle.errors import UsageError
+from treadle.learners.protocol import Setup
+from treadle.torch.buffers import BufferSnapshot
+from treadle.torch.distributed.reducer import in_buckets
+from treadle.torch.model import Model, is_writable
+from treadle.torch.sharding import is_sharded, processes_sharing
 
 # Small enough that the sums of squares below are exact in a float64.
 _MODULUS = 65521
+_BROADCAST_BYTES = 256 << 20
 
 
-def copy_from_main(tensors: Iterable[torch.Tensor]) -> None:
-    broadcast([t for t in tensors if is_writable(t) and not is_sharded(t)], 0)
+def broadcast(given: Iterable[torch.Tensor], source: int) -> None:
+    """Give every process the values that `source` has in these tensors."""
+    tensors = [tensor for tensor in given if is_writable(tensor) and not is_sharded(tensor)]
+    for places in in_buckets(tensors, _BROADCAST_BYTES, _BROADCAST_BYTES):
+        parts = [tensors[place].detach() for place in places]
+        joined = torch.cat([part.reshape(-1) for part in parts])
+        if joined.numel():
+            # As bytes, because no back end takes every dtype.
+            dist.broadcast(joined.view(torch.uint8), source)
+        if dist.get_rank() != source:
+            for part, values in zip(parts, joined.split([p.numel() for p in parts]), strict=True):
+                part.copy_(values.view(part.shape))
 
 
-def buffer_checks(buffers: Buffers, start: Saved) -> list[float]:
+def buffer_summary(start: BufferSnapshot) -> list[float]:
     """Numbers whose totals over the processes show which buffers to share, and how."""
     numbers: list[float] = []
-    for place, tensor in enumerate(buffers.tensors()):
-        size = 0 if tensor is None else tensor.numel() % _MODULUS + 1
-        cache, constant = buffers.is_cache(place, start), buffers.is_constant(place, start)
-        numbers += (size, size * size, cache, not constant)
+    for saved in start:
+        size = 0 if (tensor := saved.slot.get()) is None else tensor.numel() % _MODULUS + 1
+        numbers += (size, size * size, saved.is_cache(), not saved.is_constant())
     return numbers
 
 
-def share_buffers(buffers: Buffers, source: int, totals: Sequence[float], group: Group) -> None:
+def share_buffers(
+    start: BufferSnapshot, source: int, totals: Sequence[float], group: Group
+) -> None:
     """Give every process the buffers of `source`, but for caches and constants."""
     alike, resized = [], []
-    for place, tensor in enumerate(buffers.tensors()):
-        sizes, squares, cache, moving = totals[4 * place : 4 * place + 4]
-        if cache or not moving:
+    for place, slot in enumerate(saved.slot for saved in start):
+        sizes, squares, cache, changing = totals[4 * place : 4 * place + 4]
+        if cache or not changing:
             continue
         # The variance is zero only if all sizes are equal.
         if sizes**2 != group.size * squares:
-            resized += [place] if buffers.persistent(place) else []
-        elif tensor is not None and is_writable(tensor) and not is_sharded(tensor):
+            resized += [slot] if slot.persistent else []
+        elif (tensor := slot.get()) is not None:
             alike.append(tensor)
     broadcast(alike, source)
     if resized:
-        mine = buffers.tensors()
-        values = [None if (t := mine[place]) is None else t.cpu() for place in resized]
-        for place, value in zip(resized, group.gather(values)[source], strict=True):
-            held = mine[place]
-            buffers.put(place, value if value is None or held is None else value.to(held.device))
+        mine = [slot.get() for slot in resized]
+        theirs = group.gather([None if held is None else held.cpu() for held in mine])[source]
+        for slot, held, value in zip(resized, mine, theirs, strict=True):
+            slot.put(value if value is None or held is None else value.to(held.device))
+
+
+def check_model(model: Model, setup: Setup) -> None:
+    modules = list(model.module.modules())
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in modules):
+        raise UsageError("FullyShardedDataParallel is not supported. Use FSDP2's fully_shard.")
+    if setup.group.size > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in modules):
+        raise UsageError(
+            "SyncBatchNorm mixes the processes' micro-batches, and hangs when one has none. Use "
+            "plain BatchNorm with a large enough micro_batch_size, or GroupNorm."
+        )
+    sharded = {name: p for name, p in model.parameters().items() if is_sharded(p)}
+    if sharded and setup.exact:
+        raise UsageError(
+            "exact=True needs the whole model on every process: FSDP adds gradients in an order "
+            "that depends on their number. Leave out exact=True, or fully_shard."
+        )
+    sharing = processes_sharing(model.module)
+    for name, parameter in sharded.items():
+        if sharing.get(id(parameter)) != setup.group.size:
+            raise UsageError(
+                f"{name} is spread over a mesh by something other than fully_shard over all "
+                "processes. Tensor and pipeline parallelism are not supported, because every "
+                "process gets micro-batches of its own. Use only fully_shard(model), with no "
+                "mesh or with one of all processes."
+            )
