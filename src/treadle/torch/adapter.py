@@ -224,8 +224,8 @@ class TorchFramework(Framework):
         coo = value.detach() if value.is_sparse else value.detach().to_sparse_coo()
         return "sparse", [
             layout,
-            coo._indices(),
-            coo._values(),
+            _compat.sparse_indices(coo),
+            _compat.sparse_values(coo),
             list(coo.shape),
             coo.is_coalesced(),
         ]

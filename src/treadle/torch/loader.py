@@ -17,18 +17,20 @@ from treadle.data.samples import MapDataset, Samples
 from treadle.data.source import Source
 from treadle.data.stock import DrawnBatches, StockBatches, SubsetBatches
 from treadle.torch import _compat
-from treadle.torch.loader_subclass import OwnIteration, iterates_itself
-from treadle.torch.loader_workers import ByWorker
+from treadle.torch.loader_subclass import LoaderSubclassSource, iterates_itself
+from treadle.torch.loader_workers import IterableLoaderSource
 
 
 def read_loader(loader: Any) -> Source:
-    return OwnIteration(loader, _stock(loader)) if iterates_itself(loader) else _stock(loader)
+    return (
+        LoaderSubclassSource(loader, _stock(loader)) if iterates_itself(loader) else _stock(loader)
+    )
 
 
 def _stock(loader: Any) -> Source:
     """What `DataLoader.__iter__` would give."""
     if isinstance(loader.dataset, torch_data.IterableDataset):
-        return ByWorker(loader)
+        return IterableLoaderSource(loader)
     return _translated(loader) or _sampled(loader)
 
 
@@ -108,7 +110,7 @@ def _default_collate(samples: Any) -> Any:
         return torch_data.default_collate(samples)
 
 
-class _Tensors(Samples):
+class _TensorRows(Samples):
     """A `TensorDataset`, whose rows are taken all at once, in the list that PyTorch would give."""
 
     def load(self, indices: Any) -> tuple[Any, int]:
@@ -135,7 +137,7 @@ def _batches(
         sampler=sampler,
         seed=generator.initial_seed() if generator else getattr(sampler, "seed", 0) or None,
         loading=_loading(loader),
-        samples=_Tensors(dataset, None) if tensors else None,
+        samples=_TensorRows(dataset, None) if tensors else None,
         drop_last=drop_last,
         collate=collate,
         **options,

@@ -35,7 +35,7 @@ def _is_stock(loader: Any, method: str) -> bool:
     return getattr(getattr(type(loader), method, None), "__module__", None) in _STOCK
 
 
-class OwnIteration(Source):
+class LoaderSubclassSource(Source):
     """A step for each batch that the loader's `__iter__` gives, which every process runs whole.
 
     Inside it, `super().__iter__()` gives the batches of `stock`, so those are seeded and loaded
@@ -106,9 +106,9 @@ class OwnIteration(Source):
                 raise self._refusal
             if given is self:
                 return
-            yield *self._taken(given), first
+            yield *self._with_sample_count(given), first
 
-    def _taken(self, given: Any) -> tuple[Any, int]:
+    def _with_sample_count(self, given: Any) -> tuple[Any, int]:
         stock = None if self._latest is None else self._latest.micro_batches[0]
         if stock is not None and given is stock.data:
             return given, stock.samples
@@ -132,16 +132,16 @@ class OwnIteration(Source):
     def _substituted(self, context: ReadContext) -> contextlib.AbstractContextManager[None]:
         if not _is_stock(self._loader, _compat.ITERATOR_MAKER):
             return contextlib.nullcontext()
-        return _compat.iterating_with(self._loader, lambda: _Pass(self, context))
+        return _compat.iterating_with(self._loader, lambda: _StockIterator(self, context))
 
-    def stock_batches(self, context: ReadContext, *, apart: bool) -> Iterator[Any]:
-        """One pass over `stock`. If `apart`, a thread of the script's is asking."""
+    def stock_batches(self, context: ReadContext, *, on_thread: bool) -> Iterator[Any]:
+        """One pass over `stock`. If `on_thread`, a thread of the script's is asking."""
         if self._contexts.get(context.training, (None,))[0] is not context:
             alone = replace(context, rank=0, processes=1, split=1, lockstep=False)
             self._contexts[context.training] = (context, alone)
         self._skip |= {id(self._loader.sampler), id(self._loader.batch_sampler)}
         start = self._next if context.training else Position()
-        if apart and not self._load_apart():
+        if on_thread and not self._load_in_worker():
             return
         with contextlib.closing(
             self._stock.read(start, self._contexts[context.training][1])
@@ -154,12 +154,12 @@ class OwnIteration(Source):
                     cursor = lasting_entries(cursor or {}) or None
                 if context.training:
                     self._next = Position(start.epoch + 1, 0, after.micro_batches, cursor)
-                if not apart:
+                if not on_thread:
                     # The script's own draws must not depend on where the batch was loaded.
                     context.seeds.apply("loader", after.micro_batches)
                 yield loaded.micro_batches[0].data
 
-    def _load_apart(self) -> bool:
+    def _load_in_worker(self) -> bool:
         """Seeding on another thread would disturb the step's draws, so it is left to a worker."""
         if isinstance(self._stock, StockBatches):
             self._stock.load_in_a_worker()
@@ -202,24 +202,26 @@ class OwnIteration(Source):
         return self._stock.fingerprint_is_stable()
 
 
-class _Pass:
+class _StockIterator:
     """What `super().__iter__()` returns."""
 
     _finished = False
     """TorchData's loader asks."""
 
-    def __init__(self, source: OwnIteration, context: ReadContext) -> None:
+    def __init__(self, source: LoaderSubclassSource, context: ReadContext) -> None:
         self._source, self._read_context = source, context
         self._thread, self._context = threading.current_thread(), contextvars.copy_context()
         self._batches: Iterator[Any] | None = None
 
-    def __iter__(self) -> "_Pass":
+    def __iter__(self) -> "_StockIterator":
         return self
 
     def __next__(self) -> Any:
-        apart = threading.current_thread() is not self._thread
-        self._batches = self._batches or self._source.stock_batches(self._read_context, apart=apart)
-        return self._context.run(next, self._batches) if apart else next(self._batches)
+        on_thread = threading.current_thread() is not self._thread
+        self._batches = self._batches or self._source.stock_batches(
+            self._read_context, on_thread=on_thread
+        )
+        return self._context.run(next, self._batches) if on_thread else next(self._batches)
 
     def __len__(self) -> int:
         return DataLoader.__len__(self._source._loader)

@@ -18,7 +18,7 @@ from treadle.data.workers import Startup, seen_as_worker, starting
 from treadle.learners.protocol import MicroBatch
 
 
-class ByWorker(Source):
+class IterableLoaderSource(Source):
     """The workers take turns to give a batch, as in PyTorch. Each is a `Stream` of one shard.
 
     With one, the cursor is that stream's. With several it has the `turn`, and each one's position
@@ -53,7 +53,7 @@ class ByWorker(Source):
     def _as_worker(
         self, number: int, count: int, epoch: int, context: ReadContext
     ) -> contextlib.AbstractContextManager[None]:
-        role = functools.partial(_role, self._loader, number, count, context.seeds, epoch)
+        role = functools.partial(_worker_scope, self._loader, number, count, context.seeds, epoch)
         return starting(Startup(role=role))
 
     def _worker_context(self, number: int, count: int, context: ReadContext) -> ReadContext:
@@ -81,7 +81,7 @@ class ByWorker(Source):
     def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
         positions = self._positions(start)
         if len(positions) > 1:
-            yield from self._in_turn(start, positions, context)
+            yield from self._round_robin(start, positions, context)
             return
         steps = self._single.read(positions[0], self._worker_context(0, 1, context))
         with contextlib.closing(steps):
@@ -92,7 +92,7 @@ class ByWorker(Source):
                     return
                 yield loaded
 
-    def _in_turn(
+    def _round_robin(
         self, start: Position, positions: list[Position], context: ReadContext
     ) -> Generator[LoadedStep]:
         count, epoch = len(positions), start.epoch
@@ -123,7 +123,7 @@ class ByWorker(Source):
                 loaded = ready.pop(number) if number in ready else draw(number)
                 self._recent = [(start, [*positions])] if context.training else self._recent
                 positions[number], turn = loaded.after, (number + 1) % count
-                loaded = _joined(loaded, number, start, positions, turn, context)
+                loaded = _as_loader_step(loaded, number, start, positions, turn, context)
                 start = loaded.after
                 self._recent += [(start, [*positions])] if context.training else []
                 yield loaded
@@ -132,7 +132,10 @@ class ByWorker(Source):
         if self._count == 1 and "workers" not in (start.cursor or {}):
             with self._as_worker(0, 1, start.epoch, context):
                 return self._single.sample_indices(start, steps, context)
-        other, quiet = ByWorker(self._loader), replace(context, processes=1, rank=0, note=_ignore)
+        other, quiet = (
+            IterableLoaderSource(self._loader),
+            replace(context, processes=1, rank=0, note=_ignore),
+        )
         with generators_kept():
             while True:
                 with contextlib.closing(other.read(start, quiet)) as found:
@@ -184,7 +187,7 @@ class ByWorker(Source):
         self._single.watch_first_items(stored, name, on_change)
 
 
-def _joined(
+def _as_loader_step(
     loaded: LoadedStep,
     number: int,
     start: Position,
@@ -215,7 +218,9 @@ def _fields(position: Position) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _role(loader: Any, number: int, count: int, seeds: Seeds, epoch: int, _: int) -> Iterator[None]:
+def _worker_scope(
+    loader: Any, number: int, count: int, seeds: Seeds, epoch: int, _: int
+) -> Iterator[None]:
     with seen_as_worker(number, count, seeds.derive("worker", epoch) // 2 + number, loader.dataset):
         if loader.worker_init_fn is not None:
             seeds.apply(f"worker {number}", epoch)
