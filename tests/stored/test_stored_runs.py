@@ -12,19 +12,6 @@ from tests.support import compare
 HERE = Path(__file__).parent
 STATE = ("step", "epoch", "weights", "learner", "metrics", "validation", "fit", "tracked")
 
-SCRIPT = """
-    import sys
-    from tests.stored.program import fit, launch
-
-    framework, directory, again = sys.argv[1:]
-    run = launch(framework, directory)
-    assert (run.resumed, run.step, run.epoch) == (True, 6, 1)
-    run.checkpoint(again)
-    fit(run)
-    with run.best_weights():
-        print(run.validate().metrics["valid/loss"])
-"""
-
 
 def leaves(checkpoint):
     """Each value of a checkpoint's state by its path, read without Treadle."""
@@ -47,7 +34,7 @@ def leaves(checkpoint):
 @pytest.mark.parametrize("framework", ["torch", "jax", "keras"])
 def test_a_stored_run_is_restored_exactly_and_goes_on(tmp_path, launch, framework):
     directory = shutil.copytree(HERE / framework, tmp_path / "run")
-    child = launch(SCRIPT, framework, directory, tmp_path / "again").succeeds()
+    child = launch("resume.py", framework, directory, tmp_path / "again").succeeds()
     assert "TreadleWarning" not in child.stderr
     stored, restored = leaves(compare.checkpoints(HERE / framework)[-1]), leaves(tmp_path / "again")
     # A later version may store more.

@@ -213,45 +213,12 @@ def test_they_read_no_number_from_the_device_and_do_nothing_between_reports():
     assert operations(Diagnostics(every=5, noise_scale=False)) == plain
 
 
-SCRIPT = """
-    import os, sys, torch, treadle, treadle.torch
-    from torch import nn
-    from torch.distributed.fsdp import fully_shard
-    from tests.support.models import Augmented, noisy
-
-    directory, steps, mode = sys.argv[1:]
-    treadle.torch.setup()
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Dropout(0.1), nn.Linear(7, 1))
-    model.unused = nn.Parameter(torch.ones(3))
-    if mode == "sharded" and os.environ["WORLD_SIZE"] != "1":
-        fully_shard(model, ignored_params={model[0].bias, model.unused})
-
-    def loss_fn(model, batch):
-        x, y = batch  # Some micro-batches have weight 0, and a mean of NaN.
-        return treadle.Loss(((model(x)[:, 0] - 3) ** 2 * y).sum() / y.sum(), weight=y.sum())
-
-    options = {"ema": 0.5, "optimizer_fields": ["exp_avg_sq", "step"]}
-    diagnostics = treadle.Diagnostics(**options, noise_scale=mode != "sharded" or steps == "2")
-    run, _ = noisy(
-        directory,
-        model=model,
-        loss_fn=loss_fn,
-        train=treadle.Batches(Augmented(30), 12, micro_batch_size=3),
-        learner={"clip_norm": 0.5, "diagnostics": diagnostics},
-        exact=mode == "exact",
-        sinks=None,
-    )
-    run.fit(steps=int(steps), validate=None)
-"""
-
-
 @pytest.mark.parametrize("mode", ["plain", "exact"])
 def test_the_history_is_the_same_on_any_number_of_processes(tmp_path, launch, mode):
     resized, whole = tmp_path / "resized", tmp_path / "whole"
     for size, steps in ((2, 3), (3, 9)):
-        launch.job(size, SCRIPT, resized, steps, mode)
-    launch.job(1, SCRIPT, whole, 9, mode)
+        launch.job(size, "diagnostics.py", resized, steps, mode)
+    launch.job(1, "diagnostics.py", whole, 9, mode)
     assert sum("diagnostics/noise_scale" in row for row in compare.rows(whole)) > 5
     (compare.assert_same_run if mode == "exact" else compare.assert_close_runs)(resized, whole)
 
@@ -260,10 +227,12 @@ def test_sharded_parameters_give_the_same_values_and_say_that_there_is_no_noise_
     tmp_path, launch
 ):
     resized, whole = tmp_path / "resized", tmp_path / "whole"
-    children = [child.succeeds() for child in launch.group(2, SCRIPT, resized, 2, "sharded")]
+    children = [
+        child.succeeds() for child in launch.group(2, "diagnostics.py", resized, 2, "sharded")
+    ]
     assert "no diagnostics/noise_scale under FSDP2" in children[0].stderr
     for size, steps in ((1, 4), (2, 6), (3, 8)):
-        launch.job(size, SCRIPT, resized, steps, "sharded")
-    launch.job(1, SCRIPT, whole, 8, "sharded")
+        launch.job(size, "diagnostics.py", resized, steps, "sharded")
+    launch.job(1, "diagnostics.py", whole, 8, "sharded")
     assert "diagnostics/update_var/3.weight" in compare.rows(whole)[-1]
     compare.assert_close_runs(resized, whole)

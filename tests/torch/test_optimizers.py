@@ -3,7 +3,6 @@
 import copy
 import functools
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -191,7 +190,7 @@ def test_a_group_that_the_script_holds_is_still_the_optimizers_after_a_resume(tm
 
 def test_closures_and_evaluation_points_give_the_same_run_on_two_processes(launch, tmp_path):
     for size in (1, 2):
-        launch.job(size, Path(__file__).with_name("optimizers_job.py"), tmp_path / str(size))
+        launch.job(size, "unusual_optimizers.py", tmp_path / str(size))
     names = [directory.name for directory in (tmp_path / "1").iterdir()]
     assert len(names) == 4
     for name in names:

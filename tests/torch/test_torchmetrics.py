@@ -150,24 +150,7 @@ def test_one_name_cannot_have_two_kinds_of_metric():
 
 def test_processes_with_unequal_shares_agree_on_the_exact_value(launch, tmp_path):
     np.savez(tmp_path / "data.npz", scores=SCORES, labels=LABELS)
-    script = """
-    import json, numpy as np, torch, torchmetrics as tm, treadle, treadle.torch
-    treadle.torch.setup()
-    both = tm.MetricCollection({"auroc": tm.AUROC("binary"), "f1": tm.F1Score("binary")})
-
-    def loss_fn(model, batch):
-        both.update(*batch)
-        return treadle.Loss(model(batch[0][:, None]).mean(), metrics={"m": both})
-
-    treadle.seed(0)
-    model, arrays = torch.nn.Linear(1, 1), np.load("data.npz")
-    # The last step has one micro-batch, so one process has none.
-    data = treadle.Batches((arrays["scores"], arrays["labels"]), 12, micro_batch_size=4)
-    learner = treadle.torch.Learner(model, torch.optim.SGD(model.parameters(), 0.1), loss_fn)
-    run = treadle.Run(learner, data, valid=data, sinks=[])
-    print(json.dumps(run.train(5).metrics | run.validate().metrics))
-    """
-    for found in map(json.loads, launch.job(2, script)):
+    for found in map(json.loads, launch.job(2, "unequal_shares.py")):
         for name in ("train", "valid"):
             assert found[f"{name}/m/auroc"] == pytest.approx(sk.roc_auc_score(LABELS, SCORES))
             assert found[f"{name}/m/f1"] == pytest.approx(sk.f1_score(LABELS, GUESSES))

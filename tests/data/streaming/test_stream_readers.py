@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +18,6 @@ from treadle.data.source import Position, ReadContext
 
 from tests.support import compare
 
-JOB = Path(__file__).with_name("stream_job.py")
 IDS = [100 * number + place for number in range(8) for place in range(1 + number % 4 * 2)]
 
 
@@ -151,21 +149,21 @@ def samples_trained(directory):
 
 
 def test_processes_read_their_own_shards_and_keep_the_bits_through_resizing(tmp_path, launch):
-    launch.job(1, JOB, tmp_path / "whole", "plain", 0)
-    printed = [*map(json.loads, launch.job(2, JOB, tmp_path / "two", "plain", 0))]
+    launch.job(1, "uneven_shards.py", tmp_path / "whole", "plain", 0)
+    printed = [*map(json.loads, launch.job(2, "uneven_shards.py", tmp_path / "two", "plain", 0))]
     assert [each["read"] for each in printed] == [[0, 1, 4, 5], [2, 3, 6, 7]]
     assert [each["validated"] for each in printed] == [IDS, IDS]
     for size, variant, step in ((3, "plain", 3), (2, "workers", 6)):
-        children = launch.group(size, JOB, tmp_path / "resized", variant, step)
+        children = launch.group(size, "uneven_shards.py", tmp_path / "resized", variant, step)
         assert [child.wait() for child in children] == [-signal.SIGKILL] * size
-    launch.job(1, JOB, tmp_path / "resized", "plain", 0)
+    launch.job(1, "uneven_shards.py", tmp_path / "resized", "plain", 0)
     assert samples_trained(tmp_path / "whole") == 2 * len(IDS)
     for name in ("two", "resized"):
         compare.assert_same_run(tmp_path / "whole", tmp_path / name)
 
 
 def test_a_sharded_model_trains_on_while_one_process_has_run_dry(tmp_path, launch):
-    launch.job(2, JOB, tmp_path / "run", "sharded", 0)
+    launch.job(2, "uneven_shards.py", tmp_path / "run", "sharded", 0)
     assert samples_trained(tmp_path / "run") == 2 * len(IDS)
 
 
@@ -178,6 +176,6 @@ def test_a_sharded_model_trains_on_while_one_process_has_run_dry(tmp_path, launc
     ],
 )
 def test_every_process_is_told_of_a_fault_in_one_process(tmp_path, launch, variant, message):
-    for child in launch.group(2, JOB, tmp_path / "run", variant, 0):
+    for child in launch.group(2, "uneven_shards.py", tmp_path / "run", variant, 0):
         assert child.wait() == 1
         assert message in child.stderr

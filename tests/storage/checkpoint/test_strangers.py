@@ -71,20 +71,7 @@ def test_no_name_in_a_manifest_is_imported_or_called(run, tmp_path, launch):
     for number, edit in enumerate(edits):
         shutil.copytree(run / CHECKPOINT, tmp_path / "forged" / str(number) / CHECKPOINT)
         put(tmp_path / "forged" / str(number), *edit)
-    script = f"""
-        import pathlib, sys, treadle
-        from tests.support.models import noisy
-
-        noisy(start_from="run")
-        watched = ("import", "exec", "compile", "pickle.find_class", "os.system")
-        sys.addaudithook(lambda event, arguments: event in watched and print(event, arguments))
-        for folder in pathlib.Path("forged").iterdir():
-            try:
-                noisy(start_from=folder / {CHECKPOINT!r})
-            except treadle.StorageError:
-                print("refused")
-    """
-    assert launch(script).succeeds().stdout == "refused\n" * len(edits)
+    assert launch("audit_forgeries.py", CHECKPOINT).succeeds().stdout == "refused\n" * len(edits)
     assert not (tmp_path / "imported").exists()
 
 
@@ -163,13 +150,7 @@ def test_the_limits_hold_in_a_program_that_has_lifted_pythons_own(run, launch, t
     seal(run / CHECKPOINT, f'{{"format": 1, "x": {text}}}')
     (run / "run.json").write_text(f'{{"treadle": "0", "x": {text}}}')
     (run / "metrics.jsonl").write_bytes((run / "metrics.jsonl").read_bytes() + text.encode())
-    script = """
-        import sys, treadle
-        from tests.support.models import noisy
-        sys.setrecursionlimit(10**7), sys.set_int_max_str_digits(0)
-        print(len(treadle.history("run")), noisy("run")[0].step)
-    """
-    child = launch(script).succeeds()
+    child = launch("lifted_limits.py").succeeds()
     assert child.stdout == "5 2\n" and message in child.stderr
 
 

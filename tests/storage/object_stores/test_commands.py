@@ -128,13 +128,6 @@ def test_a_command_is_done_once_if_the_store_fails_while_it_is_taken(store, monk
     assert not stores.names(store / "run/requests")
 
 
-def test_check_never_turns_to_the_store(cli, tmp_path):
-    # Any request would fail, as there is no such driver.
-    (tmp_path / "train.py").write_text(
-        "import treadle\n"
-        "data = treadle.Batches([1.0, 2.0], 1)\n"
-        "run = treadle.Run(lambda b: {'x': b[0]}, data, directory='unknown://bucket/run')\n"
-        "run.fit(steps=4)\n"
-    )
-    done = cli("check", "--steps", 4, "--", sys.executable, tmp_path / "train.py")
+def test_check_never_turns_to_the_store(cli, launch):
+    done = cli("check", "--steps", 4, "--", sys.executable, launch.scripts / "unknown_store.py")
     assert "keeps the promise" in done.stdout

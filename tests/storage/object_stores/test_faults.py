@@ -23,38 +23,8 @@ RUN = "strict://run"
 def test_a_kill_before_any_write_or_delete_loses_no_checkpoint(
     store, launch_on_store, whole, tmp_path
 ):
-    script = """
-        import itertools, os, signal, treadle
-        from tests.support.stores import Strict, summing
-
-        def attempt(left):
-            def count(operation, path):
-                nonlocal left
-                left -= operation in ("put", "delete")
-                if left < 0:
-                    os.kill(os.getpid(), signal.SIGKILL)
-
-            def plan():
-                for steps in (1, 1, 0):  # the first, a newer one, and the same step again
-                    yield treadle.Train(steps)
-                    yield treadle.Checkpoint()
-                    print(number, run.step)
-                yield treadle.Train(1)
-
-            Strict.before = staticmethod(count)
-            run, _ = summing(f"strict://{number}", keep=1)
-            run.execute(plan())
-            os._exit(0)
-
-        summing(None)[0].train(1)
-        for number in itertools.count():
-            if not os.fork():
-                attempt(number)
-            if not os.wait()[1]:
-                break
-    """
     (scratch := tmp_path / "scratch").mkdir()
-    printed = launch_on_store(script, TMPDIR=scratch).succeeds().stdout
+    printed = launch_on_store("kill_at_each_request.py", TMPDIR=scratch).succeeds().stdout
     replied = dict(map(int, line.split()) for line in printed.splitlines())
     steps = []
     for number in range(max(replied) + 1):
@@ -101,39 +71,15 @@ def test_training_goes_on_during_an_upload(store, monkeypatch):
 
 
 def test_sigterm_uploads_before_the_exit(launch_on_store):
-    script = """
-        import os, signal
-        from tests.support.stores import summing
-        run, _ = summing("strict://run")
-        run.on("step", once=3)(lambda run: os.kill(os.getpid(), signal.SIGTERM))
-        run.fit(steps=8)
-    """
-    assert launch_on_store(script).wait() == 128 + signal.SIGTERM
+    assert launch_on_store("sigterm_at_step_3.py").wait() == 128 + signal.SIGTERM
     assert summing(RUN)[0].step == len(treadle.history(RUN)) == 3
 
 
 def test_a_signal_while_a_call_takes_or_gives_up_its_lease_loses_no_step(launch_on_store):
     """The moments are the writes of the lease and the status, at its start and at its end."""
-    script = """
-        import itertools, os, signal
-        from tests.support.stores import Strict, summing
-
-        def signalling(operation, path):
-            if operation == "put" and "history" not in path and next(left) == 0:
-                os.kill(os.getpid(), signal.SIGTERM)
-
-        Strict.before = staticmethod(signalling)
-        for moment in range(4):
-            left = itertools.repeat(1)
-            run, _ = summing(f"strict://{moment}")
-            run.train(2)
-            left = itertools.count(moment, -1)
-            try:
-                run.train(1)
-            except SystemExit:
-                print(run.step)
-    """
-    reached = [*map(int, launch_on_store(script).succeeds().stdout.split())]
+    reached = [
+        *map(int, launch_on_store("signal_at_each_lease_write.py").succeeds().stdout.split())
+    ]
     assert [summing(f"strict://{moment}")[0].step for moment in range(4)] == reached
 
 

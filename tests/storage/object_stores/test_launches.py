@@ -21,23 +21,9 @@ from tests.support.stores import Strict, summing
 
 RUN = "strict://run"
 
-# With a name, it passes for a launch on another machine.
-ENDLESS = """
-    import platform, sys, time, fsspec, treadle
-    from tests.support.stores import summing
-
-    if sys.argv[2:]:
-        platform.node = lambda: sys.argv[2]
-    fsspec.config.conf["treadle"] = {"lease": float(sys.argv[1])}
-    run, _ = summing("strict://run")
-    run.execute([treadle.Train(2), treadle.Checkpoint()])
-    run.on("step")(lambda run: print("working") or time.sleep(0.02))
-    run.fit(steps=10**9, checkpoint=None)
-"""
-
 
 def test_a_live_launch_turns_a_second_away_and_a_killed_one_does_not(launch_on_store, cli):
-    child = launch_on_store(ENDLESS, 600)
+    child = launch_on_store("endless.py", 600)
     child.wait_for_output("working")
     with pytest.raises(treadle.StorageError, match="already working"):
         summing(RUN)
@@ -52,7 +38,7 @@ def test_a_live_launch_turns_a_second_away_and_a_killed_one_does_not(launch_on_s
 def test_a_silent_launch_on_another_machine_loses_the_run_and_writes_no_more(
     store, launch_on_store, whole
 ):
-    child = launch_on_store(ENDLESS, 3, "elsewhere")
+    child = launch_on_store("endless.py", 3, "elsewhere")
     child.wait_for_output("working")
     with pytest.raises(treadle.StorageError, match="already working"):
         summing(RUN)
@@ -154,32 +140,9 @@ def test_loader_workers_are_forked_while_the_lease_is_held(store, tmp_path):
 
 
 def test_two_processes_that_share_no_disk_save_shards_and_resume(s3, launch, tmp_path):
-    script = """
-        import json, os, sys, tempfile, torch, treadle, treadle.torch
-        from torch import nn
-        from torch.distributed.fsdp import fully_shard
-        from tests.support.models import noisy
-
-        def train(directory, steps):
-            tempfile.tempdir = tempfile.mkdtemp(dir=os.path.dirname(sys.argv[0]))
-            os.chdir(tempfile.tempdir)
-            torch.manual_seed(0)
-            model = fully_shard(nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 2)))
-            run, _ = noisy(directory, model=model, keep=1)
-            run.fit(steps=steps, best=treadle.maximize("valid/loss"))
-            run.checkpoint()
-            with run.best_weights():
-                print(run.resumed, model[0].weight.full_tensor().tolist())
-            assert not [name for name in os.listdir() if name.startswith("treadle")]
-            return {name: value.full_tensor() for name, value in model.state_dict().items()}
-
-        os.environ.update(json.loads(sys.argv[3]))
-        treadle.torch.setup()
-        train(sys.argv[1], 4)
-        torch.save(train(sys.argv[1], 8), sys.argv[2] + os.environ["RANK"])
-        train(sys.argv[2], 8)
-    """
-    for printed in launch.job(2, script, s3.address, tmp_path / "local", json.dumps(s3.env)):
+    for printed in launch.job(
+        2, "shards_without_a_shared_disk.py", s3.address, tmp_path / "local", json.dumps(s3.env)
+    ):
         _, resumed, unbroken = (line.split(" ", 1) for line in printed.splitlines())
         assert resumed == ["True", unbroken[1]]
     assert compare.rows(s3.address) == compare.rows(tmp_path / "local")

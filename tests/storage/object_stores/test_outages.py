@@ -24,7 +24,6 @@ from tests.support.stores import Strict, summing
 
 RUN = "strict://run"
 QUICK = {"timeout": 0.6}
-JOB = Path(__file__).with_name("outage_job.py")
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[store-outage\]")
 
@@ -396,7 +395,7 @@ def test_with_no_room_on_the_disk_a_save_waits_in_memory(switch, whole, monkeypa
 def test_a_signal_in_an_outage_leaves_the_step_on_the_disk_and_ends_the_wait(
     launch_on_store, scratch, job, number
 ):
-    child = launch_on_store(JOB, job, number.value, TMPDIR=scratch)
+    child = launch_on_store("outage.py", job, number.value, TMPDIR=scratch)
     assert child.wait() == 1 and "[store-outage]" in child.stderr
     assert summing(None, start_from=left_by(child.stderr))[0].step == 5
 
@@ -405,7 +404,7 @@ def test_processes_with_shards_go_through_one_outage_and_leave_their_work_in_ano
     store, launch, scratch
 ):
     env = json.dumps({stores.VARIABLE: str(store), "TMPDIR": str(scratch)})
-    first, second = launch.job(2, JOB, "shards", env)
+    first, second = launch.job(2, "outage.py", "shards", env)
     assert first == second and steps_in(store / "run") == [3, 6]
     # The processes agree on a request a step or two after it is made.
     assert noisy(start_from=left_by(first))[0].step in (14, 15)

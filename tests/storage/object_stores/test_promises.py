@@ -2,7 +2,6 @@
 
 import pickle
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -267,11 +266,5 @@ def test_mistaken_addresses_and_settings_say_what_to_do(monkeypatch):
         summing("memory://run")
 
 
-def test_a_run_on_a_disk_does_not_import_fsspec(tmp_path):
-    script = """
-import sys, treadle
-treadle.Run(lambda batch: {}, treadle.Batches([1], 1), directory="run").fit(steps=1)
-print(len(treadle.history("run")), "fsspec" in sys.modules)
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, cwd=tmp_path)
-    assert done.stdout == b"1 False\n", done.stderr
+def test_a_run_on_a_disk_does_not_import_fsspec(launch):
+    assert launch.fresh("on_a_disk.py") == "1 False\n"

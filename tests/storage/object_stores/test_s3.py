@@ -19,18 +19,12 @@ pytestmark = pytest.mark.filterwarnings(r"ignore:\[store-outage\]")
 
 
 def test_a_killed_run_resumes_on_a_machine_with_an_empty_disk(s3, launch, whole, tmp_path, cli):
-    script = """
-        import os, platform, signal, sys, treadle
-        from tests.support.stores import summing
-
-        platform.node = lambda: "a machine that is gone"
-        run, _ = summing(sys.argv[1], keep=1)
-        run.execute([treadle.Train(2), treadle.Checkpoint(), treadle.Train(2)])
-        run.on("step")(lambda run: os.kill(os.getpid(), signal.SIGKILL))
-        run.train(1)
-    """
     (disk := tmp_path / "disk").mkdir()
-    child = launch(script, s3.address, env={**s3.env, "TMPDIR": disk, "FSSPEC_TREADLE_LEASE": 1})
+    child = launch(
+        "kill_on_another_machine.py",
+        s3.address,
+        env={**s3.env, "TMPDIR": disk, "FSSPEC_TREADLE_LEASE": 1},
+    )
     assert child.wait() == -signal.SIGKILL, child.stderr
     assert not list(disk.iterdir()) and len(treadle.history(s3.address)) == 4
     run, total = summing(s3.address, keep=1)

@@ -28,42 +28,10 @@ def whole(tmp_path_factory):
 
 
 def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(tmp_path, launch):
-    script = """
-        import itertools, os, signal, sys, treadle
-        from tests.support.stores import summing
-
-        def attempt(left):
-            def count(event, arguments):
-                nonlocal left
-                if event in ("open", "os.mkdir", "os.chmod", "os.rename", "os.remove", "os.rmdir"):
-                    left -= 1
-                    if left < 0:
-                        os.kill(os.getpid(), signal.SIGKILL)
-
-            def plan():
-                yield treadle.Train(1)
-                yield treadle.Checkpoint()
-                yield treadle.Train(1)
-                sys.addaudithook(count)
-                yield treadle.Checkpoint()  # a new one, and the clean-up of the old
-                yield treadle.Checkpoint()  # the same step again, which replaces it
-                os._exit(0)
-
-            summing(str(left), keep=1)[0].execute(plan())
-
-        summing("warm")[0].fit(steps=1)
-        for operation in itertools.count():
-            if not os.fork():
-                attempt(operation)
-            if not (status := os.wait()[1]):
-                break
-            assert status == signal.SIGKILL
-        print(operation)
-    """
     unbroken, expected = summing(tmp_path / "whole")
     unbroken.fit(steps=8)
     steps = []
-    for operation in range(int(launch(script).succeeds().stdout)):
+    for operation in range(int(launch("kill_at_each_operation.py").succeeds().stdout)):
         directory = tmp_path / str(operation)
         run, total = summing(directory, keep=1)
         steps.append(run.step)
@@ -138,31 +106,13 @@ def test_a_full_disk_is_a_clear_error_and_older_checkpoints_stay(small_disk, who
 
 
 def test_a_file_size_limit_is_a_clear_error_too(tmp_path, launch):
-    script = """
-        import resource, sys, treadle
-        from tests.support.models import network, noisy
-        run, _ = noisy(sys.argv[1], model=network(width=2000))
-        run.checkpoint()
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-        run.fit(steps=10**6, checkpoint=treadle.every(steps=1))
-    """
-    child = launch(script, tmp_path / "run")
+    child = launch("file_size_limit.py", tmp_path / "run")
     assert child.wait() == 1 and "Could not write the checkpoint" in child.stderr
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-000000000"]
 
 
 def test_training_goes_on_during_a_slow_save_which_holds_its_own_step(tmp_path, launch):
-    script = """
-        import sys, threading, treadle
-        from tests.support.models import noisy
-
-        trained = threading.Event()
-        sys.addaudithook(lambda name, a: name == "os.mkdir" and "step-" in a[0] and trained.wait())
-        run, _ = noisy(sys.argv[1])
-        run.on("step", once=7)(lambda run: trained.set())
-        run.fit(steps=8, checkpoint=treadle.every(steps=4))
-    """
-    launch(script, tmp_path / "slow").succeeds()
+    launch("slow_save.py", tmp_path / "slow").succeeds()
     noisy(tmp_path / "short")[0].fit(steps=4)
     slow, short = (compare.checkpoints(tmp_path / name)[0] for name in ("slow", "short"))
     for name in FILES[1:]:
@@ -179,14 +129,7 @@ def test_only_our_own_files_are_deleted_wherever_the_temporary_folder_is(tmp_pat
     for name in names:
         (directory / name).parent.mkdir(exist_ok=True)
         (directory / name).write_text(name)
-    script = """
-        import sys, treadle
-        from tests.support.models import noisy
-        run, _ = noisy(sys.argv[1], keep=1)
-        run.checkpoint()
-        run.fit(steps=4, checkpoint=treadle.every(steps=1))
-    """
-    launch(script, directory, env={"TMPDIR": "/dev/shm"}).succeeds()
+    launch("keep_one.py", directory, env={"TMPDIR": "/dev/shm"}).succeeds()
     assert [(directory / name).read_text() for name in names] == names
     assert not (directory / "checkpoints/step-000000003").exists()
 
@@ -251,18 +194,7 @@ def test_without_flock_a_refusal_names_the_lock_that_a_kill_may_have_left(tmp_pa
 
 
 def test_a_second_launch_is_refused_and_a_killed_one_leaves_no_lock(tmp_path, launch):
-    script = """
-        import sys, time, treadle
-        from tests.support.models import Augmented, noisy
-
-        class Stuck(Augmented):
-            def __getitem__(self, index):
-                print("loading")
-                time.sleep(600)
-
-        noisy(sys.argv[1], train=treadle.Batches(Stuck(), 6, workers=1))[0].fit(steps=1)
-    """
-    child = launch(script, tmp_path / "run")
+    child = launch("hang_in_a_worker.py", tmp_path / "run")
     child.wait_for_output("loading")
     with pytest.raises(treadle.StorageError, match="already working"):
         noisy(tmp_path / "run")

@@ -1,7 +1,5 @@
 """Processes compare their data and weights, and keep what is rightly their own."""
 
-from pathlib import Path
-
 import pytest
 from torch import nn
 
@@ -12,7 +10,7 @@ from tests.support.scripts import mlp, run_for
 
 
 def test_processes_that_differ_are_refused_or_saved_each_for_itself(tmp_path, launch):
-    launch.job(2, Path(__file__).with_name("differing.py"), tmp_path)
+    launch.job(2, "differing.py", tmp_path)
     alone = {"directory": tmp_path / "own", "allow_changes": ["model"]}
     with pytest.raises(treadle.UsageError, match="'own' was saved for each of 2 processes"):
         run_for(mlp(nn.Identity()), **alone).track("own", Counter())

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import textwrap
 import uuid
 
 import pytest
@@ -14,42 +13,17 @@ import pytest
 from tests.support import compare
 from tests.support.processes import TIMEOUT, free_port, wait_until
 
-SCRIPT = """
-    import os, pathlib, signal, sys, time, treadle
-    from tests.support.models import Augmented, noisy
-
-    directory, trouble = pathlib.Path(sys.argv[1]), sys.argv[2]
-    flag = directory.with_suffix(".flag")
-    data = treadle.Batches(Augmented(48), 12, micro_batch_size=3, workers=1)
-    run, _ = noisy(directory, train=data, exact=True)
-    run.on("checkpoint")(lambda run: None)
-
-    @run.on("step", once=7)
-    def strike(run):
-        if os.environ["RANK"] == "1" and not flag.exists():
-            flag.with_suffix(".new").write_text(str(os.getpid()))
-            flag.with_suffix(".new").rename(flag)
-            if trouble == "die":
-                os.kill(os.getpid(), signal.SIGKILL)
-            while flag.read_text():  # The test empties the file to let this process go on.
-                time.sleep(0.01)
-
-    # With a signal on its way, the run must not finish before it arrives.
-    run.fit(steps=10**6 if trouble == "endless" else 12, checkpoint=treadle.every(steps=5))
-"""
-
 
 @pytest.fixture
-def torchrun(tmp_path):
-    script, started = tmp_path / "train.py", []
-    script.write_text(textwrap.dedent(SCRIPT))
+def torchrun(tmp_path, launch):
+    started = []
 
     def start(options, trouble, prefix=(), **variables):
         command = [*prefix, sys.executable, "-m", "torch.distributed.run", *options.split()]
         env = {**os.environ, **variables}
         log = (tmp_path / f"launcher-{len(started)}.log").open("w")
         with log:
-            command += [script, tmp_path / "run", trouble]
+            command += [launch.scripts / "interrupted.py", tmp_path / "run", trouble]
             started.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
         return started[-1]
 
@@ -66,7 +40,7 @@ def one_node():
 
 
 def assert_as_if_unbroken(tmp_path, launch):
-    launch.job(1, SCRIPT, tmp_path / "whole", "none")
+    launch.job(1, "interrupted.py", tmp_path / "whole", "none")
     compare.assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 

@@ -1,4 +1,4 @@
-"""Launched by test_outages.py."""
+"""SCENARIO ARGUMENT: trains in a store that goes out. A scenario is a function of this file."""
 
 import json
 import os
