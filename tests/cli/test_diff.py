@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import treadle
-from treadle.cli.comparing import compare
+from treadle.cli.diff import compare
 
 from tests.support.models import network, noisy, one_variable
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import treadle
-from treadle.cli import averaging
+from treadle.cli import export
 from treadle.storage.checkpoint import commit, tensors
 from treadle.storage.fs import files
 from treadle.torch.adapter import ADAPTER
@@ -84,7 +84,7 @@ def test_an_average_is_taken_in_wide_precision_with_the_newest_integers(cli, tmp
 def test_every_bfloat16_is_averaged_with_its_neighbour_as_pytorch_rounds():
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
     pair = every, every.roll(1)
-    found = ADAPTER.from_raw(averaging.mean("w", [ADAPTER.to_raw(each, None) for each in pair]))
+    found = ADAPTER.from_raw(export.mean("w", [ADAPTER.to_raw(each, None) for each in pair]))
     expected = ((pair[0].double() + pair[1].double()) / 2).bfloat16()
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 

@@ -12,8 +12,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import treadle
-from treadle.cli.html import curves, downsample
-from treadle.cli.html.downsample import Curve
+from treadle.cli.html import curves
+from treadle.cli.html.curves import Curve
 
 from tests.support.models import classify, noisy
 
@@ -31,16 +31,16 @@ def rewrite(directory, rows):
 def test_thinning_keeps_spikes_dips_gaps_and_both_ends_of_a_million_points():
     values = np.random.default_rng(0).uniform(1, 2, 1_000_000)
     values[[123_456, 123_457, 123_458, 900_001]] = 50, -50, math.nan, 3
-    thin = downsample.extremes(Curve(np.arange(len(values)), values), 1000)
+    thin = curves.extremes(Curve(np.arange(len(values)), values), 1000)
     assert {0, 123_456, 123_457, 123_458, 900_001, 999_999} <= set(thin.steps) and len(thin) < 1010
     np.testing.assert_array_equal(thin.values, values[thin.steps])
 
 
 def test_means_peaks_and_marks_are_those_of_their_stretches():
     curve = Curve(np.arange(6), np.array([1, 2, 6, 4, math.nan, 8]))
-    assert downsample.means(curve, 2).values.tolist() == [3, 6]
-    assert downsample.peaks(curve, np.array([0, 3])).tolist() == [6, 8]
-    assert downsample.spaced(np.array([*range(100), 9000]), 10).tolist() == [0, 9000]
+    assert curves.means(curve, 2).values.tolist() == [3, 6]
+    assert curves.peaks(curve, np.array([0, 3])).tolist() == [6, 8]
+    assert curves.spaced(np.array([*range(100), 9000]), 10).tolist() == [0, 9000]
 
 
 def test_a_diagnostic_that_is_thinned_while_it_is_read_keeps_its_spike(tmp_path, monkeypatch):

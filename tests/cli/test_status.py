@@ -10,7 +10,7 @@ import time
 import pytest
 
 import treadle
-from treadle.cli import rows, status
+from treadle.cli import runs, status
 
 from tests.support.models import one_variable
 
@@ -101,7 +101,7 @@ def test_the_tail_has_only_whole_lines_wherever_it_starts(tmp_path):
     lines = [b'{"step": %d}' % step for step in range(3)]
     (path := tmp_path / "rows").write_bytes(b"\n".join([*lines, b'{"st']))
     for size in range(60):
-        found = rows.tail(path, size)
+        found = runs.last_lines(path, size)
         assert found == lines[::-1][: len(found)]
     assert len(found) == 3
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.callbacks.dry_run import VARIABLE, Orders
-from treadle.cli.comparing import RunDiff, compare
+from treadle.cli.diff import RunDiff, compare
 from treadle.cli.output import print_json, remark, say
 from treadle.errors import UsageError
 

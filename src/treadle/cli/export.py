@@ -1,18 +1,30 @@
 """`treadle export`: weights as one plain safetensors file, or the history as CSV."""
 
+import csv
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.cli import averaging, output, spreadsheet, target, weights
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.cli import output, output_file, weights
 from treadle.cli.overview import overview
-from treadle.cli.runs import is_checkpoint, newest_state, open_run
-from treadle.cli.weights import StoredWeights, Tensor
+from treadle.cli.runs import is_checkpoint, newest_state, open_run, read_rows
+from treadle.cli.weights import StoredTensor, StoredWeights
 from treadle.core.frameworks import RawArray
 from treadle.errors import StorageError, UsageError, counted
+from treadle.errors.redaction import clean_line
 from treadle.storage.checkpoint import tensors
 from treadle.storage.fs.locations import Location
+from treadle.storage.fs.untrusted import as_strict
 from treadle.storage.rundir import history
 from treadle.storage.rundir.directory import RunDirectory
+
+_CHUNK_BYTES = 1 << 20
+_NATIVE = ("float16", "float32", "float64", "complex64", "complex128")
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write(source: Location, file: Path, *, best: bool, average: int | None, as_json: bool) -> None:
@@ -24,20 +36,20 @@ def write(source: Location, file: Path, *, best: bool, average: int | None, as_j
         raise UsageError("Give --best or --average, not both.")
     if suffix == ".csv" and (best or average):
         raise UsageError(f"--best and --average choose weights, and {file} gets the history.")
-    real = target.checked(file, suffix)
+    real = output_file.checked(file, suffix)
     if suffix == ".csv":
-        facts, what = _history(open_run(source), real)
+        facts, what = _export_history(open_run(source), real)
     else:
-        facts, what = _weights(_choose(source, best, average), real)
+        facts, what = _export_weights(_choose(source, best, average), real)
     if as_json:
         output.print_json({"file": str(file), **facts})
     else:
         output.say([f"Wrote {what} to {file}."])
 
 
-def _history(run: RunDirectory, file: Path) -> tuple[dict[str, Any], str]:
-    with history.on_disk(run.path) as source, target.writing(file) as partial:
-        rows, columns = spreadsheet.write(source, run.path, partial)
+def _export_history(run: RunDirectory, file: Path) -> tuple[dict[str, Any], str]:
+    with history.on_disk(run.path) as source, output_file.writing(file) as partial:
+        rows, columns = _write_csv(source, run.path, partial)
     return {"rows": rows, "columns": columns}, f"{counted(rows, 'row')} of history"
 
 
@@ -62,8 +74,8 @@ def _best_path(run: RunDirectory) -> Location:
     while True:
         steps = run.steps()
         # The manifest comes first, because `run.json` may name a best that is still being saved.
-        standing = newest_state(run, "fit").get("fit", {}).get("standing")
-        step = (standing or overview(run).best or {}).get("step")
+        best = newest_state(run, "fit").get("fit", {}).get("standing")
+        step = (best or overview(run).best or {}).get("step")
         if step is None:
             raise UsageError(
                 f"{run.path} has no best checkpoint. Drop --best, or train with "
@@ -78,11 +90,11 @@ def _best_path(run: RunDirectory) -> Location:
             )
 
 
-def _weights(found: list[StoredWeights], file: Path) -> tuple[dict[str, Any], str]:
+def _export_weights(found: list[StoredWeights], file: Path) -> tuple[dict[str, Any], str]:
     arrays = _combined(found)
     if not arrays:
         raise UsageError("This run's learner has no weights. A .csv file gets its history.")
-    with target.writing(file) as partial:
+    with output_file.writing(file) as partial:
         tensors.write(partial, arrays)
         written = tensors.read(partial)
     if left_out := [name for name in found[-1].named if name not in arrays]:
@@ -103,20 +115,82 @@ def _combined(found: list[StoredWeights]) -> dict[str, RawArray]:
     arrays: dict[str, RawArray] = {}
     done: dict[tuple[int, ...], RawArray] = {}
     for name, newest in found[-1].named.items():
-        if not isinstance(newest, Tensor):
+        if not isinstance(newest, StoredTensor):
             continue
         versions = [_like(newest, name, each) for each in found]
         if (key := tuple(map(id, versions))) not in done:
-            done[key] = averaging.mean(name, [version.whole() for version in versions])
+            done[key] = mean(name, [version.whole() for version in versions])
         arrays[name] = done[key]
     return arrays
 
 
-def _like(newest: Tensor, name: str, older: StoredWeights) -> Tensor:
+def _like(newest: StoredTensor, name: str, older: StoredWeights) -> StoredTensor:
     tensor = older.named.get(name)
-    if isinstance(tensor, Tensor) and (tensor.dtype, tensor.shape) == (newest.dtype, newest.shape):
+    if isinstance(tensor, StoredTensor) and (tensor.dtype, tensor.shape) == (
+        newest.dtype,
+        newest.shape,
+    ):
         return tensor
     raise UsageError(
         f"Step {older.step:,} has no {name} of type {newest.dtype} and shape {newest.shape}, as "
         "the newest checkpoint has. Average fewer checkpoints."
     )
+
+
+def mean(name: str, arrays: Sequence[RawArray]) -> RawArray:
+    """Summed in 64 bits, and rounded once to the arrays' type. Integers are taken from the last."""
+    newest = arrays[-1]
+    if not newest.dtype.startswith(("float", "bfloat", "complex")):
+        return newest
+    chunks = [slice(at, at + _CHUNK_BYTES) for at in range(0, len(newest.bytes), _CHUNK_BYTES)]
+    # A frozen weight keeps its bits, and needs no memory.
+    if all(np.array_equal(a.bytes[c], newest.bytes[c]) for a in arrays[:-1] for c in chunks):
+        return newest
+    if newest.dtype not in (*_NATIVE, "bfloat16"):
+        raise UsageError(f"{name} is {newest.dtype}, which cannot be averaged. Drop --average.")
+    result = np.empty_like(newest.bytes)
+    with np.errstate(invalid="ignore", over="ignore"):
+        for chunk in chunks:
+            total = sum(_widened(array.bytes[chunk], array.dtype) for array in arrays)
+            result[chunk] = _narrowed(total / len(arrays), newest.dtype).view(np.uint8)
+    return RawArray(newest.dtype, newest.shape, result)
+
+
+def _widened(content: NDArray[np.uint8], dtype: str) -> Any:
+    if dtype == "bfloat16":
+        # NumPy lacks it. It is the upper half of a float32.
+        return (content.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+    return content.view(dtype).astype(np.result_type(dtype, np.float64))
+
+
+def _narrowed(values: Any, dtype: str) -> Any:
+    if dtype != "bfloat16":
+        return values.astype(dtype)
+    # To 8 significant bits, ties to even, and to fewer below the least normal number.
+    unit = np.maximum(np.frexp(values)[1], -125) - 8
+    rounded = np.ldexp(np.rint(np.ldexp(values, -unit)), unit)
+    return (rounded.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def _write_csv(source: Path, run: Location, target: Path) -> tuple[int, int]:
+    """Write a line per row and a column per name, and return how many of each there are."""
+    names, count = dict.fromkeys(("step", "epoch")), 0
+    for row in read_rows(source, run):
+        names.update(row)
+        count += 1
+    written = 0
+    with target.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        # Quoted, because some spreadsheets would start a new cell at a semicolon.
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerow(map(_heading, names))
+        writer = csv.writer(file)
+        # Rows that a live run has added since may have names that the heading lacks.
+        for row in itertools.islice(read_rows(source, run), count):
+            writer.writerow([as_strict(row.get(name)) for name in names])
+            written += 1
+    return written, len(names)
+
+
+def _heading(name: str) -> str:
+    """A spreadsheet takes a cell that starts with an apostrophe for text."""
+    text = clean_line(name)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

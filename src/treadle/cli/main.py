@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from treadle.cli.output import explaining
+from treadle.cli.output import remark
+from treadle.errors import TreadleError
 from treadle.errors.redaction import clean, redact_error, redacted, secrets_of
 from treadle.storage.fs.locations import Location, parse_location
 
@@ -20,8 +21,15 @@ class _Commands(TyperGroup):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
+        """A command that cannot run ends with a message and status 2."""
         try:
             return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # Typer ends quietly when a reader such as `head` has had enough.
+        except (TreadleError, OSError) as error:
+            ours = isinstance(error, TreadleError)
+            remark(str(error) if ours else f"{error}. Check the path and its permissions.")
+            raise typer.Exit(2) from None
         except Exception as error:
             # The parser's own errors quote the arguments as they were typed.
             if isinstance(message := getattr(error, "message", None), str):
@@ -44,8 +52,12 @@ def main() -> None:
     """One training loop that can be killed at any moment and ends with the same bits."""
 
 
-def _place(text: str) -> Location:
+def _location(text: str) -> Location:
     return parse_location("A run's directory", text)
+
+
+def _exit(succeeded: bool) -> None:
+    raise typer.Exit(0 if succeeded else 1)
 
 
 def _on_a_disk(path: Path | None) -> Path | None:
@@ -74,9 +86,7 @@ def send(
     """Have a live run do something at its next step. The status is 1 if it does not."""
     from treadle.cli.send import show
 
-    with explaining():
-        done = show(_place(directory), command.value, timeout, as_json=as_json)
-    raise typer.Exit(0 if done else 1)
+    _exit(show(_location(directory), command.value, timeout, as_json=as_json))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -88,9 +98,7 @@ def check(
     """Find out whether a script survives a kill with the same bits. The status is 1 if not."""
     from treadle.cli.check import show
 
-    with explaining():
-        same = show(command, steps, as_json=as_json)
-    raise typer.Exit(0 if same else 1)
+    _exit(show(command, steps, as_json=as_json))
 
 
 @app.command()
@@ -106,9 +114,7 @@ def demo(
         raise typer.Exit(2)
     from treadle.cli.demo import show
 
-    with explaining():
-        same = show(directory)
-    raise typer.Exit(0 if same else 1)
+    _exit(show(directory))
 
 
 @app.command()
@@ -121,10 +127,8 @@ def status(
     """Say how a run is going. The status is 1 if it is dead or has failed."""
     from treadle.cli.status import follow, show
 
-    with explaining():
-        place = _place(directory)
-        well = follow(place, interval, as_json) if watch else show(place, as_json)
-    raise typer.Exit(0 if well else 1)
+    run = _location(directory)
+    _exit(follow(run, interval, as_json) if watch else show(run, as_json))
 
 
 @app.command()
@@ -138,8 +142,7 @@ def report(
     """Draw runs' curves, diagnostics and time in one HTML file that works offline."""
     from treadle.cli.html.report import write
 
-    with explaining():
-        write([*map(_place, directories)], output, as_json=as_json)
+    write([*map(_location, directories)], output, as_json=as_json)
 
 
 @app.command()
@@ -151,9 +154,7 @@ def diff(
     """Compare two runs' histories and newest weights. The status is 1 if they differ."""
     from treadle.cli.diff import show
 
-    with explaining():
-        same = show(_place(a), _place(b), as_json=as_json)
-    raise typer.Exit(0 if same else 1)
+    _exit(show(_location(a), _location(b), as_json=as_json))
 
 
 @app.command()
@@ -161,9 +162,7 @@ def verify(directory: RunOrCheckpoint, as_json: AsJson = False) -> None:
     """Check every byte of every checkpoint. The status is 1 if any is damaged, or none exists."""
     from treadle.cli.verify import show
 
-    with explaining():
-        sound = show(_place(directory), as_json=as_json)
-    raise typer.Exit(0 if sound else 1)
+    _exit(show(_location(directory), as_json=as_json))
 
 
 @app.command()
@@ -187,5 +186,4 @@ def export(
     """Write the newest weights as plain safetensors, or the history as CSV."""
     from treadle.cli.export import write
 
-    with explaining():
-        write(_place(directory), output, best=best, average=average, as_json=as_json)
+    write(_location(directory), output, best=best, average=average, as_json=as_json)

@@ -1,31 +1,15 @@
 """What commands print: lines for people, strict JSON for programs, and errors."""
 
 import json
-import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import typer
 
-from treadle.errors import TreadleError
+from treadle.core.trees import map_leaves
 from treadle.errors.redaction import clean_line, redacted
-
-
-@contextmanager
-def explaining() -> Iterator[None]:
-    """End a command that cannot run with a message and status 2."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise  # Typer ends quietly when a reader such as `head` has had enough.
-    except TreadleError as error:
-        remark(str(error))
-        raise typer.Exit(2) from None
-    except OSError as error:
-        remark(f"{error}. Check the path and its permissions.")
-        raise typer.Exit(2) from None
+from treadle.storage.fs.untrusted import as_strict
 
 
 def say(lines: Iterable[str]) -> None:
@@ -50,27 +34,12 @@ def print_json(data: Any) -> None:
 
 def each_string(data: Any, change: Callable[[str], str]) -> Any:
     """Plain data with its strings changed. Keys stay, so that no two become one."""
-    if isinstance(data, dict):
-        return {key: each_string(item, change) for key, item in data.items()}
-    if isinstance(data, list | tuple):
-        return [each_string(item, change) for item in data]
-    return change(data) if isinstance(data, str) else data
+    return map_leaves(lambda v: change(v) if isinstance(v, str) else v, data, (str, int, float))
 
 
 def as_json(data: Any) -> str:
     """One line of strict JSON. Numbers that it lacks are strings, as in the history."""
-    try:
-        return json.dumps(data, allow_nan=False)
-    except ValueError:
-        return json.dumps(_strict(data), allow_nan=False)
-
-
-def _strict(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _strict(item) for key, item in data.items()}
-    if isinstance(data, list | tuple):
-        return [_strict(item) for item in data]
-    return json.dumps(data) if isinstance(data, float) and not math.isfinite(data) else data
+    return json.dumps(map_leaves(as_strict, data, (str, int, float)), allow_nan=False)
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

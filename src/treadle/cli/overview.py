@@ -3,27 +3,25 @@
 import itertools
 import math
 import time
-from dataclasses import dataclass
 from typing import Any
 
-from treadle.cli import rows
-from treadle.cli.rows import HistoryRow
-from treadle.cli.runs import newest_state
+from msgspec import Struct
+
+from treadle.cli.runs import HistoryRow, last_lines, newest_state
 from treadle.storage.fs import file_io
-from treadle.storage.rundir import history
-from treadle.storage.rundir.directory import STATUS, RunDirectory
+from treadle.storage.rundir import history, status_file
+from treadle.storage.rundir.directory import RunDirectory
 
 _TAIL_BYTES = 1 << 23
 _DOWNLOADED_BYTES = 1 << 18
 _RECENT_ROWS = 100
 _NUMBER = (int, float)
-_NO_TELLING = (
+_LOCK_UNTESTABLE = (
     "It is running or was killed: its lock cannot be tested from here. See the last write."
 )
 
 
-@dataclass(frozen=True)
-class Overview:
+class Overview(Struct, frozen=True):
     """What is not known is None."""
 
     status: str
@@ -44,35 +42,37 @@ class Overview:
     problems: list[str]
 
     @property
-    def well(self) -> bool:
+    def is_healthy(self) -> bool:
         return self.status not in ("dead", "failed", "unknown")
 
 
 def overview(run: RunDirectory) -> Overview:
     """Takes the same time however long the history is."""
-    state, said = _state(run)
+    state, reported = _live_status(run)
     saved = newest_state(run, "step", "epoch", "progress", "metrics", "fit")
-    recent, damaged = _recent(run)
+    recent, damaged = _recent_rows(run)
     problems = [
-        *[f"{STATUS} is missing or damaged."] * (not said),
-        *[_NO_TELLING] * (state == "unknown" and said.get("status") == "running"),
+        *[f"{status_file.NAME} is missing or damaged."] * (not reported),
+        *[_LOCK_UNTESTABLE] * (state == "unknown" and reported.get("status") == "running"),
         *["The newest checkpoint's manifest is damaged."] * (not saved and bool(run.steps())),
         *["The history has damaged lines."] * damaged,
     ]
-    place = max([*recent[:1], said, saved], key=lambda source: _field(source, "step", int) or 0)
-    step, last_step = _field(place, "step", int) or 0, _field(said, "last_step", int)
+    furthest = max(
+        [*recent[:1], reported, saved], key=lambda source: _field(source, "step", int) or 0
+    )
+    step, last_step = _field(furthest, "step", int) or 0, _field(reported, "last_step", int)
     metrics, measured_at = _latest(recent, saved)
     updated, speed = _updated(run), _speed(recent)
-    pace = _pace(_field(said, "started", dict) or {}, step, updated) or speed
+    pace = _pace(_field(reported, "started", dict) or {}, step, updated) or speed
     timed = state == "running" and last_step is not None and pace
     # A kill can come between a checkpoint and its status, and a best may have no checkpoint.
-    bests = _best(said.get("best")), _best(saved.get("fit", {}).get("standing"))
+    bests = _best(reported.get("best")), _best(saved.get("fit", {}).get("standing"))
     return Overview(
         status=state,
         step=step,
         last_step=last_step,
-        epoch=_field(place, "epoch", int) or 0,
-        restarts=_field(said or saved.get("progress", {}), "restarts", int) or 0,
+        epoch=_field(furthest, "epoch", int) or 0,
+        restarts=_field(reported or saved.get("progress", {}), "restarts", int) or 0,
         steps_per_second=speed,
         seconds_left=max(0, last_step - step) / pace if timed and pace else None,
         updated=updated,
@@ -84,26 +84,26 @@ def overview(run: RunDirectory) -> Overview:
     )
 
 
-def _state(run: RunDirectory) -> tuple[str, dict[str, Any]]:
-    said = run.status()
-    if said.get("status", "running") == "running":
+def _live_status(run: RunDirectory) -> tuple[str, dict[str, Any]]:
+    reported = run.status()
+    if reported.get("status", "running") == "running":
         if run.in_use():
-            return "running", said
+            return "running", reported
         # A launch that ended well just now wrote its status before it let go of the lock.
-        said = run.status()
-    state = _field(said, "status", str) or "unknown"
+        reported = run.status()
+    state = _field(reported, "status", str) or "unknown"
     if state == "running":
         state = {True: "running", False: "dead", None: "unknown"}[run.in_use()]
-    return state, said
+    return state, reported
 
 
-def _recent(run: RunDirectory) -> tuple[list[HistoryRow], bool]:
+def _recent_rows(run: RunDirectory) -> tuple[list[HistoryRow], bool]:
     """The last rows and the validations before them, newest first, and whether any is damaged."""
     with history.on_disk(run.path, last=_DOWNLOADED_BYTES) as file:
-        lines = rows.tail(file, _TAIL_BYTES)
+        lines = last_lines(file, _TAIL_BYTES)
     validations = (line for line in lines[_RECENT_ROWS:] if b'"train/samples"' not in line)
     wanted = [*lines[:_RECENT_ROWS], *itertools.islice(validations, _RECENT_ROWS)]
-    parsed = [rows.parse(line) for line in wanted if line.strip()]
+    parsed = [history.parse_numbers(line) for line in wanted if line.strip()]
     return [row for row in parsed if row is not None], None in parsed
 
 
@@ -134,7 +134,7 @@ def _pace(started: dict[str, Any], step: int, updated: float | None) -> float | 
 
 
 def _updated(run: RunDirectory) -> float | None:
-    times = (history.modified(run.path), file_io.modified(run.path / STATUS))
+    times = (history.modified(run.path), file_io.modified(run.path / status_file.NAME))
     written = max(filter(None, times), default=None)
     # A file server's clock may run ahead of this one.
     return written and min(written, time.time())

@@ -1,17 +1,22 @@
-"""Finding a run, or a checkpoint, at a path that a user typed."""
+"""Finding a run at a path that a user typed, and reading it while it may be at work."""
 
 import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from treadle.errors import StorageError
-from treadle.storage.checkpoint import manifest, uploads
+from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.encoding import outline
 from treadle.storage.checkpoint.manifest import Damaged
-from treadle.storage.checkpoint.reader import StoredCheckpoint
-from treadle.storage.fs import file_io, files, objects
+from treadle.storage.checkpoint.reader import StoredCheckpoint, manifest_path
+from treadle.storage.fs import file_io
 from treadle.storage.fs.locations import Location, is_remote
-from treadle.storage.rundir import backend
-from treadle.storage.rundir.directory import STATUS, RunDirectory
+from treadle.storage.rundir import backend, history, status_file
+from treadle.storage.rundir.directory import RunDirectory
+
+HistoryRow = dict[str, Any]
 
 _MANIFEST_START = b'{\n "format": '
 
@@ -25,8 +30,8 @@ def open_run(path: Location) -> RunDirectory:
         return run
     elif is_checkpoint(path):
         problem = "is one checkpoint, not a run"
-    elif file_io.exists(path / STATUS):
-        problem = f"holds no run: its {STATUS} is damaged or not Treadle's"
+    elif file_io.exists(path / status_file.NAME):
+        problem = f"holds no run: its {status_file.NAME} is damaged or not Treadle's"
     else:
         problem = "holds no run" if file_io.names(path) else "is empty"
     raise StorageError(f"{path} {problem}. Pass the path that was given as Run(directory=).")
@@ -34,19 +39,18 @@ def open_run(path: Location) -> RunDirectory:
 
 def is_checkpoint(path: Location) -> bool:
     """Whether `path` was written as a checkpoint, however damaged it is now."""
-    if _start_of_manifest(path) == _MANIFEST_START:
+    if _starts_as_a_manifest(manifest_path(path)):
         return True
     named = path.parent.name == manifest.CHECKPOINTS and backend.STEP.fullmatch(path.name)
     return bool(named) and file_io.size(path / manifest.MODEL) is not None
 
 
-def _start_of_manifest(path: Location) -> bytes:
-    if is_remote(path):
-        file = uploads.home(path) / manifest.NAME
-        return objects.start_of(file, len(_MANIFEST_START)) if objects.size(file) else b""
-    with contextlib.suppress(OSError), files.plain_file(path / manifest.NAME).open("rb") as own:
-        return own.read(len(_MANIFEST_START))
-    return b""
+def _starts_as_a_manifest(file: Location) -> bool:
+    # A failure of a store is worth reporting. A file that cannot be read here is just not ours.
+    with contextlib.nullcontext() if is_remote(file) else contextlib.suppress(OSError):
+        if file_io.size(file):
+            return file_io.read_start(file, len(_MANIFEST_START)) == _MANIFEST_START
+    return False
 
 
 def newest_state(run: RunDirectory, *fields: str) -> dict[str, Any]:
@@ -60,3 +64,23 @@ def newest_state(run: RunDirectory, *fields: str) -> dict[str, Any]:
         else:
             return {field: outline(found[field]) for field in fields}
     return {}
+
+
+def read_rows(
+    path: Path, run: Location, on_damage: Callable[[int], None] | None = None
+) -> Iterator[HistoryRow]:
+    """As `history.read_rows`. The commands take only a step with numbers for a row."""
+    return history.read_rows(path, run, history.parse_numbers, on_damage)
+
+
+def last_lines(path: Path, size: int) -> list[bytes]:
+    """The whole lines in the last `size` bytes, newest first."""
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        start = file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+        lines = file.read(size).split(b"\n")
+    if history.parse_numbers(lines[-1]) is None:
+        lines.pop()
+    # Unless it begins the file, the first line is only the end of one.
+    return [line for line in reversed(lines[bool(start) :]) if line]

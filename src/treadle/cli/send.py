@@ -5,13 +5,13 @@ import json
 import time
 from typing import Any
 
-from treadle.cli import rows
 from treadle.cli.output import print_json, remark, say
 from treadle.errors import StorageError
 from treadle.sinks.display import columns
 from treadle.storage.fs import untrusted
 from treadle.storage.fs.files import explained
 from treadle.storage.fs.locations import Location, is_remote
+from treadle.storage.rundir import history
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.mailbox import ControlRequest
 
@@ -79,7 +79,7 @@ def _wait(directory: RunDirectory, request: ControlRequest, timeout: float) -> d
     with contextlib.suppress(ValueError):
         if isinstance(found := untrusted.loads(reply), dict) and type(found.get("step")) is int:
             numbers = {k: v for k, v in found.items() if k not in ("path", "error")}
-            if rows.parse(json.dumps(numbers).encode()) is not None:
+            if history.parse_numbers(json.dumps(numbers).encode()) is not None:
                 return found
     raise _Unanswered("The run's reply cannot be read. `treadle status` shows how it stands.")
 

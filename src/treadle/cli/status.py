@@ -3,7 +3,8 @@
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+
+from msgspec.structs import asdict
 
 from treadle.cli import output
 from treadle.cli.overview import Overview, overview
@@ -25,27 +26,27 @@ def show(directory: Location, as_json: bool) -> bool:
     """Print the run's status, and say whether all is well with it."""
     found = overview(open_run(directory))
     _print(found, directory, as_json)
-    return found.well
+    return found.is_healthy
 
 
 def follow(directory: Location, interval: float, as_json: bool) -> bool:
     """As `show`, until the run ends. A terminal is redrawn, and a pipe gets each change."""
     if not 0 < interval <= _LONGEST_INTERVAL:
         raise UsageError(f"--interval must be above 0 seconds and at most a day, not {interval}.")
-    looks = _looks(directory, interval)
+    polls = _polls(directory, interval)
     if sys.stdout.isatty() and not as_json:
-        return _redraw(looks, directory).well
+        return _redraw(polls, directory).is_healthy
     previous = None
-    for found in looks:
-        if (mark := (found.status, found.updated, found.checkpoints)) != previous:
+    for found in polls:
+        if (state := (found.status, found.updated, found.checkpoints)) != previous:
             if previous is not None and not as_json:
                 output.say([""])
             _print(found, directory, as_json)
-        previous = mark
-    return found.well
+        previous = state
+    return found.is_healthy
 
 
-def _looks(directory: Location, interval: float) -> Iterator[Overview]:
+def _polls(directory: Location, interval: float) -> Iterator[Overview]:
     previous = None
     while True:
         yield (found := overview(open_run(directory)))
@@ -58,12 +59,12 @@ def _looks(directory: Location, interval: float) -> Iterator[Overview]:
         time.sleep(interval)
 
 
-def _redraw(looks: Iterator[Overview], directory: Location) -> Overview:
+def _redraw(polls: Iterator[Overview], directory: Location) -> Overview:
     from rich.live import Live  # Slow to import, and only a terminal needs it.
     from rich.text import Text
 
     with Live(auto_refresh=False) as live:
-        for found in looks:
+        for found in polls:
             live.update(Text("\n".join(map(output.shown, _lines(found, directory)))), refresh=True)
     return found
 

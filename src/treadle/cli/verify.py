@@ -1,7 +1,9 @@
 """`treadle verify`: whether every checkpoint is as it was written."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from treadle.cli import output, weights
 from treadle.cli.runs import is_checkpoint, newest_state, open_run
@@ -15,8 +17,7 @@ from treadle.storage.rundir import history
 from treadle.storage.rundir.directory import RunDirectory
 
 
-@dataclass(frozen=True)
-class CheckpointHealth:
+class CheckpointHealth(Struct, frozen=True):
     name: str
     damage: str | None
 
@@ -41,9 +42,9 @@ def show(path: Location, *, as_json: bool) -> bool:
     return sound
 
 
-def _verdict(path: Location, shared: FrozenCache) -> CheckpointHealth:
+def _verdict(path: Location, cache: FrozenCache) -> CheckpointHealth:
     try:
-        weights.read(path, shared, everything=True)
+        weights.read(path, cache, everything=True)
     except Damaged as damage:
         return CheckpointHealth(path.name, str(damage))
     return CheckpointHealth(path.name, None)
@@ -51,17 +52,17 @@ def _verdict(path: Location, shared: FrozenCache) -> CheckpointHealth:
 
 def _verdicts(run: RunDirectory) -> list[CheckpointHealth]:
     """A checkpoint that a live run deletes meanwhile is left out."""
-    shared: FrozenCache = {}
+    cache: FrozenCache = {}
     for _ in range(weights.ATTEMPTS):
         steps, verdicts = run.steps(), []
         for step in steps:
             try:
-                verdicts.append(_verdict(run.checkpoint_path(step), shared))
-            except weights.Vanished:
+                verdicts.append(_verdict(run.checkpoint_path(step), cache))
+            except weights.CheckpointVanished:
                 continue
         if verdicts or not steps:
             return verdicts
-    raise weights.too_fast()
+    raise weights.too_fast_error()
 
 
 def _problems(run: RunDirectory, verdicts: list[CheckpointHealth]) -> Iterator[str]:
@@ -69,8 +70,8 @@ def _problems(run: RunDirectory, verdicts: list[CheckpointHealth]) -> Iterator[s
         gone = run.status().get("saved")
         yield "The run had checkpoints, and they are gone." if gone else "There is no checkpoint."
     # In this order, because a live run's history grows before its next checkpoint appears.
-    place = newest_state(run, "step", "history_rows", "history_bytes").values()
-    if place and history.lacks_rows(run.path, history.HistoryPosition(*place)):
+    position = newest_state(run, "step", "history_rows", "history_bytes").values()
+    if position and history.lacks_rows(run.path, history.HistoryPosition(*position)):
         yield f"The run can resume, but rows are missing from {run.history.path}."
 
 

@@ -1,14 +1,15 @@
 """A checkpoint's weights as bytes, with no framework, while a live run may be deleting it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from treadle.core.frameworks import RawArray
 from treadle.errors import StorageError
-from treadle.storage.checkpoint import manifest, tensors, uploads
+from treadle.storage.checkpoint import manifest, tensors
 from treadle.storage.checkpoint.manifest import Damaged
-from treadle.storage.checkpoint.reader import FrozenCache, StoredCheckpoint
+from treadle.storage.checkpoint.reader import FrozenCache, StoredCheckpoint, manifest_path
 from treadle.storage.fs import file_io
 from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir.directory import RunDirectory
@@ -16,25 +17,23 @@ from treadle.storage.rundir.directory import RunDirectory
 ATTEMPTS = 10
 
 
-class Vanished(StorageError):
+class CheckpointVanished(StorageError):
     """The run deleted or replaced a checkpoint while it was being read."""
 
 
-@dataclass(frozen=True)
-class Tensor:
-    """One array, in the parts that were stored. They stay readable if their files are deleted."""
+class StoredTensor(Struct, frozen=True):
+    """One array, in the shards that were stored. They stay readable if their files are deleted."""
 
     dtype: str
     shape: tuple[int, ...]
-    parts: list[tensors.ArrayShard]
+    shards: list[tensors.ArrayShard]
 
     def whole(self) -> RawArray:
-        return tensors.region(self.parts, [0] * len(self.shape), self.shape, self.dtype)
+        return tensors.region(self.shards, [0] * len(self.shape), self.shape, self.dtype)
 
 
-@dataclass(frozen=True)
-class StoredWeights:
-    """The model by its own names. Tied names hold the same `Tensor`.
+class StoredWeights(Struct, frozen=True):
+    """The model by its own names. Tied names hold the same `StoredTensor`.
 
     What is not one dense array, such as a module's extra state, is JSON with tensors inside.
     """
@@ -44,39 +43,39 @@ class StoredWeights:
 
 
 def read(
-    path: Location, shared: FrozenCache | None = None, *, everything: bool = False
+    path: Location, cache: FrozenCache | None = None, *, everything: bool = False
 ) -> StoredWeights:
-    """Check every byte of a checkpoint and map its weights. Raises `Damaged` or `Vanished`.
+    """Check a checkpoint and map its weights. Raises `Damaged` or `CheckpointVanished`.
 
-    Give one dict as `shared` for checkpoints of one run, and its frozen weights are checked once.
+    With one `cache` for the checkpoints of a run, its frozen weights are checked once.
     From a store only the weights are downloaded and checked, unless `everything` is asked for.
     """
-    identity = _identity(path)
+    version = _version(path)
     try:
-        stored = StoredCheckpoint(path).verify(shared, needed=None if everything else ["weights"])
-        seen: dict[Any, Tensor] = {}
+        stored = StoredCheckpoint(path).verify(cache, needed=None if everything else ["weights"])
+        seen: dict[Any, StoredTensor] = {}
         with stored.explain_errors():
             named = {name: _mapped(w, stored, seen) for name, w in stored.fields["weights"].items()}
     except OSError:
-        _check_unmoved(path, identity)
+        _check_unmoved(path, version)
         raise
-    _check_unmoved(path, identity)
-    return StoredWeights(stored.fields["step"], named)
+    _check_unmoved(path, version)
+    return StoredWeights(stored.header.step, named)
 
 
 def chosen(choose: Callable[[], list[Location]]) -> list[StoredWeights]:
     """The weights of the checkpoints that `choose` names. It is asked again if one vanishes."""
-    shared: FrozenCache = {}
+    cache: FrozenCache = {}
     for _ in range(ATTEMPTS):
         try:
-            return [read(path, shared) for path in choose()]
-        except Vanished:
+            return [read(path, cache) for path in choose()]
+        except CheckpointVanished:
             continue
         except Damaged as damage:
             raise StorageError(
                 f"A checkpoint is damaged: {damage}. `treadle verify` lists those that are sound."
             ) from None
-    raise too_fast()
+    raise too_fast_error()
 
 
 def newest(run: RunDirectory, count: int = 1) -> list[StoredWeights]:
@@ -92,34 +91,34 @@ def same_files(one: RunDirectory, other: RunDirectory) -> tuple[int, int] | None
             stored = StoredCheckpoint(run.checkpoint_path(run.steps()[-1]))
         except (IndexError, Damaged):
             return None
-        layout = stored.fields["weights"], stored.fields["shards"], stored.files_of(["weights"])
-        found.append((stored.fields["step"], layout))
+        layout = stored.fields["weights"], stored.header.shards, stored.files_of(["weights"])
+        found.append((stored.header.step, layout))
     return (found[0][0], found[1][0]) if found[0][1] == found[1][1] else None
 
 
-def too_fast() -> StorageError:
+def too_fast_error() -> StorageError:
     return StorageError(
         "The run deletes its checkpoints faster than they can be read. "
         "Pause it, or give it a larger `keep`."
     )
 
 
-def _mapped(tree: Any, stored: StoredCheckpoint, seen: dict[Any, Tensor]) -> Any:
+def _mapped(tree: Any, stored: StoredCheckpoint, seen: dict[Any, StoredTensor]) -> Any:
     if isinstance(tree, list):
         return [_mapped(item, stored, seen) for item in tree]
     if not isinstance(tree, dict):
         return tree
     if tree.get("$") != "array":
         return {key: _mapped(item, stored, seen) for key, item in tree.items()}
-    if (place := (tree["file"], tree["key"])) not in seen:
-        seen[place] = Tensor(tree["dtype"], tuple(tree["shape"]), stored.shards(tree))
-    return seen[place]
+    if (key := (tree["file"], tree["key"])) not in seen:
+        seen[key] = StoredTensor(tree["dtype"], tuple(tree["shape"]), stored.shards(tree))
+    return seen[key]
 
 
-def _identity(path: Location) -> object:
+def _version(path: Location) -> object:
     """What tells this checkpoint from a later one of the same name. None if there is none."""
     if is_remote(path):
-        file = uploads.home(path) / manifest.NAME
+        file = manifest_path(path)
         if size := file_io.size(file):
             return file, size, file_io.modified(file)
         # Its manifest is deleted first. Only the run knows whether it is meant to be there.
@@ -134,7 +133,7 @@ def _identity(path: Location) -> object:
     return None
 
 
-def _check_unmoved(path: Location, identity: object) -> None:
+def _check_unmoved(path: Location, version: object) -> None:
     # A run renames a checkpoint before deleting any of it, so one still in place is really damaged.
-    if identity is None or _identity(path) != identity:
-        raise Vanished(f"{path} was deleted while it was being read. Try again.")
+    if version is None or _version(path) != version:
+        raise CheckpointVanished(f"{path} was deleted while it was being read. Try again.")

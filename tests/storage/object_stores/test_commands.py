@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 import treadle
-from treadle.storage.rundir import object_store, store_mailbox
+from treadle.storage.rundir import object_store
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.mailbox import ControlRequest
 
@@ -89,8 +89,8 @@ def test_what_is_not_a_run_is_refused_by_name(store, cli):
 
 
 def test_a_live_run_shows_its_rows_and_does_what_it_is_sent(store, cli, monkeypatch):
-    monkeypatch.setattr(object_store, "SECONDS_BETWEEN_LOOKS", 0.05)
-    monkeypatch.setattr(object_store, "_SECONDS_BETWEEN_UPLOADS_OF_HISTORY", 0.05)
+    monkeypatch.setattr(object_store, "STORE_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(object_store, "_HISTORY_UPLOAD_SECONDS", 0.05)
     run, _ = summing(RUN)
     run.on("step")(lambda run: threading.Event().wait(0.01))
     options = {"steps": 10**9, "checkpoint": None}
@@ -110,7 +110,7 @@ def test_a_live_run_shows_its_rows_and_does_what_it_is_sent(store, cli, monkeypa
 
 @pytest.mark.parametrize("failing", [("get", "partial"), ("delete", "checkpoint")])
 def test_a_command_is_done_once_if_the_store_fails_while_it_is_taken(store, monkeypatch, failing):
-    monkeypatch.setattr(store_mailbox, "SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("treadle.storage.rundir.mailbox.STORE_POLL_SECONDS", 0)
     run, _ = summing(RUN)
     faults, saved = [failing], []
     run.on("checkpoint")(saved.append)

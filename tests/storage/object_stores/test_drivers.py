@@ -186,7 +186,7 @@ def test_a_day_between_two_saves_takes_under_twenty_thousand_requests(store, mon
 
     for module in (object_store, lease):
         monkeypatch.setattr(module, "repeating", keep)
-    monkeypatch.setattr("treadle.storage.rundir.store_mailbox.SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("treadle.storage.rundir.mailbox.STORE_POLL_SECONDS", 0)
     run, _ = summing(RUN)
     jobs.clear()
     seen, rates = stores.watch(monkeypatch), []

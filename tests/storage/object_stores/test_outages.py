@@ -14,8 +14,8 @@ import pytest
 
 import treadle
 from treadle import every
-from treadle.storage.fs import drivers, lease, segments
-from treadle.storage.rundir import backlog
+from treadle.storage.fs import drivers, lease
+from treadle.storage.rundir import backlog, history_log
 
 from tests.support import compare, stores
 from tests.support.models import Counter, network, noisy
@@ -282,7 +282,7 @@ def test_the_rows_that_are_left_cover_a_write_that_landed_unconfirmed(
     give_up_only_when_waiting(monkeypatch)
     put, (run, _) = Strict.pipe_file, summing(RUN)
     with monkeypatch.context() as patch, pytest.raises(treadle.StorageError) as caught:
-        patch.setattr(segments, "_JOINED_COUNT", 2)
+        patch.setattr(history_log, "_JOINED_COUNT", 2)
         patch.setattr(Strict, "pipe_file", unconfirmed)
         run.execute(plan())
     switch.error = None

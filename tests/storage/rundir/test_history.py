@@ -12,6 +12,7 @@ import treadle
 from treadle import Checkpoint, Train, Validate
 from treadle.cli.main import app
 from treadle.storage.fs import file_io
+from treadle.storage.rundir.directory import RunDirectory
 
 from tests.support import compare
 
@@ -156,3 +157,15 @@ def test_a_line_past_the_limit_is_refused_at_once_and_nothing_is_lost(tmp_path):
         assert result.exit_code and "16 MiB" in " ".join(result.output.split())
     os.truncate(path, size)
     assert go_on(run) == whole
+
+
+def test_a_row_has_the_text_that_pythons_own_json_gives_it(tmp_path):
+    draw = np.random.default_rng(0)
+    floats = draw.standard_normal(3000) * 10.0 ** draw.integers(-9, 20, 3000)
+    edges = [0.0, -0.0, 1e-4, 9.999e-5, 1e15, 1e16, 9999999999999998.0, 5e-324, 1 << 70, True]
+    rows = [{"step": 1, "x": value} for value in (*floats.tolist(), *edges, np.float64(0.5))]
+    rows += [{"step": 1, name: 0.5} for name in ('"a",\\b: ', "\n\x1f", "\x7f", "é😀", "\ud800")]
+    expected = "".join(json.dumps(row) + "\n" for row in rows)
+    RunDirectory(tmp_path).append([*rows, {"step": 1, "x": np.nan, "y": -np.inf}])
+    expected += '{"step": 1, "x": "NaN", "y": "-Infinity"}\n'
+    assert (tmp_path / "metrics.jsonl").read_text() == expected

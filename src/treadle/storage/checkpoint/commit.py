@@ -38,8 +38,7 @@ def write(snapshot: Snapshot, path: Path, group: Group, before_commit: BeforeCom
         return partial
 
     def write_own() -> dict[str, FileEntry]:
-        own = (name for name in snapshot.files if name != snapshot.frozen)
-        return {name: write_arrays(partial / name, snapshot.files[name]) for name in own}
+        return {name: write_arrays(partial / name, a) for name, a in snapshot.own_files().items()}
 
     def commit() -> None:
         listed = {name: entry for own in written for name, entry in own.items()}

@@ -7,10 +7,10 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from treadle.core import frameworks
@@ -41,13 +41,15 @@ _EXPONENTS = {
 _BLOCK = 1 << 16
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(Struct, frozen=True):
     """A checkpoint in memory. `frozen` names the run's shared file, if it refers to one."""
 
     fields: dict[str, Any]
     files: dict[str, dict[str, RawArray]]
     frozen: str | None
+
+    def own_files(self) -> dict[str, dict[str, RawArray]]:
+        return {name: arrays for name, arrays in self.files.items() if name != self.frozen}
 
 
 def frozen_file(weights: Mapping[str, Any], frozen: Mapping[str, str]) -> str | None:
@@ -156,8 +158,8 @@ class _Copier:
         for number, (offset, part) in enumerate(parts or ()):
             own_file, own_key = manifest.shard_file(self._rank), key + f"@{number}" * bool(number)
             self._put(own_file, own_key, part)
-            place = {"file": own_file, "key": own_key, "offset": [*offset], "shape": [*part.shape]}
-            self.parts.append((key, place))
+            entry = {"file": own_file, "key": own_key, "offset": [*offset], "shape": [*part.shape]}
+            self.parts.append((key, entry))
         if parts is not None:
             self.sharded_sizes[key] = math.prod(array.shape)
         elif self._rank == 0 and file not in self._on_disk:

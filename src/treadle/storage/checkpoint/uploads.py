@@ -15,7 +15,7 @@ from treadle.core.frameworks import RawArray
 from treadle.storage.checkpoint import manifest, tensors
 from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
-from treadle.storage.fs import files, objects, scratch
+from treadle.storage.fs import files, objects
 from treadle.storage.fs.locations import Address
 
 NEXT = ".next"
@@ -48,9 +48,8 @@ def write(
 
     def write_own() -> dict[str, FileEntry]:
         nonlocal local
-        local = stack.enter_context(scratch.folder())
-        own = (name for name in snapshot.files if name != snapshot.frozen)
-        return {name: _write_local(local / name, snapshot.files[name]) for name in own}
+        local = stack.enter_context(files.scratch_folder())
+        return {name: _write_local(local / name, a) for name, a in snapshot.own_files().items()}
 
     def is_taken() -> bool:
         fence()
@@ -90,7 +89,7 @@ def write(
 
 def write_arrays(file: Address, arrays: Mapping[str, RawArray]) -> FileEntry:
     """Put a tensor file in the store, and return its entry for the manifest."""
-    with scratch.folder() as local:
+    with files.scratch_folder() as local:
         entry = _write_local(local / file.name, arrays)
         objects.upload(local / file.name, file)
     return entry

@@ -9,8 +9,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from treadle.errors import StorageError, UsageError, warn
 from treadle.storage.fs import connections, files
@@ -56,7 +59,7 @@ def seconds(name: str) -> float:
 
 @dataclass
 class Outage:
-    """How long a stretch of work has waited for its store. Its threads share it."""
+    """How long a session has waited for its store. Its threads share it."""
 
     home: Location | None = None
     """Where the credentials have worked, so that a refusal is worth waiting out."""
@@ -67,7 +70,7 @@ class Outage:
     given_up: bool = False
     """Whether a save is to go to the local disk without a try."""
     _signalled_at: float | None = None
-    _told: set[str] = field(default_factory=set)
+    _warned: set[str] = field(default_factory=set)
 
     def may_pass(self, error: Exception, address: Address) -> bool:
         at_home = isinstance(self.home, Address) and address.origin is self.home.origin
@@ -77,14 +80,14 @@ class Outage:
         """Start the clock and tell the user, unless that has been done."""
         now, self.cause = time.monotonic(), error
         since = self.since = self.since or now
-        if meanwhile not in self._told:
-            self._told.add(meanwhile)
+        if meanwhile not in self._warned:
+            self._warned.add(meanwhile)
             left = since + seconds("outage") - now
             if self.signalled():
                 left = min(left, seconds("timeout") - self._since_signal())
             until = time.strftime("%X", time.localtime(time.time() + left))
             cause = str(error).partition(". Check the ")[0]
-            self._tell(f"{cause}. Treadle keeps trying until {until}. {meanwhile}.")
+            self._warn(f"{cause}. Treadle keeps trying until {until}. {meanwhile}.")
 
     def is_too_long(self) -> bool:
         """After a signal, one more time-out is all that is left."""
@@ -101,47 +104,48 @@ class Outage:
         return 0 if self._signalled_at is None else time.monotonic() - self._signalled_at
 
     def end(self) -> None:
-        since, self.since, self._told = self.since, None, set()
+        since, self.since, self._warned = self.since, None, set()
         if since is not None:
-            self._tell(f"The store works again, after {time.monotonic() - since:,.0f} s.")
+            self._warn(f"The store works again, after {time.monotonic() - since:,.0f} s.")
 
-    def _tell(self, text: str) -> None:
+    def _warn(self, text: str) -> None:
         if self.warns:
             warn("store-outage", text)
 
 
-@dataclass(frozen=True)
-class _Manner:
-    brief: bool = False
+class _RetryPolicy(Struct, frozen=True):
+    single_attempt: bool = False
     outage: Outage | None = None
-    hurry: Callable[[], bool] = lambda: False
+    wants_to_stop: Callable[[], bool] = lambda: False
 
 
-_manner = contextvars.ContextVar("manner", default=_Manner())  # noqa: B039 (it is frozen)
+_policy = contextvars.ContextVar("policy", default=_RetryPolicy())  # noqa: B039 (it is frozen)
 
 
 @contextmanager
-def _in_manner(manner: _Manner) -> Iterator[None]:
-    token = _manner.set(manner)
+def _using(policy: _RetryPolicy) -> Iterator[None]:
+    token = _policy.set(policy)
     try:
         yield
     finally:
-        _manner.reset(token)
+        _policy.reset(token)
 
 
 def single_attempt() -> AbstractContextManager[None]:
     """Inside it a call gets one short try: for what is repeated anyway, or is only a courtesy."""
-    return _in_manner(_Manner(brief=True))
+    return _using(_RetryPolicy(single_attempt=True))
 
 
 def retrying_through(outage: Outage | None) -> AbstractContextManager[None]:
     """Inside it a call is tried until the outage is too long. With None, for one time-out."""
-    return _in_manner(_Manner(outage=outage, hurry=outage.ends_waiting) if outage else _Manner())
+    return _using(
+        _RetryPolicy(outage=outage, wants_to_stop=outage.ends_waiting) if outage else _RetryPolicy()
+    )
 
 
-def giving_up_when(hurry: Callable[[], bool]) -> AbstractContextManager[None]:
-    """Inside it a call that is in trouble is given up as soon as `hurry` says so."""
-    return _in_manner(_Manner(hurry=hurry))
+def giving_up_when(wants_to_stop: Callable[[], bool]) -> AbstractContextManager[None]:
+    """Inside it a call that is in trouble is given up as soon as the function says so."""
+    return _using(_RetryPolicy(wants_to_stop=wants_to_stop))
 
 
 def call(
@@ -156,32 +160,36 @@ def call(
     `fence` is called before each try, and may raise. Raises `FileNotFoundError` as the driver does,
     and `StorageError` for any other failure.
     """
-    manner = _manner.get()
-    timeout = min(seconds("timeout"), _BRIEF_SECONDS) if manner.brief else seconds("timeout")
+    policy = _policy.get()
+    timeout = (
+        min(seconds("timeout"), _BRIEF_SECONDS) if policy.single_attempt else seconds("timeout")
+    )
     allowed = timeout * (1 + size / _BYTES_PER_TIMEOUT)
     pool = connections.pool(address, bulky=(bulky := size > _BYTES_PER_TIMEOUT))
-    started = heard = time.monotonic()
-    outage, told, silent = manner.outage, False, False
+    started = last_answer = time.monotonic()
+    outage, warned, silent = policy.outage, False, False
 
     def give_up() -> bool:
-        nonlocal heard, silent
-        if not manner.hurry():
+        nonlocal last_answer, silent
+        if not policy.wants_to_stop():
             return False
-        if not silent and time.monotonic() - heard > (timeout if bulky else allowed) / 3:
+        if not silent and time.monotonic() - last_answer > (timeout if bulky else allowed) / 3:
             # A large transfer may take an hour, so a small request tells if the store is there.
-            silent, heard = not (bulky and _answers(address)), time.monotonic()
+            silent, last_answer = not (bulky and _answers(address)), time.monotonic()
         return silent or failures >= _FAILURES_OF_AN_OUTAGE
 
     def attempt() -> T:
         try:
-            with _in_manner(replace(manner, outage=None)):
+            with _using(replace(policy, outage=None)):
                 fence()
         except Unreachable as error:
             raise type(error)(f"Could not {action} {address}. {error}") from None
         deadline = time.monotonic() + allowed - (0 if outage else spent)
-        use = functools.partial(pool.use, address.route, lambda fs, p: fn(_Until(deadline, fs), p))
+        use = functools.partial(
+            pool.use, address.route, lambda fs, p: fn(_DeadlineFileSystem(deadline, fs), p)
+        )
         try:
-            return _before(deadline, use, give_up)
+            return _call_until(deadline, use, give_up)
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, "No such object", str(address)) from None
         except UsageError:
@@ -191,7 +199,7 @@ def call(
             raise _explained(action, address, error) from None
 
     def answered() -> None:
-        if told and outage is not None:
+        if warned and outage is not None:
             outage.end()
 
     failures, spent = 0, 0.0
@@ -205,12 +213,12 @@ def call(
             pause = _PAUSES[min(failures, len(_PAUSES) - 1)]
             failures, spent = failures + 1, time.monotonic() - started + pause
             # One more try, on a new connection, shows whether the credentials were renewed.
-            most = 0 if manner.brief else 1 if isinstance(error, Refused) else len(_PAUSES)
+            most = 0 if policy.single_attempt else 1 if isinstance(error, Refused) else len(_PAUSES)
             if failures > most or spent >= allowed:
                 if outage is None or not outage.may_pass(error, address):
                     raise
                 outage.begin(error, "The run waits meanwhile")
-                told = True
+                warned = True
             if not pause_unless(pause, give_up):
                 raise
         else:
@@ -237,7 +245,7 @@ def pause_unless(pause: float, give_up: Callable[[], bool]) -> bool:
     return False
 
 
-class _Until:
+class _DeadlineFileSystem:
     """A file system that stops at a deadline.
 
     A client has retries of its own. Left to them, a write that was given up could land minutes
@@ -257,7 +265,7 @@ class _Until:
         return functools.partial(found, timeout=left) if wraps_coroutine else found
 
 
-def _before(deadline: float, fn: Callable[[], T], give_up: Callable[[], bool]) -> T:
+def _call_until(deadline: float, fn: Callable[[], T], give_up: Callable[[], bool]) -> T:
     """fsspec has no time limit that all drivers obey, so the call gets a thread to hang in."""
     results: list[T] = []
     errors: list[BaseException] = []

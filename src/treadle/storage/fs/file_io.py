@@ -1,13 +1,14 @@
-"""Reading, writing and locking small files, alike on a disk and in an object store."""
+"""Reading, writing and locking files, alike on a disk and in an object store."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from treadle.storage.fs import files, objects, scratch
+from treadle.storage.fs import files, objects
 from treadle.storage.fs.lease import Lease
 from treadle.storage.fs.locations import Address, Location, is_plain_name
 
@@ -66,7 +67,7 @@ def write(file: Location, content: bytes) -> None:
 def write_from(file: Location, source: IO[bytes]) -> None:
     """As `write`, with the rest of an open file, which may be too large for memory."""
     if isinstance(file, Address):
-        with scratch.folder() as folder:
+        with files.scratch_folder() as folder:
             write_from(folder / "copy", source)
             objects.upload(folder / "copy", file)
     else:
@@ -105,15 +106,31 @@ def names(folder: Location) -> list[str]:
     return sorted(os.listdir(folder)) if folder.is_dir() else []
 
 
-def is_folder(place: Location) -> bool:
+def file_sizes(folder: Location, pattern: re.Pattern[str]) -> dict[str, int]:
+    """The files directly in a folder whose names match. A link to a folder counts as empty."""
+    if isinstance(folder, Address):
+        found = objects.entries(folder)
+    else:
+        listed = [] if folder.is_symlink() else filter(pattern.fullmatch, names(folder))
+        found = {name: size(folder / name) for name in listed}
+    return {k: v for k, v in found.items() if v is not None and pattern.fullmatch(k)}
+
+
+def make_folder(folder: Location) -> None:
+    """A store needs none."""
+    if not isinstance(folder, Address):
+        files.make_folder(folder)
+
+
+def is_folder(location: Location) -> bool:
     """In a store, a folder exists only while it holds something."""
-    return bool(objects.entries(place)) if isinstance(place, Address) else place.is_dir()
+    return bool(objects.entries(location)) if isinstance(location, Address) else location.is_dir()
 
 
-def exists(place: Location) -> bool:
-    if isinstance(place, Address):
-        return objects.size(place) is not None or is_folder(place)
-    return place.exists()
+def exists(location: Location) -> bool:
+    if isinstance(location, Address):
+        return objects.size(location) is not None or is_folder(location)
+    return location.exists()
 
 
 @contextmanager
@@ -122,7 +139,7 @@ def on_disk(file: Location) -> Iterator[Path]:
     if isinstance(file, Path):
         yield file
         return
-    with scratch.folder() as folder:
+    with files.scratch_folder() as folder:
         copy = folder / (file.name if is_plain_name(file.name) else "copy")
         objects.download(file, copy, objects.size(file) or 0)
         yield copy

@@ -1,27 +1,31 @@
-"""File operations that survive a kill or a power cut."""
+"""Operations on a local disk, which survive a kill or a power cut."""
 
 import errno
 import hashlib
 import os
 import shutil
+import stat
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from treadle.errors import StorageError, UsageError
+from treadle.storage.fs import liveness
 from treadle.storage.fs.locations import as_location
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _START_BYTES = 4096
+_SCRATCH_PREFIX = "treadle-scratch-"
 
 
 def as_path(name: str, value: Any) -> Path:
     """As `as_location`, for what cannot be in an object store."""
-    place = as_location(name, value)
-    if not isinstance(place, Path):
-        raise UsageError(f"{name} must be a path on a mounted file system, not {place!r}.")
-    return place
+    location = as_location(name, value)
+    if not isinstance(location, Path):
+        raise UsageError(f"{name} must be a path on a mounted file system, not {location!r}.")
+    return location
 
 
 def refuse_link(path: Path) -> None:
@@ -35,12 +39,16 @@ def refuse_link(path: Path) -> None:
 
 def plain_file(path: Path) -> Path:
     """`path`, unless it is a link, which may lead anywhere, or a FIFO or device, which may hang."""
-    if path.is_symlink():
+    try:
+        mode = os.lstat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return path
+    if stat.S_ISLNK(mode):
         raise StorageError(
             f"{path} is a symbolic link, and Treadle follows none among a run's files. If you "
             "trust it, put a copy in its place, as `cp -rL` does."
         )
-    if path.exists() and not path.is_file():
+    if not stat.S_ISREG(mode):
         raise StorageError(f"{path} is not a plain file, so Treadle did not make it. Remove it.")
     return path
 
@@ -80,6 +88,20 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         yield file
     sync(partial)
     os.replace(partial, path)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder for the block. Those that killed processes left are removed first."""
+    for old in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):
+        if liveness.is_alive(old.name.removeprefix(_SCRATCH_PREFIX).partition(".")[0]) is False:
+            shutil.rmtree(old, ignore_errors=True)
+    path, owner = tempfile.mkdtemp(prefix=f"{_SCRATCH_PREFIX}{liveness.own_id()}."), os.getpid()
+    try:
+        yield Path(path)
+    finally:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def unshare(path: Path) -> None:

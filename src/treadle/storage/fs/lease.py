@@ -11,7 +11,10 @@ import re
 import threading
 import time
 import uuid
-from dataclasses import asdict, dataclass
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
 
 from treadle.errors import StorageError
 from treadle.storage.fs import drivers, liveness, objects
@@ -31,23 +34,23 @@ _SECONDS_TO_DIE = 0.25
 _held_here: set[str] = set()
 
 
-@dataclass(frozen=True)
-class _Record:
+class _LeaseRecord(Struct, frozen=True):
     token: str
     process: str
-    time: float
-    term: float
+    time: Annotated[float, Meta(gt=0)]
+    term: Annotated[float, Meta(gt=0, le=_LONGEST_TERM)]
     released: bool
     place: str = ""
+    """A digest of the folder that it was written in."""
 
     def alive(self, folder: Address) -> bool | None:
         """Whether its holder lives. None if only watching the lease can tell."""
         if self.released or liveness.is_alive(self.process) is False:
             return False
         # It may have come with a copy of a live run.
-        if self.place not in ("", _place(folder)):
+        if self.place not in ("", _digest(folder)):
             return None
-        if self.process == liveness.own_mark():
+        if self.process == liveness.own_id():
             return self.token in _held_here
         return liveness.is_alive(self.process)
 
@@ -74,15 +77,15 @@ class Lease:
         self._folder = folder
         self._busy = busy
         self.token = uuid.uuid4().hex
-        self.follows: str | None = None
+        self.previous_token: str | None = None
         """The token of the lease before."""
         self._term = min(drivers.seconds("lease"), _LONGEST_TERM)
         self._renewed = 0.0
         self._writing = threading.Lock()
         self._stack = contextlib.ExitStack()
-        self._over = False
-        self.lost = False
-        """Whether it was lost because its folder was deleted or replaced, and not to a launch."""
+        self._ended = False
+        self.folder_lost = False
+        """Whether it ended because its folder was deleted or replaced, and not to a launch."""
         self.number = 0
 
     def __enter__(self) -> "Lease":
@@ -98,7 +101,7 @@ class Lease:
             stack.callback(self._release)
             for number in numbers[:-1]:
                 objects.delete(_object(self._folder, number))
-            stack.enter_context(repeating(self._pause, self._keep))
+            stack.enter_context(repeating(self._pause, self._try_to_renew))
             stack.enter_context(objects.fenced(self._folder, self.confirm))
             self._stack = stack.pop_all()
         return self
@@ -110,7 +113,7 @@ class Lease:
         """Before a write: ask the store, and raise unless the lease is still this launch's."""
         if self._is_late():
             self._renew()
-        self._look()
+        self._verify()
 
     def _is_late(self) -> bool:
         # By the wall clock, which goes on while a machine is suspended.
@@ -118,22 +121,22 @@ class Lease:
 
     def check(self) -> None:
         """Raise if the lease is known to be lost. It costs no request."""
-        if self._over:
+        if self._ended:
             raise StorageError(
                 f"This launch has lost its lock on {self._folder.parent}, and writes no more "
                 "there. Another found it silent and took over, or the run was deleted or replaced. "
                 "Let the other one go on, or stop it and run the same command again."
             )
 
-    def _look(self) -> None:
+    def _verify(self) -> None:
         self.check()
         number, record = _newest(self._folder)
         if not self._is_own(record) or number != self.number:
-            here = record is not None and record.place in ("", _place(self._folder))
-            self.lost, self._over = not (here and number > self.number), True
+            here = record is not None and record.place in ("", _digest(self._folder))
+            self.folder_lost, self._ended = not (here and number > self.number), True
         self.check()
 
-    def _is_own(self, record: _Record | None) -> bool:
+    def _is_own(self, record: _LeaseRecord | None) -> bool:
         return record is not None and record.token in (self.token, "")
 
     def _is_there(self) -> bool:
@@ -146,8 +149,8 @@ class Lease:
     def _renew(self) -> None:
         with self._writing:
             # While it is in time, no launch may take it, so one request shows that it is there.
-            if self._is_late() or self._over or not self._is_there():
-                self._look()
+            if self._is_late() or self._ended or not self._is_there():
+                self._verify()
             started = time.time()
             objects.write(_object(self._folder, self.number), self._record())
             self._renewed = started
@@ -157,7 +160,7 @@ class Lease:
         due = self._renewed + self._term / _RENEWALS_PER_TERM - time.time()
         return min(max(due, self._term / _LOOKS_PER_TERM), self._term / _RENEWALS_PER_TERM)
 
-    def _keep(self) -> None:
+    def _try_to_renew(self) -> None:
         with contextlib.suppress(OSError), drivers.single_attempt():
             self._renew()
 
@@ -165,15 +168,15 @@ class Lease:
         # If this fails, the lease runs out by itself.
         with self._writing, contextlib.suppress(OSError), drivers.single_attempt():
             try:
-                self._look()
+                self._verify()
                 objects.write(_object(self._folder, self.number), self._record(released=True))
             finally:
-                self._over = True
+                self._ended = True
 
     def _record(self, *, released: bool = False) -> bytes:
-        mark, place = liveness.own_mark(), _place(self._folder)
-        record = _Record(self.token, mark, time.time(), self._term, released, place)
-        return json.dumps(asdict(record)).encode()
+        process, place = liveness.own_id(), _digest(self._folder)
+        record = _LeaseRecord(self.token, process, time.time(), self._term, released, place)
+        return json.dumps(msgspec.to_builtins(record)).encode()
 
     def _wait_until_free(self) -> int:
         """The newest number, once its holder has let go, died, or been silent for a term."""
@@ -189,11 +192,11 @@ class Lease:
                 break
             time.sleep(_SECONDS_TO_DIE if alive else record.term / _LOOKS_PER_TERM)
             number, record = _newest(self._folder)
-        self.follows = record.token if record else None
+        self.previous_token = record.token if record else None
         return number
 
 
-def _place(folder: Address) -> str:
+def _digest(folder: Address) -> str:
     return hashlib.sha256(ascii(str(folder)).encode()).hexdigest()[:16]
 
 
@@ -205,7 +208,7 @@ def _numbers(folder: Address) -> list[int]:
     return sorted(int(name[:12]) for name in objects.entries(folder) if _NAME.fullmatch(name))
 
 
-def _newest(folder: Address) -> tuple[int, _Record | None]:
+def _newest(folder: Address) -> tuple[int, _LeaseRecord | None]:
     for _ in range(3):
         if not (numbers := _numbers(folder)):
             return 0, None
@@ -215,16 +218,8 @@ def _newest(folder: Address) -> tuple[int, _Record | None]:
     return numbers[-1], None
 
 
-def _parse(content: bytes) -> _Record:
-    try:
-        found = json.loads(content[:_MOST_BYTES])
-        when, term = float(found["time"]), float(found["term"])
-        if 0 < term <= _LONGEST_TERM and when > 0:
-            names = str(found["token"]), str(found["process"])
-            return _Record(
-                *names, when, term, found["released"] is True, str(found.get("place", ""))
-            )
-    except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
-        pass
+def _parse(content: bytes) -> _LeaseRecord:
+    with contextlib.suppress(ValueError, RecursionError):
+        return msgspec.json.decode(content[:_MOST_BYTES], type=_LeaseRecord)
     # Half written or damaged. It is watched like any other, and never counts as old.
-    return _Record("", "", float("inf"), min(drivers.seconds("lease"), _LONGEST_TERM), False)
+    return _LeaseRecord("", "", float("inf"), min(drivers.seconds("lease"), _LONGEST_TERM), False)

@@ -6,16 +6,16 @@ import platform
 import re
 from pathlib import Path
 
-MARK = re.compile(r"(?P<machine>[0-9a-f]{16})-(?P<pid>[1-9]\d{0,8})-(?P<start>\d+)")
+_ID = re.compile(r"(?P<machine>[0-9a-f]{16})-(?P<pid>[1-9]\d{0,8})-(?P<start>\d+)")
 
 
-def own_mark() -> str:
+def own_id() -> str:
     return f"{_machine()}-{os.getpid()}-{_start(os.getpid()) or 0}"
 
 
-def is_alive(mark: str) -> bool | None:
+def is_alive(process_id: str) -> bool | None:
     """None if the process is not of this machine, or there is no telling."""
-    found = MARK.fullmatch(mark)
+    found = _ID.fullmatch(process_id)
     if found is None or found["machine"] != _machine() or os.name != "posix":
         return None
     try:

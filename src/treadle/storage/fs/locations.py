@@ -34,7 +34,7 @@ class BaseUrl:
 
 
 class Address(str):
-    """A place in an object store. `/`, `name` and `parent` work as for a path.
+    """An object or a folder in a store. `/`, `name` and `parent` work as for a path.
 
     Its text leaves out any credentials that it was given, so it is safe to print and to store.
     The object keeps them, and so do those derived from it.
@@ -81,8 +81,8 @@ def is_remote(location: Location | None) -> "TypeIs[Address]":
 
 def as_location(name: str, value: Any) -> Location:
     """An address, or an absolute path, on which a later change of directory has no effect."""
-    place = parse_location(name, value)
-    return place if isinstance(place, Address) else Path(os.path.abspath(place.expanduser()))
+    given = parse_location(name, value)
+    return given if isinstance(given, Address) else Path(os.path.abspath(given.expanduser()))
 
 
 def parse_location(name: str, value: Any) -> Location:

@@ -1,10 +1,11 @@
-"""Parsing JSON that anyone may have written, within limits.
+"""JSON that anyone may write or read: parsed within limits, and written strictly.
 
 The parser is Python's: msgspec's refuses the lone surrogates that a stored string may hold.
 """
 
 import itertools
 import json
+import math
 import re
 from typing import Any
 
@@ -22,6 +23,11 @@ def loads(content: bytes) -> Any:
     if _is_too_deep(content):
         raise ValueError(f"it is nested more than {_MOST_LEVELS} levels deep")
     return _decode(content.decode().removeprefix("\ufeff"))
+
+
+def as_strict(value: Any) -> Any:
+    """A number that JSON lacks as the string that stands for it, and any other value as it is."""
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _is_too_deep(content: bytes) -> bool:

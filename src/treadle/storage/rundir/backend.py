@@ -11,7 +11,7 @@ from treadle.errors import StorageError
 from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs.locations import Location
-from treadle.storage.rundir.history import Log
+from treadle.storage.rundir.history_log import HistoryLog
 from treadle.storage.rundir.mailbox import Mailbox
 
 STEP = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
@@ -28,7 +28,7 @@ class StorageBackend(Protocol):
     """
 
     @property
-    def log(self) -> Log: ...
+    def log(self) -> HistoryLog: ...
 
     @property
     def mailbox(self) -> Mailbox: ...
@@ -39,8 +39,11 @@ class StorageBackend(Protocol):
     def in_use(self) -> bool | None:
         """Whether a launch holds the lock, or None if there is no telling. It changes nothing."""
 
+    def claim(self) -> None:
+        """Before work: mark the directory as this launch's, for `is_in_place`."""
+
     def is_in_place(self) -> bool:
-        """Whether the path still leads to the directory that was locked. It asks no store."""
+        """Whether the path still leads to the directory that was claimed. It asks no store."""
 
     def may_share_checkpoints(self) -> bool:
         """Whether they lie behind a link, with no proof that this very directory made them."""
@@ -54,18 +57,14 @@ class StorageBackend(Protocol):
     def has(self, step: int) -> bool:
         """Whether that step has a checkpoint."""
 
-    def folders(self) -> list[Location]:
+    def checkpoint_folders(self) -> list[Location]:
         """All that lies in `checkpoints/` and may hold a manifest."""
 
     def clear_leftovers(self) -> None:
         """Finish or undo what a kill or a failure interrupted."""
 
     def write(
-        self,
-        snapshot: Snapshot,
-        step: int,
-        group: Group,
-        before_commit: BeforeCommit,
+        self, snapshot: Snapshot, step: int, group: Group, before_commit: BeforeCommit
     ) -> None:
         """Save a checkpoint, as `commit.write` does. Every process of `group` calls it."""
 
@@ -86,7 +85,7 @@ class StorageBackend(Protocol):
     def write_status(self, status: dict[str, Any]) -> None: ...
 
 
-def busy(path: Location) -> str:
+def busy_message(path: Location) -> str:
     return (
         f"{path} is locked: another run is already working in it. "
         "Wait for that one, stop it, or use another directory."
@@ -97,7 +96,7 @@ class DirectoryLost(StorageError):
     """The directory is no longer the one that this launch has worked in."""
 
 
-def changed(path: Location) -> DirectoryLost:
+def changed_error(path: Location) -> DirectoryLost:
     return DirectoryLost(
         f"{path} has changed since this Run last used it. Make a new Run, which will go on from "
         "the newest checkpoint. To keep this one's state first, call run.checkpoint(another_path)."

@@ -5,9 +5,11 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from treadle.core.distributed import Group, on_every_process
 from treadle.errors import StorageError
@@ -22,8 +24,7 @@ from treadle.storage.rundir import backend
 _PAUSES_PER_TIMEOUT = 8
 
 
-@dataclass
-class Upload:
+class Upload(Struct):
     """One save. `write` may be repeated."""
 
     step: int
@@ -40,14 +41,14 @@ class Upload:
 
 
 class Backlog:
-    """The saves that `place` lacks: a run's directory, or one checkpoint's address.
+    """The saves that `target` lacks: a run's directory, or one checkpoint's address.
 
     Each process of the group holds its own files. For a run, the local folder is laid out as the
     run is, so that a copy puts everything in its place.
     """
 
     def __init__(
-        self, place: Address, name: str, rows: Callable[[], Mapping[str, bytes]] | None = None
+        self, target: Address, name: str, rows: Callable[[], Mapping[str, bytes]] | None = None
     ) -> None:
         """`name` is the same on all processes. A run has `rows`: its history's unsent objects."""
         self.waiting: list[Upload] = []
@@ -55,11 +56,11 @@ class Backlog:
         """Set when a newer save is due. A `send` that meets an outage leaves the rest to it."""
         self.awaited = threading.Event()
         """A run's saves are not given up before this is set, so its last step is among them."""
-        self._place = place
+        self._target = target
         self._folder = Path(tempfile.gettempdir(), f"treadle-unsent-{name}")
         self._rows = rows
         self._row_files: list[Path] = []
-        self._no_room: OSError | None = None
+        self._disk_error: OSError | None = None
 
     def send(
         self, new: Upload, group: Group, outage: drivers.Outage, check_cancelled: CancelCheck
@@ -77,39 +78,41 @@ class Backlog:
         def is_safe() -> bool:
             return new.on_disk is not None or not self.waiting
 
-        def is_spent() -> bool:
-            awaited = self.awaited.is_set() or self._rows is None or self._no_room is not None
+        def is_out_of_time() -> bool:
+            awaited = self.awaited.is_set() or self._rows is None or self._disk_error is not None
             return outage.is_too_long() and awaited
 
-        def hurry() -> bool:
+        def wants_to_stop() -> bool:
             check_cancelled()
             wanted = self.give_way.is_set() or (outage.signalled() and not is_safe())
-            return is_spent() or (wanted and self._no_room is None)
+            return is_out_of_time() or (wanted and self._disk_error is None)
 
         def is_gone(old: Upload) -> bool:
             return not all(group.gather(all(map(Path.exists, (old.on_disk or {}).values()))))
 
-        self._no_room = None
+        self._disk_error = None
         self.waiting.append(new)
         self._drop(is_gone, group)
         if len(self.waiting) > 1 or outage.given_up:
-            self._set_down(new, group)
+            self._spill(new, group)
         if outage.given_up and outage.cause is not None:
-            raise self._given_up(outage.cause, group)
+            raise self._final_error(outage.cause, group)
         while True:
             try:
-                with drivers.giving_up_when(hurry):
+                with drivers.giving_up_when(wants_to_stop):
                     return next_try()
             except StorageError as error:
                 check_cancelled()
-                if not is_safe() and self._no_room is None:
-                    self._set_down(new, group)
-                if not outage.may_pass(error, self._place):
-                    raise self._given_up(error, group) from None
-                outage.begin(error, self._meanwhile())
-                drivers.pause_unless(drivers.seconds("timeout") / _PAUSES_PER_TIMEOUT, hurry)
-                if any(group.gather(is_spent())):
-                    raise self._given_up(error, group) from None
+                if not is_safe() and self._disk_error is None:
+                    self._spill(new, group)
+                if not outage.may_pass(error, self._target):
+                    raise self._final_error(error, group) from None
+                outage.begin(error, self._status_text())
+                drivers.pause_unless(
+                    drivers.seconds("timeout") / _PAUSES_PER_TIMEOUT, wants_to_stop
+                )
+                if any(group.gather(is_out_of_time())):
+                    raise self._final_error(error, group) from None
                 if any(group.gather(self.give_way.is_set())) and is_safe():
                     return None
 
@@ -125,16 +128,16 @@ class Backlog:
             return self._folder / "checkpoint"
         return self._folder / manifest.CHECKPOINTS / backend.step_name(upload.step)
 
-    def _set_down(self, new: Upload, group: Group) -> None:
+    def _spill(self, new: Upload, group: Group) -> None:
         """Put the newest save on the disk, which frees its memory, and drop those it supersedes."""
         snapshot, path = new.snapshot, self._checkpoint(new)
-        places = {k: (self._folder if k == snapshot.frozen else path) / k for k in snapshot.files}
+        paths = {k: (self._folder if k == snapshot.frozen else path) / k for k in snapshot.files}
 
         def write_own() -> dict[str, FileEntry]:
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            for folder in (path, *(file.parent for file in places.values())):
+            for folder in (path, *(file.parent for file in paths.values())):
                 files.make_folder(folder)
-            return {name: write(name, file) for name, file in places.items()}
+            return {name: write(name, file) for name, file in paths.items()}
 
         def write(name: str, file: Path) -> FileEntry:
             if name == snapshot.frozen and any(name in (e.on_disk or ()) for e in self.waiting):
@@ -155,10 +158,10 @@ class Backlog:
             written = on_every_process(group, write_own)
             group.from_main(write_manifest)
         except OSError as error:
-            self._no_room = error
+            self._disk_error = error
             self._remove(new, group)
             return
-        new.snapshot, new.on_disk = replace(snapshot, files={}), places
+        new.snapshot, new.on_disk = replace(snapshot, files={}), paths
         self._drop(lambda old: not new.spares(old.step) and old.not_finite >= new.not_finite, group)
 
     def _write_rows(self) -> None:
@@ -176,21 +179,21 @@ class Backlog:
             self._remove(old, group)
 
     def _remove(self, upload: Upload, group: Group) -> None:
-        if upload.on_disk is not None or self._no_room is not None:
+        if upload.on_disk is not None or self._disk_error is not None:
             held = any(each.on_disk is not None for each in self.waiting)
             doomed = self._checkpoint(upload) if held else self._folder
             # Processes may share the disk, so none goes on before all have done.
             on_every_process(group, partial(shutil.rmtree, doomed, ignore_errors=True))
 
-    def _meanwhile(self) -> str:
-        if self._no_room is not None:
-            return f"The checkpoint waits in memory, since the disk failed: {self._no_room}"
+    def _status_text(self) -> str:
+        if self._disk_error is not None:
+            return f"The checkpoint waits in memory, since the disk failed: {self._disk_error}"
         where = f", and what the store lacks waits in {self._folder}" if self.waiting else ""
         return (
             f"{'The run waits' if self.awaited.is_set() else 'Training goes on'} meanwhile{where}"
         )
 
-    def _given_up(self, error: StorageError, group: Group) -> StorageError:
+    def _final_error(self, error: StorageError, group: Group) -> StorageError:
         """What is on the disk waits on, for a script that catches the error and saves again."""
         held = self.waiting = [each for each in self.waiting if each.on_disk is not None]
         if not held:
@@ -204,9 +207,9 @@ class Backlog:
         if group.size > 1:
             text += " Each machine has its own shards in a folder of that name: copy them together."
         if self._rows is None:
-            return type(error)(f"{text} Copy what that folder holds into {self._place}.")
+            return type(error)(f"{text} Copy what that folder holds into {self._target}.")
         text += (
-            f" Copy what that folder holds into {self._place} before you run the command again, "
+            f" Copy what that folder holds into {self._target} before you run the command again, "
             "unless another launch has worked there since. Or pass it as start_from=, with a new "
             "directory"
         )

@@ -4,9 +4,9 @@ import bisect
 import itertools
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from treadle.core.distributed import Group
 from treadle.errors import StorageError, UsageError, warn
@@ -14,6 +14,7 @@ from treadle.metrics.values import MetricValues
 from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.manifest import Damaged
 from treadle.storage.checkpoint.reader import StoredCheckpoint
+from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
 from treadle.storage.fs import file_io, files
 from treadle.storage.fs.background import CancelCheck
@@ -24,9 +25,8 @@ from treadle.storage.rundir.local import LocalBackend
 from treadle.storage.rundir.object_store import ObjectStoreBackend
 from treadle.storage.rundir.retention import STORED, Keep, Retention, Stored
 
-STATUS = status_file.NAME
-
 Rejected = list[tuple[int, Damaged]]
+"""The steps whose checkpoints are damaged, each with the reason."""
 
 
 class RunDirectory:
@@ -53,7 +53,7 @@ class RunDirectory:
         self._not_finite: dict[int, int | None] = {}
         """By step, how many arrays have diverged, or None unless it is surely the run's own."""
         self._undeletable: set[int] = set()
-        self._frozen: dict[str, Any] = {}
+        self._frozen: dict[str, FileEntry] = {}
         """The manifest entries of the shared files that are known to be sound."""
         self._frozen_users: dict[str, Location] = {}
         """For each other shared file, a checkpoint that refers to it."""
@@ -61,7 +61,7 @@ class RunDirectory:
     def locked(self) -> AbstractContextManager[None]:
         """Keep other launches out, and check that none has worked here since this one did."""
         if self.lost:
-            raise backend.changed(self.path)
+            raise backend.changed_error(self.path)
         return self._backend.locked()
 
     def check_lost(self) -> bool:
@@ -92,10 +92,10 @@ class RunDirectory:
     def manages(self, path: Location) -> bool:
         """Whether `path` holds the run's checkpoints, or is one that the clean-up may delete."""
         own = [self.path, self._checkpoints, self.path / manifest.FROZEN]
-        around = tuple(f"{str(each).rstrip('/')}/" for each in (path, _real(path)))
-        if any(f"{each}/".startswith(around) for each in (*own, *map(_real, own))):
+        around = tuple(f"{str(each).rstrip('/')}/" for each in (path, file_io.resolve(path)))
+        if any(f"{each}/".startswith(around) for each in (*own, *map(file_io.resolve, own))):
             return True
-        inside = _real(path.parent) == _real(self._checkpoints)
+        inside = file_io.resolve(path.parent) == file_io.resolve(self._checkpoints)
         return inside and backend.STEP.fullmatch(path.name) is not None
 
     def steps(self) -> list[int]:
@@ -133,7 +133,7 @@ class RunDirectory:
                 "or delete the directory to start again."
             )
         if found is None and not status:
-            for path in (self.path / STATUS, self.path / history.NAME):
+            for path in (self.path / status_file.NAME, self.path / history.NAME):
                 if file_io.size(path):
                     raise UsageError(
                         f"{path} is not part of a Treadle run, and a run here would overwrite "
@@ -161,20 +161,24 @@ class RunDirectory:
         """Set aside the damaged checkpoints. The rows after `found` follow once work begins."""
         with files.explained(f"write to {self.path}"):
             for step, damage in rejected:
-                self._backend.set_aside(step, aside := self._unused(step, "damaged"))
+                self._backend.set_aside(step, aside := self._free_name(step, "damaged"))
                 warn(
                     "checkpoint-damaged",
                     f"The checkpoint {backend.step_name(step)} is damaged: {damage}. It was set "
                     f"aside as {aside}, and the run goes on from {found and found.path.name}.",
                 )
-            if isinstance(self._checkpoints, Path):
-                self._checkpoints.mkdir(exist_ok=True)
+            file_io.make_folder(self._checkpoints)
             self.mailbox.clear()
             self.history.open(history.HistoryPosition.of(found))
 
     def begin(self) -> list[MetricValues]:
-        """Before any work. Returns the first rows after the checkpoint, which it has taken out."""
+        """Before any work, under the lock: claim the directory, and roll the history back.
+
+        Returns the first of the rows that came after the checkpoint.
+        """
         with files.explained(f"write to {self.path}"):
+            if not self.lost:
+                self._backend.claim()
             return [] if self.check_lost() else self.history.begin()
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -184,16 +188,16 @@ class RunDirectory:
             with files.explained(f"write to {self.history.path}"):
                 self.history.append(rows)
 
-    def _unused(self, step: int, why: str) -> str:
+    def _free_name(self, step: int, why: str) -> str:
         name, taken = f"{why}-{backend.step_name(step)}", file_io.names(self._checkpoints)
         candidates = (f"{name}-{n}" if n else name for n in itertools.count())
         return next(candidate for candidate in candidates if candidate not in taken)
 
     def unsent_rows(self) -> dict[str, bytes]:
         """The objects of history that a store lacks, by their paths in the run."""
-        return self._backend.log.unsent() if isinstance(self._backend, ObjectStoreBackend) else {}
+        return self._backend.log.unsent()
 
-    def stored_frozen_files(self) -> dict[str, Any]:
+    def stored_frozen_files(self) -> dict[str, FileEntry]:
         """The shared files that a new checkpoint need not write again."""
         self._frozen = {k: v for k, v in self._frozen.items() if file_io.size(self.path / k)}
         return self._frozen
@@ -211,7 +215,7 @@ class RunDirectory:
         `best` has the steps whose checkpoints must stay for their validations' sake.
         """
 
-        def before_commit(listed: Mapping[str, Any]) -> dict[str, Any]:
+        def before_commit(listed: Mapping[str, FileEntry]) -> dict[str, FileEntry]:
             check_cancelled()
             if (name := snapshot.frozen) is None:
                 self._frozen = {}
@@ -240,9 +244,9 @@ class RunDirectory:
     def _spare_if_better(self, step: int, not_finite: int) -> None:
         """A save replaces its step's checkpoint only if that is the run's own, and no sounder."""
         is_own = self._is_own(step, afresh=True)
-        if is_own and self._count(step) >= not_finite:
+        if is_own and self._diverged(step) >= not_finite:
             return
-        aside = self._unused(step, "earlier")
+        aside = self._free_name(step, "earlier")
         # The run's own may be its only one, which a kill must still find.
         (self._backend.copy if is_own else self._backend.set_aside)(step, aside)
         why = "has fewer weights that are not finite" if is_own else "is not this run's"
@@ -252,7 +256,7 @@ class RunDirectory:
             f"it was set aside as {aside}.",
         )
 
-    def _spare_if_best(self, step: int, listed: Mapping[str, Any]) -> None:
+    def _spare_if_best(self, step: int, listed: Mapping[str, FileEntry]) -> None:
         """The script may change the weights after their validation, and save at the same step."""
         old, copy = StoredCheckpoint(self.checkpoint_path(step)).header, self._best_copy(step)
         was_best = old.keep and step in old.keep.best_steps
@@ -270,7 +274,7 @@ class RunDirectory:
             self._not_finite[step] = count
         return self._not_finite[step] is not None
 
-    def _count(self, step: int) -> int:
+    def _diverged(self, step: int) -> int:
         return self._not_finite[step] or 0
 
     def clean_up(self) -> None:
@@ -282,7 +286,7 @@ class RunDirectory:
             return  # A new policy holds from the first save under it.
         steps = self.steps()
         steps = steps[: bisect.bisect_right(steps, self._newest)]
-        for step in self.retention.surplus(steps, self._is_own, self._count):
+        for step in self.retention.surplus(steps, self._is_own, self._diverged):
             if step in self._undeletable or not self._is_own(step, afresh=True):
                 continue
             self._backend.remove(step)
@@ -298,7 +302,7 @@ class RunDirectory:
         unused = set(filter(manifest.FROZEN_FILE.fullmatch, shared)) - set(self._frozen)
         users = self._frozen_users
         unused = {name for name in unused if name not in users or not file_io.exists(users[name])}
-        for folder in self._backend.folders() if unused else ():
+        for folder in self._backend.checkpoint_folders() if unused else ():
             try:
                 used = unused & StoredCheckpoint(folder).header.files.keys()
             except Damaged:
@@ -319,7 +323,3 @@ class RunDirectory:
         if not self.check_lost():
             with files.explained(f"write to {self.path}"):
                 self._backend.write_status(status | {"id": self.identity})
-
-
-def _real(place: Location) -> Location:
-    return place.resolve() if isinstance(place, Path) else place

@@ -6,162 +6,175 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
 
 from treadle.errors import StorageError, UsageError, warn
 from treadle.metrics.values import MetricValues
 from treadle.storage.checkpoint.reader import StoredCheckpoint
-from treadle.storage.fs import file_io, files, scratch, segments, untrusted
-from treadle.storage.fs.locations import Location, as_location
-from treadle.storage.rundir import status_file
+from treadle.storage.fs import file_io, files, untrusted
+from treadle.storage.fs.locations import Location, as_location, is_remote
+from treadle.storage.fs.untrusted import as_strict
+from treadle.storage.rundir import history_log, status_file
+from treadle.storage.rundir.history_log import HistoryLog
 
-NAME = segments.WHOLE
-DROPPED = "dropped"
-MOST_LINE_BYTES = 16 << 20
-
+NAME = history_log.FILE
 AFTER_CHECKPOINT = "time/checkpoint"
 """Marks a row with the save that it followed, by handlers that a resume does not call again."""
 
+_DROPPED = "dropped"
+_MOST_LINE_BYTES = 16 << 20
 _MOST_COMPARED_BYTES = 16 << 20
 _LOOK_BACK_BYTES = 1 << 18
 _OUR_ROW = re.compile(rb'\{"step": (\d{1,18}), .*\}\r?\n')
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+_decode_numbers = msgspec.json.Decoder(dict[str, _Int64 | float]).decode
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
 def history(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows of a run's history, in order. Each has `step` and `epoch`. Safe on a live run."""
     folder = as_location("directory", directory)
-    rows: list[dict[str, Any]] = []
     with on_disk(folder) as path:
-        if not file_io.size(path):
-            if file_io.size(folder / status_file.NAME) is None:
-                raise StorageError(
-                    f"{folder} holds no run. Pass the path that was given as Run(directory=)."
-                )
-            return rows
-        with path.open("rb") as file:
-            for number, line in enumerate(_lines(file, folder), start=1):
-                if (row := _row(line)) is not None:
-                    rows.append(row)
-                elif not line.endswith(b"\n"):
-                    break  # It is still being written, or was cut by a kill.
-                elif not _is_blank(line):
-                    raise not_a_row(number, folder)
-    return rows
+        if not file_io.size(path) and file_io.size(folder / status_file.NAME) is None:
+            raise StorageError(
+                f"{folder} holds no run. Pass the path that was given as Run(directory=)."
+            )
+        return [MetricValues(row) for row in read_rows(path, folder, parse_row)]
 
 
-def not_a_row(number: int, run: Location) -> StorageError:
-    return StorageError(
-        f"Line {number} of {_name(run)} is not a row of history. Repair or delete it."
-    )
+def read_rows(
+    path: Path,
+    run: Location,
+    parse: Callable[[bytes], dict[str, Any] | None],
+    on_damage: Callable[[int], None] | None = None,
+) -> Iterator[dict[str, Any]]:
+    """The rows in the file that `on_disk` gives for `run`, in constant memory.
 
-
-def too_long(run: Location) -> StorageError:
-    return StorageError(
-        f"A line of {_name(run)} is longer than the limit of {MOST_LINE_BYTES >> 20} MiB, so it is "
-        "no row of history. Delete that line."
-    )
-
-
-def _name(run: Location) -> str:
-    return str(run / NAME) if isinstance(run, Path) else f"the history in {run}"
+    A line that `parse` refuses raises `StorageError`, unless `on_damage` takes its number.
+    """
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(_lines(file, run), start=1):
+            if (row := parse(line)) is not None:
+                yield row
+            # A line with no end is still being written, or was cut by a kill.
+            elif line.endswith(b"\n") and not _is_blank(line):
+                if on_damage is None:
+                    raise StorageError(
+                        f"Line {number} of {_name(run)} is not a row of history. Repair or "
+                        "delete it."
+                    )
+                on_damage(number)
 
 
 def _lines(file: IO[bytes], run: Location) -> Iterator[bytes]:
-    while line := file.readline(MOST_LINE_BYTES + 1):
-        if len(line) > MOST_LINE_BYTES:
-            raise too_long(run)
+    """The lines that the file has now, from where it stands. It may be growing."""
+    left = os.fstat(file.fileno()).st_size - file.tell()
+    while line := file.readline(min(left, _MOST_LINE_BYTES + 1)):
+        left -= len(line)
+        if len(line) > _MOST_LINE_BYTES:
+            raise StorageError(
+                f"A line of {_name(run)} is longer than the limit of {_MOST_LINE_BYTES >> 20} "
+                "MiB, so it is no row of history. Delete that line."
+            )
         yield line
+
+
+def _name(run: Location) -> str:
+    return f"the history in {run}" if is_remote(run) else str(run / NAME)
 
 
 def _is_blank(line: bytes) -> bool:
     return not line.removeprefix(b"\xef\xbb\xbf").strip()
 
 
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    """The object on a line, or None if it has none."""
+    return _plain_row(line) or _any_row(line)
+
+
+def parse_numbers(line: bytes) -> dict[str, Any] | None:
+    """As `parse_row`, but None unless it has a step, and only numbers that fit a float."""
+    if (row := _plain_row(line)) is None:
+        row = _any_row(line) or {}
+        numbers = (
+            type(v) is float or (isinstance(v, int) and abs(v) < 1e308) for v in row.values()
+        )
+        if not all(numbers):
+            return None
+    return row if type(row.get("step")) is int else None
+
+
+def _plain_row(line: bytes) -> dict[str, Any] | None:
+    try:
+        return _decode_numbers(line)
+    except ValueError:
+        return None
+
+
+def _any_row(line: bytes) -> dict[str, Any] | None:
+    try:
+        items = untrusted.loads(line).items()
+    except (ValueError, AttributeError):
+        return None
+    return {name: _NOT_FINITE.get(v, v) if type(v) is str else v for name, v in items}
+
+
+def as_json(row: Mapping[str, Any]) -> str:
+    """A row as strict JSON, in which a number that is not finite is a string."""
+    return _encode({name: as_strict(value) for name, value in row.items()})
+
+
+def _as_line(row: Mapping[str, Any]) -> bytes:
+    """The text of `as_json`, at half its cost, which is mostly that of writing floats."""
+    # msgspec has Python's digits, and another way to write an exponent.
+    respelt = {
+        name: msgspec.Raw(repr(value)) if math.isfinite(value) else as_strict(value)
+        for name, value in row.items()
+        if type(value) is float and not 1e-4 <= abs(value) < 1e16
+    }
+    try:
+        line = msgspec.json.format(msgspec.json.encode({**row, **respelt}), indent=0)
+        if line.isascii() and 0x7F not in line:
+            return line + b"\n"
+    except (TypeError, ValueError):
+        pass  # A subclass of float, or a lone surrogate in a name.
+    return f"{as_json(row)}\n".encode()
+
+
 @contextlib.contextmanager
 def on_disk(run: Location, last: int | None = None) -> Iterator[Path]:
     """A run's history as one file, which may not exist. A copy may hold only the `last` bytes."""
-    if isinstance(run, Path):
-        own = files.plain_file(run / NAME)
-        # A run that was copied here from a store has segments until it is resumed.
-        if not segments.pieces(segments.listed(run)):
-            yield own
-            return
-    with scratch.folder() as folder:
+    # A run that was copied to a disk from a store has segments until it is resumed.
+    if not is_remote(run) and not history_log.uploaded(history_log.list_segments(run)):
+        yield run / NAME
+        return
+    with files.scratch_folder() as folder:
         with (folder / NAME).open("wb") as file:
-            segments.copy(run, file, last)
+            history_log.copy(run, file, last)
         yield folder / NAME
 
 
 def size(run: Location) -> int:
     """How many bytes of history are stored."""
-    return sum(each.end - each.start for each in segments.chain(segments.listed(run)))
+    return sum(each.end - each.start for each in history_log.chain(history_log.list_segments(run)))
 
 
 def modified(run: Location) -> float | None:
     """The Unix time at which the last row was stored."""
-    linked = segments.chain(segments.listed(run))
+    linked = history_log.chain(history_log.list_segments(run))
     return file_io.modified(linked[-1].file) if linked else None
 
 
-def _row(line: bytes) -> MetricValues | None:
-    try:
-        items = untrusted.loads(line).items()
-    except (ValueError, AttributeError):
-        return None
-    return MetricValues({name: _NOT_FINITE.get(v, v) if type(v) is str else v for name, v in items})
-
-
-def _step_of(line: bytes) -> int | None:
-    """The step of the row on a line. Parsing every row of a long run would make a resume slow."""
-    if match := _OUR_ROW.fullmatch(line):
-        return int(match[1])
-    step = (_row(line) or MetricValues()).get("step")
-    # A table library may have saved it as a float.
-    return int(step) if type(step) is int or (type(step) is float and step.is_integer()) else None
-
-
-def as_json(row: Mapping[str, Any]) -> str:
-    """A row as strict JSON, in which a number that is not finite is a string."""
-    try:
-        return _encode(row)
-    except ValueError:
-        return _encode(
-            {k: json.dumps(v) if isinstance(v, float) and not math.isfinite(v) else v
-             for k, v in row.items()}
-        )  # fmt: skip
-
-
-class Log(Protocol):
-    """The history's bytes, on a disk or in a store."""
-
-    length: int
-
-    @property
-    def path(self) -> Location: ...
-
-    def open(self) -> None:
-        """Take up what is stored, to append to it."""
-
-    def is_disturbed(self) -> bool:
-        """Whether something else has changed its length since."""
-
-    def replace_end(self, count: int, content: bytes) -> None:
-        """Put `content` in place of the last `count` bytes."""
-
-    def append(self, content: bytes) -> None: ...
-
-    def sync(self) -> None:
-        """Make all that was appended last."""
-
-
-@dataclass(frozen=True)
-class HistoryPosition:
-    """A place in a history: after the rows of earlier steps, and after `rows` of `step`'s own."""
+class HistoryPosition(Struct, frozen=True):
+    """A point in a history: after the rows of earlier steps, and after `rows` of `step`'s own."""
 
     step: int = 0
     rows: int | None = 0
@@ -175,102 +188,136 @@ class HistoryPosition:
     def of(cls, stored: StoredCheckpoint | None) -> "HistoryPosition":
         if stored is None:
             return cls()
-        fields, save = stored.fields, stored.read("events")["counts"].get("checkpoint", 0)
-        return cls(fields["step"], fields["history_rows"], fields["history_bytes"], save)
+        header, save = stored.header, stored.read("events")["counts"].get("checkpoint", 0)
+        return cls(header.step, header.history_rows, header.history_bytes, save)
+
+    def classify(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, int | None, bool]]:
+        """Each line, with its row's step, and whether that row comes before this position."""
+        own_rows = 0
+        for line in lines:
+            if (step := _step_of(line)) != self.step:
+                yield line, step, step is not None and step < self.step
+            else:
+                own_rows += 1
+                counted = self.rows is None or own_rows <= self.rows
+                yield line, step, counted or self._follows_save(line)
+
+    def _follows_save(self, line: bytes) -> bool:
+        return self.save is not None and (parse_row(line) or {}).get(AFTER_CHECKPOINT) == self.save
 
 
-@dataclass
-class _Division:
-    """A history's lines, told apart by whether they come before a mark."""
+def _step_of(line: bytes) -> int | None:
+    """The step of the row on a line. Parsing every row of a long run would make a resume slow."""
+    if match := _OUR_ROW.fullmatch(line):
+        return int(match[1])
+    step = (parse_row(line) or {}).get("step")
+    # A table library may have saved it as a float.
+    return int(step) if type(step) is int or (type(step) is float and step.is_integer()) else None
 
-    tail: int = 0
-    """How many bytes there are from the first line that does not."""
-    stragglers: bytearray = field(default_factory=bytearray)
-    """The lines in the tail that do."""
-    later: list[MetricValues] = field(default_factory=list)
+
+class _Tail(Struct):
+    """The lines from the first one that a resume takes out."""
+
+    size: int = 0
+    kept: bytearray = bytearray()
+    """Those among them that come before the position all the same."""
+    dropped: list[MetricValues] = []
     """The first of the rows that do not."""
-    rows: int = 0
-    """How many of the mark's own step do."""
-    missing: bool = False
+
+    def add(self, line: bytes, step: int | None, before: bool) -> None:
+        whole = line.endswith(b"\n")
+        if not self.size and whole and (before or _is_blank(line)):
+            return
+        self.size += len(line)
+        if before:
+            self.kept += line if whole else line + b"\n"
+        elif step is not None and self.size < _MOST_COMPARED_BYTES:
+            row = parse_row(line) or {}
+            if row.get("step") == step:
+                self.dropped.append(MetricValues(row))
 
 
-def _divided(run: Location, mark: HistoryPosition) -> _Division:
-    """Where the mark should be is looked at first. What the rows say decides."""
+class _Coverage(Struct):
+    """Whether the rows before a position are all there."""
+
+    position: HistoryPosition
+    shorter: bool
+    """Whether the file has fewer bytes than it had at the position."""
+    last_step: int = 0
+    own_rows: int = 0
+    damaged: bool = False
+    has_gap: bool = False
+
+    def add(self, line: bytes, step: int | None, before: bool) -> None:
+        if step is None:
+            self.damaged |= not _is_blank(line)
+        elif before:
+            self.has_gap |= (self.shorter or self.damaged) and step > self.last_step + 1
+            self.last_step = step
+            self.own_rows += step == self.position.step
+
+    def lacks_rows(self) -> bool:
+        step, rows = self.position.step, self.position.rows
+        ends_early = self.last_step < (step if rows is None else step - 1)
+        return self.has_gap or self.own_rows < (rows or 0) or (self.shorter and ends_early)
+
+
+def _scan(run: Location, position: HistoryPosition) -> tuple[_Tail, _Coverage]:
     length = size(run)
-    if length >= mark.length > _LOOK_BACK_BYTES:
-        last = length - mark.length + _LOOK_BACK_BYTES
+    with _lines_near(run, position, length) as (lines, skipped_through):
+        tail, coverage = _Tail(), _Coverage(position, length < position.length, skipped_through)
+        for classified in position.classify(lines):
+            tail.add(*classified)
+            coverage.add(*classified)
+    return tail, coverage
+
+
+@contextlib.contextmanager
+def _lines_near(
+    run: Location, position: HistoryPosition, length: int
+) -> Iterator[tuple[Iterable[bytes], int]]:
+    """The lines from shortly before the position, or else all, and the last step left out."""
+    if length >= position.length > _LOOK_BACK_BYTES:
+        last = length - position.length + _LOOK_BACK_BYTES
         with on_disk(run, last) as path, path.open("rb") as file:
             file.seek(-last, os.SEEK_END)
             next(lines := _lines(file, run))
-            if (step := _step_of(next(lines, b""))) is not None and step < mark.step:
-                return _divide(lines, mark, shorter=False, reached=step)
+            # Another program may have saved the file again, so what the rows say decides.
+            if (step := _step_of(next(lines, b""))) is not None and step < position.step:
+                yield lines, step
+                return
     if not length:
-        return _divide((), mark, shorter=mark.length > 0)
+        yield (), 0
+        return
     with on_disk(run) as path, path.open("rb") as file:
-        return _divide(_lines(file, run), mark, shorter=length < mark.length)
+        yield _lines(file, run), 0
 
 
-def _divide(
-    lines: Iterable[bytes], mark: HistoryPosition, *, shorter: bool, reached: int = 0
-) -> _Division:
-    found, counted, damaged = _Division(), 0, False
-    for line in lines:
-        whole, step = line.endswith(b"\n"), _step_of(line)
-        if step is None:
-            stays = whole and not found.tail and _is_blank(line)
-            damaged |= not _is_blank(line)
-        elif step == mark.step:
-            counted += 1
-            stays = mark.rows is None or counted <= mark.rows or _follows_save(line, mark)
-            found.rows += stays
-        else:
-            stays = step < mark.step
-        if stays and step is not None:
-            found.missing |= (shorter or damaged) and step > reached + 1
-            reached = step
-        if stays and whole and not found.tail:
-            continue
-        found.tail += len(line)
-        if stays:
-            found.stragglers += line if whole else line + b"\n"
-        elif step is not None and found.tail < _MOST_COMPARED_BYTES and (row := _row(line)):
-            found.later += [row] * (row.get("step") == step)
-    ends_early = reached < mark.step - 1 or (mark.rows is None and reached < mark.step)
-    found.missing |= found.rows < (mark.rows or 0) or (shorter and ends_early)
-    return found
-
-
-def _follows_save(line: bytes, mark: HistoryPosition) -> bool:
-    return (
-        mark.save is not None and (_row(line) or MetricValues()).get(AFTER_CHECKPOINT) == mark.save
-    )
-
-
-def lacks_rows(run: Location, mark: HistoryPosition) -> bool:
-    """Whether rows from before the mark are gone."""
-    return _divided(run, mark).missing
+def lacks_rows(run: Location, position: HistoryPosition) -> bool:
+    """Whether rows from before the position are gone."""
+    return _scan(run, position)[1].lacks_rows()
 
 
 class History:
     """Appends rows, and takes out those that a resume will make again."""
 
-    def __init__(self, run: Location, log: Log) -> None:
+    def __init__(self, run: Location, log: HistoryLog) -> None:
         self.path = log.path
         self._run = run
         self._log = log
         self._resumed_at: HistoryPosition | None = None
         self._step = self._rows = 0
 
-    def open(self, mark: HistoryPosition) -> None:
+    def open(self, position: HistoryPosition) -> None:
         """Note where the run goes on. Nothing is taken out until `begin`."""
         self._log.open()
-        self._resumed_at = mark
+        self._resumed_at = position
 
     def begin(self) -> list[MetricValues]:
         """Before any work. Returns the first of the rows that it took out."""
-        later = [] if self._resumed_at is None else self._cut(self._resumed_at)
+        dropped = [] if self._resumed_at is None else self._cut(self._resumed_at)
         self._resumed_at = None
-        return later
+        return dropped
 
     def fields(self, step: int) -> dict[str, int]:
         """What a checkpoint of this step records, for `HistoryPosition.of`."""
@@ -283,30 +330,30 @@ class History:
         step, count, lines = self._step, self._rows, []
         for row in rows:
             step, count = row["step"], count + 1 if row["step"] == step else 1
-            lines.append(as_json(row) + "\n")
-        if max(map(len, lines), default=0) > MOST_LINE_BYTES:
+            lines.append(_as_line(row))
+        if max(map(len, lines), default=0) > _MOST_LINE_BYTES:
             raise UsageError(
-                f"A row of the history would be longer than the limit of {MOST_LINE_BYTES >> 20} "
+                f"A row of the history would be longer than the limit of {_MOST_LINE_BYTES >> 20} "
                 "MiB. Report fewer metrics, or shorten their names."
             )
-        self._log.append("".join(lines).encode())
+        self._log.append(b"".join(lines))
         self._step, self._rows = step, count
 
-    def _cut(self, mark: HistoryPosition) -> list[MetricValues]:
-        self._log.open()
-        found = _divided(self._run, mark)
-        if found.tail:
-            self._set_aside(found.tail, mark.step)
-        self._log.replace_end(found.tail, bytes(found.stragglers))
-        self._step, self._rows = mark.step, found.rows
-        if found.missing:
+    def _cut(self, position: HistoryPosition) -> list[MetricValues]:
+        tail, coverage = _scan(self._run, position)
+        if tail.size:
+            self._set_aside(tail.size, position.step)
+        self._log.replace_end(tail.size, bytes(tail.kept))
+        self._step, self._rows = position.step, coverage.own_rows
+        if coverage.lacks_rows():
             warn(
                 "history-short",
-                f"Some rows are missing from the history {self.path}, up to step {mark.step:,}: "
-                "something else has cut or edited it. The run goes on, and adds to what is left. "
-                f"Any lines that it could not read are in {self._run / DROPPED}.",
+                f"Some rows are missing from the history {self.path}, up to step "
+                f"{position.step:,}: something else has cut or edited it. The run goes on, and "
+                "adds to what is left. "
+                f"Any lines that it could not read are in {self._run / _DROPPED}.",
             )
-        return found.later
+        return tail.dropped
 
     def _set_aside(self, count: int, step: int) -> None:
         """Named for its content, so that doing it again after a kill leaves one file."""
@@ -314,4 +361,4 @@ class History:
             start = file.seek(-count, os.SEEK_END)
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
             file.seek(start)
-            file_io.write_from(self._run / DROPPED / f"after-step-{step:09d}-{digest}.jsonl", file)
+            file_io.write_from(self._run / _DROPPED / f"after-step-{step:09d}-{digest}.jsonl", file)

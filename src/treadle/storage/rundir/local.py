@@ -14,9 +14,9 @@ from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import file_io, files
 from treadle.storage.fs.locations import Location
-from treadle.storage.fs.logs import FileLog
 from treadle.storage.rundir import backend, status_file
-from treadle.storage.rundir.mailbox import FolderMailbox
+from treadle.storage.rundir.history_log import FileLog
+from treadle.storage.rundir.mailbox import LocalMailbox
 from treadle.storage.rundir.ownership import Ownership
 
 
@@ -25,33 +25,33 @@ class LocalBackend:
 
     def __init__(self, path: Path) -> None:
         self.log = FileLog(path)
-        self.mailbox = FolderMailbox(path)
+        self.mailbox = LocalMailbox(path)
         self._path = path
         self._checkpoints = path / manifest.CHECKPOINTS
         self._frozen = path / manifest.FROZEN
         self._ownership = Ownership(path, self._checkpoints)
-        self._left_as: tuple[object, ...] | None = None
+        self._left_with: tuple[object, ...] | None = None
         self._locked = self._entries_synced = False
         self._steps: dict[str, int] = {}
         """By the name of its folder."""
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        if self._left_as is not None and not self._path.is_dir():
-            raise backend.changed(self._path)
+        if self._left_with is not None and not self._path.is_dir():
+            raise backend.changed_error(self._path)
         self._ownership.unshare_lock()
-        with file_io.locked(self._path, backend.busy(self._path)):
+        with file_io.locked(self._path, backend.busy_message(self._path)):
             files.refuse_link(self._frozen)
             files.plain_file(self.log.path)
             self._scan()
             if self._has_changed():
-                raise backend.changed(self._path)
-            self._ownership.begin()
+                raise backend.changed_error(self._path)
+            self._ownership.reset()
             self._locked = True
             try:
                 yield
             finally:
-                self._locked, self._left_as = False, self._fingerprint()
+                self._locked, self._left_with = False, self._fingerprint()
 
     def _fingerprint(self) -> tuple[object, ...]:
         newest = self._checkpoint(max(self._steps.values(), default=0)) / manifest.NAME
@@ -61,14 +61,17 @@ class LocalBackend:
 
     def _has_changed(self) -> bool:
         """A history that no other launch has worked on may have been saved again by the user."""
-        if self._left_as is None:
+        if self._left_with is None:
             return False
-        pairs = zip(self._left_as, self._fingerprint(), strict=True)
+        pairs = zip(self._left_with, self._fingerprint(), strict=True)
         checkpoint, history, owner = (old != new for old, new in pairs)
         return checkpoint or (history and owner)
 
     def may_share_checkpoints(self) -> bool:
         return not self._ownership.owns_link()
+
+    def claim(self) -> None:
+        self._ownership.claim()
 
     def is_in_place(self) -> bool:
         with files.explained(f"write to {self._path}"):
@@ -76,7 +79,7 @@ class LocalBackend:
 
     def _fence(self) -> None:
         if not self.is_in_place():
-            raise backend.changed(self._path)
+            raise backend.changed_error(self._path)
 
     def in_use(self) -> bool | None:
         return files.is_locked(files.plain_file(self._path / file_io.LOCK))
@@ -109,7 +112,7 @@ class LocalBackend:
     def has(self, step: int) -> bool:
         return self._checkpoint(step).is_dir()
 
-    def folders(self) -> list[Location]:
+    def checkpoint_folders(self) -> list[Location]:
         found = (self._checkpoints / name for name in file_io.names(self._checkpoints))
         return [each for each in found if each.is_dir() and not each.is_symlink()]
 
@@ -120,11 +123,7 @@ class LocalBackend:
         commit.clear_leftovers(self._frozen, file_io.names(self._frozen))
 
     def write(
-        self,
-        snapshot: Snapshot,
-        step: int,
-        group: Group,
-        before_commit: BeforeCommit,
+        self, snapshot: Snapshot, step: int, group: Group, before_commit: BeforeCommit
     ) -> None:
         def synced(listed: Mapping[str, FileEntry]) -> Mapping[str, FileEntry]:
             self._fence()

@@ -10,15 +10,15 @@ from treadle.core.frameworks import RawArray
 from treadle.storage.checkpoint import manifest, uploads
 from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
-from treadle.storage.fs import drivers, file_io, lease, objects, segments
+from treadle.storage.fs import drivers, file_io, lease, objects
 from treadle.storage.fs.background import doubling, repeating
 from treadle.storage.fs.locations import Address, Location
-from treadle.storage.rundir import backend, status_file
-from treadle.storage.rundir.store_mailbox import SECONDS_BETWEEN_LOOKS, StoreMailbox
+from treadle.storage.rundir import backend, history_log, status_file
+from treadle.storage.rundir.mailbox import STORE_POLL_SECONDS, ObjectStoreMailbox
 
-_MOST_SECONDS_BETWEEN_LOOKS = 20
-_SECONDS_BETWEEN_UPLOADS_OF_HISTORY = 10
-_MOST_SECONDS_BETWEEN_UPLOADS_OF_HISTORY = 120
+_MOST_POLL_SECONDS = 20
+_HISTORY_UPLOAD_SECONDS = 10
+_MOST_HISTORY_UPLOAD_SECONDS = 120
 # A long run may have left thousands, and no clean-up should take long.
 _MOST_FOLDERS_PRUNED = 16
 
@@ -30,8 +30,8 @@ class ObjectStoreBackend:
     """
 
     def __init__(self, path: Address) -> None:
-        self.log = segments.SegmentedLog(path, self._fence, self._check)
-        self.mailbox = StoreMailbox(path)
+        self.log = history_log.SegmentedLog(path, self._fence, self._check_lease)
+        self.mailbox = ObjectStoreMailbox(path)
         self._path = path
         self._checkpoints = path / manifest.CHECKPOINTS
         self._lease: lease.Lease | None = None
@@ -44,26 +44,24 @@ class ObjectStoreBackend:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with lease.Lease(self._path / file_io.LEASE, backend.busy(self._path)) as held:
-            alone = self._last_lease is not None and held.follows == self._last_lease
+        with lease.Lease(self._path / file_io.LEASE, backend.busy_message(self._path)) as held:
+            alone = self._last_lease is not None and held.previous_token == self._last_lease
             steps = self._steps
             if self._uploads_cut_short or not alone:
                 steps, self._leftovers, self._emptied = self._scan()
             if self._last_lease is not None and not alone:
                 newest = (max(each, default=None) for each in (steps, self._steps))
-                end = segments.end_of(segments.chain(segments.listed(self._path)))
+                end = history_log.end_of(history_log.chain(history_log.list_segments(self._path)))
                 same = self._identity in (None, status_file.read(self._path).get("id"))
                 if len(set(newest)) > 1 or end != self.log.sent or not same:
-                    raise backend.changed(self._path)
+                    raise backend.changed_error(self._path)
             self._lease, self._last_lease, self._steps = held, held.token, steps
-            looks = doubling(SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS)
-            syncs = doubling(
-                _SECONDS_BETWEEN_UPLOADS_OF_HISTORY, _MOST_SECONDS_BETWEEN_UPLOADS_OF_HISTORY
-            )
+            polls = doubling(STORE_POLL_SECONDS, _MOST_POLL_SECONDS)
+            syncs = doubling(_HISTORY_UPLOAD_SECONDS, _MOST_HISTORY_UPLOAD_SECONDS)
             try:
-                # Work may come in stretches too short for the thread ever to look.
-                self.mailbox.look()
-                with repeating(looks, self.mailbox.look), repeating(syncs, self._upload_history):
+                # Work may come in sessions too short for the thread ever to poll.
+                self.mailbox.poll()
+                with repeating(polls, self.mailbox.poll), repeating(syncs, self._upload_history):
                     yield
             except BaseException:
                 self._uploads_cut_short = True
@@ -78,18 +76,21 @@ class ObjectStoreBackend:
 
     def _fence(self) -> None:
         if (held := self._lease) is None:
-            raise backend.changed(self._path)
+            raise backend.changed_error(self._path)
         held.check()
 
-    def _check(self) -> None:
+    def _check_lease(self) -> None:
         if (held := self._lease) is not None:
             held.check()
 
     def in_use(self) -> bool:
         return lease.is_held(self._path / file_io.LEASE)
 
+    def claim(self) -> None:
+        """The lease is the claim."""
+
     def is_in_place(self) -> bool:
-        return (held := self._lease) is None or not held.lost
+        return (held := self._lease) is None or not held.folder_lost
 
     def may_share_checkpoints(self) -> bool:
         return False
@@ -105,7 +106,7 @@ class ObjectStoreBackend:
             return uploads.is_committed(uploads.own_objects(self._checkpoint(step)))
         return step in self._steps
 
-    def folders(self) -> list[Location]:
+    def checkpoint_folders(self) -> list[Location]:
         listed = objects.entries(self._checkpoints)
         return [self._checkpoints / name for name, size in listed.items() if size is None]
 
@@ -132,11 +133,7 @@ class ObjectStoreBackend:
                 leftovers[step] = list(sizes)
             elif sizes.get(manifest.NAME):
                 leftovers[step] = [name for name in sizes if name.startswith(uploads.NEXT)]
-        return (
-            frozenset(steps),
-            {step: names for step, names in leftovers.items() if names},
-            emptied,
-        )
+        return frozenset(steps), {k: names for k, names in leftovers.items() if names}, emptied
 
     def clear_leftovers(self) -> None:
         for step, names in list(self._leftovers.items()):
@@ -151,11 +148,7 @@ class ObjectStoreBackend:
             self._uploads_cut_short = False
 
     def write(
-        self,
-        snapshot: Snapshot,
-        step: int,
-        group: Group,
-        before_commit: BeforeCommit,
+        self, snapshot: Snapshot, step: int, group: Group, before_commit: BeforeCommit
     ) -> None:
         self._leftovers.pop(step, None)
         try:

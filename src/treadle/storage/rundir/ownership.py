@@ -26,7 +26,7 @@ class Ownership:
         self._token = uuid.uuid4().hex.encode()
         self._claim: bytes | None = None
 
-    def begin(self) -> None:
+    def reset(self) -> None:
         """Called with the lock just taken. It changes nothing."""
         self._claim = None
         self.owns_link()
@@ -34,19 +34,21 @@ class Ownership:
     def last_claim(self) -> bytes:
         return _read(self._file)
 
+    def claim(self) -> None:
+        if self._run.is_dir():
+            inode = self._run.stat().st_ino
+            if self._is_linked():
+                owner = b"%d %b" % (inode, os.fsencode(self._run.resolve()))
+                _write(self._checkpoints / NAME, owner)
+            self._claim = b"%b %d" % (self._token, inode)
+            _write(self._file, self._claim)
+
     def holds(self) -> bool:
-        """The first call after `begin` lays the claim. A copy has its text, in another folder."""
+        """A copy has the claim's text, in a folder of another number."""
         if not self._run.is_dir():
             return False
-        inode = self._run.stat().st_ino
-        claim = b"%b %d" % (self._token, inode)
-        if self._claim is None:
-            if self._is_linked():
-                mark = b"%d %b" % (inode, os.fsencode(self._run.resolve()))
-                _write(self._checkpoints / NAME, mark)
-            _write(self._file, claim)
-            self._claim = claim
-        return _read(self._file) == claim == self._claim
+        here = b"%b %d" % (self._token, self._run.stat().st_ino)
+        return self._claim is None or _read(self._file) == here == self._claim
 
     def unshare_lock(self) -> None:
         """A copy made of hard links would keep its original out, and be kept out by it."""

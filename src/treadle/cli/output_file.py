@@ -10,10 +10,16 @@ from treadle.cli.runs import is_checkpoint
 from treadle.errors import StorageError, TreadleError, UsageError
 from treadle.storage.checkpoint import commit, manifest
 from treadle.storage.fs import file_io, files
-from treadle.storage.rundir import history
-from treadle.storage.rundir.directory import STATUS
+from treadle.storage.rundir import history, status_file
 
-_OWN_FILES = (STATUS, history.NAME, file_io.LOCK, "mlflow.db", "mlflow.json", "wandb.json")
+_OWN_FILES = (
+    status_file.NAME,
+    history.NAME,
+    file_io.LOCK,
+    "mlflow.db",
+    "mlflow.json",
+    "wandb.json",
+)
 _OWN_FOLDERS = (manifest.CHECKPOINTS, manifest.FROZEN)
 
 # What each kind of output is called, and how it starts. A spreadsheet may have saved the CSV again.
@@ -71,4 +77,6 @@ def _belongs_to_a_run(path: Path) -> bool:
 
 def _looks_like_a_run(folder: Path) -> bool:
     """Looser than `open_run`, so that what is left of a damaged run is safe too."""
-    return (folder / STATUS).is_file() or any(map(is_checkpoint, folder.glob("checkpoints/*")))
+    return (folder / status_file.NAME).is_file() or any(
+        map(is_checkpoint, folder.glob("checkpoints/*"))
+    )

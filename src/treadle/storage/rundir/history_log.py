@@ -1,71 +1,92 @@
-"""A growing file in an object store, which cannot append: a chain of objects that never change.
+"""The history's bytes: one file on a disk, or a chain of segments in an object store.
 
-Each is named for the bytes that it holds. Small ones are joined once, so no byte goes up more
-than twice.
+A store cannot append, so a segment is an object that never changes, named for the bytes that it
+holds. Small ones are joined once, so no byte goes up more than twice.
 """
 
 import contextlib
+import os
 import re
+import shutil
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
+
+from msgspec import Struct
 
 from treadle.errors import StorageError
 from treadle.storage.fs import file_io, files, objects
 from treadle.storage.fs.locations import Address, Location
 
-WHOLE = "metrics.jsonl"
+FILE = "metrics.jsonl"
 """The file on a disk. A run that was copied into a store has it there, as its first segment."""
 FOLDER = "history"
 
-_NAME = re.compile(r"(\d{15})-(\d{15})\.jsonl")
+_NAME = re.compile(r"\d{15}-\d{15}\.jsonl")
 _JOINED_COUNT = 32
 _JOINED_BYTES = 1 << 20
 _READERS = 8
 _ATTEMPTS = 5
 
 
-@dataclass(frozen=True)
-class Segment:
+class HistoryLog(Protocol):
+    """What `History` asks of a disk or a store."""
+
+    length: int
+
+    @property
+    def path(self) -> Location: ...
+
+    def open(self) -> None:
+        """Find the end of what is stored, to append there."""
+
+    def is_disturbed(self) -> bool:
+        """Whether something else has changed its length since."""
+
+    def replace_end(self, count: int, content: bytes) -> None:
+        """Put `content` in place of the last `count` bytes."""
+
+    def append(self, content: bytes) -> None: ...
+
+    def sync(self) -> None:
+        """Make all that was appended durable."""
+
+    def unsent(self) -> dict[str, bytes]:
+        """The object that a store lacks, if any, by its path in the run."""
+
+
+class Segment(Struct, frozen=True):
     start: int
     end: int
     file: Location
     intact: bool = True
 
 
-def listed(run: Location) -> list[Segment]:
+def list_segments(run: Location) -> list[Segment]:
     """All segments, with those that a longer one covers and those that were cut short."""
-    folder, found = run / FOLDER, []
-    if isinstance(folder, Address):
-        sizes = objects.entries(folder)
-    else:
-        names = [] if folder.is_symlink() else filter(_NAME.fullmatch, file_io.names(folder))
-        sizes = {name: file_io.size(folder / name) for name in names}
-    for name, size in sizes.items():
-        if size is not None and (match := _NAME.fullmatch(name)):
-            start, end = int(match[1]), int(match[2])
-            found.append(Segment(start, end, folder / name, size == end - start))
-    whole = run / WHOLE
-    if size := file_io.size(files.plain_file(whole) if isinstance(whole, Path) else whole):
-        found.append(Segment(0, size, whole))
+    found = []
+    for name, size in file_io.file_sizes(run / FOLDER, _NAME).items():
+        start, end = map(int, name.removesuffix(".jsonl").split("-"))
+        found.append(Segment(start, end, run / FOLDER / name, size == end - start))
+    if whole := file_io.size(file_io.plain_file(run / FILE)):
+        found.append(Segment(0, whole, run / FILE))
     return found
 
 
 def chain(segments: Sequence[Segment]) -> list[Segment]:
     """Those that make up the file, in order.
 
-    Copying a run back to where it came from leaves an outdated `WHOLE` beside its segments.
+    Copying a run back to where it came from leaves an outdated `FILE` beside its segments.
     """
-    choices = _linked(segments), _linked(pieces(segments))
+    choices = _linked(segments), _linked(uploaded(segments))
     return max(choices, key=lambda linked: sum(each.end - each.start for each in linked))
 
 
-def pieces(segments: Sequence[Segment]) -> list[Segment]:
+def uploaded(segments: Sequence[Segment]) -> list[Segment]:
     """Those that were written in a store."""
-    return [each for each in segments if each.file.name != WHOLE]
+    return [each for each in segments if each.file.name != FILE]
 
 
 def _linked(segments: Sequence[Segment]) -> list[Segment]:
@@ -85,7 +106,7 @@ def copy(run: Location, file: IO[bytes], last: int | None = None) -> None:
     from concurrent.futures import ThreadPoolExecutor  # Slow to import, for a local run.
 
     for _ in range(_ATTEMPTS):
-        linked = chain(listed(run))
+        linked = chain(list_segments(run))
         wanted = [each for each in linked if last is None or each.end > end_of(linked) - last]
         file.seek(0)
         file.truncate()
@@ -98,17 +119,78 @@ def copy(run: Location, file: IO[bytes], last: int | None = None) -> None:
 
 
 def _read(segment: Segment) -> bytes:
-    if isinstance(segment.file, Address):
-        return objects.read(segment.file, segment.end - segment.start)
-    return files.plain_file(segment.file).read_bytes()
+    if (content := file_io.read(segment.file, segment.end - segment.start)) is None:
+        raise FileNotFoundError(f"{segment.file} is gone")
+    return content
 
 
 def _name(start: int, end: int) -> str:
     return f"{start:015d}-{end:015d}.jsonl"
 
 
+class FileLog:
+    """One file on a disk."""
+
+    def __init__(self, run: Path) -> None:
+        self.path = run / FILE
+        self.length = 0
+
+    def open(self) -> None:
+        self._join_segments()
+        self.length = file_io.size(self.path) or 0
+
+    def is_disturbed(self) -> bool:
+        return (file_io.size(files.plain_file(self.path)) or 0) != self.length
+
+    def replace_end(self, count: int, content: bytes) -> None:
+        if count or self.is_disturbed():
+            self.open()
+        kept = self.length - count
+        if content:
+            # In one go, or a kill could leave rows that must stay only among the dropped ones.
+            with self.path.open("rb") as old, files.replacing(self.path) as new:
+                shutil.copyfileobj(old, new)
+                new.truncate(new.seek(kept))
+                new.write(content)
+            files.sync(self.path.parent)
+        elif count:
+            files.unshare(self.path)
+            os.truncate(self.path, kept)
+        self.length = kept + len(content)
+
+    def _join_segments(self) -> None:
+        """Take up the history of a run that was copied here from an object store."""
+        if found := uploaded(list_segments(self.path.parent)):
+            with files.replacing(self.path) as file:
+                copy(self.path.parent, file)
+            files.sync(self.path.parent)
+            for segment in found:
+                file_io.delete(segment.file)
+            # Or a power cut could bring back rows that are about to be cut.
+            files.sync(self.path.parent / FOLDER)
+
+    def append(self, content: bytes) -> None:
+        files.unshare(self.path)
+        try:
+            with self.path.open("ab") as file:
+                file.write(content)
+        except OSError:
+            # A full disk may have taken part of a line.
+            with contextlib.suppress(OSError):
+                os.truncate(self.path, self.length)
+            raise
+        self.length += len(content)
+
+    def sync(self) -> None:
+        if self.path.exists():
+            files.sync(self.path)
+
+    def unsent(self) -> dict[str, bytes]:
+        return {}
+
+
 class SegmentedLog:
-    """A `Log`. `append` only remembers, and `sync` uploads. Two threads may call `sync`."""
+    """`append` only remembers, and `sync` uploads. Two threads may call `sync`."""
 
     def __init__(self, run: Address, fence: Callable[[], None], check: Callable[[], None]) -> None:
         """Both functions raise if the run's lock is lost, and `fence` also if it is not held."""
@@ -121,16 +203,16 @@ class SegmentedLog:
         self._appended: deque[bytes] = deque()
         self._sending = threading.Lock()
         self._unjoined = bytearray()
-        self._pieces: list[Segment] = []
+        self._small: list[Segment] = []
 
     def open(self) -> None:
-        self.length = self.sent = end_of(chain(listed(self._run)))
+        self.length = self.sent = end_of(chain(list_segments(self._run)))
 
     def is_disturbed(self) -> bool:
         return False
 
     def replace_end(self, count: int, content: bytes) -> None:
-        segments = listed(self._run)
+        segments = list_segments(self._run)
         kept = chain(segments)
         while count > 0:
             last = kept.pop()
@@ -161,14 +243,13 @@ class SegmentedLog:
                 return
             self.sent = (written := self._write(start, content)).end
             if not self._joins():
-                self._pieces.append(written)
+                self._small.append(written)
                 return
-            joined, self._pieces, self._unjoined = self._pieces, [], bytearray()
-            for piece in joined:
-                file_io.delete(piece.file)
+            joined, self._small, self._unjoined = self._small, [], bytearray()
+            for segment in joined:
+                file_io.delete(segment.file)
 
     def unsent(self) -> dict[str, bytes]:
-        """The object that the store lacks, if any, by its path in the run."""
         with self._sending:
             start, content = self._next()
             end = start + len(content)
@@ -178,12 +259,12 @@ class SegmentedLog:
         """The object to write. It covers any earlier try, which may have landed unconfirmed."""
         while self._appended:
             self._unjoined += self._appended.popleft()
-        first = self._pieces[0].start if self._pieces else self.sent
+        first = self._small[0].start if self._small else self.sent
         start = first if self._joins() else self.sent
         return start, bytes(self._unjoined[start - first :])
 
     def _joins(self) -> bool:
-        return len(self._pieces) + 1 >= _JOINED_COUNT or len(self._unjoined) >= _JOINED_BYTES
+        return len(self._small) + 1 >= _JOINED_COUNT or len(self._unjoined) >= _JOINED_BYTES
 
     def _write(self, start: int, content: bytes) -> Segment:
         end = start + len(content)
