@@ -7,12 +7,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import treadle
 from treadle.cli import digits
+from treadle.cli.diff import compare
 from treadle.storage.checkpoint import manifest
-from treadle.storage.fs import file_io
 from treadle.storage.fs.files import explained
 from treadle.storage.rundir.directory import RunDirectory
 
@@ -43,8 +42,9 @@ def show(directory: Path | None) -> bool:
     if status := subprocess.run([*_SCRIPT, str(killed)], check=False).returncode:
         raise treadle.TreadleError(f"The child process failed with status {status}.")
 
-    weights, optimizer = (_same_file(whole, killed, n) for n in (manifest.MODEL, manifest.STATE))
-    history = _rows(whole) == _rows(killed)
+    found = compare(whole, killed)
+    weights, history = not found.tensors, found.step is None
+    optimizer = _state_file(whole) == _state_file(killed)
     _say("\n4. Comparing the unbroken run with the killed one.")
     for name, same in (("Weights", weights), ("Optimizer state", optimizer), ("History", history)):
         _say(f"{name}: {'identical, bit for bit' if same else 'DIFFERENT'}.")
@@ -77,15 +77,9 @@ def _start_and_kill(directory: Path, step: int) -> int:
     return reached
 
 
-def _same_file(first: Path, second: Path, name: str) -> bool:
-    runs = [RunDirectory(path) for path in (first, second)]
-    one, other = (file_io.read(run.checkpoint_path(run.steps()[-1]) / name) for run in runs)
-    return one is not None and one == other
-
-
-def _rows(directory: Path) -> list[dict[str, Any]]:
-    rows = treadle.history(directory)
-    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in rows]
+def _state_file(directory: Path) -> bytes:
+    run = RunDirectory(directory)
+    return Path(run.checkpoint_path(run.steps()[-1]), manifest.STATE).read_bytes()
 
 
 def _say(text: str) -> None:

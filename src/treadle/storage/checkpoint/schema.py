@@ -26,13 +26,11 @@ _DTYPE = r"\A([a-z][a-z0-9_]{1,31}|[<>|][USMm]\d{1,9}(\[\w{1,16}\])?)\Z"
 Count = Annotated[int, Meta(ge=0, lt=1 << 62, description="a count")]
 PositiveCount = Annotated[int, Meta(gt=0, lt=1 << 62, description="a count above 0")]
 _Real = Annotated[float | bool, Meta(description="a number")]
-_Axes = Annotated[
-    list[Count], Meta(max_length=64, description="a shape, which has no more than 64 axes")
-]
+_Axes = Annotated[list[Count], Meta(max_length=64, description="a shape of no more than 64 axes")]
 _Digests = dict[
     str, Annotated[str | tuple[_Real, _Real, _Real, _Real], Meta(description="a fingerprint")]
 ]
-_Attributes = dict[str, dict[Any, Any]]
+_HeldValues = dict[str, dict[Any, Any]]
 
 
 class SchemaError(ValueError):
@@ -126,11 +124,11 @@ class _LaunchRecord(Struct):
 
 
 class _InventoryRecord(Struct):
-    held: dict[str, _Attributes] = {}
+    held: dict[str, _HeldValues] = {}
     constants: dict[str, _Digests] = {}
     keys: dict[str, Count] = {}
     shards: dict[str, Any] = {}
-    held_each: dict[str, list[_Attributes | None]] = field(default={}, name="held by process")
+    held_each: dict[str, list[_HeldValues | None]] = field(default={}, name="held by process")
     tracked_each: dict[str, list[Any]] = field(default={}, name="tracked by process")
 
 

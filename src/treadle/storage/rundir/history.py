@@ -133,15 +133,15 @@ def as_json(row: Mapping[str, Any]) -> str:
 
 
 def _as_line(row: Mapping[str, Any]) -> bytes:
-    """The text of `as_json`, at half its cost, which is mostly that of writing floats."""
-    # msgspec has Python's digits, and another way to write an exponent.
-    respelt = {
-        name: msgspec.Raw(repr(value)) if math.isfinite(value) else as_strict(value)
-        for name, value in row.items()
-        if type(value) is float and not 1e-4 <= abs(value) < 1e16
-    }
+    """The text of `as_json`, sooner: most of that one's time goes to the digits of floats."""
+    respelt = dict(row)
+    for name, value in row.items():
+        # msgspec finds the same digits, and has another way to write an exponent.
+        if type(value) is float and not 1e-4 <= abs(value) < 1e16:
+            respelt[name] = msgspec.Raw(repr(value)) if math.isfinite(value) else as_strict(value)
     try:
-        line = msgspec.json.format(msgspec.json.encode({**row, **respelt}), indent=0)
+        line = msgspec.json.format(msgspec.json.encode(respelt), indent=0)
+        # Python escapes all other characters.
         if line.isascii() and 0x7F not in line:
             return line + b"\n"
     except (TypeError, ValueError):
@@ -164,12 +164,12 @@ def on_disk(run: Location, last: int | None = None) -> Iterator[Path]:
 
 def size(run: Location) -> int:
     """How many bytes of history are stored."""
-    return sum(each.end - each.start for each in history_log.chain(history_log.list_segments(run)))
+    return sum(each.end - each.start for each in history_log.stored(run))
 
 
 def modified(run: Location) -> float | None:
     """The Unix time at which the last row was stored."""
-    linked = history_log.chain(history_log.list_segments(run))
+    linked = history_log.stored(run)
     return file_io.modified(linked[-1].file) if linked else None
 
 

@@ -64,6 +64,11 @@ class Segment(Struct, frozen=True):
     intact: bool = True
 
 
+def stored(run: Location) -> list[Segment]:
+    """The segments that make up the history, in order."""
+    return _chain(list_segments(run))
+
+
 def list_segments(run: Location) -> list[Segment]:
     """All segments, with those that a longer one covers and those that were cut short."""
     found = []
@@ -75,11 +80,8 @@ def list_segments(run: Location) -> list[Segment]:
     return found
 
 
-def chain(segments: Sequence[Segment]) -> list[Segment]:
-    """Those that make up the file, in order.
-
-    Copying a run back to where it came from leaves an outdated `FILE` beside its segments.
-    """
+def _chain(segments: Sequence[Segment]) -> list[Segment]:
+    """Copying a run back to where it came from leaves an outdated `FILE` beside its segments."""
     choices = _linked(segments), _linked(uploaded(segments))
     return max(choices, key=lambda linked: sum(each.end - each.start for each in linked))
 
@@ -106,7 +108,7 @@ def copy(run: Location, file: IO[bytes], last: int | None = None) -> None:
     from concurrent.futures import ThreadPoolExecutor  # Slow to import, for a local run.
 
     for _ in range(_ATTEMPTS):
-        linked = chain(list_segments(run))
+        linked = stored(run)
         wanted = [each for each in linked if last is None or each.end > end_of(linked) - last]
         file.seek(0)
         file.truncate()
@@ -206,14 +208,14 @@ class SegmentedLog:
         self._small: list[Segment] = []
 
     def open(self) -> None:
-        self.length = self.sent = end_of(chain(list_segments(self._run)))
+        self.length = self.sent = end_of(stored(self._run))
 
     def is_disturbed(self) -> bool:
         return False
 
     def replace_end(self, count: int, content: bytes) -> None:
         segments = list_segments(self._run)
-        kept = chain(segments)
+        kept = _chain(segments)
         while count > 0:
             last = kept.pop()
             count -= last.end - last.start

@@ -51,7 +51,7 @@ class ObjectStoreBackend:
                 steps, self._leftovers, self._emptied = self._scan()
             if self._last_lease is not None and not alone:
                 newest = (max(each, default=None) for each in (steps, self._steps))
-                end = history_log.end_of(history_log.chain(history_log.list_segments(self._path)))
+                end = history_log.end_of(history_log.stored(self._path))
                 same = self._identity in (None, status_file.read(self._path).get("id"))
                 if len(set(newest)) > 1 or end != self.log.sent or not same:
                     raise backend.changed_error(self._path)

@@ -97,11 +97,7 @@ def _same(one: Path, other: Path) -> bool:
 
 
 def _read(path: Path) -> bytes:
-    try:
-        with files.plain_file(path).open("rb") as file:
-            return file.read(_MOST_BYTES)
-    except (FileNotFoundError, NotADirectoryError):
-        return b""
+    return file_io.read_start(path, _MOST_BYTES) or b""
 
 
 def _write(path: Path, content: bytes) -> None:
