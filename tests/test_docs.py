@@ -17,15 +17,23 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
+def script_of(page, folder):
+    (script := folder / "page.py").write_text(code_of(page))
+    return script
+
+
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
-def test_the_code_on_a_page_runs(page, launch):
-    child = launch(code_of(page), env={"KERAS_BACKEND": "jax"})
+def test_the_code_on_a_page_runs(page, launch, tmp_path):
+    child = launch(script_of(page, tmp_path), env={"KERAS_BACKEND": "jax"})
     assert child.wait() == 0, child.stderr
 
 
-def test_the_readmes_program_learns_and_then_has_nothing_left_to_do_on_two_processes(launch):
-    first = launch(code_of(PAGES[0])).succeeds().stdout
-    again = launch.group(2, code_of(PAGES[0]))[0].succeeds()
+def test_the_readmes_program_learns_and_then_has_nothing_left_to_do_on_two_processes(
+    launch, tmp_path
+):
+    script = script_of(PAGES[0], tmp_path)
+    first = launch(script).succeeds().stdout
+    again = launch.group(2, script)[0].succeeds()
     accuracies = [float(re.search(r"accuracy': ([\d.]+)", t)[1]) for t in (first, again.stdout)]
     assert accuracies[0] == pytest.approx(accuracies[1]) and accuracies[0] > 0.95
     assert "Nothing left to do" in again.stderr

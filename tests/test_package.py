@@ -23,9 +23,7 @@ def install(source, target):
     options = ("--no-deps", "--no-build-isolation", "--target", target)
     run(sys.executable, "-m", "pip", "install", *options, source)
     env = {**os.environ, "PYTHONPATH": str(target)}
-    where = run(
-        sys.executable, "-c", "import treadle; print(treadle.__file__)", env=env, cwd=target
-    )
+    where = run(sys.executable, ROOT / "tests/scripts/where.py", env=env)
     assert where.startswith(str(target)) and (target / "treadle/py.typed").exists()
     return env
 
@@ -45,17 +43,9 @@ def test_it_installs_from_a_git_url(tmp_path):
     assert "demo" in run(tmp_path / "bin/treadle", "--help", env=env)
 
 
-def test_a_submodule_that_was_not_imported_says_how_to(tmp_path):
-    script = "import treadle\ntry: treadle.text\nexcept AttributeError as error: print(error)"
-    assert "Write `import treadle.text`" in run(sys.executable, "-c", script, cwd=tmp_path)
+def test_a_submodule_that_was_not_imported_says_how_to(launch):
+    assert "Write `import treadle.text`" in launch.fresh("unimported_submodule.py")
 
 
-def test_the_core_loads_no_framework_and_works_without_one(tmp_path):
-    script = """
-import sys, treadle, treadle.text, treadle.protocol
-for steps in (2, 4):
-    run = treadle.Run(lambda b: {"x": b.mean()}, treadle.Batches([1, 2], 2), directory="run")
-    run.fit(steps=steps)
-print(run.restarts, {"torch", "jax", "keras", "tensorflow"} & set(sys.modules))
-"""
-    assert run(sys.executable, "-c", script, cwd=tmp_path) == "1 set()\n"
+def test_the_core_loads_no_framework_and_works_without_one(launch):
+    assert launch.fresh("no_framework.py") == "1 set()\n"

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,10 +12,10 @@ from tests.support.processes import TIMEOUT
 
 
 @pytest.mark.parametrize("library", ["jax", "tensorflow"])
-def test_two_traces_give_numpys_values(library):
+def test_two_traces_give_numpys_values(launch, library):
     if importlib.util.find_spec(library) is None:
         pytest.skip(f"{library} is not installed.")
-    command = [sys.executable, Path(__file__).with_name("traced.py"), library]
+    command = [sys.executable, launch.scripts / "traced.py", library]
     env = {**os.environ, "KERAS_BACKEND": library}
     child = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT)
     assert child.returncode == 0 and "AutoGraph" not in child.stderr, child.stderr

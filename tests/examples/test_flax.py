@@ -9,15 +9,6 @@ from tests.support.compiling import QUICK_ENVIRONMENT
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-# One process runs all three launches, so that it imports Flax once.
-SCRIPT = """
-    import runpy, sys
-    example = sys.argv[1]
-    for directory, epochs in (("whole", "3"), ("parts", "1"), ("parts", "3")):
-        sys.argv = [example, "--directory", directory, "--epochs", epochs]
-        runpy.run_path(example, run_name="__main__")
-"""
-
 
 @pytest.mark.parametrize(
     ("name", "kernel", "mean"),
@@ -28,7 +19,7 @@ SCRIPT = """
 )
 def test_it_learns_and_resumes_to_the_same_bits(launch, tmp_path, name, kernel, mean):
     env = {"JAX_PLATFORMS": "cpu", **QUICK_ENVIRONMENT}
-    child = launch(SCRIPT, EXAMPLES / name, env=env).succeeds()
+    child = launch("whole_and_in_parts.py", EXAMPLES / name, env=env).succeeds()
     assert "parts at step 23." in child.stderr
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     assert treadle.history(tmp_path / "whole")[-1]["valid/accuracy"] > 0.8

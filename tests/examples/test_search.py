@@ -10,20 +10,6 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "search.py"
 # The sixth trial is the first that the sampler chooses from the earlier ones' results.
 FLAGS = ("--trials", 6, "--stages", 2)
 
-KILLED_IN_A_TRIAL = """
-    import os, runpy, signal, sys, treadle
-    del sys.argv[0]
-    execute = treadle.Run.execute
-
-    def execute_until_killed(run, plan):
-        if run.directory.name == "trial-1":
-            run.on("step", once=50)(lambda _: os.kill(os.getpid(), signal.SIGKILL))
-        execute(run, plan)
-
-    treadle.Run.execute = execute_until_killed
-    runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
 
 def trials(directory):
     study = optuna.load_study(study_name="digits", storage=f"sqlite:///{directory}/study.db")
@@ -33,7 +19,7 @@ def trials(directory):
 def test_a_killed_search_goes_on_inside_its_trial_and_ends_with_the_same_trials(launch, tmp_path):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     launch(EXAMPLE, *FLAGS, "--directory", whole).succeeds()
-    child = launch(KILLED_IN_A_TRIAL, EXAMPLE, *FLAGS, "--directory", killed)
+    child = launch("kill_in_a_trial.py", EXAMPLE, *FLAGS, "--directory", killed)
     assert child.wait() == -signal.SIGKILL, child.stderr
     assert len(trials(killed)) == 1
     again = launch(EXAMPLE, *FLAGS, "--directory", killed).succeeds()

@@ -4,18 +4,18 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import treadle
 
-from tests.jax import job
 from tests.jax.problems import one_variable
 from tests.support.compare import assert_close_runs, assert_same_run, checkpoints, saved_steps
 from tests.support.processes import TIMEOUT, free_port
 
 # A fresh interpreter each, because how a process exits is a part of what is tested.
-COMMAND = [sys.executable, job.__file__]
+COMMAND = [sys.executable, Path(__file__).parent / "scripts/scenarios.py"]
 
 
 @pytest.fixture(scope="module")

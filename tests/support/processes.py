@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import textwrap
 import time
 from pathlib import Path
 
@@ -57,9 +56,6 @@ class Launcher:
     def __call__(self, script, *arguments, env=None):
         """Run a script as `__main__` in a process group of its own."""
         stem = self._folder / f"child-{len(self._children)}"
-        if not str(script).endswith(".py"):
-            stem.with_suffix(".py").write_text(textwrap.dedent(script))
-            script = stem.with_suffix(".py")
         argv = [str(self.scripts / script), *map(str, arguments)]
         process = _context.Process(target=_main, args=(argv, stem, env or {}))
         process.start()

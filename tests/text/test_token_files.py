@@ -7,8 +7,6 @@ import os
 import pickle
 import signal
 import struct
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -264,24 +262,6 @@ def test_a_second_writer_is_refused(tmp_path):
     assert listed(write_tokens(tmp_path / "train.bin", sequences())) == [[1], [2]]
 
 
-KILLED_WRITER = """
-    import itertools, os, signal, sys
-    from treadle.text import write_tokens
-
-    calls = itertools.count()
-
-    def fatal(fn):
-        def call(*arguments):
-            if next(calls) == int(sys.argv[2]):
-                os.kill(os.getpid(), signal.SIGKILL)
-            return fn(*arguments)
-        return call
-
-    os.fsync, os.replace = fatal(os.fsync), fatal(os.replace)
-    write_tokens(sys.argv[1], map(fatal(list), [[4], [5, 6]]))
-"""
-
-
 def test_a_kill_at_any_point_leaves_the_old_pair_the_new_one_or_an_error(tmp_path, launch):
     # As many tokens in both, so that one's index would fit the other's tokens.
     old, new = [[1, 2], [3]], [[4], [5, 6]]
@@ -289,7 +269,7 @@ def test_a_kill_at_any_point_leaves_the_old_pair_the_new_one_or_an_error(tmp_pat
     for point in itertools.count():
         write_tokens(path, old)
         assert visible(path.parent) == ["train.bin", "train.idx"]
-        child = launch(KILLED_WRITER, path, point)
+        child = launch("kill_while_writing.py", path, point)
         status = child.wait()
         try:
             seen.append(listed(TokenFile(path)))
@@ -346,6 +326,5 @@ def test_a_token_file_feeds_token_batches(tmp_path, workers):
     assert sorted(seen) == sequences
 
 
-def test_the_package_loads_no_framework():
-    check = "import sys, treadle.text; assert not {'torch', 'jax', 'keras'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)
+def test_the_package_loads_no_framework(launch):
+    assert launch.fresh("import_text.py") == "set()\n"

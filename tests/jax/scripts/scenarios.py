@@ -1,4 +1,4 @@
-"""One process of a job: `job.py SCENARIO FOLDER [ARGUMENTS]`. It prints its findings as JSON."""
+"""SCENARIO FOLDER [ARGUMENT...]: one process of a job. It prints its findings as JSON."""
 
 import json
 import os

@@ -1,8 +1,5 @@
 """JAX with and without PyTorch, and beside loader workers."""
 
-import subprocess
-import sys
-import textwrap
 import warnings
 
 import jax.numpy as jnp
@@ -16,53 +13,15 @@ from tests.jax.problems import one_variable
 from tests.support.processes import TIMEOUT
 
 
-def python(folder, script):
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=TIMEOUT)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
-
-
-def test_jax_needs_no_pytorch(tmp_path):
-    (weight,) = python(
-        tmp_path,
-        """
-        import sys
-        sys.modules["torch"] = None
-        import numpy as np, optax, treadle, treadle.jax
-        from safetensors.numpy import load_file
-
-        data = treadle.Batches(np.ones(8, np.float32), 4)
-        for steps in (2, 4):
-            learner = treadle.jax.Learner(0.0, optax.sgd(0.1), lambda w, x, key: (w - x[0]) ** 2)
-            run = treadle.Run(learner, data, data, directory="run")
-            run.fit(steps=steps)
-        print(load_file(run.checkpoint().path / "model.safetensors")["params"])
-        """,
-    )
+def test_jax_needs_no_pytorch(launch):
+    weight = launch.fresh("without_torch.py")
     assert float(weight) == pytest.approx(1 - 0.8**4)
 
 
 def test_pytorch_needs_no_jax_and_is_not_changed_by_it(launch):
-    script = """
-        import json, sys
-        if sys.argv[1] == "without":
-            sys.modules["jax"] = None
-        else:
-            sys.modules["optax"] = None
-            import jax
-        import treadle
-        from tests.support.models import Augmented, noisy
-
-        run, _ = noisy(sys.argv[1], train=treadle.Batches(Augmented(), 6, workers=1))
-        run.fit(steps=3)
-        path = run.checkpoint().path
-        noisy(start_from=treadle.weights(path / "model.safetensors"))
-        print((path / "model.safetensors").read_bytes().hex())
-        print(json.loads((path / "manifest.json").read_text()).get("environment"))
-        assert sys.argv[1] == "without" or not jax._src.xla_bridge.backends_are_initialized()
-    """
-    without, beside = (launch(script, which).succeeds().stdout for which in ("without", "beside"))
+    without, beside = (
+        launch("torch_and_jax.py", which).succeeds().stdout for which in ("without", "beside")
+    )
     assert without == beside
     assert "'torch'" in without
 

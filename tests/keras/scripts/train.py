@@ -1,4 +1,4 @@
-"""Trains Keras models on any number of processes: job.py BACKEND FOLDER NAME:STEPS..."""
+"""Trains Keras models on any number of processes: train.py BACKEND FOLDER NAME:STEPS..."""
 
 import os
 import sys

@@ -1,0 +1,5 @@
+"""Prints where Treadle is imported from."""
+
+import treadle
+
+print(treadle.__file__)
