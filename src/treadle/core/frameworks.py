@@ -196,7 +196,8 @@ def named(name: str) -> Framework:
 
 def loaded() -> Sequence[Framework]:
     """The adapters of the frameworks that the program has imported."""
-    return _adapters_of(*map(sys.modules.get, _ADAPTERS))
+    module = sys.modules.get
+    return _adapters_of(module("torch"), module("jax"), module("keras"))
 
 
 @functools.cache
