@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from treadle.core import seeds
@@ -46,9 +45,9 @@ class FoldRunner:
 
     def run(self, fold: Fold) -> bytes:
         """The fold's packed result. Raises unless the fold has finished."""
-        if isinstance(fold.directory, Path):
+        if fold.directory is not None:
             with files.explained(f"make {fold.directory}"):
-                files.make_folder(fold.directory)
+                file_io.make_folder(fold.directory)
         # Copies, since shuffling them in place would misplace the predictions.
         own = replace(fold, train=fold.train.copy(), test=fold.test.copy())
         with seeds.generators_kept(), self._shared.restored_after(fold.index, fold.directory):

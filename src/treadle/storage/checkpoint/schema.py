@@ -23,10 +23,10 @@ _FREE_ELEMENTS = 1 << 28
 _DTYPE = r"\A([a-z][a-z0-9_]{1,31}|[<>|][USMm]\d{1,9}(\[\w{1,16}\])?)\Z"
 
 # A description completes the message "... is -1, not ...".
-Count = Annotated[int, Meta(ge=0, lt=1 << 62, description="a count")]
-PositiveCount = Annotated[int, Meta(gt=0, lt=1 << 62, description="a count above 0")]
+_Count = Annotated[int, Meta(ge=0, lt=1 << 62, description="a count")]
+_PositiveCount = Annotated[int, Meta(gt=0, lt=1 << 62, description="a count above 0")]
 _Real = Annotated[float | bool, Meta(description="a number")]
-_Axes = Annotated[list[Count], Meta(max_length=64, description="a shape of no more than 64 axes")]
+_Axes = Annotated[list[_Count], Meta(max_length=64, description="a shape of no more than 64 axes")]
 _Digests = dict[
     str, Annotated[str | tuple[_Real, _Real, _Real, _Real], Meta(description="a fingerprint")]
 ]
@@ -38,7 +38,7 @@ class SchemaError(ValueError):
 
 
 class FileEntry(Struct, frozen=True):
-    size: Count
+    size: _Count
     sha256: str
 
 
@@ -62,24 +62,24 @@ class ArrayEntry(Struct, frozen=True):
 
 
 class KeepEntry(Struct, frozen=True):
-    last: PositiveCount | None
-    best: Count
-    every: PositiveCount | None
-    through: Count | None
-    shared_through: Count | None
-    best_steps: list[Count]
-    unasked_steps: list[Count]
+    last: _PositiveCount | None
+    best: _Count
+    every: _PositiveCount | None
+    through: _Count | None
+    shared_through: _Count | None
+    best_steps: list[_Count]
+    unasked_steps: list[_Count]
 
 
 class Header(Struct, frozen=True):
     """The fields that storage itself reads. They hold no encoded value."""
 
     format: Annotated[int, Meta(gt=0, description="a version")]
-    step: Count
-    epoch: Count
-    history_bytes: Count
-    history_rows: Count | None
-    not_finite: Count | None
+    step: _Count
+    epoch: _Count
+    history_bytes: _Count
+    history_rows: _Count | None
+    not_finite: _Count | None
     keep: KeepEntry | None
     files: dict[str, FileEntry]
     shards: dict[str, list[ShardEntry]]
@@ -116,7 +116,7 @@ class _LaunchRecord(Struct):
     layers: dict[str, Any] = {}
     rates: list[list[_Real]] = []
     samples: dict[str, list[_Digests]] = {}
-    lengths: dict[str, Count | None] = {}
+    lengths: dict[str, _Count | None] = {}
     first_items: dict[str, list[_Digests]] = {}
     changes: list[Any] = []
     fits: list[str] = []
@@ -126,33 +126,33 @@ class _LaunchRecord(Struct):
 class _InventoryRecord(Struct):
     held: dict[str, _HeldValues] = {}
     constants: dict[str, _Digests] = {}
-    keys: dict[str, Count] = {}
+    keys: dict[str, _Count] = {}
     shards: dict[str, Any] = {}
     held_each: dict[str, list[_HeldValues | None]] = field(default={}, name="held by process")
     tracked_each: dict[str, list[Any]] = field(default={}, name="tracked by process")
 
 
 class _PositionRecord(Struct):
-    epoch: Count
-    offset: Count
-    micro_batches: Count
+    epoch: _Count
+    offset: _Count
+    micro_batches: _Count
     cursor: Any
 
 
 class _ProgressRecord(Struct):
-    step: Count
+    step: _Count
     position: _PositionRecord
-    epochs_begun: Count
-    restarts: Count
-    origin: tuple[Count, Count, Count]
+    epochs_begun: _Count
+    restarts: _Count
+    origin: tuple[_Count, _Count, _Count]
     epoch_shift: int = 0
     origin_cursor: dict[Any, Any] = {}
-    cut_short: tuple[Count, Count] = (0, 0)
+    cut_short: tuple[_Count, _Count] = (0, 0)
 
 
 class _EventsRecord(Struct):
-    counts: dict[str, Count]
-    pending: list[tuple[str, Count, Count, list[tuple[str, str, str]] | None]]
+    counts: dict[str, _Count]
+    pending: list[tuple[str, _Count, _Count, list[tuple[str, str, str]] | None]]
 
 
 class _TotalsRecord(Struct):
@@ -166,11 +166,11 @@ class _MetricsRecord(Struct):
     last_epoch: dict[str, _Real]
     totals: _TotalsRecord
     epoch: dict[str, Any]
-    skipped_in_a_row: dict[str, Count]
+    skipped_in_a_row: dict[str, _Count]
 
 
 class _OpenValidationRecord(Struct):
-    step: Count
+    step: _Count
     names: list[str]
     metrics: dict[str, _Real]
     due: Any
@@ -183,19 +183,19 @@ class _ValidationRecord(Struct):
 class _BestRecord(Struct):
     name: str
     sign: _Real
-    step: Count | None
+    step: _Count | None
     value: _Real | None
     bar: _Real | None
-    waited: Count
-    runners_up: list[tuple[Count, _Real]]
+    waited: _Count
+    runners_up: list[tuple[_Count, _Real]]
 
 
 class _FitRecord(Struct):
     stopped_under: list[Any] | None
     ended: list[tuple[list[Any], str]]
     standing: _BestRecord | None
-    earlier: list[tuple[Count, _BestRecord]]
-    validated: dict[str, Count]
+    earlier: list[tuple[_Count, _BestRecord]]
+    validated: dict[str, _Count]
     peak_rate: _Real | None
 
 

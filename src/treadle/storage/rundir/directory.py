@@ -53,10 +53,7 @@ class RunDirectory:
         self._not_finite: dict[int, int | None] = {}
         """By step, how many arrays have diverged, or None unless it is surely the run's own."""
         self._undeletable: set[int] = set()
-        self._frozen: dict[str, FileEntry] = {}
-        """The manifest entries of the shared files that are known to be sound."""
-        self._frozen_users: dict[str, Location] = {}
-        """For each other shared file, a checkpoint that refers to it."""
+        self._frozen = _FrozenFiles(path, self._backend)
 
     def locked(self) -> AbstractContextManager[None]:
         """Keep other launches out, and check that none has worked here since this one did."""
@@ -150,8 +147,8 @@ class RunDirectory:
         """Go on from a checkpoint, or from nothing. Every process calls it. It changes nothing."""
         self.identity = identity
         if found is not None:
-            self._newest, listed = found.header.step, found.header.files
-            self._frozen = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
+            self._newest = found.header.step
+            self._frozen.adopt(found.header.files)
             if policy := found.header.keep:
                 self.retention.restore(policy)
             if self._backend.may_share_checkpoints():
@@ -199,8 +196,7 @@ class RunDirectory:
 
     def stored_frozen_files(self) -> dict[str, FileEntry]:
         """The shared files that a new checkpoint need not write again."""
-        self._frozen = {k: v for k, v in self._frozen.items() if file_io.size(self.path / k)}
-        return self._frozen
+        return self._frozen.still_stored()
 
     def write(
         self,
@@ -217,15 +213,12 @@ class RunDirectory:
 
         def before_commit(listed: Mapping[str, FileEntry]) -> dict[str, FileEntry]:
             check_cancelled()
-            if (name := snapshot.frozen) is None:
-                self._frozen = {}
-            elif name not in self._frozen:
-                self._frozen = {name: self._backend.write_frozen(name, snapshot.files[name])}
+            shared = self._frozen.write(snapshot)
             # The checkpoint records the history's length.
             self._backend.log.sync()
             if step in best and self._backend.has(step):
-                self._spare_if_best(step, {**self._frozen, **listed})
-            return self._frozen
+                self._spare_if_best(step, {**shared, **listed})
+            return shared
 
         def make_room() -> dict[str, Any]:
             if self._backend.has(step):
@@ -238,8 +231,7 @@ class RunDirectory:
         self.retention.note_stored(fields["keep"])
         self._newest, self._not_finite[step] = step, count
         self._undeletable.discard(step)
-        path = self.checkpoint_path(step)
-        self._frozen_users = {k: v for k, v in self._frozen_users.items() if v != path}
+        self._frozen.forget_user(self.checkpoint_path(step))
 
     def _spare_if_better(self, step: int, not_finite: int) -> None:
         """A save replaces its step's checkpoint only if that is the run's own, and no sounder."""
@@ -293,27 +285,7 @@ class RunDirectory:
             del self._not_finite[step]
             if self._backend.has(step):
                 self._undeletable.add(step)
-        self._remove_unused_frozen()
-
-    def _remove_unused_frozen(self) -> None:
-        shared = (
-            f"{manifest.FROZEN}/{name}" for name in file_io.names(self.path / manifest.FROZEN)
-        )
-        unused = set(filter(manifest.FROZEN_FILE.fullmatch, shared)) - set(self._frozen)
-        users = self._frozen_users
-        unused = {name for name in unused if name not in users or not file_io.exists(users[name])}
-        for folder in self._backend.checkpoint_folders() if unused else ():
-            try:
-                used = unused & StoredCheckpoint(folder).header.files.keys()
-            except Damaged:
-                continue
-            except OSError:
-                return  # It may refer to any of them.
-            users |= dict.fromkeys(used, folder)
-            if not (unused := unused - used):
-                return
-        for name in unused:
-            self._backend.remove_frozen(name)
+        self._frozen.remove_unused()
 
     def status(self) -> dict[str, Any]:
         """What `run.json` says, or nothing if it is missing or damaged."""
@@ -323,3 +295,52 @@ class RunDirectory:
         if not self.check_lost():
             with files.explained(f"write to {self.path}"):
                 self._backend.write_status(status | {"id": self.identity})
+
+
+class _FrozenFiles:
+    """The files of frozen weights, which a run's checkpoints share."""
+
+    def __init__(self, run: Location, storage: backend.StorageBackend) -> None:
+        self._run = run
+        self._backend = storage
+        self._current: dict[str, FileEntry] = {}
+        """Those of the newest checkpoint, which are known to be sound."""
+        self._users: dict[str, Location] = {}
+        """For each other one, a checkpoint that refers to it."""
+
+    def adopt(self, listed: Mapping[str, FileEntry]) -> None:
+        self._current = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
+
+    def still_stored(self) -> dict[str, FileEntry]:
+        self._current = {k: v for k, v in self._current.items() if file_io.size(self._run / k)}
+        return self._current
+
+    def write(self, snapshot: Snapshot) -> dict[str, FileEntry]:
+        """Store the snapshot's file unless it is there, and return its entry for the manifest."""
+        if (name := snapshot.frozen) is None:
+            self._current = {}
+        elif name not in self._current:
+            self._current = {name: self._backend.write_frozen(name, snapshot.files[name])}
+        return self._current
+
+    def forget_user(self, checkpoint: Location) -> None:
+        self._users = {name: user for name, user in self._users.items() if user != checkpoint}
+
+    def remove_unused(self) -> None:
+        found = (f"{manifest.FROZEN}/{name}" for name in file_io.names(self._run / manifest.FROZEN))
+        unused = set(filter(manifest.FROZEN_FILE.fullmatch, found)) - set(self._current)
+        unused -= {
+            name for name in unused & self._users.keys() if file_io.exists(self._users[name])
+        }
+        for folder in self._backend.checkpoint_folders() if unused else ():
+            try:
+                used = unused & StoredCheckpoint(folder).header.files.keys()
+            except Damaged:
+                continue
+            except OSError:
+                return  # It may refer to any of them.
+            self._users |= dict.fromkeys(used, folder)
+            if not (unused := unused - used):
+                return
+        for name in unused:
+            self._backend.remove_frozen(name)
