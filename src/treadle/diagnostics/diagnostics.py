@@ -19,7 +19,7 @@ from treadle.diagnostics.measuring import (
 from treadle.errors import UsageError, choices
 from treadle.metrics.metric import BuiltinMetric, Metric
 
-F = TypeVar("_Function", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _traced_as_written(fn: F) -> F:
