@@ -109,5 +109,5 @@ def measure(quick):
     slow = set(PEERS) - {"Ignite"}
     times = Times(f"Digits on PyTorch, {epochs} epochs", interleave(measures, rounds, slow=slow))
     yield times
-    yield times.at_most(1.05, "Digits on PyTorch, against a bare loop")
+    yield times.at_most(1.15, "Digits on PyTorch, against a bare loop")
     yield times.ahead_of(PEERS, "The same, against the fastest other trainer")

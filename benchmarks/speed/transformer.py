@@ -89,5 +89,5 @@ def measure(quick):
         }
         full = in_stretches("Full-size transformer", loops, steps, rounds)
     yield from (small, full)
-    yield small.at_most(1.02, "Small transformer, against a bare loop")
-    yield full.at_most(1.02, "Full-size transformer, against a bare loop")
+    yield small.at_most(1.01, "Small transformer, against a bare loop")
+    yield full.at_most(1.01, "Full-size transformer, against a bare loop")

@@ -1,1 +1,1 @@
-"""What a run trains: the protocol, and the learners that need no framework."""
+"""What a run trains: the protocol, learners that need no framework, and what back ends share."""

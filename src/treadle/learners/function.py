@@ -26,8 +26,8 @@ from treadle.metrics.metric import fetched
 from treadle.metrics.reducers import Mean
 from treadle.metrics.values import hold
 
-_MOST_WATCHED = 1 << 22
-_SHARED = (
+_MOST_GUARDED_ELEMENTS = 1 << 22
+_ONE_FUNCTION = (
     "The function that trains also validates, so it must not update anything there. "
     "To give each its own, write treadle.Function(train_fn, eval_fn=...)."
 )
@@ -48,7 +48,7 @@ class Function(Learner):
 
     def join(self, setup: Setup) -> None:
         if setup.validation_sets and self._eval_fn is None:
-            setup.note(_SHARED)
+            setup.note(_ONE_FUNCTION)
         if setup.group.size > 1:
             setup.note("Each process calls the function on its own share. No update is exchanged.")
 
@@ -69,10 +69,10 @@ class Function(Learner):
             if chosen := fn or self._eval_fn:
                 yield lambda micro_batch, seeds: _report(chosen, micro_batch, seeds)
             else:
-                yield stack.enter_context(self._watched())
+                yield stack.enter_context(self._guarded())
 
     @contextmanager
-    def _watched(self) -> Iterator[Evaluator]:
+    def _guarded(self) -> Iterator[Evaluator]:
         """Refuse weights that are bare arrays and learn from a validation.
 
         An array that changes may also be a record. It is a weight if the first micro-batch then
@@ -96,7 +96,7 @@ class Function(Learner):
                 again = _numbers(_report(self._fn, micro_batch, seeds))
             if differing(numbers, again, rounding=1e-6):
                 raise UsageError(
-                    f"A validation changed {changed[0]}, which it then used. {_SHARED}"
+                    f"A validation changed {changed[0]}, which it then used. {_ONE_FUNCTION}"
                 )
 
     def _arrays(self) -> dict[str, Hashable]:
@@ -104,14 +104,15 @@ class Function(Learner):
         return {
             each.path: fingerprint(each.value)
             for each in found
-            if "float" in str(each.value.dtype) and math.prod(each.value.shape) <= _MOST_WATCHED
+            if "float" in str(each.value.dtype)
+            and math.prod(each.value.shape) <= _MOST_GUARDED_ELEMENTS
         }
 
     def _fn_without_update(self, batch: Any) -> Any:
         try:
             return self._fn(batch)
         except RuntimeError as error:
-            error.add_note(_SHARED)
+            error.add_note(_ONE_FUNCTION)
             raise
 
 

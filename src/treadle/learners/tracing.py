@@ -70,15 +70,13 @@ class Pattern:
     def announce(self, reports: Sequence[Report], index: int = 0) -> None:
         """Tell the enclosing aggregates what is logged in `reports[index]`, without looking yet."""
         if self._logged:
-            forward_logs(
-                [(name, _PendingMetric(reports, index, place)) for name, place in self._logged]
-            )
+            forward_logs([(name, _PendingMetric(reports, index, at)) for name, at in self._logged])
 
 
 def traced(
     call: Callable[[], Any], samples: Any, varies: Callable[[Any], bool], *, compiled: bool = True
 ) -> tuple[Loss | None, Pattern, list[Any]]:
-    """`learner.measure` under a tracer. The list has each leaf of the report that `varies`.
+    """`measure` under a tracer. The list has each leaf of the report that `varies`.
 
     Unless it is `compiled`, the function runs anew at every call, and the caller seeds it.
     """

@@ -58,11 +58,6 @@ COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def copy_layer_versions(source: Any, state_dict: Any) -> None:
-    """Without them, `load_state_dict` takes each layer's state for that of an old PyTorch."""
-    state_dict._metadata = getattr(source, "_metadata", None)
-
-
 # Optimizers and schedulers
 
 OPTIMIZER_INTERNALS = ("_optimizer_", "_opt_called", "_warned", "_zero_grad", "_step_supports")

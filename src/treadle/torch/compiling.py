@@ -62,7 +62,7 @@ def model_chooser(given: Any, module: nn.Module) -> Callable[[Any, bool], Any]:
     return lambda batch, cuda_graphs: model
 
 
-class CompiledStep:
+class CompiledPasses:
     """`compile="step"`: the loss and its backward pass as one graph, without autograd's engine."""
 
     def __init__(

@@ -27,7 +27,7 @@ from treadle.torch.ema import WeightAverage
 from treadle.torch.grad_check import GradientCheck
 from treadle.torch.model import Model
 from treadle.torch.modes import Modes
-from treadle.torch.optimizers import Closure, Optimizers, SkipStep
+from treadle.torch.optimizers import Closure, Optimizers
 from treadle.torch.passes import LossFn, Passes, PassResult
 from treadle.torch.precision import Precision
 from treadle.torch.schedulers import Schedulers
@@ -163,13 +163,18 @@ class Learner(core.Learner):
     ) -> bool:
         """Move the weights, and say whether that stands. A `skip` of 1 on the device undoes it."""
         self._average.include(parameters)
-        if self._optimizers.with_closure:
-            again = functools.partial(self._passes_again, step, parameters, start)
-            closure = Closure(parameters, result.loss_terms, again, self._setup.group)
-            return self._optimizers.step_with(closure)
-        self._optimizers.step(skip)
-        if start and skip is not None:
-            start.restore_if(skip)
+        if not self._optimizers.with_closure:
+            self._optimizers.step(skip)
+            if start and skip is not None:
+                start.restore_if(skip)
+            return True
+        again = functools.partial(self._passes_again, step, parameters, start)
+        closure = Closure(parameters, result.loss_terms, again, self._setup.group)
+        try:
+            self._optimizers.step(closure=closure)
+        except _SkipStep:
+            closure.put_weights_back()
+            return False
         return True
 
     def _passes_again(
@@ -183,7 +188,7 @@ class Learner(core.Learner):
         failed = self._check.skips(result, parameters, {}, defer=False)
         # A line search may try a point that is too far, and deals with that itself.
         if failed and not (self._optimizers.line_search and result.out_of_memory is None):
-            raise SkipStep
+            raise _SkipStep
         return result.loss_terms()
 
     @contextmanager
@@ -255,8 +260,8 @@ class Learner(core.Learner):
             stack.callback(self._state.record_final_settings)
             stack.callback(self._passes.close)
             stack.enter_context(self._model.ddp_silenced())
-            if self._passes.compiled_step is not None:
-                stack.enter_context(self._passes.compiled_step.enabled())
+            if self._passes.compiled_passes is not None:
+                stack.enter_context(self._passes.compiled_passes.enabled())
             if self._setup.exact:
                 stack.enter_context(devices.deterministic())
             yield
@@ -338,6 +343,10 @@ class Learner(core.Learner):
     def _check_consistent(self) -> None:
         if self._inconsistency:
             raise inconsistent_state(self._inconsistency)
+
+
+class _SkipStep(Exception):
+    """Raised through the optimizer, when a further gradient calls for skipping the step."""
 
 
 def probe_of(learner: Learner) -> Probe:

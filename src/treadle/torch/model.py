@@ -1,7 +1,7 @@
 """A model's weights under its own names, whatever wraps it."""
 
+import copy
 import hashlib
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -169,8 +169,9 @@ class Model:
             raise misfit(problems)
         given = {name: read_whole(sharding.read_like(v, own[name])) for name, v in given.items()}
         self._load_buffers(given)
-        state = OrderedDict(zip(wrapped, given.values(), strict=True))
-        _compat.copy_layer_versions(wrapped, state)
+        # A copy keeps the layers' versions, without which their state is taken for an old one.
+        state = copy.copy(wrapped)
+        state.update(zip(wrapped, given.values(), strict=True))
         try:
             self.module.load_state_dict(state)
         except RuntimeError as error:
@@ -286,4 +287,4 @@ def fingerprint(tensor: torch.Tensor) -> str:
     parts = (words.sum(1), words.sum(0), flat[whole:]) if whole else (flat,)
     # Copies, because a tensor that NumPy has seen can never be resized again.
     copies = (part.to("cpu", copy=True).numpy() for part in parts)
-    return hashlib.sha256(b"".join(copy.tobytes() for copy in copies)).hexdigest()
+    return hashlib.sha256(b"".join(each.tobytes() for each in copies)).hexdigest()

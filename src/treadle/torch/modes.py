@@ -2,13 +2,13 @@
 
 import inspect
 import re
-import types
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
+from treadle.core.bytecode import names_in
 from treadle.errors import UsageError
 from treadle.torch.model import Model, buffers_of, inside_wrappers, set_modes
 
@@ -42,12 +42,8 @@ class Modes:
         if not (wholly or self._ambiguous or self._frozen_children()):
             return
         trainable = _trainable_ids([*own, *of_peers])
-        _left_in_eval.difference_update(
-            [child for child in self._frozen_children() if child.training]
-        )
-        self._ambiguous = {
-            part: rest for part, rest in self._ambiguous.items() if not part.training
-        }
+        _left_in_eval.difference_update([c for c in self._frozen_children() if c.training])
+        self._ambiguous = {p: layers for p, layers in self._ambiguous.items() if not p.training}
         if wholly or trainable != self._trainable:
             self._switch(trainable)
             self._trainable = trainable
@@ -65,11 +61,7 @@ class Modes:
         return not self._root.training and not any(m.training for m in self._root.modules())
 
     def _frozen_children(self) -> list[nn.Module]:
-        return (
-            [child for child in self._root.children() if child in _left_in_eval]
-            if _left_in_eval
-            else []
-        )
+        return [c for c in self._root.children() if c in _left_in_eval] if _left_in_eval else []
 
     def _switch(self, trainable: set[int]) -> None:
         if self._is_wholly_evaluating():
@@ -200,8 +192,6 @@ def _names_used(module: nn.Module) -> set[str]:
             methods = [vars(kind).get(name) for kind in kinds]
             methods = [each.fget if isinstance(each, property) else each for each in methods]
             functions = [inspect.unwrap(each) for each in methods if inspect.isfunction(each)]
-            codes = [each.__code__ for each in functions if inspect.isfunction(each)]
-            for code in codes:
-                codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-                waiting += code.co_names
+            for function in filter(inspect.isfunction, functions):
+                waiting += names_in(function.__code__)
     return names

@@ -114,11 +114,13 @@ class Optimizers:
     def can_skip_on_device(self) -> bool:
         return not self.with_closure and all(map(_can_skip_on_device, self.all))
 
-    def step(self, skip: torch.Tensor | None) -> None:
+    def step(self, skip: torch.Tensor | None = None, closure: "Closure | None" = None) -> None:
         """`skip` is 0 or 1 on the device."""
         optimizer: Any
         for optimizer in self.all:
-            if skip is None:
+            if optimizer in self.with_closure:
+                optimizer.step(closure)
+            elif skip is None:
                 _step_without_closure(optimizer)
             else:
                 # This is how PyTorch's own GradScaler tells a fused optimizer.
@@ -127,20 +129,6 @@ class Optimizers:
                     optimizer.step()
                 finally:
                     del optimizer.found_inf
-
-    def step_with(self, closure: "Closure") -> bool:
-        """Step optimizers of which some take a closure, and say whether the step stands."""
-        optimizer: Any
-        try:
-            for optimizer in self.all:
-                if optimizer in self.with_closure:
-                    optimizer.step(closure)
-                else:
-                    _step_without_closure(optimizer)
-        except SkipStep:
-            assign(closure.first_weights)
-            return False
-        return True
 
     def train(self, mode: bool = True) -> None:
         """Set the mode of the optimizers that have one, as schedule-free ones do."""
@@ -182,10 +170,6 @@ class Optimizers:
                         del each.state[key]
 
 
-class SkipStep(Exception):
-    """Raised through the optimizer, when a further gradient calls for skipping the step."""
-
-
 class Closure:
     """What an optimizer calls for the loss and its gradient, at weights of its choice.
 
@@ -202,10 +186,8 @@ class Closure:
         group: Group,
     ) -> None:
         self._first, self._again, self._group = first, again, group
-        self.first_weights = {p: p.detach().clone() for p in parameters if p.requires_grad}
-        self._gradients = {
-            p: None if p.grad is None else p.grad.clone() for p in self.first_weights
-        }
+        self._weights = {p: p.detach().clone() for p in parameters if p.requires_grad}
+        self._gradients = {p: None if p.grad is None else p.grad.clone() for p in self._weights}
 
     def __call__(self) -> torch.Tensor:
         gradients, self._gradients = self._gradients, {}
@@ -219,12 +201,15 @@ class Closure:
             with generators_kept(), aggregate(isolated=True):
                 mine = self._again()
         total = sum(term for terms in self._group.gather(mine) for term in terms)
-        like = next(iter(self.first_weights))
+        like = next(iter(self._weights))
         dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
         return torch.tensor(total, dtype=dtype, device=like.device)
 
+    def put_weights_back(self) -> None:
+        assign(self._weights)
+
     def _has_not_moved(self) -> bool:
-        same = all(torch.equal(local(now), local(old)) for now, old in self.first_weights.items())
+        same = all(torch.equal(local(now), local(old)) for now, old in self._weights.items())
         return all(self._group.gather(same))
 
 

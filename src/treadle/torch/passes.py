@@ -18,7 +18,7 @@ from treadle.learners.step_rule import checked_weight
 from treadle.metrics.aggregation import aggregate
 from treadle.torch import _compat, sharding
 from treadle.torch.buffers import BufferSnapshot
-from treadle.torch.compiling import CompiledStep, model_chooser
+from treadle.torch.compiling import CompiledPasses, model_chooser
 from treadle.torch.devices import to_device
 from treadle.torch.diagnostics import Probe
 from treadle.torch.distributed import replicas
@@ -77,9 +77,11 @@ class Passes:
     ) -> None:
         self._model, self._loss_fn, self._precision, self._probe = model, loss_fn, precision, probe
         self._model_for = model_chooser(compile, model.module)
-        self.compiled_step = None
+        self.compiled_passes = None
         if compile == "step" and not precision.scales:
-            self.compiled_step = CompiledStep(model.module, loss_fn, precision.dtype, model.device)
+            self.compiled_passes = CompiledPasses(
+                model.module, loss_fn, precision.dtype, model.device
+            )
         self._cuda_graphs = model.device.type == "cuda"
         """A CUDA graph overwrites its last results, so no gradient may outlast the next pass."""
         self._reducer = GradientReducer([])
@@ -135,7 +137,7 @@ class Passes:
     def _single(self, step: Step, parameters: list[nn.Parameter]) -> PassResult:
         """One micro-batch in all has nothing to be added to, or weighed against."""
         result, micro_batch, precision = PassResult([0.0]), step.micro_batches[0], self._precision
-        graph = self.compiled_step
+        graph = self.compiled_passes
         # The graph would leave out hooks on the parameters' gradients, and say nothing.
         if graph and (is_dropped(micro_batch) or _compat.may_have_gradient_hooks(parameters)):
             graph = None
