@@ -25,7 +25,8 @@ class Probe:
     """Follows each of the optimizers' parameters from the first step in which it is not frozen.
 
     The calls in a step are `begin`, `backward` around each backward pass and, if the step is to be
-    taken, `before_update` and `after_update`. Without diagnostics they do nothing.
+    taken, `before_update` and `after_update`. Without diagnostics it is not `active`, and
+    `begin` and `after_update` are left out.
     """
 
     def __init__(
@@ -54,8 +55,6 @@ class Probe:
             )
 
     def begin(self, step: Step) -> None:
-        if not self.active:
-            return
         self._follow_parameters()
         self._measure = self._diagnostics.due(step.number)
         self._estimating = step.count > 1 and NOISE_SCALE in self._state
@@ -132,8 +131,6 @@ class Probe:
 
     def after_update(self) -> dict[str, Metric]:
         """What to add to the update's metrics."""
-        if not self.active:
-            return {}
         changes, self._old = self._old, []
         if changes:
             # Old minus new takes no further memory, and no norm or variance depends on the sign.

@@ -123,11 +123,12 @@ class Learner(core.Learner):
         parameters, of_peers = self._optimizers.parameters(), self._parameters_of_peers()
         self._modes.prepare(parameters, of_peers)
         self._optimizers.train()
-        new_buffers = self._average.new_buffers()
+        new_buffers = self._average.new_buffers() if self._average.slots else {}
         start = BufferSnapshot.of(self._buffers)
         rate = self._optimizers.learning_rate()
         metrics: NamedMetrics = {} if rate is None else {"lr": Last(rate)}
-        self._probe.begin(step)
+        if self._probe.active:
+            self._probe.begin(step)
         try:
             result = self._passes.run(step, parameters, start)
             if has_gradient := result.weight and result.out_of_memory is None:
@@ -147,7 +148,8 @@ class Learner(core.Learner):
             start.restore()
         else:
             self._average.update(new_buffers, on_device)
-            metrics |= self._probe.after_update()
+            if self._probe.active:
+                metrics |= self._probe.after_update()
         if step.last_turn:
             self._schedulers.after_step(ends_epoch=step.ends_epoch)
         self._inconsistency = None

@@ -36,7 +36,7 @@ class Modes:
 
     def prepare(self, own: Sequence[nn.Parameter], of_peers: Sequence[nn.Parameter]) -> None:
         """Called before each step, with the parameters that the optimizers hold."""
-        if self._keep:
+        if self._keep or (self._root.training and not self._ambiguous and not _left_in_eval):
             return
         wholly = self._is_wholly_evaluating()
         if not (wholly or self._ambiguous or self._frozen_children()):

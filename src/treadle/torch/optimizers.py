@@ -1,6 +1,7 @@
 """Stepping a learner's optimizers, in whichever way each expects."""
 
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -39,7 +40,7 @@ class Optimizers:
         ]
         self._model = model
         self._first_inside = set(model.module.parameters())
-        self._held: list[int] = []
+        self._held: list[nn.Parameter] = []
         self._parameters: list[nn.Parameter] = []
         self._examined: set[int] = set()
         """The parameters without a gradient that `check_none_replaced` has looked at."""
@@ -60,10 +61,10 @@ class Optimizers:
     def parameters(self) -> list[nn.Parameter]:
         """In the model's order, so that the gradient's norm has the bits of a plain loop's."""
         held = self._all_held()
-        if (identities := list(map(id, held))) != self._held:
+        if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
             members = set(held)
             self._parameters = [p for p in self.named().values() if p in members]
-            self._held = identities
+            self._held = held
             self.small = _are_small(self._parameters)
         return self._parameters
 
@@ -112,7 +113,8 @@ class Optimizers:
         self._examined.clear()
 
     def can_skip_on_device(self) -> bool:
-        return not self.with_closure and all(map(_can_skip_on_device, self.all))
+        fused = self.all[0].param_groups[0].get("fused") and not self.with_closure
+        return bool(fused) and all(map(_can_skip_on_device, self.all))
 
     def step(self, skip: torch.Tensor | None = None, closure: "Closure | None" = None) -> None:
         """`skip` is 0 or 1 on the device."""
@@ -263,10 +265,8 @@ def _step_without_closure(optimizer: Optimizer) -> None:
 
 def _can_skip_on_device(optimizer: Optimizer) -> bool:
     """Fused kernels take a flag. A step that would create state must not be left to it."""
-    for group in optimizer.param_groups:
-        if not group.get("fused"):
-            return False
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+    stock = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+    if not (stock and all(group.get("fused") for group in optimizer.param_groups)):
         return False
     stateless = (
         p.grad is not None and not optimizer.state.get(p)
