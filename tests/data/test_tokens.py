@@ -11,7 +11,7 @@ import treadle.text
 import treadle.torch
 from treadle import TokenBatches, UsageError
 from treadle.core.seeds import Seeds
-from treadle.data.packing import pack
+from treadle.data.lengths import pack
 from treadle.data.source import Position, ReadContext
 
 from tests.support.models import Recorder

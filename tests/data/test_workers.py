@@ -16,8 +16,7 @@ def answers(fn, tasks):
     workers = Workers(1, fn)
     try:
         for task in tasks:
-            workers.submit(0, task)
-            yield workers.result(0)
+            yield workers.submit(0, task).result()
     finally:
         workers.close()
 

@@ -14,8 +14,7 @@ from treadle.data import order
 from treadle.data.indexed import EpochPlan, PlannedSource
 from treadle.data.order import Indices, Order
 from treadle.data.samples import Collate, digest
-from treadle.data.sizes import Sizes
-from treadle.data.source import PerEpoch, Position, ReadContext, micro_batch_slices
+from treadle.data.source import BatchSizes, PerEpoch, Position, ReadContext, split_step
 from treadle.errors import UsageError
 
 
@@ -44,14 +43,14 @@ class Batches(PlannedSource):
         collate: Collate | None = None,
         workers: int = 0,
     ) -> None:
-        self._sizes = Sizes(batch_size, micro_batch_size)
+        self._sizes = BatchSizes(batch_size, micro_batch_size)
         self._shuffle = PerEpoch("shuffle", shuffle, flag)
         self._drop_last = flag("drop_last", drop_last)
         super().__init__(data, collate, workers, batched=self._sizes.batched)
         self._cumulative = None if weights is None else running_sum(weights)
         self._weights_digest = None if self._cumulative is None else digest(self._cumulative)
-        if self._latest is not None:
-            self._check_weights(len(self._latest[1]))
+        if self._data.fixed is not None:
+            self._check_weights(len(self._data.fixed))
 
     def _plan(self, epoch: int, context: ReadContext) -> EpochPlan:
         length = self._epoch_length(epoch, context)
@@ -63,10 +62,12 @@ class Batches(PlannedSource):
                 "Lower batch_size, or keep the last batch."
             )
         make_order = functools.partial(self._order, epoch, length, context)
-        return _Even(length, size, drop_last, self._sizes.micro_batch, context.split, make_order)
+        return _EqualSteps(
+            length, size, drop_last, self._sizes.micro_batch, context.split, make_order
+        )
 
     def _epoch_length(self, epoch: int, context: ReadContext) -> int:
-        length = len(self._data(epoch, context))
+        length = len(self._data.get(epoch, context.seeds))
         self._check_weights(length)
         return length
 
@@ -99,7 +100,9 @@ class Batches(PlannedSource):
 
 
 @dataclass
-class _Even:
+class _EqualSteps:
+    """The plan of an epoch whose steps all have `size` samples, but perhaps the last."""
+
     length: int
     size: int
     drop_last: bool
@@ -118,12 +121,9 @@ class _Even:
     def advance(self, offset: int, steps: int) -> int:
         return min(offset + steps * self.size, self.length)
 
-    def micro_batches(self, offset: int) -> list[Indices]:
-        indices = self._order(offset, self.advance(offset, 1))
-        return [
-            indices[part]
-            for part in micro_batch_slices(len(indices), self.micro_batch_size, self.split)
-        ]
+    def step(self, offset: int) -> tuple[list[Indices], int]:
+        stop = min(offset + self.size, self.length)
+        return split_step(self._order(offset, stop), self.micro_batch_size, self.split), stop
 
 
 def running_sum(weights: Any) -> NDArray[np.float64]:

@@ -5,7 +5,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -49,8 +49,40 @@ class EpochPlan(Protocol):
     def advance(self, offset: int, steps: int) -> int:
         """The offset after that many steps."""
 
-    def micro_batches(self, offset: int) -> list[Indices]:
-        """The next step."""
+    def step(self, offset: int) -> tuple[list[Indices], int]:
+        """The next step's micro-batches, and the offset after them."""
+
+
+class EpochValue(Generic[T]):
+    """`wrap` of something that is given once, or as a function of the epoch.
+
+    All such functions are seeded alike, so the data's and the lengths' draw the same numbers.
+    """
+
+    def __init__(self, given: Any, wrap: Callable[[Any], T], *, is_function: bool) -> None:
+        self.function: Any = given if is_function else None
+        self.fixed = None if is_function else wrap(given)
+        self.latest: tuple[int, T] | None = None
+        """What the function gave last, after the seed of that epoch."""
+        self._wrap = wrap
+
+    def get(self, epoch: int, seeds: Seeds) -> T:
+        if self.fixed is not None:
+            return self.fixed
+
+        def call() -> T:
+            seeds.apply("data", epoch)
+            return self._wrap(self.function(epoch))
+
+        key = seeds.derive("data", epoch)
+        if self.latest is None or self.latest[0] != key:
+            with generators_kept():
+                self.latest = key, seeded_load(call)
+        return self.latest[1]
+
+    def put(self, epoch: int, seeds: Seeds, given: Any) -> None:
+        """Use `given` for that epoch, without calling the function."""
+        self.latest = seeds.derive("data", epoch), self._wrap(given)
 
 
 class MapSource(Source):
@@ -67,86 +99,79 @@ class MapSource(Source):
     def __init__(self, data: Any, collate: Collate | None, workers: int, *, batched: bool) -> None:
         self._loading = Loading(whole_number("workers", workers, least=0))
         self.batched = batched
-        self._wrap = functools.partial(Samples, collate=checked_collate(collate), batched=batched)
-        self._data_fn = data if callable(data) and not is_indexed(data) else None
-        self._latest = None if self._data_fn else (0, self._wrap(data))
-        self._given = {"dataset": data.dataset if isinstance(data, MapDataset) else data}
-        self._given["collate"] = collate
+        wrap = functools.partial(Samples, collate=checked_collate(collate), batched=batched)
+        self._data = EpochValue(data, wrap, is_function=callable(data) and not is_indexed(data))
+        dataset = data.dataset if isinstance(data, MapDataset) else data
+        self._given = {"dataset": dataset, "collate": collate}
         self._begun: tuple[Seeds, int, dict[str, Any]] | None = None
 
     @abstractmethod
     def _steps(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
         """The steps from `start` to the end of its epoch."""
 
-    def _data(self, epoch: int, context: ReadContext) -> Samples:
-        if self._data_fn is not None:
-            make, wrap = self._data_fn, self._wrap
-            self._latest = for_epoch(self._latest, lambda: wrap(make(epoch)), epoch, context)
-        assert self._latest is not None
-        return self._latest[1]
-
     def user_objects(self) -> dict[str, Any]:
         return self._given
 
     def fixed_length(self) -> int | None:
-        return None if self._data_fn or self._latest is None else self._latest[1].first_length
+        return None if self._data.fixed is None else self._data.fixed.first_length
 
     def fingerprint_is_stable(self) -> bool:
-        return self._data_fn is None and self._latest is not None and self._latest[1].is_plain
+        return self._data.fixed is not None and self._data.fixed.is_plain
 
-    def _follows_the_run(self) -> bool:
+    def _depends_on_run(self) -> bool:
         """Whether the function of the epoch may give other data once the state has changed."""
-        found = walk({"": self._data_fn}, most=2000) if self._data_fn else ()
+        found = walk({"": self._data.function}, most=2000) if self._data.function else ()
         return any(_is_trained(each.value) for each in found)
 
     def fingerprint(self, context: ReadContext) -> list[Sketch]:
         def read() -> Iterator[Sketch]:
-            samples = self._data(0, context)
+            samples = self._data.get(0, context.seeds)
             if has_epochs(samples.given):
-                _tell(samples, 0, Seeds(0))
+                _set_epoch(samples, 0, Seeds(0))
             return _sketches(samples)
 
-        if self._follows_the_run():
+        if self._depends_on_run():
             return []
         return [*read()] if self.fingerprint_is_stable() else isolated(read)
 
     def _length_setting(self, position: Position, context: ReadContext) -> dict[str, Any]:
         # It is asked before the model is restored.
-        if "follows" in (position.cursor or {}) or self._follows_the_run():
+        if "follows" in (position.cursor or {}) or self._depends_on_run():
             return {}
-        samples = self._data(latest_epoch(position), context)
+        samples = self._data.get(latest_epoch(position), context.seeds)
         return {"data length": samples.first_length, "checksum of the split": samples.split}
 
     def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
         with context.naming_errors():
-            planned = self._prepared(start, context)
-            samples = self._data(start.epoch, context)
+            planned = self._prepared_steps(start, context)
+            samples = self._data.get(start.epoch, context.seeds)
         yield from self._loading.steps(samples, planned, start.epoch, context)
 
-    def _prepared(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
+    def _prepared_steps(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
         if not context.training:
-            self._latest = None if self._follows_the_run() else self._latest
-            self._data(0, context).measure()
+            if self._depends_on_run():
+                self._data.latest = None
+            self._data.get(0, context.seeds).measure()
             return self._steps(start, context)
         if self._begun is None or self._begun[:2] != (context.seeds, start.epoch):
-            self._begun = (context.seeds, start.epoch, self._begin(start, context))
+            self._begun = (context.seeds, start.epoch, self._begin_epoch(start, context))
         entries, steps = self._begun[2], self._steps(start, context)
         return (_with_entries(step, entries) for step in steps) if entries else steps
 
-    def _begin(self, start: Position, context: ReadContext) -> dict[str, Any]:
+    def _begin_epoch(self, start: Position, context: ReadContext) -> dict[str, Any]:
         """Get the data ready for an epoch, and give the cursor's entries for it."""
         stored, entries = start.cursor or {}, {}
-        if self._follows_the_run():
-            entries = self._make_anew(start, context)
-        samples = self._data(start.epoch, context)
+        if self._depends_on_run():
+            entries = self._remake_data(start, context)
+        samples = self._data.get(start.epoch, context.seeds)
         if has_epochs(samples.given):
-            missed = stored.get("carries") and self._begun is None and not self._data_fn
+            missed = stored.get("carries") and self._begun is None and not self._data.function
             for epoch in range(start.epoch if missed else 0):
-                _tell(samples, epoch, context.seeds)
-            if _tell(samples, start.epoch, context.seeds) or stored.get("carries"):
+                _set_epoch(samples, epoch, context.seeds)
+            if _set_epoch(samples, start.epoch, context.seeds) or stored.get("carries"):
                 entries["carries"] = True
         samples.measure()
-        if start.offset and not (self._data_fn or context.may_change):
+        if start.offset and not (self._data.function or context.may_change):
             if (length := stored.get("length", samples.first_length)) > len(samples):
                 raise UsageError(
                     f"The dataset had {length:,} samples in this epoch, and has {len(samples):,} "
@@ -155,13 +180,13 @@ class MapSource(Source):
             samples.measure(length)
         return entries | ({"length": len(samples)} if len(samples) != samples.first_length else {})
 
-    def _make_anew(self, start: Position, context: ReadContext) -> dict[str, Any]:
+    def _remake_data(self, start: Position, context: ReadContext) -> dict[str, Any]:
         """The data of an epoch that follows the run. In mid-epoch the run has moved on."""
         stored = start.cursor if start.offset and start.cursor else {}
-        self._latest = None
+        self._data.latest = None
         if "data" in stored:
-            self._latest = (context.seeds.derive("data", start.epoch), self._wrap(stored["data"]))
-        samples = self._data(start.epoch, context)
+            self._data.put(start.epoch, context.seeds, stored["data"])
+        samples = self._data.get(start.epoch, context.seeds)
         if context.check_storable is None:
             return {"follows": True}
         data = samples.objects()["data"]
@@ -184,7 +209,7 @@ class MapSource(Source):
 
 
 class PlannedSource(MapSource):
-    """Loads the steps that a subclass plans."""
+    """A source whose subclass only says, in `_plan`, how an epoch is cut into steps."""
 
     def total_steps(self, epochs: int) -> int:
         """The number of steps in the first `epochs` epochs, as a schedule needs it."""
@@ -201,20 +226,22 @@ class PlannedSource(MapSource):
         """The epoch's steps. Counting them must be cheap."""
 
     def _steps(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
-        plan, offset, before = self._plan(start.epoch, context), start.offset, start.micro_batches
+        epoch, offset, done = start.epoch, start.offset, start.micro_batches
+        plan = self._plan(epoch, context)
         for left in reversed(range(plan.steps_from(offset))):
-            indices = plan.micro_batches(offset)
-            offset, before = plan.advance(offset, 1), before + len(indices)
-            epoch, kept = (start.epoch, offset) if left else (start.epoch + 1, 0)
-            yield PlannedStep(indices, indices, Position(epoch, kept, before))
+            indices, offset = plan.step(offset)
+            done += len(indices)
+            after = Position(epoch, offset, done) if left else Position(epoch + 1, 0, done)
+            yield PlannedStep(indices, indices, after)
 
     def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
-        epoch, offset, held = start.epoch, start.offset, self._latest
+        epoch, offset, held = start.epoch, start.offset, self._data.latest
         while steps >= (left := (plan := self._plan(epoch, context)).steps_from(offset)):
             steps, epoch, offset = steps - left, epoch + 1, 0
-        found = [indices.tolist() for indices in plan.micro_batches(plan.advance(offset, steps))]
-        self._latest = held if self._begun else self._latest
-        return found
+        found, _ = plan.step(plan.advance(offset, steps))
+        if self._begun:
+            self._data.latest = held
+        return [indices.tolist() for indices in found]
 
     def adapt_position(self, position: Position, context: ReadContext) -> Position:
         kept = {k: v for k, v in (position.cursor or {}).items() if k in (*_LASTING, "inputs")}
@@ -224,31 +251,12 @@ class PlannedSource(MapSource):
         return position
 
     def steps_until(self, start: Position, epoch: int, context: ReadContext) -> int | None:
-        if self._data_fn is not None or epoch - start.epoch > _MOST_EPOCHS_COUNTED:
+        if self._data.function is not None or epoch - start.epoch > _MOST_EPOCHS_COUNTED:
             return None
         return sum(
             self._plan(each, context).steps_from(start.offset if each == start.epoch else 0)
             for each in range(start.epoch, epoch)
         )
-
-
-def for_epoch(
-    held: tuple[int, T] | None, make: Callable[[], T], epoch: int, context: ReadContext
-) -> tuple[int, T]:
-    """`held` if it was made for this epoch and seed, and else what `make` gives, with its key.
-
-    All functions of the epoch are seeded alike, so the data's and the lengths' draw the same.
-    """
-    key = context.seeds.derive("data", epoch)
-    if held is not None and held[0] == key:
-        return held
-
-    def attempt() -> T:
-        context.seeds.apply("data", epoch)
-        return make()
-
-    with generators_kept():
-        return key, seeded_load(attempt)
 
 
 def latest_epoch(position: Position) -> int:
@@ -268,7 +276,7 @@ def _with_entries(step: PlannedStep, entries: dict[str, Any]) -> PlannedStep:
     return step
 
 
-def _tell(samples: Samples, epoch: int, seeds: Seeds) -> bool:
+def _set_epoch(samples: Samples, epoch: int, seeds: Seeds) -> bool:
     """Call the dataset's `set_epoch`, and say whether it changed something in place."""
     before = DeepFingerprint({"": samples.given})
     with generators_kept():

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from treadle.core import frameworks
@@ -17,7 +17,7 @@ from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
 from treadle.data.samples import Keys, Samples, has_epochs
 from treadle.data.source import LoadedStep, Position, ReadContext
-from treadle.data.workers import PREFETCH, Startup, Workers, seen_as_worker, starting
+from treadle.data.workers import PREFETCH, Future, Startup, Workers, seen_as_worker, starting
 from treadle.errors import warn
 from treadle.learners.protocol import MicroBatch
 
@@ -25,13 +25,19 @@ T = TypeVar("T")
 
 _RESTARTS_IN_A_ROW = 4
 
+_UserCode = Callable[[], Mapping[str, Any]]
+_Submitted = tuple["PlannedStep", dict[int, Future]]
+"""A step, and by their places in it the micro-batches that workers are loading."""
+
 
 @dataclass(slots=True)
 class PlannedStep:
-    """A step: what each micro-batch is read with, what its samples are called, and what follows."""
+    """A step that is yet to be loaded."""
 
     keys: Sequence[Keys]
+    """What the dataset is indexed with, for each micro-batch."""
     indices: Sequence[Any]
+    """What those samples are called in messages and in `run.samples`."""
     after: Position
 
 
@@ -55,60 +61,44 @@ class Loading:
                 yield from self._prefetched(samples, planned, epoch, context)
                 return
             for step in planned:
-                tasks = _tasks(step, context)
-                yield _loaded_step(
-                    step, tasks, [load(samples, context.seeds, *each) for each in tasks]
-                )
+                yield _load_step(samples, step, context)
 
     def _prefetched(
         self, samples: Samples, planned: Iterator[PlannedStep], epoch: int, context: ReadContext
     ) -> Generator[LoadedStep]:
         # A sampler may prepare the dataset as it begins, and the workers must see that.
         planned = itertools.chain([*itertools.islice(planned, 1)], planned)
-        pool, count = self._pool(samples, context), self.workers
-        waiting: deque[tuple[PlannedStep, list[_Task], list[int]]] = deque()
-        ahead, ended, failure, idle, restarts = 0, False, None, False, 0
-        watch: SettingsWatcher | None = None
-
-        def submit(place: int, tasks: list[_Task], owners: list[int]) -> None:
-            done = context.steps_done() + place if context.training else None
-            for owner, task in zip(owners, tasks, strict=True):
-                pool.workers.submit(owner, (epoch, *task), done)
-
+        pool = self._pool(samples, context)
+        queue: deque[_Submitted] = deque()
+        ended, failure, idle, restarts = False, None, False, 0
+        watcher: SettingsWatcher | None = None
         try:
             while True:
-                while not ended and (ahead < count * PREFETCH or len(waiting) < PREFETCH):
+                while not ended and self._has_room(queue):
                     try:
                         step = next(planned)
                     except Exception as error:
                         # The steps before a sampler's error are still trained.
                         ended, failure = True, None if isinstance(error, StopIteration) else error
                         pool.end_epoch()
-                        break
-                    tasks = _tasks(step, context)
-                    # By position, since a dataset may ask which worker it is in.
-                    first = (step.after.micro_batches - len(step.keys)) // context.processes
-                    owners = [(first + n) % count for n in range(len(tasks))]
-                    submit(len(waiting), tasks, owners)
-                    waiting.append((step, tasks, owners))
-                    ahead += len(tasks) or 1
-                if not waiting:
+                    else:
+                        queue.append(pool.submit(step, epoch, context, len(queue)))
+                if not queue:
                     break
-                watch = watch or SettingsWatcher(samples.objects() if context.training else {})
-                step, tasks, owners = waiting.popleft()
-                loaded = _loaded_step(step, tasks, [pool.workers.result(owner) for owner in owners])
-                ahead, idle = ahead - (len(tasks) or 1), ended and not waiting
-                watch.note()
+                watcher = watcher or SettingsWatcher(samples.objects() if context.training else {})
+                loaded = _collect(*queue.popleft())
+                idle = ended and not queue
+                watcher.note()
                 yield loaded
                 del loaded  # Its memory can then be filled again.
-                changed = None if idle else watch.changed()
+                changed = None if idle else watcher.changed()
                 restarts = restarts + 1 if changed else 0
                 if changed:
                     # What was loaded ahead is stale, and a resumed run would not load it so.
-                    pool.workers.close()
-                    pool, watch = self._pool(samples, context), None
-                    for place, (_, tasks, owners) in enumerate(waiting):
-                        submit(place, tasks, owners)
+                    pool.close()
+                    pool, watcher = self._pool(samples, context), None
+                    for ahead, (step, _) in enumerate([*queue]):
+                        queue[ahead] = pool.submit(step, epoch, context, ahead)
                     if ended:
                         pool.end_epoch()
                 if restarts == _RESTARTS_IN_A_ROW:
@@ -120,46 +110,47 @@ class Loading:
             if failure is not None:
                 raise failure
         finally:
-            if idle and (kept := _kept.get()) is not None and pool.imprint is not None:
+            if idle and (kept := _idle.get()) is not None and pool.fingerprint is not None:
                 kept.pools.setdefault(self, {})[context.training] = pool
             else:
-                pool.workers.close()
+                pool.close()
 
-    def _pool(self, samples: Samples, context: ReadContext) -> "_Pool":
+    def _has_room(self, queue: deque[_Submitted]) -> bool:
+        tasks = sum(len(futures) or 1 for _, futures in queue)
+        return tasks < self.workers * PREFETCH or len(queue) < PREFETCH
+
+    def _pool(self, samples: Samples, context: ReadContext) -> "_WorkerPool":
         """The last epoch's workers, if new ones would have the same data."""
-        kept, imprint = _kept.get(), None
+        kept, fingerprint = _idle.get(), None
         restarts = (self.set_up is not None and not self.persistent) or has_epochs(samples.given)
         if kept is not None and not restarts:
-            imprint = DeepFingerprint(samples.objects())
-            pool = kept.pools.get(self, {}).pop(context.training, None)
-            if pool is not None and pool.serves(samples, context, imprint, kept.code):
-                return pool
-            if pool is not None:
-                pool.workers.close()
+            fingerprint = DeepFingerprint(samples.objects())
+            if (pool := kept.pools.get(self, {}).pop(context.training, None)) is not None:
+                if pool.can_serve(samples, context.seeds, fingerprint, kept.code):
+                    return pool
+                pool.close()
         # Workers that the script asked to persist may keep what they have changed.
-        watches = imprint is not None and not self.persistent
-        job = _Job(samples, context.seeds, self.workers, self.set_up, watches)
-        with starting(Startup(self.start_method, job.role)):
-            return _Pool(Workers(self.workers, job), job, imprint)
+        watches = fingerprint is not None and not self.persistent
+        loader = _WorkerLoader(samples, context.seeds, self.workers, self.set_up, watches)
+        with starting(Startup(self.start_method, loader.role)):
+            return _WorkerPool(loader, fingerprint)
 
 
-_Task = tuple[Keys, int]
+def _load_step(samples: Samples, step: PlannedStep, context: ReadContext) -> LoadedStep:
+    keys, own = step.keys, []
+    before = step.after.micro_batches - len(keys)
+    for index in context.to_load(len(keys), before):
+        batch, count = load(samples, context.seeds, keys[index], before + index)
+        own.append(MicroBatch(batch, count, index, before + index))
+    return LoadedStep(own, step.indices, step.after)
 
 
-def _tasks(step: PlannedStep, context: ReadContext) -> list[_Task]:
-    before = step.after.micro_batches - len(step.keys)
-    return [(step.keys[index], before + index) for index in context.to_load(len(step.keys), before)]
-
-
-def _loaded_step(
-    step: PlannedStep, tasks: list[_Task], batches: list[tuple[Any, int]]
-) -> LoadedStep:
-    first = step.after.micro_batches - len(step.keys)
-    micro_batches = [
-        MicroBatch(batch, samples, at - first, at)
-        for (_, at), (batch, samples) in zip(tasks, batches, strict=True)
-    ]
-    return LoadedStep(micro_batches, step.indices, step.after)
+def _collect(step: PlannedStep, futures: dict[int, Future]) -> LoadedStep:
+    before, own = step.after.micro_batches - len(step.keys), []
+    for index, future in futures.items():
+        batch, count = future.result()
+        own.append(MicroBatch(batch, count, index, before + index))
+    return LoadedStep(own, step.indices, step.after)
 
 
 def load(samples: Samples, seeds: Seeds, keys: Keys, position: int) -> tuple[Any, int]:
@@ -184,7 +175,7 @@ def seeded(samples: Samples, seeds: Seeds, position: int, read: Callable[[], T])
 
 
 @dataclass
-class _Job:
+class _WorkerLoader:
     """What a worker does with a task. The task None asks whether it has changed its data."""
 
     samples: Samples
@@ -194,7 +185,7 @@ class _Job:
     watches: bool
     _number: int = 0
     _is_set_up: bool = False
-    _imprint: DeepFingerprint | None = None
+    _fingerprint: DeepFingerprint | None = None
 
     @contextmanager
     def role(self, number: int) -> Iterator[None]:
@@ -203,7 +194,7 @@ class _Job:
 
     def __call__(self, task: tuple[int, Keys, int] | None) -> Any:
         if task is None:
-            first = self._imprint
+            first = self._fingerprint
             return first is not None and bool(
                 first.changed(DeepFingerprint(self.samples.objects()))
             )
@@ -220,63 +211,76 @@ class _Job:
             self.set_up(self._number)
         self._is_set_up = True
         if self.watches:
-            self._imprint = DeepFingerprint(self.samples.objects())
+            self._fingerprint = DeepFingerprint(self.samples.objects())
 
 
-@dataclass
-class _Pool:
+class _WorkerPool:
     """Workers, with what the loop's process had when they were started."""
 
-    workers: Workers
-    job: _Job
-    imprint: DeepFingerprint | None
-    environment: tuple[Any, ...] = field(default_factory=lambda: _environment())
+    def __init__(self, loader: _WorkerLoader, fingerprint: DeepFingerprint | None) -> None:
+        self.fingerprint = fingerprint
+        """That of the data. None if the workers are not to serve another epoch."""
+        self._loader, self._workers = loader, Workers(loader.count, loader)
+        self._environment = _environment()
+        self._changed_their_data: list[Future] = []
+
+    def submit(self, step: PlannedStep, epoch: int, context: ReadContext, ahead: int) -> _Submitted:
+        """Start on a step that has `ahead` others before it."""
+        before = step.after.micro_batches - len(step.keys)
+        done = context.steps_done() + ahead if context.training else None
+        # By position, since a dataset may ask which worker it is in.
+        turns = enumerate(context.to_load(len(step.keys), before), before // context.processes)
+        futures = {}
+        for turn, index in turns:
+            task = (epoch, step.keys[index], before + index)
+            futures[index] = self._workers.submit(turn % self._loader.count, task, done)
+        return step, futures
 
     def end_epoch(self) -> None:
-        for worker in range(self.job.count if self.imprint else 0):
-            self.workers.submit(worker, None)
+        workers = range(self._loader.count if self.fingerprint else 0)
+        self._changed_their_data = [self._workers.submit(worker, None) for worker in workers]
 
-    def serves(
-        self, samples: Samples, context: ReadContext, now: DeepFingerprint, code: "Code | None"
+    def can_serve(
+        self, samples: Samples, seeds: Seeds, now: DeepFingerprint, code: _UserCode | None
     ) -> bool:
-        assert self.imprint is not None
-        same = samples is self.job.samples and context.seeds is self.job.seeds
-        if not same or self.imprint.changed(now) or self.environment != _environment():
+        assert self.fingerprint is not None
+        same = samples is self._loader.samples and seeds is self._loader.seeds
+        if not same or self.fingerprint.changed(now) or self._environment != _environment():
             return False
         if any(map(is_run, now.values.values())):
             return False  # The data reads the run's step or epoch.
         if bool(now.hidden) if code is None else now.can_be_changed_by(code()):
             return False
-        return not any(self.workers.result(worker) for worker in range(self.job.count))
+        return not any(future.result() for future in self._changed_their_data)
+
+    def close(self) -> None:
+        self._workers.close()
 
 
 def _environment() -> tuple[Any, ...]:
     return dict(os.environ), os.stat(".").st_ino
 
 
-Code = Callable[[], Mapping[str, Any]]
-
-
 @dataclass
-class _Kept:
-    code: Code | None
-    pools: "weakref.WeakKeyDictionary[Loading, dict[bool, _Pool]]"
+class _IdlePools:
+    code: _UserCode | None
+    pools: "weakref.WeakKeyDictionary[Loading, dict[bool, _WorkerPool]]"
 
 
-_kept: ContextVar[_Kept | None] = ContextVar("treadle_kept_workers", default=None)
+_idle: ContextVar[_IdlePools | None] = ContextVar("treadle_kept_workers", default=None)
 
 
 @contextmanager
-def keeping_workers(code: Code | None) -> Iterator[None]:
+def keeping_workers(code: _UserCode | None) -> Iterator[None]:
     """Inside the block, workers may serve another epoch, as a large process is slow to fork.
 
     `code` gives all of the script that runs meanwhile, if that is known.
     """
-    token = _kept.set(kept := _Kept(code, weakref.WeakKeyDictionary()))
+    token = _idle.set(kept := _IdlePools(code, weakref.WeakKeyDictionary()))
     try:
         yield
     finally:
-        _kept.reset(token)
+        _idle.reset(token)
         for pools in [*kept.pools.values()]:
             for pool in pools.values():
-                pool.workers.close()
+                pool.close()

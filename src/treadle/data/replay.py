@@ -22,7 +22,7 @@ from treadle.errors import UsageError, counted
 _MOST_OWNERS = 8
 _COUNTERS = (bool, int, float, str, type(None))
 
-Cursor = dict[str, Any]
+ReplayCursor = dict[str, Any]
 """A part of the stored format.
 
 `proof` stands for the epoch's items so far. `counters` has, by path, the numbers that iterating
@@ -33,24 +33,24 @@ scores that it began the epoch with, where the script had changed them.
 
 
 @dataclass(slots=True)
-class Item:
+class ReplayItem:
     """What the iteration gave. It moves the epoch's offset from `start` to `stop`."""
 
     value: Any
     start: int
     stop: int
-    cursor: Cursor
+    cursor: ReplayCursor
     last: bool = False
 
 
 @dataclass
-class _Pass:
+class _OpenEpoch:
     """An epoch under way. `ahead` has the items that the run may still ask for."""
 
     epoch: int
     seeds: Seeds
-    items: Iterator[Item]
-    ahead: deque[Item] = field(default_factory=deque)
+    items: Iterator[ReplayItem]
+    ahead: deque[ReplayItem] = field(default_factory=deque)
 
 
 class Replay:
@@ -58,8 +58,8 @@ class Replay:
 
     `name` is for messages, and `purpose` for seeds. `start(epoch, context)` gives the iterator, and
     `measure(value, proof)` a value's size and the proof after it. `skip()` has the ids of what
-    `owner` holds and does not iterate with. If `steered`, an epoch keeps the numbers and scores
-    that it began with.
+    `owner` holds and does not iterate with. With `keeps_inputs`, an epoch keeps the numbers and
+    scores that it began with.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Replay:
         measure: Callable[[Any, Sketch], tuple[int, Sketch]],
         skip: Callable[[], Container[int]],
         *,
-        steered: bool = False,
+        keeps_inputs: bool = False,
     ) -> None:
         self._owner, self._start, self._measure, self._skip = owner, start, measure, skip
         self._name, self._purpose = name, purpose
@@ -81,10 +81,10 @@ class Replay:
         self._owners = {each.path: each.value for each in owners}
         self._given = self._attributes()
         self._counters: set[str] = set()
-        self._first_inputs = self._inputs() if steered else {}
+        self._first_inputs = self._inputs() if keeps_inputs else {}
         self._carries = False
         self._epochs_run = 0
-        self._pass: _Pass | None = None
+        self._pass: _OpenEpoch | None = None
 
     def objects(self, name: str) -> dict[str, Any]:
         """For the inventory, which does not look inside an iterable that has no length."""
@@ -92,18 +92,20 @@ class Replay:
         return {name: self._owner, **own}
 
     def read(
-        self, epoch: int, offset: int, cursor: Cursor | None, context: ReadContext
-    ) -> Iterator[Item]:
+        self, epoch: int, offset: int, cursor: ReplayCursor | None, context: ReadContext
+    ) -> Iterator[ReplayItem]:
         """The epoch's items after `offset`. Those that `trained` has not covered are kept."""
         if not context.training:
             with self._counters_kept():
-                yield from self._agreed(self._epoch(0, context), context)
+                yield from self._checked_across_processes(self._epoch(0, context), context)
             return
         now = self._pass
         is_open = now is not None and (now.epoch, now.seeds) == (epoch, context.seeds)
         if not (now and is_open and any(offset in (i.start, i.stop) for i in now.ahead)):
             self._pass = None
-            now = _Pass(epoch, context.seeds, self._resumed(epoch, offset, cursor or {}, context))
+            now = _OpenEpoch(
+                epoch, context.seeds, self._resumed(epoch, offset, cursor or {}, context)
+            )
         self._pass = now
         yield from [item for item in now.ahead if item.start >= offset]
         while True:
@@ -127,15 +129,15 @@ class Replay:
         return not self._carries
 
     def _resumed(
-        self, epoch: int, offset: int, cursor: Cursor, context: ReadContext
-    ) -> Iterator[Item]:
+        self, epoch: int, offset: int, cursor: ReplayCursor, context: ReadContext
+    ) -> Iterator[ReplayItem]:
         if offset or epoch != self._epochs_run or not cursor:
             self._go_to(epoch, cursor, context)
         items, proof = self._epoch(epoch, context), cursor.get("proof") if offset else None
-        items = self._agreed(items, context)
+        items = self._checked_across_processes(items, context)
         if offset:
             context.note(f"Running the {self._name} again, up to where the checkpoint was saved.")
-            with self._as_it_was(cursor.get("inputs", {})):
+            with self._with_inputs(cursor.get("inputs", {})):
                 items = itertools.chain([next(items)], items)
         for item in items:
             if proof is not None and (item.stop >= offset or item.last):
@@ -148,28 +150,28 @@ class Replay:
         if offset > 0:  # The data has been changed, and this epoch is now shorter.
             yield from self._epoch(epoch + 1, context)
 
-    def _go_to(self, epoch: int, cursor: Cursor, context: ReadContext) -> None:
-        self._put({path: self._given.get(path) for path in self._counters})
+    def _go_to(self, epoch: int, cursor: ReplayCursor, context: ReadContext) -> None:
+        self._set_attributes({path: self._given.get(path) for path in self._counters})
         if cursor.get("carries") and self._epochs_run < epoch:
             context.note(
                 f"Running the {self._name} through {counted(epoch, 'earlier epoch')}, as it keeps "
                 "something from each for the next."
             )
-            self._put({path: self._given.get(path) for path in cursor["counters"]})
-            with self._as_it_was({}):
+            self._set_attributes({path: self._given.get(path) for path in cursor["counters"]})
+            with self._with_inputs({}):
                 for earlier in range(epoch):
                     deque(self._epoch(earlier, context), maxlen=0)
         self._carries |= cursor.get("carries", False)
         self._counters |= {*cursor.get("counters", ())}
-        self._put(cursor.get("counters", {}))
+        self._set_attributes(cursor.get("counters", {}))
 
-    def _epoch(self, epoch: int, context: ReadContext) -> Iterator[Item]:
+    def _epoch(self, epoch: int, context: ReadContext) -> Iterator[ReplayItem]:
         """It reads one item ahead, to know which is the last."""
         seeds, begun = context.seeds.child(f"{self._purpose}/epoch {epoch}"), self._attributes()
         before = DeepFingerprint({"": self._owner}, self._skip())
-        inputs = _other_than(self._first_inputs, self._inputs()) if context.training else {}
+        inputs = _differing(self._first_inputs, self._inputs()) if context.training else {}
         iterator = self._call(lambda: self._start(epoch, context), seeds, 0)
-        held: Item | None = None
+        held: ReplayItem | None = None
         for number in range(1, 1 << 62):
             try:
                 value = self._call(lambda: next(iterator, _END), seeds, number)
@@ -183,7 +185,7 @@ class Replay:
                 self._note_changes(before)
             offset = held.stop if held else 0
             cursor = self._cursor(begun, proof) | ({"inputs": inputs} if inputs else {})
-            item = Item(value, offset, offset + size, cursor)
+            item = ReplayItem(value, offset, offset + size, cursor)
             yield from [held] if held else ()
             held = item
         if held is None:
@@ -193,7 +195,9 @@ class Replay:
             )
         self._note_changes(before, ended=True)
         self._epochs_run = epoch + 1 if context.training else self._epochs_run
-        yield Item(held.value, held.start, held.stop, self._cursor(self._attributes(), {}), True)
+        yield ReplayItem(
+            held.value, held.start, held.stop, self._cursor(self._attributes(), {}), True
+        )
 
     def _call(self, work: Callable[[], Any], seeds: Seeds, number: int) -> Any:
         """Seed, do the work, and note which attributes it set."""
@@ -229,7 +233,7 @@ class Replay:
                 is_function = isinstance(found.owner, FunctionType)
                 self._carries |= own or is_users(found.owner if is_function else type(found.owner))
 
-    def _cursor(self, values: dict[str, Any], proof: Sketch) -> Cursor:
+    def _cursor(self, values: dict[str, Any], proof: Sketch) -> ReplayCursor:
         counters = {path: values.get(path) for path in sorted(self._counters)}
         counters = {path: v for path, v in counters.items() if type(v) in _COUNTERS}
         return {"proof": proof, "counters": counters, "carries": self._carries}
@@ -243,7 +247,7 @@ class Replay:
             for name, value in attributes(owner).items()
         }
 
-    def _put(self, counters: dict[str, Any]) -> None:
+    def _set_attributes(self, counters: dict[str, Any]) -> None:
         for path, value in counters.items():
             owner, _, name = path.rpartition(".")
             if owner in self._owners and (value is not None or path in self._given):
@@ -253,27 +257,29 @@ class Replay:
                     object.__delattr__(self._owners[owner], name)
 
     def _inputs(self) -> dict[str, Any]:
-        """Copies of the attributes by which the script may steer the iteration."""
+        """Copies of the attributes by which the script may control the iteration."""
         held = {k: v for k, v in self._attributes().items() if k not in self._counters}
         return {k: copy_of(v) for k, v in held.items() if type(v) in (int, float) or are_scores(v)}
 
     @contextlib.contextmanager
-    def _as_it_was(self, inputs: dict[str, Any]) -> Iterator[None]:
+    def _with_inputs(self, inputs: dict[str, Any]) -> Iterator[None]:
         """Inside the block, what training has changed since is as the iteration first found it."""
 
         def put(values: dict[str, Any]) -> None:
             held = self._attributes()
-            self._put({k: copy_of(v) for k, v in values.items() if not fill_in_place(held[k], v)})
+            self._set_attributes(
+                {k: copy_of(v) for k, v in values.items() if not fill_in_place(held[k], v)}
+            )
 
         now, objects = self._inputs(), self._attributes()
-        earlier = _other_than(now, self._first_inputs | inputs)
+        earlier = _differing(now, self._first_inputs | inputs)
         put(earlier)
         try:
             yield
         finally:
-            moved = _other_than(earlier, self._inputs())
+            moved = _differing(earlier, self._inputs())
             back = [path for path in earlier if path not in moved and path not in self._counters]
-            self._put({path: objects[path] for path in back})
+            self._set_attributes({path: objects[path] for path in back})
             put({path: now[path] for path in back})
 
     @contextlib.contextmanager
@@ -283,9 +289,11 @@ class Replay:
         try:
             yield
         finally:
-            self._put({path: before.get(path) for path in self._counters})
+            self._set_attributes({path: before.get(path) for path in self._counters})
 
-    def _agreed(self, items: Iterator[Item], context: ReadContext) -> Iterator[Item]:
+    def _checked_across_processes(
+        self, items: Iterator[ReplayItem], context: ReadContext
+    ) -> Iterator[ReplayItem]:
         """Refuse an iteration that differs between the processes, which would hang or miscount."""
         for item in items:
             if context.processes > 1 and not item.start:
@@ -301,7 +309,7 @@ class Replay:
                     )
             yield item
 
-    def _proof_of(self, item: Item) -> Sketch:
+    def _proof_of(self, item: ReplayItem) -> Sketch:
         proof: Sketch = self._measure(item.value, {})[1] if item.last else item.cursor["proof"]
         return proof
 
@@ -319,7 +327,7 @@ class Replay:
 _END = object()
 
 
-def _other_than(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in new.items() if k in old and fingerprint(v) != fingerprint(old[k])}
 
 

@@ -21,7 +21,10 @@ from treadle.data.source import LoadedStep, Position, ReadContext, micro_batch_s
 from treadle.errors import UsageError
 
 _STEPS_TRIED = 16
-_SHARE = (("rank", "global_rank", "process_index"), ("num_replicas", "world_size", "num_processes"))
+_RANK_AND_COUNT = (
+    ("rank", "global_rank", "process_index"),
+    ("num_replicas", "world_size", "num_processes"),
+)
 
 
 class SamplerSource(MapSource):
@@ -47,7 +50,13 @@ class SamplerSource(MapSource):
         own = is_users(type(sampler)) or not hasattr(sampler, "sampler")
         self._name = type(sampler if own else attributes(sampler).get("sampler")).__name__
         self._replay = Replay(
-            sampler, self._name, "sampler", self._keys, _measure, lambda: self._skip, steered=True
+            sampler,
+            self._name,
+            "sampler",
+            self._keys,
+            _measure,
+            lambda: self._skip,
+            keeps_inputs=True,
         )
         self._tried = self._by_rank = False
         self._size = size if type(size := getattr(sampler, "batch_size", None)) is int else None
@@ -59,7 +68,7 @@ class SamplerSource(MapSource):
         # The list is copied, as a sampler may fill the same one again.
         own = ([key] for key in given) if self.batched else filter(None, map(_listed, given))
         if context.processes > 1:
-            told = frameworks.group().gather(_share_of(self._sampler))
+            told = frameworks.group().gather(_made_for(self._sampler))
             self._by_rank = told == [(n, context.processes) for n in range(context.processes)]
         return _from_everyone(own) if self._by_rank and context.processes > 1 else own
 
@@ -94,7 +103,7 @@ class SamplerSource(MapSource):
         """Refuse now what no resume could follow, such as a draw from the system's entropy."""
 
         def first_steps() -> Iterator[str]:
-            steps = self._steps(start, _quiet(context))
+            steps = self._steps(start, _on_one_process(context))
             return (_text(step.keys) for step in itertools.islice(steps, _STEPS_TRIED))
 
         if not start.offset and any(map(str.__ne__, isolated(first_steps), isolated(first_steps))):
@@ -109,13 +118,13 @@ class SamplerSource(MapSource):
         def find() -> Iterator[list[list[int]]]:
             at, left = start, steps
             while True:
-                for step in self._prepared(at, _quiet(context)):
+                for step in self._prepared_steps(at, _on_one_process(context)):
                     if not left:
                         yield [[int(index) for index in part] for part in step.indices]
                         return
                     at, left = step.after, left - 1
 
-        alone = context.processes == 1 or _share_of(self._sampler)[1] in (None, 1)
+        alone = context.processes == 1 or _made_for(self._sampler)[1] in (None, 1)
         if alone and (start.cursor or self._replay.can_restart()) and (found := isolated(find)):
             return found[0]
         raise UsageError(
@@ -158,19 +167,19 @@ def _from_everyone(own: Iterator[list[Any]]) -> Iterator[list[Any]]:
         yield _Joined(shares)
 
 
-def _share_of(sampler: Any) -> tuple[int | None, int | None]:
+def _made_for(sampler: Any) -> tuple[int | None, int | None]:
     """The rank and the number of processes that a sampler, or one in it, was made for."""
     for found in walk({"": sampler}, streams=True, most=256):
         kind = type(found.value)
         if defines(kind, "__iter__") and not (found.loose or defines(kind, "__getitem__")):
             held = {k.lstrip("_"): v for k, v in attributes(found.value).items() if type(v) is int}
-            rank, count = (next((held[k] for k in ks if k in held), None) for ks in _SHARE)
+            rank, count = (next((held[k] for k in ks if k in held), None) for ks in _RANK_AND_COUNT)
             if rank is not None and count is not None:
                 return rank, count
     return None, None
 
 
-def _quiet(context: ReadContext) -> ReadContext:
+def _on_one_process(context: ReadContext) -> ReadContext:
     return replace(context, rank=0, processes=1, note=lambda text: None, check_storable=None)
 
 

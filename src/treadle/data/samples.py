@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from treadle.core import frameworks
 from treadle.core.generators import active_generators
 from treadle.core.walk import attributes, defines
+from treadle.data._compat import inherits
 from treadle.data.collate import collate as default_collate
 from treadle.data.counting import collated, ready_made
 from treadle.data.order import Indices
@@ -284,5 +285,4 @@ def is_indexed(data: Any) -> bool:
 
 def has_random_access(data: Any) -> bool:
     """PyTorch's and Hugging Face's iterable datasets have a `__getitem__` that gives no sample."""
-    iterable = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
-    return is_indexed(data) and hasattr(data, "__len__") and not iterable
+    return is_indexed(data) and hasattr(data, "__len__") and not inherits(data, "IterableDataset")

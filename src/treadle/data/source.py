@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from treadle.core import frameworks
+from treadle.core.arguments import optional_whole_number, whole_number
 from treadle.core.distributed import share_of
 from treadle.core.fingerprints import Sketch
 from treadle.core.seeds import Seeds
@@ -90,6 +91,8 @@ class ReadContext:
 
         In lockstep, a process that has none of its own loads the first as a filler.
         """
+        if self.processes == 1:
+            return range(count)
         return self._own(count, before) or range(1 if self.lockstep else 0)
 
     def own_and_fillers(
@@ -255,10 +258,35 @@ class PerEpoch(Generic[T]):
         return self.values[0] if len(self.values) == 1 else self.values
 
 
+class BatchSizes:
+    """The items in a step, by epoch, and in a micro-batch. If `batched`, an item is a batch."""
+
+    def __init__(
+        self, batch_size: int | Sequence[int] | None, micro_batch_size: int | None
+    ) -> None:
+        if batch_size is None and micro_batch_size is not None:
+            raise UsageError("With batch_size=None each item is a batch: drop micro_batch_size.")
+        self.batched = batch_size is None
+        self.step = PerEpoch("batch_size", 1 if self.batched else batch_size, whole_number)
+        self.micro_batch = optional_whole_number("micro_batch_size", micro_batch_size)
+
+    def setting(self) -> int | list[int] | None:
+        return None if self.batched else self.step.setting()
+
+    def micro_batching(self) -> int | None:
+        return 1 if self.batched else self.micro_batch
+
+
+def split_step(samples: Any, micro_batch_size: int | None, split: int) -> list[Any]:
+    """A step's samples as micro-batches: of the given size, or else `split` even ones."""
+    if micro_batch_size is None and split == 1 and len(samples):
+        return [samples]
+    return [samples[part] for part in micro_batch_slices(len(samples), micro_batch_size, split)]
+
+
 def micro_batch_slices(size: int, micro_batch_size: int | None, split: int) -> list[slice]:
-    """A step's `size` samples as micro-batches: of the given size, or else `split` even ones."""
+    """Where `split_step` cuts a step of `size` samples."""
     if micro_batch_size is not None:
         return [slice(at, at + micro_batch_size) for at in range(0, size, micro_batch_size)]
-    if (parts := min(split, size)) == 1:
-        return [slice(0, size)]
+    parts = min(split, size)
     return [slice(-(-i * size // parts), -(-(i + 1) * size // parts)) for i in range(parts)]

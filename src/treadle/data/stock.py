@@ -35,9 +35,9 @@ class StockBatches(Batches):
         super().__init__(MapDataset(dataset), batch_size, **options)
         self._sampler, self._seed, self._loading = sampler, seed, loading
         if samples is not None:
-            self._latest = (0, samples)
+            self._data.fixed = samples
         self._first_inputs = self._inputs()
-        self._take(**self._first_inputs)
+        self._use(**self._first_inputs)
 
     def load_in_a_worker(self) -> None:
         self._loading.workers = self._loading.workers or 1
@@ -45,16 +45,16 @@ class StockBatches(Batches):
     def user_objects(self) -> dict[str, Any]:
         return super().user_objects() | {"sampler": self._sampler}
 
-    def _begin(self, start: Position, context: ReadContext) -> dict[str, Any]:
+    def _begin_epoch(self, start: Position, context: ReadContext) -> dict[str, Any]:
         if start.epoch or start.offset:
             self._seed = (start.cursor or {}).get("generator")
         elif context.processes > 1:
             self._seed = frameworks.group().gather(self._seed)[0]
-        entries = super()._begin(start, context)
+        entries = super()._begin_epoch(start, context)
         now = self._inputs()
         if start.offset and not context.may_change:
             now = self._first_inputs | (start.cursor or {}).get("inputs", {})
-        self._take(**now)
+        self._use(**now)
         if changed := {
             k: v for k, v in now.items() if not np.array_equal(v, self._first_inputs[k])
         }:
@@ -65,8 +65,8 @@ class StockBatches(Batches):
         """Copies of what the sampler draws from. An epoch keeps those that it began with."""
         return {}
 
-    def _take(self, **inputs: Any) -> None:
-        pass
+    def _use(self, **inputs: Any) -> None:
+        """Draw from these from now on."""
 
     def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
         self._seed = (start.cursor or {}).get("generator", self._seed)
@@ -86,11 +86,11 @@ class DrawnBatches(StockBatches):
         weights = np.ones(len(self._sampler.data_source)) if weights is None else weights
         return {"weights": frameworks.to_numpy(weights).copy(), "draws": self._sampler.num_samples}
 
-    def _take(self, **inputs: Any) -> None:
+    def _use(self, **inputs: Any) -> None:
         self._cumulative, self._draws = running_sum(inputs["weights"]), inputs["draws"]
 
     def _epoch_length(self, epoch: int, context: ReadContext) -> int:
-        self._check_weights(length := len(self._data(epoch, context)))
+        self._check_weights(length := len(self._data.get(epoch, context.seeds)))
         return int(self._draws) if context.training else length
 
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class SubsetBatches(StockBatches):
     def _inputs(self) -> dict[str, Any]:
         return {"indices": np.array(frameworks.to_numpy(self._sampler.indices), dtype=np.int64)}
 
-    def _take(self, **inputs: Any) -> None:
+    def _use(self, **inputs: Any) -> None:
         self._indices = inputs["indices"]
         if not len(self._indices):
             raise UsageError("The sampler's indices are empty. Pass at least one sample.")

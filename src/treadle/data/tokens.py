@@ -10,8 +10,8 @@ import numpy as np
 from treadle.core.arguments import flag, optional_whole_number, whole_number
 from treadle.core.seeds import Seeds
 from treadle.data import order
-from treadle.data.indexed import EpochPlan, PlannedSource, for_epoch, latest_epoch
-from treadle.data.lengths import Budget, Lengths
+from treadle.data.indexed import EpochPlan, EpochValue, PlannedSource, latest_epoch
+from treadle.data.lengths import Lengths, TokenBudget
 from treadle.data.order import Indices
 from treadle.data.samples import Collate
 from treadle.data.source import LoadedStep, PerEpoch, Position, ReadContext
@@ -54,7 +54,7 @@ class TokenBatches(PlannedSource):
         collate: Collate | None = None,
         workers: int = 0,
     ) -> None:
-        self._budget = Budget(
+        self._budget = TokenBudget(
             whole_number("max_tokens", max_tokens),
             optional_whole_number("max_samples", max_samples),
             whole_number("multiple_of", multiple_of),
@@ -66,33 +66,28 @@ class TokenBatches(PlannedSource):
         self._drop_last = flag("drop_last", drop_last)
         self._same_process = flag("same_process", same_process)
         super().__init__(data, collate, workers, batched=False)
-        if same_process and (self._data_fn or len(self._accumulate.values) > 1):
+        if same_process and (self._data.function or len(self._accumulate.values) > 1):
             raise UsageError(
                 "same_process=True needs the same data and the same accumulate in every epoch. "
                 "Pass one data set and one number, or drop same_process."
             )
-        if callable(lengths) and self._data_fn is None:
+        if callable(lengths) and self._data.function is None:
             raise UsageError(
                 "lengths may be a function of the epoch only where data is one. Pass one number "
                 "per sample, as in [len(s) for s in data]."
             )
-        self._lengths_fn = lengths if callable(lengths) else None
-        self._measured = None if self._lengths_fn else (0, Lengths(lengths, self._budget))
+        measure = functools.partial(Lengths, budget=self._budget)
+        self._measured = EpochValue(lengths, measure, is_function=callable(lengths))
         self._planned: tuple[int, EpochPlan] | None = None
         self._noted: set[tuple[str, bool]] = set()
-        if self._data_fn is None:
+        if self._data.function is None:
             self._lengths(0, ReadContext(Seeds(0)))
 
     def _lengths(self, epoch: int, context: ReadContext) -> Lengths:
-        if self._lengths_fn is not None:
-            make, budget = self._lengths_fn, self._budget
-            self._measured = for_epoch(
-                self._measured, lambda: Lengths(make(epoch), budget), epoch, context
-            )
-        assert self._measured is not None
-        lengths, count = self._measured[1], len(self._data(epoch, context))
+        lengths = self._measured.get(epoch, context.seeds)
+        count = len(self._data.get(epoch, context.seeds))
         if len(lengths) != count:
-            advice = ", from a function of the epoch like the data's" if self._data_fn else ""
+            advice = ", from a function of the epoch like the data's" if self._data.function else ""
             raise UsageError(
                 f"lengths has {len(lengths)} values for {count} samples. Give one per "
                 f"sample{advice}."
@@ -115,7 +110,7 @@ class TokenBatches(PlannedSource):
         if not context.training:
             lengths = self._lengths(epoch, context)
             everything = functools.partial(order.in_order, 0, len(lengths))
-            return _Packed(lengths.sizes_of_all, context.processes, everything, _unmoved)
+            return _TokenSteps(lengths.sizes_of_all, context.processes, everything, _identity)
         # Sorting is too slow to repeat for each workload of an epoch.
         key = context.seeds.key("shuffle", epoch)
         if self._planned is None or self._planned[0] != key:
@@ -131,7 +126,7 @@ class TokenBatches(PlannedSource):
             )
         accumulate, key = self._accumulate[epoch], seeds.key("shuffle", epoch)
         by_length = all(self._shuffle.values) if self._same_process else self._shuffle[epoch]
-        arrange: Callable[[int], Indices] = _unmoved
+        arrange: Callable[[int], Indices] = _identity
         if self._shuffle[epoch] and self._same_process:
             deal = seeds.key("deal") if by_length else None
             arrange = functools.partial(_in_lanes, deal, key, accumulate, self._drop_last)
@@ -145,7 +140,7 @@ class TokenBatches(PlannedSource):
             )
         ties = seeds.key("ties", 0 if self._same_process else epoch)
         samples = functools.partial(lengths.by_length, ties) if by_length else lengths.in_order
-        return _Packed(sizes, accumulate, samples, arrange, self._drop_last)
+        return _TokenSteps(sizes, accumulate, samples, arrange, self._drop_last)
 
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {
@@ -166,7 +161,7 @@ class TokenBatches(PlannedSource):
         return self._budget.max_tokens
 
 
-def _unmoved(count: int) -> Indices:
+def _identity(count: int) -> Indices:
     return order.in_order(0, count)
 
 
@@ -176,7 +171,7 @@ def _in_lanes(deal: int | None, key: int, lanes: int, drop_last: bool, count: in
     A short last step is shared out differently, so it keeps its micro-batches. One that is
     dropped must not, or they would never be trained on.
     """
-    dealt = _unmoved(count) if deal is None else order.ranked(deal, count)
+    dealt = _identity(count) if deal is None else order.ranked(deal, count)
     moving = count if drop_last else count - count % lanes
     for lane in (dealt[first:moving:lanes] for first in range(lanes)):
         lane[:] = lane[np.argsort(order.hashed(key, lane))]
@@ -184,7 +179,7 @@ def _in_lanes(deal: int | None, key: int, lanes: int, drop_last: bool, count: in
 
 
 @dataclass
-class _Packed:
+class _TokenSteps:
     """`make_samples()` cut into `sizes`, and those micro-batches put in order by `arrange`."""
 
     sizes: Indices
@@ -214,11 +209,11 @@ class _Packed:
         done = min(self._done(offset) + steps * self.accumulate, len(self.sizes))
         return int(self._places[0][done - 1]) if steps else offset
 
-    def micro_batches(self, offset: int) -> list[Indices]:
+    def step(self, offset: int) -> tuple[list[Indices], int]:
         first, found = self._done(offset), []
         ends, stops = (each[first : first + self.accumulate].tolist() for each in self._places)
         # An offset reached under other settings may lie inside the first. The rest of it is taken.
         for end, stop in zip(ends, stops, strict=True):
             found.append(self._samples[stop - (end - offset) : stop])
             offset = end
-        return found
+        return found, offset

@@ -29,7 +29,7 @@ _MOST_LENT = 16
 
 
 @dataclass(frozen=True)
-class Packed:
+class Reply:
     """An answer on its way. `descriptor` is set for a segment that the loop has yet to see."""
 
     message: bytes
@@ -50,28 +50,16 @@ class Sender:
         self._segments: list[mmap.mmap] = []
         self.free: set[int] = set()
 
-    def pack(self, value: Any) -> Packed:
-        buffers: list[memoryview] = []
-
-        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _LEAST_SHARED_BYTES:
-                return True
-            buffers.append(buffer.raw())
-            return False
-
-        file = io.BytesIO()
-        ByValue(file, 5, buffer_callback=stays_inside).dump(value)
-        spans, size = [], 0
-        for buffer in buffers:
-            spans.append((size, size + buffer.nbytes))
-            size += buffer.nbytes + -buffer.nbytes % _ALIGNMENT
+    def pack(self, value: Any) -> Reply:
+        pickled, buffers = pickle_apart(value, _LEAST_SHARED_BYTES)
+        spans, size = lay_out([buffer.nbytes for buffer in buffers])
         number, descriptor = self._segment(size) if buffers else (None, None)
         if number is None:
-            return Packed(pickle.dumps((file.getvalue(), None, False, [*map(bytearray, buffers)])))
+            return Reply(pickle.dumps((pickled, None, False, [*map(bytearray, buffers)])))
         for (start, stop), buffer in zip(spans, buffers, strict=True):
             self._segments[number][start:stop] = buffer
         is_new = descriptor is not None
-        return Packed(pickle.dumps((file.getvalue(), number, is_new, spans)), descriptor)
+        return Reply(pickle.dumps((pickled, number, is_new, spans)), descriptor)
 
     def _segment(self, size: int) -> tuple[int | None, int | None]:
         """The number of a segment to fill, and its file if it is new."""
@@ -137,7 +125,30 @@ def _socket(pipe: Connection) -> socket.socket:
     return socket.socket(fileno=os.dup(pipe.fileno()))
 
 
-class ByValue(pickle.Pickler):
+def pickle_apart(value: Any, least: float) -> tuple[bytes, list[memoryview]]:
+    """A pickle, and the buffers of at least `least` bytes, which are left out of it."""
+    file, buffers = io.BytesIO(), []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < least:
+            return True
+        buffers.append(buffer.raw())
+        return False
+
+    _ByValue(file, 5, buffer_callback=stays_inside).dump(value)
+    return file.getvalue(), buffers
+
+
+def lay_out(sizes: list[int]) -> tuple[list[tuple[int, int]], int]:
+    """Where buffers of these sizes start and stop in aligned memory, and how much they need."""
+    spans, end = [], 0
+    for size in sizes:
+        spans.append((end, end + size))
+        end += size + -size % _ALIGNMENT
+    return spans, end
+
+
+class _ByValue(pickle.Pickler):
     """Hands over an array's own elements as one buffer, and not all that it is a view of."""
 
     def reducer_override(self, value: Any) -> Any:

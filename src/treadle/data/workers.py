@@ -13,9 +13,10 @@ import threading
 import time
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
@@ -24,7 +25,7 @@ from typing import Any
 from treadle.core import frameworks
 from treadle.core.generators import ScriptGenerators, active_generators
 from treadle.core.signals import SIGNALS
-from treadle.data.transport import Packed, Receiver, Sender
+from treadle.data.transport import Receiver, Reply, Sender
 from treadle.errors import StepError
 
 PREFETCH = 2
@@ -68,20 +69,17 @@ def seen_as_worker(number: int, count: int, seed: int, dataset: Any) -> Iterator
 
 
 class Workers:
-    """Processes that each apply `fn` to their tasks, and answer in order."""
+    """Processes that each apply `fn` to their tasks, in order."""
 
     def __init__(self, count: int, fn: Callable[[Any], Any]) -> None:
         startup = _startup.get()
         # Forking lets datasets hold closures and share memory, but is unsafe on macOS.
         method = startup.method or ("fork" if sys.platform == "linux" else "spawn")
         context: Any = multiprocessing.get_context(method)
-        offsets = _offsets() if method == "fork" and sys.platform == "linux" else {}
-        self._pipes: list[Connection] = []
-        self._processes: list[BaseProcess] = []
-        self._receivers = [Receiver() for _ in range(count)]
+        offsets = _file_offsets() if method == "fork" and sys.platform == "linux" else {}
+        self._children: list[_Child] = []
         # Workers ignore SIGTERM, so this must run before multiprocessing's own clean-up at exit.
-        parts = (self._pipes, self._processes, self._receivers)
-        self.close = Finalize(self, _shut_down, parts, exitpriority=10)
+        self.close = Finalize(self, _shut_down, (self._children,), exitpriority=10)
         for number in range(count):
             ours, theirs = context.Pipe()
             arguments = (theirs, fn, startup, number, offsets)
@@ -91,51 +89,78 @@ class Workers:
                 warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
                 process.start()
             theirs.close()
-            self._pipes.append(ours)
-            self._processes.append(process)
+            self._children.append(_Child(process, ours))
 
-    def submit(self, worker: int, task: Any, done: int | None = None) -> None:
+    def submit(self, worker: int, task: Any, done: int | None = None) -> "Future":
         """`done` is the task's `steps_done`, if it makes a batch for training."""
-        # A dead worker is reported by `result`, when its answer is needed.
+        child = self._children[worker]
+        # A dead worker is reported when its result is needed.
         with contextlib.suppress(OSError):
-            self._pipes[worker].send(((task, done), self._receivers[worker].freed()))
+            child.pipe.send(((task, done), child.receiver.freed()))
+        child.pending.append(future := Future(child))
+        return future
 
-    def result(self, worker: int) -> Any:
-        """The answer to the worker's oldest task. An error there is raised here."""
-        pipe, process = self._pipes[worker], self._processes[worker]
-        try:
-            if pipe not in wait([pipe, process.sentinel]):
-                raise EOFError
-            value, failure = self._receivers[worker].receive(pipe)
-        except (EOFError, OSError) as cause:
-            process.join(_GRACE_SECONDS)
-            if process.exitcode is None:
-                raise
-            raise StepError(
-                f"A loader worker died with status {process.exitcode}. -9 usually means that "
-                "memory ran out. Use fewer workers, or workers=0 to see the cause."
-            ) from cause
-        if failure is not None:
-            raise failure.rebuilt()
+
+@dataclass
+class Future:
+    """The result of a task. It can be taken once, so that nothing here keeps a batch alive."""
+
+    child: "_Child"
+    outcome: tuple[Any, Exception | None] | None = None
+
+    def result(self) -> Any:
+        """Wait for it. An error in the worker is raised here."""
+        # A worker replies in order, so earlier results, and their errors, may come first.
+        while self.outcome is None:
+            outcome = self.child.receive()
+            self.child.pending.popleft().outcome = outcome
+        (value, error), self.outcome = self.outcome, None
+        if error is not None:
+            raise error
         return value
 
 
-def _shut_down(
-    pipes: list[Connection], processes: list[BaseProcess], receivers: list[Receiver]
-) -> None:
-    for pipe in pipes:
+@dataclass
+class _Child:
+    process: BaseProcess
+    pipe: Connection
+    receiver: Receiver = field(default_factory=Receiver)
+    pending: deque[Future] = field(default_factory=deque)
+
+    def receive(self) -> tuple[Any, Exception | None]:
+        """The outcome of the oldest task."""
+        try:
+            if self.pipe not in wait([self.pipe, self.process.sentinel]):
+                raise EOFError
+            value, failure = self.receiver.receive(self.pipe)
+        except (EOFError, OSError) as cause:
+            self.process.join(_GRACE_SECONDS)
+            if self.process.exitcode is None:
+                return None, cause
+            raise StepError(
+                f"A loader worker died with status {self.process.exitcode}. -9 usually means that "
+                "memory ran out. Use fewer workers, or workers=0 to see the cause."
+            ) from cause
+        except Exception as error:  # The reply could not be unpickled.
+            return None, error
+        return value, failure and failure.rebuilt()
+
+
+def _shut_down(children: list[_Child]) -> None:
+    for child in children:
         with contextlib.suppress(OSError):
-            pipe.send(None)
+            child.pipe.send(None)
     deadline = time.monotonic() + _GRACE_SECONDS
-    for pipe, process, receiver in zip(pipes, processes, receivers, strict=False):
-        process.join(max(0.0, deadline - time.monotonic()))
-        process.kill()
-        process.join()
-        pipe.close()
-        receiver.close()
+    for child in children:
+        child.process.join(max(0.0, deadline - time.monotonic()))
+        child.process.kill()
+        child.process.join()
+        child.pipe.close()
+        child.receiver.close()
+        child.pending.clear()
 
 
-def _offsets() -> dict[int, int]:
+def _file_offsets() -> dict[int, int]:
     """Where each file that is open for reading stands, by its descriptor."""
     found = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
@@ -173,8 +198,8 @@ def _serve(
     active_generators.set(
         active_generators.get() or ScriptGenerators()
     )  # One that was not forked finds them as it loads.
-    answers: queue.SimpleQueue[Packed] = queue.SimpleQueue()
-    threading.Thread(target=_send_all, args=(pipe, answers), daemon=True).start()
+    replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
+    threading.Thread(target=_send_all, args=(pipe, replies), daemon=True).start()
     sender, begun = Sender(), False
     with contextlib.ExitStack() as stack, frameworks.one_thread():
         for (task, done), freed in _tasks(pipe):
@@ -184,9 +209,9 @@ def _serve(
                 if not begun:
                     stack.enter_context(startup.role(number))
                     begun = True
-                answers.put(sender.pack((fn(task), None)))
+                replies.put(sender.pack((fn(task), None)))
             except Exception as error:
-                answers.put(sender.pack((None, _Failure(error))))
+                replies.put(sender.pack((None, _WorkerError(error))))
 
 
 def _tasks(pipe: Connection) -> Iterator[tuple[Any, list[int]]]:
@@ -201,15 +226,18 @@ def _tasks(pipe: Connection) -> Iterator[tuple[Any, list[int]]]:
                 yield message
 
 
-def _send_all(pipe: Connection, answers: "queue.SimpleQueue[Packed]") -> None:
+def _send_all(pipe: Connection, replies: "queue.SimpleQueue[Reply]") -> None:
     """Write on a thread of its own, so that loading goes on while the pipe is full."""
     with contextlib.suppress(OSError):
         while True:
-            answers.get().send(pipe)
+            replies.get().send(pipe)
 
 
-class _Failure:
-    """An error as it leaves a worker. Many cannot be pickled, and must still keep their type."""
+class _WorkerError:
+    """An error as it leaves a worker. Many cannot be pickled, and must still keep their type.
+
+    `errors.portable` would make those a `RuntimeError`, which a script's `except` would miss.
+    """
 
     def __init__(self, error: Exception) -> None:
         self._whole = _pickled(error)

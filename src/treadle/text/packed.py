@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from treadle.core.arguments import flag, whole_number
 from treadle.data.order import Indices
 from treadle.data.samples import has_random_access
-from treadle.data.streaming.shard import shard_of
+from treadle.data.streaming.shard import Packer, shard_of
 from treadle.errors import UsageError, counted
 from treadle.text.documents import IGNORED, Document, Documents, as_document
 
@@ -108,24 +108,24 @@ class _Indexed(Packed):
             start = end
 
 
-class _Streamed(Packed):
+class _Streamed(Packed, Packer):
     def _prepare(self, lengths: Any) -> None:
         if lengths is not None:
             raise UsageError("lengths is for indexed documents, and these are a stream. Drop it.")
-        self._inner_shard = shard_of(self.dataset)
-        self._packing = f"length={self._length}, split={self._split}"
+        self.documents = shard_of(self.dataset)
+        self.packing = f"length={self._length}, split={self._split}"
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
     def __iter__(self) -> "_Blocks":
-        return self._open(self._epoch, None, rewind=True)
+        return self.resume(self._epoch, None, rewind=True)
 
-    def _open(self, epoch: int, state: Any, *, rewind: bool) -> "_Blocks":
+    def resume(self, epoch: int, state: Any, *, rewind: bool) -> "_Blocks":
         opened = None
         if state is None or not state["ended"]:
-            opened = self._inner_shard.open(epoch, state and state["documents"], rewind=rewind)
+            opened = self.documents.open(epoch, state and state["documents"], rewind=rewind)
         return _Blocks(opened, state, self._length, self._split)
 
 
@@ -162,7 +162,7 @@ class _Blocks:
     def _fill(self, wanted: int) -> None:
         held = self._tokens()
         while held < wanted and self._opened is not None:
-            if not (items := self._opened.take(1)):
+            if not (items := [*self._opened.take(1)]):
                 self._opened, self._last = None, self._opened.state()
                 return
             document = as_document(items[0], self._read)

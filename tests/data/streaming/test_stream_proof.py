@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
 from treadle import Stream, UsageError
-from treadle.data.streaming import blocks
+from treadle.data.streaming import verify
 
 
 def launch(data, directory=None, handler=None, **limits):
@@ -161,8 +161,8 @@ def test_unseeded_augmentation_is_no_difference(once, labelled, entropy, tmp_pat
 
 @pytest.mark.parametrize("kind", ["many samples", "blank lines", "files", "endless"])
 def test_an_unseeded_shuffle_of_any_shape_is_refused(kind, entropy, monkeypatch, tmp_path):
-    monkeypatch.setattr(blocks, "_SECONDS_TO_REREAD", math.inf)
-    monkeypatch.setattr(blocks, "_MOST_REREAD", 4096)
+    monkeypatch.setattr(verify, "_SECONDS_TO_REREAD", math.inf)
+    monkeypatch.setattr(verify, "_MOST_REREAD", 4096)
     shard = {
         "many samples": lambda epoch: entropy().permutation(50_000),
         "blank lines": lambda epoch: entropy().permutation(20_000).clip(7000),
@@ -176,8 +176,8 @@ def test_an_unseeded_shuffle_of_any_shape_is_refused(kind, entropy, monkeypatch,
 
 @pytest.mark.parametrize("parts", [1, 50])
 def test_documents_drawn_at_random_are_no_shuffle(parts, entropy, monkeypatch, tmp_path):
-    monkeypatch.setattr(blocks, "_SECONDS_TO_REREAD", math.inf)
-    monkeypatch.setattr(blocks, "_MOST_REREAD", 1024)
+    monkeypatch.setattr(verify, "_SECONDS_TO_REREAD", math.inf)
+    monkeypatch.setattr(verify, "_MOST_REREAD", 1024)
 
     def shard(epoch):
         generator = entropy()

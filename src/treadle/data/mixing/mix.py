@@ -5,27 +5,71 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.core.arguments import optional_whole_number, whole_number
 from treadle.core.fingerprints import Sketch
-from treadle.core.seeds import generators_kept
+from treadle.core.generators import ScriptGenerators, active_generators
+from treadle.core.seeds import Seeds, generators_kept
+from treadle.data import order
 from treadle.data.batches import Batches
 from treadle.data.loading import Loading, PlannedStep
-from treadle.data.mixing.samples import Key, Mixture, Orders
-from treadle.data.mixing.streams import Streams
-from treadle.data.mixing.weights import Weights, apportion
-from treadle.data.samples import Collate, Samples, checked_collate, has_random_access
-from treadle.data.source import LoadedStep, Position, ReadContext, Source, micro_batch_slices
+from treadle.data.mixing.streams import MixedStreams
+from treadle.data.mixing.weights import MixWeights, apportion
+from treadle.data.samples import (
+    Collate,
+    Samples,
+    checked_collate,
+    epoch_listeners,
+    has_random_access,
+)
+from treadle.data.source import LoadedStep, Position, ReadContext, Source, split_step
 from treadle.data.streaming.blocks import without_proof
-from treadle.data.streaming.shard import Shard, shard_of
+from treadle.data.streaming.shard import Shard, first_states, set_first_states, shard_of
 from treadle.errors import UsageError
 
-Cursor = dict[str, Any]
+_MixCursor = dict[str, Any]
 """The `step` that was made last, and for each name in `mix` a dataset's place."""
+
+
+class _SampleKey(NamedTuple):
+    """A sample: its place in its dataset's epoch or, from a stream, the item itself too."""
+
+    name: str
+    epoch: int
+    place: int
+    item: Any = None
+
+    def __repr__(self) -> str:
+        return f"{self.name}[{self.place}]"
+
+
+@dataclass
+class _EpochOrders:
+    """The shuffle of the epoch in which each indexed dataset stands."""
+
+    seeds: Seeds
+    _latest: dict[str, tuple[int, order.Order]] = field(default_factory=dict)
+
+    def take(
+        self, name: str, length: int | None, used: int, count: int
+    ) -> tuple[list[int], list[int]]:
+        """The epochs and places of the next samples. A stream's are counted through its epochs."""
+        if length is None:
+            return [0] * count, [*range(used, used + count)]
+        epochs: list[int] = []
+        places: list[int] = []
+        while (left := count - len(places)) > 0:
+            epoch, start = divmod(used + len(places), length)
+            if name not in self._latest or self._latest[name][0] != epoch:
+                key = self.seeds.key(f"shuffle {name}", epoch)
+                self._latest[name] = (epoch, order.shuffled(key, length))
+            places += self._latest[name][1](start, min(start + left, length)).tolist()
+            epochs += [epoch] * (len(places) - len(epochs))
+        return epochs, places
 
 
 class Mix(Source):
@@ -62,7 +106,7 @@ class Mix(Source):
         self._given = {name: datasets[name] for name in sorted(datasets)}
         self._batch_size = whole_number("batch_size", batch_size)
         self._micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
-        self._weights = Weights(weights, [*self._given], self._batch_size)
+        self._weights = MixWeights(weights, [*self._given], self._batch_size)
         self._collate = checked_collate(collate)
         self._workers = whole_number("workers", workers, least=0)
         opened = {name: _opened(name, data) for name, data in self._given.items()}
@@ -72,8 +116,8 @@ class Mix(Source):
         self._all = Samples(self._mixture, self._collate)
         # Stacking a stream's items takes less time than sending them to a worker and back.
         self._loading = Loading(self._workers if self._indexed or collate else 0)
-        self._streams: Streams | None = None
-        self._steered: set[str] = set()
+        self._streams: MixedStreams | None = None
+        self._changed_streams: set[str] = set()
 
     def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
         _check_training(context)
@@ -95,22 +139,24 @@ class Mix(Source):
                     start, loaded.counts = loaded.after, counts
                     yield loaded
 
-    def _is_stale(self, before: Cursor, after: Cursor, context: ReadContext) -> bool:
+    def _is_stale(self, before: _MixCursor, after: _MixCursor, context: ReadContext) -> bool:
         """A step is planned ahead for the workers, and a handler may since have moved a weight."""
         now = self._advance(before, context)["mix"]
         return any(
             now[name][key] != after["mix"][name][key] for name in now for key in ("used", "owed")
         )
 
-    def _streams_at(self, start: Position, context: ReadContext) -> Streams:
+    def _streams_at(self, start: Position, context: ReadContext) -> MixedStreams:
         """They stay open between workloads, since opening one again is slow or impossible."""
         held, places = self._streams, self._cursor(start)["mix"]
         if held is not None and held.context is context:
-            self._steered |= (changed := held.changed(thoroughly=True))
+            self._changed_streams |= (changed := held.changed(thoroughly=True))
             if not changed and held.go_to(places):
                 return held
         self._close_streams()
-        self._streams = Streams(self._shards, places, context, self._workers, self._steered)
+        self._streams = MixedStreams(
+            self._shards, places, context, self._workers, self._changed_streams
+        )
         return self._streams
 
     def _close_streams(self) -> None:
@@ -119,9 +165,9 @@ class Mix(Source):
             held.close()
 
     def _planned(
-        self, start: Position, context: ReadContext, streams: Streams
+        self, start: Position, context: ReadContext, streams: MixedStreams
     ) -> Iterator[PlannedStep]:
-        orders, at = Orders(context.seeds), start
+        orders, at = _EpochOrders(context.seeds), start
         while True:
             try:
                 step = self._plan(at, context, streams, orders)
@@ -134,11 +180,11 @@ class Mix(Source):
             at = step.after
 
     def _plan(
-        self, at: Position, context: ReadContext, streams: Streams, orders: Orders
+        self, at: Position, context: ReadContext, streams: MixedStreams, orders: _EpochOrders
     ) -> PlannedStep:
         before = self._cursor(at)
         cursor = self._advance(before, context)
-        keys: list[Key] = []
+        keys: list[_SampleKey] = []
         for name, count in _counts(before, cursor).items():
             used = before["mix"][name]["used"]
             epochs, indices = orders.take(name, self._length(name), used, count)
@@ -147,13 +193,13 @@ class Mix(Source):
                 items = streams.items(name, used, count)
                 cursor["mix"][name] |= {"epoch": items[-1].epoch, "mark": items[-1].mark}
                 samples = [item.sample for item in items]
-            keys += map(functools.partial(Key, name), epochs, indices, samples)
-        parts = self._cut(keys, context)
+            keys += map(functools.partial(_SampleKey, name), epochs, indices, samples)
+        parts = self._micro_batches(keys, context)
         done = at.micro_batches + len(parts)
         after = Position(at.epoch, at.offset + self._batch_size, done, cursor)
-        return PlannedStep(parts, self._numbers(parts), after)
+        return PlannedStep(parts, self._indices(parts), after)
 
-    def _advance(self, cursor: Cursor, context: ReadContext) -> Cursor:
+    def _advance(self, cursor: _MixCursor, context: ReadContext) -> _MixCursor:
         """The cursor a step later, but with the marks that the streams had."""
         step, places = cursor["step"] + 1, [cursor["mix"][name] for name in self._given]
         shares = self._weights.shares(step, context.seeds)
@@ -164,24 +210,23 @@ class Mix(Source):
         }
         return {"step": step, "mix": moved}
 
-    def _cut(self, keys: list[Key], context: ReadContext) -> list[list[Key]]:
+    def _micro_batches(
+        self, keys: list[_SampleKey], context: ReadContext
+    ) -> list[list[_SampleKey]]:
         """Micro-batches, with each dataset's samples spread evenly over the step."""
         counts = Counter(key.name for key in keys).values()
         spread = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
         keys = [keys[place] for place in spread.argsort(kind="stable").tolist()]
-        return [
-            keys[part]
-            for part in micro_batch_slices(len(keys), self._micro_batch_size, context.split)
-        ]
+        return split_step(keys, self._micro_batch_size, context.split)
 
-    def _numbers(self, parts: list[list[Key]]) -> list[list[int]]:
+    def _indices(self, parts: list[list[_SampleKey]]) -> list[list[int]]:
         first = {name: place for place, name in enumerate(self._given)}
         return [[key.place * len(first) + first[key.name] for key in part] for part in parts]
 
     def _length(self, name: str) -> int | None:
         return len(self._indexed[name]) if name in self._indexed else None
 
-    def _cursor(self, position: Position) -> Cursor:
+    def _cursor(self, position: Position) -> _MixCursor:
         cursor = position.cursor
         if isinstance(cursor, dict) and "mix" in cursor:
             return cursor
@@ -192,16 +237,16 @@ class Mix(Source):
         return place | ({"epoch": 0, "mark": None} if name in self._shards else {})
 
     def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
-        cursor, orders = self._cursor(start), Orders(context.seeds)
-        keys: list[Key] = []
+        cursor, orders = self._cursor(start), _EpochOrders(context.seeds)
+        keys: list[_SampleKey] = []
         with generators_kept():
             for _ in range(steps):
                 cursor = self._advance(cursor, context)
             counts = _counts(cursor, self._advance(cursor, context))
         for name, count in counts.items():
             taken = orders.take(name, self._length(name), cursor["mix"][name]["used"], count)
-            keys += map(functools.partial(Key, name), *taken)
-        return self._numbers(self._cut(keys, context))
+            keys += map(functools.partial(_SampleKey, name), *taken)
+        return self._indices(self._micro_batches(keys, context))
 
     def adapt_position(self, position: Position, context: ReadContext) -> Position:
         """A dataset that is still there keeps its epoch and its place in it."""
@@ -241,7 +286,7 @@ class Mix(Source):
     def fingerprint(self, context: ReadContext) -> list[Sketch]:
         """Each sketch has a part for every dataset, so a change to one shows in most of them."""
         _check_training(context)
-        self._weights.foresee(context.seeds)
+        self._weights.probe(context.seeds)
         own = [Batches(self._given[name], 1).fingerprint(context) for name in self._indexed]
         return [
             {
@@ -256,19 +301,13 @@ class Mix(Source):
         return all(samples.is_plain for samples in self._indexed.values())
 
     def shard_generators(self) -> dict[str, tuple[int, Any]]:
-        return {
-            f"[{name!r}]{path}": (identity, shard.first_states[path])
-            for name, shard in self._shards.items()
-            for path, (identity, _) in shard.generators.items()
-        }
+        return first_states(self._shards.items())
 
     def set_shard_generators(self, states: Mapping[int, Any]) -> None:
-        for shard in self._shards.values():
-            for path, (identity, _) in shard.generators.items():
-                shard.first_states[path] = states.get(identity, shard.first_states[path])
+        set_first_states(self._shards.values(), states)
 
 
-def _counts(before: Cursor, after: Cursor) -> dict[str, int]:
+def _counts(before: _MixCursor, after: _MixCursor) -> dict[str, int]:
     return {name: at["used"] - before["mix"][name]["used"] for name, at in after["mix"].items()}
 
 
@@ -290,3 +329,50 @@ def _check_training(context: ReadContext) -> None:
             "A Mix never ends, so it cannot be validated on. Make each dataset a set of its own, "
             "as in valid={'web': treadle.Batches(web, 32), 'code': treadle.Batches(code, 32)}."
         )
+
+
+class Mixture:
+    """All the datasets as one, which keys index. Set `seeds` to the run's before loading."""
+
+    def __init__(self, indexed: Mapping[str, Samples]) -> None:
+        self.seeds = Seeds(0)
+        self._indexed = indexed
+        self._listeners = {name: epoch_listeners(each.given) for name, each in indexed.items()}
+        self._told: dict[int, tuple[int, int]] = {}
+        """By a listener's id, the epoch that it was told last, and the highest."""
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, key: _SampleKey) -> Any:
+        if key.name not in self._indexed:
+            return key.item
+        for listener in self._listeners[key.name]:
+            last, highest = self._told.get(id(listener), (-1, -1))
+            if last != key.epoch:
+                # `set_epoch` may build on the epoch before, as a shuffle in place does.
+                for epoch in (*range(highest + 1, key.epoch), key.epoch):
+                    self._set_epoch(listener, key.name, epoch)
+                self._told[id(listener)] = (key.epoch, max(highest, key.epoch))
+        return self._indexed[key.name].item(key.place)
+
+    def _set_epoch(self, listener: Any, name: str, epoch: int) -> None:
+        """Under seeds of its own, since each worker and launch gets here at another sample."""
+        generators, samples = active_generators.get() or ScriptGenerators(), self._indexed[name]
+        loading, generators.loading = generators.loading, False
+        try:
+            with generators_kept():
+                self.seeds.apply(f"set_epoch {name}", epoch)
+                listener.set_epoch(epoch)
+        finally:
+            generators.loading = loading
+        if len(samples.given) != len(samples):
+            raise UsageError(
+                f"The dataset {name!r} had {len(samples):,} samples, and has "
+                f"{len(samples.given):,} after set_epoch({epoch}). A Mix needs one length. Pass a "
+                "function of the epoch that yields the epoch's samples."
+            )
+
+    @property
+    def __wrapped__(self) -> Any:
+        return {name: each.given for name, each in self._indexed.items()}

@@ -13,23 +13,18 @@ from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
 from treadle.data.source import ReadContext
-from treadle.data.streaming import proof
-from treadle.data.streaming.blocks import (
-    Request,
-    ShardReader,
-    changed_head,
-    next_epoch,
-    note_reading_forward,
-)
-from treadle.data.streaming.shard import Shard
-from treadle.data.workers import PREFETCH, Workers
+from treadle.data.streaming.blocks import ShardRequest, next_epoch, note_reading_forward
+from treadle.data.streaming.readers import ShardReader
+from treadle.data.streaming.shard import Shard, shared_generators
+from treadle.data.streaming.verify import changed_head, differences
+from treadle.data.workers import PREFETCH, Future, Workers
 from treadle.errors import UsageError
 
 _BLOCK = 16
 """Items that are read under one seed. It is part of the stored format."""
 
 
-class Item(NamedTuple):
+class StreamItem(NamedTuple):
     """A sample, and the place in its stream after it."""
 
     sample: Any
@@ -37,7 +32,7 @@ class Item(NamedTuple):
     mark: Any
 
 
-class Streams:
+class MixedStreams:
     """Reads each stream from its place in `cursor` on, epoch after epoch.
 
     Items are kept until the run has passed them, so a step can be planned ahead, or again.
@@ -49,29 +44,33 @@ class Streams:
         cursor: Mapping[str, Any],
         context: ReadContext,
         workers: int,
-        steered: Collection[str],
+        changed: Collection[str],
     ) -> None:
-        """Those that are `steered` by the script stay on this process, which sees its changes."""
+        """Those that the script has `changed` stay on this process, which sees its changes."""
         self.context, self._shards = context, shards
         self._first = {name: cursor[name]["used"] for name in shards}
-        self._held: dict[str, deque[Item]] = {name: deque() for name in shards}
+        self._held: dict[str, deque[StreamItem]] = {name: deque() for name in shards}
         self._errors: dict[str, Exception] = {}
         self._uncompared = [*shards] if context.processes > 1 else []
         note_reading_forward([cursor[name]["mark"] for name in shards], context.note)
         request = functools.partial(
-            Request,
+            ShardRequest,
             check_storable=context.check_storable,
             name=None if context.may_change else "data",
             repeated=context.processes > 1,
         )
-        self._read = _Reader(shards, cursor, context.seeds, request)
+        self._read = _BlockReader(shards, cursor, context.seeds, request)
         forking = [name for name, shard in shards.items() if workers and shard.forks]
-        forking = [name for name in forking if not (name in steered or _follows(shards[name]))]
+        forking = [
+            name for name in forking if not (name in changed or _depends_on_run(shards[name]))
+        ]
         # An iterator that a worker has begun cannot be taken back.
-        self._imprints = {n: _imprint(shards[n]) for n in forking if not shards[n].is_iterator}
+        self._fingerprints = {
+            n: _fingerprint(shards[n]) for n in forking if not shards[n].is_iterator
+        }
         count = min(workers, len(forking))
         self._worker = {name: place % count for place, name in enumerate(forking)}
-        self._asked: list[deque[str]] = [deque() for _ in range(count)]
+        self._asked: dict[str, deque[Future]] = {name: deque() for name in forking}
         for shard in shards.values():
             shard.claim()
         self._workers = Workers(count, self._read) if count else None
@@ -80,9 +79,9 @@ class Streams:
         """The streams that the script has changed since a worker got its copy."""
         return {
             name
-            for name, old in self._imprints.items()
+            for name, old in self._fingerprints.items()
             if self._shards[name].was_set()
-            or (thoroughly and old.changed(_imprint(self._shards[name])))
+            or (thoroughly and old.changed(_fingerprint(self._shards[name])))
         }
 
     def go_to(self, cursor: Mapping[str, Any]) -> bool:
@@ -95,12 +94,15 @@ class Streams:
                 held.popleft()
         return True
 
-    def items(self, name: str, used: int, count: int) -> list[Item]:
+    def items(self, name: str, used: int, count: int) -> list[StreamItem]:
         held, start = self._held[name], used - self._first[name]
         while len(held) < start + count:
             if name in self._errors:
                 raise self._errors[name]
-            self._fetch(name, start + count - len(held))
+            try:
+                held += self._next_block(name, start + count - len(held))
+            except Exception as error:
+                self._errors[name] = error
         return [*itertools.islice(held, start, start + count)]
 
     def check_same_everywhere(self, cursor: Mapping[str, Any]) -> None:
@@ -110,7 +112,7 @@ class Streams:
             group, mark = frameworks.group(), cursor[name]["mark"]
             heads = group.gather(mark["head"])[0], mark["head"]
             request = self._read.request_of(name, cursor[name]["epoch"])
-            differs = bool(proof.differences(*heads)) and changed_head(request, mark, *heads)
+            differs = bool(differences(*heads)) and changed_head(request, mark, *heads)
             if True in (everyone := group.gather(differs)):
                 raise UsageError(
                     f"The dataset {name!r} gives different items on processes 0 and "
@@ -118,22 +120,13 @@ class Streams:
                     "seeded, and do not split it by rank: Treadle deals out the micro-batches."
                 )
 
-    def _fetch(self, name: str, missing: int) -> None:
-        """Take one block. An error waits until its stream's items are needed."""
-        worker = self._worker.get(name, 0)
-        workers = self._workers if name in self._worker else None
-        if workers is not None:
-            asked = self._asked[worker]
-            for _ in range(missing // _BLOCK + PREFETCH + 1 - asked.count(name)):
-                workers.submit(worker, name)
-                asked.append(name)
-            name = asked.popleft()
-        try:
-            block = self._read(name) if workers is None else workers.result(worker)
-        except Exception as error:
-            self._errors.setdefault(name, error)
-        else:
-            self._held[name] += block
+    def _next_block(self, name: str, missing: int) -> Any:
+        if self._workers is None or name not in self._worker:
+            return self._read(name)
+        asked = self._asked[name]
+        while len(asked) <= missing // _BLOCK + PREFETCH:
+            asked.append(self._workers.submit(self._worker[name], name))
+        return asked.popleft().result()
 
     def close(self) -> None:
         if self._workers is not None:
@@ -143,29 +136,27 @@ class Streams:
 
 
 @dataclass
-class _Reader:
+class _BlockReader:
     """A function from a stream's name to its next items, on this process or in a worker."""
 
     shards: Mapping[str, Shard]
     cursor: Mapping[str, Any]
     seeds: Seeds
-    request: Callable[..., Request]
-    opened: dict[str, Generator[list[Item]]] = field(default_factory=dict)
+    request: Callable[..., ShardRequest]
+    opened: dict[str, Generator[list[StreamItem]]] = field(default_factory=dict)
 
-    def __call__(self, name: str) -> list[Item]:
+    def __call__(self, name: str) -> list[StreamItem]:
         if name not in self.opened:
             self.opened[name] = self._blocks(name)
         return next(self.opened[name], [])
 
-    def request_of(self, name: str, epoch: int) -> Request:
+    def request_of(self, name: str, epoch: int) -> ShardRequest:
         seeds = self.seeds.child(f"epoch {epoch}/mix {name}")
-        earlier = itertools.takewhile(lambda each: each != name, self.shards)
-        met = {identity for n in earlier for identity, _ in self.shards[n].generators.values()}
         shard, label = self.shards[name], f"the dataset {name!r}"
-        shared = [path for path, (identity, _) in shard.generators.items() if identity in met]
+        shared = dict(zip(self.shards, shared_generators(self.shards.values()), strict=True))[name]
         return self.request(shard, epoch, seeds, _BLOCK, label=label, shared=shared)
 
-    def _blocks(self, name: str) -> Generator[list[Item]]:
+    def _blocks(self, name: str) -> Generator[list[StreamItem]]:
         shard, mark = self.shards[name], self.cursor[name]["mark"]
         begun = self.cursor[name]["used"] > 0
         for epoch in itertools.count(self.cursor[name]["epoch"]):
@@ -183,14 +174,14 @@ class _Reader:
             shard.claim()
 
 
-def _imprint(shard: Shard) -> DeepFingerprint:
+def _fingerprint(shard: Shard) -> DeepFingerprint:
     return DeepFingerprint({"": next(shard.parts()).value})
 
 
-def _follows(shard: Shard) -> bool:
+def _depends_on_run(shard: Shard) -> bool:
     return shard.was_set() or any(is_run(each.value) for each in shard.parts())
 
 
-def _items(reader: ShardReader, epoch: int) -> Generator[Item]:
+def _items(reader: ShardReader, epoch: int) -> Generator[StreamItem]:
     while samples := reader.take(1)[0]:
-        yield Item(samples[0], epoch, reader.mark())
+        yield StreamItem(samples[0], epoch, reader.mark())

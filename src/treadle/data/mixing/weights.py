@@ -20,7 +20,7 @@ SAMPLE = 1 << 48
 _COMPARED_STEPS = sorted({*range(1, 17), *(round(16 * 1.25**power) for power in range(84))})
 
 
-class Weights:
+class MixWeights:
     """A dict of weights by name, or a function of the step that gives one."""
 
     def __init__(self, given: Any, names: Sequence[str], batch_size: int) -> None:
@@ -28,7 +28,7 @@ class Weights:
         self.function = given if callable(given) else None
         self._values: list[float] = []
         self._shares: list[int] = []
-        self._foreseen: dict[int, list[float]] | None = None
+        self._probed: dict[int, list[float]] | None = None
         self._given = given
         self._in_use: dict[str, float] | None = None
         if self.function is None:
@@ -54,7 +54,7 @@ class Weights:
                 "For weights that change, pass a function of the step: lambda step: weights."
             )
 
-    def foresee(self, seeds: Seeds) -> None:
+    def probe(self, seeds: Seeds) -> None:
         """Note what the function gives at a few steps, before any handler has run."""
 
         def ratios() -> Iterator[tuple[int, list[float]]]:
@@ -62,16 +62,16 @@ class Weights:
                 self.shares(step, seeds)
                 yield step, self._ratios()
 
-        if self.function is not None and self._foreseen is None:
+        if self.function is not None and self._probed is None:
             # A run that it can reach already is an earlier one, which stands at another step.
             found = walk({"": self.function}, most=2000)
-            self._foreseen = {} if any(is_run(f.value) for f in found) else dict(isolated(ratios))
+            self._probed = {} if any(is_run(f.value) for f in found) else dict(isolated(ratios))
 
     def settings(self, done: int) -> dict[str, Any]:
         """What a resume compares. The weights of steps to come are free to change."""
         if self.function is None:
             return {"weights": self._ratios()}
-        past = {at: ratios for at, ratios in (self._foreseen or {}).items() if at <= done}
+        past = {at: ratios for at, ratios in (self._probed or {}).items() if at <= done}
         named = {f"weights at step {at}": ratios for at, ratios in past.items()}
         if not past or len(past) < sum(at <= done for at in _COMPARED_STEPS):
             return named

@@ -10,6 +10,7 @@ import re
 import sys
 import types
 import weakref
+from abc import ABC, abstractmethod
 from collections import Counter, UserDict
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
@@ -21,8 +22,8 @@ from treadle.core import frameworks
 from treadle.core.generators import RandomGenerator, generators_in
 from treadle.core.holders import is_stateful
 from treadle.core.walk import SCALARS, FoundObject, is_ours, is_users, walk
+from treadle.data import _compat
 from treadle.data.samples import is_indexed
-from treadle.data.streaming import hugging_face, pipelines
 from treadle.errors import UsageError
 
 REUSE = (
@@ -35,16 +36,16 @@ _PLAIN_ITERATORS = re.compile(r"(list|tuple|range)_iterator|TextIOWrapper|Buffer
 
 
 @dataclasses.dataclass
-class Opened:
-    """An iterator, and the object with its `state_dict` if there is one."""
+class OpenIterator:
+    """An iterator, and the `stateful` object that has its `state_dict`, if any has."""
 
     iterator: Iterator[Any]
-    keeper: Any
+    stateful: Any
     shared: bool
     """Whether opening the shard again moves this iterator too."""
     replays: bool = False
     """Whether loading a state makes some earlier items again."""
-    owes_items: bool = False
+    must_have_items: bool = False
     """Whether an earlier pass found items in this same iterator."""
     gave_items: bool = False
     ended: bool = False
@@ -53,10 +54,7 @@ class Opened:
     fresh: list[Any] | None = None
     """If its state has the next items in it, which prove nothing: what it first read after them."""
 
-    def take(self, count: int) -> list[Any]:
-        return list(self.each(count))
-
-    def each(self, count: int) -> Iterator[Any]:
+    def take(self, count: int) -> Iterator[Any]:
         before = _global_generators() if self.replays else None
         # `islice` would call `__iter__` again, and some iterators start afresh there.
         for _ in range(count):
@@ -69,12 +67,22 @@ class Opened:
             yield item
         if self.replays and _global_generators() != before:
             # A replay would come under another block's seeds, and so draw other numbers.
-            self.keeper, self.replays = None, False
-        if self.owes_items and not self.gave_items:
+            self.stateful, self.replays = None, False
+        if self.must_have_items and not self.gave_items:
             raise _used_up(self.iterator)
 
     def state(self) -> Any:
-        return None if self.keeper is None else copy.deepcopy(self.keeper.state_dict())
+        return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
+
+
+@dataclasses.dataclass
+class _Usage:
+    """Who has read a shard. All packings of the same documents share it."""
+
+    reader: object = None
+    """A token of whoever opened it last."""
+    latest: OpenIterator | None = None
+    claimed: bool = False
 
 
 class Shard:
@@ -82,19 +90,17 @@ class Shard:
 
     def __init__(self, given: Any) -> None:
         self._given = given
-        self._inner: Shard | None = getattr(given, "_inner_shard", None)
-        self.packing: str | None = None if self._inner is None else given._packing
+        self.usage = _Usage()
+        self.packing: str | None = None
         """How `Packed` cuts it, which a place that is counted in blocks depends on."""
-        self._rewinds = _keeps_state(given) and not hugging_face.is_iterable_dataset(given)
+        self._rewinds = _keeps_state(given) and not _compat.is_hf_iterable(given)
         self.first_state = copy.deepcopy(given.state_dict()) if self._rewinds else None
         self.carries = self._rewinds and not hasattr(given, "set_epoch")
         """Whether only its state can tell it that another epoch has begun."""
-        self._claimed = False
         own = is_users(type(given)) and not _keeps_state(given)
         self.settable = given if own else None
         """The object, if a handler may set its attributes and it has no state to hold them."""
         self._attributes = _attributes(given) if own else {}
-        self._latest: Opened | None = None
         self.sized = isinstance(given, Sized)
         self.is_iterator: bool = isinstance(given, Iterator) and not _keeps_state(given)
         """Whether reading the shard may use it up."""
@@ -102,37 +108,20 @@ class Shard:
             _PLAIN_ITERATORS.fullmatch(type(given).__name__)
         )
         """Whether reading it runs none of the script's code."""
-        self._reader: list[object] = [None] if self._inner is None else self._inner._reader
         found = [] if self.is_plain else [*self.parts()]
-        self._pipelines = pipelines.tf_datasets(found)
-        self.forks: bool = not any(pipelines.loads_in_parallel(each.value) for each in found)
+        self._tf_datasets = _compat.tf_datasets(found)
+        self.forks: bool = not any(_compat.loads_in_parallel(each.value) for each in found)
         """Whether a worker can read it."""
         self.generators: dict[str, tuple[int, RandomGenerator]] = {
             **{each.path: (id(each.value), made) for each, made in generators_in(found)},
             **({} if _keeps_state(given) else dict(_pass_counters(found))),
-            **dict(pipelines.drawn_seeds(found)),
+            **dict(_compat.webdataset_seeds(found)),
         }
         self.first_states: dict[str, Any] = {
             path: made.get() for path, (_, made) in self.generators.items()
         }
-        if (inner := self._inner) is not None:
-            self.generators, self.first_states = inner.generators, inner.first_states
-            self.is_iterator, self.forks = inner.is_iterator, inner.forks
-            self.first_state, self.carries = inner.first_state, inner.carries
-            self.settable, self._attributes = inner.settable, inner._attributes
-
-    @property
-    def reader(self) -> object:
-        """Whoever opened the shard last, or another packing of the same documents."""
-        return self._reader[0]
-
-    @reader.setter
-    def reader(self, token: object) -> None:
-        self._reader[0] = token
 
     def parts(self) -> Iterator[FoundObject]:
-        if self._inner is not None:
-            return self._inner.parts()
         return walk({"": self._given}, streams=True, most=2000)
 
     @contextmanager
@@ -159,42 +148,35 @@ class Shard:
         """Whether the script has set one of its attributes."""
         return any(v is not self._attributes.get(k) for k, v in _attributes(self.settable).items())
 
-    def follows_the_run(self) -> bool:
+    def depends_on_run(self) -> bool:
         """Whether it can reach the run or a model, or was changed, and so may give other items."""
-        if self._inner is not None:
-            return self._inner.follows_the_run()
         if self.was_set():
             return True
-        own = {id(self._given), id(self._latest and self._latest.keeper)}
+        own = {id(self._given), id(self.usage.latest and self.usage.latest.stateful)}
         found = (each.value for each in self.parts() if id(each.value) not in own)
         others = (v for v in found if not str(type(v).__module__).startswith(_DATA_LIBRARIES))
         return any(is_ours(v) or (is_stateful(v) and not _is_transform(v)) for v in others)
 
     def claim(self) -> None:
         """Announce a pass. Called on the loop's process, as a worker uses up only a copy."""
-        if self._inner is not None:
-            self._inner.claim()
         # A class written in Python may start afresh in `__iter__`, which only opening it shows.
-        elif self._claimed and self.is_iterator and not inspect.ismethod(self._given.__iter__):
+        if self.usage.claimed and self.is_iterator and not inspect.ismethod(self._given.__iter__):
             raise _used_up(self._given)
-        self._claimed = True
+        self.usage.claimed = True
 
-    def open(self, epoch: int, state: Any, *, rewind: bool = True) -> Opened:
+    def open(self, epoch: int, state: Any, *, rewind: bool = True) -> OpenIterator:
         """Start the epoch, or go on from `state` if that is not None."""
         if rewind:
             self.rewind()
         iterable = self._given if _is_iterable(self._given) else self._called(epoch)
-        if (inner := getattr(iterable, "_inner_shard", None)) is not None:
-            iterator = iterable._open(epoch, state, rewind=self._inner is None)
-            inside = inner._latest or Opened(iterator, None, False)
-            return Opened(iterator, iterator, inside.shared, flaw=inside.flaw, fresh=iterator.fresh)
-        trusted, replays, flaw = True, False, pipelines.flaw(iterable, self._pipelines)
-        if hugging_face.is_iterable_dataset(iterable):
-            restored = {identity for identity, _ in self.generators.values()}
-            flaw = hugging_face.flaw(iterable, restored)
-            iterable = hugging_face.private_copy(iterable)
-            trusted = not hugging_face.state_loses_samples(iterable)
-            replays = hugging_face.state_replays(iterable)
+        if isinstance(iterable, Packer):
+            return iterable.open(epoch, state, rewind=True)
+        restored = {identity for identity, _ in self.generators.values()}
+        flaw, trusted, replays = _compat.flaw(iterable, self._tf_datasets, restored), True, False
+        if _compat.is_hf_iterable(iterable):
+            iterable = _compat.hf_private_copy(iterable)
+            trusted = not _compat.hf_state_loses_samples(iterable)
+            replays = _compat.hf_state_replays(iterable)
         if callable(getattr(iterable, "set_epoch", None)):
             iterable.set_epoch(epoch)
         if trusted and _keeps_state(iterable):
@@ -203,54 +185,50 @@ class Shard:
             if iterator is iterable:
                 # Its `__iter__` may have started afresh.
                 _load(iterable, state)
-            opened = Opened(iterator, iterable, iterable is self._given, replays)
+            opened = OpenIterator(iterator, iterable, iterable is self._given, replays)
         else:
             opened = self._iterated(iterable, state)
-        opened.flaw, self._latest = flaw, opened
+        opened.flaw, self.usage.latest = flaw, opened
         return opened
 
-    def _iterated(self, iterable: Any, state: Any) -> Opened:
+    def _iterated(self, iterable: Any, state: Any) -> OpenIterator:
         before = _attributes(iterable)
         iterator = iter(iterable)
         if _keeps_state(iterator):
             _load(iterator, state)
-            return Opened(iterator, iterator, iterator is self._given)
+            return OpenIterator(iterator, iterator, iterator is self._given)
         if state is not None:
             raise UsageError(
                 f"The checkpoint holds a shard's state, and this {type(iterable).__name__} cannot "
                 "load one. Pass the data that the run had, with its shards in the same order, or "
                 "start from treadle.weights(...)."
             )
-        opened, last = Opened(iterator, None, iterator is self._given), self._latest
+        opened, last = OpenIterator(iterator, None, iterator is self._given), self.usage.latest
         if last is not None and last.iterator is iterator:
             # An iterator that comes a second time must show that it has started afresh. If it had
             # ended, it must have items again. If not, `__iter__` must have set an attribute.
             moved = any(v is not before.get(name) for name, v in _attributes(iterator).items())
             if not (last.ended or moved):
                 raise _used_up(iterator)
-            opened.owes_items = last.gave_items or last.owes_items
+            opened.must_have_items = last.gave_items or last.must_have_items
         return opened
 
-    def release(self, opened: Opened) -> None:
+    def release(self, opened: OpenIterator) -> None:
         """A pass is over. Let go of an iterator that nobody else has, with its files and memory."""
-        if opened.keeper is not None:
-            opened.iterator, opened.keeper = iter(()), None
+        if opened.stateful is not None:
+            opened.iterator, opened.stateful = iter(()), None
         # Many iterators have no weak references. The two here are `opened` and the argument.
         if sys.getrefcount(opened.iterator) <= 2:
             opened.iterator = iter(())
-        if self._inner is not None and self._inner._latest is not None:
-            self._inner.release(self._inner._latest)
 
     def rewind(self, state: Any = None) -> None:
         """Load a state in which an epoch began: by default, the one that the iterable came with."""
-        if self._inner is not None:
-            self._inner.rewind(state)
-        elif self._rewinds:
+        if self._rewinds:
             _load(self._given, self.first_state if state is None else state)
 
-    def carried(self, opened: Opened) -> Any:
+    def carried(self, opened: OpenIterator) -> Any:
         """The state in which the next epoch begins, once this pass has ended."""
-        return opened.state() if self._inner is None else opened.state()["documents"]
+        return opened.state()
 
     def _called(self, epoch: int) -> Any:
         iterable = self._given(epoch)
@@ -260,6 +238,43 @@ class Shard:
                 "iterable of the epoch's samples, or yield them."
             )
         return iterable
+
+
+class Packer(ABC):
+    """An iterable of blocks that are made from the items of `documents`."""
+
+    documents: Shard
+    packing: str
+
+    @abstractmethod
+    def resume(self, epoch: int, state: Any, *, rewind: bool) -> Any:
+        """An iterator with `state_dict` and `fresh`. The arguments are those of `Shard.open`."""
+
+    def open(self, epoch: int, state: Any, *, rewind: bool) -> OpenIterator:
+        blocks = self.resume(epoch, state, rewind=rewind)
+        inside = self.documents.usage.latest or OpenIterator(blocks, None, False)
+        return OpenIterator(blocks, blocks, inside.shared, flaw=inside.flaw, fresh=blocks.fresh)
+
+
+class _PackedShard(Shard):
+    """The shard of a packer's documents, with the same generators and state, read as blocks."""
+
+    def __init__(self, packer: Packer) -> None:
+        vars(self).update(vars(packer.documents))
+        self._packer, self.packing = packer, packer.packing
+        self.sized = self.is_plain = False
+
+    def open(self, epoch: int, state: Any, *, rewind: bool = True) -> OpenIterator:
+        if rewind:
+            self.rewind()
+        return self._packer.open(epoch, state, rewind=False)
+
+    def release(self, opened: OpenIterator) -> None:
+        for each in filter(None, (opened, self.usage.latest)):
+            super().release(each)
+
+    def carried(self, opened: OpenIterator) -> Any:
+        return opened.state()["documents"]
 
 
 _shards: "weakref.WeakValueDictionary[int, Shard]" = weakref.WeakValueDictionary()
@@ -273,10 +288,34 @@ def shard_of(given: Any) -> Shard:
             "A shard must be an iterable of samples or a function epoch -> iterator, not a "
             f"{type(given).__name__}. Write treadle.Stream(samples, batch_size=32).{advice}"
         )
-    return _shards.get(id(given)) or _shards.setdefault(id(given), Shard(given))
+    kind = _PackedShard if isinstance(given, Packer) else Shard
+    return _shards.get(id(given)) or _shards.setdefault(id(given), kind(given))
 
 
-def private(item: Any, depth: int = 4) -> Any:
+def first_states(shards: Iterable[tuple[Any, Shard]]) -> dict[str, tuple[int, Any]]:
+    """What `Source.shard_generators` gives, for shards that each come after their key."""
+    return {
+        f"[{key!r}]{path}": (identity, shard.first_states[path])
+        for key, shard in shards
+        for path, (identity, _) in shard.generators.items()
+    }
+
+
+def set_first_states(shards: Iterable[Shard], states: Mapping[int, Any]) -> None:
+    for shard in shards:
+        for path, (identity, _) in shard.generators.items():
+            shard.first_states[path] = states.get(identity, shard.first_states[path])
+
+
+def shared_generators(shards: Iterable[Shard]) -> Iterator[list[str]]:
+    """For each shard, the paths of its generators that an earlier shard has too."""
+    met: set[int] = set()
+    for shard in shards:
+        yield [path for path, (identity, _) in shard.generators.items() if identity in met]
+        met |= {identity for identity, _ in shard.generators.values()}
+
+
+def copy_item(item: Any, depth: int = 4) -> Any:
     """A copy of all that an iterator could fill again for its next item."""
     kind = type(item)
     if issubclass(kind, SCALARS) or not depth:
@@ -288,20 +327,20 @@ def private(item: Any, depth: int = 4) -> Any:
     if kind is list and item and isinstance(item[0], SCALARS) and isinstance(item[-1], SCALARS):
         return item.copy()
     if kind in (list, tuple) or (isinstance(item, tuple) and hasattr(item, "_make")):
-        return getattr(kind, "_make", kind)([private(part, depth - 1) for part in item])
+        return getattr(kind, "_make", kind)([copy_item(part, depth - 1) for part in item])
     if kind is dict:
-        return {key: private(part, depth - 1) for key, part in item.items()}
+        return {key: copy_item(part, depth - 1) for key, part in item.items()}
     if kind in (bytearray, memoryview):
         return kind(bytearray(item))
     if isinstance(item, dict | UserDict):
         twin = copy.copy(item)
         for key, part in [*item.items()]:
-            twin[key] = private(part, depth - 1)
+            twin[key] = copy_item(part, depth - 1)
         return twin
     if (kind is types.SimpleNamespace or is_users(kind)) and not hasattr(kind, "__del__"):
         with suppress(Exception):  # It may be anything, and need not have a way to be copied.
             twin = copy.copy(item)
-            vars(twin).update({name: private(part, 1) for name, part in vars(item).items()})
+            vars(twin).update({name: copy_item(part, 1) for name, part in vars(item).items()})
             return twin
     return item
 
@@ -366,9 +405,9 @@ def _keeps_state(value: Any) -> bool:
     return _is_iterable(value) and all(map(callable, methods))
 
 
-def _load(keeper: Any, state: Any) -> None:
+def _load(stateful: Any, state: Any) -> None:
     if state is not None:
-        keeper.load_state_dict(copy.deepcopy(state))
+        stateful.load_state_dict(copy.deepcopy(state))
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from treadle.core import frameworks
 from treadle.core.distributed import share_of
 from treadle.core.fingerprints import Sketch
 from treadle.core.seeds import Seeds
-from treadle.data.source import LoadedStep, Position, ReadContext, micro_batch_slices
-from treadle.data.streaming import proof
-from treadle.data.streaming.blocks import ShardReader, changed_head, next_epoch, read_head
-from treadle.data.streaming.readers import Reader, Rows, Share
+from treadle.data.source import LoadedStep, Position, ReadContext, split_step
+from treadle.data.streaming.blocks import next_epoch
+from treadle.data.streaming.executors import CountedBatch, LocalExecutor, StreamJob
+from treadle.data.streaming.readers import Assignment, ReaderRows, ShardReader, StreamReader
 from treadle.data.streaming.shard import Shard
-from treadle.data.streaming.suppliers import Job, Loaded, Local
+from treadle.data.streaming.verify import changed_head, differences, outline, read_head
 from treadle.errors import StepError, TreadleError, UsageError
 from treadle.learners.protocol import MicroBatch
 
@@ -23,10 +23,10 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Layout:
+class StepLayout:
     """How a step's rows are shared among readers, and cut into micro-batches."""
 
-    shares: Sequence[Share]
+    assignments: Sequence[Assignment]
     micro_batch: int | None
     context: ReadContext
     drop_last: bool
@@ -34,75 +34,80 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return self.shares[-1].rows.stop
+        return self.assignments[-1].rows.stop
 
     @property
     def is_shared(self) -> bool:
         """Whether a process may lack some of the readers."""
-        return len(self.shares) > 1 and self.context.processes > 1
+        return len(self.assignments) > 1 and self.context.processes > 1
 
     def parts(self, size: int) -> list[range]:
-        return [
-            range(size)[part]
-            for part in micro_batch_slices(size, self.micro_batch, self.context.split)
-        ]
+        return split_step(range(size), self.micro_batch, self.context.split)
 
     def own_parts(self, rank: int) -> range:
         return share_of(len(self.parts(self.size)), rank, self.context.processes)
 
     def own_readers(self) -> list[int]:
         if not self.is_shared:
-            return [*range(len(self.shares))]
+            return [*range(len(self.assignments))]
         parts, own = self.parts(self.size), self.own_parts(self.context.rank)
         first, stop = (parts[own[0]].start, parts[own[-1]].stop) if own else (0, 0)
-        rows = (share.rows for share in self.shares)
+        rows = (each.rows for each in self.assignments)
         return [n for n, each in enumerate(rows) if each.start < stop and first < each.stop]
 
 
 @dataclass
-class Step:
+class PendingStep:
     """A step from the moment its rows are dealt. `items` and `loads` are by own micro-batch."""
 
     number: int
-    rows: dict[int, Rows]
+    rows: dict[int, ReaderRows]
     items: dict[int, list[Any]]
-    loads: dict[int, Callable[[], Loaded]] = field(default_factory=dict)
+    loads: dict[int, Callable[[], CountedBatch]] = field(default_factory=dict)
     indices: dict[int, list[int]] = field(default_factory=dict)
     """Those of every micro-batch that is not empty, on any process."""
     start: Position = field(default_factory=Position)
     after: Position = field(default_factory=Position)
 
 
-class Steps:
+class StreamPass:
     """Every process must make the same calls. Each then knows the whole position."""
 
     def __init__(
-        self, job: Job, supplier: Local, layout: Layout, start: Position, *, loading: bool
+        self,
+        job: StreamJob,
+        executor: LocalExecutor,
+        layout: StepLayout,
+        start: Position,
+        *,
+        loading: bool,
     ) -> None:
-        self._job, self._supplier, self._layout = job, supplier, layout
+        self._job, self._executor, self._layout = job, executor, layout
         self._loading = loading
         self.position = start
         self.marks = [*job.marks]
         self._number: int = (start.cursor or {}).get("step", 0)
         self._steps_before = layout.context.steps_done() - self._number
         self._before = start.micro_batches
-        self._dealt: deque[Step | Exception] = deque()
-        self._latest: Step | None = None
-        self._again = False
-        count = len(layout.shares) if layout.context.training else None
+        self._pending: deque[PendingStep | Exception] = deque()
+        self._latest: PendingStep | None = None
+        self._repeats = False
+        count = len(layout.assignments) if layout.context.training else None
         self._readers = {
-            number: Reader(layout.shares[number], job.marks, self._open, count, layout.shuffle)
+            number: StreamReader(
+                layout.assignments[number], job.marks, self._open, count, layout.shuffle
+            )
             for number in layout.own_readers()
         }
-        self._dry = False
+        self._exhausted = False
 
-    def take(self) -> Step | None:
+    def take(self) -> PendingStep | None:
         """The next step, or None if the epoch has none."""
-        if self._again:
-            self._again = False
+        if self._repeats:
+            self._repeats = False
             return self._latest
         if self._latest is not None:
-            self._supplier.release(
+            self._executor.release(
                 item for each in self._latest.rows.values() for item in each.items
             )
         if self._layout.is_shared:
@@ -115,11 +120,14 @@ class Steps:
         if len(indices) < (self._layout.size if self._layout.drop_last else 1):
             return None
         step.indices = _by_part(indices, self._parts(len(indices)))
-        last = self._note(rows)
+        last = self._update_marks(rows)
         if self._layout.drop_last and not last:
-            following = self._dealt[0]
-            if isinstance(following, Step) and len(following.rows[0].items) < self._layout.size:
-                last = self._note(following.rows)
+            following = self._pending[0]
+            if (
+                isinstance(following, PendingStep)
+                and len(following.rows[0].items) < self._layout.size
+            ):
+                last = self._update_marks(following.rows)
         step.start, count = self.position, self.position.micro_batches + len(step.indices)
         if last:
             marks = [next_epoch(mark) for mark in self.marks]
@@ -133,20 +141,20 @@ class Steps:
 
     def repeat(self, start: Position) -> bool:
         """Give the latest step again, if it began at `start`."""
-        self._again = self._latest is not None and self._latest.start is start
-        return self._again
+        self._repeats = self._latest is not None and self._latest.start is start
+        return self._repeats
 
-    def load(self, step: Step) -> LoadedStep:
+    def load(self, step: PendingStep) -> LoadedStep:
         context, filled, before = self._layout.context, [*step.indices], step.start.micro_batches
         loads, step.loads = step.loads or self._loads(step), {}
-        loaded: dict[int, Loaded] = {}
-        moving = self._moving(filled) if self._layout.is_shared else set()
+        loaded: dict[int, CountedBatch] = {}
+        to_send = self._parts_to_send(filled) if self._layout.is_shared else set()
 
-        def load_own() -> dict[int, Loaded]:
+        def load_own() -> dict[int, CountedBatch]:
             loaded.update({part: load() for part, load in loads.items()})
-            return {part: loaded[part] for part in moving & loads.keys()}
+            return {part: loaded[part] for part in to_send & loads.keys()}
 
-        for moved in _from_everyone(load_own) if moving else [load_own()]:
+        for moved in _from_everyone(load_own) if to_send else [load_own()]:
             loaded = moved | loaded
         own = [
             MicroBatch(*loaded[filled[index]], index, before + index)
@@ -156,9 +164,11 @@ class Steps:
 
     def check_same_everywhere(self, shards: Sequence[Shard]) -> None:
         """Refuse a stream that is split by rank, or whose shards come in another order on one."""
-        group, supplier = frameworks.group(), self._supplier
+        group, executor = frameworks.group(), self._executor
         if self._layout.is_shared:
-            everyone = _from_everyone(functools.partial(self._heads, self._suspects(shards)))
+            everyone = _from_everyone(
+                functools.partial(self._heads, self._shards_to_compare(shards))
+            )
         else:
             marks = enumerate(self.marks)
             everyone = group.gather({n: m["head"] for n, m in marks if m and "head" in m})
@@ -166,9 +176,7 @@ class Steps:
 
         def differs(shard: int) -> bool:
             old, new = first.get(shard, []), heads[shard]
-            return bool(
-                proof.differences(old, new) and supplier.call(shard, changed_head, old, new)
-            )
+            return bool(differences(old, new) and executor.call(shard, changed_head, old, new))
 
         for rank, shard in enumerate(group.gather(next(filter(differs, heads), None))):
             if shard is not None:
@@ -181,88 +189,94 @@ class Steps:
     def close(self) -> None:
         for reader in self._readers.values():
             reader.close()
-        self._supplier.close()
-        self._dealt.clear()
+        self._executor.close()
+        self._pending.clear()
 
-    def _suspects(self, shards: Sequence[Shard]) -> list[int]:
+    def _shards_to_compare(self, shards: Sequence[Shard]) -> list[int]:
         """No shard need be read by two processes, so one is compared only if it might differ."""
-        everyone = frameworks.group().gather([proof.outline(each) for each in shards])
+        everyone = frameworks.group().gather([outline(each) for each in shards])
         found = enumerate(zip(*everyone, strict=True))
         odd = (n for n, each in found if None in each or len({*each}) > 1)
         return [n for n in odd if "head" in (self.marks[n] or {})][:2]
 
     def _heads(self, shards: Sequence[int]) -> dict[int, list[Sketch]]:
-        own = {shard for number in self._readers for shard in self._layout.shares[number].shards}
+        own = {
+            shard for number in self._readers for shard in self._layout.assignments[number].shards
+        }
         return {
-            n: (self.marks[n] or {})["head"] if n in own else self._supplier.call(n, read_head)
+            n: (self.marks[n] or {})["head"] if n in own else self._executor.call(n, read_head)
             for n in shards
         }
 
     def _open(self, shard: int) -> ShardReader:
         job = self._job
-        return ShardReader(job.requests[shard], job.marks[shard], self._supplier.blocks(shard))
+        return ShardReader(job.requests[shard], job.marks[shard], self._executor.blocks(shard))
 
-    def _next_rows(self) -> dict[int, Rows]:
-        wanted = 1 + max(self._supplier.ahead, self._layout.drop_last)
-        while not self._dealt or (len(self._dealt) < wanted and not self._dry):
+    def _next_rows(self) -> dict[int, ReaderRows]:
+        wanted = 1 + max(self._executor.ahead, self._layout.drop_last)
+        while not self._pending or (len(self._pending) < wanted and not self._exhausted):
             try:
-                self._dealt.append(self._deal())
+                self._pending.append(self._deal())
             except Exception as error:
                 # The steps before it are sound, so it waits for its turn.
-                self._dealt.append(error)
-                self._dry = True
-        if isinstance(step := self._dealt.popleft(), Exception):
+                self._pending.append(error)
+                self._exhausted = True
+        if isinstance(step := self._pending.popleft(), Exception):
             raise step
         self._latest = step
         return {number: replace(each, items=[]) for number, each in step.rows.items()}
 
-    def _deal(self) -> Step:
+    def _deal(self) -> PendingStep:
         layout = self._layout
         rows = {number: reader.take(self._number) for number, reader in self._readers.items()}
-        self._dry = all(each.dry for each in rows.values())
+        self._exhausted = all(each.exhausted for each in rows.values())
         by_row = self._by_row(rows, lambda each: each.items)
         items = _by_part(by_row, self._parts(len(by_row))) if by_row else {}
         own: Sequence[int] = [*items]
         if layout.is_shared:
             own = layout.own_parts(layout.context.rank)
-        elif len(layout.shares) == 1:
+        elif len(layout.assignments) == 1:
             own = layout.context.to_load(len(items), self._before)
-        step = Step(self._number, rows, {part: items[part] for part in own if part in items})
+        step = PendingStep(self._number, rows, {part: items[part] for part in own if part in items})
         if self._loading and (not layout.drop_last or len(by_row) == layout.size):
             step.loads = self._loads(step)
         self._number, self._before = self._number + 1, self._before + len(items)
         return step
 
-    def _loads(self, step: Step) -> dict[int, Callable[[], Loaded]]:
+    def _loads(self, step: PendingStep) -> dict[int, Callable[[], CountedBatch]]:
         first = step.number * self._layout.size
         done = self._steps_before + step.number if self._layout.context.training else None
-        return {n: self._supplier.load(items, first + n, done) for n, items in step.items.items()}
+        return {n: self._executor.load(items, first + n, done) for n, items in step.items.items()}
 
     def _parts(self, filled: int) -> list[range]:
         # Every process has a lone reader's items, so its short last step can be cut evenly.
-        return self._layout.parts(filled if len(self._layout.shares) == 1 else self._layout.size)
+        return self._layout.parts(
+            filled if len(self._layout.assignments) == 1 else self._layout.size
+        )
 
-    def _by_row(self, rows: dict[int, Rows], get: Callable[[Rows], list[T]]) -> dict[int, T]:
+    def _by_row(
+        self, rows: dict[int, ReaderRows], get: Callable[[ReaderRows], list[T]]
+    ) -> dict[int, T]:
         found: dict[int, T] = {}
         for number, each in rows.items():
-            found.update(zip(self._layout.shares[number].rows, get(each), strict=False))
+            found.update(zip(self._layout.assignments[number].rows, get(each), strict=False))
         return found
 
-    def _note(self, rows: dict[int, Rows]) -> bool:
-        """Take the marks up, and say whether the epoch has ended."""
+    def _update_marks(self, rows: dict[int, ReaderRows]) -> bool:
+        """Move the bookmarks on, and say whether the epoch has ended."""
         for each in rows.values():
             for shard, mark in each.marks.items():
                 self.marks[shard] = mark
-        return all(each.dry for each in rows.values())
+        return all(each.exhausted for each in rows.values())
 
-    def _moving(self, filled: list[int]) -> set[int]:
+    def _parts_to_send(self, filled: list[int]) -> set[int]:
         """Empty micro-batches do not count, so one may fall to a process that did not read it."""
-        layout, moving = self._layout, set()
+        layout, to_send = self._layout, set()
         if len(filled) < max(len(layout.parts(layout.size)), layout.context.processes):
             for rank in range(layout.context.processes):
                 share = replace(layout.context, rank=rank).to_load(len(filled), 0)
-                moving |= {filled[index] for index in share} - {*layout.own_parts(rank)}
-        return moving
+                to_send |= {filled[index] for index in share} - {*layout.own_parts(rank)}
+        return to_send
 
 
 def _from_everyone(fn: Callable[[], T]) -> list[T]:

@@ -10,13 +10,23 @@ from treadle.core.fingerprints import Sketch, differing
 from treadle.core.inventory import STREAM_COLLATE
 from treadle.core.seeds import generators_kept
 from treadle.data.samples import Collate, checked_collate
-from treadle.data.sizes import Sizes
-from treadle.data.source import EmptyEpoch, LoadedStep, Position, ReadContext, Source
-from treadle.data.streaming import readers as dealing
-from treadle.data.streaming.blocks import Mark, Request, note_reading_forward, without_proof
-from treadle.data.streaming.shard import REUSE, shard_of
-from treadle.data.streaming.steps import Layout, Steps
-from treadle.data.streaming.suppliers import Job, Local, Remote
+from treadle.data.source import BatchSizes, EmptyEpoch, LoadedStep, Position, ReadContext, Source
+from treadle.data.streaming.blocks import (
+    Bookmark,
+    ShardRequest,
+    note_reading_forward,
+    without_proof,
+)
+from treadle.data.streaming.executors import LocalExecutor, StreamJob, WorkerExecutor
+from treadle.data.streaming.readers import SHARDS_PER_READER, assign_shards, most_open
+from treadle.data.streaming.shard import (
+    REUSE,
+    first_states,
+    set_first_states,
+    shard_of,
+    shared_generators,
+)
+from treadle.data.streaming.steps import StepLayout, StreamPass
 from treadle.errors import UsageError, counted
 
 _LEAST_BLOCK = 4
@@ -41,7 +51,7 @@ class Stream(Source):
         workers: Processes that read and collate ahead.
         readers: Each owns some shards, mixes a few at a time, and fills fixed rows of every step.
             A process runs only those that fill its rows. The default is the most that leaves each
-            eight shards and one row. An epoch ends when all have run dry.
+            eight shards and one row. An epoch ends when all have run out.
     """
 
     _drop_last = False
@@ -58,13 +68,13 @@ class Stream(Source):
     ) -> None:
         if not shards:
             raise UsageError("A Stream needs a shard: write Stream(samples, batch_size=32).")
-        self._sizes = Sizes(batch_size, micro_batch_size)
+        self._sizes = BatchSizes(batch_size, micro_batch_size)
         self.batched = self._sizes.batched
         self._shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, least=0)
         self._collate = checked_collate(collate)
         self._workers = whole_number("workers", workers, least=0)
         rows = min(self._sizes.step.values)
-        default = max(min(len(shards) // dealing.SHARDS_PER_READER, rows), 1)
+        default = max(min(len(shards) // SHARDS_PER_READER, rows), 1)
         self._readers = optional_whole_number("readers", readers) or default
         if self._readers > min(len(shards), rows):
             raise UsageError(
@@ -73,17 +83,17 @@ class Stream(Source):
                 f"readers={min(len(shards), rows)} or fewer."
             )
         self._shards = [shard_of(shard) for shard in shards]
-        self._parked: tuple[Steps, ReadContext] | None = None
+        self._suspended: tuple[StreamPass, ReadContext] | None = None
         """A pass that waits between workloads, since opening it again is slow or impossible."""
         self._trained = False
-        self._watch: _Watch | None = None
+        self._first_items: _FirstItems | None = None
 
     def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
         with context.naming_errors():
             yield from self._steps(start, context)
 
     def _steps(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
-        steps, first = self._unpark(start, context), False
+        steps, first = self._resume_suspended(start, context), False
         compared = context.processes == 1 or (context.training and self._trained)
         if steps is None:
             steps, first = self._open(start, context), True
@@ -95,52 +105,52 @@ class Stream(Source):
                     raise self._nothing_at(start)
                 if not compared:
                     steps.check_same_everywhere(self._shards)
-                if first and self._watch is not None and not context.training:
-                    self._watch.note((steps.marks[0] or {}).get("head"))
+                if first and self._first_items is not None and not context.training:
+                    self._first_items.note((steps.marks[0] or {}).get("head"))
                 compared, first, ended = True, False, step.after.epoch != start.epoch
                 try:
                     yield steps.load(step)
                 except GeneratorExit:
-                    if context.training and self._worth_parking(steps.marks):
-                        self._parked = (steps, context)
+                    if context.training and self._worth_suspending(steps.marks):
+                        self._suspended = (steps, context)
                     raise
         finally:
-            if self._parked is None or self._parked[0] is not steps:
+            if self._suspended is None or self._suspended[0] is not steps:
                 steps.close()
 
-    def _worth_parking(self, marks: Sequence[Mark | None]) -> bool:
+    def _worth_suspending(self, marks: Sequence[Bookmark | None]) -> bool:
         """Workers are not left waiting if new ones could resume at once."""
         begun = [mark for mark in marks if mark and "used" in mark and not mark.get("ended")]
         slow = any("state" not in mark for mark in begun)
         return not self._workers or slow or any(shard.is_iterator for shard in self._shards)
 
-    def _unpark(self, start: Position, context: ReadContext) -> Steps | None:
-        if self._parked is None or not context.training:
+    def _resume_suspended(self, start: Position, context: ReadContext) -> StreamPass | None:
+        if self._suspended is None or not context.training:
             return None
-        (steps, parked_context), self._parked = self._parked, None
+        (steps, its_context), self._suspended = self._suspended, None
         # After a failed step, the run is one step behind the pass.
         goes_on = steps.repeat(start) or (start is steps.position and start.offset)
-        if goes_on and context is parked_context:
+        if goes_on and context is its_context:
             return steps
         steps.close()
         return None
 
-    def _open(self, start: Position, context: ReadContext, *, loading: bool = True) -> Steps:
+    def _open(self, start: Position, context: ReadContext, *, loading: bool = True) -> StreamPass:
         marks = start.cursor["shards"] if start.cursor else [None] * len(self._shards)
         note_reading_forward(marks, context.note)
         name = None if context.may_change else "data"
-        if not context.training and (watch := self._watch) is not None:
-            name, marks = watch.name, [{"head": watch.expected() or []}, *marks[1:]]
+        if not context.training and (first_items := self._first_items) is not None:
+            name, marks = first_items.name, [{"head": first_items.expected() or []}, *marks[1:]]
         seeds = context.seeds.child(f"epoch {start.epoch}")
         size, count = self._sizes.step[start.epoch], self._readers if context.training else 1
         shuffle = seeds if context.training and self._shuffle_buffer else None
-        shares = dealing.deal(len(marks), count, size, shuffle)
+        assignments = assign_shards(len(marks), count, size, shuffle)
         drop_last = self._drop_last and context.training
-        layout = Layout(shares, self._sizes.micro_batch, context, drop_last, shuffle)
+        layout = StepLayout(assignments, self._sizes.micro_batch, context, drop_last, shuffle)
         # What a step takes of each open shard.
-        at_once = min(len(marks), count * dealing.room(count)) if context.training else 1
+        at_once = min(len(marks), count * most_open(count)) if context.training else 1
         items = size if at_once == 1 else max(-(-size // at_once), _LEAST_BLOCK)
-        template = Request(
+        template = ShardRequest(
             self._shards[0],
             start.epoch,
             seeds,
@@ -156,29 +166,29 @@ class Stream(Source):
         for number, request in requests.items():
             if not (marks[number] or {}).get("ended"):
                 request.shard.claim()
-        job = Job(requests, marks, self._collate, self.batched, seeds)
-        supplier, own = Local(job), layout.own_readers()
+        job = StreamJob(requests, marks, self._collate, self.batched, seeds)
+        executor, own = LocalExecutor(job), layout.own_readers()
         if self._workers and not all(shard.forks for shard in self._shards):
             if context.training and not self._trained:
                 context.note(
                     "A shard has threads or workers of its own, so the stream starts none."
                 )
         elif self._workers and own:
-            left = [[n for n in shares[r].shards if "used" not in (marks[n] or {})] for r in own]
-            supplier = Remote(job, self._workers, items, left)
-        return Steps(job, supplier, layout, start, loading=loading)
+            left = [
+                [n for n in assignments[r].shards if "used" not in (marks[n] or {})] for r in own
+            ]
+            executor = WorkerExecutor(job, self._workers, items, left)
+        return StreamPass(job, executor, layout, start, loading=loading)
 
-    def _requests(self, template: Request, context: ReadContext) -> dict[int, Request]:
+    def _requests(self, template: ShardRequest, context: ReadContext) -> dict[int, ShardRequest]:
         # A script that acts between epochs may change the data there, and rightly so.
         resumed = context.training and not (self._trained or context.script_intervenes())
-        requests, met = {}, set()
-        for number, shard in enumerate(self._shards):
-            shared = [path for path, (identity, _) in shard.generators.items() if identity in met]
-            met |= {identity for identity, _ in shard.generators.values()}
+        requests = {}
+        for number, shared in enumerate(shared_generators(self._shards)):
             earlier = context.seeds.child(f"epoch {template.epoch - 1}/shard {number}")
             requests[number] = replace(
                 template,
-                shard=shard,
+                shard=self._shards[number],
                 seeds=template.seeds.child(f"shard {number}"),
                 label=f"shard {number}",
                 shared=shared,
@@ -239,7 +249,7 @@ class Stream(Source):
         if step is None:
             steps.close()
             return Position(position.epoch + 1, 0, position.micro_batches)
-        self._parked = (steps, context)
+        self._suspended = (steps, context)
         step.start = replace(step.start, micro_batches=position.micro_batches)
         count = position.micro_batches + len(step.indices)
         steps.position = step.after = replace(step.after, micro_batches=count)
@@ -267,21 +277,15 @@ class Stream(Source):
         return {STREAM_COLLATE: self._collate, **own}
 
     def shard_generators(self) -> dict[str, tuple[int, Any]]:
-        return {
-            f"[{number}]{path}": (identity, shard.first_states[path])
-            for number, shard in enumerate(self._shards)
-            for path, (identity, _) in shard.generators.items()
-        }
+        return first_states(enumerate(self._shards))
 
     def set_shard_generators(self, states: Mapping[int, Any]) -> None:
-        for shard in self._shards:
-            for path, (identity, _) in shard.generators.items():
-                shard.first_states[path] = states.get(identity, shard.first_states[path])
+        set_first_states(self._shards, states)
 
     def watch_first_items(
         self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
     ) -> None:
-        self._watch = _Watch(stored, name, on_change)
+        self._first_items = _FirstItems(stored, name, on_change)
 
 
 class DropLastStream(Stream):
@@ -291,7 +295,7 @@ class DropLastStream(Stream):
 
 
 @dataclass
-class _Watch:
+class _FirstItems:
     """A validation stream's first items. Once they have varied within a launch, none are kept."""
 
     stored: dict[str, Any]

@@ -5,8 +5,8 @@ handles, and large items wait in memory that all the workers share.
 """
 
 import functools
-import io
 import itertools
+import math
 import mmap
 import os
 import pickle
@@ -14,7 +14,7 @@ import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle.core import frameworks
@@ -22,32 +22,33 @@ from treadle.core.seeds import Seeds
 from treadle.data.collate import collate as default_collate
 from treadle.data.counting import collated, ready_made
 from treadle.data.samples import Collate
-from treadle.data.streaming.blocks import Block, Mark, Request, read_blocks
-from treadle.data.transport import ByValue
-from treadle.data.workers import PREFETCH, Workers, seen_as_worker
+from treadle.data.streaming.blocks import Bookmark, ShardBlock, ShardRequest
+from treadle.data.streaming.readers import read_blocks
+from treadle.data.transport import lay_out, pickle_apart
+from treadle.data.workers import PREFETCH, Future, Workers, seen_as_worker
 
-Loaded = tuple[Any, int]
+CountedBatch = tuple[Any, int]
 """A batch and its number of samples."""
 
-_LEAST_SPOOLED_BYTES = 1 << 11
+_LEAST_SHARED_BYTES = 1 << 11
 _SMALL_ITEMS_AT_ONCE = 64
-"""Items that are too small to spool cost less than the message that brings them."""
+"""Items that are too small for shared memory cost less than the message that brings them."""
 
 
 @dataclass(frozen=True)
-class Job:
+class StreamJob:
     """A pass over some shards, by their numbers, and the way to make batches of their items."""
 
-    requests: Mapping[int, Request]
-    marks: Sequence[Mark | None]
+    requests: Mapping[int, ShardRequest]
+    marks: Sequence[Bookmark | None]
     collate: Collate | None
     batched: bool
     seeds: Seeds
 
-    def blocks(self, shard: int, keep: Callable[[Any], Any] | None = None) -> Generator[Block]:
+    def blocks(self, shard: int, keep: Callable[[Any], Any] | None = None) -> Generator[ShardBlock]:
         return read_blocks(self.requests[shard], self.marks[shard] or {}, keep)
 
-    def load(self, items: list[Any], at: int) -> Loaded:
+    def load(self, items: list[Any], at: int) -> CountedBatch:
         self.seeds.apply("load", at)
         with frameworks.one_thread():
             if not self.batched:
@@ -55,19 +56,19 @@ class Job:
             return ready_made(items[0] if self.collate is None else self.collate(items[0]))
 
 
-class Local:
+class LocalExecutor:
     """Does each thing when its result is needed."""
 
     ahead = 0
     """How many steps to deal out before they are needed."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: StreamJob) -> None:
         self._job = job
 
-    def blocks(self, shard: int) -> Generator[Block]:
+    def blocks(self, shard: int) -> Generator[ShardBlock]:
         return self._job.blocks(shard)
 
-    def load(self, items: list[Any], at: int, done: int | None) -> Callable[[], Loaded]:
+    def load(self, items: list[Any], at: int, done: int | None) -> Callable[[], CountedBatch]:
         """`done` is what `run.step` will be when the batch is needed, in training."""
         return lambda: self._job.load([*items], at)
 
@@ -82,136 +83,111 @@ class Local:
         pass
 
 
-@dataclass
-class _Answer:
-    worker: int
-    outcome: list[Any] = field(default_factory=list)
-
-
-class Remote(Local):
+class WorkerExecutor(LocalExecutor):
     """Reads about `items` of each open shard at a time. `queues` has each reader's shards."""
 
-    def __init__(self, job: Job, workers: int, items: int, queues: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self, job: StreamJob, workers: int, items: int, queues: Sequence[Sequence[int]]
+    ) -> None:
         super().__init__(job)
         self.ahead = PREFETCH * workers
         self._items = items
-        self._spool = _Spool(workers)
-        self._workers = Workers(workers, _Worker(job, self._spool))
-        self._asked: list[deque[_Answer]] = [deque() for _ in range(workers)]
+        self._shared = _SharedItems(workers)
+        self._workers = Workers(workers, _TaskRunner(job, self._shared))
         self._freed: list[list[tuple[int, int]]] = [[] for _ in range(workers)]
         self._readers, self._loaders = (itertools.cycle(range(workers)) for _ in range(2))
         self._owners: dict[int, int] = defaultdict(self._readers.__next__)
-        self._coming: dict[int, deque[_Answer]] = {}
+        self._reads: dict[int, deque[Future]] = {}
         self._later = {shard: rest for each in queues for rest in [iter(each)] for shard in each}
 
-    def blocks(self, shard: int) -> Generator[Block]:
+    def blocks(self, shard: int) -> Generator[ShardBlock]:
         self._begin(shard)
         return self._blocks(shard)
 
     def _begin(self, shard: int) -> None:
-        if shard not in self._coming:
+        if shard not in self._reads:
             # One shuffle buffer ahead is many steps, and much memory.
             depth = 1 if self._job.requests[shard].size > PREFETCH * self._items else PREFETCH
-            self._coming[shard] = deque(self._ask_to_read(shard, self._items) for _ in range(depth))
+            self._reads[shard] = deque(self._ask_to_read(shard, self._items) for _ in range(depth))
 
-    def _ask_to_read(self, shard: int, items: int) -> _Answer:
+    def _ask_to_read(self, shard: int, items: int) -> Future:
         worker, count = self._owners[shard], -(-items // self._job.requests[shard].size)
         freed, self._freed[worker] = self._freed[worker], []
-        return self._ask(worker, "read", worker, shard, count, freed)
+        return self._workers.submit(worker, ("read", worker, shard, count, freed))
 
-    def _blocks(self, shard: int) -> Generator[Block]:
-        coming, items = self._coming[shard], self._items
+    def _blocks(self, shard: int) -> Generator[ShardBlock]:
+        reads, items = self._reads[shard], self._items
         while True:
-            blocks = self._wait(coming.popleft())
+            blocks = reads.popleft().result()
             if not blocks[-1].end:
                 small = type(blocks[-1].items[-1]) is bytes and len(self._job.requests) > 1
                 if small and items < _SMALL_ITEMS_AT_ONCE:
                     items *= 2
-                coming.append(self._ask_to_read(shard, items))
+                reads.append(self._ask_to_read(shard, items))
             else:
                 # Its file is closed, so the shard that will take its place can begin.
-                waiting = (each for each in self._later.get(shard, ()) if each not in self._coming)
+                waiting = (each for each in self._later.get(shard, ()) if each not in self._reads)
                 for each in itertools.islice(waiting, 1):
                     self._begin(each)
             while blocks:
                 yield blocks.pop(0)
 
-    def load(self, items: list[Any], at: int, done: int | None) -> Callable[[], Loaded]:
-        answer = self._ask(next(self._loaders), "load", items, at, done=done)
-        return functools.partial(self._wait, answer)
+    def load(self, items: list[Any], at: int, done: int | None) -> Callable[[], CountedBatch]:
+        return self._workers.submit(next(self._loaders), ("load", items, at), done).result
 
     def call(self, shard: int, fn: Callable[..., Any], *arguments: Any) -> Any:
-        return self._wait(self._ask(self._owners[shard], "call", shard, fn, *arguments))
+        return self._workers.submit(self._owners[shard], ("call", shard, fn, *arguments)).result()
 
     def release(self, items: Iterable[Any]) -> None:
         for item in items:
-            if type(item) is _Spooled:
+            if type(item) is _ItemHandle:
                 self._freed[item.worker].append((item.room, item.start))
 
     def close(self) -> None:
         self._workers.close()
-        self._spool.close()
-
-    def _ask(self, worker: int, *task: Any, done: int | None = None) -> _Answer:
-        self._workers.submit(worker, task, done)
-        self._asked[worker].append(answer := _Answer(worker))
-        return answer
-
-    def _wait(self, answer: _Answer) -> Any:
-        # A worker answers in order, so other answers, and their errors, may come first.
-        while not answer.outcome:
-            outcome: list[Any]
-            try:
-                outcome = [self._workers.result(answer.worker), None]
-            except Exception as raised:
-                outcome = [None, raised]
-            self._asked[answer.worker].popleft().outcome = outcome
-        (value, error), answer.outcome = answer.outcome, []
-        if error is not None:
-            raise error
-        return value
+        self._shared.close()
 
 
-class _Worker:
-    """Does the tasks that `Remote` names."""
+class _TaskRunner:
+    """Does the tasks that `WorkerExecutor` names."""
 
-    def __init__(self, job: Job, spool: "_Spool") -> None:
-        self._job, self._spool = job, spool
-        self._open: dict[int, Generator[Block]] = {}
+    def __init__(self, job: StreamJob, shared: "_SharedItems") -> None:
+        self._job, self._shared = job, shared
+        self._open: dict[int, Generator[ShardBlock]] = {}
 
     def __call__(self, task: tuple[Any, ...]) -> Any:
         return getattr(self, task[0])(*task[1:])
 
-    def read(self, worker: int, shard: int, count: int, freed: list[Any]) -> list[Block]:
-        self._spool.free(freed)
+    def read(self, worker: int, shard: int, count: int, freed: list[Any]) -> list[ShardBlock]:
+        self._shared.free(freed)
         if shard not in self._open:
-            self._open[shard] = self._job.blocks(shard, functools.partial(self._spool.put, worker))
+            self._open[shard] = self._job.blocks(shard, functools.partial(self._shared.put, worker))
         blocks = [*itertools.islice(self._open[shard], count)]
         if blocks and blocks[-1].end:
             self._open[shard].close()
         return blocks
 
-    def load(self, handles: list[Any], at: int) -> Loaded:
+    def load(self, handles: list[Any], at: int) -> CountedBatch:
         # The script's own collate may hold on to an item after its memory has been filled again.
         copy = not getattr(self._job.collate, "__module__", "torch.").startswith("torch.")
-        items = [self._spool.get(each, copy) for each in handles]
+        items = [self._shared.get(each, copy) for each in handles]
         with seen_as_worker(0, 1, self._job.seeds.derive("load", at), None):
             return self._job.load(items, at)
 
     def call(self, shard: int, fn: Callable[..., Any], *arguments: Any) -> Any:
-        return Local(self._job).call(shard, fn, *arguments)
+        return LocalExecutor(self._job).call(shard, fn, *arguments)
 
 
-class _Spooled(NamedTuple):
-    """Where a pickled item waits. `sizes` are those of the pickle and of its arrays."""
+class _ItemHandle(NamedTuple):
+    """Where a pickled item waits. The pickle and its arrays are at `spans` in its room."""
 
     worker: int
     start: int
     room: int
-    sizes: list[int]
+    spans: list[tuple[int, int]]
 
 
-class _Spool:
+class _SharedItems:
     """A file in memory for each worker, which the others inherit. Without a fork there are none."""
 
     def __init__(self, workers: int) -> None:
@@ -223,35 +199,28 @@ class _Spool:
         self.close = weakref.finalize(self, _close_all, self._files)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Spool, (0,)
+        return _SharedItems, (0,)
 
-    def put(self, worker: int, item: Any) -> bytes | _Spooled:
-        file, buffers = io.BytesIO(), []
-
-        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            if not self._files or buffer.raw().nbytes < _LEAST_SPOOLED_BYTES:
-                return True
-            buffers.append(buffer.raw())
-            return False
-
-        ByValue(file, 5, buffer_callback=stays_inside).dump(item)
-        if not buffers and (not self._files or file.tell() < _LEAST_SPOOLED_BYTES):
-            return file.getvalue()
-        parts = [file.getbuffer(), *buffers]
-        starts = _starts([part.nbytes for part in parts])
+    def put(self, worker: int, item: Any) -> bytes | _ItemHandle:
+        least = _LEAST_SHARED_BYTES if self._files else math.inf
+        pickled, buffers = pickle_apart(item, least)
+        if not buffers and len(pickled) < least:
+            return pickled
+        parts = [memoryview(pickled), *buffers]
+        spans, size = lay_out([part.nbytes for part in parts])
         # Rooms come in powers of two, to be used again. Pages that are never written cost nothing.
-        room = 1 << (starts[-1] - 1).bit_length()
+        room = 1 << (size - 1).bit_length()
         if not self._free[room]:
             self._free[room].append(self._end)
             self._end += room
             if self._end > os.fstat(self._files[worker]).st_size:
                 os.ftruncate(self._files[worker], 2 * self._end)
-        spooled = _Spooled(worker, self._free[room].pop(), room, [part.nbytes for part in parts])
-        for view, part in zip(self._views(spooled), parts, strict=True):
+        handle = _ItemHandle(worker, self._free[room].pop(), room, spans)
+        for view, part in zip(self._views(handle), parts, strict=True):
             view[:] = part
-        return spooled
+        return handle
 
-    def get(self, handle: bytes | _Spooled, copy: bool) -> Any:
+    def get(self, handle: bytes | _ItemHandle, copy: bool) -> Any:
         if isinstance(handle, bytes):
             return pickle.loads(handle)
         pickled, *buffers = self._views(handle)
@@ -261,15 +230,11 @@ class _Spool:
         for room, start in rooms:
             self._free[room].append(start)
 
-    def _views(self, item: _Spooled) -> list[memoryview]:
+    def _views(self, item: _ItemHandle) -> list[memoryview]:
         if len(self._maps.get(item.worker, b"")) < item.start + item.room:
             self._maps[item.worker] = memoryview(mmap.mmap(self._files[item.worker], 0))
         memory = self._maps[item.worker][item.start :]
-        return [memory[at : at + n] for at, n in zip(_starts(item.sizes), item.sizes, strict=False)]
-
-
-def _starts(sizes: list[int]) -> list[int]:
-    return [0, *itertools.accumulate(size + -size % 64 for size in sizes)]
+        return [memory[start:stop] for start, stop in item.spans]
 
 
 def _close_all(files: list[int]) -> None:
