@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import treadle
-from treadle.sinks.trackers.mlflow import Connection
-from treadle.sinks.trackers.points import Points
-from treadle.sinks.trackers.uploader import Target
+from treadle.sinks.trackers.mlflow import MLflowConnection
+from treadle.sinks.trackers.tracker import Points
+from treadle.sinks.trackers.uploader import TrackedRun
 
 DRIVER = "tests.support.noisy_driver.Guarded"
 
@@ -44,7 +44,7 @@ def fit(sink, directory=None, **options):
 def deliver(sink, identity, *rows):
     """What the sink's process does, without the seconds that it takes to start one."""
     sink._joined = sink._script_run()
-    connection = Connection(Target(identity, None, {}, sink._options_now()))
+    connection = MLflowConnection(TrackedRun(identity, None, {}, sink._options_now()))
     connection.add([Points(step, 0, values) for step, values in enumerate(rows, 1)])
     connection.mark("finished")
 

@@ -18,9 +18,9 @@ import pytest
 
 import treadle
 import treadle.protocol
-from treadle.sinks.trackers import run_ids, wandb
-from treadle.sinks.trackers.points import Points
-from treadle.sinks.trackers.uploader import Target
+from treadle.sinks.trackers import wandb
+from treadle.sinks.trackers.tracker import Points, run_id
+from treadle.sinks.trackers.uploader import TrackedRun
 
 from tests.support import compare
 from tests.support.processes import TIMEOUT, Launcher, wait_until
@@ -131,7 +131,9 @@ def test_wandb_online_gets_only_the_rows_that_the_server_lacks(monkeypatch):
     library = types.SimpleNamespace(init=lambda **_: resumed, Settings=dict)
     monkeypatch.setitem(sys.modules, "wandb", library)
     rows = [Points(9, 0, {"a": 1}), Points(10, 0, {"a": 2}), Points(10, 1, {"b": 3})]
-    wandb.Connection(Target("id", None, {}, {"config": {}})).add([*rows, Points(11, 0, {"a": 4})])
+    wandb.WandBConnection(TrackedRun("id", None, {}, {"config": {}})).add(
+        [*rows, Points(11, 0, {"a": 4})]
+    )
     assert logged == [{"step": 10, "b": 3}, {"step": 11, "a": 4}]
 
 
@@ -253,20 +255,20 @@ def test_a_tracker_that_connects_late_does_not_bring_back_a_directory_that_has_g
 
 def test_a_moved_run_keeps_its_id_in_the_tracker_and_a_copy_gets_its_own(tmp_path):
     (first := tmp_path / "first").mkdir()
-    identity, _ = run_ids.kept(first, "wandb", {"step": 1})
+    identity, _ = run_id(first, "wandb", {"step": 1})
     moved = first.rename(tmp_path / "moved")
     (link := tmp_path / "link").symlink_to(moved)
     for same in (moved, link):
-        assert run_ids.kept(same, "wandb", {"step": 1}) == (identity, True)
+        assert run_id(same, "wandb", {"step": 1}) == (identity, True)
     copy = shutil.copytree(moved, tmp_path / "copy", copy_function=os.link)
-    assert run_ids.kept(copy, "wandb", {"step": 1})[0] != identity
-    assert run_ids.kept(moved, "wandb", {"step": 1}) == (identity, True)
+    assert run_id(copy, "wandb", {"step": 1})[0] != identity
+    assert run_id(moved, "wandb", {"step": 1}) == (identity, True)
 
 
 def test_a_users_file_with_the_name_of_the_id_file_stays(tmp_path):
     (tmp_path / "mlflow.json").write_text('{"id": "mine"}')
     with pytest.raises(treadle.UsageError, match="is left as it is"):
-        run_ids.kept(tmp_path, "mlflow", {"step": 1})
+        run_id(tmp_path, "mlflow", {"step": 1})
 
 
 def test_many_stretches_share_one_event_file_and_a_step_has_one_point(tmp_path):

@@ -1,4 +1,4 @@
-"""The live bar on a terminal."""
+"""The live bar on a terminal. Importing this imports Rich, which is slow."""
 
 from typing import TextIO
 

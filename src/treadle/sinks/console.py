@@ -1,5 +1,6 @@
-"""Progress on the console."""
+"""Progress on a terminal, in a log file or in a notebook."""
 
+import html
 import math
 import os
 import sys
@@ -10,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO
 from treadle.core.arguments import optional_whole_number
 from treadle.errors import UsageError, choices
 from treadle.sinks.display import columns, duration, rounded
-from treadle.sinks.notebook import NotebookBar, shell_of
 from treadle.sinks.sink import Sink, Stretch
 from treadle.storage.rundir.history import as_json
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _FORMATS = ("auto", "bar", "lines", "json", "none")
 _SECONDS_BETWEEN = {"bar": 0.1, "lines": 10.0}
+# Each drawing is a message to the browser, and Jupyter's server cuts off a cell that sends many.
+_SECONDS_BETWEEN_IN_NOTEBOOK = 0.25
 
 
 class Console(Sink):
@@ -41,12 +43,12 @@ class Console(Sink):
         self._format = format
         self._every = optional_whole_number("every", every)
         self._file = file
-        self._bar: Bar | NotebookBar | None = None
+        self._bar: Bar | _NotebookBar | None = None
         self._undrawn: Mapping[str, Any] | None = None
-        shell = shell_of(file or sys.stderr) if format in ("auto", "bar") else None
+        shell = _shell_of(file or sys.stderr) if format in ("auto", "bar") else None
         if shell is not None:
             # A notebook shows stderr in the colour of an error.
-            self._bar = NotebookBar(shell, file or sys.stdout)
+            self._bar = _NotebookBar(shell, file or sys.stdout)
         self._stretch = Stretch(0, None, None)
         self._started = self._shown = self._epoch_shown = time.perf_counter()
         self._summary: Mapping[str, Any] = {}
@@ -56,12 +58,12 @@ class Console(Sink):
         self._started = time.perf_counter()
         # The first step is shown at once.
         self._shown = -math.inf
-        if isinstance(self._bar, NotebookBar):
+        if isinstance(self._bar, _NotebookBar):
             return
         file = self._file or sys.stderr
         terminal = file.isatty() and os.environ.get("TERM") != "dumb"
         if self._format == "bar" or (self._format == "auto" and terminal):
-            from treadle.sinks.bar import Bar  # Rich is slow to import.
+            from treadle.sinks.bar import Bar
 
             self._bar = Bar(file, shares_stdout=terminal and sys.stdout.isatty())
 
@@ -89,7 +91,7 @@ class Console(Sink):
             self._shown = now
             self._draw(self._bar, row, now)
 
-    def _draw(self, bar: "Bar | NotebookBar", row: Mapping[str, Any], now: float) -> None:
+    def _draw(self, bar: "Bar | _NotebookBar", row: Mapping[str, Any], now: float) -> None:
         self._undrawn = None
         losses = [(n.removeprefix("train/"), v) for n, v in columns(row) if n.endswith("/loss")]
         tail = "  ".join([*(f"{n} {v}" for n, v in losses), self._pace(row, now)])
@@ -118,7 +120,7 @@ class Console(Sink):
     def end(self) -> None:
         if self._summary:
             self._print_summary()
-        if isinstance(self._bar, NotebookBar):
+        if isinstance(self._bar, _NotebookBar):
             # This bar stays on the page, so it must show where the work ended.
             if self._undrawn is not None:
                 self._draw(self._bar, self._undrawn, time.perf_counter())
@@ -148,3 +150,55 @@ class Console(Sink):
         elif self._format != "none":
             line = "".join([head, *(f"  {name} {value}" for name, value in pairs or []), tail])
             print(line, file=self._file or sys.stderr, flush=True)
+
+
+def _shell_of(file: TextIO) -> Any:
+    """The kernel's shell if `file` is the output of a notebook's cell, or else None."""
+    streams = sys.modules.get("ipykernel.iostream")
+    if streams is None or not isinstance(file, streams.OutStream):
+        return None
+    return sys.modules["IPython"].get_ipython()
+
+
+class _NotebookBar:
+    """One output per cell, updated in place by every stretch of work, and plain lines below it."""
+
+    def __init__(self, shell: Any, file: TextIO) -> None:
+        self._shell = shell
+        self._file = file
+        self._output: Any = None
+        self._waiting: dict[str, str] | None = None
+        self._drawn = -math.inf
+
+    def draw(self, step: int, last_step: int | None, head: str, tail: str) -> None:
+        bar = "" if last_step is None else f'<progress value="{step}" max="{last_step}"></progress>'
+        self._waiting = {
+            "text/plain": f"{head}  {tail}",
+            "text/html": f"<pre><b>{html.escape(head)}</b>  {bar}  {html.escape(tail)}</pre>",
+        }
+        if (
+            self._output is None
+            or time.perf_counter() - self._drawn >= _SECONDS_BETWEEN_IN_NOTEBOOK
+        ):
+            self._show()
+
+    def print(self, head: str, pairs: list[tuple[str, str]]) -> None:
+        # Not flushed: the kernel gathers what is written into a few messages a second.
+        line = "".join([head, *(f"  {name} {value}" for name, value in pairs)])
+        self._file.write(line.rstrip() + "\n")
+
+    def _show(self) -> None:
+        content, self._waiting = self._waiting, None
+        self._drawn = time.perf_counter()
+        if self._output is None:
+            display = sys.modules["IPython.display"].display
+            self._output = display(content, raw=True, display_id=True)
+            self._shell.events.register("post_run_cell", self._leave_cell)
+        else:
+            self._output.update(content, raw=True)
+
+    def _leave_cell(self, result: object) -> None:
+        self._shell.events.unregister("post_run_cell", self._leave_cell)
+        if self._waiting is not None:
+            self._show()
+        self._output = None

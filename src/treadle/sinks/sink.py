@@ -40,7 +40,7 @@ class Sink:
     def end(self) -> None:
         """Work has ended, for whatever reason."""
 
-    def _let_go(self) -> bool:
+    def _on_directory_lost(self) -> bool:
         """The run's directory was moved or replaced. Returns whether the sink ends with that."""
         return False
 
@@ -75,10 +75,10 @@ class Sinks:
         self._call("end")
 
     def _call(self, method: str, *arguments: Any) -> None:
-        displaced = self._directory is not None and self._directory.lost
+        lost = self._directory is not None and self._directory.lost
         for sink in self._sinks:
             try:
-                if displaced and isinstance(sink, Sink) and sink._let_go():
+                if lost and isinstance(sink, Sink) and sink._on_directory_lost():
                     continue
                 if (call := getattr(sink, method, None)) is not None:
                     call(*arguments)

@@ -1,9 +1,13 @@
-"""`Dictionary`: symbols and their ids."""
+"""`Dictionary`: symbols and their ids, and the files in which fairseq and NaturalCC keep them."""
 
+import json
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, Self
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +16,21 @@ from treadle.core.arguments import whole_number
 from treadle.errors import StorageError, UsageError, choices
 from treadle.storage.checkpoint import commit
 from treadle.storage.fs import files
-from treadle.text import dictionary_formats as formats
-from treadle.text.dictionary_formats import FORMATS, Entry
-from treadle.text.failures import writing
+from treadle.text.failures import reading, writing
+
+_OVERWRITE = " #fairseq:overwrite"
+_TEXT_LINE = re.compile(rf"(.*)([ \t])(-?[0-9]{{1,30}})({_OVERWRITE})?")
+# Not `splitlines`, which also breaks at characters that are symbols, such as U+2028.
+_LINE_END = re.compile(r"\r\n?|\n")
+
+
+class _Line(NamedTuple):
+    """A line. One that `repeats` is taken as written, and may give an earlier symbol a new id."""
+
+    symbol: str
+    frequency: int
+    repeats: bool = False
+    separator: str = " "
 
 
 class Dictionary:
@@ -28,8 +44,8 @@ class Dictionary:
     def __init__(
         self, counts: Mapping[str, int], *, project: Literal["fairseq", "naturalcc"] = "fairseq"
     ) -> None:
-        if project not in FORMATS:
-            raise UsageError(f"There is no project {project!r}. {choices(project, FORMATS)}")
+        if project not in _FORMATS:
+            raise UsageError(f"There is no project {project!r}. {choices(project, _FORMATS)}")
         strings = isinstance(counts, Mapping) and all(isinstance(key, str) for key in counts)
         if not strings or not counts:
             raise UsageError(
@@ -37,13 +53,13 @@ class Dictionary:
                 " does. To read a file, call Dictionary.load(path)."
             )
         entries = [
-            Entry(symbol, whole_number(f"The count of {symbol!r}", count, least=0))
+            _Line(symbol, whole_number(f"The count of {symbol!r}", count, least=0))
             for symbol, count in counts.items()
-            if symbol not in FORMATS[project].specials.values()
+            if symbol not in _FORMATS[project].specials.values()
         ]
         self._fill(project, [*_specials(project), *entries])
 
-    def _fill(self, project: str, entries: list[Entry]) -> None:
+    def _fill(self, project: str, entries: list[_Line]) -> None:
         self.project = project
         self.symbols = tuple(entry.symbol for entry in entries)
         self.counts = tuple(entry.frequency for entry in entries)
@@ -51,7 +67,7 @@ class Dictionary:
         # fairseq keeps the first id for a special symbol's role, even if a line repeats it.
         roles = {
             role: self.symbols.index(symbol) if symbol in self._ids else None
-            for role, symbol in FORMATS[project].specials.items()
+            for role, symbol in _FORMATS[project].specials.items()
         }
         self.pad, self.bos = roles["pad"], roles["bos"]
         self.eos, self.unk = roles["eos"], roles["unk"]
@@ -60,18 +76,18 @@ class Dictionary:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read NaturalCC's format if the name ends in `.jsonl`, and fairseq's otherwise."""
         path = files.as_path("A dictionary's path", path)
-        project = formats.project_of(path)
-        entries = formats.read(path, FORMATS[project])
+        project = _project_of(path)
+        entries = _read(path, _FORMATS[project])
         if not entries:
             raise StorageError(f"{path} holds no symbols. Copy or make the dictionary again.")
         loaded = cls.__new__(cls)
-        loaded._fill(project, [*_specials(project) * FORMATS[project].implied, *entries])
+        loaded._fill(project, [*_specials(project) * _FORMATS[project].implied, *entries])
         return loaded
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the project's own format. The file appears whole or not at all."""
         path = files.as_path("A dictionary's path", path)
-        if formats.project_of(path) != self.project:
+        if _project_of(path) != self.project:
             name = "dict.txt" if self.project == "fairseq" else "dict.jsonl"
             raise UsageError(
                 f"This dictionary is {self.project}'s, and {path.name} would be read as the other "
@@ -80,8 +96,8 @@ class Dictionary:
         text = "".join(f"{line}\n" for line in self._lines())
         if text.startswith("\ufeff"):
             first = self.symbols[len(_specials(self.project))]
-            raise formats.unwritable(first, "would pass for a byte-order mark on the first line")
-        files.refuse_other_kind(path, "a dictionary", FORMATS[self.project].begins)
+            raise _unwritable(first, "would pass for a byte-order mark on the first line")
+        files.refuse_other_kind(path, "a dictionary", _FORMATS[self.project].begins)
         partial = commit.hidden(path)
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -94,10 +110,10 @@ class Dictionary:
                 partial.unlink(missing_ok=True)
 
     def _lines(self) -> Iterator[str]:
-        form, marked = FORMATS[self.project], formats.doubtful(self.symbols)
+        form, marked = _FORMATS[self.project], _doubtful(self.symbols)
         for place, (symbol, count) in enumerate(zip(self.symbols, self.counts, strict=True)):
             if not form.implied or place >= len(form.specials):
-                yield form.line(Entry(symbol, count, symbol in marked))
+                yield form.line(_Line(symbol, count, symbol in marked))
             marked.add(symbol)
 
     def encode(self, symbols: Iterable[str], *, eos: bool = False) -> NDArray[np.int64]:
@@ -140,6 +156,134 @@ class Dictionary:
         return f"<Dictionary of {len(self):,} symbols, {self.project}>"
 
 
-def _specials(project: str) -> list[Entry]:
-    form = FORMATS[project]
-    return [Entry(symbol, form.special_count) for symbol in form.specials.values()]
+def _specials(project: str) -> list[_Line]:
+    form = _FORMATS[project]
+    return [_Line(symbol, form.special_count) for symbol in form.specials.values()]
+
+
+@dataclass(frozen=True)
+class _Format:
+    """`specials` are in the order of their ids. If `implied`, the file leaves them out."""
+
+    specials: Mapping[str, str]
+    special_count: int
+    implied: bool
+    parse: Callable[[str], _Line | None]
+    line: Callable[[_Line], str]
+    expected: str
+    on_repeat: str
+
+    def begins(self, start: bytes) -> bool:
+        """Whether a file that starts so is of this format. Its last line may be cut short."""
+        lines = start.decode("utf-8-sig", "replace").split("\n")
+        return all(self.parse(line) for line in lines[:-1] or lines if line.strip())
+
+
+def _parse_text(line: str) -> _Line | None:
+    match = _TEXT_LINE.fullmatch(line.rstrip())
+    return _Line(match[1], int(match[3]), bool(match[4]), match[2]) if match else None
+
+
+def _text_line(entry: _Line) -> str:
+    if re.search(r"[\r\n\ud800-\udfff]", entry.symbol):
+        raise _unwritable(entry.symbol, "holds a line break or half of a surrogate pair")
+    return f"{entry.symbol} {entry.frequency}{_OVERWRITE * entry.repeats}"
+
+
+def _parse_json(line: str) -> _Line | None:
+    try:
+        value = json.loads(line.strip())
+    except (ValueError, RecursionError):
+        return None
+    fits = isinstance(value, list) and list(map(type, value)) == [str, int]
+    return _Line(*value) if fits else None
+
+
+def _json_line(entry: _Line) -> str:
+    return json.dumps([entry.symbol, entry.frequency], ensure_ascii=False)
+
+
+def _unwritable(symbol: str, reason: str) -> UsageError:
+    return UsageError(
+        f"fairseq's format cannot store the symbol {symbol!r}, which {reason}. Leave it out, or "
+        "make the dictionary with project='naturalcc'."
+    )
+
+
+_FORMATS = {
+    "fairseq": _Format(
+        specials={"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>"},
+        special_count=1,
+        implied=True,
+        parse=_parse_text,
+        line=_text_line,
+        expected="a symbol, a space and a count, as in: the 1024. If the file is NaturalCC's, "
+        "end its name in .jsonl",
+        on_repeat=f"Remove the line, or end it in{_OVERWRITE} to give the symbol a new id",
+    ),
+    "naturalcc": _Format(
+        specials={"pad": "[PAD]", "bos": "<s>", "eos": "</s>", "unk": "[UNK]"},
+        special_count=2**31 - 1,
+        implied=False,
+        parse=_parse_json,
+        line=_json_line,
+        expected='a symbol and a count in JSON, as in: ["the", 1024]',
+        on_repeat="Remove the line",
+    ),
+}
+
+
+def _project_of(path: Path) -> str:
+    return "naturalcc" if path.suffix.lower() == ".jsonl" else "fairseq"
+
+
+def _doubtful(symbols: Collection[str]) -> set[str]:
+    """The symbols whose outer white space may only be there to line up a text file's columns.
+
+    It is meant if a symbol is nothing else, or if it is all that tells two symbols apart.
+    """
+    bare = {symbol.strip() for symbol in symbols}
+    meant = "" in bare or len(bare) < len(set(symbols))
+    return set() if meant else set(symbols) - bare
+
+
+def _read(path: Path, form: _Format) -> list[_Line]:
+    """The file's entries, in order, without the special symbols that it implies."""
+    seen = dict.fromkeys(form.specials.values() if form.implied else (), "a special symbol")
+    entries: list[_Line] = []
+    for number, line in enumerate(_read_lines(path), 1):
+        if not line.strip():
+            continue
+        entry = form.parse(line)
+        if entry is None or (entries and entry.separator != entries[0].separator):
+            raise StorageError(
+                f"{path}, line {number}: found {line[:80]!r}. Write {form.expected}."
+            )
+        if entry.symbol in seen and not entry.repeats:
+            raise StorageError(
+                f"{path}, line {number}: {entry.symbol!r} is already {seen[entry.symbol]}. "
+                f"{form.on_repeat}."
+            )
+        seen[entry.symbol] = f"on line {number}"
+        entries.append(entry)
+    padded = _doubtful(seen) if form is _FORMATS["fairseq"] else ()
+    for entry in entries:
+        if entry.symbol in padded and not entry.repeats:
+            raise StorageError(
+                f"{path}, {seen[entry.symbol].removeprefix('on ')}: fairseq would read the symbol "
+                f"{entry.symbol!r}, with its white space. Write '{entry.symbol.strip()} "
+                f"{entry.frequency}' or, if the white space is meant, end the line in{_OVERWRITE}."
+            )
+    return entries
+
+
+def _read_lines(path: Path) -> list[str]:
+    with reading(path):
+        content = path.read_bytes()
+    try:
+        return _LINE_END.split(content.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        number = len(_LINE_END.split(error.object[: error.start].decode()))
+        raise StorageError(
+            f"{path}, line {number}: the text is not UTF-8. Save the file as UTF-8."
+        ) from None

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.core import frameworks
 from treadle.data.lengths import checked_lengths
 from treadle.data.order import Indices
 from treadle.data.samples import Samples
 from treadle.errors import UsageError
 from treadle.text._compat import selected_rows
+from treadle.text.padding import as_array
 from treadle.text.token_file import TokenFile
 
 IGNORED = -100
@@ -110,12 +110,8 @@ def _ids(item: Any) -> Any:
 
 
 def _row(value: Any, place: int, part: slice, name: str = "input_ids") -> Indices:
-    if isinstance(value, bytes | bytearray):
-        value = np.frombuffer(value, np.uint8)
     is_list = isinstance(value, list | tuple)
-    try:
-        row = frameworks.to_numpy(value[part] if is_list else value)
-    except ValueError:
+    if (row := as_array(value[part] if is_list else value)) is None:
         row = np.empty((), object)
     is_whole = not row.size or row.dtype.kind in ("biuf" if name in _MASKS else "iu")
     if row.ndim != 1 or not is_whole:

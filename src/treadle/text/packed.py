@@ -16,7 +16,7 @@ from treadle.data.streaming.shard import Packer, shard_of
 from treadle.errors import UsageError, counted
 from treadle.text.documents import IGNORED, Document, Documents, as_document
 
-Block = dict[str, NDArray[np.int64]]
+TokenBlock = dict[str, NDArray[np.int64]]
 
 _BLOCKS_TO_CHOOSE_FROM = 8
 _MOST_STORED_TOKENS = 1 << 19
@@ -88,7 +88,7 @@ class _Indexed(Packed):
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: SupportsIndex) -> Block:
+    def __getitem__(self, index: SupportsIndex) -> TokenBlock:
         place = operator.index(index)
         if not -self._count <= place < self._count:
             raise IndexError(f"There is no block {place} among {counted(self._count, 'block')}.")
@@ -150,7 +150,7 @@ class _Blocks:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Block:
+    def __next__(self) -> TokenBlock:
         self._fill(self._length * (1 if self._split else _BLOCKS_TO_CHOOSE_FROM))
         if not self._waiting:
             raise StopIteration
@@ -206,7 +206,7 @@ class _Blocks:
         return max(_MOST_STORED_TOKENS, (_BLOCKS_TO_CHOOSE_FROM + 1) * self._length)
 
 
-def _block(pieces: Iterable[Document], length: int) -> Block:
+def _block(pieces: Iterable[Document], length: int) -> TokenBlock:
     ids, positions = np.zeros(length, np.int64), np.zeros(length, np.int64)
     labels, start = np.full(length, IGNORED, np.int64), 0
     for piece in pieces:

@@ -60,13 +60,18 @@ def truncate(sequence: T, length: int, *, cut: Literal["head", "tail"] = "tail")
     return kept
 
 
-def _as_row(place: int, sequence: Any) -> NDArray[Any]:
+def as_array(sequence: Any) -> NDArray[Any] | None:
+    """A list, array, tensor or bytes as a NumPy array. None if it is ragged."""
     if isinstance(sequence, bytes | bytearray):
         return np.frombuffer(sequence, np.uint8)
     try:
-        row = None if isinstance(sequence, Mapping) else frameworks.to_numpy(sequence)
+        return frameworks.to_numpy(sequence)
     except ValueError:
-        row = None
+        return None
+
+
+def _as_row(place: int, sequence: Any) -> NDArray[Any]:
+    row = None if isinstance(sequence, Mapping) else as_array(sequence)
     if row is None or not row.ndim or row.dtype.kind not in "biuf":
         raise UsageError(
             f"Sample {place} of the batch is a {type(sequence).__name__} that is not one sequence "

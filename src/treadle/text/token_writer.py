@@ -10,14 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from treadle.core import frameworks
 from treadle.errors import UsageError
 from treadle.storage.fs import files
 from treadle.storage.fs.files import take_lock
-from treadle.text import token_index
 from treadle.text.failures import writing
-from treadle.text.token_file import TokenFile
-from treadle.text.token_index import DTYPES, LAST_NATURALCC_CODE, SUFFIX, TOKEN_SUFFIXES
+from treadle.text.padding import as_array
+from treadle.text.token_file import (
+    DTYPES,
+    LAST_NATURALCC_CODE,
+    SUFFIX,
+    TOKEN_SUFFIXES,
+    TokenFile,
+    is_index,
+    write_index,
+)
 
 _LONGEST = 2**31 - 1
 
@@ -38,7 +44,7 @@ def write_tokens(
         lengths = _write_sequences(tokens, sequences, DTYPES[code])
         with writing(path):
             with index.open("wb") as file:
-                token_index.write(file, code, lengths)
+                write_index(file, code, lengths)
             files.sync(tokens)
             files.sync(index)
             # The old index must be gone before the new tokens appear, as their sizes may agree.
@@ -70,12 +76,7 @@ def _write_sequences(
 
 
 def _as_ids(place: int, sequence: Any, limits: "np.iinfo[Any]") -> NDArray[Any]:
-    if isinstance(sequence, bytes | bytearray):
-        sequence = np.frombuffer(sequence, np.uint8)
-    try:
-        ids = frameworks.to_numpy(sequence)
-    except ValueError:
-        ids = None
+    ids = as_array(sequence)
     if ids is None or ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
         raise UsageError(
             f"Sequence {place:,} is a {type(sequence).__name__} that is not one row of whole "
@@ -105,7 +106,7 @@ def _check_name(path: Path) -> None:
 
 def _check_kind(path: Path, index_path: Path) -> None:
     """Only an index tells tokens from other bytes, such as a model's weights in a `.bin`."""
-    files.refuse_other_kind(index_path, "an index of tokens", token_index.begins)
+    files.refuse_other_kind(index_path, "an index of tokens", is_index)
     indexed = index_path.exists() or _partial_path(index_path).exists()
     files.refuse_other_kind(path, "a token file with an index", lambda _: indexed)
 

@@ -112,7 +112,7 @@ def test_a_best_from_within_an_outage_goes_up_and_superseded_saves_leave_the_dis
 
 
 def test_tensorboard_neither_holds_training_up_nor_loses_a_step(store, switch, monkeypatch):
-    monkeypatch.setattr("treadle.sinks.trackers.event_objects._SECONDS_BETWEEN_UPLOADS", 0)
+    monkeypatch.setattr("treadle.sinks.trackers.event_files._SECONDS_BETWEEN_UPLOADS", 0)
     run, _ = summing(RUN, sinks=[treadle.TensorBoard()])
     switch.at(run, 2, ConnectionError)
     switch.at(run, 7, None)

@@ -1,7 +1,9 @@
-"""TensorBoard's event files. Importing this imports TensorBoard."""
+"""TensorBoard's event files, on a disk or in an object store. This imports TensorBoard."""
 
+import contextlib
 import io
 import os
+import re
 import struct
 import time
 from collections.abc import Iterable, Iterator
@@ -11,33 +13,19 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from treadle.sinks.trackers.points import Points
-from treadle.storage.fs import files
+from treadle.sinks.trackers.tracker import Points
+from treadle.storage.fs import drivers, files, objects
+from treadle.storage.fs.background import BackgroundJob
+from treadle.storage.fs.locations import Address
 
-_NAME = "events.out.tfevents.{}.treadle"
+_OBJECT_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.treadle\.(\d+)-(\d+)")
+_SECONDS_BETWEEN_UPLOADS = 60
+
+_FILE_NAME = "events.out.tfevents.{}.treadle"
 
 # A record is its length and that length's checksum, the event, and the event's checksum.
 _HEAD = struct.Struct("<QI")
 _CHECKSUM_BYTES = 4
-
-
-def begin(folder: Path, step: int) -> Path:
-    """Make a new file, which tells a reader to forget what it has seen from `step` on."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # Files are read in the order of their names, and this machine's clock may be behind.
-    stamp = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in _files(folder))])
-    path = folder / _NAME.format(stamp)
-    path.write_bytes(head(step))
-    return path
-
-
-def head(step: int | None) -> bytes:
-    """How a file begins. With a `step`, a reader forgets what it has seen from there on."""
-    version = _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
-    if step is None:
-        return version
-    start = Event(wall_time=time.time(), step=step, session_log=SessionLog(status=SessionLog.START))
-    return version + _record(start)
 
 
 class EventFile:
@@ -46,15 +34,15 @@ class EventFile:
     def __init__(self, folder: Path, step: int, *, ours: bool) -> None:
         """Events from `step` on are deleted if they are `ours`, and are otherwise superseded."""
         # The last step is written again: the files and the history may differ in its validations.
-        self.since = min(step, last_step(folder))
+        self.since = min(step, _last_step(folder))
         if ours:
-            cut(folder, self.since)
-        self.path = begin(folder, self.since)
+            _truncate(folder, self.since)
+        self.path = _new_file(folder, self.since)
 
     def add(self, rows: Iterable[Points]) -> None:
         files.unshare(self.path)
         with self.path.open("ab") as file:
-            file.writelines(map(record, rows))
+            file.writelines(map(_record, rows))
 
     def flush(self) -> None:
         """Each `add` has written its own."""
@@ -63,16 +51,70 @@ class EventFile:
         return self.path.exists()
 
 
-def record(points: Points) -> bytes:
+class EventObjects:
+    """Uploads events while training goes on. An object is written once, and named for its steps."""
+
+    def __init__(self, folder: Address, step: int, *, ours: bool) -> None:
+        """The arguments and `since` are as for `EventFile`."""
+        matches = filter(None, map(_OBJECT_NAME.fullmatch, objects.entries(folder)))
+        found = sorted((int(m[1]), int(m[2]), int(m[3]), m[0]) for m in matches)
+        self.since = min(step, found[-1][2]) if found else 0
+        # Files are read in the order of their names, and this machine's clock may be behind.
+        self._stamp = found[-1][0] if found else 0
+        while ours and found and found[-1][2] >= self.since:
+            _, first, _, name = found.pop()
+            self.since = min(self.since, first)
+            objects.delete(folder / name)
+        self._folder = folder
+        self._head = _header(self.since)
+        self._records: list[bytes] = []
+        self._first = self._last = self.since
+        self._uploaded = time.monotonic()
+        self._background = BackgroundJob()
+
+    def add(self, rows: Iterable[Points]) -> None:
+        for points in rows:
+            due = time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS
+            # While the store is out, the events gather here.
+            if due and points.step != self._last and not self._background.is_busy():
+                self._upload()
+            self._first = self._first if self._records else points.step
+            self._last = points.step
+            self._records.append(_record(points))
+
+    def flush(self) -> None:
+        """Return when all is in the store. The next launch makes up for a failure."""
+        self._upload(briefly=True)
+        self._background.wait()
+
+    def is_there(self) -> bool:
+        return True
+
+    def _upload(self, *, briefly: bool = False) -> None:
+        if not self._records:
+            return
+        self._stamp = max(int(time.time()), self._stamp + 1)
+        name = f"events.out.tfevents.{self._stamp}.treadle.{self._first}-{self._last}"
+        content = b"".join([self._head, *self._records])
+        self._head, self._records, self._uploaded = _header(None), [], time.monotonic()
+
+        def write(_: object) -> None:
+            with drivers.single_attempt() if briefly else contextlib.nullcontext():
+                objects.write(self._folder / name, content)
+
+        self._background.start(write)
+
+
+def _record(points: Points) -> bytes:
     event = Event(wall_time=time.time(), step=points.step)
     for name, value in points.values.items():
         event.summary.value.add(
             tag=name.encode(errors="backslashreplace").decode(), simple_value=value
         )
-    return _record(event)
+    return _framed(event)
 
 
-def last_step(folder: Path) -> int:
+def _last_step(folder: Path) -> int:
     """The step of the last whole event, or 0."""
     for path in reversed(_files(folder)):
         if steps := [step for step, _ in _events(path)]:
@@ -80,7 +122,7 @@ def last_step(folder: Path) -> int:
     return 0
 
 
-def cut(folder: Path, step: int) -> None:
+def _truncate(folder: Path, step: int) -> None:
     """Drop the events from `step` on, and any that was written only in part."""
     for path in reversed(_files(folder)):
         if end := max((end for at, end in _events(path) if at < step), default=0):
@@ -92,10 +134,12 @@ def cut(folder: Path, step: int) -> None:
 
 def _files(folder: Path) -> list[Path]:
     # Cutting a link would cut whatever it points to.
-    return sorted(path for path in folder.glob(_NAME.format("[0-9]*")) if not path.is_symlink())
+    return sorted(
+        path for path in folder.glob(_FILE_NAME.format("[0-9]*")) if not path.is_symlink()
+    )
 
 
-def _record(event: Event) -> bytes:
+def _framed(event: Event) -> bytes:
     content = io.BytesIO()
     RecordWriter(content).write(event.SerializeToString())
     return content.getvalue()
@@ -116,3 +160,22 @@ def _events(path: Path) -> Iterator[tuple[int, int]]:
                 return
             if event.HasField("summary"):
                 yield event.step, end
+
+
+def _new_file(folder: Path, step: int) -> Path:
+    """Make a new file, which tells a reader to forget what it has seen from `step` on."""
+    folder.mkdir(parents=True, exist_ok=True)
+    # Files are read in the order of their names, and this machine's clock may be behind.
+    stamp = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in _files(folder))])
+    path = folder / _FILE_NAME.format(stamp)
+    path.write_bytes(_header(step))
+    return path
+
+
+def _header(step: int | None) -> bytes:
+    """How a file begins. With a `step`, a reader forgets what it has seen from there on."""
+    version = _framed(Event(wall_time=time.time(), file_version="brain.Event:2"))
+    if step is None:
+        return version
+    start = Event(wall_time=time.time(), step=step, session_log=SessionLog(status=SessionLog.START))
+    return version + _framed(start)

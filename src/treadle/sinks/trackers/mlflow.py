@@ -12,10 +12,9 @@ from typing import Any
 
 from treadle.errors import UsageError
 from treadle.errors.redaction import printable, redacted_setting
-from treadle.sinks.trackers.points import Points
-from treadle.sinks.trackers.remote import Remote
-from treadle.sinks.trackers.tracker import require
-from treadle.sinks.trackers.uploader import Target
+from treadle.sinks.trackers.remote import RemoteTracker
+from treadle.sinks.trackers.tracker import Points, require
+from treadle.sinks.trackers.uploader import TrackedRun
 from treadle.storage.fs import files
 from treadle.storage.fs.locations import is_remote
 
@@ -27,7 +26,7 @@ _LONGEST_NAME = 250
 _STATUSES = {"finished": "FINISHED", "idle": "FINISHED", "failed": "FAILED"}
 
 
-class MLflow(Remote):
+class MLflow(RemoteTracker):
     """Logs the history to one MLflow run, over all launches, from a process of its own.
 
     The store is `tracking_uri`, else the one that MLflow has been told to use, else `mlflow.db` in
@@ -59,7 +58,7 @@ class MLflow(Remote):
             "params": dict(params or {}),
             "tags": dict(tags or {}),
         }
-        super().__init__("mlflow", options, timeout)
+        super().__init__("mlflow", MLflowConnection, options, timeout)
         for key in ("name", "params", "tags"):
             self._options[key] = redacted_setting(key, self._options[key])
 
@@ -110,11 +109,11 @@ def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
     return {names.keys[name]: str(value) for name, value in values.items()}
 
 
-class Connection:
-    """The courier's side. MLflow cannot delete a point, so it gets only those after its last."""
+class MLflowConnection:
+    """The uploader's side. MLflow cannot delete a point, so it gets only those after its last."""
 
-    def __init__(self, target: Target) -> None:
-        # The courier tries again by itself, and first lets the user know.
+    def __init__(self, target: TrackedRun) -> None:
+        # The uploader tries again by itself, and first lets the user know.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
         from mlflow import MlflowClient
@@ -147,7 +146,7 @@ class Connection:
         ]:
             self._client.log_batch(self._id, params=new, synchronous=True)
 
-    def _find_or_create(self, target: Target) -> Any:
+    def _find_or_create(self, target: TrackedRun) -> Any:
         client, options = self._client, target.options
         tags, parent = _as_text(options["tags"]), self._scripts_run(options)
         if parent is not None and options["name"] is None and self._claim(parent, target.id):

@@ -9,7 +9,7 @@ import sys
 import time
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,8 @@ from treadle.core.arguments import number
 from treadle.core.signals import SIGNALS
 from treadle.errors import TreadleError, UsageError, warn
 from treadle.errors.redaction import clean, redacted, secrets_of
-from treadle.sinks.trackers.spool import Spool
 from treadle.sinks.trackers.tracker import Tracker
-from treadle.sinks.trackers.uploader import CLOSE, DISPLACED, FINISHED
+from treadle.sinks.trackers.uploader import CLOSE, DIRECTORY_LOST, FINISHED, Connection, MessageFile
 from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir.directory import RunDirectory
 
@@ -28,61 +27,62 @@ _COMMAND = ("-P", "-c", "from treadle.sinks.trackers.uploader import main; main(
 _SECRET_VARIABLES = ("_PASSWORD", "_TOKEN", "_API_KEY")
 
 # A notebook cell that is run again makes a new sink, and the old one must make way.
-_at_work: "weakref.WeakValueDictionary[tuple[str, Location], Remote]" = (
-    weakref.WeakValueDictionary()
-)
+_active: MutableMapping[tuple[str, Location], "RemoteTracker"] = weakref.WeakValueDictionary()
 
 
-class Remote(Tracker):
-    """Hands rows to a courier, which uses the `Connection` in the module `tracker`."""
+class RemoteTracker(Tracker):
+    """Hands rows to an `Uploader` in another process, which makes a `connection` to the tracker."""
 
-    def __init__(self, tracker: str, options: dict[str, Any], timeout: float) -> None:
+    def __init__(
+        self, tracker: str, connection: type[Connection], options: dict[str, Any], timeout: float
+    ) -> None:
         super().__init__()
         try:
             self._options = json.loads(json.dumps(options, default=str))
         except (TypeError, ValueError) as error:
             raise UsageError(f"{type(self).__name__} takes only plain values: {error}.") from None
         self._tracker = tracker
+        self._connection = f"{connection.__module__}:{connection.__name__}"
         self._timeout = number("timeout", timeout)
-        self._link: _Link | None = None
+        self._uploader: _UploaderProcess | None = None
         self._finalizer: Any = None
         self._joined: Any = None
 
     def write(self, row: Mapping[str, Any]) -> None:
         self._step = row["step"]
         # No sooner, since a `start` handler may begin the script's own run.
-        self._get_ready()
+        self._ensure_open()
         self._send(row)
 
     def _send(self, row: Mapping[str, Any]) -> None:
-        if self._link is not None:
-            self._link.rows.add(dict(row))
-            self._link.check()
+        if self._uploader is not None:
+            self._uploader.rows.add(dict(row))
+            self._uploader.check()
 
     def end(self) -> None:
-        self._get_ready()
+        self._ensure_open()
         super().end()
-        if self._link is None:
+        if self._uploader is None:
             return
         # The code after `fit` may look at the tracker. Between stretches nothing waits.
         if self._directory and RunDirectory(self._directory).status().get("status") == FINISHED:
-            self._link.catch_up()
-        self._link.check()
+            self._uploader.catch_up()
+        self._uploader.check()
 
     def close(self) -> None:
         """Wait up to `timeout` for the rows to arrive, and end the tracker's run.
 
         This also happens when the program exits. Further work opens the same run again.
         """
-        if self._link is not None:
-            self._link = None
+        if self._uploader is not None:
+            self._uploader = None
             self._finalizer()
 
-    def _let_go(self) -> bool:
-        if self._link is not None:
-            self._link.last_word = DISPLACED
-            Remote.close(self)
-        return super()._let_go()
+    def _on_directory_lost(self) -> bool:
+        if self._uploader is not None:
+            self._uploader.last_message = DIRECTORY_LOST
+            RemoteTracker.close(self)
+        return super()._on_directory_lost()
 
     @abstractmethod
     def _script_run(self) -> Any:
@@ -96,7 +96,7 @@ class Remote(Tracker):
         return dict(os.environ)
 
     def _is_open(self) -> bool:
-        is_alive = self._link is not None and self._link.alive()
+        is_alive = self._uploader is not None and self._uploader.alive()
         return is_alive and self._script_run() in (None, self._joined)
 
     def _open(self) -> None:
@@ -104,20 +104,23 @@ class Remote(Tracker):
         self._joined = self._script_run()
         if self._directory is not None:
             key = (self._tracker, self._directory)
-            if (other := _at_work.get(key)) is not None and other._directory == self._directory:
+            if (other := _active.get(key)) is not None and other._directory == self._directory:
                 other.close()
-            _at_work[key] = self
+            _active[key] = self
         job = {
             "tracker": self._tracker,
+            "connection": self._connection,
             "options": self._options_now(),
             "directory": _with_credentials(self._directory),
-            "history_length": self._earlier,
+            "history_length": self._history_bytes,
             "timeout": self._timeout,
             "parent": os.getpid(),
         }
-        self._link = _Link(type(self).__name__, job, self._environment(), self._directory)
+        self._uploader = _UploaderProcess(
+            type(self).__name__, job, self._environment(), self._directory
+        )
         # Unlike `atexit`, this also runs at the end of a process that `multiprocessing` started.
-        self._finalizer = Finalize(self, self._link.close, exitpriority=10)
+        self._finalizer = Finalize(self, self._uploader.close, exitpriority=10)
 
 
 def _with_credentials(directory: Location | None) -> Sequence[str] | None:
@@ -137,8 +140,8 @@ def _secrets(settings: Mapping[str, Any]) -> Iterator[str]:
             yield from [value] if is_secret else secrets_of(value)
 
 
-class _Link:
-    """A courier, and the spools to and from it. All that it says is cleaned here."""
+class _UploaderProcess:
+    """An uploader, and the messages to and from it. All that it says is cleaned here."""
 
     def __init__(
         self,
@@ -147,8 +150,8 @@ class _Link:
         environment: dict[str, str],
         directory: Location | None,
     ) -> None:
-        self.last_word = CLOSE
-        self.rows, self._replies, self._log = Spool(), Spool(), Spool()
+        self.last_message = CLOSE
+        self.rows, self._replies, self._log = MessageFile(), MessageFile(), MessageFile()
         own = {k: v for k, v in environment.items() if k.startswith(job["tracker"].upper())}
         self._secrets = [*_secrets(job["options"] | own)]
         self._name = name
@@ -159,7 +162,7 @@ class _Link:
         self.rows.add(job)
         folder = [os.open(directory, os.O_RDONLY)] if isinstance(directory, Path) else []
         descriptors = (self.rows.descriptor, self._replies.descriptor, *folder)
-        # The courier inherits the mask, and so outlasts a signal sent to the whole job.
+        # The uploader inherits the mask, and so outlasts a signal sent to the whole job.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             self._process = subprocess.Popen(
@@ -179,7 +182,7 @@ class _Link:
         return self._process.poll() is None
 
     def check(self) -> None:
-        """Raise if the courier has had trouble."""
+        """Raise if the uploader has had trouble."""
         self._read_replies()
         if self._problem is not None:
             raise TreadleError(f"{self._problem} Its rows are kept, and sent once it works.")
@@ -187,7 +190,7 @@ class _Link:
             raise TreadleError("Its process has ended. The next stretch of work starts another.")
 
     def catch_up(self) -> None:
-        """Wait until the courier has sent all so far, unless it is known to be failing or slow."""
+        """Wait until the uploader has sent all so far, unless it is known to be failing or slow."""
         self._read_replies()
         behind = self._unanswered > 0
         self.rows.add(FINISHED)
@@ -201,7 +204,7 @@ class _Link:
 
     def close(self) -> None:
         try:
-            self.rows.add(self.last_word)
+            self.rows.add(self.last_message)
             self._process.wait(self._job["timeout"])
         except subprocess.TimeoutExpired:
             self._problem = f"it took over {self._job['timeout']:g} seconds (see timeout=)."
@@ -210,8 +213,8 @@ class _Link:
             self._process.wait()
             self._read_replies()
             self._show(self._log.unfinished_line())
-            for spool in (self.rows, self._replies, self._log):
-                spool.close()
+            for file in (self.rows, self._replies, self._log):
+                file.close()
         if not self._delivered:
             advice = " Run the same command again to send them." if self._job["directory"] else ""
             why = self._problem or "its process ended early."

@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import UsageError
 from treadle.sinks.sink import Stretch
-from treadle.sinks.trackers.points import Curves, earlier_rows
-from treadle.sinks.trackers.tracker import Tracker, require
+from treadle.sinks.trackers.tracker import Curves, Tracker, earlier_rows, require
 from treadle.storage.fs.locations import as_location, is_remote
 
 if TYPE_CHECKING:
-    from treadle.sinks.trackers.event_files import EventFile
-    from treadle.sinks.trackers.event_objects import EventObjects
+    from treadle.sinks.trackers.event_files import EventFile, EventObjects
 
 
 class TensorBoard(Tracker):
@@ -31,7 +29,7 @@ class TensorBoard(Tracker):
 
     def start(self, stretch: Stretch) -> None:
         super().start(stretch)
-        self._get_ready()
+        self._ensure_open()
 
     def write(self, row: Mapping[str, Any]) -> None:
         self._step = row["step"]
@@ -48,8 +46,7 @@ class TensorBoard(Tracker):
         return self._events is not None and self._events.is_there()
 
     def _open(self) -> None:
-        from treadle.sinks.trackers.event_files import EventFile
-        from treadle.sinks.trackers.event_objects import EventObjects
+        from treadle.sinks.trackers.event_files import EventFile, EventObjects
 
         self._events, run = None, self._directory
         folder = self._folder or (run and run / "tensorboard")
@@ -64,7 +61,7 @@ class TensorBoard(Tracker):
         else:
             self._events = EventFile(folder, self._step, ours=ours and not folder.is_symlink())
         self._curves = Curves()
-        self._append(earlier_rows(run, self._earlier, self._events.since))
+        self._append(earlier_rows(run, self._history_bytes, self._events.since))
 
     def _append(self, rows: Iterable[Mapping[str, Any]]) -> None:
         # A failure may leave half an event, so nothing more is added until the next `start`.

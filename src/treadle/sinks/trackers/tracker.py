@@ -1,13 +1,24 @@
-"""What the sinks for experiment trackers share."""
+"""What the sinks for experiment trackers share: the history as curves, and the run's id."""
 
 import contextlib
+import hashlib
 import importlib.util
+import json
+import os
+import re
+import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from treadle.sinks.sink import Sink, Stretch
-from treadle.sinks.trackers.points import history_length
-from treadle.storage.fs import drivers
+from treadle.storage.fs import drivers, file_io, files, untrusted
 from treadle.storage.fs.locations import Location
+from treadle.storage.rundir import history
+
+_STEP = re.compile(rb'\{"step": (\d+)')
 
 
 def require(sink: str, module: str, extra: str) -> None:
@@ -29,19 +40,19 @@ class Tracker(Sink, ABC):
     def __init__(self) -> None:
         self._directory: Location | None = None
         self._step = 0
-        self._left_at: tuple[Location | None, int, int] | None = None
-        self._earlier = 0
+        self._ended_at: tuple[Location | None, int, int] | None = None
+        self._history_bytes = 0
         """The history's length when this stretch began."""
         self._follows_on = self._is_starting = False
 
     def start(self, stretch: Stretch) -> None:
-        left_at, self._left_at = self._left_at, None
+        ended_at, self._ended_at = self._ended_at, None
         self._directory, self._step = stretch.directory, stretch.step
-        self._earlier = history_length(self._directory)
-        self._follows_on = left_at == (self._directory, self._step, self._earlier)
+        self._history_bytes = self._history_length()
+        self._follows_on = ended_at == (self._directory, self._step, self._history_bytes)
         self._is_starting = True
 
-    def _get_ready(self) -> None:
+    def _ensure_open(self) -> None:
         """Call it between `start` and the first row. Further calls do nothing."""
         is_starting, self._is_starting = self._is_starting, False
         if is_starting and not (self._follows_on and self._is_open()):
@@ -50,10 +61,13 @@ class Tracker(Sink, ABC):
     def end(self) -> None:
         # The work may have ended because its store has failed.
         with contextlib.suppress(OSError), drivers.single_attempt():
-            self._left_at = self._directory, self._step, history_length(self._directory)
+            self._ended_at = self._directory, self._step, self._history_length()
 
-    def _let_go(self) -> bool:
-        self._left_at = None
+    def _history_length(self) -> int:
+        return 0 if self._directory is None else history.size(self._directory)
+
+    def _on_directory_lost(self) -> bool:
+        self._ended_at = None
         return True
 
     @abstractmethod
@@ -63,3 +77,101 @@ class Tracker(Sink, ABC):
     @abstractmethod
     def _open(self) -> None:
         """Find the run in the tracker, and make up what it lacks of the history."""
+
+
+@dataclass(frozen=True, slots=True)
+class Points:
+    """A row's numbers. `place` counts the rows of the same step that came before it."""
+
+    step: int
+    place: int
+    values: dict[str, float]
+
+
+class Curves:
+    """Lets each metric have one point per step: the first."""
+
+    def __init__(self) -> None:
+        self._step = -1
+        self._rows = 0
+        self._names: set[str] = set()
+
+    def add(self, row: Mapping[str, Any]) -> Points | None:
+        """What is new in the next row, if anything is."""
+        if row["step"] != self._step:
+            self._step, self._rows, self._names = row["step"], 0, {"step"}
+        # `float` also reads the strings that stand for NaN and infinity in JSON.
+        values = {name: float(value) for name, value in row.items() if name not in self._names}
+        if not values:
+            return None
+        self._names.update(values)
+        self._rows += 1
+        return Points(self._step, self._rows - 1, values)
+
+
+def earlier_rows(
+    directory: Location | None, length: int, since: int = 0
+) -> Iterator[dict[str, Any]]:
+    """The rows in the history's first `length` bytes, from step `since`, one at a time."""
+    if directory is None or not length:
+        return
+    with history.on_disk(directory) as path, path.open("rb") as file:
+        for line in file:
+            length -= len(line)
+            if length < 0 or not line.endswith(b"\n"):
+                return
+            # Parsing every row of a long run would make a resume slow.
+            head = _STEP.match(line)
+            if line.strip() and not (head and int(head[1]) < since):
+                row = json.loads(line)
+                if row["step"] >= since:
+                    yield row
+
+
+def run_id(directory: Location, tracker: str, first_row: Mapping[str, Any]) -> tuple[str, bool]:
+    """The run's id in `mlflow.json` or `wandb.json`, and whether the directory had it already.
+
+    A run that ends before its first checkpoint starts again from nothing, perhaps with other code.
+    It is the same run only if it begins with the same row. A moved run stays the same, and a copy
+    becomes another, since both could go on and mix their curves.
+    """
+    path = directory / f"{tracker}.json"
+    record = _read_record(path)
+    is_old = record.get("first_row") == _digest(first_row) and not _is_copy(path, record)
+    identity = str(record["id"]) if is_old else uuid.uuid4().hex
+    if not is_old or record.get("directory") != str(directory):
+        store_run_id(directory, tracker, identity, first_row)
+    return identity, is_old
+
+
+def store_run_id(
+    directory: Location, tracker: str, identity: str, first_row: Mapping[str, Any]
+) -> None:
+    path = directory / f"{tracker}.json"
+    if isinstance(path, Path):
+        files.refuse_other_kind(path, "a tracker's id", lambda start: b'"first_row"' in start)
+    record = {"id": identity, "first_row": _digest(first_row), "directory": str(directory)}
+    file_io.write(path, f"{json.dumps(record)}\n".encode())
+
+
+def _is_copy(path: Location, record: dict[str, Any]) -> bool:
+    """Whether the folder that the record was written in is another, and still holds the id."""
+    with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
+        home = Path(record["directory"])
+        is_here = isinstance(path, Path) and os.path.samefile(home, path.parent)
+        if home.is_absolute() and not is_here:
+            return bool(_read_record(home / path.name)["id"] == record["id"])
+    return False
+
+
+def _read_record(path: Location) -> dict[str, Any]:
+    try:
+        record = untrusted.loads(file_io.read(path) or b"")
+    except ValueError:
+        return {}
+    return record if isinstance(record, dict) and "id" in record else {}
+
+
+def _digest(row: Mapping[str, Any]) -> str:
+    untimed = {name: value for name, value in row.items() if not name.startswith("time/")}
+    return hashlib.sha256(history.as_json(untimed).encode()).hexdigest()

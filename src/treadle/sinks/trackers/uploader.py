@@ -4,10 +4,12 @@ A thread would not do: MLflow's client draws from Python's global generator, whi
 the random numbers of whichever step was under way.
 """
 
-import importlib
 import itertools
+import json
 import os
+import pkgutil
 import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -18,18 +20,18 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from treadle.errors import StorageError
-from treadle.sinks.trackers import run_ids
-from treadle.sinks.trackers.points import Curves, Points, earlier_rows
-from treadle.sinks.trackers.spool import Spool
+from treadle.sinks.trackers.tracker import Curves, Points, earlier_rows, run_id, store_run_id
 from treadle.storage.fs import files
 from treadle.storage.fs.locations import Address, BaseUrl, Location
 from treadle.storage.rundir.directory import RunDirectory
 
-# Beside rows, the sender adds these to the spool. Each is sent back once it has been dealt with.
+_READ_BYTES = 1 << 20
+
+# Beside rows, the sender adds these to the inbox. Each is sent back once it has been dealt with.
 FINISHED = "finished"
 CLOSE = "close"
 # In place of `CLOSE`, when the run has lost its directory.
-DISPLACED = "displaced"
+DIRECTORY_LOST = "directory lost"
 
 _IDLE = "idle"
 _POLL_SECONDS = 0.2
@@ -38,7 +40,7 @@ _MOST_SECONDS_BETWEEN_TRIES = 60
 
 
 @dataclass(frozen=True)
-class Target:
+class TrackedRun:
     """The run as a tracker knows it. `options` are the sink's.
 
     An id that `is_old` comes from an earlier connection, which has most likely made the run.
@@ -58,7 +60,7 @@ class RunGone(Exception):
 
 
 class Connection(Protocol):
-    """One tracker's run, made from a `Target`. After an error it is closed and made again."""
+    """One tracker's run, made from a `TrackedRun`. After an error it is closed and made again."""
 
     def add(self, rows: Sequence[Points]) -> None:
         """Store the points that the tracker does not have yet."""
@@ -70,13 +72,58 @@ class Connection(Protocol):
         """Send what is waiting, and let go."""
 
 
-class Courier:
-    """Delivers the history up to where the spool begins, and then the spool."""
+class MessageFile:
+    """Lines of JSON in a file with no name, so that the sender never waits for the reader."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        # Open for as long as this object lives.
+        self._file = (
+            tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            if descriptor is None
+            else os.fdopen(descriptor, "r+b", buffering=0)
+        )
+        self.descriptor = self._file.fileno()
+        self._position = 0
+        self._partial = b""
+
+    def add(self, message: Any) -> None:
+        line = json.dumps(message).encode() + b"\n"
+        while line:
+            line = line[os.write(self.descriptor, line) :]
+
+    def unread(self) -> Iterator[Any]:
+        """The messages that have arrived whole since the last call."""
+        return map(json.loads, self.unread_lines())
+
+    def unread_lines(self) -> Iterator[bytes]:
+        # The file's own position is shared with the sender, so the reader keeps another.
+        while chunk := os.pread(self.descriptor, _READ_BYTES, self._position):
+            self._position += len(chunk)
+            *lines, self._partial = (self._partial + chunk).split(b"\n")
+            yield from lines
+
+    def unfinished_line(self) -> bytes:
+        return self._partial
+
+    def ends_with(self, message: Any) -> bool:
+        line = b"\n" + json.dumps(message).encode() + b"\n"
+        start = max(os.fstat(self.descriptor).st_size - len(line), 0)
+        return os.pread(self.descriptor, len(line), start) == line
+
+    def rewind(self) -> None:
+        self._position, self._partial = 0, b""
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Uploader:
+    """Delivers the history up to where the inbox begins, and then the inbox."""
 
     def __init__(self, inbox: int, replies: int, folder: int | None = None) -> None:
         """Takes descriptors. That of a `folder` on a disk tells it from any later one there."""
-        self._inbox = Spool(inbox)
-        self._replies = Spool(replies)
+        self._inbox = MessageFile(inbox)
+        self._replies = MessageFile(replies)
         self._folder = folder
         self._job = next(self._inbox.unread())
         self._directory: Location | None = None
@@ -147,17 +194,19 @@ class Courier:
         if isinstance(self._directory, Path):
             import filelock
 
-            # The courier of a launch that was killed may still be at work.
+            # The uploader of a launch that was killed may still be at work.
             lock = self._directory / f".{tracker}.lock"
             self._check_directory()
             files.unshare(lock)
             stack.enter_context(filelock.FileLock(lock, timeout=self._job["timeout"]))
         if self._directory is not None:
             self._check_directory()
-            identity, is_old = run_ids.kept(self._directory, tracker, first_row)
+            identity, is_old = run_id(self._directory, tracker, first_row)
         settings, options = self._status().get("settings", {}), self._job["options"]
-        connect = importlib.import_module(f"treadle.sinks.trackers.{tracker}").Connection
-        target = Target(identity, self._directory, settings, options, is_old, self._check_directory)
+        connect = pkgutil.resolve_name(self._job["connection"])
+        target = TrackedRun(
+            identity, self._directory, settings, options, is_old, self._check_directory
+        )
         try:
             connection: Connection = connect(target)
         except RunGone:
@@ -165,32 +214,32 @@ class Courier:
             # Only if a new id works was the old one at fault, and not the login or an option.
             identity = uuid.uuid4().hex
             connection = connect(replace(target, id=identity, is_old=False))
-            if self._is_in_place():
-                run_ids.write(self._directory, tracker, identity, first_row)
+            if self._has_directory():
+                store_run_id(self._directory, tracker, identity, first_row)
         return stack.enter_context(closing(connection))
 
     def _status(self) -> dict[str, Any]:
-        if self._directory is not None and self._is_in_place():
+        if self._directory is not None and self._has_directory():
             return RunDirectory(self._directory).status()
-        return {"status": "failed"} if self._inbox.ends_with(DISPLACED) else {}
+        return {"status": "failed"} if self._inbox.ends_with(DIRECTORY_LOST) else {}
 
-    def _is_in_place(self) -> bool:
+    def _has_directory(self) -> bool:
         if self._folder is None:
             return True
         with suppress(OSError):
             is_same = os.path.samestat(os.fstat(self._folder), os.stat(str(self._directory)))
-            return is_same and not self._inbox.ends_with(DISPLACED)
+            return is_same and not self._inbox.ends_with(DIRECTORY_LOST)
         return False
 
     def _check_directory(self) -> None:
-        if not self._is_in_place():
+        if not self._has_directory():
             raise StorageError(f"{self._directory} was moved, deleted or replaced.")
 
     def _abandoned(self) -> bool:
         return bool(os.getppid() != self._job["parent"])
 
     def _sender_left(self) -> bool:
-        return self._abandoned() or any(map(self._inbox.ends_with, (CLOSE, DISPLACED)))
+        return self._abandoned() or any(map(self._inbox.ends_with, (CLOSE, DIRECTORY_LOST)))
 
     def _end_when_abandoned(self) -> None:
         while not self._abandoned():
@@ -200,4 +249,4 @@ class Courier:
 
 
 def main() -> None:
-    Courier(*map(int, sys.argv[1:])).run()
+    Uploader(*map(int, sys.argv[1:])).run()

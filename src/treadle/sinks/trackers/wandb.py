@@ -11,11 +11,15 @@ from typing import Any
 from treadle.errors import UsageError
 from treadle.errors.redaction import redacted_setting
 from treadle.sinks.sink import Stretch
-from treadle.sinks.trackers import run_ids
-from treadle.sinks.trackers.points import Curves, Points, earlier_rows
-from treadle.sinks.trackers.remote import Remote
-from treadle.sinks.trackers.tracker import require
-from treadle.sinks.trackers.uploader import RunGone, Target
+from treadle.sinks.trackers.remote import RemoteTracker
+from treadle.sinks.trackers.tracker import (
+    Curves,
+    Points,
+    earlier_rows,
+    require,
+    run_id,
+)
+from treadle.sinks.trackers.uploader import RunGone, TrackedRun
 from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.directory import RunDirectory
 
@@ -27,11 +31,11 @@ _DECIDED_HERE = ("id", "resume", "resume_from", "fork_from", "reinit")
 _SHOWN_ON_THE_SITE = ("config", "name", "notes", "tags", "group")
 # With one of these an agent has chosen the run, and W&B ignores any other id.
 _AGENTS = ("WANDB_SWEEP_ID", "WANDB_LAUNCH")
-# The service may end before the courier does, and the rest would make its run the agent's.
+# The service may end before the uploader does, and the rest would make its run the agent's.
 _NOT_INHERITED = (*_AGENTS, "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
 
 
-class WandB(Remote):
+class WandB(RemoteTracker):
     """Logs the history to one Weights & Biases run, over all launches, from a process of its own.
 
     `name` defaults to that of the run's directory, where W&B's files go. `config` is logged beside
@@ -60,7 +64,7 @@ class WandB(Remote):
             if not isinstance(value, Mapping | None):
                 raise UsageError(f"{argument} must be a dict such as {{'a': 1}}, not {value!r}.")
         options |= {"project": project, "name": name, "config": dict(config or {})}
-        super().__init__("wandb", options, timeout)
+        super().__init__("wandb", WandBConnection, options, timeout)
         for key in self._options.keys() & _SHOWN_ON_THE_SITE:
             self._options[key] = redacted_setting(key, self._options[key])
         self._shared: _SharedRun | None = None
@@ -94,7 +98,7 @@ class WandB(Remote):
         super().close()
         self._joined = run
         self._shared = _SharedRun(run, self._directory, self._options["config"])
-        self._shared.add(earlier_rows(self._directory, self._earlier))
+        self._shared.add(earlier_rows(self._directory, self._history_bytes))
 
     def _start_agents_run(self) -> None:
         """In this process, so that the script finds it too, and the agent can finish it."""
@@ -149,7 +153,7 @@ class _SharedRun:
     def _begin(self, first_row: Mapping[str, Any]) -> str:
         identity = uuid.uuid4().hex
         if self._directory is not None:
-            identity, _ = run_ids.kept(self._directory, "wandb", first_row)
+            identity, _ = run_id(self._directory, "wandb", first_row)
             settings = RunDirectory(self._directory).status().get("settings", {})
             self._run.config.update({"treadle": settings}, allow_val_change=True)
         counter = f"treadle/{identity[:8]}"
@@ -162,10 +166,10 @@ def _number(row: Points) -> int:
     return row.step * _ROWS_PER_STEP + row.place
 
 
-class Connection:
-    """The courier's side. A server says which row it wants next, and offline that is the first."""
+class WandBConnection:
+    """The uploader's side. A server says which row it wants next, and offline that is the first."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: TrackedRun) -> None:
         import wandb
 
         directory, options = target.directory, dict(target.options)
@@ -173,7 +177,7 @@ class Connection:
             options.setdefault("dir", str(directory))
         options["name"] = options.get("name") or (directory and directory.name)
         options["config"] = target.settings | options["config"]
-        # The console and the code that W&B would record are the courier's, not the user's.
+        # The console and the code that W&B would record are the uploader's, not the user's.
         own: dict[str, Any] = {"console": "off", "quiet": True, "save_code": False}
         options["settings"] = wandb.Settings(**own | (options.get("settings") or {}))
         # Asked to make a deleted run again, W&B's client tries until its time is up.
@@ -182,10 +186,8 @@ class Connection:
         try:
             self._run: Any = wandb.init(id=target.id, reinit="create_new", **options)
         except wandb.Error as error:
-            missing = isinstance(error, wandb.errors.UsageError) or "created and deleted" in str(
-                error
-            )
-            if target.is_old and missing:
+            deleted = "created and deleted" in str(error)
+            if target.is_old and (deleted or isinstance(error, wandb.errors.UsageError)):
                 raise RunGone from error
             raise
         self._exit_code = 1
