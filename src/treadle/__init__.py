@@ -14,10 +14,10 @@ else:
         if name.isidentifier() and importlib.util.find_spec(f"treadle.{name}") is not None:
             raise AttributeError(f"treadle.{name} is not loaded. Write `import treadle.{name}`.")
         public = importlib.import_module("treadle._api")
-        globals().update({each: getattr(public, each) for each in (*public.__all__, "__all__")})
-        if name not in globals():
+        if name not in (*public.__all__, "__all__"):
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-        return globals()[name]
+        module = importlib.import_module(public.LATE.get(name, public.__name__))
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return sorted(__getattr__("__all__"))

@@ -1,13 +1,13 @@
 """The names of the package `treadle`."""
 
+from typing import TYPE_CHECKING
+
 from treadle.core.seeds import seed
 from treadle.crossval.cross_validation import cross_validate
 from treadle.crossval.folds import Fold
 from treadle.crossval.results import CrossValidated
 from treadle.data.batches import Batches
 from treadle.data.counting import Counted
-from treadle.data.mixing.mix import Mix
-from treadle.data.streaming.stream import Stream
 from treadle.data.tokens import TokenBatches
 from treadle.diagnostics import Diagnostics
 from treadle.engine.best import maximize, minimize
@@ -26,11 +26,24 @@ from treadle.metrics.throughput import Rate, Throughput
 from treadle.run import Run
 from treadle.sinks.console import Console
 from treadle.sinks.sink import Sink
-from treadle.sinks.trackers.mlflow import MLflow
-from treadle.sinks.trackers.tensorboard import TensorBoard
-from treadle.sinks.trackers.wandb import WandB
 from treadle.storage.rundir.history import history
 from treadle.storage.rundir.retention import Keep
+
+if TYPE_CHECKING:
+    from treadle.data.mixing.mix import Mix
+    from treadle.data.streaming.stream import Stream
+    from treadle.sinks.trackers.mlflow import MLflow
+    from treadle.sinks.trackers.tensorboard import TensorBoard
+    from treadle.sinks.trackers.wandb import WandB
+
+# Most runs use none of these, so each is imported at its own first use.
+LATE = {
+    "Mix": "treadle.data.mixing.mix",
+    "Stream": "treadle.data.streaming.stream",
+    "MLflow": "treadle.sinks.trackers.mlflow",
+    "TensorBoard": "treadle.sinks.trackers.tensorboard",
+    "WandB": "treadle.sinks.trackers.wandb",
+}
 
 __all__ = [
     "Alternate",

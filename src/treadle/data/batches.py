@@ -118,12 +118,10 @@ class _EqualSteps:
         left = max(self.length - offset, 0)
         return left // self.size if self.drop_last else -(-left // self.size)
 
-    def advance(self, offset: int, steps: int) -> int:
-        return min(offset + steps * self.size, self.length)
-
-    def step(self, offset: int) -> tuple[list[Indices], int]:
-        stop = min(offset + self.size, self.length)
-        return split_step(self._order(offset, stop), self.micro_batch_size, self.split), stop
+    def step(self, offset: int, skip: int = 0) -> tuple[list[Indices], int]:
+        start = offset + skip * self.size
+        stop = min(start + self.size, self.length)
+        return split_step(self._order(start, stop), self.micro_batch_size, self.split), stop
 
 
 def running_sum(weights: Any) -> NDArray[np.float64]:

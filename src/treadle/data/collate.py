@@ -1,6 +1,5 @@
 """Joining samples into a batch."""
 
-import copy
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
@@ -42,11 +41,8 @@ def _joined(samples: Sequence[Any]) -> Any:
         _check_alike([set(sample) for sample in samples], "keys")
         return {key: _joined([sample[key] for sample in samples]) for key in first}
     if dataclasses.is_dataclass(first) and not isinstance(first, type):
-        batch = copy.copy(first)
-        for field in dataclasses.fields(first):
-            column = _joined([getattr(sample, field.name) for sample in samples])
-            object.__setattr__(batch, field.name, column)
-        return batch
+        fields = ([getattr(each, f.name) for each in samples] for f in dataclasses.fields(first))
+        return trees.with_children(first, [*map(_joined, fields)])
     if isinstance(first, numbers.Number | np.bool_) or _is_vector(first):
         return _numbers(samples)
     if isinstance(first, list) and all(isinstance(item, str) for item in first):

@@ -25,7 +25,7 @@ from treadle.data.samples import (
     MapDataset,
     Samples,
     checked_collate,
-    has_epochs,
+    epoch_listeners,
     is_indexed,
     tell_epoch,
 )
@@ -46,11 +46,8 @@ class EpochPlan(Protocol):
     def steps_from(self, offset: int) -> int:
         """How many steps are left."""
 
-    def advance(self, offset: int, steps: int) -> int:
-        """The offset after that many steps."""
-
-    def step(self, offset: int) -> tuple[list[Indices], int]:
-        """The next step's micro-batches, and the offset after them."""
+    def step(self, offset: int, skip: int = 0) -> tuple[list[Indices], int]:
+        """The micro-batches of the next step but `skip`, and the offset after them."""
 
 
 class EpochValue(Generic[T]):
@@ -126,7 +123,7 @@ class MapSource(Source):
     def fingerprint(self, context: ReadContext) -> list[Sketch]:
         def read() -> Iterator[Sketch]:
             samples = self._data.get(0, context.seeds)
-            if has_epochs(samples.given):
+            if epoch_listeners(samples.given):
                 _set_epoch(samples, 0, Seeds(0))
             return _sketches(samples)
 
@@ -164,7 +161,7 @@ class MapSource(Source):
         if self._depends_on_run():
             entries = self._remake_data(start, context)
         samples = self._data.get(start.epoch, context.seeds)
-        if has_epochs(samples.given):
+        if epoch_listeners(samples.given):
             missed = stored.get("carries") and self._begun is None and not self._data.function
             for epoch in range(start.epoch if missed else 0):
                 _set_epoch(samples, epoch, context.seeds)
@@ -238,7 +235,7 @@ class PlannedSource(MapSource):
         epoch, offset, held = start.epoch, start.offset, self._data.latest
         while steps >= (left := (plan := self._plan(epoch, context)).steps_from(offset)):
             steps, epoch, offset = steps - left, epoch + 1, 0
-        found, _ = plan.step(plan.advance(offset, steps))
+        found, _ = plan.step(offset, steps)
         if self._begun:
             self._data.latest = held
         return [indices.tolist() for indices in found]
@@ -318,7 +315,7 @@ def _sketch(samples: Samples, indices: Indices, place: int) -> Sketch:
     index, seeds = int(indices[0]), Seeds(0, "sample/")
     if not (samples.runs_user_code or samples.batched):
         with contextlib.suppress(UsageError):  # A column that is a list may not collate.
-            return sketch(samples.batch(indices))
+            return sketch(samples.load(indices)[0])
     if samples.is_plain:
         return sketch(samples.item(index))
     found = sketch(seeded(samples, seeds, place, lambda: samples.item(index)))

@@ -15,7 +15,7 @@ from treadle.core.generators import seeded_load
 from treadle.core.mutations import DeepFingerprint, SettingsWatcher
 from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
-from treadle.data.samples import Keys, Samples, has_epochs
+from treadle.data.samples import Keys, Samples, epoch_listeners
 from treadle.data.source import LoadedStep, Position, ReadContext
 from treadle.data.workers import PREFETCH, Future, Startup, Workers, seen_as_worker, starting
 from treadle.errors import warn
@@ -122,7 +122,9 @@ class Loading:
     def _pool(self, samples: Samples, context: ReadContext) -> "_WorkerPool":
         """The last epoch's workers, if new ones would have the same data."""
         kept, fingerprint = _idle.get(), None
-        restarts = (self.set_up is not None and not self.persistent) or has_epochs(samples.given)
+        restarts = (self.set_up is not None and not self.persistent) or epoch_listeners(
+            samples.given
+        )
         if kept is not None and not restarts:
             fingerprint = DeepFingerprint(samples.objects())
             if (pool := kept.pools.get(self, {}).pop(context.training, None)) is not None:

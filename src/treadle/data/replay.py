@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
 
@@ -84,7 +84,7 @@ class Replay:
         self._first_inputs = self._inputs() if keeps_inputs else {}
         self._carries = False
         self._epochs_run = 0
-        self._pass: _OpenEpoch | None = None
+        self._open: _OpenEpoch | None = None
 
     def objects(self, name: str) -> dict[str, Any]:
         """For the inventory, which does not look inside an iterable that has no length."""
@@ -97,16 +97,15 @@ class Replay:
         """The epoch's items after `offset`. Those that `trained` has not covered are kept."""
         if not context.training:
             with self._counters_kept():
-                yield from self._checked_across_processes(self._epoch(0, context), context)
+                yield from self._compared(self._epoch(0, context), context)
             return
-        now = self._pass
+        now = self._open
         is_open = now is not None and (now.epoch, now.seeds) == (epoch, context.seeds)
         if not (now and is_open and any(offset in (i.start, i.stop) for i in now.ahead)):
-            self._pass = None
-            now = _OpenEpoch(
-                epoch, context.seeds, self._resumed(epoch, offset, cursor or {}, context)
-            )
-        self._pass = now
+            self._open = None
+            items = self._resumed(epoch, offset, cursor or {}, context)
+            now = _OpenEpoch(epoch, context.seeds, items)
+        self._open = now
         yield from [item for item in now.ahead if item.start >= offset]
         while True:
             try:
@@ -114,13 +113,13 @@ class Replay:
             except StopIteration:
                 return
             except BaseException:
-                self._pass = None
+                self._open = None
                 raise
             yield item
 
     def trained(self, offset: int) -> None:
         """The run has reached `offset`, and will ask for nothing before it."""
-        ahead = self._pass.ahead if self._pass else deque()
+        ahead = self._open.ahead if self._open else deque()
         while len(ahead) > 1 and ahead[0].stop <= offset:
             ahead.popleft()
 
@@ -134,7 +133,7 @@ class Replay:
         if offset or epoch != self._epochs_run or not cursor:
             self._go_to(epoch, cursor, context)
         items, proof = self._epoch(epoch, context), cursor.get("proof") if offset else None
-        items = self._checked_across_processes(items, context)
+        items = self._compared(items, context)
         if offset:
             context.note(f"Running the {self._name} again, up to where the checkpoint was saved.")
             with self._with_inputs(cursor.get("inputs", {})):
@@ -151,19 +150,19 @@ class Replay:
             yield from self._epoch(epoch + 1, context)
 
     def _go_to(self, epoch: int, cursor: ReplayCursor, context: ReadContext) -> None:
-        self._set_attributes({path: self._given.get(path) for path in self._counters})
+        self._assign({path: self._given.get(path) for path in self._counters})
         if cursor.get("carries") and self._epochs_run < epoch:
             context.note(
                 f"Running the {self._name} through {counted(epoch, 'earlier epoch')}, as it keeps "
                 "something from each for the next."
             )
-            self._set_attributes({path: self._given.get(path) for path in cursor["counters"]})
+            self._assign({path: self._given.get(path) for path in cursor["counters"]})
             with self._with_inputs({}):
                 for earlier in range(epoch):
                     deque(self._epoch(earlier, context), maxlen=0)
         self._carries |= cursor.get("carries", False)
         self._counters |= {*cursor.get("counters", ())}
-        self._set_attributes(cursor.get("counters", {}))
+        self._assign(cursor.get("counters", {}))
 
     def _epoch(self, epoch: int, context: ReadContext) -> Iterator[ReplayItem]:
         """It reads one item ahead, to know which is the last."""
@@ -195,9 +194,7 @@ class Replay:
             )
         self._note_changes(before, ended=True)
         self._epochs_run = epoch + 1 if context.training else self._epochs_run
-        yield ReplayItem(
-            held.value, held.start, held.stop, self._cursor(self._attributes(), {}), True
-        )
+        yield replace(held, cursor=self._cursor(self._attributes(), {}), last=True)
 
     def _call(self, work: Callable[[], Any], seeds: Seeds, number: int) -> Any:
         """Seed, do the work, and note which attributes it set."""
@@ -247,7 +244,7 @@ class Replay:
             for name, value in attributes(owner).items()
         }
 
-    def _set_attributes(self, counters: dict[str, Any]) -> None:
+    def _assign(self, counters: dict[str, Any]) -> None:
         for path, value in counters.items():
             owner, _, name = path.rpartition(".")
             if owner in self._owners and (value is not None or path in self._given):
@@ -267,7 +264,7 @@ class Replay:
 
         def put(values: dict[str, Any]) -> None:
             held = self._attributes()
-            self._set_attributes(
+            self._assign(
                 {k: copy_of(v) for k, v in values.items() if not fill_in_place(held[k], v)}
             )
 
@@ -279,7 +276,7 @@ class Replay:
         finally:
             moved = _differing(earlier, self._inputs())
             back = [path for path in earlier if path not in moved and path not in self._counters]
-            self._set_attributes({path: objects[path] for path in back})
+            self._assign({path: objects[path] for path in back})
             put({path: now[path] for path in back})
 
     @contextlib.contextmanager
@@ -289,11 +286,9 @@ class Replay:
         try:
             yield
         finally:
-            self._set_attributes({path: before.get(path) for path in self._counters})
+            self._assign({path: before.get(path) for path in self._counters})
 
-    def _checked_across_processes(
-        self, items: Iterator[ReplayItem], context: ReadContext
-    ) -> Iterator[ReplayItem]:
+    def _compared(self, items: Iterator[ReplayItem], context: ReadContext) -> Iterator[ReplayItem]:
         """Refuse an iteration that differs between the processes, which would hang or miscount."""
         for item in items:
             if context.processes > 1 and not item.start:

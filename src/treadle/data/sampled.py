@@ -21,10 +21,8 @@ from treadle.data.source import LoadedStep, Position, ReadContext, micro_batch_s
 from treadle.errors import UsageError
 
 _STEPS_TRIED = 16
-_RANK_AND_COUNT = (
-    ("rank", "global_rank", "process_index"),
-    ("num_replicas", "world_size", "num_processes"),
-)
+_RANK = ("rank", "global_rank", "process_index")
+_COUNT = ("num_replicas", "world_size", "num_processes")
 
 
 class SamplerSource(MapSource):
@@ -46,17 +44,11 @@ class SamplerSource(MapSource):
     ) -> None:
         super().__init__(data, collate, 0, batched=batched)
         self._loading = loading
-        self._sampler, self._whole, self._skip = sampler, whole, {id(data)}
+        self._sampler, self._whole, skip = sampler, whole, {id(data)}
         own = is_users(type(sampler)) or not hasattr(sampler, "sampler")
         self._name = type(sampler if own else attributes(sampler).get("sampler")).__name__
         self._replay = Replay(
-            sampler,
-            self._name,
-            "sampler",
-            self._keys,
-            _measure,
-            lambda: self._skip,
-            keeps_inputs=True,
+            sampler, self._name, "sampler", self._keys, _measure, lambda: skip, keeps_inputs=True
         )
         self._tried = self._by_rank = False
         self._size = size if type(size := getattr(sampler, "batch_size", None)) is int else None
@@ -82,19 +74,15 @@ class SamplerSource(MapSource):
         if context.training and context.check_storable is not None and not self._tried:
             self._check_repeatable(start, context)
         before, cursor = start.micro_batches, (start.cursor or {}).get("sampler")
-        first = start.offset
+        first, split = start.offset, context.split
         for item in self._replay.read(start.epoch, start.offset, cursor, context):
-            # Only after a change of the batch size does a run stand inside an item.
-            keys = (
-                item.value[first - item.start :] if item.start < first < item.stop else item.value
-            )
-            parts, first = (
-                getattr(keys, "parts", None) or micro_batch_slices(len(keys), None, context.split),
-                0,
-            )
+            keys = item.value
+            if item.start < first < item.stop:  # Only after a change of the batch size.
+                keys = keys[first - item.start :]
+            parts = getattr(keys, "parts", None) or micro_batch_slices(len(keys), None, split)
             named = all(isinstance(key, numbers.Integral) for key in keys)
             indices = keys if named else range(item.stop - len(keys), item.stop)
-            before += len(parts)
+            first, before = 0, before + len(parts)
             at = (start.epoch + 1, 0) if item.last else (start.epoch, item.stop)
             after = Position(*at, before, {"sampler": item.cursor})
             yield PlannedStep([keys[p] for p in parts], [[*indices[p]] for p in parts], after)
@@ -173,7 +161,7 @@ def _made_for(sampler: Any) -> tuple[int | None, int | None]:
         kind = type(found.value)
         if defines(kind, "__iter__") and not (found.loose or defines(kind, "__getitem__")):
             held = {k.lstrip("_"): v for k, v in attributes(found.value).items() if type(v) is int}
-            rank, count = (next((held[k] for k in ks if k in held), None) for ks in _RANK_AND_COUNT)
+            rank, count = (next((held[k] for k in ks if k in held), None) for ks in (_RANK, _COUNT))
             if rank is not None and count is not None:
                 return rank, count
     return None, None

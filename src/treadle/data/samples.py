@@ -25,6 +25,7 @@ Keys = Indices | list[Any]
 
 _MOST_NAMED = 1024
 _MOST_PARTS = 4096
+_WRAPPED = ("dataset", "datasets")
 _UNKNOWN_LENGTH = 1
 """For a dataset that only its sampler knows the keys of."""
 
@@ -57,7 +58,8 @@ class Samples:
         # `random_split` gives other samples at each launch, and on each process, unless seeded.
         subset = type(data).__name__ == "Subset" and hasattr(data, "indices")
         self.split = digest(frameworks.to_numpy(data.indices).astype(np.int64)) if subset else None
-        self.runs_user_code = collate is not None or not (self._columnar and _is_inert(self._data))
+        inert = self._columnar and all(map(_is_inert, _columns(self._data)))
+        self.runs_user_code = collate is not None or not inert
         self.collates = collate is not None
         self.is_plain = not self.runs_user_code or (type(data) is list and collate is None)
         """Whether taking an item runs no code of the script's."""
@@ -94,9 +96,6 @@ class Samples:
 
     def __len__(self) -> int:
         return self._length
-
-    def batch(self, indices: Keys) -> Any:
-        return self.load(indices)[0]
 
     def load(self, indices: Keys) -> tuple[Any, int]:
         """A batch, and the number of samples in it. An error names the samples at fault."""
@@ -164,11 +163,15 @@ def _is_columnar(data: Any) -> bool:
     return frameworks.is_array(data) or hasattr(data, "iloc")
 
 
-def _is_inert(data: Any) -> bool:
-    """Whether indexing every column runs no code of the user's. A dataset may be a column."""
-    if isinstance(data, tuple | Mapping):
-        return all(map(_is_inert, data.values() if isinstance(data, Mapping) else data))
-    return frameworks.is_array(data) or type(data) in (list, range)
+def _columns(data: Any) -> list[Any]:
+    found: list[Any] = []
+    _map_columns(found.append, data)
+    return found
+
+
+def _is_inert(column: Any) -> bool:
+    """Whether indexing it runs no code of the user's. A dataset may be a column."""
+    return frameworks.is_array(column) or type(column) in (list, range)
 
 
 def _is_column(value: Any) -> bool:
@@ -209,10 +212,7 @@ def _gatherer(data: Any) -> Callable[[Indices], Any]:
 
 
 def _column_length(data: Any) -> int:
-    lengths: list[int] = []
-    _map_columns(
-        lambda column: lengths.append(len(column) if getattr(column, "ndim", 1) else 0), data
-    )
+    lengths = [len(column) if getattr(column, "ndim", 1) else 0 for column in _columns(data)]
     if len(set(lengths)) > 1:
         raise UsageError(
             f"The arrays have different lengths: {lengths}. Each needs one row per sample."
@@ -239,21 +239,13 @@ def _length(data: Any) -> int:
     return len(data)
 
 
-def tell_epoch(value: Any, epoch: int, wrapped: Sequence[str] = ("dataset", "datasets")) -> None:
-    """Call `set_epoch` on `value` or, if it has none, on what it wraps under these names."""
-    for each in _listeners(value, wrapped):
+def tell_epoch(value: Any, epoch: int, wrapped: Sequence[str] = _WRAPPED) -> None:
+    for each in epoch_listeners(value, wrapped):
         each.set_epoch(epoch)
 
 
-def has_epochs(dataset: Any) -> bool:
-    return bool(epoch_listeners(dataset))
-
-
-def epoch_listeners(dataset: Any) -> list[Any]:
-    return _listeners(dataset, ("dataset", "datasets"))
-
-
-def _listeners(value: Any, wrapped: Sequence[str]) -> list[Any]:
+def epoch_listeners(value: Any, wrapped: Sequence[str] = _WRAPPED) -> list[Any]:
+    """`value` if it has a `set_epoch`, and else those that it wraps under these names."""
     found, waiting, met = [], [value], set()
     while waiting:
         if id(each := waiting.pop()) in met:

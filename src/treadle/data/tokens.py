@@ -205,12 +205,9 @@ class _TokenSteps:
         left = len(self.sizes) - self._done(offset)
         return left // self.accumulate if self.drop_last else -(-left // self.accumulate)
 
-    def advance(self, offset: int, steps: int) -> int:
-        done = min(self._done(offset) + steps * self.accumulate, len(self.sizes))
-        return int(self._places[0][done - 1]) if steps else offset
-
-    def step(self, offset: int) -> tuple[list[Indices], int]:
-        first, found = self._done(offset), []
+    def step(self, offset: int, skip: int = 0) -> tuple[list[Indices], int]:
+        first, found = self._done(offset) + skip * self.accumulate, []
+        offset = int(self._places[0][first - 1]) if skip else offset
         ends, stops = (each[first : first + self.accumulate].tolist() for each in self._places)
         # An offset reached under other settings may lie inside the first. The rest of it is taken.
         for end, stop in zip(ends, stops, strict=True):
