@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treadle
-from treadle.text import TokenFile, pad, token_index, write_tokens
+from treadle.text import TokenFile, pad, token_file, write_tokens
 
 SEQUENCES = [[5, 6, 7], [], [8], [100, 2]]
 LETTERS = dict(enumerate("BbhiqddHIQ", 1))
@@ -193,7 +193,7 @@ def test_the_writer_makes_the_formats_bytes(tmp_path, suffix, code):
 def test_any_sequences_come_back(tmp_path_factory, sequences):
     path = tmp_path_factory.getbasetemp() / "any.bin"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(token_index, "_CHUNK", 3)
+        patch.setattr(token_file, "_CHUNK", 3)
         assert listed(write_tokens(path, sequences)) == sequences
     assert path.with_suffix(".idx").read_bytes() == pair(sequences)[0]
 
@@ -292,14 +292,14 @@ def test_a_reader_keeps_its_pair_when_it_is_replaced_and_a_new_worker_refuses(tm
 
 
 def test_a_pair_that_is_replaced_while_it_is_opened_is_refused(tmp_path, monkeypatch):
-    path, read = put(tmp_path / "train.bin", *pair([[1, 2], [3]])), token_index.read
+    path, read = put(tmp_path / "train.bin", *pair([[1, 2], [3]])), token_file.read
 
     def overtaken(*arguments):
         monkeypatch.undo()
         write_tokens(path, [[4], [5], [6]])
         return read(*arguments)
 
-    monkeypatch.setattr(token_index, "read", overtaken)
+    monkeypatch.setattr(token_file, "read", overtaken)
     with pytest.raises(treadle.StorageError, match="written again"):
         TokenFile(path)
 
