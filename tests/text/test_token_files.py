@@ -292,14 +292,14 @@ def test_a_reader_keeps_its_pair_when_it_is_replaced_and_a_new_worker_refuses(tm
 
 
 def test_a_pair_that_is_replaced_while_it_is_opened_is_refused(tmp_path, monkeypatch):
-    path, read = put(tmp_path / "train.bin", *pair([[1, 2], [3]])), token_file.read
+    path, read = put(tmp_path / "train.bin", *pair([[1, 2], [3]])), token_file._read_index
 
     def overtaken(*arguments):
         monkeypatch.undo()
         write_tokens(path, [[4], [5], [6]])
         return read(*arguments)
 
-    monkeypatch.setattr(token_file, "read", overtaken)
+    monkeypatch.setattr(token_file, "_read_index", overtaken)
     with pytest.raises(treadle.StorageError, match="written again"):
         TokenFile(path)
 
