@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 _RESTARTS_IN_A_ROW = 4
 
-_UserCode = Callable[[], Mapping[str, Any]]
+_CodeGetter = Callable[[], Mapping[str, Any]]
 _Submitted = tuple["PlannedStep", dict[int, Future]]
 """A step, and by their places in it the micro-batches that workers are loading."""
 
@@ -243,7 +243,7 @@ class _WorkerPool:
         self._changed_their_data = [self._workers.submit(worker, None) for worker in workers]
 
     def can_serve(
-        self, samples: Samples, seeds: Seeds, now: DeepFingerprint, code: _UserCode | None
+        self, samples: Samples, seeds: Seeds, now: DeepFingerprint, code: _CodeGetter | None
     ) -> bool:
         assert self.fingerprint is not None
         same = samples is self._loader.samples and seeds is self._loader.seeds
@@ -265,7 +265,7 @@ def _environment() -> tuple[Any, ...]:
 
 @dataclass
 class _IdlePools:
-    code: _UserCode | None
+    code: _CodeGetter | None
     pools: "weakref.WeakKeyDictionary[Loading, dict[bool, _WorkerPool]]"
 
 
@@ -273,7 +273,7 @@ _idle: ContextVar[_IdlePools | None] = ContextVar("treadle_kept_workers", defaul
 
 
 @contextmanager
-def keeping_workers(code: _UserCode | None) -> Iterator[None]:
+def keeping_workers(code: _CodeGetter | None) -> Iterator[None]:
     """Inside the block, workers may serve another epoch, as a large process is slow to fork.
 
     `code` gives all of the script that runs meanwhile, if that is known.

@@ -130,9 +130,9 @@ class Console(Sink):
 
     def _head(self, row: Mapping[str, Any]) -> str:
         last = self._stretch.last_step
-        step = (
-            f"{row['step']:,}" if last is None else f"{row['step']:>{len(f'{last:,}')},}/{last:,}"
-        )
+        step = f"{row['step']:,}"
+        if last is not None:
+            step = f"{step.rjust(len(f'{last:,}'))}/{last:,}"
         return f"step {step}  epoch {row['epoch']}"
 
     def _pace(self, row: Mapping[str, Any], now: float) -> str:

@@ -1,22 +1,18 @@
 """Errors of the file system, told in terms of data files."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from treadle.errors import StorageError
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    with _explained(f"read {path}", "Check the path, and that you may read the file"):
-        yield
+def reading(path: Path) -> AbstractContextManager[None]:
+    return _explained(f"read {path}", "Check the path, and that you may read the file")
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    with _explained(f"write {path}", "Check that the disk has room, and that you may write there"):
-        yield
+def writing(path: Path) -> AbstractContextManager[None]:
+    return _explained(f"write {path}", "Check that the disk has room, and that you may write there")
 
 
 @contextmanager

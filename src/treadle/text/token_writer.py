@@ -2,8 +2,8 @@
 
 import array
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from treadle.errors import UsageError
 from treadle.storage.fs import files
-from treadle.storage.fs.files import take_lock
 from treadle.text.failures import writing
 from treadle.text.padding import as_array
 from treadle.text.token_file import (
@@ -40,7 +39,11 @@ def write_tokens(
     _check_name(path)
     code, index_path = _code(dtype, path), path.with_suffix(SUFFIX)
     _check_kind(path, index_path)
-    with _alone(index_path), _partial(path) as tokens, _partial(index_path) as index:
+    tokens, index = _partial_path(path), _partial_path(index_path)
+    with ExitStack() as stack:
+        stack.callback(_lock(index_path))
+        for partial in (tokens, index):
+            stack.callback(partial.unlink, missing_ok=True)
         lengths = _write_sequences(tokens, sequences, DTYPES[code])
         with writing(path):
             with index.open("wb") as file:
@@ -126,30 +129,16 @@ def _code(dtype: Any, path: Path) -> int:
         ) from None
 
 
-@contextmanager
-def _alone(index_path: Path) -> Iterator[None]:
+def _lock(index_path: Path) -> Callable[[], None]:
     """Two writers could leave one's tokens beside the other's index."""
     busy = (
         f"Another writer is making {index_path}. Write token files from one process, "
         "before training starts."
     )
     with writing(index_path):
-        release = take_lock(index_path.with_name(f".{index_path.name}.lock"), busy)
-    try:
-        yield
-    finally:
-        release()
+        return files.take_lock(index_path.with_name(f".{index_path.name}.lock"), busy)
 
 
 def _partial_path(path: Path) -> Path:
     """Always the same hidden name, so that the next try replaces what a kill left."""
     return path.with_name(f".{path.name}.partial")
-
-
-@contextmanager
-def _partial(path: Path) -> Iterator[Path]:
-    partial = _partial_path(path)
-    try:
-        yield partial
-    finally:
-        partial.unlink(missing_ok=True)

@@ -117,7 +117,7 @@ class Mix(Source):
         # Stacking a stream's items takes less time than sending them to a worker and back.
         self._loading = Loading(self._workers if self._indexed or collate else 0)
         self._streams: MixedStreams | None = None
-        self._changed_streams: set[str] = set()
+        self._changed: set[str] = set()
 
     def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
         _check_training(context)
@@ -150,13 +150,11 @@ class Mix(Source):
         """They stay open between workloads, since opening one again is slow or impossible."""
         held, places = self._streams, self._cursor(start)["mix"]
         if held is not None and held.context is context:
-            self._changed_streams |= (changed := held.changed(thoroughly=True))
+            self._changed |= (changed := held.changed(thoroughly=True))
             if not changed and held.go_to(places):
                 return held
         self._close_streams()
-        self._streams = MixedStreams(
-            self._shards, places, context, self._workers, self._changed_streams
-        )
+        self._streams = MixedStreams(self._shards, places, context, self._workers, self._changed)
         return self._streams
 
     def _close_streams(self) -> None:

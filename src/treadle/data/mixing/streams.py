@@ -13,8 +13,8 @@ from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
 from treadle.data.source import ReadContext
-from treadle.data.streaming.blocks import ShardRequest, next_epoch, note_reading_forward
-from treadle.data.streaming.readers import ShardReader
+from treadle.data.streaming.blocks import ShardRequest, next_epoch, note_rereading
+from treadle.data.streaming.readers import ShardReader, read_blocks
 from treadle.data.streaming.shard import Shard, shared_generators
 from treadle.data.streaming.verify import changed_head, differences
 from treadle.data.workers import PREFETCH, Future, Workers
@@ -52,7 +52,7 @@ class MixedStreams:
         self._held: dict[str, deque[StreamItem]] = {name: deque() for name in shards}
         self._errors: dict[str, Exception] = {}
         self._uncompared = [*shards] if context.processes > 1 else []
-        note_reading_forward([cursor[name]["mark"] for name in shards], context.note)
+        note_rereading([cursor[name]["mark"] for name in shards], context.note)
         request = functools.partial(
             ShardRequest,
             check_storable=context.check_storable,
@@ -160,7 +160,8 @@ class _BlockReader:
         shard, mark = self.shards[name], self.cursor[name]["mark"]
         begun = self.cursor[name]["used"] > 0
         for epoch in itertools.count(self.cursor[name]["epoch"]):
-            with closing(ShardReader(self.request_of(name, epoch), mark)) as reader:
+            blocks = read_blocks(self.request_of(name, epoch), mark or {})
+            with closing(ShardReader(mark, blocks)) as reader:
                 while block := [*itertools.islice(_items(reader, epoch), _BLOCK)]:
                     begun = True
                     yield block

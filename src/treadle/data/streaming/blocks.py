@@ -80,7 +80,7 @@ def without_proof(mark: Bookmark | None) -> Bookmark | None:
     return mark and {name: value for name, value in mark.items() if name not in _PROOF}
 
 
-def note_reading_forward(marks: Sequence[Bookmark | None], note: Callable[[str], None]) -> None:
+def note_rereading(marks: Sequence[Bookmark | None], note: Callable[[str], None]) -> None:
     spans = [(m["used"] - m.get("start", 0), m["block"][0]) for m in marks if m and "block" in m]
     if behind := sum(span for span, block in spans if span >= block):
         note(
@@ -111,7 +111,7 @@ class ShardPass:
             at.setdefault("begin", shard.first_state)
         self._states = shard.first_states | at.get("generators", {})
         request.seeds.apply("open", 0)
-        with self._naming("opening"), frameworks.one_thread():
+        with self._naming(lambda: "opening"), frameworks.one_thread():
             shard.rewind(at.get("begin"))
             with shard.drawing(self._states):
                 self.opened: OpenIterator = shard.open(self._epoch, at.get("state"), rewind=False)
@@ -209,14 +209,12 @@ class ShardPass:
         self._request.shard.release(self.opened)
 
     @contextlib.contextmanager
-    def _naming(self, doing: str | Callable[[], str]) -> Iterator[None]:
+    def _naming(self, doing: Callable[[], str]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            what = doing if isinstance(doing, str) else doing()
-            error.add_note(
-                f"It was raised in {what} {self._request.label}, in epoch {self._epoch}."
-            )
+            label = self._request.label
+            error.add_note(f"It was raised in {doing()} {label}, in epoch {self._epoch}.")
             raise
 
 

@@ -36,45 +36,34 @@ _SMALL_ITEMS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class StreamJob:
-    """A pass over some shards, by their numbers, and the way to make batches of their items."""
+class LocalExecutor:
+    """Reads shards, by their numbers, and makes batches, each when its result is needed."""
 
     requests: Mapping[int, ShardRequest]
     marks: Sequence[Bookmark | None]
     collate: Collate | None
     batched: bool
     seeds: Seeds
+    ahead: int = 0
+    """How many steps to deal out before they are needed."""
 
     def blocks(self, shard: int, keep: Callable[[Any], Any] | None = None) -> Generator[ShardBlock]:
         return read_blocks(self.requests[shard], self.marks[shard] or {}, keep)
 
-    def load(self, items: list[Any], at: int) -> CountedBatch:
+    def make_batch(self, items: list[Any], at: int) -> CountedBatch:
         self.seeds.apply("load", at)
         with frameworks.one_thread():
             if not self.batched:
                 return collated(self.collate or default_collate, items)
             return ready_made(items[0] if self.collate is None else self.collate(items[0]))
 
-
-class LocalExecutor:
-    """Does each thing when its result is needed."""
-
-    ahead = 0
-    """How many steps to deal out before they are needed."""
-
-    def __init__(self, job: StreamJob) -> None:
-        self._job = job
-
-    def blocks(self, shard: int) -> Generator[ShardBlock]:
-        return self._job.blocks(shard)
-
     def load(self, items: list[Any], at: int, done: int | None) -> Callable[[], CountedBatch]:
         """`done` is what `run.step` will be when the batch is needed, in training."""
-        return lambda: self._job.load([*items], at)
+        return lambda: self.make_batch([*items], at)
 
     def call(self, shard: int, fn: Callable[..., Any], *arguments: Any) -> Any:
         """`fn(request, mark, *arguments)`, where the shard is read."""
-        return fn(self._job.requests[shard], self._job.marks[shard] or {}, *arguments)
+        return fn(self.requests[shard], self.marks[shard] or {}, *arguments)
 
     def release(self, items: Iterable[Any]) -> None:
         """These will not be loaded again."""
@@ -83,17 +72,20 @@ class LocalExecutor:
         pass
 
 
-class WorkerExecutor(LocalExecutor):
-    """Reads about `items` of each open shard at a time. `queues` has each reader's shards."""
+class WorkerExecutor:
+    """Has workers do what `local` would, and read about `items` of each open shard at a time.
+
+    `queues` has each reader's shards that are not open yet.
+    """
 
     def __init__(
-        self, job: StreamJob, workers: int, items: int, queues: Sequence[Sequence[int]]
+        self, local: LocalExecutor, workers: int, items: int, queues: list[list[int]]
     ) -> None:
-        super().__init__(job)
+        self.marks, self._requests = local.marks, local.requests
         self.ahead = PREFETCH * workers
         self._items = items
         self._shared = _SharedItems(workers)
-        self._workers = Workers(workers, _TaskRunner(job, self._shared))
+        self._workers = Workers(workers, _TaskRunner(local, self._shared))
         self._freed: list[list[tuple[int, int]]] = [[] for _ in range(workers)]
         self._readers, self._loaders = (itertools.cycle(range(workers)) for _ in range(2))
         self._owners: dict[int, int] = defaultdict(self._readers.__next__)
@@ -107,11 +99,11 @@ class WorkerExecutor(LocalExecutor):
     def _begin(self, shard: int) -> None:
         if shard not in self._reads:
             # One shuffle buffer ahead is many steps, and much memory.
-            depth = 1 if self._job.requests[shard].size > PREFETCH * self._items else PREFETCH
+            depth = 1 if self._requests[shard].size > PREFETCH * self._items else PREFETCH
             self._reads[shard] = deque(self._ask_to_read(shard, self._items) for _ in range(depth))
 
     def _ask_to_read(self, shard: int, items: int) -> Future:
-        worker, count = self._owners[shard], -(-items // self._job.requests[shard].size)
+        worker, count = self._owners[shard], -(-items // self._requests[shard].size)
         freed, self._freed[worker] = self._freed[worker], []
         return self._workers.submit(worker, ("read", worker, shard, count, freed))
 
@@ -120,15 +112,14 @@ class WorkerExecutor(LocalExecutor):
         while True:
             blocks = reads.popleft().result()
             if not blocks[-1].end:
-                small = type(blocks[-1].items[-1]) is bytes and len(self._job.requests) > 1
+                small = type(blocks[-1].items[-1]) is bytes and len(self._requests) > 1
                 if small and items < _SMALL_ITEMS_AT_ONCE:
                     items *= 2
                 reads.append(self._ask_to_read(shard, items))
             else:
                 # Its file is closed, so the shard that will take its place can begin.
                 waiting = (each for each in self._later.get(shard, ()) if each not in self._reads)
-                for each in itertools.islice(waiting, 1):
-                    self._begin(each)
+                self._begin(next(waiting, shard))
             while blocks:
                 yield blocks.pop(0)
 
@@ -151,8 +142,8 @@ class WorkerExecutor(LocalExecutor):
 class _TaskRunner:
     """Does the tasks that `WorkerExecutor` names."""
 
-    def __init__(self, job: StreamJob, shared: "_SharedItems") -> None:
-        self._job, self._shared = job, shared
+    def __init__(self, local: LocalExecutor, shared: "_SharedItems") -> None:
+        self._local, self._shared = local, shared
         self._open: dict[int, Generator[ShardBlock]] = {}
 
     def __call__(self, task: tuple[Any, ...]) -> Any:
@@ -161,7 +152,9 @@ class _TaskRunner:
     def read(self, worker: int, shard: int, count: int, freed: list[Any]) -> list[ShardBlock]:
         self._shared.free(freed)
         if shard not in self._open:
-            self._open[shard] = self._job.blocks(shard, functools.partial(self._shared.put, worker))
+            self._open[shard] = self._local.blocks(
+                shard, functools.partial(self._shared.put, worker)
+            )
         blocks = [*itertools.islice(self._open[shard], count)]
         if blocks and blocks[-1].end:
             self._open[shard].close()
@@ -169,13 +162,13 @@ class _TaskRunner:
 
     def load(self, handles: list[Any], at: int) -> CountedBatch:
         # The script's own collate may hold on to an item after its memory has been filled again.
-        copy = not getattr(self._job.collate, "__module__", "torch.").startswith("torch.")
+        copy = not getattr(self._local.collate, "__module__", "torch.").startswith("torch.")
         items = [self._shared.get(each, copy) for each in handles]
-        with seen_as_worker(0, 1, self._job.seeds.derive("load", at), None):
-            return self._job.load(items, at)
+        with seen_as_worker(0, 1, self._local.seeds.derive("load", at), None):
+            return self._local.make_batch(items, at)
 
     def call(self, shard: int, fn: Callable[..., Any], *arguments: Any) -> Any:
-        return LocalExecutor(self._job).call(shard, fn, *arguments)
+        return self._local.call(shard, fn, *arguments)
 
 
 class _ItemHandle(NamedTuple):

@@ -58,15 +58,10 @@ def read_blocks(
 
 
 class ShardReader:
-    """Hands out the items after a mark. `blocks` gives them, if they are read elsewhere."""
+    """Hands out the items after a mark, from what `read_blocks` gives here or in a worker."""
 
-    def __init__(
-        self,
-        request: ShardRequest,
-        mark: Bookmark | None,
-        blocks: Generator[ShardBlock] | None = None,
-    ) -> None:
-        self._blocks = blocks or read_blocks(request, mark or {})
+    def __init__(self, mark: Bookmark | None, blocks: Generator[ShardBlock]) -> None:
+        self._blocks = blocks
         self._block = ShardBlock([], [], mark, mark) if mark and mark.get("ended") else None
         self._error: Exception | None = None
         self.used: int = (mark or {}).get("used", 0)

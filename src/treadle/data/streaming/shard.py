@@ -104,9 +104,8 @@ class Shard:
         self.sized = isinstance(given, Sized)
         self.is_iterator: bool = isinstance(given, Iterator) and not _keeps_state(given)
         """Whether reading the shard may use it up."""
-        self.is_plain = type(given) in _CONTAINERS or bool(
-            _PLAIN_ITERATORS.fullmatch(type(given).__name__)
-        )
+        kind = type(given)
+        self.is_plain = kind in _CONTAINERS or bool(_PLAIN_ITERATORS.fullmatch(kind.__name__))
         """Whether reading it runs none of the script's code."""
         found = [] if self.is_plain else [*self.parts()]
         self._tf_datasets = _compat.tf_datasets(found)
@@ -117,9 +116,7 @@ class Shard:
             **({} if _keeps_state(given) else dict(_pass_counters(found))),
             **dict(_compat.webdataset_seeds(found)),
         }
-        self.first_states: dict[str, Any] = {
-            path: made.get() for path, (_, made) in self.generators.items()
-        }
+        self.first_states = {path: made.get() for path, (_, made) in self.generators.items()}
 
     def parts(self) -> Iterator[FoundObject]:
         return walk({"": self._given}, streams=True, most=2000)

@@ -1,8 +1,7 @@
 """One pass over a stream: this process's readers, and what the processes tell each other."""
 
-import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from treadle.core.fingerprints import Sketch
 from treadle.core.seeds import Seeds
 from treadle.data.source import LoadedStep, Position, ReadContext, split_step
 from treadle.data.streaming.blocks import next_epoch
-from treadle.data.streaming.executors import CountedBatch, LocalExecutor, StreamJob
+from treadle.data.streaming.executors import CountedBatch, LocalExecutor, WorkerExecutor
 from treadle.data.streaming.readers import Assignment, ReaderRows, ShardReader, StreamReader
 from treadle.data.streaming.shard import Shard
 from treadle.data.streaming.verify import changed_head, differences, outline, read_head
@@ -20,13 +19,14 @@ from treadle.errors import StepError, TreadleError, UsageError
 from treadle.learners.protocol import MicroBatch
 
 T = TypeVar("T")
+_AnyExecutor = LocalExecutor | WorkerExecutor
 
 
 @dataclass(frozen=True)
 class StepLayout:
     """How a step's rows are shared among readers, and cut into micro-batches."""
 
-    assignments: Sequence[Assignment]
+    readers: Sequence[Assignment]
     micro_batch: int | None
     context: ReadContext
     drop_last: bool
@@ -34,25 +34,44 @@ class StepLayout:
 
     @property
     def size(self) -> int:
-        return self.assignments[-1].rows.stop
+        return self.readers[-1].rows.stop
 
     @property
     def is_shared(self) -> bool:
         """Whether a process may lack some of the readers."""
-        return len(self.assignments) > 1 and self.context.processes > 1
+        return len(self.readers) > 1 and self.context.processes > 1
 
     def parts(self, size: int) -> list[range]:
         return split_step(range(size), self.micro_batch, self.context.split)
 
+    def micro_batches(self, rows: Mapping[int, list[T]]) -> dict[int, list[T]]:
+        """What the readers gave, by their numbers, as those micro-batches that are not empty."""
+        by_row: dict[int, T] = {}
+        for reader, values in rows.items():
+            by_row.update(zip(self.readers[reader].rows, values, strict=False))
+        # Every process has a lone reader's items, so its short last step can be cut evenly.
+        parts = self.parts(len(by_row) if len(self.readers) == 1 else self.size)
+        found = ([by_row[row] for row in part if row in by_row] for part in parts)
+        return {number: each for number, each in enumerate(found) if each}
+
     def own_parts(self, rank: int) -> range:
         return share_of(len(self.parts(self.size)), rank, self.context.processes)
 
+    def parts_to_send(self, filled: list[int]) -> set[int]:
+        """Empty micro-batches do not count, so one may fall to a process that did not read it."""
+        found, processes = set(), self.context.processes
+        if self.is_shared and len(filled) < max(len(self.parts(self.size)), processes):
+            for rank in range(processes):
+                share = replace(self.context, rank=rank).to_load(len(filled), 0)
+                found |= {filled[index] for index in share} - {*self.own_parts(rank)}
+        return found
+
     def own_readers(self) -> list[int]:
         if not self.is_shared:
-            return [*range(len(self.assignments))]
+            return [*range(len(self.readers))]
         parts, own = self.parts(self.size), self.own_parts(self.context.rank)
         first, stop = (parts[own[0]].start, parts[own[-1]].stop) if own else (0, 0)
-        rows = (each.rows for each in self.assignments)
+        rows = (each.rows for each in self.readers)
         return [n for n, each in enumerate(rows) if each.start < stop and first < each.stop]
 
 
@@ -74,59 +93,44 @@ class StreamPass:
     """Every process must make the same calls. Each then knows the whole position."""
 
     def __init__(
-        self,
-        job: StreamJob,
-        executor: LocalExecutor,
-        layout: StepLayout,
-        start: Position,
-        *,
-        loading: bool,
+        self, executor: _AnyExecutor, layout: StepLayout, start: Position, *, loading: bool
     ) -> None:
-        self._job, self._executor, self._layout = job, executor, layout
-        self._loading = loading
+        self._executor, self._layout, self._loading = executor, layout, loading
         self.position = start
-        self.marks = [*job.marks]
+        self.marks = [*executor.marks]
         self._number: int = (start.cursor or {}).get("step", 0)
         self._steps_before = layout.context.steps_done() - self._number
         self._before = start.micro_batches
         self._pending: deque[PendingStep | Exception] = deque()
         self._latest: PendingStep | None = None
-        self._repeats = False
-        count = len(layout.assignments) if layout.context.training else None
+        self._repeats = self._exhausted = False
+        count = len(layout.readers) if layout.context.training else None
         self._readers = {
-            number: StreamReader(
-                layout.assignments[number], job.marks, self._open, count, layout.shuffle
-            )
-            for number in layout.own_readers()
+            n: StreamReader(layout.readers[n], self.marks, self._open, count, layout.shuffle)
+            for n in layout.own_readers()
         }
-        self._exhausted = False
 
     def take(self) -> PendingStep | None:
         """The next step, or None if the epoch has none."""
         if self._repeats:
             self._repeats = False
             return self._latest
-        if self._latest is not None:
-            self._executor.release(
-                item for each in self._latest.rows.values() for item in each.items
-            )
-        if self._layout.is_shared:
+        layout = self._layout
+        for each in self._latest.rows.values() if self._latest else ():
+            self._executor.release(each.items)
+        if layout.is_shared:
             rows = {k: v for each in _from_everyone(self._next_rows) for k, v in each.items()}
         else:
             rows = self._next_rows()
-        step = self._latest
+        step, size = self._latest, sum(len(each.indices) for each in rows.values())
         assert step is not None
-        indices = self._by_row(rows, lambda each: each.indices)
-        if len(indices) < (self._layout.size if self._layout.drop_last else 1):
+        if size < (layout.size if layout.drop_last else 1):
             return None
-        step.indices = _by_part(indices, self._parts(len(indices)))
+        step.indices = layout.micro_batches({n: each.indices for n, each in rows.items()})
         last = self._update_marks(rows)
-        if self._layout.drop_last and not last:
+        if layout.drop_last and not last:
             following = self._pending[0]
-            if (
-                isinstance(following, PendingStep)
-                and len(following.rows[0].items) < self._layout.size
-            ):
+            if isinstance(following, PendingStep) and len(following.rows[0].items) < layout.size:
                 last = self._update_marks(following.rows)
         step.start, count = self.position, self.position.micro_batches + len(step.indices)
         if last:
@@ -135,7 +139,7 @@ class StreamPass:
             step.after = Position(step.start.epoch + 1, 0, count, cursor)
         else:
             cursor = {"step": step.number + 1, "shards": [*self.marks]}
-            step.after = Position(step.start.epoch, step.start.offset + len(indices), count, cursor)
+            step.after = Position(step.start.epoch, step.start.offset + size, count, cursor)
         self.position = step.after
         return step
 
@@ -144,11 +148,18 @@ class StreamPass:
         self._repeats = self._latest is not None and self._latest.start is start
         return self._repeats
 
+    def renumber(self, step: PendingStep, micro_batches: int) -> Position:
+        """Let the latest step start after that many of the run's micro-batches, and say where."""
+        step.start = replace(step.start, micro_batches=micro_batches)
+        step.after = replace(step.after, micro_batches=micro_batches + len(step.indices))
+        self.position = step.after
+        return step.start
+
     def load(self, step: PendingStep) -> LoadedStep:
         context, filled, before = self._layout.context, [*step.indices], step.start.micro_batches
         loads, step.loads = step.loads or self._loads(step), {}
         loaded: dict[int, CountedBatch] = {}
-        to_send = self._parts_to_send(filled) if self._layout.is_shared else set()
+        to_send = self._layout.parts_to_send(filled)
 
         def load_own() -> dict[int, CountedBatch]:
             loaded.update({part: load() for part, load in loads.items()})
@@ -166,9 +177,8 @@ class StreamPass:
         """Refuse a stream that is split by rank, or whose shards come in another order on one."""
         group, executor = frameworks.group(), self._executor
         if self._layout.is_shared:
-            everyone = _from_everyone(
-                functools.partial(self._heads, self._shards_to_compare(shards))
-            )
+            doubtful = self._shards_to_compare(shards)
+            everyone = _from_everyone(lambda: self._heads(doubtful))
         else:
             marks = enumerate(self.marks)
             everyone = group.gather({n: m["head"] for n, m in marks if m and "head" in m})
@@ -200,17 +210,14 @@ class StreamPass:
         return [n for n in odd if "head" in (self.marks[n] or {})][:2]
 
     def _heads(self, shards: Sequence[int]) -> dict[int, list[Sketch]]:
-        own = {
-            shard for number in self._readers for shard in self._layout.assignments[number].shards
-        }
+        own = {shard for number in self._readers for shard in self._layout.readers[number].shards}
         return {
             n: (self.marks[n] or {})["head"] if n in own else self._executor.call(n, read_head)
             for n in shards
         }
 
     def _open(self, shard: int) -> ShardReader:
-        job = self._job
-        return ShardReader(job.requests[shard], job.marks[shard], self._executor.blocks(shard))
+        return ShardReader(self._executor.marks[shard], self._executor.blocks(shard))
 
     def _next_rows(self) -> dict[int, ReaderRows]:
         wanted = 1 + max(self._executor.ahead, self._layout.drop_last)
@@ -230,15 +237,14 @@ class StreamPass:
         layout = self._layout
         rows = {number: reader.take(self._number) for number, reader in self._readers.items()}
         self._exhausted = all(each.exhausted for each in rows.values())
-        by_row = self._by_row(rows, lambda each: each.items)
-        items = _by_part(by_row, self._parts(len(by_row))) if by_row else {}
+        items = layout.micro_batches({n: each.items for n, each in rows.items()})
         own: Sequence[int] = [*items]
         if layout.is_shared:
             own = layout.own_parts(layout.context.rank)
-        elif len(layout.assignments) == 1:
+        elif len(layout.readers) == 1:
             own = layout.context.to_load(len(items), self._before)
         step = PendingStep(self._number, rows, {part: items[part] for part in own if part in items})
-        if self._loading and (not layout.drop_last or len(by_row) == layout.size):
+        if self._loading and (not layout.drop_last or sum(map(len, items.values())) == layout.size):
             step.loads = self._loads(step)
         self._number, self._before = self._number + 1, self._before + len(items)
         return step
@@ -248,35 +254,12 @@ class StreamPass:
         done = self._steps_before + step.number if self._layout.context.training else None
         return {n: self._executor.load(items, first + n, done) for n, items in step.items.items()}
 
-    def _parts(self, filled: int) -> list[range]:
-        # Every process has a lone reader's items, so its short last step can be cut evenly.
-        return self._layout.parts(
-            filled if len(self._layout.assignments) == 1 else self._layout.size
-        )
-
-    def _by_row(
-        self, rows: dict[int, ReaderRows], get: Callable[[ReaderRows], list[T]]
-    ) -> dict[int, T]:
-        found: dict[int, T] = {}
-        for number, each in rows.items():
-            found.update(zip(self._layout.assignments[number].rows, get(each), strict=False))
-        return found
-
     def _update_marks(self, rows: dict[int, ReaderRows]) -> bool:
         """Move the bookmarks on, and say whether the epoch has ended."""
         for each in rows.values():
             for shard, mark in each.marks.items():
                 self.marks[shard] = mark
         return all(each.exhausted for each in rows.values())
-
-    def _parts_to_send(self, filled: list[int]) -> set[int]:
-        """Empty micro-batches do not count, so one may fall to a process that did not read it."""
-        layout, to_send = self._layout, set()
-        if len(filled) < max(len(layout.parts(layout.size)), layout.context.processes):
-            for rank in range(layout.context.processes):
-                share = replace(layout.context, rank=rank).to_load(len(filled), 0)
-                to_send |= {filled[index] for index in share} - {*layout.own_parts(rank)}
-        return to_send
 
 
 def _from_everyone(fn: Callable[[], T]) -> list[T]:
@@ -294,8 +277,3 @@ def _from_everyone(fn: Callable[[], T]) -> list[T]:
         if isinstance(each, TreadleError):
             raise each
     return results
-
-
-def _by_part(by_row: dict[int, T], parts: Sequence[range]) -> dict[int, list[T]]:
-    found = ([by_row[row] for row in part if row in by_row] for part in parts)
-    return {number: each for number, each in enumerate(found) if each}

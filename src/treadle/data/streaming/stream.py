@@ -11,13 +11,8 @@ from treadle.core.inventory import STREAM_COLLATE
 from treadle.core.seeds import generators_kept
 from treadle.data.samples import Collate, checked_collate
 from treadle.data.source import BatchSizes, EmptyEpoch, LoadedStep, Position, ReadContext, Source
-from treadle.data.streaming.blocks import (
-    Bookmark,
-    ShardRequest,
-    note_reading_forward,
-    without_proof,
-)
-from treadle.data.streaming.executors import LocalExecutor, StreamJob, WorkerExecutor
+from treadle.data.streaming.blocks import Bookmark, ShardRequest, note_rereading, without_proof
+from treadle.data.streaming.executors import LocalExecutor, WorkerExecutor
 from treadle.data.streaming.readers import SHARDS_PER_READER, assign_shards, most_open
 from treadle.data.streaming.shard import (
     REUSE,
@@ -137,16 +132,16 @@ class Stream(Source):
 
     def _open(self, start: Position, context: ReadContext, *, loading: bool = True) -> StreamPass:
         marks = start.cursor["shards"] if start.cursor else [None] * len(self._shards)
-        note_reading_forward(marks, context.note)
+        note_rereading(marks, context.note)
         name = None if context.may_change else "data"
         if not context.training and (first_items := self._first_items) is not None:
             name, marks = first_items.name, [{"head": first_items.expected() or []}, *marks[1:]]
         seeds = context.seeds.child(f"epoch {start.epoch}")
         size, count = self._sizes.step[start.epoch], self._readers if context.training else 1
         shuffle = seeds if context.training and self._shuffle_buffer else None
-        assignments = assign_shards(len(marks), count, size, shuffle)
+        readers = assign_shards(len(marks), count, size, shuffle)
         drop_last = self._drop_last and context.training
-        layout = StepLayout(assignments, self._sizes.micro_batch, context, drop_last, shuffle)
+        layout = StepLayout(readers, self._sizes.micro_batch, context, drop_last, shuffle)
         # What a step takes of each open shard.
         at_once = min(len(marks), count * most_open(count)) if context.training else 1
         items = size if at_once == 1 else max(-(-size // at_once), _LEAST_BLOCK)
@@ -166,19 +161,18 @@ class Stream(Source):
         for number, request in requests.items():
             if not (marks[number] or {}).get("ended"):
                 request.shard.claim()
-        job = StreamJob(requests, marks, self._collate, self.batched, seeds)
-        executor, own = LocalExecutor(job), layout.own_readers()
+        local = LocalExecutor(requests, marks, self._collate, self.batched, seeds)
+        own = layout.own_readers()
         if self._workers and not all(shard.forks for shard in self._shards):
             if context.training and not self._trained:
                 context.note(
                     "A shard has threads or workers of its own, so the stream starts none."
                 )
         elif self._workers and own:
-            left = [
-                [n for n in assignments[r].shards if "used" not in (marks[n] or {})] for r in own
-            ]
-            executor = WorkerExecutor(job, self._workers, items, left)
-        return StreamPass(job, executor, layout, start, loading=loading)
+            left = [[n for n in readers[r].shards if "used" not in (marks[n] or {})] for r in own]
+            executor = WorkerExecutor(local, self._workers, items, left)
+            return StreamPass(executor, layout, start, loading=loading)
+        return StreamPass(local, layout, start, loading=loading)
 
     def _requests(self, template: ShardRequest, context: ReadContext) -> dict[int, ShardRequest]:
         # A script that acts between epochs may change the data there, and rightly so.
@@ -250,10 +244,7 @@ class Stream(Source):
             steps.close()
             return Position(position.epoch + 1, 0, position.micro_batches)
         self._suspended = (steps, context)
-        step.start = replace(step.start, micro_batches=position.micro_batches)
-        count = position.micro_batches + len(step.indices)
-        steps.position = step.after = replace(step.after, micro_batches=count)
-        return step.start
+        return steps.renumber(step, position.micro_batches)
 
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {
