@@ -136,3 +136,14 @@ def test_a_worker_reads_the_step_and_epoch_that_its_batch_is_for(tmp_path, sourc
         run = treadle.Run(seen.extend, data, directory=tmp_path, steps_per_epoch=4, sinks=[])
         run.fit(steps=steps)
     assert [*map(tuple, seen)] == [(step, step // 4) for step in range(10)]
+
+
+def test_results_can_be_taken_in_any_order_and_an_error_stays_with_its_task():
+    workers = Workers(1, lambda number: 6 // number)
+    try:
+        half, failing, third = (workers.submit(0, number) for number in (2, 0, 3))
+        assert (third.result(), half.result()) == (2, 3)
+        with pytest.raises(ZeroDivisionError):
+            failing.result()
+    finally:
+        workers.close()
