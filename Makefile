@@ -8,10 +8,11 @@ demo: $(VENV)/demo.stamp
 	$(BIN)/treadle demo
 
 # Tests start hundreds of processes, each of which would compile the source where Python keeps no
-# bytecode. A file stays on one worker, so that its fixtures are made once.
+# bytecode. A file stays on one worker, so that its fixtures are made once. The files
+# start in the order that tests/conftest.py gives them.
 test: lint
 	$(BIN)/python -m compileall -q src tests/support
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 soak: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.soak

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -23,6 +24,36 @@ from tests.support.processes import Launcher  # noqa: E402
 
 settings.register_profile("treadle", derandomize=True, deadline=None, database=None)
 settings.load_profile("treadle")
+
+
+# The longest files start first, so that no worker is left alone with one at the end.
+FIRST = (
+    "tests/engine/test_any_order.py",
+    "tests/keras/",
+    "tests/conformance/",
+    "tests/jax/test_processes.py",
+    "tests/torch/distributed/test_torchrun.py",
+    "tests/test_package.py",
+    "tests/test_docs.py",
+)
+# These make a worker much larger. Most runs fork, which takes time in proportion to its size.
+LAST = (
+    "tests/examples/",
+    "tests/torch/test_real_models.py",
+    "tests/crossval/",
+    "tests/sinks/",
+    "tests/jax/",
+)
+
+
+def pytest_collection_modifyitems(items):
+    places = [*enumerate(FIRST, -len(FIRST)), *enumerate(LAST, 1)]
+    items.sort(key=lambda item: next((n for n, path in places if item.nodeid.startswith(path)), 0))
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects that importing has made."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -14,9 +14,7 @@ from pathlib import Path
 TIMEOUT = 240
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "treadle.torch", "filelock"]
-)
+_context.set_forkserver_preload(["tests.support.fork_server"])
 
 
 class Child:
