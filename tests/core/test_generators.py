@@ -13,7 +13,7 @@ import treadle
 
 from tests.support.compare import assert_same_weights
 from tests.support.models import squared_error
-from tests.support.scripts import X, Y, assert_resumes, batches_of, mlp, run_for
+from tests.support.resuming import X, Y, assert_resumes, batches_of, mlp, run_for
 
 KINDS = {
     "python": (random.Random, lambda g: g.random()),

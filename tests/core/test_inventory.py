@@ -18,7 +18,7 @@ import treadle
 
 from tests.support import compare
 from tests.support.models import Counter, squared_error
-from tests.support.scripts import X, Y, assert_resumes, mlp, run_for
+from tests.support.resuming import X, Y, assert_resumes, mlp, run_for
 
 VALID = treadle.Batches((X + 1, Y), 7)
 

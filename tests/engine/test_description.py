@@ -16,7 +16,7 @@ import treadle
 
 from tests.support import compare
 from tests.support.models import Recorder
-from tests.support.scripts import X, Y, batches_of, mlp, run_for
+from tests.support.resuming import X, Y, batches_of, mlp, run_for
 
 
 def refused(words):

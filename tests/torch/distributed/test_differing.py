@@ -6,7 +6,7 @@ from torch import nn
 import treadle
 
 from tests.support.models import Counter
-from tests.support.scripts import mlp, run_for
+from tests.support.resuming import mlp, run_for
 
 
 def test_processes_that_differ_are_refused_or_saved_each_for_itself(tmp_path, launch):

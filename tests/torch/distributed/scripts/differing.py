@@ -13,7 +13,7 @@ import treadle.torch
 
 from tests.support.compare import assert_same_weights, checkpoints
 from tests.support.models import Counter
-from tests.support.scripts import X, Y, batches_of, mlp, run_for
+from tests.support.resuming import X, Y, batches_of, mlp, run_for
 
 treadle.torch.setup()
 root, rank = Path(sys.argv[1]), dist.get_rank()

@@ -10,7 +10,7 @@ import treadle
 
 from tests.support.compare import assert_same_weights
 from tests.support.models import Counter, squared_error
-from tests.support.scripts import X, Y, mlp, run_for
+from tests.support.resuming import X, Y, mlp, run_for
 
 
 def staged(directory, steps, change, *, at="between"):
