@@ -271,3 +271,18 @@ def test_a_generator_inside_the_documents_is_seeded_by_position(tmp_path):
 def test_a_mistake_is_named(make, message):
     with pytest.raises(treadle.UsageError, match=message):
         make()
+
+
+def test_a_packing_that_ends_leaves_another_of_the_same_documents_whole():
+    def documents(epoch):
+        return ([number] * 4 for number in range(40))
+
+    def step(blocks):
+        lengths.extend(len(block["input_ids"]) for block in blocks)
+        return {"blocks": len(blocks)}
+
+    lengths = []
+    shards = Packed(documents, 16), Packed(documents, 4)
+    stream = treadle.Stream(*shards, batch_size=2, collate=list)
+    treadle.Run(step, stream, sinks=[]).fit(epochs=1)
+    assert sorted(lengths) == [4] * 40 + [16] * 10

@@ -53,6 +53,8 @@ class OpenIterator:
     """Why another launch could not read the same items, and what to write instead."""
     fresh: list[Any] | None = None
     """If its state has the next items in it, which prove nothing: what it first read after them."""
+    inner: "OpenIterator | None" = None
+    """That of the documents, if it gives packed blocks."""
 
     def take(self, count: int) -> Iterator[Any]:
         before = _global_generators() if self.replays else None
@@ -217,6 +219,8 @@ class Shard:
         # Many iterators have no weak references. The two here are `opened` and the argument.
         if sys.getrefcount(opened.iterator) <= 2:
             opened.iterator = iter(())
+        if opened.inner is not None:
+            self.release(opened.inner)
 
     def rewind(self, state: Any = None) -> None:
         """Load a state in which an epoch began: by default, the one that the iterable came with."""
@@ -248,9 +252,14 @@ class Packer(ABC):
         """An iterator with `state_dict` and `fresh`. The arguments are those of `Shard.open`."""
 
     def open(self, epoch: int, state: Any, *, rewind: bool) -> OpenIterator:
-        blocks = self.resume(epoch, state, rewind=rewind)
-        inside = self.documents.usage.latest or OpenIterator(blocks, None, False)
-        return OpenIterator(blocks, blocks, inside.shared, flaw=inside.flaw, fresh=blocks.fresh)
+        usage = self.documents.usage
+        earlier, blocks = usage.latest, self.resume(epoch, state, rewind=rewind)
+        opened = OpenIterator(blocks, blocks, False, fresh=blocks.fresh)
+        if usage.latest is not None:
+            opened.shared, opened.flaw = usage.latest.shared, usage.latest.flaw
+        # Documents that had ended are not opened again, and the latest pass is then another's.
+        opened.inner = None if usage.latest is earlier else usage.latest
+        return opened
 
 
 class _PackedShard(Shard):
@@ -265,10 +274,6 @@ class _PackedShard(Shard):
         if rewind:
             self.rewind()
         return self._packer.open(epoch, state, rewind=False)
-
-    def release(self, opened: OpenIterator) -> None:
-        for each in filter(None, (opened, self.usage.latest)):
-            super().release(each)
 
     def carried(self, opened: OpenIterator) -> Any:
         return opened.state()["documents"]
