@@ -3,7 +3,6 @@
 If a version of Optax keeps something elsewhere, less is found and nothing fails.
 """
 
-import contextlib
 import inspect
 import math
 import sys
@@ -14,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treadle.core import bytecode
 from treadle.errors import UsageError
 
 SCHEDULES = {"step_size_fn", "learning_rate", "weight_decay"}
@@ -51,10 +51,7 @@ def closure_of(fn: Any) -> tuple[str, dict[str, Any]]:
         return type(fn.__self__).__name__, vars(fn.__self__)
     if not (inspect.isfunction(fn) and (fn.__module__ or "").startswith("optax.")):
         return "", {}
-    variables = {}
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # A variable that was never assigned.
-            variables[name] = cell.cell_contents
+    variables = {name: value for name, value, _ in bytecode.closure(fn)}
     return fn.__qualname__.partition(".")[0], variables
 
 

@@ -9,7 +9,7 @@ from treadle.core.walk import FoundObject
 from treadle.jax import nnx
 
 
-class _Inspector(Inspector):
+class _NNXInspector(Inspector):
     def layer_parts(self, value: Any) -> LayerParts | None:
         if not nnx.is_node(value):
             return None
@@ -26,21 +26,21 @@ class _Inspector(Inspector):
             if nnx.is_a(value, "State"):
                 return EmptyHolder(value)
             if not nnx.is_a(value, "Variable"):
-                return _Module(value, in_model=True)
+                return _NodeHolder(value, in_model=True)
             is_metric = nnx.is_a(found.owner, "Metric")
             if is_metric and id(value) in saved:
                 return EmptyHolder(value)
-            kind = StateDictHolder if is_metric else _Variable
-            return kind(value, nnx.Variables(value), saves_weights=id(value) not in saved)
+            kind = StateDictHolder if is_metric else _VariableHolder
+            return kind(value, nnx.NodeVariables(value), saves_weights=id(value) not in saved)
 
         return find
 
     def stateful(self, value: Any) -> Any:
         has_own = hasattr(type(value), "state_dict")
-        return nnx.Variables(value) if nnx.is_node(value) and not has_own else None
+        return nnx.NodeVariables(value) if nnx.is_node(value) and not has_own else None
 
 
-class _Module(Holder):
+class _NodeHolder(Holder):
     """A node's plain attributes, such as the flags that `eval()` sets."""
 
     is_layer = True
@@ -49,7 +49,7 @@ class _Module(Holder):
         return _attributes(self.target)
 
 
-class _Variable(StateDictHolder):
+class _VariableHolder(StateDictHolder):
     """A validation must not change what is trained. Statistics and generators are put back."""
 
     def is_trained(self, name: str) -> bool:
@@ -63,4 +63,4 @@ def _attributes(node: Any) -> dict[str, Any]:
     return {name: item for name, item in nnx.members(node).items() if not nnx.is_node(item)}
 
 
-INSPECTOR = _Inspector()
+INSPECTOR = _NNXInspector()

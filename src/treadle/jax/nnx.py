@@ -45,7 +45,7 @@ def variables(root: Any) -> dict[str, Any]:
     return {path: node for path, node in nodes(root) if is_a(node, "Variable")}
 
 
-class Variables:
+class NodeVariables:
     """The variables in a node, with the methods that `run.track` asks for."""
 
     def __init__(self, node: Any) -> None:

@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(_problem, name=error.name) from error
 
 if TYPE_CHECKING:
-    from treadle.keras.backends import setup
+    from treadle.keras.backend import setup
     from treadle.keras.learner import Learner
 
 __all__ = ["Learner", "setup"]
@@ -32,5 +32,5 @@ def __getattr__(name: str) -> Any:
             f"treadle.keras needs Keras 3.16 or later, and this is {_version}. Install Treadle "
             "with its `keras` extra."
         )
-    module = "learner" if name == "Learner" else "backends"
+    module = "learner" if name == "Learner" else "backend"
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

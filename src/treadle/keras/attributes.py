@@ -4,6 +4,7 @@ A handler may set one, such as Dropout's rate, and a layer may change one as it 
 step has the old value built in, and a relaunch has the script's.
 """
 
+import argparse
 import dataclasses
 import functools
 import operator
@@ -16,12 +17,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from treadle.keras.closures import readers
-from treadle.keras.weights import named_layers, named_weights, to_numpy
+from treadle.core import bytecode
+from treadle.core.distributed import Group
+from treadle.keras import _compat
+from treadle.keras.model import named_layers, named_weights, to_numpy
+from treadle.learners.captured import CaptureWalk
 
-Key = tuple[str, str]
+AttributeKey = tuple[str, str]
 """The path of an object, such as `layers.2.`, and the name of its attribute."""
-Values = dict[Key, Any]
+AttributeValues = dict[AttributeKey, Any]
 
 _ABSENT = object()
 _MOST_ITEMS, _MOST_ELEMENTS = 1 << 10, 1 << 16
@@ -33,6 +37,7 @@ _PARTS = (
     keras.constraints.Constraint,
     types.SimpleNamespace,
 )
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, keras.layers.Layer)
 _LIBRARIES = ("keras.", "torch.", "tensorflow.", "builtins")
 _KERAS_OWN = {
     *("name", "built", "compiled", "supports_jit", "call_signature_parameters", "output_names"),
@@ -44,11 +49,44 @@ _KERAS_OWN = {
 }
 
 # By model: the values that the script gave, those after building, and those that a run left.
-_earlier: "weakref.WeakKeyDictionary[Any, tuple[Values, Values, Values]]"
+_earlier: "weakref.WeakKeyDictionary[Any, tuple[AttributeValues, AttributeValues, AttributeValues]]"
 _earlier = weakref.WeakKeyDictionary()
 
 
-class _Captured:
+class _LayerWalk(CaptureWalk):
+    """Keras calls methods, and reads attributes, that the script's code does not name.
+
+    The roots' own attributes are only searched, because `Attributes` watches those.
+    """
+
+    def __init__(self, roots: list[Any]) -> None:
+        self._roots = set(map(id, roots))
+        super().__init__(*roots)
+
+    def enter(self, path: str, value: Any) -> None:
+        kind, is_root = type(value), id(value) in self._roots
+        if isinstance(value, type | types.ModuleType):
+            super().enter(path, value)
+        elif is_root or isinstance(value, _NAMESPACES) or not self.is_library(kind.__module__):
+            own = getattr(value, "__dict__", {})
+            classes = [vars(base) for base in kind.__mro__ if not self.is_library(base.__module__)]
+            members = [(n, bytecode.function_of(m)) for each in classes for n, m in each.items()]
+            methods = [(n, m) for n, m in members if isinstance(m, types.FunctionType)]
+            for name, item in (*methods, *((n, v) for n, v in own.items() if n[0] != "_")):
+                if name not in ("__init__", "build"):
+                    self.follow(name, item, own=False)
+            for layer in _compat.child_layers(value):
+                self.follow(path, layer)
+            if is_root:
+                return
+            super().enter(path, value)
+            if isinstance(value, keras.layers.Layer):
+                given = getattr(getattr(kind.__init__, "__code__", None), "co_varnames", ())
+                for name in sorted(own.keys() & {_compat.TRAINABLE, *given}):
+                    self.watch(name, functools.partial(own.get, name))
+
+
+class _CapturedValues:
     """The script's loose values that these objects' code reads. They are watched, but not saved."""
 
     def __init__(self, roots: list[Any]) -> None:
@@ -56,7 +94,7 @@ class _Captured:
         self._find()
 
     def _find(self) -> None:
-        self._values = [(read, _copied(read())) for read in readers(self._roots)]
+        self._values = [(each.now, _copied(each.value)) for each in _LayerWalk(self._roots).values]
 
     def _unchanged(self) -> list[tuple[Any, Any]]:
         return [(read, value) for read, value in self._values if _same(value, _copied(read()))]
@@ -77,16 +115,16 @@ class Attributes:
     """
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self.model = model
         self._holders: dict[str, Any] = {}
         self._find_holders()
         self._seen = self.read()
         self._given, self._first = dict(self._seen), dict(self._seen)
         self._objects: list[Any] = []
-        self._mutable: list[Key] = []
+        self._mutable: list[AttributeKey] = []
         """All that the holders had at the last look, and what of it can change in place."""
-        self._set_by_passes: set[Key] = set()
-        self.moving: set[Key] = set()
+        self._set_by_passes: set[AttributeKey] = set()
+        self.moving: set[AttributeKey] = set()
         self.version = self.optimizer_version = 0
         if model in _earlier:
             # What an earlier run did to this very model is no edit of the script.
@@ -96,24 +134,24 @@ class Attributes:
                 _copy(key, first, self._first)
 
     def _find_holders(self) -> None:
-        before, self._holders = self._holders, _holders(self._model)
+        before, self._holders = self._holders, _holders(self.model)
         if [*map(id, before.values())] != [*map(id, self._holders.values())]:
             updating = [v for path, v in self._holders.items() if path.startswith("optimizer.")]
             layers = [v for v in self._holders.values() if not isinstance(v, keras.Variable)]
-            self._read_by_update = _Captured(updating)
-            self._read_by_passes = _Captured([*layers, *keras.tree.flatten(self._model.loss)])
+            self._read_by_update = _CapturedValues(updating)
+            self._read_by_passes = _CapturedValues([*layers, *keras.tree.flatten(self.model.loss)])
 
-    def read(self) -> Values:
+    def read(self) -> AttributeValues:
         keys = ((path, name) for path, holder in self._holders.items() for name in _names(holder))
-        return {key: self._value(key) for key in keys}
+        return {key: _compat.raw_value(self)(key) for key in keys}
 
-    def _value(self, key: Key) -> Any:
+    def _value(self, key: AttributeKey) -> Any:
         holder = self._holders[key[0]]
         value = holder.trainable if isinstance(holder, keras.Variable) else vars(holder)[key[1]]
         scheduled = isinstance(holder, _SCHEDULE) and isinstance(value, keras.Variable)
         return value.numpy() if scheduled else _copied(value)
 
-    def _put(self, values: Values, keys: set[Key]) -> None:
+    def _assign(self, values: AttributeValues, keys: set[AttributeKey]) -> None:
         for path, name in (key for key in keys if key[0] in self._holders):
             holder, value = self._holders[path], values.get((path, name), _ABSENT)
             if value is _ABSENT:
@@ -125,7 +163,7 @@ class Attributes:
 
     def refresh(self) -> int:
         """Take note of what has been set since the last look, and return the `version`."""
-        changed, retuned = self._look(), self._read_by_update.changed()
+        changed, retuned = self._poll(), self._read_by_update.changed()
         self._set_by_passes -= changed
         self.version += bool(self._read_by_passes.changed() or changed or retuned)
         self.optimizer_version += retuned or any(p.startswith("optimizer.") for p, _ in changed)
@@ -133,20 +171,22 @@ class Attributes:
 
     def note_passes(self) -> None:
         """Take note of what a step's passes have set. Only a flag needs them compiled again."""
-        changed = self._look()
+        changed = self._poll()
         self._set_by_passes |= changed
         self._read_by_passes.drop_changed()
         self._read_by_update.drop_changed()
         self.version += any(isinstance(self._seen.get(key), bool) for key in changed)
 
-    def _look(self) -> set[Key]:
+    def _poll(self) -> set[AttributeKey]:
         """What has changed since the last look. It comes at every step, and seldom finds any."""
         objects: list[Any] = []
         for holder in self._holders.values():
             variable = isinstance(holder, keras.Variable)
             objects += (holder.trainable,) if variable else vars(holder).values()
         same = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
-        if same and all(_same(self._value(key), self._seen[key]) for key in self._mutable):
+        if same and all(
+            _same(_compat.raw_value(self)(key), self._seen[key]) for key in self._mutable
+        ):
             return set()
         before, self._seen, self._objects = self._seen, self.read(), objects
         self._mutable = [
@@ -156,7 +196,7 @@ class Attributes:
         ]
         return _differing(before, self._seen)
 
-    def changed_since(self, before: Values, *, plain: bool = False) -> set[Key]:
+    def changed_since(self, before: AttributeValues, *, plain: bool = False) -> set[AttributeKey]:
         now = self.read()
         return {key for key in _differing(before, now) if not plain or _is_plain(now.get(key, ()))}
 
@@ -179,24 +219,24 @@ class Attributes:
             for key in lasting:
                 _copy(key, now, self._first)
                 _copy(key, now, self._seen)
-            self._put(before, changed - lasting)
+            self._assign(before, changed - lasting)
 
     @contextmanager
     def as_given(self) -> Iterator[None]:
         """Inside, the attributes have the values that the script gave them."""
         now = self.read()
-        self._put(self._given, _differing(self._given, now) & self._given.keys())
+        self._assign(self._given, _differing(self._given, now) & self._given.keys())
         try:
             yield
         finally:
-            self._put(now, _differing(now, self.read()))
+            self._assign(now, _differing(now, self.read()))
 
     def remember(self) -> None:
         """Leave word for a later learner of the same model. No value may keep the model alive."""
         every = (self._given, self._first, self.read())
         others = {key for values in every for key in values if not _is_plain(values[key])}
         given, first, left = ({k: v for k, v in each.items() if k not in others} for each in every)
-        _earlier[self._model] = given, first, left
+        _earlier[self.model] = given, first, left
 
     def state(self) -> list[dict[str, Any]]:
         """The attributes that have changed, and that a checkpoint can hold."""
@@ -226,12 +266,14 @@ class Attributes:
                 _copy(key, _loaded(key, entry["now"]), wanted)
                 keys.add(key)
                 self.moving |= {key} if entry["moving"] else set()
-        self._put(wanted, keys & _differing(wanted, now))
+        self._assign(wanted, keys & _differing(wanted, now))
 
-    def share(self, values: Values) -> None:
-        """Take another process's values."""
-        self._put(values, set(values))
-        self._look()
+    def share_moving(self, group: Group) -> None:
+        """Take the main process's values of the attributes that every pass changes."""
+        now = self.read()
+        values = group.from_main(lambda: {key: now[key] for key in self.moving if key in now})
+        self._assign(values, set(values))
+        self._poll()
 
 
 def _holders(model: Any) -> dict[str, Any]:
@@ -245,7 +287,7 @@ def _holders(model: Any) -> dict[str, Any]:
     for place, loss in enumerate(keras.tree.flatten(model.loss)):
         if hasattr(loss, "__dict__") and not isinstance(loss, types.FunctionType | type):
             found[f"loss.{place}."] = loss
-    if isinstance(schedule := getattr(optimizer, "_learning_rate", None), _SCHEDULE):
+    if isinstance(schedule := _compat.rate_holder(optimizer), _SCHEDULE):
         found["optimizer.learning_rate."] = schedule
     return found | {f"{name}.": variable for name, variable in named_weights(model).items()}
 
@@ -274,7 +316,7 @@ def _private_names(kind: type) -> frozenset[str]:
     methods = (getattr(each, "fget", each) for base in own for each in vars(base).values())
     codes = (each.__code__ for each in methods if isinstance(each, types.FunctionType))
     names = {name for code in codes for name in code.co_names if name[0] == "_"}
-    return frozenset({"_trainable", *names})
+    return frozenset({_compat.TRAINABLE, *names})
 
 
 def _is_plain(value: Any) -> bool:
@@ -319,12 +361,12 @@ def _same(one: Any, other: Any) -> bool:
     return isinstance(one, _SCALARS) and bool(one == other or (one != one and other != other))
 
 
-def _differing(one: Values, other: Values) -> set[Key]:
+def _differing(one: AttributeValues, other: AttributeValues) -> set[AttributeKey]:
     changed = {key for key, value in one.items() if not _same(value, other.get(key, _ABSENT))}
     return changed | (other.keys() - one.keys())
 
 
-def _copy(key: Key, source: Values, target: Values) -> None:
+def _copy(key: AttributeKey, source: AttributeValues, target: AttributeValues) -> None:
     target.pop(key, None)
     if key in source:
         target[key] = source[key]
@@ -347,7 +389,7 @@ def _dtype(tensor: Any) -> str:
     return str(keras.backend.standardize_dtype(tensor.dtype))
 
 
-def _loaded(key: Key, stored: Mapping[str, Any]) -> Values:
+def _loaded(key: AttributeKey, stored: Mapping[str, Any]) -> AttributeValues:
     if "tensor" in stored:
         return {key: keras.ops.convert_to_tensor(stored["tensor"], stored["dtype"])}
     return {key: stored["value"]} if stored else {}

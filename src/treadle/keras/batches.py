@@ -9,11 +9,11 @@ from treadle.core import frameworks, trees
 from treadle.errors import UsageError
 from treadle.learners.protocol import MicroBatch, Step
 
-Batch = tuple[Any, Any, Any]
+KerasBatch = tuple[Any, Any, Any]
 """The inputs, the targets and the sample weights. The last two may be None."""
 
 
-def unpack(data: Any) -> Batch:
+def unpack(data: Any) -> KerasBatch:
     """The parts of `x`, `(x, y)` or `(x, y, sample_weight)`, with floats as `fit` casts them."""
     parts = tuple(data) if isinstance(data, tuple | list) and not _is_text(data) else (data,)
     if not 1 <= len(parts) <= 3:

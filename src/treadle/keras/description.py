@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import os
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -14,10 +15,9 @@ import keras
 import numpy as np
 
 from treadle.keras import _compat
-from treadle.keras.closures import is_installed
-from treadle.keras.weights import is_built, named_layers, sublayers
+from treadle.keras.model import is_built, named_layers, sublayers
 
-Settings = Iterator[tuple[str, Any]]
+_Labelled = Iterator[tuple[str, Any]]
 
 _MOST_ITEMS, _DEEPEST = 16, 8
 
@@ -42,12 +42,12 @@ def describe(model: Any) -> dict[str, Any]:
     }
 
 
-def _of_layer(layer: Any, number: str) -> Settings:
+def _of_layer(layer: Any, number: str) -> _Labelled:
     kind = type(layer)
     place = f"layer {number}" if number else "the model"
     graph = kind.__module__.startswith("keras.") and isinstance(layer, keras.Model)
     # What a library's layer is made of may change with the library.
-    opened = graph or not is_installed(kind)
+    opened = graph or not _is_installed(kind)
     yield f"type of {place}", kind.__name__
     for name, value in ({} if graph else _arguments(layer)).items():
         for label, setting in _flat(name, value, layers=not opened):
@@ -61,7 +61,7 @@ def _of_layer(layer: Any, number: str) -> Settings:
             yield from _of_layer(each, f"{number}.{index}".lstrip("."))
 
 
-def _of_losses(model: Any) -> Settings:
+def _of_losses(model: Any) -> _Labelled:
     losses = keras.tree.flatten(model.loss)
     yield "number of losses", sum(loss is not None for loss in losses)
     for index, loss in enumerate(losses):
@@ -82,7 +82,7 @@ def _arguments(obj: Any) -> dict[str, Any]:
     with suppress(Exception):
         found |= obj.get_config()
     for base in type(obj).__mro__:
-        if not is_installed(base) and inspect.isfunction(init := vars(base).get("__init__")):
+        if not _is_installed(base) and inspect.isfunction(init := vars(base).get("__init__")):
             own = getattr(obj, "__dict__", {})
             for name in inspect.signature(init).parameters:
                 if name in own or f"_{name}" in own:
@@ -92,7 +92,7 @@ def _arguments(obj: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if not _LEFT_OUT.fullmatch(name)}
 
 
-def _flat(label: str, value: Any, *, layers: bool) -> Settings:
+def _flat(label: str, value: Any, *, layers: bool) -> _Labelled:
     """A value as plain settings. Without `layers`, those in it are described elsewhere."""
     if label.count(".") > _DEEPEST:
         return
@@ -125,7 +125,7 @@ def _flat(label: str, value: Any, *, layers: bool) -> Settings:
     elif inspect.isfunction(value):
         yield label, value.__name__
     elif callable(value) and hasattr(value, "__dict__") and not isinstance(value, type):
-        known = hasattr(value, "get_config") or not is_installed(type(value))
+        known = hasattr(value, "get_config") or not _is_installed(type(value))
         if known and (layers or not isinstance(value, keras.layers.Layer)):
             yield label, type(value).__name__
             inner = _arguments(value)
@@ -134,7 +134,14 @@ def _flat(label: str, value: Any, *, layers: bool) -> Settings:
             yield from _flat(f"{label}.{key}", item, layers=layers)
 
 
-def _listed(label: str, items: list[Any]) -> Settings:
+def _is_installed(kind: type) -> bool:
+    """Whether a class is a library's. Which settings are stored depends on this very rule."""
+    top, module = kind.__module__.partition(".")[0], sys.modules.get(kind.__module__)
+    known = top in ("keras", "treadle") or top in sys.stdlib_module_names
+    return known or bool(re.search(r"(site|dist)-packages", getattr(module, "__file__", "") or ""))
+
+
+def _listed(label: str, items: list[Any]) -> _Labelled:
     if len(items) > _MOST_ITEMS:
         checksum = hashlib.sha256(repr(items).encode()).hexdigest()[:8]
         yield label, f"{len(items)} items ({checksum})"

@@ -12,14 +12,12 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-from keras.src.backend import compute_output_spec
-from keras.src.trainers.trainer import BaseTrainer
 
 from treadle.core import trees
 from treadle.errors import UsageError
+from treadle.keras import _compat
 from treadle.keras.batches import symbolic
-from treadle.keras.checks import overrides
-from treadle.keras.weights import to_numpy
+from treadle.keras.model import overrides, to_numpy
 from treadle.metrics.aggregation import divert_logs
 from treadle.metrics.metric import BuiltinMetric, Metric
 from treadle.metrics.reducers import Mean
@@ -27,11 +25,11 @@ from treadle.metrics.values import hold, widened
 
 # Keras's metrics are too heavy to send to other processes at every step. Each process has its own,
 # which it finds under the same number, because all of them make the same runs in the same order.
-_joined: "weakref.WeakValueDictionary[int, Metrics]" = weakref.WeakValueDictionary()
+_joined: "weakref.WeakValueDictionary[int, ModelMetrics]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-class _Address:
+class _MetricAddress:
     """Where a metric is found. A process that has had no batch builds it from `outlined`."""
 
     def __init__(self, number: int, outlined: Any, place: int, key: str | None) -> None:
@@ -41,7 +39,7 @@ class _Address:
 class Totals(BuiltinMetric):
     """The variables of a stateful metric such as AUC."""
 
-    def __init__(self, address: _Address, sums: Sequence[Any]) -> None:
+    def __init__(self, address: _MetricAddress, sums: Sequence[Any]) -> None:
         self._address, self._sums = address, hold(list(sums))
 
     def merge(self, other: Self) -> Self:
@@ -52,7 +50,7 @@ class Totals(BuiltinMetric):
         return _joined[self._address.number].result(self._address, self._sums)
 
 
-class Metrics:
+class ModelMetrics:
     """The metrics of a compiled model and of its layers, but for the loss."""
 
     def __init__(
@@ -64,7 +62,7 @@ class Metrics:
         self.variables: list[Any] = []
         self.names: set[str] = {"loss"}
         self._metrics: list[Any] = []
-        self._reported: list[tuple[str, Any, _Address | None]] = []
+        self._reported: list[tuple[str, Any, _MetricAddress | None]] = []
         self._results: dict[int, Any] = {}
 
     def join(self) -> None:
@@ -81,18 +79,18 @@ class Metrics:
 
         def measure(x: Any, y: Any, outputs: Any, sample_weight: Any) -> None:
             if model.loss is not None or overrides(model, "compute_loss"):
-                model._compute_loss(x, y, outputs, sample_weight, training=False)
+                _compat.compute_loss(model, x, y, outputs, sample_weight, training=False)
             compute_metrics(model, x, y, outputs, sample_weight)
 
         with divert_logs():
-            outputs = compute_output_spec(model, x, training=False)
-            compute_output_spec(measure, x, y, outputs, sample_weight)
+            outputs = _compat.call_symbolically(model, x, training=False)
+            _compat.call_symbolically(measure, x, y, outputs, sample_weight)
         for name, metric in self._named():
             if not metric.variables:
                 raise _unmergeable(name, "it has no variables")
             self._metrics.append(metric)
             for full, key in self._entries(name, metric):
-                address = _Address(self._number, outlined, len(self._metrics) - 1, key)
+                address = _MetricAddress(self._number, outlined, len(self._metrics) - 1, key)
                 self._reported.append((full, metric, None if _is_mean(metric) else address))
                 self.names |= {name, full}
         unique = {id(v): v for metric in self._metrics for v in metric.variables}
@@ -102,9 +100,9 @@ class Metrics:
     def _named(self) -> Iterator[tuple[str, Any]]:
         model = self._model
         for metric in model.metrics:
-            if metric is model._compile_metrics:
+            if metric is _compat.compiled_metrics(model):
                 yield from zip(metric.result(), metric.metrics, strict=True)
-            elif metric is not model._loss_tracker:
+            elif metric is not _compat.loss_tracker(model):
                 yield metric.name, metric
 
     def _entries(self, name: str, metric: Any) -> list[tuple[str, str | None]]:
@@ -124,7 +122,7 @@ class Metrics:
                 report[name] = Totals(address, [by_id[id(v)] for v in metric.variables])
         return report
 
-    def result(self, address: _Address, sums: Sequence[Any]) -> Any:
+    def result(self, address: _MetricAddress, sums: Sequence[Any]) -> Any:
         if not self.built:
             self.build(address.outlined)
         metric = self._metrics[address.place]
@@ -161,7 +159,7 @@ def compute_metrics(model: Any, *arguments: Any) -> Any:
 
     On PyTorch, Keras would add the results over all processes, and wait for those that are idle.
     """
-    vars(model)["get_metrics_result"] = functools.partial(BaseTrainer.get_metrics_result, model)
+    vars(model)["get_metrics_result"] = functools.partial(_compat.local_metrics_result, model)
     try:
         return _read(model.compute_metrics(*arguments))
     finally:

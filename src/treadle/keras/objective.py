@@ -8,25 +8,20 @@ from typing import Any
 
 import keras
 from keras import ops
-from keras.src.backend import compute_output_spec
 
 from treadle.core.seeds import generators_kept
 from treadle.errors import UsageError
-from treadle.keras import divisors
+from treadle.keras import _compat, losses
 from treadle.keras.adapter import unseeded_from
 from treadle.keras.attributes import Attributes
-from treadle.keras.batches import Batch, outline, symbolic, unpack
-from treadle.keras.checks import overrides
-from treadle.keras.generators import Generators
-from treadle.keras.metrics import Metrics, compute_metrics
-from treadle.keras.scope import Scope
-from treadle.keras.weights import Weights, named_layers, values
+from treadle.keras.batches import KerasBatch, outline, symbolic, unpack
+from treadle.keras.metrics import ModelMetrics, compute_metrics
+from treadle.keras.model import ModelWeights, named_layers, overrides, values
+from treadle.keras.scope import PassScope, SeedGenerators
 from treadle.learners.protocol import Loss
 from treadle.metrics.aggregation import divert_logs
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Collect
-
-Arrays = Mapping[str, Any]
 
 _RUNNING_STATISTIC = re.compile(r"(moving|running|renorm)_")
 
@@ -39,14 +34,15 @@ class Objective:
     """
 
     def __init__(
-        self, model: Any, weights: Weights, metrics: Metrics, attributes: Attributes, *, exact: bool
+        self, weights: ModelWeights, metrics: ModelMetrics, attributes: Attributes, *, exact: bool
     ) -> None:
-        self.model, self.weights, self._metrics = model, weights, metrics
+        model = self.model = weights.model
+        self.weights, self._metrics = weights, metrics
         self._attributes, self._exact = attributes, exact
         self._needs_targets = model.loss is not None and not overrides(model, "compute_loss")
         self._own_metrics = overrides(model, "compute_metrics")
         self._checked = self._keeps_tensors = False
-        self.generators, self.sums = Generators(model), divisors.Sums(model)
+        self.generators, self.summed_losses = SeedGenerators(model), losses.SummedLosses(model)
         self._own = set(map(id, [*weights.all.values(), *self.generators.variables.values()]))
         self._outside: dict[str, Any] = {}
         self._written: dict[str, Any] = {}
@@ -86,13 +82,13 @@ class Objective:
             seeds = ops.convert_to_tensor(self.generators.states(0))
             with self._scope({}, seeds) as scope:
                 self._forward(batch, training=True)
-            self.surveyed = [v for v in scope.outside.values() if v is not self.sums.size]
+            self.surveyed = [v for v in scope.outside.values() if v is not self.summed_losses.size]
             self._written |= {n: v for n, v in self._outside.items() if id(v) in scope.assigned}
             self._check_assigned(scope, self.weights.buffers | self._written)
 
         def passes() -> bool:
             try:
-                compute_output_spec(train, *symbolic(outlined))
+                _compat.call_symbolically(train, *symbolic(outlined))
             except UsageError:
                 raise
             except Exception:
@@ -118,19 +114,19 @@ class Objective:
         for layer in named_layers(self.model).values():
             self._own.update(map(id, layer.metrics_variables))
 
-    def _check_targets(self, batch: Batch) -> None:
+    def _check_targets(self, batch: KerasBatch) -> None:
         if self._unlabelled(batch):
             raise UsageError(
                 "The model's loss needs targets, and the batch has none. Pass the data as a "
                 "tuple: treadle.Batches((x, y), batch_size=32)."
             )
 
-    def meet(self, data: Any) -> None:
+    def prepare(self, data: Any) -> None:
         """Get ready for batches like this one. Must come first, outside any tracing."""
         if self._checked or self._unlabelled(batch := unpack(data)):
             return
         self._build(outline(batch))
-        divisors.check_reductions(self.model)
+        losses.check_reductions(self.model)
 
         def update(sums: list[Any] | None) -> list[Any]:
             tensors = keras.tree.map_structure(ops.convert_to_tensor, batch, none_is_leaf=False)
@@ -144,7 +140,13 @@ class Objective:
         self._checked = True
 
     def train(
-        self, trainable: Arrays, rest: Arrays, batch: Batch, seeds: Any, scale: Any, predict: bool
+        self,
+        trainable: Mapping[str, Any],
+        rest: Mapping[str, Any],
+        batch: KerasBatch,
+        seeds: Any,
+        scale: Any,
+        predict: bool,
     ) -> tuple[Loss, dict[str, Any]]:
         """The loss, and the buffers that have changed. `rest` holds all other weights.
 
@@ -153,7 +155,9 @@ class Objective:
         self._check_targets(batch)
         self.ran = True
         if scale is not None:
-            trainable = {name: _steeper(value, 1 / scale) for name, value in trainable.items()}
+            trainable = {
+                name: _with_scaled_gradient(value, 1 / scale) for name, value in trainable.items()
+            }
         with self._scope({**rest, **trainable}, seeds) as scope:
             outputs, loss = self._forward(batch, training=True)
         self._check_assigned(scope, self.buffers)
@@ -162,11 +166,11 @@ class Objective:
             for name, variable in self.buffers.items()
             if id(variable) in scope.assigned
         }
-        value = loss.value if scale is None else _steeper(loss.value, scale)
+        value = loss.value if scale is None else _with_scaled_gradient(loss.value, scale)
         metrics = {**(loss.metrics or {}), **(_predictions(outputs) if predict else {})}
         return Loss(value, loss.weight, metrics), changed
 
-    def _check_assigned(self, scope: Scope, buffers: Mapping[str, Any]) -> None:
+    def _check_assigned(self, scope: PassScope, buffers: Mapping[str, Any]) -> None:
         for name, variable in (self.weights.all | self._outside).items():
             if id(variable) not in scope.assigned:
                 continue
@@ -186,7 +190,9 @@ class Objective:
             if self._exact and handed_on:
                 raise _inexact(f"the variable {name} ({variable.path})")
 
-    def evaluate(self, weights: Arrays, batch: Batch, seeds: Any, predict: bool) -> Any:
+    def evaluate(
+        self, weights: Mapping[str, Any], batch: KerasBatch, seeds: Any, predict: bool
+    ) -> Any:
         """A `Loss` or, for a batch with no targets, only the predictions."""
         if self._unlabelled(batch) and not predict:
             raise UsageError(
@@ -200,11 +206,13 @@ class Objective:
         predicted = _predictions(outputs) if predict else {}
         return Loss(loss.value, loss.weight, {**(loss.metrics or {}), **predicted})
 
-    def _unlabelled(self, batch: Batch) -> bool:
+    def _unlabelled(self, batch: KerasBatch) -> bool:
         return batch[1] is None and self._needs_targets
 
     @contextmanager
-    def _scope(self, weights: Arrays, seeds: Any, sums: list[Any] | None = None) -> Iterator[Scope]:
+    def _scope(
+        self, weights: Mapping[str, Any], seeds: Any, sums: list[Any] | None = None
+    ) -> Iterator[PassScope]:
         variables = self.weights.all | self._outside
         arrays = {id(variables[name]): array for name, array in weights.items()}
         for place, variable in enumerate(self.generators.variables.values()):
@@ -212,7 +220,10 @@ class Objective:
         for place, variable in enumerate(self._metrics.variables):
             start = ops.zeros(variable.shape, variable.dtype) if sums is None else sums[place]
             arrays[id(variable)] = start
-        with unseeded_from(self.generators.unseeded), Scope(arrays, self._own, seeds[-1]) as scope:
+        with (
+            unseeded_from(self.generators.unseeded),
+            PassScope(arrays, self._own, seeds[-1]) as scope,
+        ):
             yield scope
         known = set(map(id, self._outside.values()))
         for variable in scope.outside.values():
@@ -221,14 +232,14 @@ class Objective:
 
     def _outputs(self, x: Any, *, training: bool) -> Any:
         model = self.model
-        return model(x, training=training) if model._call_has_training_arg else model(x)
+        return model(x, training=training) if _compat.takes_training(model) else model(x)
 
-    def _forward(self, batch: Batch, *, training: bool) -> tuple[Any, Loss]:
+    def _forward(self, batch: KerasBatch, *, training: bool) -> tuple[Any, Loss]:
         """The outputs and the loss."""
         model, (x, y, sample_weight) = self.model, batch
         seen: list[Any] = []
         # With no compiled loss, a layer may compute one for `add_loss`.
-        with divisors.watched(seen) if model.loss is None else nullcontext():
+        with losses.noting_divisors(seen) if model.loss is None else nullcontext():
             outputs = self._outputs(x, training=training)
         # Keras's JAX trainer would go on with a loss of 0.
         if model.loss is None and not overrides(model, "compute_loss") and not model.losses:
@@ -236,16 +247,19 @@ class Objective:
                 "The model has no loss. Pass loss= to compile, call add_loss in a layer, or "
                 "override compute_loss."
             )
-        with divisors.watched(seen), self.sums.scaled() if training else nullcontext():
-            value = model._compute_loss(x, y, outputs, sample_weight, training=training)
+        with (
+            losses.noting_divisors(seen),
+            self.summed_losses.scaled() if training else nullcontext(),
+        ):
+            value = _compat.compute_loss(model, x, y, outputs, sample_weight, training=training)
         extra = {}
         if self._own_metrics:
             logs = compute_metrics(model, x, y, outputs, sample_weight)
             extra = {name: v for name, v in logs.items() if name not in self._metrics.names}
-        elif model._compile_metrics is not None:
-            model._compile_metrics.update_state(y, outputs, sample_weight)
+        elif _compat.compiled_metrics(model) is not None:
+            _compat.compiled_metrics(model).update_state(y, outputs, sample_weight)
         report = self._metrics.report([variable.value for variable in self._metrics.variables])
-        return outputs, Loss(value, divisors.weight_of(seen, model), report | extra)
+        return outputs, Loss(value, losses.weight_of(seen, model), report | extra)
 
 
 def _inexact(what: str) -> UsageError:
@@ -255,7 +269,7 @@ def _inexact(what: str) -> UsageError:
     )
 
 
-def _steeper(value: Any, factor: Any) -> Any:
+def _with_scaled_gradient(value: Any, factor: Any) -> Any:
     """The same value, through which a gradient passes multiplied by `factor`."""
     value = ops.convert_to_tensor(value)
     fixed = ops.stop_gradient(value)

@@ -1,4 +1,4 @@
-"""Keras on JAX: the compiled compiled of `treadle.jax`, on the arrays in the model's variables."""
+"""Keras on JAX: the compiled step of `treadle.jax`, on the arrays in the model's variables."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -20,17 +20,18 @@ from treadle.jax.optimizer import UpdateRule
 from treadle.jax.sharding import copied
 from treadle.jax.state import DeviceState, ModelArrays
 from treadle.jax.step import CompiledStep
+from treadle.keras import _compat
+from treadle.keras.backend import KerasBackend
 from treadle.keras.batches import unpack, unpacked
-from treadle.keras.engine import Engine
-from treadle.keras.optimizer import Optimizer
-from treadle.keras.weights import values
+from treadle.keras.model import values
+from treadle.keras.optimizer import ModelOptimizer
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 
 
 class _KerasRule(UpdateRule):
     """The state is the optimizer's variables by kind and weight."""
 
-    def __init__(self, optimizer: Optimizer, trainable: Mapping[str, Any]) -> None:
+    def __init__(self, optimizer: ModelOptimizer, trainable: Mapping[str, Any]) -> None:
         self._optimizer, self._trainable = optimizer, trainable
         alone = {name: v for name, v in optimizer.variables.items() if "/" not in name}
         self.variables = {**optimizer.fields, **alone}
@@ -64,7 +65,7 @@ class _Version:
     number: int
 
 
-class OnJax(Engine):
+class OnJax(KerasBackend):
     """What a pass only reads, and the loss scale, are passed as a peer's weights are.
 
     A variable that a trace meets for the first time is a constant there. From the next call on it
@@ -106,7 +107,7 @@ class OnJax(Engine):
 
     def _note_if_uncompiled(self) -> None:
         model = self.objective.model
-        names = [layer.name for layer in model._flatten_layers() if not layer.supports_jit]
+        names = [layer.name for layer in _compat.all_layers(model) if not layer.supports_jit]
         if names and not model.jit_compile and not model.run_eagerly:
             self.setup.note(
                 f"Keras does not compile a model that has {', '.join(names)}, so steps are slow. "
@@ -140,23 +141,22 @@ class OnJax(Engine):
         """Take up what has been assigned since the last step."""
         state = self._state
         for variables, arrays in zip(self._variables, state.current, strict=False):
-            for place, variable in enumerate(variables):
-                if variable._value is not arrays[place]:
-                    arrays[place] = state.placement.adopt(variable._value)
+            for place, value in enumerate(map(_compat.raw_value, variables)):
+                if value is not arrays[place]:
+                    arrays[place] = state.placement.adopt(value)
 
     def _write_variables(self) -> None:
         for variables, arrays in zip(self._variables, self._state.current, strict=False):
-            for variable, array in zip(variables, arrays, strict=True):
-                variable._value = array
+            _compat.set_raw_values(variables, arrays)
 
     def _constants(self) -> list[Any]:
-        arrays = [variable._value for variable in self.objective.constants().values()]
-        # A step gives away the memory of its own arrays, which one of these may be: the
-        # optimizer's count, or a teacher's weight that was assigned the student's.
-        own = {id(array) for field in self._state.current[:3] for array in field}
-        for place, variable in enumerate(self.objective.constants().values()):
-            if id(variable._value) in own:
-                arrays[place] = variable._value = copied(variable._value)
+        arrays = []
+        if variables := list(self.objective.constants().values()):
+            # A step's own arrays are donated to it, and one of these may be among them: the
+            # optimizer's count, or a teacher's weight that was assigned the student's.
+            own = {id(array) for field in self._state.current[:3] for array in field}
+            arrays = [copied(a) if id(a) in own else a for a in map(_compat.raw_value, variables)]
+            _compat.set_raw_values(variables, arrays)
         scale = [] if (value := self.optimizer.scale()) is None else [value]
         return [ModelArrays(arrays, scale), self._version]
 
@@ -166,7 +166,9 @@ class OnJax(Engine):
     def measure(self, micro_batch: MicroBatch, seeds: Seeds, *, predict: bool) -> Report:
         # Before the first step the other processes may not be here to be joined.
         compiled = self._compiled or self._compile(replace(self.setup, group=Group()))
-        weights = ModelArrays(*([v._value for v in variables] for variables in self._variables[:2]))
+        weights = ModelArrays(
+            *([_compat.raw_value(v) for v in variables] for variables in self._variables[:2])
+        )
         micro_batch = replace(micro_batch, data=unpack(micro_batch.data))
         evaluate = compiled.evaluator(self._evaluations[predict])
         with self._compiling():
@@ -204,4 +206,4 @@ class OnJax(Engine):
         return self._state.current.diagnostics
 
 
-ENGINE = OnJax
+BACKEND = OnJax

@@ -4,47 +4,50 @@ import functools
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import config
 
 from treadle.core import trees
 from treadle.core.distributed import launched_size
 from treadle.core.seeds import Seeds
 from treadle.diagnostics import readings_of, report_readings, squared_norm
 from treadle.errors import UsageError
+from treadle.keras import _compat
+from treadle.keras.adapter import to_numpy
+from treadle.keras.backend import KerasBackend
 from treadle.keras.batches import unpack
-from treadle.keras.engine import Engine
-from treadle.keras.graphs import Program
-from treadle.keras.weights import values
-from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
-from treadle.metrics.metric import Metric
-from treadle.metrics.reducers import Last, Mean
+from treadle.keras.model import values
+from treadle.learners import step_rule, tracing
+from treadle.learners.protocol import Loss, MicroBatch, Report, Setup, Step, Update, measure
+from treadle.learners.step_rule import StepVerdict, step_metrics
 
-Tensors = dict[str, Any]
+_NamedTensors = dict[str, Any]
+
+_XP = tf.experimental.numpy
+_STATEFUL_RANDOM = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
 
 
 @dataclass
-class _Passed:
+class _Accumulated:
     """`gradient` times `factor` is the step's. `buffers` are those that are kept."""
 
-    gradient: Tensors = field(default_factory=dict)
+    gradient: _NamedTensors = field(default_factory=dict)
     factor: float = 1.0
-    buffers: Tensors = field(default_factory=dict)
+    buffers: _NamedTensors = field(default_factory=dict)
     reports: list[Report] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
     squares: list[Any] = field(default_factory=list)
 
 
-class OnTensorFlow(Engine):
+class OnTensorFlow(KerasBackend):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._programs: dict[Any, Program] = {}
+        self._graphs: dict[Any, _Graph] = {}
 
     @staticmethod
     def set_up() -> None:
@@ -53,7 +56,7 @@ class OnTensorFlow(Engine):
     @staticmethod
     def check(model: Any, setup: Setup) -> None:
         _check_alone(setup.group.size)
-        if model._distribute_strategy is not None or tf.distribute.has_strategy():
+        if _compat.strategy_of(model) is not None or tf.distribute.has_strategy():
             raise UsageError(
                 f"tf.distribute ({type(model.distribute_strategy).__name__}) is not supported. "
                 "Make the model outside the strategy's scope. For several devices, use the JAX "
@@ -61,16 +64,8 @@ class OnTensorFlow(Engine):
             )
 
     @staticmethod
-    @contextmanager
-    def settings_for(setup: Setup) -> Iterator[None]:
-        switch = setup.exact and not config.is_op_determinism_enabled()
-        if switch:
-            config.enable_op_determinism()
-        try:
-            yield
-        finally:
-            if switch:
-                config.disable_op_determinism()
+    def deterministic() -> AbstractContextManager[object]:
+        return _compat.tensorflow_determinism()
 
     @staticmethod
     def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,76 +86,80 @@ class OnTensorFlow(Engine):
         self.forget_passes()
         self._update = self._as_compiled(self._trace_update)
         self._add, self._square = self.compiled(_added), self.compiled(squared_norm)
-        self._watched = None
+        self._diagnostics_state = None
         if self.diagnostics is not None:
             trainable = values(self.weights.trainable)
-            self._watched = self.diagnostics.init(trainable, diagnostics, accumulating=True)
+            self._diagnostics_state = self.diagnostics.init(
+                trainable, diagnostics, accumulating=True
+            )
             # Apart from the update, whose graph is then the same with and without diagnostics.
-            self._watch = self.compiled(self._trace_diagnostics)
+            self._diagnose = self.compiled(self._trace_diagnostics)
 
     def forget_passes(self) -> None:
-        self._programs = {}
+        self._graphs = {}
 
     def step(self, step: Step) -> Update:
-        passed = self._passes(step)
-        if not any(passed.weights):
+        summed = self._accumulate(step)
+        if not any(summed.weights):
             rate = float(self.optimizer.rate().numpy())
-            return Update(passed.reports, {"lr": Last(rate)}, skipped=True)
-        if not passed.gradient:
+            return Update(summed.reports, step_metrics(StepVerdict.NO_WEIGHT, 0.0, rate), True)
+        if not summed.gradient:
             raise UsageError("The loss depends on none of the model's trainable weights.")
         trainable = self.weights.trainable if self.diagnostics else {}
         old = {name: tf.identity(variable.value) for name, variable in trainable.items()}
-        factor = np.float32(passed.factor)
+        factor = np.float32(summed.factor)
         scaling = None if factor == 1 else tf.constant(factor)
-        numbers = self._update(passed.gradient, scaling, passed.buffers)
+        numbers = self._update(summed.gradient, scaling, summed.buffers)
         rate, norm, *clipped = numbers.numpy().tolist()
-        metrics: dict[str, Metric] = {"lr": Last(rate), "grad_norm": Mean(norm, 1)}
-        if not math.isfinite(norm):
-            return Update(passed.reports, metrics, skipped=True)
-        if clipped:
-            metrics["clipped"] = Mean(clipped[0], 1)
+        verdict = int(step_rule.verdict(np, norm, math.fsum(summed.weights)))
+        metrics = step_metrics(verdict, norm, rate, *clipped)
+        if verdict != StepVerdict.APPLY:
+            return Update(summed.reports, metrics, skipped=True)
         if self.diagnostics is not None:
             due = self.diagnostics.due(step.number)
             several = (
-                (tf.stack(passed.squares), np.array(passed.weights, np.float32))
-                if passed.squares
+                (tf.stack(summed.squares), np.array(summed.weights, np.float32))
+                if summed.squares
                 else None
             )
-            self._watched, readings = self._watch(
-                self._watched, passed.gradient, factor, old, several, due
+            self._diagnostics_state, readings = self._diagnose(
+                self._diagnostics_state, summed.gradient, factor, old, several, due
             )
-            metrics |= (
-                report_readings(self.diagnostics, self._watched, readings.numpy()) if due else {}
-            )
-        return Update(passed.reports, metrics)
+            if due:
+                metrics |= report_readings(
+                    self.diagnostics, self._diagnostics_state, readings.numpy()
+                )
+        return Update(summed.reports, metrics)
 
-    def _passes(self, step: Step) -> _Passed:
-        passed = _Passed()
+    def _accumulate(self, step: Step) -> _Accumulated:
+        summed = _Accumulated()
         estimating = step.count > 1 and self.diagnostics and self.diagnostics.noise_scale
         exact = self.setup.exact
         start = {name: tf.convert_to_tensor(v.value) for name, v in self.objective.buffers.items()}
         for micro_batch in step.micro_batches:
-            given = start if exact else start | passed.buffers
+            given = start if exact else start | summed.buffers
             found, report = self._run(self._trace_pass, micro_batch, step.seeds, given)
-            gradient, buffers, weight = found[0], found[1], float(found[2])
-            if not 0 <= weight < math.inf:
-                raise UsageError(f"The loss's weight must be a count, 0 or more, not {weight}.")
+            gradient, buffers, weight = (
+                found[0],
+                found[1],
+                step_rule.checked_weight(float(found[2])),
+            )
             if not weight:  # What it has averaged may be NaN.
                 buffers = {n: b for n, b in buffers.items() if not _has_nan(b)}
-            if not exact or (weight and not any(passed.weights)):
-                passed.buffers = passed.buffers | buffers
+            if not exact or (weight and not any(summed.weights)):
+                summed.buffers = summed.buffers | buffers
             if step.count == 1:
-                passed.gradient = gradient
+                summed.gradient = gradient
             elif weight:  # A mean over nothing is NaN, and NaN times 0 is NaN.
                 share = tf.constant(np.float32(weight / step.size))
-                passed.gradient = self._add(passed.gradient, gradient, share)
+                summed.gradient = self._add(summed.gradient, gradient, share)
             if estimating:
-                passed.squares.append(self._square(gradient))
-            passed.reports.append(report)
-            passed.weights.append(weight)
-        if step.count > 1 and any(passed.weights):
-            passed.factor = step.size / math.fsum(passed.weights)
-        return passed
+                summed.squares.append(self._square(gradient))
+            summed.reports.append(report)
+            summed.weights.append(weight)
+        if step.count > 1 and any(summed.weights):
+            summed.factor = step.size / math.fsum(summed.weights)
+        return summed
 
     def measure(self, micro_batch: MicroBatch, seeds: Seeds, *, predict: bool) -> Report:
         def evaluate(batch: Any, states: Any, buffers: None, traced: Any) -> None:
@@ -178,24 +177,24 @@ class OnTensorFlow(Engine):
         fn: Callable[..., Any],
         micro_batch: MicroBatch,
         seeds: Seeds,
-        buffers: Tensors | None,
+        buffers: _NamedTensors | None,
         kind: Any = None,
     ) -> tuple[Any, Report]:
         batch = trees.map_leaves(_tensor, unpack(micro_batch.data))
         key = (kind, micro_batch.samples)
-        if key not in self._programs:
-            self._programs[key] = Program(fn, micro_batch.samples, self._as_compiled)
+        if key not in self._graphs:
+            self._graphs[key] = _Graph(fn, micro_batch.samples, self._as_compiled)
         if self.objective.eager:
             seeds.apply("forward", micro_batch.position)
         states = self.objective.generators.states(seeds.derive("forward", micro_batch.position))
-        return self._programs[key](batch, tf.constant(states), buffers)
+        return self._graphs[key](batch, tf.constant(states), buffers)
 
     def _trace_pass(
-        self, batch: Any, states: Any, given: Tensors, traced: Any
-    ) -> tuple[Tensors, Tensors, Any]:
+        self, batch: Any, states: Any, given: _NamedTensors, traced: Any
+    ) -> tuple[_NamedTensors, _NamedTensors, Any]:
         trainable = values(self.weights.trainable)
         rest = values(self.weights.frozen) | given
-        buffers: Tensors = {}
+        buffers: _NamedTensors = {}
 
         def train() -> Any:
             loss, changed = self.objective.train(
@@ -211,7 +210,7 @@ class OnTensorFlow(Engine):
         gradient = {name: tf.convert_to_tensor(g) for name, g in found.items() if g is not None}
         return gradient, buffers, tf.cast(loss.weight, tf.float32)
 
-    def _trace_update(self, gradient: Tensors, factor: Any, buffers: Tensors) -> Any:
+    def _trace_update(self, gradient: _NamedTensors, factor: Any, buffers: _NamedTensors) -> Any:
         gradient = gradient if factor is None else _scaled(gradient, factor)
         trainable = self.weights.trainable
         ordered = [
@@ -231,7 +230,13 @@ class OnTensorFlow(Engine):
         return stacked
 
     def _trace_diagnostics(
-        self, state: Any, gradient: Tensors, factor: Any, old: Tensors, several: Any, due: bool
+        self,
+        state: Any,
+        gradient: _NamedTensors,
+        factor: Any,
+        old: _NamedTensors,
+        several: Any,
+        due: bool,
     ) -> tuple[Any, Any]:
         assert self.diagnostics is not None
         new = {name: tf.identity(v.value) for name, v in self.weights.trainable.items()}
@@ -248,7 +253,7 @@ class OnTensorFlow(Engine):
         return state, readings_of(self.diagnostics, state) if due else None
 
     def diagnostics_state(self) -> Any:
-        return self._watched
+        return self._diagnostics_state
 
 
 def _check_alone(size: int) -> None:
@@ -270,26 +275,72 @@ def _has_nan(tensor: Any) -> bool:
     return tensor.dtype.is_floating and bool(tf.reduce_any(tf.math.is_nan(tensor)))
 
 
-def _scaled(gradient: Tensors, factor: Any) -> Tensors:
-    wide = {n: g if g.dtype == tf.float64 else tf.cast(g, tf.float32) for n, g in gradient.items()}
-    return {name: g * tf.cast(factor, g.dtype) for name, g in wide.items()}
+def _scaled(gradient: _NamedTensors, factor: Any) -> _NamedTensors:
+    return {name: step_rule.scaled(_XP, each, factor) for name, each in gradient.items()}
 
 
-def _added(total: Tensors, gradient: Tensors, share: Any) -> Tensors:
+def _added(total: _NamedTensors, gradient: _NamedTensors, share: Any) -> _NamedTensors:
     return total | {
         n: total[n] + g if n in total else g for n, g in _scaled(gradient, share).items()
     }
 
 
-def _norm(gradient: Tensors) -> Any:
+def _norm(gradient: _NamedTensors) -> Any:
     """The L2 norm. It is finite if every element is, though their squares may not be."""
 
     def in_type(dtype: Any) -> Any:
-        squares = [tf.reduce_sum(tf.square(tf.cast(g, dtype))) for g in gradient.values()]
-        return tf.cast(tf.sqrt(tf.add_n(squares)), tf.float64)
+        norm = step_rule.norm(_XP, [tf.cast(g, dtype) for g in gradient.values()], tf.add_n)
+        return tf.cast(norm, tf.float64)
 
     plain = in_type(tf.float32)
     return tf.cond(tf.math.is_finite(plain), lambda: plain, functools.partial(in_type, tf.float64))
 
 
-ENGINE = OnTensorFlow
+class _Graph:
+    """Compiles `fn(*arguments, traced)`, which calls `traced` as it would `learner.measure`."""
+
+    def __init__(
+        self, fn: Callable[..., Any], samples: int, compiled: Callable[[Any], Any]
+    ) -> None:
+        self._fn, self._samples = fn, samples
+        self._patterns: list[tracing.Pattern] = []
+        """One for each graph, which returns its place here."""
+        self._run = compiled(self._trace)
+
+    def __call__(self, *arguments: Any) -> tuple[Any, Report]:
+        result, tensors, place = self._run(*arguments)
+        pattern = self._patterns[int(place)]
+        report = pattern.filled([to_numpy(tensor) for tensor in tensors])
+        pattern.announce([report])
+        return result, report
+
+    def _trace(self, *arguments: Any) -> tuple[Any, list[Any], int]:
+        tensors: list[Any] = []
+        compiled = not tf.executing_eagerly()
+        if not compiled:
+            self._patterns.clear()
+
+        def traced(call: Callable[[], Any]) -> Loss | None:
+            loss, pattern, tensors[:] = tracing.traced(
+                call, self._samples, tf.is_tensor, compiled=compiled
+            )
+            self._patterns.append(pattern)
+            return loss
+
+        result = self._fn(*arguments, traced)
+        _check_seeded()
+        return result, tensors, len(self._patterns) - 1
+
+
+def _check_seeded() -> None:
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    for operation in graph.get_operations() if graph else ():
+        if operation.type.startswith(_STATEFUL_RANDOM):
+            raise UsageError(
+                f"tf.random is not supported inside a model, and {operation.name} uses it: its "
+                "numbers could not be drawn again after a resume. Use keras.random, with "
+                "seed= a keras.random.SeedGenerator that is an attribute of the layer."
+            )
+
+
+BACKEND = OnTensorFlow

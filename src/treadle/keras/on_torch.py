@@ -1,22 +1,22 @@
 """Keras on PyTorch: a `treadle.torch.Learner` whose parameters are the model's own tensors."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
 
 import keras
 import torch
-from keras.src.backend.torch.ops.core import get_device
 from torch import nn
 
 import treadle.torch
 from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
+from treadle.keras import _compat
+from treadle.keras.backend import KerasBackend
 from treadle.keras.batches import unpack, unpacked
-from treadle.keras.engine import Engine
-from treadle.keras.optimizer import Optimizer
-from treadle.keras.weights import values
+from treadle.keras.model import values
+from treadle.keras.optimizer import ModelOptimizer
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.reducers import Mean
 from treadle.torch import devices
@@ -27,7 +27,7 @@ from treadle.torch.learner import probe_of
 class _Stepper(torch.optim.Optimizer):
     """Keras's optimizer, as PyTorch's learner and its diagnostics expect one."""
 
-    def __init__(self, optimizer: Optimizer, parameters: Mapping[str, Any]) -> None:
+    def __init__(self, optimizer: ModelOptimizer, parameters: Mapping[str, Any]) -> None:
         super().__init__(parameters.values(), {"lr": 0.0})
         self._optimizer = optimizer
         self.clipped: Any = None
@@ -42,7 +42,7 @@ class _Stepper(torch.optim.Optimizer):
             self._optimizer.apply(gradients)
 
 
-class OnTorch(Engine):
+class OnTorch(KerasBackend):
     _work: ExitStack | None = None
 
     @staticmethod
@@ -56,7 +56,7 @@ class OnTorch(Engine):
                 "jit_compile=True is not supported on the PyTorch back end. Leave it out of "
                 "compile, or use the JAX back end."
             )
-        for layer in model._flatten_layers():
+        for layer in _compat.all_layers(model):
             if isinstance(layer, keras.layers.TorchModuleWrapper):
                 raise UsageError(
                     f"A torch.nn.Module inside a Keras model is not supported, and {layer.name} "
@@ -64,11 +64,11 @@ class OnTorch(Engine):
                 )
 
     @staticmethod
-    def settings_for(setup: Setup) -> AbstractContextManager[object]:
-        return devices.deterministic() if setup.exact else nullcontext()
+    def deterministic() -> AbstractContextManager[object]:
+        return devices.deterministic()
 
     def start(self, diagnostics: Any, *, predict: bool) -> None:
-        self.rest()
+        self.pause()
         self._predict = predict
         self._parameters, self._frozen = values(self.weights.trainable), values(self.weights.frozen)
         self._buffers = {name: v.value.detach() for name, v in self.objective.buffers.items()}
@@ -96,7 +96,7 @@ class OnTorch(Engine):
     def _seeds(self) -> torch.Tensor:
         # PyTorch's generator has just been given this micro-batch's seed.
         states = self.objective.generators.states(torch.initial_seed())
-        return torch.from_numpy(states).to(get_device())
+        return torch.from_numpy(states).to(_compat.torch_device())
 
     def step(self, step: Step) -> Update:
         if self._work is None:
@@ -119,11 +119,11 @@ class OnTorch(Engine):
         return self.call(evaluate, replace(micro_batch, data=unpack(micro_batch.data)), seeds)
 
     def call(self, fn: Callable[[Any], Any], micro_batch: MicroBatch, seeds: Seeds) -> Report:
-        batch = to_device(micro_batch.data, torch.device(get_device()))
+        batch = to_device(micro_batch.data, torch.device(_compat.torch_device()))
         with torch.no_grad():
             return measure(lambda: fn(batch), micro_batch, seeds)[1]
 
-    def rest(self) -> None:
+    def pause(self) -> None:
         if self._work is not None:
             work, self._work = self._work, None
             work.close()
@@ -145,4 +145,4 @@ def _holder(parameters: Mapping[str, Any], buffers: Mapping[str, Any]) -> nn.Mod
     return root
 
 
-ENGINE = OnTorch
+BACKEND = OnTorch

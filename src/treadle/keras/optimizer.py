@@ -3,26 +3,35 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import keras
 from keras import ops
+from numpy.typing import NDArray
 
 from treadle.errors import UsageError
 from treadle.keras import _compat
-from treadle.keras.weights import Weights, assign, copied, summary
+from treadle.keras.model import ModelWeights, assign, copied, fingerprint, summary, to_numpy
 
 RATE = "learning rate"
 
+# These belong to an optimizer and not to a learner, so that a new learner of the same model finds
+# them, and a model that is compiled anew does not.
+_rates: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
+"""The rate that the script gave, and the one that a run left."""
+_unaveraged: WeakKeyDictionary[Any, dict[int, "_Unaveraged"]] = WeakKeyDictionary()
+"""While a model holds its averages after a `fit`, the weights from which training goes on."""
 
-class Optimizer:
+
+class ModelOptimizer:
     """Takes true gradients: loss scaling is undone before they get here.
 
     `variables` is its state: `momentum/layers.0.kernel`, `iteration` and so on.
     """
 
-    def __init__(self, compiled: Any, weights: Weights) -> None:
-        self._compiled, self._inner, self._weights = compiled, _inner(compiled), weights
+    def __init__(self, compiled: Any, weights: ModelWeights) -> None:
+        self._compiled, self._inner, self._weights = compiled, inner_of(compiled), weights
         self.variables: dict[str, Any] = {}
         self.fields: dict[str, dict[str, Any]] = defaultdict(dict)
         """The variables that belong to a weight, by their kind and then by its name."""
@@ -35,7 +44,7 @@ class Optimizer:
 
     def optimized(self) -> list[str]:
         """The names of the weights that it has state for, some of which may be frozen by now."""
-        known = set(map(id, _compat.optimized(self._inner)))
+        known = set(map(id, _compat.learnable_variables(self._inner)))
         return [name for name, variable in self._weights.all.items() if id(variable) in known]
 
     def build(self, names: Collection[str]) -> None:
@@ -52,7 +61,7 @@ class Optimizer:
         """Keras cannot add a weight to an optimizer, so the state moves to new variables."""
         self._name_variables()
         inner, old = self._inner, self.variables
-        others = [v for v in _compat.optimized(inner) if all(v is not w for w in weights)]
+        others = [v for v in _compat.learnable_variables(inner) if all(v is not w for w in weights)]
         owned = {name: v for name, v in old.items() if "/" in name}
         _compat.drop_variables(inner, list(owned.values()))
         inner.built = False
@@ -76,7 +85,7 @@ class Optimizer:
         # Keras calls such a variable by its weight's path and its kind.
         names = {id(variable): name for name, variable in self._weights.all.items()}
         owners = defaultdict(list)
-        for variable in _compat.optimized(self._inner):
+        for variable in _compat.learnable_variables(self._inner):
             owners[variable.path.replace("/", "_")].append(names.get(id(variable)))
         for place, variable in enumerate(self._inner.variables):
             words = variable.name.split("_")
@@ -127,7 +136,7 @@ class Optimizer:
         """What gradients are multiplied by on their way through the model, or None."""
         return self.scaling["scale"].value if self.scaling else self._inner.loss_scale_factor
 
-    def move_scale(self, grad_norm: float) -> float:
+    def update_scale(self, grad_norm: float) -> float:
         """Follow `LossScaleOptimizer`'s rule after a step, and return the scale that was used."""
         scale, steps = (variable.numpy().item() for variable in self.scaling.values())
         finite = math.isfinite(grad_norm)
@@ -150,18 +159,18 @@ class Optimizer:
         return self.fields["average"] if begun else {}
 
 
-def _inner(compiled: Any) -> Any:
+def inner_of(compiled: Any) -> Any:
+    """The optimizer that makes the updates, without any loss scaling around it."""
     scaled = isinstance(compiled, keras.optimizers.LossScaleOptimizer)
     return compiled.inner_optimizer if scaled else compiled
 
 
 def rate_holder(compiled: Any) -> Any:
-    """The variable or the schedule that gives the learning rate."""
-    return _inner(compiled)._learning_rate
+    return _compat.rate_holder(inner_of(compiled))
 
 
 def check_optimizer(compiled: Any) -> None:
-    inner = _inner(compiled)
+    inner = inner_of(compiled)
     if isinstance(inner, keras.optimizers.MultiOptimizer):
         raise UsageError("MultiOptimizer is not supported. Compile the model with one optimizer.")
     if inner.gradient_accumulation_steps:
@@ -179,15 +188,40 @@ def check_optimizer(compiled: Any) -> None:
         )
 
 
-def constant_rate(compiled: Any) -> float | None:
+def _constant_rate(compiled: Any) -> float | None:
     rate = rate_holder(compiled)
     # By way of text, so that a float32 0.1 reads 0.1.
     return float(str(rate.numpy())) if isinstance(rate, keras.Variable) else None
 
 
+def given_rate(compiled: Any) -> float | None:
+    """The constant rate that the script gave, whatever an earlier run's handlers made of it."""
+    given, left = _rates.get(compiled, (None, None))
+    return given if (rate := _constant_rate(compiled)) == left and rate is not None else rate
+
+
+def remember_rate(compiled: Any, given: float) -> None:
+    _rates[compiled] = (given, _constant_rate(compiled))
+
+
+def still_valid(
+    variables: Mapping[str, Any], before: Mapping[str, Any], now: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Of an optimizer's variables, stored under the settings `before`, those to restore `now`."""
+    valid = dict(variables)
+    if before.get("optimizer") != now["optimizer"]:
+        # Another kind starts afresh, but a schedule and the averages need the count.
+        averages = [name for name in valid if name.startswith("average/")]
+        counted = ["iteration"] if averages or RATE not in now else []
+        valid = {n: valid[n] for n in (*averages, "learning_rate", *counted) if n in valid}
+    if RATE in now and before.get(RATE) != now[RATE]:
+        valid["learning_rate"] = now[RATE]
+    return valid
+
+
 def settings_of(compiled: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
     """All but the learning rate."""
-    inner = _inner(compiled)
+    inner = inner_of(compiled)
     found = {"optimizer": type(inner).__name__, **_plain(inner)}
     if compiled is not inner:
         found |= {key: getattr(compiled, key) for key in ("initial_scale", "dynamic_growth_steps")}
@@ -207,3 +241,38 @@ def _plain(holder: Any) -> dict[str, Any]:
         if plain and name not in ("name", "built") and not name.startswith("_"):
             found[name] = items if listed else value
     return found
+
+
+class _Unaveraged(NamedTuple):
+    variable: Any
+    own: NDArray[Any]
+    shown: str
+    """The fingerprint of the average that it was given."""
+
+    def is_shown(self) -> bool:
+        return fingerprint(to_numpy(self.variable.value)) == self.shown
+
+
+def show_averages(optimizer: Any, weights: Mapping[str, Any], averages: Mapping[str, Any]) -> None:
+    """Give these weights the values of their averages."""
+    for name, average in averages.items():
+        variable, shown = weights[name], to_numpy(average.value).copy()
+        # Another optimizer may train the same weight, and have put its own average there.
+        entries = (each[id(variable)] for each in _unaveraged.values() if id(variable) in each)
+        own = next((each.own for each in entries if each.is_shown()), None)
+        own = to_numpy(variable.value).copy() if own is None else own
+        entry = _Unaveraged(variable, own, fingerprint(shown))
+        _unaveraged.setdefault(optimizer, {})[id(variable)] = entry
+        variable.assign(shown)
+
+
+def hide_averages(optimizer: Any) -> set[int]:
+    """Undo `show_averages`, but for weights that were assigned since. Returns the others' ids."""
+    shown = [each for each in _unaveraged.pop(optimizer, {}).values() if each.is_shown()]
+    for each in shown:
+        each.variable.assign(each.own.copy())
+    return {id(each.variable) for each in shown}
+
+
+def forget_averages(optimizer: Any) -> None:
+    _unaveraged.pop(optimizer, None)

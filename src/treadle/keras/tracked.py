@@ -12,23 +12,23 @@ import keras
 
 from treadle.core.seeds import generators_kept
 from treadle.errors import UsageError
-from treadle.keras import adapter
-from treadle.keras.weights import load, named_layers, named_weights, on_host, to_numpy
+from treadle.keras import _compat, adapter
+from treadle.keras.model import load, named_layers, named_weights, on_host, to_numpy
 
 
 def stateful(obj: Any) -> Any:
     if isinstance(obj, keras.layers.Layer):
-        return _Layer(obj)
+        return _TrackedLayer(obj)
     if isinstance(obj, keras.optimizers.Optimizer):
-        return _Optimizer(obj)
+        return _TrackedOptimizer(obj)
     if isinstance(obj, keras.metrics.Metric):
-        return _Variables(lambda: obj.variables)
+        return _TrackedVariables(lambda: obj.variables)
     if isinstance(obj, keras.random.SeedGenerator):
-        return _Variables(lambda: [obj.state])
-    return _Variables(lambda: [obj]) if isinstance(obj, keras.Variable) else None
+        return _TrackedVariables(lambda: [obj.state])
+    return _TrackedVariables(lambda: [obj]) if isinstance(obj, keras.Variable) else None
 
 
-class _Variables:
+class _TrackedVariables:
     """Variables by their order."""
 
     def __init__(self, listed: Callable[[], Sequence[Any]]) -> None:
@@ -49,14 +49,14 @@ class _Variables:
             variable.assign(array.copy())
 
 
-class _Optimizer(_Variables):
+class _TrackedOptimizer(_TrackedVariables):
     def __init__(self, optimizer: Any) -> None:
         super().__init__(lambda: optimizer.variables)
         self._optimizer = optimizer
-        self._waiting: list[Any] = []
+        self._pending: list[Any] = []
 
     def state_dict(self) -> dict[str, Any]:
-        stored = list(self._waiting)
+        stored = list(self._pending)
         if not stored:
             return super().state_dict()
         for place, variable in self._early():
@@ -68,16 +68,16 @@ class _Optimizer(_Variables):
         if optimizer.built or len(stored) == len(optimizer.variables):
             super().load_state_dict(state)
             return
-        self._waiting = stored
+        self._pending = stored
         for place, variable in self._early():
             variable.assign(stored[place].copy())
 
         def build(variables: Any) -> None:
             del vars(optimizer)["build"]
             with adapter.eagerly():
-                waiting, self._waiting = self.state_dict(), []
+                waiting, self._pending = self.state_dict(), []
                 optimizer.build(variables)
-                _Variables.load_state_dict(self, waiting)
+                _TrackedVariables.load_state_dict(self, waiting)
 
         vars(optimizer)["build"] = build
 
@@ -91,15 +91,15 @@ class _Optimizer(_Variables):
         return list(enumerate(optimizer.variables))
 
 
-class _Layer:
+class _TrackedLayer:
     """A layer or a model, with the optimizer and the metrics that it was compiled with."""
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer
-        self._generators = _Variables(lambda: _seeds(layer))
-        self._metrics = _Variables(lambda: layer.metrics_variables)
-        self._tracking = functools.cache(_Optimizer)
-        self._waiting: dict[str, Any] | None = None
+        self._generators = _TrackedVariables(lambda: _seeds(layer))
+        self._metrics = _TrackedVariables(lambda: layer.metrics_variables)
+        self._tracking = functools.cache(_TrackedOptimizer)
+        self._pending: dict[str, Any] | None = None
         """The state of metrics that are not built yet."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,13 +108,13 @@ class _Layer:
             "shapes": {name: _shapes(each) for name, each in named_layers(layer).items()},
             "weights": on_host(weights),
             "generators": self._generators.state_dict(),
-            "metrics": self._waiting or self._metrics.state_dict(),
+            "metrics": self._pending or self._metrics.state_dict(),
         }
         optimizer = getattr(layer, "optimizer", None)
         if isinstance(optimizer, keras.optimizers.Optimizer):
             names = {id(variable): name for name, variable in weights.items()}
             inner = getattr(optimizer, "inner_optimizer", optimizer)
-            state["optimized"] = [names.get(id(v)) for v in inner._trainable_variables]
+            state["optimized"] = [names.get(id(v)) for v in _compat.learnable_variables(inner)]
             state["optimizer"] = self._tracking(optimizer).state_dict()
         return state
 
@@ -143,18 +143,18 @@ class _Layer:
 
     def _await_metrics(self, stored: dict[str, Any]) -> None:
         """Compiled metrics are built from a batch, and add up batches until they are reset."""
-        model, self._waiting = self._layer, stored
+        model, self._pending = self._layer, stored
         methods = ("train_on_batch", "test_on_batch", "reset_metrics")
 
         def first_call(method: str, *arguments: Any, **options: Any) -> Any:
             for name in methods:
                 del vars(model)[name]
-            self._waiting = None
+            self._pending = None
             if method != "reset_metrics":
                 keys = ("x", "y", "sample_weight")
                 given = dict(zip(keys, arguments, strict=False)) | options
                 with generators_kept():
-                    model._symbolic_build(data_batch=tuple(map(given.get, keys)))
+                    _compat.build_for_batch(model, tuple(map(given.get, keys)))
                 self._metrics.load_state_dict(stored)
             return getattr(model, method)(*arguments, **options)
 
@@ -163,7 +163,7 @@ class _Layer:
 
 def _seeds(model: Any) -> list[Any]:
     layers = named_layers(model).values()
-    return [generator.state for layer in layers for generator in layer._seed_generators]
+    return [generator.state for layer in layers for generator in _compat.seed_generators(layer)]
 
 
 def _shapes(layer: Any) -> Any:

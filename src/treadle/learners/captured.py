@@ -4,7 +4,6 @@ Tracing keeps such a value as a constant. If a handler changed it, an unbroken r
 the old one and a resumed run with the new. So a learner watches them, and compiles again.
 """
 
-import dis
 import functools
 import inspect
 import itertools
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.core import frameworks
+from treadle.core import bytecode, frameworks
 from treadle.core.walk import is_users_module
 
 _LIBRARIES = {"treadle", "jax", "jaxlib", "optax", "flax", "keras", "numpy"}
@@ -106,10 +105,8 @@ class CaptureWalk:
         elif isinstance(value, functools.partial):
             given = [(path, value.func), *((path, each) for each in value.args)]
             self._queue += [(*each, own) for each in (*given, *value.keywords.items())]
-        elif isinstance(value, property):
-            self.follow(path, value.fget, own)
-        elif isinstance(value, staticmethod | classmethod):
-            self.follow(path, value.__func__, own)
+        elif isinstance(value, property | staticmethod | classmethod):
+            self.follow(path, bytecode.function_of(value), own)
         elif isinstance(value, np.ndarray):
             if own and value.size <= MOST_NUMBERS:
                 self.watch(path, value.tobytes)
@@ -135,11 +132,11 @@ class CaptureWalk:
             return
         for value in (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()):
             self.follow(f"a default of {fn.__name__}", value)
-        named, attributes, strings = _read_by(fn.__code__)
+        named = bytecode.names(fn.__code__, "LOAD_GLOBAL", "LOAD_NAME")
         for name in sorted(named & fn.__globals__.keys()):
             self.watch(name, functools.partial(fn.__globals__.get, name))
-        self.names |= named | attributes
-        self._strings |= strings
+        self.names |= named | bytecode.attributes_read(fn.__code__)
+        self._strings |= bytecode.names(fn.__code__, "_CONST")
         waiting, self._unnamed = self._unnamed, []
         for each in waiting:
             self._member(*each)
@@ -168,20 +165,6 @@ def _reader(owner: Any, name: str) -> Callable[[], Any]:
     if isinstance(member, types.MemberDescriptorType) or not hasattr(type(member), "__get__"):
         return functools.partial(getattr, owner, name)
     return lambda: member
-
-
-@functools.lru_cache(maxsize=1024)
-def _read_by(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
-    """The globals, the attributes and the strings in this code, and in what it defines."""
-    steps = list(dis.get_instructions(code))
-    named = {each.argval for each in steps if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    attributes = {each.argval for each in steps if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-    strings = {each for each in code.co_consts if isinstance(each, str)}
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            for whole, part in zip((named, attributes, strings), _read_by(inner), strict=True):
-                whole |= part
-    return named, attributes, strings
 
 
 def _read(read: Callable[[], Any]) -> Any:

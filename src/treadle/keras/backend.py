@@ -1,28 +1,34 @@
-"""What differs between Keras's back ends."""
+"""What differs between Keras's back ends. Only the one that Keras runs on is imported."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import keras
+
 from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics
+from treadle.errors import UsageError
 from treadle.keras.objective import Objective
-from treadle.keras.optimizer import Optimizer
+from treadle.keras.optimizer import ModelOptimizer
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update
 
+_MODULES = {name: f"treadle.keras.on_{name}" for name in ("jax", "torch", "tensorflow")}
 
-class Engine(ABC):
+
+class KerasBackend(ABC):
     """Runs a built model's steps. Between them, Keras's variables hold all its state.
 
-    Only the diagnostics' state is the engine's own. It can evaluate from the beginning, and train
+    Only the diagnostics' state is the back end's own. It can evaluate from the beginning, and train
     after `start`.
     """
 
     def __init__(
         self,
         objective: Objective,
-        optimizer: Optimizer,
+        optimizer: ModelOptimizer,
         diagnostics: Diagnostics | None,
         setup: Setup,
     ) -> None:
@@ -40,8 +46,8 @@ class Engine(ABC):
         """Refuse a run that this back end cannot do."""
 
     @staticmethod
-    def settings_for(setup: Setup) -> AbstractContextManager[object]:
-        """The global settings that a stretch of work needs."""
+    def deterministic() -> AbstractContextManager[object]:
+        """The global settings that `exact=True` needs."""
         return nullcontext()
 
     @staticmethod
@@ -71,9 +77,28 @@ class Engine(ABC):
     def forget_passes(self) -> None:  # noqa: B027
         """Have the passes traced again, because Python values that they read have changed."""
 
-    def rest(self) -> None:  # noqa: B027
+    def pause(self) -> None:  # noqa: B027
         """Called after every stretch of work."""
 
     @abstractmethod
     def diagnostics_state(self) -> Any:
         """A tree of arrays, or None."""
+
+
+def backend_class() -> type[KerasBackend]:
+    name = keras.config.backend()
+    if name not in _MODULES:
+        raise UsageError(
+            f"Keras's {name!r} back end is not supported. Set the environment variable "
+            "KERAS_BACKEND to jax, torch or tensorflow, before Keras is imported."
+        )
+    found: type[KerasBackend] = importlib.import_module(_MODULES[name]).BACKEND
+    return found
+
+
+def setup() -> None:
+    """Under a launcher, join the other processes and choose this one's device.
+
+    Call it before the model is made. On one process it changes nothing.
+    """
+    backend_class().set_up()

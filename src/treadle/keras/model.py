@@ -1,4 +1,4 @@
-"""A model's weights, named by their place in it."""
+"""What a model must be like, and its layers and weights, named by their place in it."""
 
 import hashlib
 import re
@@ -12,25 +12,80 @@ from numpy.typing import NDArray
 from treadle.core import frameworks
 from treadle.core.distributed import Group
 from treadle.errors import UsageError
+from treadle.keras import _compat
 from treadle.learners.checks import differences, misfit
 
+_STEPS = {
+    "train_step": "Move the loss into compute_loss and the metrics into compute_metrics, or wrap "
+    "the step in a plain function learner, batch -> dict of metrics",
+    "test_step": "Move its work into compute_loss and compute_metrics",
+    "compute_loss_and_updates": "Move the loss into compute_loss",
+}
 
-class Weights:
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        kind = f"{type(model).__module__}.{type(model).__qualname__}"
+        raise UsageError(f"The model must be a Keras 3 keras.Model, not a {kind}.")
+    if not model.compiled or model.optimizer is None:
+        raise UsageError(
+            "The model is not compiled with an optimizer. First call "
+            "model.compile(optimizer=..., loss=...)."
+        )
+    for method, advice in _STEPS.items():
+        if overrides(model, method):
+            raise UsageError(
+                f"A custom {method} is not supported, and {type(model).__name__} has one: the "
+                f"learner makes the step itself. {advice}."
+            )
+    if (distribution := keras.distribution.distribution()) is not None:
+        raise UsageError(
+            f"keras.distribution ({type(distribution).__name__}) is not supported. Leave out "
+            "set_distribution, and start one process per device on the JAX or PyTorch back end."
+        )
+    if keras.config.is_nnx_enabled():
+        raise UsageError("Keras's NNX mode is not supported. Unset KERAS_NNX_ENABLED.")
+    for layer in _compat.all_layers(model):
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            raise UsageError(
+                f"stateful=True is not supported, and {layer.name} has it: micro-batches do not "
+                "follow on from each other. Pass the state in and out with initial_state and "
+                "return_state."
+            )
+        if getattr(layer, "synchronized", False):
+            raise UsageError(
+                f"synchronized=True is not supported, and {layer.name} has it: it mixes the "
+                "processes' micro-batches. Leave it out, or use GroupNormalization."
+            )
+
+
+def check_trainable(model: Any) -> None:
+    if not model.trainable_weights:
+        raise UsageError("The model has no trainable weights. Unfreeze some.")
+
+
+def overrides(model: Any, method: str) -> bool:
+    """Whether the model's method is another than Keras's own."""
+    bound = getattr(model, method, None)
+    return getattr(bound, "__func__", bound) is not getattr(keras.Model, method, None)
+
+
+class ModelWeights:
     """A name is like `layers.2.kernel`. Keras's own depend on how many layers were made before.
 
     `buffers` are the weights that a forward pass may change, such as BatchNorm's statistics.
     """
 
     def __init__(self, model: Any) -> None:
-        self._model, self._layers = model, model._flatten_layers()
+        self.model, self._layers = model, _compat.all_layers(model)
         self._may_grow = not is_built(model)
         self.all = named_weights(model)
         self.classify()
 
     def classify(self) -> None:
         """Find which are trained and which are frozen now."""
-        trainable = set(map(id, self._model.trainable_weights))
-        learnable = {id(v) for layer in self._layers for v in layer._trainable_variables}
+        trainable = set(map(id, self.model.trainable_weights))
+        learnable = {id(v) for layer in self._layers for v in _compat.learnable_variables(layer)}
         self.trainable = {name: v for name, v in self.all.items() if id(v) in trainable}
         rest = {name: v for name, v in self.all.items() if id(v) not in trainable}
         self.frozen = {name: v for name, v in rest.items() if id(v) in learnable}
@@ -44,14 +99,17 @@ class Weights:
 
     def refrozen(self) -> bool:
         """Whether a weight has been frozen or unfrozen since."""
-        return set(map(id, self._model.trainable_weights)) != set(map(id, self.trainable.values()))
+        return set(map(id, self.model.trainable_weights)) != set(map(id, self.trainable.values()))
 
-    def latecomers(self) -> list[str]:
-        """The paths of the weights that have been made since."""
-        if not self._may_grow:
-            return []
-        known = set(map(id, self.all.values()))
-        return [variable.path for variable in self._model.weights if id(variable) not in known]
+    def check_complete(self) -> None:
+        """Refuse a weight that has been made since."""
+        if self._may_grow:
+            known = set(map(id, self.all.values()))
+            for late in (variable for variable in self.model.weights if id(variable) not in known):
+                raise UsageError(
+                    f"The weight {late.path} was made after the model was built, and would never "
+                    "be trained. Build its layer in the model's build method."
+                )
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -68,7 +126,7 @@ class Weights:
                 self.load(group.from_main(lambda: arrays))
 
     def load(self, stored: Mapping[str, Any]) -> None:
-        load(self._model, self.all, stored)
+        load(self.model, self.all, stored)
 
 
 def load(model: Any, variables: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
@@ -78,7 +136,7 @@ def load(model: Any, variables: Mapping[str, Any], stored: Mapping[str, Any]) ->
     # These compute with copies of their weights. New copies have the model compiled again.
     copying = [
         (layer, layer.get_weights())
-        for layer in model._flatten_layers()
+        for layer in _compat.all_layers(model)
         if isinstance(layer, keras.layers.Normalization) and layer.built
     ]
     assign(variables, stored)
@@ -94,7 +152,7 @@ def summary(names: Collection[str]) -> str:
 
 
 def is_built(model: Any) -> bool:
-    return all(layer.built for layer in model._flatten_layers())
+    return all(layer.built for layer in _compat.all_layers(model))
 
 
 def named_layers(model: Any) -> dict[str, Any]:
@@ -112,7 +170,10 @@ def named_layers(model: Any) -> dict[str, Any]:
 
 
 def sublayers(layer: Any) -> list[Any]:
-    listed = [*layer.layers, *layer._layers] if isinstance(layer, keras.Model) else layer._layers
+    listed = [
+        *(layer.layers if isinstance(layer, keras.Model) else ()),
+        *_compat.child_layers(layer),
+    ]
     unique = {id(each): each for each in listed}.values()
     return [each for each in unique if not isinstance(each, keras.layers.InputLayer)]
 
@@ -120,7 +181,7 @@ def sublayers(layer: Any) -> list[Any]:
 def named_weights(model: Any) -> dict[str, Any]:
     found: dict[int, tuple[str, Any]] = {}
     for prefix, layer in named_layers(model).items():
-        own = [*layer._trainable_variables, *layer._non_trainable_variables]
+        own = _compat.own_variables(layer)
         names = [re.sub(r"^variable_\d+$", "variable", v.name).replace(".", "_") for v in own]
         for place, (name, variable) in enumerate(zip(names, own, strict=True)):
             shared = names.count(name) > 1 or name == "layers"

@@ -10,12 +10,12 @@ from keras import ops
 
 from treadle.errors import UsageError
 from treadle.keras import _compat
-from treadle.keras.checks import overrides
+from treadle.keras.model import overrides
 from treadle.learners.protocol import Step
 
 
 @contextmanager
-def watched(divisors: list[Any]) -> Iterator[None]:
+def noting_divisors(divisors: list[Any]) -> Iterator[None]:
     """Adds the divisor of each Keras loss that is computed inside: None for the samples."""
 
     def see(values: Any, sample_weight: Any, mask: Any, reduction: str | None) -> None:
@@ -41,7 +41,7 @@ def weight_of(divisors: list[Any], model: Any) -> Any:
     return sum(counted) / len(counted) if len(counted) == len(divisors) >= max(outputs, 1) else None
 
 
-class Sums:
+class SummedLosses:
     """Has compiled losses with `reduction="sum"` add up over a step's micro-batches.
 
     Micro-batches are averaged by their samples, so each such loss is scaled to the step's size.
