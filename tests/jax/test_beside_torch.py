@@ -1,6 +1,7 @@
 """JAX with and without PyTorch, and beside loader workers."""
 
 import warnings
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -62,3 +63,11 @@ def test_jax_in_a_worker_is_an_error_and_not_a_hang(compiled_before):
     data = treadle.Batches(list(range(10)), 5, collate=collate, workers=1)
     with pytest.raises(treadle.UsageError, match="A loader worker cannot compute with JAX"):
         one_variable(total, train=data)[0].fit(epochs=1)
+
+
+def test_a_run_loads_no_learner_of_a_framework_that_is_merely_imported(launch):
+    job = Path(__file__).with_name("unused_backends_job.py")
+    loaded = set(launch(job).succeeds().stdout.split())
+    assert {"treadle.jax.adapter", "treadle.torch.adapter"} <= loaded
+    for name in ("treadle.jax.learner", "treadle.jax.step", "treadle.torch.learner", "optax"):
+        assert name not in loaded

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, optimizers
 
 import treadle
-from treadle.keras import adapter
+from treadle.keras import _compat, adapter
 
 from tests.keras.models import BACKEND, X, Y, assert_weights, classifier, history, in_order
 
@@ -52,6 +52,6 @@ def test_a_tracked_optimizer_gets_its_moments_when_it_is_built(scaled):
 def test_the_scripts_seed_is_the_last_that_it_gave_to_keras():
     keras.utils.set_random_seed(7)
     treadle.Run(lambda batch: {}, in_order(X), seed=3, sinks=[]).train(1)
-    assert adapter.script_seed() == 7
+    assert _compat.script_seed() == 7
     keras.utils.clear_session(free_memory=False)
-    assert adapter.script_seed() is None
+    assert _compat.script_seed() is None

@@ -6,10 +6,8 @@ from typing import Any
 
 import jax
 import jaxlib.version
-import numpy as np
 
 from treadle.core.arguments import check_callable, number
-from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
@@ -17,8 +15,8 @@ from treadle.jax import adapter, distributed, recompiling
 from treadle.jax.description import OptimizerDescription, layer_settings
 from treadle.jax.optimizer import OptaxRule
 from treadle.jax.sharding import cores
-from treadle.jax.state import DeviceState, ModelArrays, fingerprint
-from treadle.jax.step import CompiledStep
+from treadle.jax.state import DeviceState, ModelArrays
+from treadle.jax.step import JittedStep
 from treadle.learners import protocol as core
 from treadle.learners.checks import (
     check_eval_names,
@@ -26,6 +24,7 @@ from treadle.learners.checks import (
     checked_ema,
     checked_skip,
     not_finite,
+    weights_of_main,
 )
 from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
 
@@ -147,14 +146,10 @@ class Learner(core.Learner):
                 f"long sums. For the same bits on fewer devices, set PJRT_NPROC={threads} there."
             )
         if setup.group.size > 1 and not self.sharded:
-            self._agree(setup.group)
+            own = self._state.named(self._state.training())
+            if main := weights_of_main(setup.group, own):
+                self.load_weights(main)
         self._compile_for(setup)
-
-    def _agree(self, group: Group) -> None:
-        """Take the main process's weights, for a script that did not seed its initial ones."""
-        named = self._state.named(self._state.training())
-        if len(set(group.gather(tuple(map(fingerprint, named.values()))))) > 1:
-            self.load_weights(group.from_main(lambda: jax.tree.map(np.asarray, named)))
 
     def learning_rate(self) -> float | None:
         return self._compiled.learning_rate()
@@ -209,9 +204,7 @@ class Learner(core.Learner):
 
     def _compile_for(self, setup: Setup) -> None:
         self._peers = [peer for peer in setup.peers if isinstance(peer, Learner)]
-        self._compiled = CompiledStep(
-            self._state, self._call, self._loss_fn, self._clip_norm, setup
-        )
+        self._compiled = JittedStep(self._state, self._call, self._loss_fn, self._clip_norm, setup)
         for fn in (self._loss_fn, *self._eval_fns):
             self._compiled.evaluator(fn)  # It notes the first state of the function's generators.
 

@@ -151,7 +151,8 @@ def _flatten_leaf(leaf: Any, arrays: list[Any], on_host: list[Any]) -> Hashable:
 
 def _unflatten(flattened: Any, arrays: Iterator[Any]) -> Any:
     structure, leaves = flattened
-    return jax.tree.unflatten(structure, [_unflatten_leaf(*leaf, arrays) for leaf in leaves])
+    rebuilt = [_unflatten_leaf(kind, detail, arrays) for kind, detail in leaves]
+    return jax.tree.unflatten(structure, rebuilt)
 
 
 def _unflatten_leaf(kind: Any, detail: Any, arrays: Iterator[Any]) -> Any:

@@ -1,12 +1,10 @@
 """The arrays that a learner carries from step to step, and their way into a checkpoint and back."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from treadle.core import frameworks
 from treadle.diagnostics import Diagnostics, report_readings
@@ -14,7 +12,7 @@ from treadle.errors import UsageError, inconsistent_state
 from treadle.jax.optimizer import UpdateRule
 from treadle.jax.pytrees import JaxArrays, TreeSpec
 from treadle.jax.sharding import Placement, copied, placed_like
-from treadle.learners.checks import differences, misfit
+from treadle.learners.checks import differences, fingerprint, misfit
 from treadle.learners.protocol import State
 from treadle.learners.step_rule import widened
 from treadle.metrics.metric import Metric
@@ -72,7 +70,7 @@ class DeviceState:
         params, state = self.placement.adopt(weights)
         tree = self.params_spec.unflatten(params)
         first = self.rule.init(tree)
-        self.optimizer_spec = TreeSpec("The optimizer's state", first)
+        self.optimizer_spec: TreeSpec = TreeSpec("The optimizer's state", first)
         self.frozen = self.rule.frozen(first, tree)
         self._evaluates_apart = self.rule.evaluates_apart(first)
         optimizer = self.optimizer_spec.flatten(first)
@@ -198,10 +196,6 @@ class DeviceState:
     def _split(self, arrays: JaxArrays) -> ModelArrays:
         count = len(self.params_spec.names)
         return ModelArrays(arrays[:count], arrays[count:])
-
-
-def fingerprint(array: jax.Array) -> str:
-    return hashlib.sha256(np.asarray(array).tobytes()).hexdigest()
 
 
 def _overlaid(own: Mapping[str, jax.Array], stored: Mapping[str, Any]) -> JaxArrays:

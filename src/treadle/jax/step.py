@@ -35,7 +35,7 @@ _MOST_EVALUATORS = 16
 _EXACT = {"xla_gpu_deterministic_ops": True}
 
 
-class CompiledStep:
+class JittedStep:
     """One micro-batch on one process is one call. Otherwise passes, sums and update are apart.
 
     With `exact` they are always apart, so that the same code runs however the work is divided, and

@@ -8,7 +8,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import keras
 
@@ -46,11 +46,26 @@ def _internal(module: str, name: str) -> Any:
         raise _missing(module) from error
 
 
+def _reader(name: str) -> Callable[[Any], Any]:
+    return lambda holder: _private(holder, name)
+
+
+raw_value = _reader("_value")  # Of a variable, whatever scope is open. None while it is made.
+learnable_variables = _reader("_trainable_variables")  # Of a layer, frozen or not, or an optimizer.
+seed_generators = _reader("_seed_generators")  # Of a layer.
+given_seed = _reader("_initial_seed")  # Of a seed generator.
+takes_training = _reader("_call_has_training_arg")
+strategy_of = _reader("_distribute_strategy")  # In whose scope a model was made, or None.
+loss_tracker = _reader("_loss_tracker")  # Each `compile` makes a new one.
+compiled_metrics = _reader("_compile_metrics")  # One metric that holds them all, or None.
+rate_holder = _reader("_learning_rate")  # An optimizer's variable or schedule.
+
+
 def script_seed() -> int | None:
-    """The last seed that was given to `keras.utils.set_random_seed`."""
-    get = _internal(_GLOBALS, "get_global_attribute") if IS_KERAS_3 else {}.get
-    seed: int | None = get("global_random_seed")
-    return seed
+    """The last seed that was given to `keras.utils.set_random_seed`, which a run never calls."""
+    if not IS_KERAS_3:
+        return None
+    return cast(int | None, _internal(_GLOBALS, "get_global_attribute")("global_random_seed"))
 
 
 def swap_global_generator(generator: Any) -> Any:
@@ -84,11 +99,6 @@ def tensorflow_determinism() -> Iterator[None]:
             config("disable_op_determinism")()
 
 
-def raw_value(variable: Any) -> Any:
-    """The back end's array, whatever scope is open. None while the variable is being made."""
-    return _private(variable, "_value")
-
-
 def set_raw_values(variables: Sequence[Any], arrays: Sequence[Any]) -> None:
     """Hand over JAX's arrays as they are. `assign` would convert and check each at every step."""
     for variable, array in zip(variables, arrays, strict=True):
@@ -105,30 +115,8 @@ def child_layers(holder: Any) -> list[Any]:
     return list(_private(holder, "_layers")) if is_layer else []
 
 
-def learnable_variables(holder: Any) -> list[Any]:
-    """A layer's own, frozen or not, or those that an optimizer was built for."""
-    return list(_private(holder, "_trainable_variables"))
-
-
 def own_variables(layer: Any) -> list[Any]:
     return [*learnable_variables(layer), *_private(layer, "_non_trainable_variables")]
-
-
-def seed_generators(layer: Any) -> list[Any]:
-    return list(_private(layer, "_seed_generators"))
-
-
-def given_seed(generator: Any) -> Any:
-    return _private(generator, "_initial_seed")
-
-
-def takes_training(model: Any) -> bool:
-    return bool(_private(model, "_call_has_training_arg"))
-
-
-def strategy_of(model: Any) -> Any:
-    """The `tf.distribute` strategy in whose scope the model was made, or None."""
-    return _private(model, "_distribute_strategy")
 
 
 def build_for_batch(model: Any, batch: tuple[Any, ...]) -> None:
@@ -141,24 +129,9 @@ def compute_loss(model: Any, *arguments: Any, training: bool) -> Any:
     return _private(model, "_compute_loss")(*arguments, training=training)
 
 
-def loss_tracker(model: Any) -> Any:
-    """The metric that follows the loss. Each `compile` makes a new one."""
-    return _private(model, "_loss_tracker")
-
-
-def compiled_metrics(model: Any) -> Any:
-    """One metric that holds all that were given to `compile`, or None."""
-    return _private(model, "_compile_metrics")
-
-
 def local_metrics_result(model: Any) -> Any:
     """`get_metrics_result` without a back end's sum over processes."""
     return _internal("keras.src.trainers.trainer", "BaseTrainer").get_metrics_result(model)
-
-
-def rate_holder(optimizer: Any) -> Any:
-    """The variable or the schedule that gives the learning rate."""
-    return _private(optimizer, "_learning_rate")
 
 
 def loss_weights(model: Any) -> Any:
@@ -218,3 +191,11 @@ def reductions_seen(see: Callable[..., None]) -> Iterator[None]:
         yield
     finally:
         losses.reduce_weighted_values = reduce
+
+
+def register_tensor(root: Any, name: str, tensor: Any, *, parameter: bool) -> None:
+    """Put a tensor into a PyTorch module, whose own methods refuse a name such as `forward`."""
+    *path, last = name.split(".")
+    for key in path:
+        root = root._modules.setdefault(key, type(root)())
+    (root._parameters if parameter else root._buffers)[last] = tensor

@@ -15,23 +15,14 @@ from numpy.typing import NDArray
 from treadle.core.frameworks import Framework, RawArray
 from treadle.diagnostics.arithmetic import Arithmetic, ArrayList
 from treadle.errors import UsageError
+from treadle.keras import _compat
 
 _tensorflow = sys.modules["tensorflow"] if keras.backend.backend() == "tensorflow" else None
 
 
-# Keras 2 has none.
-_globals = sys.modules.get("keras.src.backend.common.global_state")
-_GENERATOR = "global_seed_generator"
-
-
-def script_seed() -> int | None:
-    """The last seed that was given to `keras.utils.set_random_seed`, which a run never calls."""
-    return _globals.get_global_attribute("global_random_seed") if _globals else None
-
-
 def stateful(obj: Any) -> Any:
     """An object with `state_dict` and `load_state_dict` for one of Keras's, and else None."""
-    if _globals is None:
+    if not _compat.IS_KERAS_3:
         return None
     from treadle.keras import tracked
 
@@ -41,20 +32,11 @@ def stateful(obj: Any) -> Any:
 @contextmanager
 def unseeded_from(generator: Any) -> Iterator[None]:
     """Inside, operations that are given no seed draw from this generator."""
-    before = _exchange(generator)
+    before = _compat.swap_global_generator(generator)
     try:
         yield
     finally:
-        _exchange(before)
-
-
-def _exchange(generator: Any) -> Any:
-    """In place of None, Keras makes one when it is needed, seeded from Python's generator."""
-    if _globals is None:
-        return None
-    before = _globals.get_global_attribute(_GENERATOR)
-    _globals.set_global_attribute(_GENERATOR, generator)
-    return before
+        _compat.swap_global_generator(before)
 
 
 def eagerly() -> AbstractContextManager[object]:
@@ -94,7 +76,7 @@ class KerasFramework(Framework):
     ARRAY: Any = _tensorflow.Tensor if _tensorflow else type("NoArray", (), {})
 
     def seed(self, value: int) -> None:
-        _exchange(None)
+        _compat.swap_global_generator(None)
 
     def generators_kept(self) -> AbstractContextManager[None]:
         return unseeded_from(None)

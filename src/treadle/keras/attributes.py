@@ -56,7 +56,7 @@ _earlier = weakref.WeakKeyDictionary()
 class _LayerWalk(CaptureWalk):
     """Keras calls methods, and reads attributes, that the script's code does not name.
 
-    The roots' own attributes are only searched, because `Attributes` watches those.
+    The roots' own attributes are only searched, because `ModelAttributes` watches those.
     """
 
     def __init__(self, roots: list[Any]) -> None:
@@ -109,7 +109,7 @@ class _CapturedValues:
         return changed
 
 
-class Attributes:
+class ModelAttributes:
     """`version` counts the changes that a compiled pass must see, and `optimizer_version` those
     that an update must. `moving` are the attributes that every training pass changes.
     """

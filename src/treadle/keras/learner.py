@@ -13,7 +13,7 @@ from treadle.core.seeds import Seeds, generators_kept
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
 from treadle.keras import _compat, batches
-from treadle.keras.attributes import Attributes
+from treadle.keras.attributes import ModelAttributes
 from treadle.keras.backend import backend_class
 from treadle.keras.description import describe
 from treadle.keras.metrics import ModelMetrics
@@ -22,7 +22,6 @@ from treadle.keras.model import (
     check_model,
     check_trainable,
     copied,
-    fingerprint,
     is_built,
     on_host,
     to_numpy,
@@ -41,7 +40,7 @@ from treadle.keras.optimizer import (
 )
 from treadle.keras.runner import ModelRunner
 from treadle.learners import protocol as core
-from treadle.learners.checks import check_same_kind
+from treadle.learners.checks import check_same_kind, fingerprint
 from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
 from treadle.metrics.aggregation import divert_logs
 
@@ -85,7 +84,7 @@ class Learner(core.Learner):
     def _describe(self) -> None:
         """Note what the script has handed over, before any handler changes it."""
         model, optimizer = self.model, self.model.optimizer
-        self._attributes = Attributes(model)
+        self._attributes = ModelAttributes(model)
         self._settings = {"learner": "keras", "dtype policy": model.dtype_policy.name}
         with generators_kept(), self._attributes.as_given():
             weights = ModelWeights(model) if is_built(model) else None
@@ -129,7 +128,7 @@ class Learner(core.Learner):
         if self._pending_weights:
             weights.load(self._pending_weights)
 
-        def peers() -> list[Attributes]:
+        def peers() -> list[ModelAttributes]:
             return [peer._attributes for peer in setup.peers if isinstance(peer, Learner)]
 
         self._runner = ModelRunner(

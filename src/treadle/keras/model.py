@@ -13,7 +13,7 @@ from treadle.core import frameworks
 from treadle.core.distributed import Group
 from treadle.errors import UsageError
 from treadle.keras import _compat
-from treadle.learners.checks import differences, misfit
+from treadle.learners.checks import differences, misfit, weights_of_main
 
 _STEPS = {
     "train_step": "Move the loss into compute_loss and the metrics into compute_metrics, or wrap "
@@ -120,10 +120,8 @@ class ModelWeights:
 
     def agree(self, group: Group) -> None:
         """Take the main process's weights, for a script that did not seed its initial ones."""
-        if group.size > 1:
-            arrays = on_host(self.all)
-            if len(set(group.gather(tuple(map(fingerprint, arrays.values()))))) > 1:
-                self.load(group.from_main(lambda: arrays))
+        if group.size > 1 and (main := weights_of_main(group, on_host(self.all))):
+            self.load(main)
 
     def load(self, stored: Mapping[str, Any]) -> None:
         load(self.model, self.all, stored)
@@ -216,7 +214,3 @@ def assign(variables: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
     for name in variables.keys() & stored.keys():
         # A copy, because JAX may take over the memory and later write to it.
         variables[name].assign(to_numpy(stored[name]).copy())
-
-
-def fingerprint(array: NDArray[Any]) -> str:
-    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).data).hexdigest()

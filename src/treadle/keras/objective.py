@@ -13,7 +13,7 @@ from treadle.core.seeds import generators_kept
 from treadle.errors import UsageError
 from treadle.keras import _compat, losses
 from treadle.keras.adapter import unseeded_from
-from treadle.keras.attributes import Attributes
+from treadle.keras.attributes import ModelAttributes
 from treadle.keras.batches import KerasBatch, outline, symbolic, unpack
 from treadle.keras.metrics import ModelMetrics, compute_metrics
 from treadle.keras.model import ModelWeights, named_layers, overrides, values
@@ -34,7 +34,12 @@ class Objective:
     """
 
     def __init__(
-        self, weights: ModelWeights, metrics: ModelMetrics, attributes: Attributes, *, exact: bool
+        self,
+        weights: ModelWeights,
+        metrics: ModelMetrics,
+        attributes: ModelAttributes,
+        *,
+        exact: bool,
     ) -> None:
         model = self.model = weights.model
         self.weights, self._metrics = weights, metrics

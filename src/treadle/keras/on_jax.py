@@ -19,7 +19,7 @@ from treadle.jax import distributed
 from treadle.jax.optimizer import UpdateRule
 from treadle.jax.sharding import copied
 from treadle.jax.state import DeviceState, ModelArrays
-from treadle.jax.step import CompiledStep
+from treadle.jax.step import JittedStep
 from treadle.keras import _compat
 from treadle.keras.backend import KerasBackend
 from treadle.keras.batches import unpack, unpacked
@@ -78,7 +78,7 @@ class OnJax(KerasBackend):
         self._evaluations = {
             predict: functools.partial(self._evaluate, predict) for predict in (False, True)
         }
-        self._compiled: CompiledStep | None = None
+        self._compiled: JittedStep | None = None
         self._note_if_uncompiled()
 
     @staticmethod
@@ -115,7 +115,7 @@ class OnJax(KerasBackend):
                 "supports_jit = True before model.compile."
             )
 
-    def _compile(self, setup: Setup) -> CompiledStep:
+    def _compile(self, setup: Setup) -> JittedStep:
         trainable, buffers = self.weights.trainable, self.objective.buffers
         rule = _KerasRule(self.optimizer, trainable)
         self._variables = [jax.tree.leaves(each) for each in (trainable, buffers, rule.variables)]
@@ -125,7 +125,7 @@ class OnJax(KerasBackend):
         self._state.place(exact=setup.exact)
         # Without compiling, every step would count as a new kind of batch.
         setup = replace(setup, note=lambda text: None) if self.objective.eager else setup
-        self._compiled = CompiledStep(self._state, self._call, self._train, None, setup)
+        self._compiled = JittedStep(self._state, self._call, self._train, None, setup)
         return self._compiled
 
     def step(self, step: Step) -> Update:

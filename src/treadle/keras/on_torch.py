@@ -73,9 +73,12 @@ class OnTorch(KerasBackend):
         self._parameters, self._frozen = values(self.weights.trainable), values(self.weights.frozen)
         self._buffers = {name: v.value.detach() for name, v in self.objective.buffers.items()}
         self._stepper = _Stepper(self.optimizer, self._parameters)
-        # Which of them `exact` allows has been settled, so all get names that it accepts.
-        buffers = {f"running_{place}": each for place, each in enumerate(self._buffers.values())}
-        holder = _holder(self._parameters, buffers)
+        holder = nn.Module()
+        for name, tensor in self._parameters.items():
+            _compat.register_tensor(holder, name, tensor, parameter=True)
+        # Which buffers `exact` allows has been settled, so all get names that it accepts.
+        for place, tensor in enumerate(self._buffers.values()):
+            _compat.register_tensor(holder, f"running_{place}", tensor, parameter=False)
         self._learner = treadle.torch.Learner(
             holder, self._stepper, self._loss, diagnostics=self.diagnostics
         )
@@ -130,19 +133,6 @@ class OnTorch(KerasBackend):
 
     def diagnostics_state(self) -> Any:
         return probe_of(self._learner).state()
-
-
-def _holder(parameters: Mapping[str, Any], buffers: Mapping[str, Any]) -> nn.Module:
-    """A module that only gives these tensors their names."""
-    root = nn.Module()
-    for name, tensor in {**parameters, **buffers}.items():
-        *path, last = name.split(".")
-        module: Any = root
-        for key in path:
-            module = module._modules.setdefault(key, nn.Module())
-        # Directly, because a weight may be called like a method of every module.
-        (module._parameters if name in parameters else module._buffers)[last] = tensor
-    return root
 
 
 BACKEND = OnTorch

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from treadle.errors import UsageError
 from treadle.keras import _compat
-from treadle.keras.model import ModelWeights, assign, copied, fingerprint, summary, to_numpy
+from treadle.keras.model import ModelWeights, assign, copied, summary, to_numpy
+from treadle.learners.checks import fingerprint
 
 RATE = "learning rate"
 

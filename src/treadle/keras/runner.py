@@ -8,7 +8,7 @@ from typing import Any
 from treadle.core import trees
 from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics
-from treadle.keras.attributes import Attributes
+from treadle.keras.attributes import ModelAttributes
 from treadle.keras.backend import backend_class
 from treadle.keras.metrics import ModelMetrics
 from treadle.keras.model import ModelWeights, assign, check_trainable, copied, on_host, to_numpy
@@ -30,8 +30,8 @@ class ModelRunner:
         self,
         weights: ModelWeights,
         metrics: ModelMetrics,
-        attributes: Attributes,
-        peers: Callable[[], Sequence[Attributes]],
+        attributes: ModelAttributes,
+        peers: Callable[[], Sequence[ModelAttributes]],
         diagnostics: Diagnostics | None,
         setup: Setup,
     ) -> None:

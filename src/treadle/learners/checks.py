@@ -1,9 +1,13 @@
 """The checks and messages that every back end's learner shares."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from treadle.core.arguments import number
+from treadle.core.distributed import Group
 from treadle.errors import StepError, UsageError, choices
 
 _SKIPPABLE = ("nonfinite", "out_of_memory")
@@ -73,3 +77,15 @@ def misfit(problems: Sequence[str]) -> UsageError:
         f"The stored weights do not fit the model: {'; '.join(problems[:_MOST_LISTED])}{more}. "
         "Build the model as it was, or use a new directory with no start_from."
     )
+
+
+def fingerprint(array: Any) -> str:
+    """A text that changes when the bytes of an array that NumPy can read do."""
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
+
+
+def weights_of_main(group: Group, own: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The main process's weights if any has others, as when a script did not seed the first."""
+    if len(set(group.gather(tuple(map(fingerprint, own.values()))))) == 1:
+        return None
+    return group.from_main(lambda: {name: np.asarray(array) for name, array in own.items()})
