@@ -29,7 +29,7 @@ class _KerasInspector(Inspector):
                 return None
             by_function = found.root.rpartition(".")[2] == "fn" and not _is_keras(found.owner)
             keeper = self.stateful(found.value) if by_function else None
-            return EmptyHolder(found.value) if keeper is None else _Trained(found.value, keeper)
+            return EmptyHolder(found.value) if keeper is None else _KerasHolder(found.value, keeper)
 
         return find
 
@@ -40,7 +40,7 @@ class _KerasInspector(Inspector):
         return _compat.script_seed()
 
 
-class _Trained(StateDictHolder):
+class _KerasHolder(StateDictHolder):
     """A model or an optimizer that a plain function trains."""
 
     def is_trained(self, name: str) -> bool:
