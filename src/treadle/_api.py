@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from treadle.callbacks.profiling import Profile
 from treadle.core.seeds import seed
 from treadle.crossval.cross_validation import cross_validate
 from treadle.crossval.folds import Fold
@@ -10,9 +11,9 @@ from treadle.data.batches import Batches
 from treadle.data.counting import Counted
 from treadle.data.tokens import TokenBatches
 from treadle.diagnostics import Diagnostics
-from treadle.engine.best import maximize, minimize
-from treadle.engine.fitting.cadence import every
-from treadle.engine.starting import weights
+from treadle.engine.callback import Callback
+from treadle.engine.fit_options import every, maximize, minimize
+from treadle.engine.restore import weights
 from treadle.engine.workloads import Checkpoint, Stop, Train, Validate
 from treadle.errors import StepError, StorageError, TreadleError, TreadleWarning, UsageError
 from treadle.learners.alternate import Alternate
@@ -48,6 +49,7 @@ LATE = {
 __all__ = [
     "Alternate",
     "Batches",
+    "Callback",
     "Checkpoint",
     "Collect",
     "Console",
@@ -65,6 +67,7 @@ __all__ = [
     "Metric",
     "Min",
     "Mix",
+    "Profile",
     "Rate",
     "Reduce",
     "Run",

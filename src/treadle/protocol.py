@@ -1,10 +1,9 @@
-"""The types needed to write a learner or a sink, and to annotate what a run returns."""
+"""The types needed to write a learner, a sink or a plan, and to annotate what a run returns."""
 
 from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds
-from treadle.engine.best import Best
-from treadle.engine.fitting.options import Fitted
-from treadle.engine.workloads import Saved, Trained, Validated
+from treadle.engine.fit import Fitted
+from treadle.engine.workloads import Best, Plan, Saved, Trained, Validated
 from treadle.learners.protocol import (
     Evaluator,
     Learner,
@@ -25,6 +24,7 @@ __all__ = [
     "Group",
     "Learner",
     "MicroBatch",
+    "Plan",
     "Report",
     "Saved",
     "Seeds",

@@ -1,32 +1,56 @@
 """`Run`, the front door."""
 
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from treadle.callbacks.dry_run import Rehearsal
+from treadle.callbacks.autosave import Autosave
+from treadle.callbacks.dry_run import DryRun, DryRunOptions
+from treadle.callbacks.remote_control import RemoteControl
+from treadle.callbacks.resume_check import ResumeCheck
 from treadle.core import frameworks
 from treadle.core.arguments import flag, optional_whole_number, whole_number
-from treadle.core.seeds import script_seed
-from treadle.core.signals import PAUSE, STOP
-from treadle.data.source import as_source
+from treadle.core.distributed import Group
+from treadle.core.seeds import Seeds, script_seed
+from treadle.core.settings import Allowed, read_config
+from treadle.core.signals import PAUSE, STOP, StopFlags
+from treadle.data.source import DataIterator, Position, ReadContext, as_source
 from treadle.data.workers import steps_done
-from treadle.engine.assembly import assemble
-from treadle.engine.best import Goal
-from treadle.engine.evaluation import check_set_name
-from treadle.engine.events import BUILT_IN, Filter, check_name
-from treadle.engine.fitting.cadence import EACH_EPOCH, FIVE_MINUTES, Cadence
-from treadle.engine.fitting.fit import fit
-from treadle.engine.fitting.options import Fitted, read_options
-from treadle.engine.restoring import Restorer
-from treadle.engine.settings import Allowed, read_config
-from treadle.engine.starting import Weights
-from treadle.engine.validation import validation_sets
+from treadle.engine.callback import (
+    BUILT_IN,
+    Callback,
+    check_event_name,
+)
+from treadle.engine.checkpointer import Checkpointer
+from treadle.engine.description import DATA, TRAINING, Description, check_same_everywhere
+from treadle.engine.engine import Engine
+from treadle.engine.events import Events, Filter
+from treadle.engine.fit import Fitted, fit
+from treadle.engine.fit_options import (
+    EACH_EPOCH,
+    FIVE_MINUTES,
+    Cadence,
+    FitOptions,
+    Goal,
+    no_epochs,
+)
+from treadle.engine.fit_state import FitState, Takeover
+from treadle.engine.recorder import Recorder
+from treadle.engine.restore import InitialWeights, Restored, Restorer
+from treadle.engine.script_edits import ScriptEdits
+from treadle.engine.script_state import ScriptState
+from treadle.engine.session import Session
+from treadle.engine.state import MetricState, RunState
+from treadle.engine.stepper import Stepper
+from treadle.engine.validation import Validator, check_set_name, validation_sets
 from treadle.engine.workloads import (
+    Best,
     Checkpoint,
+    Plan,
     Saved,
-    Train,
     Trained,
     Validate,
     Validated,
@@ -34,17 +58,20 @@ from treadle.engine.workloads import (
 )
 from treadle.errors import UsageError
 from treadle.learners.function import as_learner
-from treadle.learners.protocol import Learner
+from treadle.learners.protocol import Learner, Setup
 from treadle.learners.tracing import refuse_if_tracing
 from treadle.metrics.values import MetricValues
 from treadle.sinks.console import Console
 from treadle.sinks.sink import Sinks, checked_sinks
+from treadle.storage.checkpoint.encoding import check_storable
 from treadle.storage.fs.locations import Location, as_location
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.retention import STORED, Keep, Stored, as_keep
+from treadle.storage.rundir.writer import CheckpointWriter
 
 T = TypeVar("T")
-Handler = TypeVar("Handler", bound=Callable[..., object])
+AnyHandler = TypeVar("AnyHandler", bound=Callable[..., object])
+AnyCallback = TypeVar("AnyCallback", bound=Callback)
 
 
 class Run:
@@ -74,74 +101,148 @@ class Run:
         directory: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         exact: bool = False,
-        start_from: str | os.PathLike[str] | Weights | None = None,
+        start_from: str | os.PathLike[str] | InitialWeights | None = None,
         keep: Keep | int | Stored | None = STORED,
         sinks: Iterable[Any] | None = None,
         config: Mapping[str, Any] | None = None,
         allow_changes: bool | Sequence[str] = False,
         steps_per_epoch: int | None = None,
     ) -> None:
-        self._learner = as_learner(learner)
-        self._directory = None if directory is None else as_location("directory", directory)
-        if (rehearsal := Rehearsal.ordered()) is not None:
-            self._directory, sinks = rehearsal.directory, []
-        policy = as_keep(keep)
-        self._group = frameworks.group()
-        allowed = Allowed(allow_changes)
-        chosen = self._group.gather(script_seed())[0] if seed is None else seed
+        learner = self._learner = as_learner(learner)
+        path = None if directory is None else as_location("directory", directory)
+        if (dry_run := DryRunOptions.from_environment()) is not None:
+            path, sinks = dry_run.new_directory(), []
+        policy, allowed = as_keep(keep), Allowed(allow_changes)
+        group = self._group = frameworks.group()
+        stored = self._directory = None if path is None else RunDirectory(path, policy)
         listed = [Console()] if sinks is None else checked_sinks(sinks)
-        stored = None if self._directory is None else RunDirectory(self._directory, policy)
-        told = Sinks(listed if self.is_main else [], stored)
-        self._executor = assemble(
-            self,
-            learner=self._learner,
-            train=as_source(train, "train"),
-            valid=validation_sets(valid),
-            directory=stored,
-            seed=whole_number("seed", chosen, least=0),
-            exact=flag("exact", exact),
-            steps_per_epoch=optional_whole_number("steps_per_epoch", steps_per_epoch),
-            sinks=told,
-            group=self._group,
-            config=read_config(config),
-            allowed=allowed,
+        outputs = Sinks(listed if self.is_main else [], stored)
+        source, sets = as_source(train, "train"), validation_sets(valid)
+        chosen = group.gather(script_seed())[0] if seed is None else seed
+        seeds, exact = Seeds(whole_number("seed", chosen, least=0)), flag("exact", exact)
+        length = optional_whole_number("steps_per_epoch", steps_per_epoch)
+        settings, sources = read_config(config), {TRAINING: source, **sets}
+
+        self._fit_state = FitState()
+        state = self._state = RunState(length, {"fit": self._fit_state})
+        context = ReadContext(
+            seeds,
+            rank=group.rank,
+            processes=group.size,
+            split=1 if exact else group.size,
+            note=outputs.note,
+            lockstep=learner.sharded,
+            check_storable=None if stored is None else check_storable,
+            may_change=allowed(DATA),
+            script_intervenes=self._script_intervenes,
+            steps_done=lambda: state.step,
         )
-        self._executor.rehearsal = rehearsal
-        self._progress = self._executor.loop.progress
-        self._ledger = self._executor.ledger
-        self._events = self._executor.events
-        contents = self._executor.saver.contents
-        self._script, self._gaps = contents.script, contents.gaps
-        restorer = Restorer(stored, contents, self._group, told.note, allowed, seed is not None)
-        self._script.share()
-        with self._script.inventory.generators.activated(working=False):
-            self._resumed = restorer.restore(start_from)
-        contents.description.watch_streams(allowed, contents.validate_afresh)
-        if self._resumed:
-            self._executor.take_up()
-        self._executor.autosave.first_step = self._progress.step
-        self._script.stale = True
-        self._gaps.begin()
+        data = DataIterator(source, context)
+        unknown = None if source.may_be_endless() else False
+        self._endless = False if length else source.endless or unknown
+        _join(learner, data, Setup(group, exact, tuple(sets), outputs.note), endless=self._endless)
+
+        flags = self._flags = StopFlags(group)
+        writer = CheckpointWriter(stored, group)
+        session = self._session = Session(
+            stored, writer, outputs, flags, state, group, self._status
+        )
+        recorder = self._recorder = Recorder(state, group, session.write_rows)
+        events = self._events = Events(self, state, seeds, recorder, group)
+        script = self._script = ScriptState(
+            learner, sources, events.handlers, group, allowed, will_be_saved=stored is not None
+        )
+        inventory = script.inventory
+        unseen = replace(context, seeds=seeds.child("validation"), training=False)
+        validator = self._validator = Validator(
+            sets, unseen, state, learner, events, recorder, script, group
+        )
+        description = self._description = Description(
+            exact, data, learner, sources, unseen, settings, group, length
+        )
+        edits = self._edits = ScriptEdits(learner, script, inventory, state, group, bool(stored))
+        checkpointer = self._checkpointer = Checkpointer(
+            stored, writer, state, learner, script, edits, description, group, bool(dry_run)
+        )
+        restorer = Restorer(
+            stored, state, learner, data, script, inventory, edits, description, group, allowed
+        )
+        self._go_on_from(restorer.restore(start_from, seed_given=seed is not None))
+        description.watch_streams(allowed, self._validate_afresh)
+        stepper = self._stepper = Stepper(state, learner, data, inventory)
+        self._engine = Engine(
+            self, state, learner, stepper, events, recorder, validator, checkpointer, writer,
+            session, flags, script, inventory, edits, group,
+        )  # fmt: skip
+
+        if dry_run is not None:
+            self.add(DryRun(dry_run, inventory))
+        if stored is not None:
+            self.add(RemoteControl(stored, flags, self.is_main))
+            self.add(Autosave(self._engine, stored, checkpointer, writer, state, flags))
+            self.add(ResumeCheck(session.take_dropped_rows))
+        script.mark_stale()
+        edits.begin()
+
+    def _go_on_from(self, restored: Restored) -> None:
+        self._resumed = restored.resumed
+        if restored.carried_on:
+            takeover = Takeover(self._state.step, [*self._edits.fits], bool(restored.changes))
+            self._fit_state.take_over(takeover)
+        self._mark_fits_best()
+        if restored.resumed:
+            for name in [each.name for each in restored.changes if each.group == "valid"]:
+                self._validate_afresh(name)
+            self._checkpointer.mark_saved()
+            self._session.resume()
+            self._recorder.add_time("restarts", self._state.restarts)
+
+    def _validate_afresh(self, name: str) -> None:
+        """What was measured on a validation set says nothing of the one that has replaced it."""
+        self._validator.forget(name)
+        self._fit_state.forget(name)
+        self._mark_fits_best()
+
+    def _mark_fits_best(self) -> None:
+        self.mark_best(self._fit_state.best, keep=self._fit_state.best_steps(self.keep.best))
+
+    def _script_intervenes(self) -> bool:
+        return bool(self._events.handlers()) or len(self._edits.fits) > self._state.restarts + 1
+
+    def _status(self) -> dict[str, Any]:
+        best = self._checkpointer.marked_best
+        named = (
+            best and math.isfinite(best[2]) and zip(("name", "step", "value"), best, strict=True)
+        )
+        settings = self._description.summary(self._state.position)
+        return {"best": dict(named) if named else None, "settings": settings}
 
     def __repr__(self) -> str:
-        progress = self._progress
-        return f"<Run at step {progress.step}, epoch {progress.epoch}, in {self._directory}>"
+        return f"<Run at step {self._state.step}, epoch {self._state.epoch}, in {self.directory}>"
+
+    # Where the run stands
 
     @property
     def step(self) -> int:
         """Steps completed."""
         refuse_if_tracing("run.step")
-        self._gaps.note_read()
-        return self._progress.step if (done := steps_done.get()) is None else done
+        self._edits.note_read()
+        return self._state.step if (done := steps_done.get()) is None else done
 
     @property
     def epoch(self) -> int:
         """Epochs completed."""
         refuse_if_tracing("run.epoch")
-        progress, length = self._progress, self._progress.steps_per_epoch
-        ahead = self.step // length - progress.step // length if length else 0
-        self._gaps.note_read()
-        return progress.epoch + ahead
+        state, length = self._state, self._state.steps_per_epoch
+        self._edits.note_read()
+        return state.epoch + (self.step // length - state.step // length if length else 0)
+
+    @property
+    def at_epoch_end(self) -> bool:
+        """Whether the last step ended an epoch."""
+        refuse_if_tracing("run.at_epoch_end")
+        self._edits.note_read()
+        return self._state.at_epoch_end
 
     @property
     def resumed(self) -> bool:
@@ -151,47 +252,87 @@ class Run:
     @property
     def restarts(self) -> int:
         """How many launches did."""
-        return self._progress.restarts
+        return self._state.restarts
+
+    @property
+    def unsaved(self) -> bool:
+        """Whether the run has trained or validated since its directory's newest checkpoint."""
+        return self._checkpointer.is_unsaved()
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The latest value of every metric. Reading it may wait for the device."""
+        return MetricValues(self._synced("run.metrics").latest)
+
+    @property
+    def epoch_metrics(self) -> dict[str, Any]:
+        """The last whole epoch's summary: the merge of its steps' built-in scalar metrics."""
+        return MetricValues(self._synced("run.epoch_metrics").last_epoch)
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """Sums over all launches: the steps' `loss`, their `samples`, and `seconds` of training."""
+        return MetricValues(self._synced("run.totals").totals)
+
+    def _synced(self, name: str) -> MetricState:
+        """Several processes sync ahead of a handler, since it may read on one of them only."""
+        refuse_if_tracing(name)
+        self._events.check_met(name)
+        if self._group.size == 1:
+            self._recorder.sync()
+        return self._state.metrics
+
+    @property
+    def best(self) -> Best | None:
+        """The best validation's `step`, `value` and `path`, if there is one."""
+        return self._checkpointer.best()
+
+    # What the run was made with
+
+    @property
+    def learner(self) -> Learner:
+        """What is trained. A plain function is wrapped in a `Function`."""
+        return self._learner
+
+    @property
+    def validation_sets(self) -> list[str]:
+        """Their names."""
+        return list(self._validator.sets)
+
+    @property
+    def endless(self) -> bool | None:
+        """Whether no epoch will ever end, or None for a stream that does not say."""
+        return self._endless
+
+    @property
+    def directory(self) -> Location | None:
+        """Where the run is stored."""
+        return self._directory.path if self._directory else None
+
+    @property
+    def keep(self) -> Keep:
+        """Which checkpoints stay."""
+        return self._directory.retention.keep if self._directory else Keep()
+
+    @property
+    def group(self) -> Group:
+        """The processes that train together."""
+        return self._group
 
     @property
     def is_main(self) -> bool:
         """True on one process."""
         return self._group.rank == 0
 
-    @property
-    def directory(self) -> Location | None:
-        """Where the run is stored."""
-        return self._directory
-
-    @property
-    def metrics(self) -> dict[str, Any]:
-        """The latest value of every metric. Reading it may wait for the device."""
-        refuse_if_tracing("run.metrics")
-        self._ledger.refresh()
-        return MetricValues(self._ledger.latest)
-
-    @property
-    def epoch_metrics(self) -> dict[str, Any]:
-        """The last whole epoch's summary: the merge of its steps' built-in scalar metrics."""
-        refuse_if_tracing("run.epoch_metrics")
-        self._ledger.refresh()
-        return MetricValues(self._ledger.last_epoch)
-
-    @property
-    def totals(self) -> dict[str, float]:
-        """Sums over all launches: the steps' `loss`, their `samples`, and `seconds` of training."""
-        refuse_if_tracing("run.totals")
-        self._ledger.refresh()
-        return MetricValues(self._ledger.totals)
+    # State, handlers and callbacks
 
     def track(self, name: str, obj: T) -> T:
         """Save `obj` with the run, restore it now if it was saved, and return it.
 
         It needs `state_dict()` and `load_state_dict(state)`, or is of Keras or Flax NNX.
         """
-        self._script.tracked.add(name, obj)
-        self._script.stale = True
-        self._gaps.note_tracked(name)
+        self._script.track(name, obj)
+        self._edits.note_tracked(name)
         return obj
 
     def on(
@@ -202,71 +343,123 @@ class Run:
         after: int | None = None,
         before: int | None = None,
         when: Callable[["Run"], object] | None = None,
-    ) -> Callable[[Handler], Handler]:
+    ) -> Callable[[AnyHandler], AnyHandler]:
         """A decorator that calls a function of the run at these events, if all filters pass.
 
-        Filters count steps for `step`, epochs for `epoch`, and occurrences otherwise, from 1.
+        Filters count steps or epochs for the events of those, and occurrences otherwise, from 1.
         """
         for name in events or (None,):
-            check_name(name)
+            check_event_name(name)
         wanted = Filter(every, once, after, before)
 
-        def register(handler: Handler) -> Handler:
-            self._events.add(events, handler, wanted, when)
-            self._script.stale = True
+        def register(handler: AnyHandler) -> AnyHandler:
+            self._events.add_handler(events, handler, wanted, when)
+            self._script.mark_stale()
             return handler
 
         return register
 
-    def off(self, handler: Callable[..., object]) -> None:
-        """Remove a handler from all its events."""
+    def add(
+        self,
+        callback: AnyCallback,
+        name: str | None = None,
+        *,
+        every: int | None = None,
+        once: int | None = None,
+        after: int | None = None,
+        before: int | None = None,
+        when: Callable[["Run"], object] | None = None,
+    ) -> AnyCallback:
+        """Call a `Callback`'s methods at their events, with the filters of `on`, and return it.
+
+        Its state, if it has one, is tracked under `name`, which is by default its class's.
+        """
+        name = type(callback).__name__ if name is None else name
+        self._events.add_callback(
+            callback, name, Filter(every, once, after, before), when, self.track
+        )
+        self._script.mark_stale()
+        return callback
+
+    def off(self, handler: Callable[..., object] | Callback) -> None:
+        """Remove a handler, or a callback, from all its events."""
         self._events.remove(handler)
 
     def emit(self, name: str) -> None:
         """Fire an event of your own."""
-        check_name(name)
+        check_event_name(name)
         if name in BUILT_IN:
             raise UsageError(f"The run fires {name!r} itself. Give your event another name.")
-        self._executor.emit(name)
+        self._engine.emit(name)
+
+    def note(self, text: str) -> None:
+        """Show one line through the sinks."""
+        self._session.note(str(text))
+
+    # Stopping
 
     def stop(self) -> None:
         """End the run after this step. Under `fit` it stays ended until `fit` gets other limits."""
-        self._executor.requests.ask(STOP)
+        self._events.check_met("run.stop()")
+        self._flags.ask(STOP)
 
     def pause(self) -> None:
         """Save and return after this step. The next `fit` goes on."""
-        self._executor.requests.ask(PAUSE)
+        self._flags.ask(PAUSE)
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether any process had called `stop` by the end of the last step or workload."""
+        return self._flags.stop
+
+    @property
+    def pause_requested(self) -> bool:
+        """The same for `pause`, or a signal."""
+        return self._flags.leaving
+
+    # Work
 
     def samples(self, step: int) -> list[list[int]]:
         """The sample indices of any step, past or future, from 1: a list per micro-batch."""
-        with self._script.inventory.generators.activated():
-            return self._progress.samples(step, self._executor.loop.feed)
+        return self._stepper.samples(step)
 
     def train(self, steps: int) -> Trained:
         """Do that many more steps."""
-        return self._executor.train(Train(whole_number("steps", steps, least=0)))
+        return self._engine.train(whole_number("steps", steps, least=0))
 
-    def validate(self, *names: str) -> Validated:
-        """Validate on the named sets, or on all. Inside `best_weights` nothing is recorded."""
-        return self._executor.validate(Validate(*names))
+    def validate(self, *names: str, schedulers: bool = True) -> Validated:
+        """Validate on the named sets, or on all. Inside `best_weights` nothing is recorded.
+
+        With `schedulers=False` no scheduler sees the result.
+        """
+        return self._engine.validate(Validate(*names, schedulers=schedulers))
 
     def checkpoint(self, path: str | os.PathLike[str] | None = None) -> Saved:
         """Save in the run's directory, or at `path`. It is stored when this returns."""
-        return self._executor.checkpoint(Checkpoint(path))
+        return self._engine.checkpoint(Checkpoint(path))
 
     def evaluate(self, data: Any, *, name: str = "test", fn: Any = None) -> dict[str, Any]:
         """Metrics and predictions on any data, named `<name>/...`. Touches no history.
 
         `fn` is called in place of the learner's own function.
         """
-        source, name = as_source(data, "The data to evaluate"), check_set_name(name)
-        self._executor.settle()
-        with self._executor.aside(), self._learner.working():
-            return self._executor.validator.evaluate(source, name, fn=fn)
+        source = as_source(data, "The data to evaluate")
+        return self._engine.evaluate(source, check_set_name(name), fn)
+
+    def mark_best(
+        self, best: tuple[str, int, float] | None, *, keep: Collection[int], in_memory: bool = False
+    ) -> None:
+        """For a plan: say which validation is best, as its metric's name, its step and its value.
+
+        The checkpoints of the steps in `keep` stay, from the next save on. With `in_memory`, the
+        present weights are held as the best, so that `best_weights` needs no checkpoint. None of
+        this is saved, so say it again at each launch.
+        """
+        self._checkpointer.mark_best(best, keep, in_memory=in_memory)
 
     def best_weights(self) -> AbstractContextManager[None]:
         """The model holds the best checkpoint's weights inside the block, and its own after it."""
-        return self._executor.best_weights()
+        return self._engine.swapped_weights(best=True)
 
     def averaged_weights(self) -> AbstractContextManager[None]:
         """The model holds the weights that are validated inside the block, and its own after it.
@@ -274,11 +467,11 @@ class Run:
         They are the `ema` average with its buffers, or a schedule-free optimizer's evaluation
         point. With neither, the block changes nothing.
         """
-        return self._executor.averaged_weights()
+        return self._engine.swapped_weights(best=False)
 
-    def execute(self, workloads: Iterable[Workload]) -> None:
+    def execute(self, workloads: Iterable[Workload] | Plan) -> None:
         """Do a list of workloads, or those of a generator, which is sent each one's reply."""
-        self._executor.execute(workloads)
+        self._engine.execute(workloads)
 
     def fit(
         self,
@@ -296,9 +489,9 @@ class Run:
         `epochs` and `steps` are totals for the run, so a finished run does nothing. `max_time` is
         seconds for this call, and pauses. A cadence of None turns that work off.
         """
-        options = read_options(
-            list(self._executor.validator.sets),
-            keep=self._executor.saver.keep,
+        options = FitOptions.checked(
+            self.validation_sets,
+            self.keep if self._directory else None,
             epochs=epochs,
             steps=steps,
             min_lr=min_lr,
@@ -307,4 +500,22 @@ class Run:
             checkpoint=checkpoint,
             best=best,
         )
-        return fit(self._executor, options)
+        with self._edits.ignoring_reads():
+            return fit(self, options, self._fit_state)
+
+
+def _join(learner: Learner, data: DataIterator, setup: Setup, *, endless: bool | None) -> None:
+    """Hand the learner its setup, unless it and the data cannot make a run."""
+    source, context = data.source, data.context
+    if setup.exact and context.processes > 1 and source.micro_batching() is None:
+        raise UsageError(
+            "exact=True on several processes needs micro-batches that do not depend on their "
+            "number. Give the training data a micro_batch_size, the same at every launch."
+        )
+    # Counting the first epoch's steps shows settings that leave none.
+    source.steps_until(Position(), 1, context)
+    own = {"seed": context.seeds.value, "exact": setup.exact, **learner.settings()}
+    check_same_everywhere(own, setup.group)
+    learner.join(setup)
+    if endless and any(at < 0 for at in learner.schedule([1])):
+        raise no_epochs("the per_epoch scheduler would never step", "drop per_epoch")

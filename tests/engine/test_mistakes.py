@@ -39,7 +39,7 @@ def foreign_optimizer():
 MISTAKES = [
     (lambda: noisy(train=Augmented()), r"treadle.Batches\(data, batch_size"),
     (lambda: noisy(valid=points()), r"valid must be a data source.*treadle.Batches"),
-    (lambda: noisy(valid={"train": treadle.Batches([1], 1)}), "Name the set otherwise"),
+    (lambda: noisy(valid={"train": treadle.Batches([1], 1)}), "Choose another name"),
     (lambda: noisy(sinks=treadle.Console()), r"\[treadle.Console\(\)\]"),
     (lambda: noisy(keep=0), "keep must be a whole number of at least 1"),
     (lambda: noisy(directory="s4://bucket/run"), "knows no s4://"),

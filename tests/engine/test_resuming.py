@@ -81,8 +81,8 @@ def test_resuming_at_step_one_million_loads_no_earlier_sample(tmp_path):
     # A million steps would take minutes, so the run is put where they would leave it.
     run = make(Huge())
     expected = run.samples(10**6 + 1)
-    run._progress.step = 10**6
-    run._progress.position = type(run._progress.position)(0, 4 * 10**6, 10**6)
+    run._state.step = 10**6
+    run._state.position = type(run._state.position)(0, 4 * 10**6, 10**6)
     run.checkpoint()
     data = Huge()
     assert make(data).train(1).step == 10**6 + 1

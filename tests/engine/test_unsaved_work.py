@@ -115,7 +115,7 @@ def test_a_fit_without_checkpoints_saves_none_on_the_way_out(tmp_path):
 
 def slow(run, monkeypatch):
     """Each step takes two minutes."""
-    monkeypatch.setattr(time, "monotonic", lambda: 120.0 * run._progress.step)
+    monkeypatch.setattr(time, "monotonic", lambda: 120.0 * run._state.step)
     return run
 
 

@@ -31,7 +31,7 @@ def make(directory=None, *, data=None, micro=None, loss_fn=classify, **options):
 def test_a_fused_step_never_waits(micro):
     run, _ = make(micro=micro, clip_norm=1.0, ema=0.9, precision="bf16")
     run.train(1)
-    learner, made = run._executor.loop.learner, []
+    learner, made = run.learner, []
     plain = learner.step
 
     def without_waiting(step):

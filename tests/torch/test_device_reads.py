@@ -54,7 +54,7 @@ def make(loss_fn, *, kind=torch.optim.AdamW, fused=True, data=None, directory=No
 
 def reads_in_steps(run):
     """The reads made in each of nine steps after the first two, and those made between them."""
-    learner, inside = run._executor.loop.learner, []
+    learner, inside = run.learner, []
     plain = learner.step
 
     def counted(step):

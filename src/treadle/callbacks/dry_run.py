@@ -1,4 +1,4 @@
-"""A short launch in a scratch directory, which ends the script when it is done."""
+"""`treadle check`'s side in the script: a short launch in a scratch directory, which ends it."""
 
 import itertools
 import json
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.core import frameworks
 from treadle.core.inventory import Inventory
+from treadle.engine.callback import BuiltinCallback
 
 VARIABLE = "TREADLE_CHECK"
 
@@ -18,7 +18,7 @@ _runs_made = itertools.count()
 
 
 @dataclass(frozen=True)
-class Orders:
+class DryRunOptions:
     """What `treadle check` asks of one launch. It is passed as JSON, in `VARIABLE`."""
 
     runs: str
@@ -29,33 +29,38 @@ class Orders:
     save_at: int | None = None
     kill_at: int | None = None
 
-
-class Rehearsal:
-    def __init__(self, orders: Orders) -> None:
-        self._orders = orders
-        self._seen: dict[int, dict[str, str]] = {}
-        self.directory = Path(orders.runs, str(next(_runs_made)))
-
     @classmethod
-    def ordered(cls) -> "Rehearsal | None":
-        """The rehearsal for a new run, if the script was started by `treadle check`."""
+    def from_environment(cls) -> "DryRunOptions | None":
         text = os.environ.get(VARIABLE)
-        return cls(Orders(**json.loads(text))) if text else None
+        return cls(**json.loads(text)) if text else None
 
-    def before_step(self, run: Any, inventory: Inventory) -> None:
-        orders, step = self._orders, run.step
-        if step >= orders.last_step:
-            self.end(run)
-        if run.is_main and (not self._seen or step >= (orders.save_at or orders.last_step)):
-            self._seen[step] = inventory.loose_variables()
-        if step == orders.save_at:
+    def new_directory(self) -> Path:
+        return Path(self.runs, str(next(_runs_made)))
+
+
+class DryRun(BuiltinCallback):
+    def __init__(self, options: DryRunOptions, inventory: Inventory) -> None:
+        self._options, self._inventory = options, inventory
+        self._seen: dict[int, dict[str, str]] = {}
+
+    def on_before_step(self, run: Any) -> None:
+        options, step = self._options, run.step
+        if step >= options.last_step:
+            self._end(run)
+        if run.is_main and (not self._seen or step >= (options.save_at or options.last_step)):
+            self._seen[step] = self._inventory.loose_variables()
+        if step == options.save_at:
             run.checkpoint()
         # A launcher may start the script again by itself, and that launch must go on.
-        if step == orders.kill_at and not run.resumed:
+        if step == options.kill_at and not run.resumed:
             self._write_notes(run, "killed")
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def end(self, run: Any) -> None:
+    def on_last_workload(self, run: Any) -> None:
+        if run.step:
+            self._end(run)
+
+    def _end(self, run: Any) -> None:
         """Save and leave, past every `finally` of the script: those may write to real places."""
         run.checkpoint()
         self._write_notes(run, "ended")
@@ -65,7 +70,7 @@ class Rehearsal:
 
     def _write_notes(self, run: Any, how: str) -> None:
         if run.is_main:
-            notes = {"directory": str(self.directory), "step": run.step, "seen": self._seen}
-            Path(self._orders.notes, f"{how}.json").write_text(json.dumps(notes))
+            notes = {"directory": str(run.directory), "step": run.step, "seen": self._seen}
+            Path(self._options.notes, f"{how}.json").write_text(json.dumps(notes))
         # No process may leave before the notes are written, or its launcher would end the rest.
-        frameworks.group().gather(None)
+        run.group.gather(None)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.callbacks.dry_run import VARIABLE, Orders
+from treadle.callbacks.dry_run import VARIABLE, DryRunOptions
 from treadle.cli.diff import RunDiff, compare
 from treadle.cli.output import print_json, remark, say
 from treadle.errors import UsageError
@@ -90,7 +90,7 @@ def _check(command: Sequence[str], steps: int) -> CheckResult:
 def _launch(command: Sequence[str], scratch: Path, runs: str, how: str, *steps: int) -> Any:
     """Run the script, and return the notes that it left on having `ended` or being `killed`."""
     notes = Path(tempfile.mkdtemp(dir=scratch))
-    orders = Orders(str(scratch / runs), str(notes), *steps)
+    orders = DryRunOptions(str(scratch / runs), str(notes), *steps)
     env = {**os.environ, VARIABLE: json.dumps(dataclasses.asdict(orders))}
     # To a file: loader workers of a killed script would keep a pipe open.
     with (notes / "output").open("wb") as output:

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -77,6 +78,10 @@ class Framework(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the device."""
+
+    @abstractmethod
+    def profile(self, folder: Path) -> AbstractContextManager[object]:
+        """Trace the block with the framework's profiler, into a folder that exists."""
 
     def environment(self) -> dict[str, Any]:
         """The versions and settings on which equal bits depend."""

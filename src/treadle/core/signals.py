@@ -1,4 +1,4 @@
-"""Requests to stop, pause or leave, and how all processes come to act on them at one step."""
+"""StopFlags to stop, pause or leave, and how all processes come to act on them at one step."""
 
 import signal
 import threading
@@ -17,7 +17,7 @@ _IN_PASSING = MAIL | SAVE
 _SIGNAL_BITS = {number: 32 << place for place, number in enumerate(SIGNALS)}
 
 
-class Requests:
+class StopFlags:
     """What this process has asked for, and what all have agreed on."""
 
     def __init__(self, group: Group) -> None:
@@ -31,6 +31,19 @@ class Requests:
     def ask(self, request: int) -> None:
         self._asked |= request
 
+    def announce(self, request: int) -> None:
+        """As `ask`, but a process that is alone need not wait for the next `poll`."""
+        self.ask(request)
+        if self._group.size == 1:
+            self.agree()
+
+    def take(self, request: int) -> bool:
+        """Whether the processes have agreed on a request, which is then withdrawn."""
+        if is_agreed := bool(self._agreed & request):
+            self.agree()
+            self.withdraw(request)
+        return is_agreed
+
     def poll(self) -> bool:
         """Whether the work is asked to end. On several processes the answer is one call behind."""
         if self._group.size == 1:
@@ -38,13 +51,13 @@ class Requests:
         else:
             self._collect()
             self._posted = post_flags(self._group, self._asked)
-        return bool(self._agreed & ~_IN_PASSING)
+        return self.interrupted
 
     def agree(self) -> bool:
         """Whether the work is asked to end, by any process, up to now."""
         self._collect()
         self._agreed |= post_flags(self._group, self._asked)()
-        return bool(self._agreed & ~_IN_PASSING)
+        return self.interrupted
 
     def _collect(self) -> None:
         if self._posted is not None:
@@ -58,16 +71,13 @@ class Requests:
         self._agreed &= ~request
 
     @property
+    def interrupted(self) -> bool:
+        """Whether the processes have agreed to end the present `Train`."""
+        return bool(self._agreed & ~_IN_PASSING)
+
+    @property
     def stop(self) -> bool:
         return bool(self._agreed & STOP)
-
-    @property
-    def mail(self) -> bool:
-        return bool(self._agreed & MAIL)
-
-    @property
-    def save(self) -> bool:
-        return bool(self._agreed & SAVE)
 
     @property
     def leaving(self) -> bool:

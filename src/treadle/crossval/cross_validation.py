@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from treadle.callbacks.dry_run import Rehearsal
+from treadle.callbacks.dry_run import DryRunOptions
 from treadle.core import frameworks
 from treadle.core.arguments import check_callable, whole_number
 from treadle.core.distributed import Group, launched_size, under_torchrun
 from treadle.core.seeds import Seeds
+from treadle.core.settings import Allowed
 from treadle.crossval.description import describe_function
 from treadle.crossval.folds import Fold, FoldRunner, TrainFold
 from treadle.crossval.results import CrossValidated, IndexArray
 from treadle.crossval.store import FoldStore
-from treadle.engine.settings import Allowed
 from treadle.errors import UsageError
 from treadle.storage.fs.locations import as_location
 
@@ -49,8 +49,8 @@ def cross_validate(
     path, pairs = as_location("directory", directory), _read_splits(splits)
     jobs, seed = whole_number("jobs", jobs), whole_number("seed", seed, least=0)
     allowed = Allowed(allow_changes)
-    if (rehearsal := Rehearsal.ordered()) is not None:
-        path, jobs = rehearsal.directory, 1
+    if (dry_run := DryRunOptions.from_environment()) is not None:
+        path, jobs = dry_run.new_directory(), 1
     group, store = frameworks.group(), FoldStore(path)
     described, seeds = [*map(_describe, pairs)], Seeds(seed)
     _check_launch(group, jobs, described)

@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from treadle.core import bytecode
+from treadle.core.settings import is_path, same
 from treadle.core.walk import attributes
 from treadle.crossval import functions
 from treadle.crossval.functions import UserCode
-from treadle.engine.settings import is_path, same
 from treadle.errors.redaction import is_secret, redacted_setting
 
 FunctionDescription = dict[str, dict[str, Any]]

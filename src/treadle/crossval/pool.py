@@ -91,15 +91,15 @@ def run_folds(
 ) -> None:
     """Give `keep` each result as it comes. At an error or a signal, other folds save and end."""
     payload = _to_payload(train_fold)
-    waiting, requests = deque(folds), signals.Requests(Group())
+    waiting, flags = deque(folds), signals.StopFlags(Group())
     workers: list[_FoldWorker] = []
     busy: dict[_FoldWorker, Fold] = {}
-    with requests.catching_signals():
+    with flags.catching_signals():
         try:
             workers.extend(_FoldWorker() for _ in range(min(jobs, len(folds))))
             for worker in workers:
                 worker.send(payload)
-            while (waiting or busy) and requests.signal_here is None:
+            while (waiting or busy) and flags.signal_here is None:
                 for worker in workers:
                     if waiting and worker not in busy:
                         busy[worker] = waiting.popleft()
@@ -110,7 +110,7 @@ def run_folds(
                     packed, error = worker.answer(fold)
                     if packed is not None:
                         keep(fold, packed)
-                    elif error is not None and requests.signal_here is None:
+                    elif error is not None and flags.signal_here is None:
                         raise error
         finally:
             # Always SIGTERM: a terminal has sent them Ctrl-C already, and a second would not save.
@@ -118,11 +118,11 @@ def run_folds(
                 worker.process.terminate()
             for worker in workers:
                 worker.pipe.close()
-            deadline = time.monotonic() + (0 if requests.forced else _GRACE_SECONDS)
+            deadline = time.monotonic() + (0 if flags.forced else _GRACE_SECONDS)
             for worker in workers:
                 worker.close(deadline)
-    if requests.signal_here is not None:
-        signals.leave(requests.signal_here)
+    if flags.signal_here is not None:
+        signals.leave(flags.signal_here)
 
 
 def _to_payload(train_fold: TrainFold) -> _Payload:

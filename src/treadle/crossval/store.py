@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from treadle.core.settings import Allowed, Change, listed, names_to_allow
 from treadle.crossval.description import FunctionDescription, differences
 from treadle.crossval.results import unpack
-from treadle.engine.settings import Allowed, Change, listed, names_to_allow
 from treadle.errors import StorageError, UsageError, counted, warn
 from treadle.metrics.values import MetricValues
 from treadle.storage.fs import drivers, file_io, files, untrusted

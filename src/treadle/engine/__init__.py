@@ -1,1 +1,1 @@
-"""What decides how a run goes on from launch to launch."""
+"""The engine behind `Run`. docs/architecture.md says which module owns which state."""

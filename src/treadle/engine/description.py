@@ -14,10 +14,9 @@ from treadle.core import frameworks
 from treadle.core.distributed import Group
 from treadle.core.fingerprints import Sketch, changed_leaf
 from treadle.core.inspector import inspectors
+from treadle.core.settings import Change, changes, is_path, listed, same
 from treadle.core.walk import FoundObject, walk
 from treadle.data.source import DataIterator, Position, ReadContext, Source
-from treadle.engine.settings import Change, changes, is_path, listed, same
-from treadle.engine.state import Progress
 from treadle.errors import UsageError
 from treadle.errors.redaction import redacted, redacted_setting
 from treadle.learners.protocol import Learner
@@ -34,28 +33,28 @@ _RATE_STEPS = sorted({*range(1, 65), *(round(64 * 1.1**power) for power in range
 class Description:
     """`sources` has the training data and the validation sets. It is the field `launch`.
 
-    Call `take` before anything is restored, and before any handler has run.
+    Call `describe` before anything is restored, and before any handler has run.
     """
 
     exact: bool
-    feed: DataIterator
+    data: DataIterator
     learner: Learner
     sources: Mapping[str, Source]
-    checking: ReadContext
+    validation_context: ReadContext
     config: dict[str, Any]
     group: Group
-    progress: Progress
+    steps_per_epoch: int | None
     _launch: dict[str, Any] = field(default_factory=dict)
 
     def settings(self, position: Position) -> dict[str, dict[str, Any]]:
         return {
-            "data": {"seed": self.feed.context.seeds.value, **self._data_settings(position)},
+            "data": {"seed": self.data.context.seeds.value, **self._data_settings(position)},
             "learner": self.learner.schedule_arguments() | self.learner.settings(),
         }
 
     def _data_settings(self, position: Position) -> dict[str, Any]:
-        own = {"steps_per_epoch": self.progress.steps_per_epoch}
-        return self.feed.source.settings(position, self.feed.context) | own
+        own = {"steps_per_epoch": self.steps_per_epoch}
+        return self.data.source.settings(position, self.data.context) | own
 
     def summary(self, position: Position) -> dict[str, str]:
         """The settings as text, for people, without the shape of every weight."""
@@ -68,14 +67,14 @@ class Description:
             "machine": platform.machine(),
             "numpy": np.__version__,
             "exact": self.exact,
-            "micro-batch size": self.feed.source.micro_batching(),
-            "processes": None if self.exact else self.feed.context.processes,
+            "micro-batch size": self.data.source.micro_batching(),
+            "processes": None if self.exact else self.data.context.processes,
         }
         for framework in frameworks.loaded():
             found |= framework.environment()
         return found | self.learner.environment()
 
-    def take(self, *, wanted: bool) -> None:
+    def describe(self, *, wanted: bool) -> None:
         """Describe this launch. Unless it is `wanted`, what takes time is left out."""
         self._launch = {"id": self.group.gather(uuid.uuid4().hex)[0], "config": self.config}
         layers = self._layers()
@@ -99,7 +98,7 @@ class Description:
 
     def _sample(self, name: str) -> list[Sketch]:
         return self.sources[name].fingerprint(
-            self.feed.context if name == TRAINING else self.checking
+            self.data.context if name == TRAINING else self.validation_context
         )
 
     def _again(self, name: str) -> Callable[[], list[Sketch]] | None:
@@ -115,7 +114,7 @@ class Description:
             return
         settings = self._data_settings(position)
         for name, source in self.sources.items():
-            own = {} if name == TRAINING else source.settings(Position(), self.checking)
+            own = {} if name == TRAINING else source.settings(Position(), self.validation_context)
             settings |= {f"{key} of {name!r}": value for key, value in own.items()}
         check_same_everywhere(settings, self.group)
         for name, own_sample in self._launch["samples"].items():
@@ -137,7 +136,8 @@ class Description:
             *changes(stored["settings"]["data"], now["data"], DATA),
             *changes(stored["settings"]["learner"], now["learner"], "learner"),
         ]
-        epochs = self.progress.epochs_entered(at, step)
+        length = self.steps_per_epoch
+        epochs = -(-step // length) if length else at.epoch + bool(at.offset)
         rate_is_named = any(re.search(r"learning.rate|scheduler$", each.name) for each in found)
         found += [] if rate_is_named else self._rate_changes(old.get("rates", []), step, epochs)
         found += self._layer_changes(old.get("layers", {}))
@@ -182,7 +182,7 @@ class Description:
             elif (leaf := changed_leaf(stored, sample, self._again(name))) is not None:
                 yield Change(label, group, f"{_title(name)} has other samples{leaf}")
 
-    def take_up(self, old: Mapping[str, Any], allowed: Sequence[Change], step: int) -> None:
+    def adopt(self, old: Mapping[str, Any], allowed: Sequence[Change], step: int) -> None:
         """Go on with a stored description, which stands but for the changes that were allowed."""
         now, names = self._launch, {each.name for each in allowed}
         for part in ("samples", "lengths"):

@@ -1,299 +1,483 @@
-"""Doing workloads."""
+"""The engine, which gives each workload its reply. `Engine._train` is the loop."""
 
-import functools
+import math
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.callbacks.dry_run import Rehearsal
-from treadle.callbacks.remote_control import Steering
+from treadle.core.distributed import Group
+from treadle.core.inventory import Inventory
 from treadle.core.seeds import generators_kept
-from treadle.core.signals import Requests
+from treadle.core.signals import TIME_UP, StopFlags
 from treadle.data.loading import keeping_workers
-from treadle.engine.autosave import Autosave
-from treadle.engine.best_weights import BestWeights
-from treadle.engine.checkpointer import Saver
-from treadle.engine.driving import as_stream, drive
-from treadle.engine.evaluation import Interrupted
-from treadle.engine.events import Events
-from treadle.engine.loop import Loop
-from treadle.engine.recorder import Ledger
-from treadle.engine.reporting import Reporter
-from treadle.engine.session import Stint
-from treadle.engine.validation import Validator
-from treadle.engine.workloads import Checkpoint, Saved, Train, Trained, Validate, Validated
-from treadle.errors import UsageError
+from treadle.data.source import Source
+from treadle.engine.checkpointer import Checkpointer
+from treadle.engine.events import Events, Occurrence
+from treadle.engine.recorder import Recorder, Summary
+from treadle.engine.script_edits import ScriptEdits
+from treadle.engine.script_state import ScriptState
+from treadle.engine.session import Session
+from treadle.engine.state import RunState
+from treadle.engine.stepper import Stepper
+from treadle.engine.validation import Interrupted, Validator
+from treadle.engine.workloads import (
+    Checkpoint,
+    Plan,
+    Saved,
+    Stop,
+    Train,
+    Trained,
+    Validate,
+    Validated,
+    Workloads,
+    as_generator,
+    next_workload,
+)
+from treadle.errors import UsageError, inconsistent_state
+from treadle.learners.protocol import Learner
 from treadle.storage.fs.drivers import Unreachable
+from treadle.storage.rundir.writer import CheckpointWriter
 
 
 @dataclass
-class Executor:
-    """Gives each workload its reply, and saves and leaves when a pause or a signal asks."""
+class Engine:
+    """Decides the order in which its parts act. Every process must make the same calls."""
 
     run: Any
-    stint: Stint
-    loop: Loop
-    validator: Validator
-    saver: Saver
-    best: BestWeights
-    reporter: Reporter
-    ledger: Ledger
+    """It is only handed to users' functions."""
+    state: RunState
+    learner: Learner
+    stepper: Stepper
     events: Events
-    requests: Requests
-    borrowed: bool = False
-    """Whether the model holds weights other than the run's own."""
-    rehearsal: Rehearsal | None = None
-    _trains_after_stop: int = 0
+    recorder: Recorder
+    validator: Validator
+    checkpointer: Checkpointer
+    writer: CheckpointWriter
+    session: Session
+    flags: StopFlags
+    script: ScriptState
+    inventory: Inventory
+    edits: ScriptEdits
+    group: Group
 
     def __post_init__(self) -> None:
-        validate = self.validate if self.validator.sets else None
-        self._steering = Steering(
-            self.saver.directory,
-            self.loop.progress,
-            self.loop.group,
-            self.requests,
-            validate,
-            self.checkpoint,
-        )
-        self.autosave = Autosave(self.loop, self.saver, self._checkpoint)
-        self.loop.attend, self.loop.failed_to_load = self._attend, self.autosave.on_the_way_out
-        self.stint.when_cut_off, self.stint.when_signalled = self._cut_off, self._signalled
+        self.plan: Plan | None = None
+        """The one that is being executed."""
+        self._first_step = self.state.step
+        self._training = self._weights_swapped = False
+        self._trains_after_stop = 0
+        self._under_way: list[int] | None = None
+        """The present `Train`, as `RunState.cut_short` has it."""
 
-    def _cut_off(self, error: Unreachable) -> None:
-        if not self.borrowed:
-            self.autosave.when_cut_off(error)
+    # Training
 
-    def _signalled(self) -> None:
-        """A signal may come as a call ends, which in a store is much of a short call's time."""
-        if not self.borrowed and self.autosave.can_save_alone():
-            self.checkpoint(Checkpoint())
+    def execute(self, workloads: Any) -> None:
+        """A stream sees only whole workloads, so it acts as in an unbroken run."""
+        with self._executing(workloads) as stream:
+            reply: Any = None
+            while True:
+                self.flags.agree()
+                match workload := next_workload(stream, reply):
+                    case Train():
+                        reply = self._train(workload, whole=True)
+                    case Validate():
+                        reply = self._validate(workload, interruptible=isinstance(workloads, Plan))
+                    case Checkpoint():
+                        reply = self._checkpoint(workload)
+                if isinstance(workload, Stop) or reply is None:
+                    return
 
-    def _attend(self) -> bool:
-        self.saver.writer.check()
-        if self.rehearsal is not None:
-            self.rehearsal.before_step(self.run, self.loop.script.inventory)
-        return self._steering.attend() | self.autosave.attend()
+    def train(self, steps: int) -> Trained:
+        with self._launch(self.state.step + steps):
+            reply = self._train(Train(steps), whole=False)
+            assert reply is not None
+            return reply
 
-    def execute(self, workloads: Any, *, last_step: int | None = None, fit: bool = False) -> None:
-        """With `fit`, a signal may cut a validation short: `fit` knows to redo it."""
-        outermost = not self.stint.active
-        with closing(as_stream(workloads)) as stream:
-            try:
-                # A plan of the script's own may change anything between two workloads.
-                code = self.loop.script.inventory.user_code if fit else None
-                with self._launch(last_step), keeping_workers(code):
-                    drive(stream, functools.partial(self._do, interruptible=fit))
-                    if self.rehearsal is not None and self.loop.progress.step:
-                        self.rehearsal.end(self.run)
-                    self.stint.redoing.finish()
-            finally:
-                if not self.stint.active:
-                    self.loop.feed.close()
-                    self.saver.release_memory()
-                    if self.saver.directory is not None:
-                        self.loop.script.inventory.record_final_settings()
-        if outermost and not fit:
-            self.saver.contents.gaps.begin("execute")
+    def _train(self, workload: Train, *, whole: bool) -> Trained | None:
+        """With `whole`, there is no reply if a pause or a signal cuts the work short."""
+        state, events, recorder, flags = self.state, self.events, self.recorder, self.flags
+        summary, complete = Summary(), True
+        with self._in_loop(workload, summary) as (last_step, deadline):
+            while state.step < last_step:
+                self.writer.check()
+                events.notify("before_step")
+                if flags.interrupted or not self._begin_step():
+                    complete = False
+                    break
+                step = self.stepper.step(on_load_error=self._save_on_error)
+                recorder.add(step)
+                met = self._end_step(step.ends_epoch)
+                self.script.check_after_first_step()
+                now = time.monotonic()
+                recorder.flush_if_due(now)
+                if now >= deadline:
+                    flags.ask(TIME_UP)
+                (flags.agree if met else flags.poll)()
+                if workload.when is not None and self._holds(workload, workload.when):
+                    break
+        flags.agree()
+        flags.withdraw(TIME_UP)
+        if whole and flags.leaving and not complete:
+            return None
+        return Trained(state.step, summary.compute(), summary.per_step, flags.stop)
 
-    def take_up(self) -> None:
-        """Go on from the last launch, whose checkpoint has been restored."""
-        self.saver.mark_saved()
-        self.reporter.take_up()
-        self.ledger.add_time("restarts", self.loop.progress.restarts)
+    def _begin_step(self) -> bool:
+        """Fire the events that come before a step, and say whether to make it."""
+        state, events = self.state, self.events
+        self.inventory.roll_back_validation()
+        if state.epochs_begun <= state.epoch:
+            state.epochs_begun = state.epoch + 1
+            if self._is_interrupted_by(("epoch_start", state.epochs_begun)):
+                return False
+        if events.has_handlers("before_step") and events.is_first("before_step", state.step + 1):
+            return not self._is_interrupted_by(("before_step", state.step + 1))
+        return True
 
-    def train(self, workload: Train) -> Trained:
-        last_step = self.loop.progress.step + (workload.steps or 0)
-        with self._launch(last_step), keeping_workers(self.loop.script.inventory.user_code):
-            return self._train(workload)[0]
+    def _is_interrupted_by(self, occurrence: Occurrence) -> bool:
+        met = self.events.fire_in_loop([occurrence])
+        # Saving for a signal now would put what the handlers changed into the last step's
+        # checkpoint, which may be the best. So the step is made first.
+        return met and self.flags.agree() and self.flags.signal is None
+
+    def _end_step(self, ends_epoch: bool) -> bool:
+        """Fire the events that follow a step, and say whether the processes met for them."""
+        state, events = self.state, self.events
+        events.notify("step")
+        if ends_epoch:
+            return events.fire_in_loop([("step", state.step), ("epoch", state.epoch)])
+        return events.has_handlers("step") and events.fire_in_loop([("step", state.step)])
+
+    def _holds(self, workload: Train, when: Callable[[Any], bool]) -> bool:
+        if workload.metrics and self.group.size > 1:
+            self.recorder.sync()
+        return bool(when(self.run))
+
+    @contextmanager
+    def _in_loop(self, workload: Train, summary: Summary) -> Iterator[tuple[float, float]]:
+        """Around the loop. It gives the last step and the deadline."""
+        self._check_can_work()
+        self.flags.agree()
+        self._trains_after_stop += self.flags.stop
+        if self._trains_after_stop > 1:
+            raise UsageError(
+                "The run was stopped, and the stream keeps asking to train. "
+                "Return when a reply has stop_requested."
+            )
+        if self._training:
+            raise UsageError(
+                "A handler cannot train. Use run.execute(plan) to decide what is next."
+            )
+        self.inventory.check_consistent()
+        self.events.share_filters()
+        deadline = time.monotonic() + (math.inf if workload.seconds is None else workload.seconds)
+        self._training = True
+        try:
+            with generators_kept(), self.recorder.training(summary if workload.metrics else None):
+                yield self._last_step(workload), deadline
+        finally:
+            self._training, self._under_way = False, None
+
+    def _last_step(self, workload: Train) -> float:
+        """A script that is launched again asks for the same steps, of which some have been made."""
+        state, steps = self.state, workload.steps
+        cut_short, state.cut_short = state.cut_short, None
+        if steps is None:
+            return math.inf if workload.until is None else workload.until
+        is_same = cut_short is not None and cut_short[0] == steps
+        self._under_way = cut_short if cut_short and is_same else [steps, state.step + steps]
+        return self._under_way[1]
+
+    # Validating
 
     def validate(self, workload: Validate) -> Validated:
-        if self.borrowed:
-            with self.aside():
-                metrics = self.validator.measure(workload, lambda: False)
-            return Validated(self.loop.progress.step, metrics)
-        self.settle()
-        with self._working():
-            return self._validate(workload, interruptible=False)
+        self._undo_repeated_edits()
+        with nullcontext() if self._weights_swapped else self._working():
+            reply = self._validate(workload, interruptible=False)
+        assert reply is not None
+        return reply
 
-    def checkpoint(self, workload: Checkpoint) -> Saved:
-        self.check_own_weights()
-        gaps = self.saver.contents.gaps
-        # A save in the middle of a gap makes it two, since it holds only the first half.
-        interrupted = None if self.stint.active else gaps.end()
-        with self._working(workload):
-            saved = self._checkpoint(workload)
-        if interrupted is not None:
-            gaps.begin(f"{interrupted.partition(', then')[0]}, then a save")
-        return saved
+    def _validate(self, workload: Validate, *, interruptible: bool) -> Validated | None:
+        """Only a plan knows to validate again, so only its validations may be given up."""
+        self._check_can_work(any_weights=True)
 
-    def settle(self) -> None:
-        """Before evaluating, undo what the script has done a second time."""
-        if not (self.stint.active or self.borrowed):
-            self.loop.script.share()
-            self.saver.contents.gaps.settle()
+        def is_interrupted() -> bool:
+            return interruptible and self.flags.poll() and self.flags.signal is not None
 
-    def emit(self, name: str) -> None:
-        self.events.emit(name)
-        # Several processes work only together, so there the row waits for the next work.
-        if self.ledger.has_rows and not self.stint.active and self.loop.group.size == 1:
-            with self.stint.working():
-                self.ledger.publish()
+        with suppress(Interrupted), self._aside():
+            if self._weights_swapped:
+                return Validated(self.state.step, self.validator.measure(workload))
+            on_error = self._save_on_error if interruptible else None
+            return self.validator.validate(workload, is_interrupted, on_error)
+        return None
 
-    @contextmanager
-    def best_weights(self) -> Iterator[None]:
-        with self._swapped(self.loop.learner.holding(self.best.read())):
-            yield
+    def evaluate(self, source: Source, name: str, fn: Any) -> dict[str, Any]:
+        self._check_can_work(any_weights=True)
+        self._undo_repeated_edits()
+        with self._aside(), self.learner.working():
+            return self.validator.evaluate(source, name, fn=fn)
+
+    def _undo_repeated_edits(self) -> None:
+        if not (self.session.active or self._weights_swapped):
+            self.script.share_generators()
+            self.edits.undo_repeated()
 
     @contextmanager
-    def averaged_weights(self) -> Iterator[None]:
-        with self._swapped(nullcontext() if self.borrowed else self.loop.learner.averaged()):
-            yield
-
-    @contextmanager
-    def _swapped(self, holding: AbstractContextManager[object]) -> Iterator[None]:
-        before = self.borrowed
-        with holding:
-            self.borrowed = True
+    def swapped_weights(self, *, best: bool) -> Iterator[None]:
+        """The model holds the best weights, or else the averaged ones, inside the block."""
+        before = self._weights_swapped
+        swap: AbstractContextManager[object]
+        if best:
+            swap = self.learner.holding(self.checkpointer.best_weights())
+        else:
+            swap = nullcontext() if before else self.learner.averaged()
+        with swap:
+            self._weights_swapped = True
             try:
                 yield
             finally:
-                self.borrowed = before
+                self._weights_swapped = before
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Around work that must leave no mark on training: not its time, nor its generators."""
-        self.ledger.record_logged()
-        generators = self.loop.script.inventory.generators
-        with generators.activated(), self.ledger.aside(), generators_kept():
-            yield
+    # Saving
 
-    def _do(self, workload: Train | Validate | Checkpoint, *, interruptible: bool) -> Any:
-        """The reply, or None if a pause or a signal has cut the work short."""
-        if isinstance(workload, Train):
-            reply, complete = self._train(workload)
-            return None if self.requests.leaving and not complete else reply
-        if isinstance(workload, Checkpoint):
+    def checkpoint(self, workload: Checkpoint) -> Saved:
+        self._check_can_work()
+        around = nullcontext() if self.session.active else self.edits.split_by_save()
+        with around, self._working(workload):
             return self._checkpoint(workload)
-        try:
-            return self._validate(workload, interruptible=interruptible)
-        except Interrupted:
-            return None
 
-    @contextmanager
-    def _launch(self, last_step: int | None) -> Iterator[None]:
-        """Around work that may train, which has a `start` and an `end`."""
-        self.check_own_weights()
-        if self.stint.active:
-            yield
-            return
-        contents = self.saver.contents
-        contents.script.share()
-        contents.gaps.end()
-        contents.script.inventory.begin_training()
-        with self.stint.working(last_step):
-            self._trains_after_stop = 0
-            self.reporter.outcome = "idle"
-            self.saver.writer.clean_up()
-            with generators_kept():
-                self.events.emit("start")
-                self._catch_up()
-            yield
-            self._save_if_leaving()
-            self.saver.writer.wait()
-            if self.saver.check_lost():
-                self._checkpoint(Checkpoint())  # It saves elsewhere, and raises.
-            self._steering.finish()
-            if self.requests.signal is None:
-                with generators_kept():
-                    self.events.emit("end")
-            self.ledger.publish()
-
-    @contextmanager
-    def _working(self, save: Checkpoint | None = None) -> Iterator[None]:
-        outermost = not self.stint.active
-        with self.stint.working(save=save):
-            yield
-            if outermost:
-                self._save_if_leaving()
-
-    def _catch_up(self) -> None:
-        """Do what was owed when a handler saved the checkpoint that this launch resumed."""
-        self.events.pay()
-        self.ledger.publish()
-        self.validator.decide()
-
-    def _train(self, workload: Train) -> tuple[Trained, bool]:
-        self.check_own_weights()
-        self.requests.agree()
-        if self.requests.stop:
-            self._trains_after_stop += 1
-            if self._trains_after_stop > 1:
-                raise UsageError(
-                    "The run was stopped, and the stream keeps asking to train. "
-                    "Return when a reply has stop_requested."
-                )
-        with generators_kept():
-            return self.loop.train(workload, self.run)
-
-    def _validate(self, workload: Validate, *, interruptible: bool) -> Validated:
-        def interrupted() -> bool:
-            return interruptible and self.requests.poll() and self.requests.signal is not None
-
-        def failed(error: Exception) -> None:
-            # A plan of the user's own would not know to validate again.
-            if interruptible:
-                self.autosave.on_the_way_out(error)
-
-        with self.aside():
-            return self.validator.validate(workload, interrupted, failed)
-
-    def _checkpoint(self, workload: Checkpoint) -> Saved:
-        self.check_own_weights()
-        if (why := self.loop.progress.half_done) is not None:
+    def _checkpoint(self, workload: Checkpoint, *, automatic: bool = False) -> Saved:
+        self._check_can_work()
+        if (why := self.state.inconsistent) is not None:
             raise UsageError(
                 f"This Run cannot be saved now, because {why}, and may have left its work half "
                 "done. Make a new Run, which goes back to the last checkpoint. To end a run from "
                 "a handler, call run.stop()."
             )
-        # A rehearsal writes nowhere but in its scratch directory.
-        own = self.saver.writer.checked_path(None if self.rehearsal else workload.path)
-        with self.aside():
-            self.validator.record()
-            self.ledger.before_save(
-                None if own else self.events.counts["checkpoint"] + 1,
-                calls_pending=self.events.has_pending_calls(),
-            )
-            self.stint.check_whole()
-            self.requests.agree()
-            number = self.events.count("checkpoint")
-            status = self.reporter.status("running", saved=True)
+        path, events = self.checkpointer.checked_path(workload.path), self.events
+        with self._aside():
+            events.fire_before("checkpoint")
+            self.validator.record_logged()
+            number = self.state.event_counts["checkpoint"] + 1
+            self.recorder.before_save(None if path else number, hold=events.has_pending_calls())
+            self._check_consistent()
+            self.flags.agree()
+            events.count("checkpoint")
             # A handler can expect the files to be there.
-            wanted = any(each.passes(number) for each in self.events.filters("checkpoint"))
-            wait = workload.wait or any(self.loop.group.gather(wanted))
+            awaited = any(each.passes(number) for each in events.filters("checkpoint"))
+            wait = workload.wait or any(self.group.gather(awaited))
             started = time.perf_counter()
-            saved = self.saver.save(own, wait=wait, status=status)
-            self.ledger.add_time("saving_seconds", time.perf_counter() - started)
-            self.events.fire([("checkpoint", number)])
-            self.ledger.publish()
+            report = self.session.report_after_save()
+            saved = self.checkpointer.save(
+                path, wait=wait, automatic=automatic, after_commit=report
+            )
+            self.recorder.add_time("saving_seconds", time.perf_counter() - started)
+            events.fire([("checkpoint", number)])
+            self.recorder.flush()
         return saved
 
-    def _save_if_leaving(self) -> None:
-        self.requests.agree()
-        if not self.requests.leaving:
-            return
-        step, stored = self.loop.progress.step, self.saver.directory is not None
-        if stored and self.saver.unsaved():
-            self._checkpoint(Checkpoint())
-        self.saver.writer.wait()
-        why = "Paused" if self.requests.signal is None else "Interrupted"
-        kept = "Run the same command to go on" if stored else "With no directory, nothing is saved"
-        self.stint.sinks.note(f"{why} at step {step:,}. {kept}.")
+    def autosave(self, *, wait: bool) -> Saved:
+        """Outside a plan, it must neither push out the script's saves nor shift its `Train`s."""
+        self.state.cut_short = self._under_way
+        try:
+            return self._checkpoint(Checkpoint(wait=wait), automatic=self.plan is None)
+        finally:
+            self.state.cut_short = None
 
-    def check_own_weights(self) -> None:
-        if self.borrowed:
+    def _save_if_leaving(self) -> None:
+        self.flags.agree()
+        if not self.flags.leaving:
+            return
+        stored = self.session.directory is not None
+        if stored and self.checkpointer.is_unsaved():
+            self._checkpoint(Checkpoint())
+        self.writer.wait()
+        why = "Paused" if self.flags.signal is None else "Interrupted"
+        kept = "Run the same command to go on" if stored else "With no directory, nothing is saved"
+        self.session.note(f"{why} at step {self.state.step:,}. {kept}.")
+
+    def _save_on_error(self, error: Exception) -> None:
+        """For an error that has left the last step whole."""
+        # After a refusal the script is corrected, and a checkpoint would hold it to what it was.
+        if isinstance(error, UsageError | Interrupted):
+            return
+        step = self.state.step
+        try:
+            if self._can_save_alone() and not self.inventory.data_reaches_tracked():
+                path = self.autosave(wait=True).path
+                error.add_note(f"The last whole step, {step:,}, is saved in {path}.")
+        except Exception as failure:
+            error.add_note(f"Step {step:,} could not be saved on the way out: {failure}")
+
+    def _save_on_outage(self, error: Unreachable) -> None:
+        """Leave unsaved steps on the local disk, and then raise the error that says where."""
+        if self._can_save_alone() and self.session.give_up_on_store(error):
+            self.edits.end()
+            try:
+                self.autosave(wait=True)
+            except Unreachable as left:
+                raise left from None
+
+    def _save_on_signal(self) -> None:
+        if self._can_save_alone():
+            self.checkpoint(Checkpoint())
+
+    def _can_save_alone(self) -> bool:
+        """Other processes would not take part. To replace a step's checkpoint would gain little."""
+        state = self.state
+        wanted = self.session.directory is not None and (self.plan is None or self.plan.saves)
+        whole = not (state.inconsistent or state.pending_events or self._weights_swapped)
+        is_new = state.step not in (self._first_step, self.checkpointer.last_step)
+        return wanted and whole and is_new and self.group.size == 1
+
+    # Around the work, from the outside in
+
+    def emit(self, name: str) -> None:
+        self.events.emit(name)
+        # Several processes work only together, so there the row waits for the next work.
+        if self.recorder.has_rows and not self.session.active and self.group.size == 1:
+            with self._in_session():
+                self.recorder.flush()
+
+    @contextmanager
+    def _executing(self, workloads: Any) -> Iterator[Workloads]:
+        plan, outermost = (
+            workloads if isinstance(workloads, Plan) else None,
+            not self.session.active,
+        )
+        try:
+            # A stream of the script's own may change anything between two workloads.
+            launch = self._following(plan) if plan else self._launch(None, known_code=False)
+            with closing(as_generator(workloads)) as stream, launch:
+                yield stream
+                self.events.notify("last_workload")
+        finally:
+            if not self.session.active:
+                self.stepper.close()
+                self.checkpointer.release_memory()
+                if self.session.directory is not None:
+                    self.inventory.record_final_settings()
+        if plan and plan.finished:
+            self.learner.finished()
+            self.edits.begin(plan.name)
+        elif outermost and not plan:
+            self.edits.begin("execute")
+
+    @contextmanager
+    def _following(self, plan: Plan) -> Iterator[None]:
+        if self.session.active:
+            raise UsageError("This run is already working. Call fit outside handlers and plans.")
+        self._check_can_work()
+        self.plan = plan
+        self.script.mark_stale()
+        try:
+            with plan.executing(), self._launch(self.stepper.last_step(plan.steps, plan.epochs)):
+                changed = self.edits.take_unsaved()
+                # Saving other weights at a best's step would call for a copy of its checkpoint.
+                is_best = self.state.step in self.checkpointer.protected and "weights" in changed
+                if changed and not is_best and plan.saves and self.session.directory is not None:
+                    self._checkpoint(Checkpoint(wait=False))
+                yield
+                if plan.finished:
+                    self.session.outcome = "finished"
+        finally:
+            self.plan = None
+
+    @contextmanager
+    def _launch(self, last_step: int | None, *, known_code: bool = True) -> Iterator[None]:
+        """Around work that may train, which has a `start` and an `end`."""
+        self._check_can_work()
+        workers = keeping_workers(self._user_code if known_code else None)
+        if self.session.active:
+            with workers:
+                yield
+            return
+        self.script.share_generators()
+        self.edits.end(self.plan.name if self.plan else None)
+        self.inventory.begin_training()
+        with self._in_session(last_step), ExitStack() as stack:
+            stack.callback(self.events.notify, "exit")
+            self._trains_after_stop, self.session.outcome = 0, "idle"
+            self.writer.clean_up()
+            with generators_kept():
+                self.events.emit("start")
+                # What was pending when a handler saved the checkpoint that this launch resumed.
+                self.events.call_pending()
+                self.recorder.flush()
+                self.validator.tell_learner()
+            with workers:
+                yield
+            self._save_if_leaving()
+            self.writer.wait()
+            if self.checkpointer.is_directory_lost():
+                self._checkpoint(Checkpoint())  # It saves elsewhere, and raises.
+            if self.flags.signal is None:
+                with generators_kept():
+                    self.events.emit("end")
+            else:
+                self.events.notify("end")
+            self.recorder.flush()
+
+    def _user_code(self) -> dict[str, Any]:
+        return self.inventory.user_code() | ({"plan": self.plan} if self.plan else {})
+
+    @contextmanager
+    def _working(self, save: Checkpoint | None = None) -> Iterator[None]:
+        """Around a validation or a save."""
+        outermost = not self.session.active
+        with self._in_session(save=save):
+            yield
+            if outermost:
+                self._save_if_leaving()
+
+    @contextmanager
+    def _in_session(
+        self, last_step: int | None = None, save: Checkpoint | None = None
+    ) -> Iterator[None]:
+        self._check_consistent()
+        if self.session.active:
+            yield
+            return
+        session = self.session.working(
+            last_step, save, on_unreachable=self._save_on_outage, on_signal=self._save_on_signal
+        )
+        with self.inventory.generators.activated(), self.learner.working(), session:
+            try:
+                yield
+                self.writer.wait()
+            except BaseException:
+                if self.group.size == 1 and not self.flags.forced:
+                    with suppress(Exception):
+                        self.recorder.flush()
+                self.stepper.close()
+                raise
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Around work that must leave no mark on training: not its time, nor its generators."""
+        self.events.note_meeting()
+        self.recorder.record_logged()
+        with self.inventory.generators.activated(), self.recorder.aside(), generators_kept():
+            yield
+
+    def _check_can_work(self, *, any_weights: bool = False) -> None:
+        self.events.check_outside_rows()
+        if self._weights_swapped and not any_weights:
             raise UsageError(
                 "Inside best_weights() or averaged_weights() a run can only evaluate. "
                 "Leave the block first."
             )
+
+    def _check_consistent(self) -> None:
+        if self.flags.forced:
+            raise inconsistent_state("a second Ctrl-C broke into its work")
+        if self.recorder.lost_rows:
+            raise inconsistent_state("a metric raised an error and its rows are missing")

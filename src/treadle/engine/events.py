@@ -1,34 +1,36 @@
-"""Events, their handlers and their filters."""
+"""The one dispatcher, for handlers and callbacks."""
 
-import contextlib
-import difflib
 import functools
 import hashlib
 import inspect
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import astuple, dataclass
 from pathlib import PurePath
 from typing import Any
 
 from treadle.core.arguments import check_callable, optional_whole_number
+from treadle.core.distributed import Group
+from treadle.core.seeds import Seeds, generators_kept
+from treadle.engine.callback import (
+    BUILT_IN,
+    BuiltinCallback,
+    Callback,
+    has_state,
+    is_synchronous,
+    methods_of,
+)
+from treadle.engine.recorder import Recorder
+from treadle.engine.state import HandlerKey, PendingEvent, Row, RunState
 from treadle.errors import UsageError
 
-BUILT_IN = ("start", "epoch_start", "step", "epoch", "validation", "checkpoint", "end")
+Handler = Callable[..., object]
+Occurrence = tuple[str, int]
+"""An event's name, and the number that its filters see."""
 
-_OTHER_NAMES = {
-    "begin": "start", "started": "start", "train_start": "start", "fit_start": "start",
-    "epoch_begin": "epoch_start", "epoch_started": "epoch_start",
-    "iteration": "step", "iteration_completed": "step", "step_end": "step", "batch_end": "step",
-    "epoch_end": "epoch", "epoch_completed": "epoch",
-    "valid": "validation", "validate": "validation", "validation_end": "validation",
-    "completed": "end", "train_end": "end", "fit_end": "end",
-}  # fmt: skip
-
-Handler = Callable[[Any], object]
-
-Key = list[str]
-"""How a later launch finds a handler: its name, a digest of its code, and one of its values."""
+_IN_LOOP = ("epoch_start", "before_step", "step", "epoch")
+_firing_in_loop: ContextVar["Events | None"] = ContextVar("treadle_firing_in_loop", default=None)
 
 
 @dataclass(frozen=True)
@@ -54,158 +56,294 @@ class Filter:
 
 
 @dataclass(frozen=True, eq=False)
-class _Entry:
+class _Subscription:
     handler: Handler
     filter: Filter
     when: Handler | None
-    key: Key
-
-
-@dataclass
-class _Pending:
-    """An occurrence of an event whose handlers have not all been called. Stored in this order."""
-
-    name: str
-    count: int
-    done: int = 0
-    handlers: list[Key] | None = None
-    """Those that it had when its turn came, of which the first `done` have been called."""
+    key: HandlerKey
+    synchronous: bool = True
+    callback: Callback | None = None
 
 
 class Events:
-    """Calls handlers, and remembers the calls that are pending.
+    """Calls handlers, and keeps in the run's state which calls are pending.
 
     A handler may save a checkpoint. The calls pending at that moment are saved too, by the
     handlers' names, and made on resuming, so that none is skipped or repeated.
     """
 
     def __init__(
-        self,
-        subject: Any,
-        prepare: Callable[[str, int], None],
-        around: Callable[[str], contextlib.AbstractContextManager[None]],
+        self, run: Any, state: RunState, seeds: Seeds, recorder: Recorder, group: Group
     ) -> None:
-        """`prepare` is called before each handler, and `around` is entered for each occurrence."""
-        self._around = around
-        self._subject = subject
-        self._prepare = prepare
-        self._entries: dict[str, list[_Entry]] = {}
-        self._pending: list[_Pending] = []
-        self.counts: Counter[str] = Counter()
+        """`run` is only handed to the handlers."""
+        self._run, self._state, self._seeds = run, state, seeds
+        self._recorder, self._group = recorder, group
+        self._subscriptions: dict[str, list[_Subscription]] = {}
+        self._builtins: dict[str, list[Handler]] = {}
+        self._callbacks: list[Callback] = []
+        self._captures: dict[str, Callable[[], AbstractContextManager[None]]] = {}
+        self._synchronous: dict[str, list[Filter]] = {}
+        """For each event of the loop, the filters for which all processes must meet."""
+        self._have_met = self._in_rows = False
+        recorder.on_flush = self._fire_rows
 
-    def add(
+    def capture_with(self, name: str, capture: Callable[[], AbstractContextManager[None]]) -> None:
+        """Have `capture` take what this event's handlers log, in place of the recorder."""
+        self._captures[name] = capture
+
+    def add_handler(
         self, names: Sequence[str], handler: Handler, wanted: Filter, when: Handler | None
     ) -> None:
-        check_callable(handler, 1, "A handler takes the run: def handler(run): ...")
-        if when is not None:
-            check_callable(when, 1, "when= takes the run: when=lambda run: ...")
-        entry = _Entry(handler, wanted, when, _key(handler, wanted, when))
+        for name in names:
+            _check_handler(name, handler, when)
+        subscription = _Subscription(handler, wanted, when, _key(handler, wanted, when))
         for name in dict.fromkeys(names):
-            self._entries[name] = [*self._entries.get(name, []), entry]
+            self._subscribe(name, subscription)
+
+    def add_callback(
+        self,
+        callback: Callback,
+        name: str,
+        wanted: Filter,
+        when: Handler | None,
+        track: Callable[[str, Any], object],
+    ) -> None:
+        """`track` gets a callback that has a state. If anything is refused, nothing is added."""
+        methods = methods_of(callback)
+        for event, method in methods.items():
+            _check_handler(event, method, when)
+        if not isinstance(name, str) or not name:
+            raise UsageError(f'Name a callback as in run.add(callback, name="ema"). Got {name!r}.')
+        if self._has_callback(callback):
+            raise UsageError(f"This {type(callback).__name__} has been added already.")
+        if isinstance(callback, BuiltinCallback) and (wanted, when) != (Filter(), None):
+            raise UsageError(f"{name} takes no filters. Choose its steps when you make it.")
+        if has_state(callback):
+            track(name, callback)
+        self._callbacks.append(callback)
+        for event, method in methods.items():
+            if isinstance(callback, BuiltinCallback):
+                self._builtins[event] = [*self._builtins.get(event, []), method]
+                continue
+            key = [f"{name}.on_{event}", *_key(method, wanted, when)[1:]]
+            synchronous = is_synchronous(callback, method, when)
+            self._subscribe(event, _Subscription(method, wanted, when, key, synchronous, callback))
+
+    def _subscribe(self, name: str, subscription: _Subscription) -> None:
+        # A new list, since a handler may be going through the old one.
+        self._subscriptions[name] = [*self._subscriptions.get(name, []), subscription]
+
+    def _has_callback(self, callback: Callback) -> bool:
+        return any(each is callback for each in self._callbacks)
+
+    def remove(self, given: Any) -> None:
+        """Take out a handler, or all of a callback's."""
+        kept = {
+            name: [each for each in own if each.handler != given and each.callback is not given]
+            for name, own in self._subscriptions.items()
+        }
+        if kept == self._subscriptions and not self._has_callback(given):
+            raise UsageError(
+                f"{given!r} is not a handler of this run. Pass what run.on or run.add was given."
+            )
+        self._subscriptions = kept
+        self._callbacks = [each for each in self._callbacks if each is not given]
+        if isinstance(given, BuiltinCallback):
+            given.on_exit(self._run)
+            for name, method in methods_of(given).items():
+                self._builtins[name] = [each for each in self._builtins[name] if each != method]
 
     def handlers(self) -> dict[str, Handler]:
-        """Each once, under a name that another launch gives it too."""
+        """The script's, each once, under a name that another launch gives it too."""
         found: dict[str, Handler] = {}
-        for entry in (entry for entries in self._entries.values() for entry in entries):
-            if not any(entry.handler is each for each in found.values()):
-                name = f"handler {entry.key[0]}"
-                found[name if name not in found else f"{name} {entry.key[1]}{entry.key[2]}"] = (
-                    entry.handler
-                )
+        for each in (each for own in self._subscriptions.values() for each in own):
+            if not any(each.handler is other for other in found.values()):
+                name = f"handler {each.key[0]}"
+                name = name if name not in found else f"{name} {each.key[1]}{each.key[2]}"
+                found[name] = each.handler
         return found
 
-    def remove(self, handler: Handler) -> None:
-        kept = {
-            name: [entry for entry in entries if entry.handler != handler]
-            for name, entries in self._entries.items()
-        }
-        if kept == self._entries:
-            raise UsageError(
-                f"{handler!r} is not a handler of this run. Pass what run.on was given."
-            )
-        self._entries = kept
-
     def has_handlers(self, name: str) -> bool:
-        return bool(self._entries.get(name))
+        """Whether this process has any, or must meet another for the sake of that one's."""
+        return bool(self._subscriptions.get(name) or self._synchronous.get(name))
 
     def filters(self, name: str) -> list[Filter]:
-        return [entry.filter for entry in self._entries.get(name, ())]
-
-    def is_firing(self) -> bool:
-        return bool(self._pending)
+        return [each.filter for each in self._subscriptions.get(name, ())]
 
     def has_pending_calls(self) -> bool:
         """Whether a resume from here would begin by calling a handler."""
         return any(
             each.passes(pending.count)
-            for pending in self._pending
+            for pending in self._state.pending_events
             for each in self.filters(pending.name)[pending.done :]
         )
 
     def count(self, name: str) -> int:
         """Count an occurrence, and return its number."""
-        self.counts[name] += 1
-        return self.counts[name]
+        self._state.event_counts[name] += 1
+        return self._state.event_counts[name]
+
+    def is_first(self, name: str, number: int) -> bool:
+        """Count a `before_` event, unless it came before an attempt that was then cut off."""
+        counts = self._state.event_counts
+        if first := counts[name] < number:
+            counts[name] = number
+        return first
 
     def emit(self, name: str) -> None:
+        if name in ("start", "end"):
+            self.notify(name)
         self.fire([(name, self.count(name))])
 
-    def fire(self, occurrences: Sequence[tuple[str, int]]) -> None:
-        """Call the handlers of each (name, number) in turn."""
-        depth = len(self._pending)
-        self._pending += [_Pending(name, count) for name, count in reversed(occurrences)]
-        self.pay(depth)
+    def notify(self, name: str) -> None:
+        """Call the built-in callbacks."""
+        for method in self._builtins.get(name, ()):
+            method(self._run)
 
-    def pay(self, depth: int = 0) -> None:
-        """Make the calls that are pending."""
-        while len(self._pending) > depth:
-            pending = self._pending[-1]
+    def fire_before(self, name: str) -> None:
+        before, number = f"before_{name}", self._state.event_counts[name] + 1
+        if self.has_handlers(before) and self.is_first(before, number):
+            self.fire([(before, number)])
+
+    def fire(self, occurrences: Sequence[Occurrence]) -> None:
+        """Call the handlers of each in turn."""
+        pending = self._state.pending_events
+        depth = len(pending)
+        pending += [PendingEvent(name, count) for name, count in reversed(occurrences)]
+        self.call_pending(depth)
+
+    def call_pending(self, depth: int = 0) -> None:
+        while len(self._state.pending_events) > depth:
+            pending = self._state.pending_events[-1]
             name, count = pending.name, pending.count
-            present = self._entries.get(name, [])
-            entries: Sequence[_Entry | None] = present
+            present = self._subscriptions.get(name, [])
+            turns: Sequence[_Subscription | None] = present
             if pending.handlers is None:
-                pending.handlers = [entry.key for entry in present]
+                pending.handlers = [each.key for each in present]
             else:
-                entries = _matched(pending.handlers, present)
+                turns = _matched(pending.handlers, present)
             with self._around(name):
-                for entry in entries[pending.done :]:
+                for each in turns[pending.done :]:
                     pending.done += 1
-                    if not (entry and entry.filter.passes(count) and entry in self._entries[name]):
-                        continue
-                    # For each handler, so that adding one changes no other's random numbers.
-                    self._prepare(name, count)
-                    if entry.when is None or entry.when(self._subject):
-                        entry.handler(self._subject)
-            self._pending.pop()
+                    if each and each.filter.passes(count) and each in self._subscriptions[name]:
+                        self._call(each, name, count)
+            self._state.pending_events.pop()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"counts": dict(self.counts), "pending": [[*astuple(p)] for p in self._pending]}
+    def _fire_rows(self, rows: Sequence[Row]) -> None:
+        """No handler of `rows` can save, so its calls are never pending."""
+        for method in self._builtins.get("rows", ()):
+            method(self._run, rows)
+        for each in self._subscriptions.get("rows", ()):
+            if wanted := [dict(row) for row in rows if each.filter.passes(row["step"])]:
+                self._in_rows = True
+                try:
+                    with generators_kept(), self._around("rows"):
+                        self._call(each, "rows", wanted[-1]["step"], wanted)
+                finally:
+                    self._in_rows = False
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counts = Counter(state["counts"])
-        self._pending = [_Pending(*each) for each in state["pending"]]
+    def check_outside_rows(self) -> None:
+        if self._in_rows:
+            raise UsageError(
+                "A handler of rows cannot train, validate or save, since when it is called depends "
+                "on the clock. Have it set a flag, and act on that in a handler of step."
+            )
+
+    @contextmanager
+    def _around(self, name: str) -> Iterator[None]:
+        capture = self._captures.get(name)
+        try:
+            with self._recorder.capturing(name) if capture is None else capture():
+                yield
+        except BaseException:
+            # Whatever emits a user's own event may well catch its errors.
+            if name in BUILT_IN:
+                self._state.inconsistent = f"a handler of the event {name!r} raised an error"
+            raise
+
+    def _call(self, subscription: _Subscription, name: str, count: int, *more: Any) -> None:
+        # Seeded for each handler, so that adding one changes no other's random numbers. A user's
+        # own event belongs to whatever emits it, and launches are no part of the result.
+        if name in BUILT_IN:
+            self._seeds.apply(f"event/{name}", 0 if name in ("start", "end") else count)
+        if subscription.when is None or subscription.when(self._run):
+            subscription.handler(self._run, *more)
+
+    def fire_in_loop(self, occurrences: Sequence[Occurrence]) -> bool:
+        """Say whether the processes met, so that what the handlers ask can hold from this step.
+
+        Merging metrics takes all processes, and a handler may read them on one only. So on
+        several, they are merged ahead of any process's synchronous handler.
+        """
+        if self._group.size == 1:
+            self.fire(occurrences)
+            return True
+        filters = self._synchronous
+        self._have_met = any(f.passes(count) for name, count in occurrences for f in filters[name])
+        if self._have_met:
+            self._recorder.sync()
+        token = _firing_in_loop.set(self)
+        try:
+            self.fire(occurrences)
+        finally:
+            _firing_in_loop.reset(token)
+        if self._have_met:
+            self.share_filters()
+        return self._have_met
+
+    def share_filters(self) -> None:
+        """Learn for which of the loop's events any process has a synchronous handler."""
+        own = {
+            name: [each.filter for each in self._subscriptions.get(name, ()) if each.synchronous]
+            for name in _IN_LOOP
+        }
+        everyone = self._group.gather(own) if self._group.size > 1 else []
+        self._synchronous = {name: [f for each in everyone for f in each[name]] for name in own}
+
+    def note_meeting(self) -> None:
+        """A handler has begun work in which all processes take part."""
+        self._have_met = True
+
+    def check_met(self, what: str) -> None:
+        """Refuse `what` where it would be stale or late, and so depend on the process count."""
+        if _firing_in_loop.get() is self and not self._have_met:
+            raise UsageError(
+                f"A callback used {what}, for which all processes must meet, and its code did not "
+                "show that. Set `synchronous = True` in its class."
+            )
 
 
-def _matched(keys: Sequence[Key], entries: Sequence[_Entry]) -> list[_Entry | None]:
-    """For each key, the entry that is its handler now, or None if that is gone.
+def _check_handler(event: str, handler: Handler, when: Handler | None) -> None:
+    if event == "rows":
+        check_callable(handler, 2, "A handler of rows takes both: def handler(run, rows): ...")
+    else:
+        check_callable(handler, 1, "A handler takes the run: def handler(run): ...")
+    if when is not None:
+        check_callable(when, 1, "when= takes the run: when=lambda run: ...")
+
+
+def _matched(
+    keys: Sequence[HandlerKey], present: Sequence[_Subscription]
+) -> list[_Subscription | None]:
+    """For each key, the subscription that is its handler now, or None if that is gone.
 
     Handlers of one name, such as lambdas, are told apart by their code, then by their values, and
     last by their order.
     """
-    now = [entry.key for entry in entries]
+    now = [each.key for each in present]
     # An unchanged script's values may depend on where it resumed, and so pass for each other's.
     if [key[:2] for key in now] == [key[:2] for key in keys] and sorted(now) != sorted(keys):
-        return list(entries)
-    found: dict[int, _Entry] = {}
+        return list(present)
+    found: dict[int, _Subscription] = {}
     for length in (3, 2, 1):
         for place, key in enumerate(keys):
-            for entry in entries:
-                if entry.key[:length] == key[:length] and entry not in found.values():
-                    found.setdefault(place, entry)
+            for each in present:
+                if each.key[:length] == key[:length] and each not in found.values():
+                    found.setdefault(place, each)
     return [found.get(place) for place in range(len(keys))]
 
 
-def _key(handler: Handler, wanted: Filter, when: Handler | None) -> Key:
+def _key(handler: Handler, wanted: Filter, when: Handler | None) -> HandlerKey:
     name, code, values = _traits(handler)
     values = [values, astuple(wanted), when is not None and _traits(when)]
     return [name, *(hashlib.sha256(repr(each).encode()).hexdigest()[:8] for each in (code, values))]
@@ -224,7 +362,7 @@ def _traits(handler: Any) -> tuple[str, list[Any], list[Any]]:
         code = [own.co_code, own.co_names, own.co_freevars, _plain(own.co_consts)]
         held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The variable has no value yet.
+            with suppress(ValueError):  # The variable has no value yet.
                 held.append(cell.cell_contents)
     return _name(handler), code, _plain(held)
 
@@ -239,20 +377,3 @@ def _plain(values: Iterable[Any]) -> list[Any]:
     """Those that read the same in every process, with functions by name."""
     named = (_name(value) if inspect.isroutine(value) else value for value in values)
     return [value for value in named if isinstance(value, int | float | str | PurePath)]
-
-
-def check_name(name: Any) -> None:
-    """Refuse a name that is most likely a slip for a built-in event."""
-    if not isinstance(name, str) or not name:
-        raise UsageError(f'Name an event, as in @run.on("step"). Got {name!r}.')
-    if name in BUILT_IN:
-        return
-    plain = name.strip().lower().replace("-", "_").replace(" ", "_").removeprefix("on_")
-    near = difflib.get_close_matches(plain, BUILT_IN, n=1, cutoff=0.8)
-    near = [known for known in near if abs(len(known) - len(plain)) <= 1]
-    near += [known for known in BUILT_IN if sorted(known) == sorted(plain)]
-    if meant := _OTHER_NAMES.get(plain) or next(iter(near), None):
-        raise UsageError(
-            f"There is no event {name!r}. Did you mean {meant!r}? The built-in events are "
-            f"{', '.join(BUILT_IN)}. Give an event of your own a name less like them."
-        )

@@ -2,18 +2,23 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 from treadle.core import frameworks
 from treadle.core.distributed import Group
-from treadle.engine.events import BUILT_IN
-from treadle.engine.settling import Block, Entry, blocks, fetch, finished, full_name
-from treadle.engine.settling import Row as Row
-from treadle.engine.state import Progress
-from treadle.errors import StepError
+from treadle.engine.callback import BUILT_IN
+from treadle.engine.state import Row, RunState
+from treadle.engine.step_metrics import (
+    PendingStep,
+    StepGroup,
+    count_finished,
+    fetch,
+    full_name,
+    merge_steps,
+)
+from treadle.errors import StepError, UsageError
 from treadle.metrics.accumulator import MetricAccumulator
 from treadle.metrics.aggregation import LogCapture, has_listeners
 from treadle.metrics.metric import fetched, is_storable
@@ -28,52 +33,45 @@ MOST_SKIPPED_IN_A_ROW = 25
 _MOST_STEPS = 128
 _MOST_SECONDS = 0.25
 
+_BEFORE_A_STEP = ("epoch_start", "before_step")
+
 
 @dataclass
 class Summary:
     """The metrics of one `Train` workload."""
 
-    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
+    merged: MetricAccumulator = field(default_factory=MetricAccumulator)
     per_step: list[Row] = field(default_factory=list)
 
     def compute(self) -> MetricValues:
-        return self.tally.compute(sum(row["train/samples"] for row in self.per_step))
+        return self.merged.compute(sum(row["train/samples"] for row in self.per_step))
 
 
-class Ledger:
-    """Entries are settled, which reads their values, and then published, as rows.
+class Recorder:
+    """`sync` reads the pending steps' values and makes their rows, and `flush` also writes those.
 
-    A row is not published while handlers may add to it. A checkpoint that one of them saves holds
+    A row is not written while handlers may add to it. A checkpoint that one of them saves holds
     the row, so that the others can complete it after a resume.
     """
 
     def __init__(
-        self, group: Group, progress: Progress, publish: Callable[[list[tuple[str, Row]]], None]
+        self, state: RunState, group: Group, write: Callable[[Sequence[tuple[str, Row]]], None]
     ) -> None:
-        self.latest = MetricValues()
-        self.last_epoch = MetricValues()
-        self.totals: dict[str, float] = MetricValues(loss=0.0, samples=0, seconds=0.0)
+        self.on_flush: Callable[[Sequence[Row]], None] = lambda rows: None
+        """It gets the history's rows once they are written."""
         self.lost_rows = False
         """Whether a metric raised an error, so that some steps have no row."""
-        self._group = group
-        self._progress = progress
-        self._publish = publish
-        self._entries: list[Entry] = []
-        self._added = 0
-        self._unpublished: list[tuple[str, Row]] = []
-        self._published_at = time.monotonic()
-        self._summary: Summary | None = None
-        self._epoch = MetricAccumulator()
-        self._streaks: dict[str, int] = {}
+        self._state, self._metrics, self._group, self._write = state, state.metrics, group, write
+        self._pending: list[PendingStep] = []
+        self._steps_since_flush = 0
+        self._flushed_at = time.monotonic()
+        self._has_skipped = False
         self._failure: StepError | None = None
+        self._summary: Summary | None = None
         self._watch = Stopwatch()
-        self._counted = 0.0
+        self._seconds_counted = 0.0
         self._times: Row = {}
-        self._skipped = False
-        self._handling: list[tuple[str, LogCapture]] = []
-        self._logged: dict[str, MetricAccumulator] = {}
-        """By event, what its handlers have logged since the latest step."""
-        self._for_next_step: Row = {}
+        self._captures: list[tuple[str, LogCapture]] = []
         self._holding = False
         self._after_save: Row = {}
 
@@ -84,7 +82,7 @@ class Ledger:
         self._watch.start()
         try:
             yield
-            self.publish()
+            self.flush()
         finally:
             self._watch.stop()
             self._summary = None
@@ -92,7 +90,7 @@ class Ledger:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Keep what happens inside out of the training time."""
-        self.settle()
+        self.sync()
         running = self._watch.running
         self._watch.stop()
         try:
@@ -105,111 +103,123 @@ class Ledger:
         """Add to `time/<name>` in the next step's row."""
         self._times[f"time/{name}"] = self._times.get(f"time/{name}", 0) + amount
 
-    def add(self, entry: Entry) -> None:
+    def add(self, step: PendingStep) -> None:
+        metrics = self._metrics
         if self._times:
-            entry.extra, self._times = self._times | entry.extra, {}
-        if self._logged or self._for_next_step:
-            entry.extra |= self._for_next_step
-            self._logged, self._for_next_step = {}, {}
-        self._entries.append(entry)
-        self._added += 1
-        for update in entry.updates:
-            self._skipped |= update.skipped is True
+            step.extra, self._times = self._times | step.extra, {}
+        if metrics.logged or metrics.for_next_step:
+            step.extra |= metrics.for_next_step
+            metrics.logged, metrics.for_next_step = {}, {}
+        self._pending.append(step)
+        self._steps_since_flush += 1
+        for update in step.updates:
+            self._has_skipped |= update.skipped is True
 
-    def due(self, now: float) -> bool:
-        """Whether to publish, at this `monotonic` time. All processes give the same answer."""
-        if self._skipped or self._failure is not None:
-            return True
-        if self._added >= _MOST_STEPS:
-            return True
-        return now - self._published_at >= _MOST_SECONDS and self._group.size == 1
+    def add_validation(self, values: Row, seconds: float) -> None:
+        self.flush()
+        self._metrics.latest.update(values)
+        row = self._head() | scalars(values) | {"time/validation_seconds": seconds}
+        self._metrics.rows.append(("validation", row))
 
-    def refresh(self) -> None:
-        """Settle, if this process can alone. On several, the loop settles before any handler."""
-        if self._group.size == 1:
-            self.settle()
+    def _head(self) -> Row:
+        return {"step": self._state.step, "epoch": self._state.epoch}
 
-    def settle(self, *, wait: bool = True) -> None:
+    # From pending steps to rows
+
+    def sync(self, *, wait: bool = True) -> None:
         """Without `wait`, steps still on the device may be left, so that it does not run dry."""
-        everything = wait or self._skipped or self._group.size > 1
-        count = len(self._entries) if everything else finished(self._entries)
-        entries, self._entries = self._entries[:count], self._entries[count:]
-        if not entries:
+        everything = wait or self._has_skipped or self._group.size > 1
+        count = len(self._pending) if everything else count_finished(self._pending)
+        steps, self._pending = self._pending[:count], self._pending[count:]
+        if not steps:
             return
-        self.lost_rows, self._skipped = True, False
-        mine = fetch(entries)
-        if not self._entries:
+        self.lost_rows, self._has_skipped = True, False
+        mine = fetch(steps)
+        if not self._pending:
             # Work still in flight would otherwise look as if it had taken no time.
             frameworks.synchronize()
         now = self._watch.read()
-        everyone = self._group.gather((now - self._counted, mine))
-        self._counted = now
-        seconds = everyone[0][0] / len(entries)
-        for block in blocks(entries, [shares for _, shares in everyone], seconds):
-            self._add_rows(block)
-            self._add_to_totals(block, seconds)
-            self._add_to_summaries(block)
+        everyone = self._group.gather((now - self._seconds_counted, mine))
+        self._seconds_counted = now
+        seconds = everyone[0][0] / len(steps)
+        for alike in merge_steps(steps, [reports for _, reports in everyone], seconds):
+            self._add_to_totals(alike, seconds)
+            self._add_rows(alike)
+            self._add_to_summaries(alike)
         self.lost_rows = False
 
-    def _add_rows(self, block: Block) -> None:
-        for entry, values, numbers, means, readings in zip(
-            block.entries, block.values, block.numbers, block.means, block.readings, strict=True
+    def _add_rows(self, alike: StepGroup) -> None:
+        metrics = self._metrics
+        for step, values, numbers, means, readings in zip(
+            alike.steps, alike.values, alike.numbers, alike.means, alike.readings, strict=True
         ):
             if numbers is not values:
                 numbers = self._without_predictions(numbers, values)
                 for name in filter(means.__contains__, numbers):
-                    self._epoch.add(name, means[name])
-            row = {"step": entry.step, "epoch": entry.epoch, **numbers, **entry.extra, **readings}
+                    metrics.epoch.add(name, means[name])
+            row = {"step": step.step, "epoch": step.epoch, **numbers, **step.extra, **readings}
             row |= numbers  # The step's own values win over what was logged before it.
-            self._unpublished.append(("step", row))
             values |= readings
-            self.latest.update(values)
+            if step.added:
+                row |= scalars(step.added)
+                values |= step.added
+            metrics.rows.append(("step", row))
+            metrics.latest.update(values)
 
     def _without_predictions(self, numbers: Row, values: Row) -> Row:
         """In a step of one sample, all predictions look like numbers. The step before tells."""
-        if not values["train/samples"] == 1 < self.latest.get("train/samples", 1):
+        latest = self._metrics.latest
+        if not values["train/samples"] == 1 < latest.get("train/samples", 1):
             return numbers
-        known = {*scalars(values), *scalars(self.latest), *self._epoch.metrics}
+        known = {*scalars(values), *scalars(latest), *self._metrics.epoch.metrics}
         return {name: number for name, number in numbers.items() if name in known}
 
-    def _add_to_totals(self, block: Block, seconds: float) -> None:
-        totals, first = self.totals, block.values[0]
-        totals["samples"] += first["train/samples"] * len(block.values)
-        totals["seconds"] += seconds * len(block.values)
-        for values in () if first["train/skipped"] else block.values:
+    def _add_to_totals(self, alike: StepGroup, seconds: float) -> None:
+        totals, first = self._metrics.totals, alike.values[0]
+        totals["samples"] += first["train/samples"] * len(alike.values)
+        totals["seconds"] += seconds * len(alike.values)
+        for values in () if first["train/skipped"] else alike.values:
             loss = values.get("train/loss")
             if isinstance(loss, NUMBER) and math.isfinite(loss):
                 totals["loss"] += loss
-        for entry in block.entries if first["train/skipped"] else block.entries[:1]:
-            for update in entry.updates:
-                self._count_streak(update.prefix, bool(update.skipped), entry.step)
+        for step in alike.steps if first["train/skipped"] else alike.steps[:1]:
+            for update in step.updates:
+                self._count_skipped(update.prefix, bool(update.skipped), step.step)
 
-    def _add_to_summaries(self, block: Block) -> None:
-        for name, column in block.kept.items():
-            if self._summary is not None:
-                self._summary.tally.add_all(name, column)
+    def _count_skipped(self, prefix: str, skipped: bool, step: int) -> None:
+        counts = self._metrics.skipped_in_a_row
+        count = counts[prefix] = counts.get(prefix, 0) + 1 if skipped else 0
+        if count >= MOST_SKIPPED_IN_A_ROW:
+            whose = f" of {prefix.rstrip('/')!r}" if prefix else ""
+            self._failure = StepError(
+                f"{count} updates{whose} in a row were skipped, up to step {step}: gradients "
+                "were not finite, memory ran out or the weight was 0. Lower the learning rate, "
+                f"or look at the data with run.samples({step})."
+            )
+
+    def _add_to_summaries(self, alike: StepGroup) -> None:
+        metrics, summary = self._metrics, self._summary
+        for name, column in alike.kept.items():
+            if summary is not None:
+                summary.merged.add_all(name, column)
             # Only what a checkpoint can hold, so that the epoch's summary survives a resume.
-            self._epoch.add_all(name, [m for m in column if is_storable(m)])
-        if self._summary is not None:
-            self._summary.per_step += map(MetricValues, block.values)
-            latest = {name: v for readings in block.readings for name, v in readings.items()}
-            self._summary.tally.metrics |= {name: Last(v) for name, v in latest.items()}
-        if (last := block.entries[-1]).ends_epoch:
-            self.last_epoch, self._epoch = scalars(self._epoch.compute()), MetricAccumulator()
+            metrics.epoch.add_all(name, [*filter(is_storable, column)])
+        if summary is not None:
+            summary.per_step += map(MetricValues, alike.values)
+            latest = {name: v for readings in alike.readings for name, v in readings.items()}
+            summary.merged.metrics |= {name: Last(v) for name, v in latest.items()}
+        if (last := alike.steps[-1]).ends_epoch:
+            metrics.last_epoch, metrics.epoch = (
+                scalars(metrics.epoch.compute()),
+                MetricAccumulator(),
+            )
             head = {"step": last.step, "epoch": last.epoch}
-            self._unpublished.append(("epoch", head | self.last_epoch))
+            metrics.rows.append(("epoch", head | metrics.last_epoch))
+
+    # What handlers log
 
     @contextmanager
-    def holding(self, hold: bool = True) -> Iterator[None]:
-        """Keep the latest step's rows unpublished, since handlers may add to them."""
-        before, self._holding = self._holding, hold
-        try:
-            yield
-        finally:
-            self._holding = before
-
-    @contextmanager
-    def handling(self, event: str) -> Iterator[None]:
+    def capturing(self, event: str) -> Iterator[None]:
         """Around the handlers of an event, to put what they log into a row."""
         if event not in BUILT_IN and has_listeners():
             # A user's own event belongs to the step or the handler that emits it.
@@ -217,121 +227,104 @@ class Ledger:
             return
         event = "step" if event == "epoch" else event
         with LogCapture() as capture, self.holding(self._holding or event == "step"):
-            self._handling.append((event, capture))
+            self._captures.append((event, capture))
             try:
                 yield
                 self.record_logged()
             finally:
-                self._handling.pop()
+                self._captures.pop()
 
     def record_logged(self) -> None:
         """Put what the running handlers have logged so far into its rows."""
-        for event, capture in self._handling:
-            if not capture.logged:
-                continue
-            self.refresh()
-            row = self.open_row("step") if event == "step" else None
-            if event == "epoch_start":
-                row = self._for_next_step
-            tally = (
-                MetricAccumulator()
-                if row is None
-                else self._logged.setdefault(event, MetricAccumulator())
+        for event, capture in self._captures:
+            if capture.logged:
+                self._record(event, capture)
+
+    def _record(self, event: str, capture: LogCapture) -> None:
+        if event == "rows":
+            raise UsageError(
+                "A handler of rows cannot log, since those rows are written. Have it keep the "
+                "value, and log that in a handler of step."
             )
-            for name, metric in capture.release():
-                tally.add(full_name(name, metric), fetched(metric))
-            capture.logged.clear()
-            self.add_to(row, values := tally.compute(), after_save=event in ("step", "checkpoint"))
-            if event == "step" and self._summary is not None:
-                self._summary.per_step[-1].update(values)
+        step = self._pending[-1] if event == "step" and self._pending else None
+        row = self._metrics.for_next_step if event in _BEFORE_A_STEP else None
+        if step is None and row is None:
+            if self._group.size == 1:
+                self.sync()
+            row = self.open_row("step") if event == "step" else None
+        merged = MetricAccumulator()
+        if step is not None or row is not None:
+            merged = self._metrics.logged.setdefault(event, merged)
+        for name, metric in capture.release():
+            merged.add(full_name(name, metric), fetched(metric))
+        capture.logged.clear()
+        values = merged.compute()
+        if step is not None:
+            step.added = values
+            return
+        # A resume fires these again, and so must cut their rows.
+        self.add_to(row, values, after_save=event in BUILT_IN and event not in ("start", "end"))
+        if event == "step" and self._summary is not None:
+            self._summary.per_step[-1].update(values)
 
     def open_row(self, kind: str) -> Row | None:
-        """The last row of a kind, unless it has been published."""
-        return next((row for each, row in reversed(self._unpublished) if each == kind), None)
+        """The last row of a kind, unless it has been written."""
+        return next((row for each, row in reversed(self._metrics.rows) if each == kind), None)
 
     def add_to(self, row: Row | None, values: Row, *, after_save: bool) -> None:
         """Add logged values to a row. With none that is still open, they get one of their own."""
-        self.latest.update(values)
-        open_rows = [self._for_next_step, *(each for _, each in self._unpublished)]
+        metrics = self._metrics
+        metrics.latest.update(values)
+        open_rows = [metrics.for_next_step, *(each for _, each in metrics.rows)]
         if row is not None and any(row is each for each in reversed(open_rows)):
             row |= scalars(values)
         elif numbers := scalars(values):
             own = self._head() | numbers | (self._after_save if after_save else {})
-            self._unpublished.append(("logged", own))
+            metrics.rows.append(("logged", own))
 
-    def _head(self) -> Row:
-        return {"step": self._progress.step, "epoch": self._progress.epoch}
+    # Writing
 
-    def _count_streak(self, prefix: str, skipped: bool, step: int) -> None:
-        streak = self._streaks[prefix] = self._streaks.get(prefix, 0) + 1 if skipped else 0
-        if streak >= MOST_SKIPPED_IN_A_ROW:
-            whose = f" of {prefix.rstrip('/')!r}" if prefix else ""
-            self._failure = StepError(
-                f"{streak} updates{whose} in a row were skipped, up to step {step}: gradients "
-                "were not finite, memory ran out or the weight was 0. Lower the learning rate, "
-                f"or look at the data with run.samples({step})."
-            )
+    @contextmanager
+    def holding(self, hold: bool = True) -> Iterator[None]:
+        """Keep the latest step's rows unwritten, since handlers may add to them."""
+        before, self._holding = self._holding, hold
+        try:
+            yield
+        finally:
+            self._holding = before
 
-    def add_validation(self, values: Row, seconds: float) -> None:
-        self.publish()
-        self.latest.update(values)
-        row = self._head() | scalars(values) | {"time/validation_seconds": seconds}
-        self._unpublished.append(("validation", row))
-
-    def before_save(self, number: int | None, *, calls_pending: bool) -> None:
-        """Publish all rows but those that pending calls may add to, which the checkpoint holds.
+    def before_save(self, number: int | None, *, hold: bool) -> None:
+        """Write all rows, or with `hold` all but the latest step's, which the checkpoint takes.
 
         `number` is the save's, if the run would resume from it.
         """
-        with self.holding(calls_pending):
-            self.publish()
+        with self.holding(hold):
+            self.flush()
         if number is not None:
             self._after_save = {AFTER_CHECKPOINT: number}
 
     @property
     def has_rows(self) -> bool:
-        return bool(self._unpublished)
+        return bool(self._metrics.rows)
 
-    def publish(self, *, wait: bool = True) -> None:
-        self.settle(wait=wait)
-        self._published_at, self._added = time.monotonic(), 0
-        if count := self._complete_rows():
-            self._publish(self._unpublished[:count])
-            self._unpublished = self._unpublished[count:]
+    def flush_if_due(self, now: float) -> None:
+        """`now` is the `monotonic` time. All processes decide alike."""
+        is_late = now - self._flushed_at >= _MOST_SECONDS and self._group.size == 1
+        is_urgent = self._has_skipped or self._failure is not None
+        if is_late or is_urgent or self._steps_since_flush >= _MOST_STEPS:
+            self.flush(wait=False)
+
+    def flush(self, *, wait: bool = True) -> None:
+        self.sync(wait=wait)
+        self._flushed_at, self._steps_since_flush = time.monotonic(), 0
+        rows = self._metrics.rows
+        count = (
+            sum(r["step"] < rows[-1][1]["step"] for _, r in rows) if self._holding else len(rows)
+        )
+        if count:
+            self._write(rows[:count])
+            self._metrics.rows = rows[count:]
+            self.on_flush([row for kind, row in rows[:count] if kind != "epoch"])
         if self._failure is not None:
             failure, self._failure = self._failure, None
             raise failure
-
-    def _complete_rows(self) -> int:
-        """How many of the unpublished rows come before the first that a handler may add to."""
-        rows = self._unpublished
-        if not self._holding:
-            return len(rows)
-        return sum(row["step"] < rows[-1][1]["step"] for _, row in rows)
-
-    def state_dict(self) -> dict[str, Any]:
-        unfinished = {
-            "rows": [[kind, dict(row)] for kind, row in self._unpublished],
-            "logged": {event: tally.stored() for event, tally in self._logged.items()},
-            "for_next_step": dict(self._for_next_step),
-        }
-        return {
-            "latest": dict(scalars(self.latest)),
-            "last_epoch": dict(self.last_epoch),
-            "totals": dict(self.totals),
-            "epoch": self._epoch.stored(),
-            "skipped_in_a_row": self._streaks,
-            **{name: value for name, value in unfinished.items() if value},
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.latest = MetricValues(state["latest"])
-        self.last_epoch = MetricValues(state["last_epoch"])
-        self.totals = MetricValues(state["totals"])
-        self._epoch = MetricAccumulator.restored(state["epoch"])
-        self._streaks = state["skipped_in_a_row"]
-        self._unpublished = [(kind, scalars(row)) for kind, row in state.get("rows", ())]
-        self._logged = {
-            k: MetricAccumulator.restored(v) for k, v in state.get("logged", {}).items()
-        }
-        self._for_next_step = scalars(state.get("for_next_step", {}))

@@ -1,52 +1,108 @@
 """All state beside the learner's: what the script tracks, and what the inventory finds."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.core import frameworks, trees
 from treadle.core.distributed import Group
 from treadle.core.fingerprints import differing, fingerprint, sketch
+from treadle.core.inspector import inspectors
 from treadle.core.inventory import Inventory, Roots
 from treadle.data.source import Source
-from treadle.engine.tracking import Tracked
-from treadle.errors import UsageError
+from treadle.errors import UsageError, counted
 from treadle.learners.protocol import Learner
 from treadle.metrics.values import hold, to_host
 from treadle.storage.checkpoint.encoding import check_storable
 
+T = TypeVar("T")
+
 
 class ScriptState:
-    """The checkpoint's field `inventory`. Every process must call `share` and `prepare`."""
+    """The checkpoint's fields `tracked` and `inventory`.
+
+    Stored state that no object has claimed yet stays in later checkpoints. Every process must call
+    `share_generators` and `prepare_save`.
+    """
 
     def __init__(
         self,
         learner: Learner,
         sources: Mapping[str, Source],
         handlers: Callable[[], Mapping[str, Any]],
-        tracked: Tracked,
         group: Group,
+        allowed: Callable[[str], bool],
+        *,
+        will_be_saved: bool,
     ) -> None:
         data = {
             f"{name}.{part}": value
             for name, source in sources.items()
             for part, value in source.user_objects().items()
         }
-        self._learner, self._sources, self._group = learner, sources, group
-        self.tracked = tracked
         self.inventory = Inventory(
-            lambda: Roots(learner.objects(), data, handlers(), tracked.objects), check_storable
+            lambda: Roots(learner.objects(), data, handlers(), self._tracked), check_storable
         )
+        self._learner, self._sources, self._group, self._allowed = learner, sources, group, allowed
+        self._tracked: dict[str, Any] = {}
+        self._stateful: dict[str, Any] = {}
+        """For each tracked object, what has its `state_dict`: itself, or an adapter."""
+        self._unclaimed: dict[str, Any] = {}
+        self._unclaimed_by_process: dict[str, list[Any]] = {}
         self._prepared: dict[str, Any] = {}
-        self.stale = True
-        """Whether the script may have handed over more since `share`."""
+        self._prepared_tracked: dict[str, Any] = {}
+        self._is_stale = True
+        self._is_unchecked = will_be_saved
 
-    def share(self) -> None:
+    def track(self, name: str, obj: Any) -> None:
+        if not isinstance(name, str):
+            raise UsageError('Write run.track("name", obj), with the name first.')
+        if self._tracked.get(name, obj) is not obj:
+            raise UsageError(f"Another object is tracked as {name!r}. Choose another name.")
+        self.mark_stale()
+        if name in self._tracked:
+            return
+        adapters = (each.stateful(obj) for each in inspectors())
+        stateful = next((each for each in adapters if each is not None), obj)
+        if not all(callable(getattr(stateful, m, None)) for m in ("state_dict", "load_state_dict")):
+            raise UsageError(
+                f"To track {name!r}, put the {type(obj).__name__} in an object with the methods "
+                "state_dict() and load_state_dict(state)."
+            )
+        check_storable(stateful.state_dict(), f"The state of {name!r}")
+        if (state := self._stored(name)) is not None:
+            stateful.load_state_dict(state)
+        self._unclaimed.pop(name, None)
+        self._unclaimed_by_process.pop(name, None)
+        self._tracked[name], self._stateful[name] = obj, stateful
+
+    def _stored(self, name: str) -> Any:
+        shares = self._unclaimed_by_process.get(name)
+        if shares is not None and len(shares) == self._group.size:
+            return shares[self._group.rank]
+        if shares is not None and not self._allowed(name):
+            raise UsageError(
+                f"The state of {name!r} was saved for each of {counted(len(shares), 'process')}, "
+                f"and this launch has {self._group.size}. Launch as many as before, or pass "
+                f"Run(allow_changes=[{name!r}]) to give every process the first one's."
+            )
+        return self._unclaimed.get(name)
+
+    def tracked_states(self) -> dict[str, Any]:
+        return {name: each.state_dict() for name, each in self._stateful.items()}
+
+    def load_tracked(self, name: str, state: Any) -> None:
+        self._stateful[name].load_state_dict(state)
+
+    def mark_stale(self) -> None:
+        """The script may have handed over more since the generators were shared."""
+        self._is_stale = True
+
+    def share_generators(self) -> None:
         """Look for generators. One that is not seeded alike everywhere follows the main process."""
-        if any(self._group.gather(self.stale)):
+        if any(self._group.gather(self._is_stale)):
             self.inventory.refresh()
-            self.take_generators(self._group.gather(self._generators())[0])
-            self.stale = False
+            self.load_generators(self._group.gather(self._generators())[0])
+            self._is_stale = False
 
     def _generators(self) -> dict[str, Any]:
         shards: dict[int, tuple[str, Any]] = {}
@@ -55,7 +111,7 @@ class ScriptState:
                 shards.setdefault(identity, (name + path, state))
         return {"keys": self.inventory.generator_keys(), "shards": dict(shards.values())}
 
-    def take_generators(self, state: Mapping[str, Any]) -> None:
+    def load_generators(self, state: Mapping[str, Any]) -> None:
         self.inventory.load_generator_keys(state.get("keys", {}))
         stored = state.get("shards", {})
         starts = {
@@ -67,37 +123,38 @@ class ScriptState:
         for source in self._sources.values() if starts else ():
             source.set_shard_generators(starts)
 
-    def validating(self, fn: Any) -> AbstractContextManager[None]:
-        """Around the passes of a validation, which `fn` makes if it is given."""
+    def validating(self, fn: Any, passes: Callable[[], T]) -> T:
+        """Call what makes the `passes` of a validation, with `fn` if that is given."""
         given = self._learner.objects()
         functions = (name.removesuffix("fn") for name in given if name.rpartition(".")[2] == "fn")
         shared = fn is None and any(given[f"{prefix}eval_fn"] is None for prefix in functions)
-        return self.inventory.validating(self.tracked.states if shared else None)
+        with self.inventory.validating(self.tracked_states if shared else None):
+            return self.inventory.load_data(passes)
 
-    def check_storable(self) -> None:
+    def check_after_first_step(self) -> None:
         """Much state is made by the first step, and the first save may be hours away."""
+        if not self._is_unchecked:
+            return
         rest = self._learner.snapshot().rest
         for name, part in rest.items() if isinstance(rest, dict) else [("state", rest)]:
             check_storable(part, f"The learner's {name}")
-        for name, state in self.tracked.states().items():
+        for name, state in self.tracked_states().items():
             check_storable(state, f"The state of {name!r}")
         self.inventory.after_first_step()
+        self._is_unchecked = False
 
-    def prepare(self) -> None:
-        """Gather, for the `state_dict` that follows, what the processes hold differently."""
+    def prepare_save(self) -> None:
+        """Gather, for the `fields` that follow, what the processes hold differently."""
         self.inventory.check_consistent()
         held = self.inventory.state()
         self._prepared = {"held": held, "constants": self.inventory.constants()}
         if self._group.size > 1:
             self._check_replicas()
             self._prepared["held by process"] = self._by_process(held, absent_differs=True)
-        earlier = {
-            k: self.inventory.state_before_validation(obj)
-            for k, obj in self.tracked.objects.items()
-        }
-        self.tracked.to_save = self.tracked.states() | {k: v for k, v in earlier.items() if v}
-        tracked = self._by_process(self.tracked.to_save) if self._group.size > 1 else {}
-        self._prepared["tracked by process"] = self.tracked.unclaimed_by_process | tracked
+        earlier = {k: self.inventory.state_before_validation(v) for k, v in self._tracked.items()}
+        self._prepared_tracked = self.tracked_states() | {k: v for k, v in earlier.items() if v}
+        tracked = self._by_process(self._prepared_tracked) if self._group.size > 1 else {}
+        self._prepared["tracked by process"] = self._unclaimed_by_process | tracked
 
     def _by_process(
         self, states: Mapping[str, Any], absent_differs: bool = False
@@ -132,19 +189,25 @@ class ScriptState:
                 )
 
     def release_memory(self) -> None:
-        self._prepared, self.tracked.to_save = {}, {}
+        self._prepared, self._prepared_tracked = {}, {}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: part for name, part in (self._generators() | self._prepared).items() if part}
+    def fields(self) -> dict[str, Any]:
+        found = self._generators() | self._prepared
+        return {
+            "tracked": self._unclaimed | self._prepared_tracked,
+            "inventory": {name: part for name, part in found.items() if part},
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load(self, read: Callable[[str], Any]) -> None:
+        """Take up a checkpoint, of which `read` gives a field."""
+        self._unclaimed, state = read("tracked"), read("inventory")
         group, held = self._group, dict(state.get("held", {}))
         for path, shares in state.get("held by process", {}).items():
             # On another number of processes the first one's holds, as a buffer's does.
             held[path] = shares[group.rank if len(shares) == group.size else 0]
         held = {path: slots for path, slots in held.items() if slots is not None}
         self.inventory.load(held, state.get("constants", {}))
-        self.tracked.unclaimed_by_process = state.get("tracked by process", {})
+        self._unclaimed_by_process = state.get("tracked by process", {})
 
 
 def _is_sharded(state: Any) -> bool:

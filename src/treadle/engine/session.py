@@ -1,150 +1,208 @@
-"""A stretch of work: the lock, the signals and the sinks around it, and the status after it."""
+"""A stretch of work: the lock, the signals and the sinks around it, and `run.json`."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
-from treadle.callbacks.resume_check import Redoing
 from treadle.core import signals
 from treadle.core.distributed import Group
-from treadle.core.signals import Requests
-from treadle.data.source import DataIterator
-from treadle.engine.checkpointer import Saver
-from treadle.engine.recorder import Ledger
-from treadle.engine.reporting import Reporter
-from treadle.engine.state import Progress
+from treadle.core.signals import StopFlags
+from treadle.engine.state import Row, RunState
 from treadle.engine.workloads import Checkpoint
-from treadle.errors import inconsistent_state, warn
+from treadle.errors import warn
 from treadle.errors.redaction import redact_error
-from treadle.learners.protocol import Learner
 from treadle.sinks.sink import Sinks, Stretch
+from treadle.storage.checkpoint import manifest
 from treadle.storage.fs import drivers
 from treadle.storage.rundir.backend import DirectoryLost
 from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.status_file import as_count
+from treadle.storage.rundir.writer import CheckpointWriter
+
+# These come after the last checkpoint of a launch, so the status keeps their counts.
+_COUNTED = ("start", "end")
 
 
 @dataclass
-class Stint:
-    """Entered by every piece of work. Only the outermost entry does anything."""
+class Session:
+    """All that the run shows to the world outside passes through here, but for its checkpoints."""
 
     directory: RunDirectory | None
-    group: Group
-    learner: Learner
-    feed: DataIterator
-    progress: Progress
-    saver: Saver
-    reporter: Reporter
-    ledger: Ledger
-    requests: Requests
+    writer: CheckpointWriter
     sinks: Sinks
+    flags: StopFlags
+    state: RunState
+    group: Group
+    summary: Callable[[], Mapping[str, Any]]
+    """What `run.json` says beside the run's progress."""
     active: bool = False
-    redoing: Redoing = field(default_factory=lambda: Redoing((), print))
-    when_cut_off: Callable[[drivers.Unreachable], None] = lambda error: None
-    when_signalled: Callable[[], None] = lambda: None
-    _cut_off: bool = False
-    """Whether the store was out, so that the lock is not held."""
+    outcome: str = "idle"
+    """What `run.json` will say once the work has ended well."""
+    _dropped_rows: list[Any] = field(default_factory=list)
+    _stretch: dict[str, Any] = field(default_factory=dict)
 
     @contextmanager
     def working(
-        self, last_step: int | None = None, save: Checkpoint | None = None
+        self,
+        last_step: int | None,
+        save: Checkpoint | None,
+        *,
+        on_unreachable: Callable[[drivers.Unreachable], None],
+        on_signal: Callable[[], None],
     ) -> Iterator[None]:
-        """A lone `save` goes ahead without the run's directory, where that can keep the state."""
-        self.check_whole()
-        if self.active:
-            yield
-            return
+        """Around the outermost piece of work. After a signal it ends the program.
+
+        A lone `save` goes ahead without the run's directory, where that can keep the state. The
+        two functions get a last chance to save.
+        """
         try:
-            with ExitStack() as stack, self._minding_the_store():
-                self._enter(stack, last_step, save)
+            with ExitStack() as stack:
                 try:
-                    yield
-                    self.saver.writer.wait()
-                except BaseException as error:
-                    redact_error(error)
-                    self._fail()
+                    is_locked = self._begin(stack, last_step, save)
+                    with self._reporting_failure():
+                        yield
+                    if self.flags.leaving:
+                        # A validation or a save that follows must not make the run look finished.
+                        self.outcome = "paused"
+                    if is_locked:
+                        self._report(self.outcome)
+                except drivers.Unreachable as error:
+                    on_unreachable(error)
                     raise
-                if self.requests.leaving:
-                    # A validation or a save that follows must not make the run look finished.
-                    self.reporter.outcome = "paused"
-                if not self._cut_off:
-                    self.reporter.report(self.reporter.outcome)
             self.active = False
-            if (number := self.requests.signal_here) is not None:
-                self.when_signalled()
+            # It may have come as the work ended, which in a store is much of a short call's time.
+            if (number := self.flags.signal_here) is not None:
+                on_signal()
         finally:
             self.active = False
-            self.requests.withdraw()
+            self.flags.withdraw()
         if number is not None:
             signals.leave(number)
 
-    @contextmanager
-    def _minding_the_store(self) -> Iterator[None]:
-        try:
-            yield
-        except drivers.Unreachable as error:
-            self.when_cut_off(error)
-            raise
-
-    def check_whole(self) -> None:
-        if self.requests.forced:
-            raise inconsistent_state("a second Ctrl-C broke into its work")
-        if self.ledger.lost_rows:
-            raise inconsistent_state("a metric raised an error and its rows are missing")
-
-    def _enter(self, stack: ExitStack, last_step: int | None, save: Checkpoint | None) -> None:
-        directory, self._cut_off = self.directory, False
-        elsewhere = save is not None and save.path is not None
-
-        def lock(directory: RunDirectory) -> None:
-            try:
-                with drivers.retrying_through(None if elsewhere else self.saver.writer.outage):
-                    stack.enter_context(directory.locked())
-            except drivers.Unreachable:
-                if save is None:
-                    raise
-                self._cut_off = True
-                return
-            except DirectoryLost:
-                if not elsewhere:
-                    raise
-                directory.lost = True
-            if cut := directory.begin():
-                self.redoing = Redoing(cut, self.sinks.note)
-                self.sinks.add(self.redoing)
-
+    def _begin(self, stack: ExitStack, last_step: int | None, save: Checkpoint | None) -> bool:
+        """Returns False if a store is out, so that the lock is not held."""
+        directory, is_locked = self.directory, True
         path = directory.path if directory else None
-        self.saver.writer.outage = drivers.Outage(
-            path, lambda: self.requests.signal_here is not None, warns=self.group.rank == 0
+        outage = self.writer.outage = drivers.Outage(
+            path, lambda: self.flags.signal_here is not None, warns=self.group.rank == 0
         )
-        stack.enter_context(drivers.retrying_through(self.saver.writer.outage))
-        stack.enter_context(self.saver.contents.script.inventory.generators.activated())
+        stack.enter_context(drivers.retrying_through(outage))
         # Before the lock, for which a run with unsaved steps may have to wait long.
-        stack.enter_context(self.requests.catching_signals())
-        stack.enter_context(self.learner.working())
+        stack.enter_context(self.flags.catching_signals())
         if directory is not None:
-            self.group.from_main(lambda: lock(directory))
+            is_locked = self.group.from_main(lambda: self._lock(stack, directory, save))
         self.active = True
-        if not self._cut_off:
-            self.reporter.begin(last_step)
-        if directory is not None and directory.lost:
-            path = None
-        self.sinks.start(Stretch(self.progress.step, last_step, path))
+        if is_locked:
+            started = {"step": self.state.step, "time": time.time()}
+            self._stretch = {"last_step": last_step, "started": started}
+            self._report("running")
+        is_lost = directory is not None and directory.lost
+        self.sinks.start(Stretch(self.state.step, last_step, None if is_lost else path))
         stack.callback(self.sinks.end)
+        return is_locked
 
-    def _fail(self) -> None:
+    def _lock(self, stack: ExitStack, directory: RunDirectory, save: Checkpoint | None) -> bool:
+        elsewhere = save is not None and save.path is not None
+        try:
+            with drivers.retrying_through(None if elsewhere else self.writer.outage):
+                stack.enter_context(directory.locked())
+        except drivers.Unreachable:
+            if save is None:
+                raise
+            return False
+        except DirectoryLost:
+            if not elsewhere:
+                raise
+            directory.lost = True
+        self._dropped_rows += directory.begin()
+        return True
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
         """Keep what can be kept, with no help from other processes, which may be gone."""
         try:
-            if not self.requests.forced:
-                if self.group.size == 1:
-                    with contextlib.suppress(Exception):
-                        self.ledger.publish()
-                self.saver.writer.wait_alone()
-        except Exception as error:
-            warn("save-failed", str(error))
-        finally:
-            self.saver.writer.abandon()
-            self.feed.close()
-            # The store may be what failed, and has then been waited for already.
-            with contextlib.suppress(OSError), drivers.single_attempt():
-                self.reporter.report("failed")
+            yield
+        except BaseException as error:
+            redact_error(error)
+            try:
+                if not self.flags.forced:
+                    self.writer.wait_alone()
+            except Exception as failure:
+                warn("save-failed", str(failure))
+            finally:
+                self.writer.abandon()
+                # The store may be what failed, and has then been waited for already.
+                with suppress(OSError), drivers.single_attempt():
+                    self._report("failed")
+            raise
+
+    def give_up_on_store(self, error: drivers.Unreachable) -> bool:
+        """If the wait is over, have the next save go straight to the local disk, and say so."""
+        outage = self.writer.outage
+        if is_over := outage.ends_waiting():
+            outage.given_up, outage.cause = True, outage.cause or error
+        return is_over
+
+    def take_dropped_rows(self) -> list[Any]:
+        """The first of those that the last launch wrote after its checkpoint."""
+        rows, self._dropped_rows = self._dropped_rows, []
+        return rows
+
+    def note(self, text: str) -> None:
+        self.sinks.note(text)
+
+    def write_rows(self, rows: Sequence[tuple[str, Row]]) -> None:
+        """Each comes after its kind. An epoch's summary is for the sinks alone."""
+        if self.directory is not None and self.group.rank == 0:
+            self.directory.append([row for kind, row in rows if kind != "epoch"])
+        for kind, row in rows:
+            (self.sinks.epoch if kind == "epoch" else self.sinks.write)(row)
+
+    def report_after_save(self) -> Callable[[], None]:
+        """A function that writes the present status, for when a checkpoint of it is stored."""
+        directory, status = self.directory, self._status("running", saved=True)
+        return lambda: directory.write_status(status) if directory else None
+
+    def _report(self, status: str) -> None:
+        if self.directory is not None and self.group.rank == 0:
+            self.directory.write_status(self._status(status, saved=bool(self.directory.steps())))
+
+    def _status(self, status: str, *, saved: bool) -> dict[str, Any]:
+        state = self.state
+        return {
+            "treadle": _version(),
+            "format": manifest.FORMAT,
+            "status": status,
+            "step": state.step,
+            "epoch": state.epoch,
+            "restarts": state.restarts,
+            **self._stretch,
+            "saved": saved,
+            "events": {name: state.event_counts[name] for name in _COUNTED},
+            **self.summary(),
+        }
+
+    def resume(self) -> None:
+        """Go on from the last launch's status. It has no checksum, so any value may be wrong."""
+        assert self.directory is not None
+        state, status = self.state, self.group.from_main(self.directory.status)
+        counts = status["events"] if isinstance(status.get("events"), dict) else {}
+        for name in _COUNTED:
+            state.event_counts[name] = max(state.event_counts[name], as_count(counts.get(name)))
+        # A launch that was killed before it could save is counted only here.
+        state.restarts = max(state.restarts, as_count(status.get("restarts"))) + 1
+        if status.get("status") == "finished":
+            self.outcome = "finished"
+
+
+@functools.cache
+def _version() -> str:
+    import importlib.metadata  # Slow to import, and commands that only read never need it.
+
+    try:
+        return importlib.metadata.version("treadle")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"

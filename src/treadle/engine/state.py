@@ -1,31 +1,113 @@
-"""How far a run has come."""
+"""`RunState`: where a run stands, as a checkpoint stores it. It holds values, and no service."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, astuple, dataclass, field
+from typing import Any, Protocol
 
-from treadle.core.arguments import whole_number
-from treadle.data.source import DataIterator, Position
-from treadle.errors import UsageError
+from treadle.data.source import Position
+from treadle.metrics.accumulator import MetricAccumulator
+from treadle.metrics.values import MetricValues, scalars
+
+Row = dict[str, Any]
+HandlerKey = list[str]
+"""How a later launch finds a handler: its name, a digest of its code, and one of its values."""
+
+
+class NamedState(Protocol):
+    """State from outside the engine that has a field of its own in the manifest, as `fit`'s has."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass
-class Progress:
-    """Counters that a checkpoint holds."""
+class PendingEvent:
+    """An occurrence of an event whose handlers have not all been called. Stored in this order."""
 
+    name: str
+    count: int
+    done: int = 0
+    handlers: list[HandlerKey] | None = None
+    """Those that it had when its turn came, of which the first `done` have been called."""
+
+
+@dataclass
+class MetricState:
+    """What the `Recorder` carries from step to step."""
+
+    latest: MetricValues = field(default_factory=MetricValues)
+    last_epoch: MetricValues = field(default_factory=MetricValues)
+    totals: MetricValues = field(
+        default_factory=lambda: MetricValues(loss=0.0, samples=0, seconds=0.0)
+    )
+    epoch: MetricAccumulator = field(default_factory=MetricAccumulator)
+    skipped_in_a_row: dict[str, int] = field(default_factory=dict)
+    rows: list[tuple[str, Row]] = field(default_factory=list)
+    """Those that are not yet in the history, each after its kind."""
+    logged: dict[str, MetricAccumulator] = field(default_factory=dict)
+    """By event, what its handlers have logged since the latest step."""
+    for_next_step: Row = field(default_factory=dict)
+
+    def state_dict(self) -> dict[str, Any]:
+        unfinished = {
+            "rows": [[kind, dict(row)] for kind, row in self.rows],
+            "logged": {event: tally.stored() for event, tally in self.logged.items()},
+            "for_next_step": dict(self.for_next_step),
+        }
+        return {
+            "latest": dict(scalars(self.latest)),
+            "last_epoch": dict(self.last_epoch),
+            "totals": dict(self.totals),
+            "epoch": self.epoch.stored(),
+            "skipped_in_a_row": self.skipped_in_a_row,
+            **{name: value for name, value in unfinished.items() if value},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.latest, self.last_epoch = (
+            MetricValues(state["latest"]),
+            MetricValues(state["last_epoch"]),
+        )
+        self.totals, self.epoch = (
+            MetricValues(state["totals"]),
+            MetricAccumulator.restored(state["epoch"]),
+        )
+        self.skipped_in_a_row = state["skipped_in_a_row"]
+        self.rows = [(kind, scalars(row)) for kind, row in state.get("rows", ())]
+        self.logged = {k: MetricAccumulator.restored(v) for k, v in state.get("logged", {}).items()}
+        self.for_next_step = scalars(state.get("for_next_step", {}))
+
+
+@dataclass
+class RunState:
+    """With the learner's state and the script's, this is all that a checkpoint restores."""
+
+    steps_per_epoch: int | None
+    """If given, an epoch ends at each multiple of it, and not where the data does."""
+    named: dict[str, NamedState]
+
+    # The engine moves these.
     step: int = 0
     position: Position = field(default_factory=Position)
+    epoch_shift: int = 0
+    """The run's epochs, less the data's own."""
     epochs_begun: int = 0
     restarts: int = 0
     origin: tuple[int, Position] = (0, Position())
     """The step and position from which the data has been cut as it is now."""
-    steps_per_epoch: int | None = None
-    """If given, an epoch ends at each multiple of it, and not where the data does."""
-    epoch_shift: int = 0
-    """The run's epochs, less the data's own."""
-    half_done: str | None = None
-    """Why the state may lie between two steps. It is not saved until a further step is made."""
     cut_short: list[int] | None = None
     """The `steps` and the last step of a `Train` in whose middle the run saved by itself."""
+    inconsistent: str | None = None
+    """Why the state may lie between two steps. It is not saved until a further step is made."""
+
+    # `Events`, the `Recorder` and the `Validator` each move their own.
+    event_counts: Counter[str] = field(default_factory=Counter)
+    pending_events: list[PendingEvent] = field(default_factory=list)
+    metrics: MetricState = field(default_factory=MetricState)
+    open_validation: dict[str, Any] | None = None
+    """A validation whose handlers are running. One of them may save a checkpoint."""
 
     @property
     def epoch(self) -> int:
@@ -41,53 +123,55 @@ class Progress:
         length = self.steps_per_epoch
         return (self.step + 1) % length == 0 if length else after.epoch != self.position.epoch
 
-    def move(self, position: Position, *, steps: int) -> None:
+    def advance(self, position: Position, *, steps: int = 1) -> None:
         """Go to a position, by one step or by none."""
         if self.steps_per_epoch:
             ended = bool(steps) and self.ends_epoch(position)
             self.epoch_shift = self.epoch + ended - position.epoch
         self.step, self.position = self.step + steps, position
 
-    def samples(self, step: int, data: DataIterator) -> list[list[int]]:
-        step = whole_number("The step, counted from 1,", step)
-        first, start = (self.step, self.position) if step > self.step else self.origin
-        if step <= first:
-            raise UsageError(
-                f"Step {step} was made by the run that this one started from, with other "
-                f"settings. Ask that run. This one knows the steps from {first + 1} on."
-            )
-        return data.source.sample_indices(start, step - first - 1, data.context)
+    def version(self) -> object:
+        """A value that changes when the run moves, so that there is something new to save."""
+        named = [each.state_dict() for each in self.named.values()]
+        return self.step, self.epochs_begun, self.event_counts["validation"], named
 
-    def last_step(self, epochs: int, data: DataIterator) -> int | None:
-        """The step that will end that many epochs, if it is known."""
-        if length := self.steps_per_epoch:
-            return max((self.step // length + epochs - self.epoch) * length, self.step)
-        steps = data.source.steps_until(self.position, epochs - self.epoch_shift, data.context)
-        return None if steps is None else self.step + steps
-
-    def epochs_entered(self, position: Position, step: int) -> int:
-        """The epochs of which a run that stands there has made a step."""
-        length = self.steps_per_epoch
-        return -(-step // length) if length else position.epoch + bool(position.offset)
-
-    def state_dict(self) -> dict[str, Any]:
+    def fields(self) -> dict[str, Any]:
+        """The manifest's fields."""
         step, position = self.origin
+        rare = {
+            "epoch_shift": self.epoch_shift,
+            "origin_cursor": position.cursor,
+            "cut_short": self.cut_short,
+        }
         return {
-            "step": self.step,
-            "position": asdict(self.position),
-            "epochs_begun": self.epochs_begun,
-            "restarts": self.restarts,
-            "origin": [step, position.epoch, position.offset],
-            **({"epoch_shift": self.epoch_shift} if self.epoch_shift else {}),
-            **({"origin_cursor": position.cursor} if position.cursor else {}),
-            **({"cut_short": self.cut_short} if self.cut_short else {}),
+            "progress": {
+                "step": self.step,
+                "position": asdict(self.position),
+                "epochs_begun": self.epochs_begun,
+                "restarts": self.restarts,
+                "origin": [step, position.epoch, position.offset],
+                **{name: value for name, value in rare.items() if value},
+            },
+            "events": {
+                "counts": dict(self.event_counts),
+                "pending": [[*astuple(each)] for each in self.pending_events],
+            },
+            "metrics": self.metrics.state_dict(),
+            "validation": {"open": self.open_validation},
+            **{name: each.state_dict() for name, each in self.named.items()},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step = state["step"]
-        self.position = Position(**state["position"])
-        self.epochs_begun = state["epochs_begun"]
-        self.restarts = state["restarts"]
-        self.epoch_shift, self.cut_short = state.get("epoch_shift", 0), state.get("cut_short")
-        step, epoch, offset = state["origin"]
-        self.origin = (step, Position(epoch, offset, cursor=state.get("origin_cursor")))
+    def load(self, read: Callable[[str], Any]) -> None:
+        """Take up a checkpoint, of which `read` gives a field."""
+        progress, events = read("progress"), read("events")
+        self.step, self.position = progress["step"], Position(**progress["position"])
+        self.epochs_begun, self.restarts = progress["epochs_begun"], progress["restarts"]
+        self.epoch_shift, self.cut_short = progress.get("epoch_shift", 0), progress.get("cut_short")
+        step, epoch, offset = progress["origin"]
+        self.origin = (step, Position(epoch, offset, cursor=progress.get("origin_cursor")))
+        self.event_counts = Counter(events["counts"])
+        self.pending_events = [PendingEvent(*each) for each in events["pending"]]
+        self.metrics.load_state_dict(read("metrics"))
+        self.open_validation = read("validation")["open"]
+        for name, each in self.named.items():
+            each.load_state_dict(read(name))

@@ -1,27 +1,35 @@
-"""A run's validation sets, and the `Validate` workload."""
+"""Measuring a learner on data, and the reply to `Validate`."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from treadle.core import frameworks
 from treadle.core.distributed import Group
-from treadle.data.source import ReadContext, Source, as_source
-from treadle.engine.evaluation import check_set_name, evaluate
+from treadle.data.source import Position, ReadContext, Source, as_source
 from treadle.engine.events import Events
-from treadle.engine.recorder import Ledger, Row
+from treadle.engine.recorder import Recorder
 from treadle.engine.script_state import ScriptState
-from treadle.engine.state import Progress
-from treadle.engine.workloads import Glance, Validate, Validated
+from treadle.engine.state import Row, RunState
+from treadle.engine.workloads import Validate, Validated
 from treadle.errors import UsageError, choices
-from treadle.learners.protocol import Learner
+from treadle.learners.protocol import TOKEN_RATE, Learner, Report, is_dropped
 from treadle.metrics.accumulator import MetricAccumulator
-from treadle.metrics.aggregation import LogCapture
-from treadle.metrics.metric import fetched
+from treadle.metrics.aggregation import LogCapture, aggregate
+from treadle.metrics.metric import fetched, timed
+from treadle.metrics.reducers import Sum
+from treadle.metrics.throughput import Stopwatch
 from treadle.metrics.values import MetricValues, scalars
 
-_TAKEN = ("train", "time", "diagnostics")
+_RESERVED_NAMES = ("train", "time", "diagnostics")
+# Values wait on the device for this many steps before they are read and merged.
+_STEPS_PER_MERGE = 32
+
+
+class Interrupted(Exception):
+    """A validation was given up, to leave on a signal."""
 
 
 def validation_sets(valid: Any) -> dict[str, Source]:
@@ -30,29 +38,35 @@ def validation_sets(valid: Any) -> dict[str, Source]:
     if not isinstance(valid, Mapping):
         return {"valid": as_source(valid, "valid")}
     for name in valid:
-        if check_set_name(name) in _TAKEN:
-            raise UsageError(f"Metrics under {name}/ are the run's own. Name the set otherwise.")
+        if check_set_name(name) in _RESERVED_NAMES:
+            raise UsageError(f"Metrics under {name}/ are the run's own. Choose another name.")
     return {name: as_source(data, f"valid[{name!r}]") for name, data in valid.items()}
 
 
-@dataclass
-class _Handled:
-    """A validation whose handlers are running. What they log joins its `reply` and its `row`."""
+def check_set_name(name: Any) -> str:
+    if not isinstance(name, str) or not name or "/" in name:
+        raise UsageError(f"A data set's name must be a string with no '/', not {name!r}.")
+    return name
 
-    opened: dict[str, Any]
+
+@dataclass
+class _Logged:
+    """What the handlers of one validation log. It joins the `reply` and the `row`."""
+
+    validation: dict[str, Any]
     reply: MetricValues
     row: Row | None
     measured: set[str]
     capture: LogCapture = field(default_factory=LogCapture)
-    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
+    merged: MetricAccumulator = field(default_factory=MetricAccumulator)
 
-    def logged(self) -> MetricValues:
+    def take(self) -> MetricValues:
         """A name is put under the first set, unless it starts with one of the sets."""
-        sets, news = self.opened["names"], MetricAccumulator()
+        sets, news = self.validation["names"], MetricAccumulator()
         for name, metric in self.capture.release():
             named = "/" in name and name.partition("/")[0] in sets
-            self.tally.add(full := name if named else f"{sets[0]}/{name}", fetched(metric))
-            news.metrics[full] = self.tally.metrics[full]
+            self.merged.add(full := name if named else f"{sets[0]}/{name}", fetched(metric))
+            news.metrics[full] = self.merged.metrics[full]
         self.capture.logged.clear()
         return MetricValues({k: v for k, v in news.compute().items() if k not in self.measured})
 
@@ -61,98 +75,65 @@ class _Handled:
 class Validator:
     """Measures, calls the handlers, records, and then lets the learner decide."""
 
-    learner: Learner
     sets: dict[str, Source]
-    reading: ReadContext
-    group: Group
-    progress: Progress
+    context: ReadContext
+    state: RunState
+    learner: Learner
     events: Events
-    ledger: Ledger
+    recorder: Recorder
     script: ScriptState
-    _open: dict[str, Any] | None = None
-    """A validation whose handlers are running. One of them may save a checkpoint."""
-    _reply: MetricValues = field(default_factory=MetricValues)
-    _handled: list[_Handled] = field(default_factory=list)
+    group: Group
 
-    def measure(self, workload: Validate, interrupted: Callable[[], bool]) -> MetricValues:
-        metrics = MetricValues()
-        for name in self._names(workload):
-            metrics.update(self.evaluate(self.sets[name], name, interrupted=interrupted))
-        return metrics
-
-    def evaluate(self, source: Source, name: str, **options: Any) -> MetricValues:
-        arguments = (self.learner, source, self.reading, self.group)
-        with self.script.validating(options.get("fn")):
-            return self.script.inventory.load_data(
-                lambda: evaluate(*arguments, name=name, **options)
-            )
+    def __post_init__(self) -> None:
+        self._reply = MetricValues()
+        self._logged: list[_Logged] = []
+        self.events.capture_with("validation", self._capturing)
 
     def validate(
         self,
         workload: Validate,
-        interrupted: Callable[[], bool],
-        failed: Callable[[Exception], None],
+        is_interrupted: Callable[[], bool],
+        on_error: Callable[[Exception], None] | None,
     ) -> Validated:
-        """`failed` hears of an error in measuring, which has left the state as it was."""
-        step, names = self.progress.step, self._names(workload)
-        self.record()
-        if self._open and (self._open["step"], self._open["names"]) == (step, names):
-            metrics = MetricValues(self._open["metrics"])
+        """`on_error` hears of an error in measuring, which has left the state as it was."""
+        state, names = self.state, self._names(workload)
+        self.record_logged()
+        # A handler of this very validation has saved the checkpoint that was resumed.
+        if (held := state.open_validation) and (held["step"], held["names"]) == (state.step, names):
+            metrics = MetricValues(held["metrics"])
         else:
+            self.events.fire_before("validation")
             started = time.perf_counter()
             try:
-                metrics = self.measure(workload, interrupted)
+                metrics = self.measure(workload, is_interrupted)
             except Exception as error:
-                failed(error)
+                if on_error is not None:
+                    on_error(error)
                 raise
-            self.ledger.add_validation(metrics, time.perf_counter() - started)
-            numbers = dict(scalars(metrics))
-            due = not isinstance(workload, Glance)
-            opened = {"step": step, "names": names, "metrics": numbers, "due": due}
-            self._open, self._reply = opened, metrics
+            self.recorder.add_validation(metrics, time.perf_counter() - started)
+            held = {"step": state.step, "names": names, "metrics": dict(scalars(metrics))}
+            held["due"] = workload.schedulers
+            state.open_validation, self._reply = held, metrics
             try:
                 self.events.emit("validation")
             finally:
-                self.ledger.publish()
+                self.recorder.flush()
             # A handler may have validated another set meanwhile.
-            self._open = opened
-        self.decide()
-        self._open = None
-        return Validated(step, metrics)
+            state.open_validation = held
+        self.tell_learner()
+        state.open_validation = None
+        return Validated(held["step"], metrics)
 
-    @contextmanager
-    def handling(self) -> Iterator[None]:
-        """Around the handlers of the open validation, those that a resume calls too."""
-        opened = self._open or {"names": [*self.sets] or ["valid"], "metrics": {}}
-        row = self.ledger.open_row("validation")
-        self._handled.append(handled := _Handled(opened, self._reply, row, {*opened["metrics"]}))
-        try:
-            with self.ledger.holding(), handled.capture:
-                yield
-        except BaseException:
-            # The other processes may not have failed, and would never answer.
-            self.record(alone=True)
-            raise
-        else:
-            self.record()
-        finally:
-            self._handled.pop()
+    def tell_learner(self) -> None:
+        """Show it a validation that it has not yet seen."""
+        if (held := self.state.open_validation) and held["due"]:
+            self.learner.validated(held["metrics"], held["names"])
+            held["due"] = False
 
-    def record(self, *, alone: bool = False) -> None:
-        """Take in what the running handlers have logged so far."""
-        for handled in self._handled:
-            logged = handled.logged()
-            # The main process's values hold, since all must decide alike.
-            logged = logged if alone else self.group.gather(logged)[0]
-            handled.reply.update(logged)
-            handled.opened["metrics"] |= scalars(logged)
-            self.ledger.add_to(handled.row, logged, after_save=True)
-
-    def decide(self) -> None:
-        """Show the learner a validation that it has not yet seen."""
-        if self._open and self._open["due"]:
-            self.learner.validated(self._open["metrics"], self._open["names"])
-            self._open["due"] = False
+    def forget(self, name: str) -> None:
+        """Drop a restored validation of a set that has been replaced."""
+        if name in (self.state.open_validation or {}).get("names", ()):
+            self.state.open_validation = None
 
     def _names(self, workload: Validate) -> list[str]:
         if not self.sets:
@@ -162,8 +143,90 @@ class Validator:
                 raise UsageError(f"There is no validation set {name!r}. {choices(name, self.sets)}")
         return list(workload.names or self.sets)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"open": self._open}
+    @contextmanager
+    def _capturing(self) -> Iterator[None]:
+        """Around the handlers of the open validation, those that a resume calls too."""
+        held = self.state.open_validation or {"names": [*self.sets] or ["valid"], "metrics": {}}
+        row = self.recorder.open_row("validation")
+        self._logged.append(logged := _Logged(held, self._reply, row, {*held["metrics"]}))
+        try:
+            with self.recorder.holding(), logged.capture:
+                yield
+        except BaseException:
+            # The other processes may not have failed, and would never answer.
+            self.record_logged(alone=True)
+            raise
+        else:
+            self.record_logged()
+        finally:
+            self._logged.pop()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._open = state["open"]
+    def record_logged(self, *, alone: bool = False) -> None:
+        """Take in what the running handlers have logged so far."""
+        for logged in self._logged:
+            # The main process's values hold, since all must decide alike.
+            values = logged.take() if alone else self.group.gather(logged.take())[0]
+            logged.reply.update(values)
+            logged.validation["metrics"] |= scalars(values)
+            self.recorder.add_to(logged.row, values, after_save=True)
+
+    def measure(
+        self, workload: Validate, is_interrupted: Callable[[], bool] = lambda: False
+    ) -> MetricValues:
+        metrics = MetricValues()
+        for name in self._names(workload):
+            metrics.update(self.evaluate(self.sets[name], name, None, is_interrupted))
+        return metrics
+
+    def evaluate(
+        self, source: Source, name: str, fn: Any, is_interrupted: Callable[[], bool] = lambda: False
+    ) -> MetricValues:
+        """Every metric over one pass of `source`, merged in data order."""
+        return self.script.validating(fn, lambda: self._pass(source, name, fn, is_interrupted))
+
+    def _pass(
+        self, source: Source, name: str, fn: Any, is_interrupted: Callable[[], bool]
+    ) -> MetricValues:
+        merged, watch, samples = MetricAccumulator(), Stopwatch(), 0
+        waiting: list[tuple[int, Report]] = []
+        context = replace(self.context, name=f"the data set {name!r}")
+        watch.start()
+        with (
+            self.learner.evaluating(name, fn) as measure,
+            closing(source.read(Position(), context)) as steps,
+        ):
+            for number, loaded in enumerate(steps, start=1):
+                own, fillers = context.own_and_fillers(loaded)
+                for micro_batch in own:
+                    if is_dropped(micro_batch) and not context.lockstep:
+                        continue
+                    report = measure(micro_batch, context.seeds)
+                    if all(key != "samples" for key, _ in report):
+                        report = [*report, ("samples", Sum(micro_batch.samples))]
+                    waiting.append((micro_batch.position, report))
+                    samples += micro_batch.samples
+                for filler in fillers:
+                    with aggregate(isolated=True):
+                        measure(filler, context.seeds)
+                if number % _STEPS_PER_MERGE == 0:
+                    self._merge(waiting, merged)
+                if is_interrupted():
+                    raise Interrupted
+            self._merge(waiting, merged)
+        frameworks.synchronize()
+        everyone = self.group.gather((watch.read(), samples))
+        named = MetricAccumulator()
+        for key, metric in merged.metrics.items():
+            if (with_time := timed(metric, everyone[0][0])) is None:
+                named.metrics[f"{name}/{key}"] = metric
+            elif not key.endswith(TOKEN_RATE):
+                named.metrics[f"time/{name}/{key}"] = with_time
+        return named.compute(sum(count for _, count in everyone))
+
+    def _merge(self, waiting: list[tuple[int, Report]], merged: MetricAccumulator) -> None:
+        mine = [(at, [(key, fetched(metric)) for key, metric in report]) for at, report in waiting]
+        waiting.clear()
+        everyone = [pair for share in self.group.gather(mine) for pair in share]
+        for _, report in sorted(everyone, key=lambda pair: pair[0]):
+            for key, metric in report:
+                merged.add(key, metric)

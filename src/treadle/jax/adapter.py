@@ -8,6 +8,7 @@ environment.
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -90,6 +91,9 @@ class JaxFramework(Framework):
     def to_host(self, array: jax.Array) -> Any:
         # As NumPy's, with which users' reducers compile nothing.
         return array if is_key(array) or spans_processes(array) else self.to_numpy(array)
+
+    def profile(self, folder: Path) -> AbstractContextManager[object]:
+        return jax.profiler.trace(folder)
 
     def to_numpy(self, array: jax.Array) -> NDArray[Any]:
         values = np.array(array)

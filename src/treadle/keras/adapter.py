@@ -6,12 +6,14 @@ This is a `treadle.core.frameworks.Framework`. JAX and PyTorch have adapters of 
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.core import frameworks
 from treadle.core.frameworks import Framework, RawArray
 from treadle.diagnostics.arithmetic import Arithmetic, ArrayList
 from treadle.errors import UsageError
@@ -84,6 +86,14 @@ class KerasFramework(Framework):
     def python_floats(self, values: NDArray[np.float64]) -> Any:
         kind = keras.backend.floatx()
         return None if kind == "float32" else values.astype(kind)
+
+    def profile(self, folder: Path) -> AbstractContextManager[object]:
+        if _tensorflow is None:
+            return frameworks.named(keras.backend.backend()).profile(folder)
+        trace: AbstractContextManager[object] = _tensorflow.profiler.experimental.Profile(
+            str(folder)
+        )
+        return trace
 
     def environment(self) -> dict[str, Any]:
         return {"tensorflow": _tensorflow.__version__} if _tensorflow else {}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -136,6 +137,16 @@ class TorchFramework(Framework):
     def synchronize(self) -> None:
         if (device := accelerator_in_use()) is not None:
             device.synchronize()
+
+    @contextmanager
+    def profile(self, folder: Path) -> Iterator[None]:
+        profiler = torch.profiler.profile(record_shapes=True, acc_events=True)
+        profiler.start()
+        try:
+            yield
+        finally:
+            profiler.stop()
+            profiler.export_chrome_trace(str(folder / "trace.json"))
 
     def environment(self) -> dict[str, Any]:
         return {

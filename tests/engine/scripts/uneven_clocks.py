@@ -12,7 +12,7 @@ if __name__ == "__main__":
     treadle.torch.setup()
     data = treadle.Batches([0, 1], 2, micro_batch_size=1)
     run = treadle.Run(lambda batch: {}, data, directory="run", sinks=[])
-    time.monotonic = lambda: (100.0 if run.is_main else 70.0) * run._progress.step
+    time.monotonic = lambda: (100.0 if run.is_main else 70.0) * run._state.step
     run.on("epoch_start")(lambda run: None)
     assert run.train(20).step == 20
     for step in range(1, 6):

@@ -1,20 +1,23 @@
 """What a script does to the state between pieces of work, which must count once.
 
 A resumed script runs from its top, so `lr *= 0.1` between two fits would meet a state that has it.
+The stretch of the script between two pieces of work is called a gap.
 """
 
 import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.core.distributed import Group
 from treadle.core.fingerprints import fingerprint
+from treadle.core.inventory import Inventory
 from treadle.core.trees import map_leaves
 from treadle.core.walk import SCALARS
 from treadle.engine.script_state import ScriptState
-from treadle.engine.state import Progress
+from treadle.engine.state import RunState
 from treadle.learners.protocol import Learner, State
 from treadle.metrics.values import hold, to_host
 
@@ -38,7 +41,7 @@ class _Gap:
 
 
 @dataclass
-class Gaps:
+class ScriptEdits:
     """Every process must make the same calls, `note_read` and `note_tracked` aside.
 
     A record has a gap's `name`, the `fit` that followed, the parts that it `changed`, and digests
@@ -47,14 +50,16 @@ class Gaps:
 
     learner: Learner
     script: ScriptState
-    progress: Progress
+    inventory: Inventory
+    state: RunState
     group: Group
     enabled: bool
     fits: list[str] = field(default_factory=list)
-    """The limits of each `fit` that the run has begun."""
-    unsaved: set[str] = field(default_factory=set)
+    """The name of each plan that the run has begun."""
+    _unsaved: set[str] = field(default_factory=set)
     """What the last gap changed, if a launch that skips what is done might never come to it."""
     _read: bool = False
+    _ignoring_reads: bool = False
     _records: list[dict[str, Any]] = field(default_factory=list)
     _restored: list[dict[str, Any]] = field(default_factory=list)
     _restored_at: int | None = None
@@ -65,54 +70,78 @@ class Gaps:
     def state_dict(self) -> dict[str, Any]:
         return {"fits": list(self.fits), "gaps": list(self._records)}
 
-    def load(self, state: dict[str, Any], reload: Callable[[], State] | None, *, own: bool) -> None:
+    def load(
+        self, launch: dict[str, Any], reload: Callable[[], State] | None, *, own: bool
+    ) -> None:
         """`reload` reads the learner's present state again, which spares a copy in memory.
 
         What another run's script did before its first `fit` is not what this one's does.
         """
-        self.fits, self._reload = state.get("fits", []), reload
-        records = state.get("gaps", [])
+        self.fits, self._reload = launch.get("fits", []), reload
+        records = launch.get("gaps", [])
         self._restored = [each for each in records if own or not each["name"].startswith(_START)]
-        self._records, self._restored_at = list(self._restored), self.progress.step
+        self._records, self._restored_at = list(self._restored), self.state.step
 
     def begin(self, after: str = _START) -> None:
         if not self.enabled:
             return
         self._seen[after] += 1
         name = f"{after} {self._seen[after]}"
-        if self.progress.step != self._restored_at:
+        if self.state.step != self._restored_at:
             self._restored = []
         parts, held = self._parts(), None
         if any(each["name"] == name for each in self._restored):
             spared = ("inventory", *(_LEARNERS if self._reload else ()))
             held = _copied({key: part for key, part in parts.items() if key not in spared})
-            held["inventory"] = self.script.inventory.rollback_point(_copied)
+            held["inventory"] = self.inventory.rollback_point(_copied)
         self._open = _Gap(name, _marks(parts), held)
 
     def note_read(self) -> None:
-        if self._open is not None:
+        """The script has read the run's step or epoch."""
+        if self._open is not None and not self._ignoring_reads:
             self._open.read_position = True
+
+    @contextmanager
+    def ignoring_reads(self) -> Iterator[None]:
+        """Around Treadle's own code, where that reads the position as a script would."""
+        before, self._ignoring_reads = self._ignoring_reads, True
+        try:
+            yield
+        finally:
+            self._ignoring_reads = before
 
     def note_tracked(self, name: str) -> None:
         if (gap := self._open) is not None:
-            part = {f"tracked {name}": self.script.tracked.states()[name]}
+            part = {f"tracked {name}": self.script.tracked_states()[name]}
             gap.marks = _marks(part) | gap.marks
             gap.held = gap.held and _copied(part) | gap.held
 
-    def end(self, fit: str | None = None) -> str | None:
-        """Before training or a save. `fit` names the limits of a `fit`. It gives the gap's name."""
+    def end(self, fit: str | None = None) -> None:
+        """Before training or a save. `fit` is the name of the plan that follows."""
         if (gap := self._open) is not None:
             marks, changed = self._undo(gap, fit)
             self._open = None
             self._record(gap.name, fit, marks, changed)
-            self.unsaved = changed if self._read and not gap.name.startswith(_START) else set()
+            self._unsaved = changed if self._read and not gap.name.startswith(_START) else set()
             if changed.intersection(_LEARNERS):
                 self._reload = None
         if fit is not None and fit not in self.fits:
             self.fits.append(fit)
-        return None if gap is None else gap.name
 
-    def settle(self) -> None:
+    @contextmanager
+    def split_by_save(self) -> Iterator[None]:
+        """A save in the middle of a gap makes it two, since it holds only the first half."""
+        gap = self._open
+        self.end()
+        yield
+        if gap is not None:
+            self.begin(f"{gap.name.partition(', then')[0]}, then a save")
+
+    def take_unsaved(self) -> set[str]:
+        unsaved, self._unsaved = self._unsaved, set()
+        return unsaved
+
+    def undo_repeated(self) -> None:
         """Before the state is evaluated, though the gap goes on."""
         if self._open is not None and self._open.held is not None:
             self._undo(self._open, None)
@@ -133,16 +162,16 @@ class Gaps:
         """Undo second effects. It gives the gap's last marks, and the parts whose change stands."""
         marks = _marks(parts := self._parts())
         moved = (part for part, own in marks.items() if gap.marks.get(part, own) != own)
-        mine = {part: self._verdicts(gap, fit, part, marks[part]) for part in moved}
+        mine = {part: self._is_repeated(gap, fit, part, marks[part]) for part in moved}
         everyone = self.group.gather((mine, gap.read_position))
         read = any(own for _, own in everyone)
         self._read = self._read or read
-        verdicts = [(part, each[read]) for own, _ in everyone for part, each in own.items()]
-        undone = {part for part, again in verdicts if again and gap.held is not None}
+        repeated = [(part, each[read]) for own, _ in everyone for part, each in own.items()]
+        undone = {part for part, again in repeated if again and gap.held is not None}
         self._put_back(parts, gap.held or {}, undone)
-        return marks, {part for part, _ in verdicts} - undone
+        return marks, {part for part, _ in repeated} - undone
 
-    def _verdicts(
+    def _is_repeated(
         self, gap: _Gap, fit: str | None, part: str, now: Mapping[str, Hashable]
     ) -> tuple[bool, bool]:
         """Whether a part's change is a second one: if the run's position was not read, and if so.
@@ -178,15 +207,15 @@ class Gaps:
             held["inventory"]()
         for name in names & held.keys():
             if name.startswith("tracked "):
-                self.script.tracked.put(name.removeprefix("tracked "), _copied(held[name]))
+                self.script.load_tracked(name.removeprefix("tracked "), _copied(held[name]))
 
     def _parts(self) -> dict[str, Any]:
         state = self.learner.snapshot()
         return {
             "weights": dict(state.weights),
             "learner": state.rest,
-            "inventory": self.script.inventory.changes(),
-            **{f"tracked {name}": each for name, each in self.script.tracked.states().items()},
+            "inventory": self.inventory.changes(),
+            **{f"tracked {name}": each for name, each in self.script.tracked_states().items()},
         }
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.diagnostics import Readings
+from treadle.engine.state import Row
 from treadle.errors import UsageError
 from treadle.learners.protocol import Report, Update
 from treadle.metrics.accumulator import Columns, NamedMetrics, merged_as, results
@@ -19,18 +20,18 @@ from treadle.metrics.reducers import Sum, Unreduced
 from treadle.metrics.throughput import rate_over
 from treadle.metrics.values import NUMBER, plain, read_together, scalars
 
-Row = dict[str, Any]
-Share = tuple[int, list[Report]]
+ProcessReport = tuple[int, list[Report]]
 """One process's part in a step: its samples, and a report for each update."""
 
 _RESERVED = ("train/samples", "train/skipped")
 
 
 @dataclass(slots=True)
-class Entry:
+class PendingStep:
     """A step whose values may still be on the device. `logged` came from outside the loss.
 
-    `extra` is only for its row: times, and what was logged at the start of its epoch.
+    `extra` is only for its row: times, and what handlers logged before it. `added` is what they
+    logged after it.
     """
 
     step: int
@@ -40,44 +41,45 @@ class Entry:
     updates: Sequence[Update]
     logged: Report
     extra: Row
+    added: Row | None = None
 
 
-def finished(entries: Sequence[Entry]) -> int:
+def count_finished(steps: Sequence[PendingStep]) -> int:
     """How many of the steps the device has finished, as far as it can say without waiting."""
-    return bisect.bisect_left(entries, True, key=_is_unfinished)
+    return bisect.bisect_left(steps, True, key=_is_unfinished)
 
 
-def _is_unfinished(entry: Entry) -> bool:
-    flags = [update.skipped for update in entry.updates]
+def _is_unfinished(pending: PendingStep) -> bool:
+    flags = [update.skipped for update in pending.updates]
     return any(hasattr(flag, "is_ready") and not flag.is_ready() for flag in flags)
 
 
-def fetch(entries: Sequence[Entry]) -> list[Share]:
+def fetch(steps: Sequence[PendingStep]) -> list[ProcessReport]:
     """This process's share of each step, in host memory."""
-    updates = [update for entry in entries for update in entry.updates]
+    updates = [update for pending in steps for update in pending.updates]
     metrics = [metric for update in updates for metric in update.metrics.values()]
     metrics += [metric for update in updates for report in update.reports for _, metric in report]
-    metrics += [metric for entry in entries for _, metric in entry.logged]
+    metrics += [metric for pending in steps for _, metric in pending.logged]
     read_together([*((update, "skipped") for update in updates), *scalar_slots(metrics)])
     return [
         (
-            entry.samples,
-            [[(n, fetched(m)) for r in update.reports for n, m in r] for update in entry.updates],
+            pending.samples,
+            [[(n, fetched(m)) for r in update.reports for n, m in r] for update in pending.updates],
         )
-        for entry in entries
+        for pending in steps
     ]
 
 
 @dataclass
-class Block:
+class StepGroup:
     """Steps that are alike, within one epoch. The lists have a dict for each.
 
     `values` are for replies, and `numbers` for the history. `means` are the numbers that were
     reported inside arrays. `kept` leaves out skipped updates, which no mean includes. `readings`
-    are diagnostics: there are hundreds, so they pass by the tallies.
+    are diagnostics: there are hundreds, so they pass by the accumulators.
     """
 
-    entries: Sequence[Entry]
+    steps: Sequence[PendingStep]
     values: list[Row]
     numbers: list[Row]
     means: list[NamedMetrics]
@@ -86,27 +88,27 @@ class Block:
 
 
 @dataclass(slots=True)
-class _Listed:
+class _FlatStep:
     """A step's metrics in one list, and its `form`, which says what each of them is."""
 
-    entry: Entry
+    pending: PendingStep
     metrics: list[Metric]
     form: tuple[Any, ...]
 
 
-def blocks(
-    entries: Sequence[Entry], shares: Sequence[Sequence[Share]], seconds: float
-) -> Iterator[Block]:
+def merge_steps(
+    steps: Sequence[PendingStep], shares: Sequence[Sequence[ProcessReport]], seconds: float
+) -> Iterator[StepGroup]:
     """Merge steps that took `seconds` each. `shares` holds what each process fetched."""
-    listed = map(_listed, entries, zip(*shares, strict=True))
+    listed = map(_flattened, steps, zip(*shares, strict=True))
     for _, alike in itertools.groupby(listed, lambda step: step.form):
-        yield _block([*alike], seconds)
+        yield _merged_group([*alike], seconds)
 
 
-def _listed(entry: Entry, shares: Sequence[Share]) -> _Listed:
+def _flattened(pending: PendingStep, shares: Sequence[ProcessReport]) -> _FlatStep:
     metrics: list[Metric] = []
     updates = []
-    for place, update in enumerate(entry.updates):
+    for place, update in enumerate(pending.updates):
         names = []
         for _, reports in shares:
             for name, metric in reports[place]:
@@ -115,14 +117,16 @@ def _listed(entry: Entry, shares: Sequence[Share]) -> _Listed:
         metrics += update.metrics.values()
         updates.append((update.prefix, bool(update.skipped), names, [*update.metrics]))
     logged = []
-    for name, metric in entry.logged:
+    for name, metric in pending.logged:
         logged.append(name)
         metrics.append(metric)
     samples = sum([count for count, _ in shares])
-    return _Listed(entry, metrics, (updates, logged, entry.epoch - entry.ends_epoch, samples))
+    return _FlatStep(
+        pending, metrics, (updates, logged, pending.epoch - pending.ends_epoch, samples)
+    )
 
 
-def _block(steps: list[_Listed], seconds: float) -> Block:
+def _merged_group(steps: list[_FlatStep], seconds: float) -> StepGroup:
     updates, logged, _, samples = steps[0].form
     skipped = any(skipped for _, skipped, _, _ in updates)
     columns = zip(*[step.metrics for step in steps], strict=True)
@@ -139,20 +143,20 @@ def _block(steps: list[_Listed], seconds: float) -> Block:
     for name, metric in _own_metrics(shown, samples, skipped, seconds).items():
         kept[name], computed[name] = [metric] * len(steps), [metric.compute()] * len(steps)
     values = [dict(zip(computed, row, strict=True)) for row in zip(*computed.values(), strict=True)]
-    entries = [step.entry for step in steps]
-    block = Block(entries, values, [*values], [{}] * len(steps), readings, kept)
+    pending = [step.pending for step in steps]
+    group = StepGroup(pending, values, [*values], [{}] * len(steps), readings, kept)
     if not set(map(type, itertools.chain(*computed.values()))) <= set(NUMBER):
-        for place, row in enumerate(block.numbers):
+        for place, row in enumerate(group.numbers):
             metrics = {name: column[place] for name, column in shown.items()}
-            block.values[place] = results(metrics, row, samples)
-            block.numbers[place] = scalars(results(metrics, row))
-            block.means[place] = {
+            group.values[place] = results(metrics, row, samples)
+            group.numbers[place] = scalars(results(metrics, row))
+            group.means[place] = {
                 full: mean
                 for name, metric in metrics.items()
                 if isinstance(metric, Unreduced) and not skipped
                 for full, mean in metric.means(name).items()
             }
-    return block
+    return group
 
 
 def _merged_by_name(

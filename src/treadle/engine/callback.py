@@ -1,0 +1,164 @@
+"""`Callback`, and the names of the events."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+from treadle.core.bytecode import names_in
+from treadle.core.walk import walk
+from treadle.errors import UsageError
+
+BUILT_IN = (
+    "start", "epoch_start", "before_step", "step", "epoch", "rows",
+    "before_validation", "validation", "before_checkpoint", "checkpoint", "end",
+)  # fmt: skip
+
+_OTHER_NAMES = {
+    "begin": "start", "started": "start", "train_start": "start", "fit_start": "start",
+    "epoch_begin": "epoch_start", "epoch_started": "epoch_start",
+    "iteration": "step", "iteration_completed": "step", "step_end": "step", "batch_end": "step",
+    "epoch_end": "epoch", "epoch_completed": "epoch",
+    "valid": "validation", "validate": "validation", "validation_end": "validation",
+    "completed": "end", "train_end": "end", "fit_end": "end",
+}  # fmt: skip
+
+# The hooks of Lightning, Keras and Hugging Face's Trainer, which a ported callback may still have.
+_FOREIGN_HOOK = re.compile(
+    r"((train|validation|test|predict|fit|sanity_check|step|substep|epoch|batch|init)_)+"
+    r"(start|begin|end)|((before|after|pre)_)?(backward|optimizer_step|zero_grad)"
+    r"|(save|load)_checkpoint|exception|evaluate|log|save"
+)
+
+_NEED_ALL_PROCESSES = {"metrics", "epoch_metrics", "totals", "stop", "pause", "emit"}
+
+
+class Callback:
+    """A named set of handlers with a state. Override what you need, and pass it to `run.add`.
+
+    Define `state_dict()` and `load_state_dict(state)` too, and the state is saved with the run. A
+    method `on_<name>` hears `run.emit("<name>")`.
+    """
+
+    synchronous: bool | None = None
+    """Whether several processes must meet before each call, so that it can read the metrics, or
+    stop at this very step. By default that is so if the method's code names one of these."""
+
+    def on_start(self, run: Any) -> None:
+        """A `fit`, `execute` or `train` begins."""
+
+    def on_epoch_start(self, run: Any) -> None:
+        """Before an epoch's first step."""
+
+    def on_before_step(self, run: Any) -> None:
+        """Before step `run.step + 1` is loaded."""
+
+    def on_step(self, run: Any) -> None:
+        """After each update."""
+
+    def on_epoch(self, run: Any) -> None:
+        """After an epoch's last step."""
+
+    def on_rows(self, run: Any, rows: Sequence[Mapping[str, Any]]) -> None:
+        """The history's next rows, once they have been read from the device for its sake."""
+
+    def on_before_validation(self, run: Any) -> None:
+        """Before a validation measures anything."""
+
+    def on_validation(self, run: Any) -> None:
+        """After a validation, before anything is decided from it."""
+
+    def on_before_checkpoint(self, run: Any) -> None:
+        """Before the state is copied, so that what this changes is saved."""
+
+    def on_checkpoint(self, run: Any) -> None:
+        """After a save. With this method, the run waits until the files are stored."""
+
+    def on_end(self, run: Any) -> None:
+        """A `fit`, `execute` or `train` has ended, and not by a signal or an error."""
+
+
+class BuiltinCallback(Callback):
+    """One of Treadle's own, which changes no weight, draws no random number and logs nothing.
+
+    So it is called ahead of the handlers, with no seeding, no filter and no record in a checkpoint,
+    and never makes processes meet. It hears `start`, `step` and `rows`; `before_step`, even ahead
+    of `epoch_start`, on the state that the last step left; `end`, after a signal too; and these:
+    """
+
+    def on_last_workload(self, run: Any) -> None:
+        """A `fit` or an `execute` has no more to do."""
+
+    def on_exit(self, run: Any) -> None:
+        """A `fit`, `execute` or `train` is over, for whatever reason."""
+
+
+def methods_of(callback: Any) -> dict[str, Callable[..., object]]:
+    """By event, the methods that a callback has overridden or added."""
+    if not isinstance(callback, Callback):
+        raise UsageError(
+            f"run.add takes an instance of a subclass of treadle.Callback, not {callback!r}. For a "
+            'plain function, write run.on("step")(function).'
+        )
+    found = {}
+    for name in dir(callback):
+        # A property is no method, and reading it would run it.
+        own = vars(callback).get(name, getattr(type(callback), name, None))
+        if name.startswith("on_") and callable(own) and own != getattr(BuiltinCallback, name, None):
+            check_event_name(event := name.removeprefix("on_"))
+            if event not in BUILT_IN and _FOREIGN_HOOK.fullmatch(event):
+                raise UsageError(
+                    f"{type(callback).__name__}.{name} would never be called. The methods are "
+                    f"{', '.join(f'on_{each}' for each in BUILT_IN)}."
+                )
+            found[event] = getattr(callback, name)
+    return found
+
+
+def has_state(callback: Callback) -> bool:
+    found = [hasattr(callback, name) for name in ("state_dict", "load_state_dict")]
+    if any(found) and not all(found):
+        raise UsageError(
+            f"Give {type(callback).__name__} both state_dict() and load_state_dict(state), or its "
+            "state cannot come back."
+        )
+    return all(found)
+
+
+def is_synchronous(callback: Callback, *functions: Callable[..., object] | None) -> bool:
+    """Whether all processes must meet before these are called. In doubt, they must."""
+    if callback.synchronous is not None:
+        return callback.synchronous
+    # From the plain function, so that what another method names does not count against this one.
+    waiting = [getattr(each, "__func__", each) for each in functions]
+    namespaces = [vars(each) for each in (callback, *type(callback).__mro__)]
+    names: set[str] = set()
+    while waiting:
+        reached = (found.value for found in walk({"": waiting.pop()}))
+        new = {n for f in reached if isinstance(f, FunctionType) for n in names_in(f.__code__)}
+        members = [own[name] for own in namespaces for name in (new - names) & own.keys()]
+        waiting += [each.fget if isinstance(each, property) else each for each in members]
+        names |= new
+    return bool(names & _NEED_ALL_PROCESSES)
+
+
+def check_event_name(name: Any) -> None:
+    """Refuse a name that is most likely a slip for a built-in event."""
+    if not isinstance(name, str) or not name:
+        raise UsageError(f'Name an event, as in @run.on("step"). Got {name!r}.')
+    if name in BUILT_IN:
+        return
+    plain = name.strip().lower().replace("-", "_").replace(" ", "_").removeprefix("on_")
+    # A shared prefix would make any two names look alike, and many words are close to "rows".
+    prefix = "before_" if plain.startswith("before_") else ""
+    plain = plain.removeprefix(prefix)
+    known = [each for each in BUILT_IN if prefix + each in BUILT_IN and each != "rows"]
+    near = difflib.get_close_matches(plain, known, n=1, cutoff=0.8)
+    near = [each for each in near if abs(len(each) - len(plain)) <= 1]
+    near += [each for each in known if sorted(each) == sorted(plain)]
+    if (meant := _OTHER_NAMES.get(plain) or next(iter(near), None)) in known:
+        raise UsageError(
+            f"There is no event {name!r}. Did you mean {f'{prefix}{meant}'!r}? The built-in events "
+            f"are {', '.join(BUILT_IN)}. Give an event of your own a name less like them."
+        )

@@ -1,1 +1,0 @@
-"""`fit`, the standard stream of workloads."""
