@@ -47,7 +47,7 @@ def test_a_diagnostic_that_is_thinned_while_it_is_read_keeps_its_spike(tmp_path,
     monkeypatch.setattr(curves, "_MOST_DIAGNOSTIC_POINTS", 20)
     monkeypatch.setattr(curves, "_VALUES_PER_BATCH", 1)
     rewrite(tmp_path, ({"step": n, "diagnostics/x": int(n == 77)} for n in range(20_000)))
-    curve = curves.read(tmp_path / "metrics.jsonl", tmp_path)[0]["diagnostics/x"]
+    curve = curves.read(tmp_path)[0]["diagnostics/x"]
     assert len(curve) < 50 and curve.steps[curve.values == 1].tolist() == [77]
 
 

@@ -101,7 +101,8 @@ def test_the_tail_has_only_whole_lines_wherever_it_starts(tmp_path):
     lines = [b'{"step": %d}' % step for step in range(3)]
     (path := tmp_path / "rows").write_bytes(b"\n".join([*lines, b'{"st']))
     for size in range(60):
-        found = runs.last_lines(path, size)
+        with path.open("rb") as file:
+            found = runs.last_lines(file, size)
         assert found == lines[::-1][: len(found)]
     assert len(found) == 3
 

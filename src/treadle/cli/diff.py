@@ -10,11 +10,11 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from treadle.cli import output, weights
-from treadle.cli.runs import HistoryRow, open_run, read_rows
+from treadle.cli.runs import HistoryRow, open_run
 from treadle.cli.weights import StoredTensor
 from treadle.errors import counted
 from treadle.storage.fs.locations import Location, is_remote
-from treadle.storage.rundir import history
+from treadle.storage.rundir.history import opened, read_rows
 
 _CHUNK = 1 << 24
 
@@ -49,7 +49,7 @@ def compare(a: Location, b: Location) -> RunDiff:
     Changes nothing, and raises `StorageError` for a path that holds no run or a damaged one.
     """
     runs = open_run(a), open_run(b)
-    with history.on_disk(a) as first_file, history.on_disk(b) as second_file:
+    with opened(a) as first_file, opened(b) as second_file:
         step, one, other = _first_difference(read_rows(first_file, a), read_rows(second_file, b))
     metrics = tuple(_differing(one, other))
     values = (one.get(metrics[0]), other.get(metrics[0])) if metrics else (None, None)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from treadle.cli import output, output_file, weights
 from treadle.cli.overview import overview
-from treadle.cli.runs import is_checkpoint, newest_state, open_run, read_rows
+from treadle.cli.runs import is_checkpoint, newest_state, open_run
 from treadle.cli.weights import StoredTensor, StoredWeights
 from treadle.core.frameworks import RawArray
 from treadle.errors import StorageError, UsageError, counted
@@ -38,7 +38,7 @@ def write(source: Location, file: Path, *, best: bool, average: int | None, as_j
         raise UsageError(f"--best and --average choose weights, and {file} gets the history.")
     real = output_file.checked(file, suffix)
     if suffix == ".csv":
-        facts, what = _export_history(open_run(source), real)
+        facts, what = _export_history(open_run(source).path, real)
     else:
         facts, what = _export_weights(_choose(source, best, average), real)
     if as_json:
@@ -47,10 +47,28 @@ def write(source: Location, file: Path, *, best: bool, average: int | None, as_j
         output.say([f"Wrote {what} to {file}."])
 
 
-def _export_history(run: RunDirectory, file: Path) -> tuple[dict[str, Any], str]:
-    with history.on_disk(run.path) as source, output_file.writing(file) as partial:
-        rows, columns = _write_csv(source, run.path, partial)
-    return {"rows": rows, "columns": columns}, f"{counted(rows, 'row')} of history"
+def _export_history(run: Location, target: Path) -> tuple[dict[str, Any], str]:
+    """Write a line per row and a column per name."""
+    names, count, written = dict.fromkeys(("step", "epoch")), 0, 0
+    with history.opened(run) as source, output_file.writing(target) as partial:
+        for row in history.read_rows(source, run):
+            names.update(row)
+            count += 1
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            # Quoted, because some spreadsheets would start a new cell at a semicolon.
+            csv.writer(file, quoting=csv.QUOTE_ALL).writerow(map(_heading, names))
+            writer = csv.writer(file)
+            # Rows that a live run has added since may have names that the heading lacks.
+            for row in itertools.islice(history.read_rows(source, run), count):
+                writer.writerow([as_strict(row.get(name)) for name in names])
+                written += 1
+    return {"rows": written, "columns": len(names)}, f"{counted(written, 'row')} of history"
+
+
+def _heading(name: str) -> str:
+    """A spreadsheet takes a cell that starts with an apostrophe for text."""
+    text = clean_line(name)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
 def _choose(source: Location, best: bool, average: int | None) -> list[StoredWeights]:
@@ -170,27 +188,3 @@ def _narrowed(values: Any, dtype: str) -> Any:
     unit = np.maximum(np.frexp(values)[1], -125) - 8
     rounded = np.ldexp(np.rint(np.ldexp(values, -unit)), unit)
     return (rounded.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
-
-
-def _write_csv(source: Path, run: Location, target: Path) -> tuple[int, int]:
-    """Write a line per row and a column per name, and return how many of each there are."""
-    names, count = dict.fromkeys(("step", "epoch")), 0
-    for row in read_rows(source, run):
-        names.update(row)
-        count += 1
-    written = 0
-    with target.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        # Quoted, because some spreadsheets would start a new cell at a semicolon.
-        csv.writer(file, quoting=csv.QUOTE_ALL).writerow(map(_heading, names))
-        writer = csv.writer(file)
-        # Rows that a live run has added since may have names that the heading lacks.
-        for row in itertools.islice(read_rows(source, run), count):
-            writer.writerow([as_strict(row.get(name)) for name in names])
-            written += 1
-    return written, len(names)
-
-
-def _heading(name: str) -> str:
-    """A spreadsheet takes a cell that starts with an apostrophe for text."""
-    text = clean_line(name)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

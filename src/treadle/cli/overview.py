@@ -99,7 +99,7 @@ def _live_status(run: RunDirectory) -> tuple[str, dict[str, Any]]:
 
 def _recent_rows(run: RunDirectory) -> tuple[list[HistoryRow], bool]:
     """The last rows and the validations before them, newest first, and whether any is damaged."""
-    with history.on_disk(run.path, last=_DOWNLOADED_BYTES) as file:
+    with history.opened(run.path, last=_DOWNLOADED_BYTES) as file:
         lines = last_lines(file, _TAIL_BYTES)
     validations = (line for line in lines[_RECENT_ROWS:] if b'"train/samples"' not in line)
     wanted = [*lines[:_RECENT_ROWS], *itertools.islice(validations, _RECENT_ROWS)]

@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from treadle.errors import StorageError
 from treadle.storage.checkpoint import manifest
@@ -49,7 +47,7 @@ def _starts_as_a_manifest(file: Location) -> bool:
     # A failure of a store is worth reporting. A file that cannot be read here is just not ours.
     with contextlib.nullcontext() if is_remote(file) else contextlib.suppress(OSError):
         if file_io.size(file):
-            return file_io.read_start(file, len(_MANIFEST_START)) == _MANIFEST_START
+            return file_io.read(file, first=len(_MANIFEST_START)) == _MANIFEST_START
     return False
 
 
@@ -66,20 +64,10 @@ def newest_state(run: RunDirectory, *fields: str) -> dict[str, Any]:
     return {}
 
 
-def read_rows(
-    path: Path, run: Location, on_damage: Callable[[int], None] | None = None
-) -> Iterator[HistoryRow]:
-    """As `history.read_rows`. The commands take only a step with numbers for a row."""
-    return history.read_rows(path, run, history.parse_numbers, on_damage)
-
-
-def last_lines(path: Path, size: int) -> list[bytes]:
+def last_lines(file: IO[bytes], size: int) -> list[bytes]:
     """The whole lines in the last `size` bytes, newest first."""
-    if not path.exists():
-        return []
-    with path.open("rb") as file:
-        start = file.seek(max(0, os.fstat(file.fileno()).st_size - size))
-        lines = file.read(size).split(b"\n")
+    start = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+    lines = file.read(size).split(b"\n")
     if history.parse_numbers(lines[-1]) is None:
         lines.pop()
     # Unless it begins the file, the first line is only the end of one.

@@ -1,7 +1,7 @@
 """What a cross-validation keeps in its directory."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,7 +24,6 @@ class FoldStore:
     def __init__(self, path: Location) -> None:
         self.path = path
         self._plan: dict[str, Any] = {}
-        self._confirm_lock: Callable[[], None] = lambda: None
 
     def fold_directory(self, index: int) -> Location:
         return self.path / f"fold-{index:02d}"
@@ -36,7 +35,7 @@ class FoldStore:
             f"Another cross-validation is working in {self.path}. Wait for it to end, or use "
             "another directory."
         )
-        with file_io.locked(self.path, busy) as self._confirm_lock:
+        with file_io.locked(self.path, busy):
             with files.explained(f"use {self.path}"):
                 self._agree({"format": _FORMAT, "seed": seed, "splits": splits})
             with drivers.retrying_through(drivers.Outage(self.path)):
@@ -111,7 +110,6 @@ class FoldStore:
 
     def keep(self, index: int, packed: bytes) -> MetricValues:
         """Store a result. It is returned as a later launch would read it."""
-        self._confirm_lock()
         file_io.write(self.fold_directory(index) / RESULT, packed)
         return unpack(packed)
 

@@ -221,7 +221,7 @@ def save_more(path, count, **options):
         fields = {name: found.read(name) for name in names}
         for step in range(fields["step"] + 1, fields["step"] + 1 + count):
             taken = snapshot.take(fields | {"step": step}, {}, {}, {}, (), Group())
-            directory.write(taken, step, (), Group(), lambda: None)
+            directory.write(taken, step, (), Group())
             directory.clean_up()
     return compare.saved_steps(path)
 

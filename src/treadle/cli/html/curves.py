@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.cli.runs import read_rows
 from treadle.storage.fs.locations import Location
+from treadle.storage.rundir import history
 
 _VALUES_PER_BATCH = 1 << 18
 
@@ -75,19 +74,20 @@ def _stretches(steps: NDArray[np.int64], count: int) -> tuple[Any, Any]:
     return np.flatnonzero(begins), np.cumsum(begins) - 1
 
 
-def read(history: Path, run: Location) -> tuple[dict[str, Curve], int]:
+def read(run: Location) -> tuple[dict[str, Curve], int]:
     """The curves by name, and the number of damaged lines that were left out."""
     pieces: dict[str, list[Curve]] = defaultdict(list)
     # Rows with the same names make a table, which NumPy cuts into columns.
     tables: dict[tuple[str, ...], list[float]] = defaultdict(list)
     damaged: list[int] = []
     held = 0
-    for row in read_rows(history, run, damaged.append):
-        tables[tuple(row)].extend(row.values())
-        held += len(row)
-        if held >= _VALUES_PER_BATCH:
-            _flush(tables, pieces)
-            held = 0
+    with history.opened(run) as file:
+        for row in history.read_rows(file, run, damaged.append):
+            tables[tuple(row)].extend(row.values())
+            held += len(row)
+            if held >= _VALUES_PER_BATCH:
+                _flush(tables, pieces)
+                held = 0
     _flush(tables, pieces)
     return {name: _joined(pieces.pop(name)) for name in list(pieces)}, len(damaged)
 

@@ -21,7 +21,6 @@ from treadle.errors import UsageError, counted
 from treadle.errors.redaction import clean_line
 from treadle.storage.fs import file_io
 from treadle.storage.fs.locations import Location
-from treadle.storage.rundir import history
 from treadle.storage.rundir.directory import RunDirectory
 
 # At about 16 bytes a point, this keeps a page of many runs quick to open.
@@ -91,8 +90,7 @@ def _names(paths: list[Path]) -> list[str]:
 def _page_data(run: RunDirectory, name: str, points: int) -> dict[str, Any]:
     """What the page's script shows of a run, with its curves thinned to about `points` in all."""
     facts = asdict(overview(run))
-    with history.on_disk(run.path) as file:
-        found, damaged = curves.read(file, run.path)
+    found, damaged = curves.read(run.path)
     if damaged:
         facts["problems"].append(f"Left out: {counted(damaged, 'line')} of the history.")
     layers: dict[str, dict[str, Curve]] = defaultdict(dict)

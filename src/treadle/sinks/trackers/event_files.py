@@ -98,7 +98,7 @@ class EventObjects:
         content = b"".join([self._head, *self._records])
         self._head, self._records, self._uploaded = _header(None), [], time.monotonic()
 
-        def write(_: object) -> None:
+        def write() -> None:
             with drivers.single_attempt() if briefly else contextlib.nullcontext():
                 objects.write(self._folder / name, content)
 

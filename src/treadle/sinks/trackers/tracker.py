@@ -115,7 +115,7 @@ def earlier_rows(
     """The rows in the history's first `length` bytes, from step `since`, one at a time."""
     if directory is None or not length:
         return
-    with history.on_disk(directory) as path, path.open("rb") as file:
+    with history.opened(directory) as file:
         for line in file:
             length -= len(line)
             if length < 0 or not line.endswith(b"\n"):

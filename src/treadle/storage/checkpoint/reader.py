@@ -174,7 +174,7 @@ def _read_manifest(file: Location) -> tuple[dict[str, Any], schema.Header]:
     if (size := file_io.size(file_io.plain_file(file))) is None:
         raise Damaged(f"{file} is missing")
     too_large = size > manifest.MOST_BYTES
-    content = file_io.read_start(file, _HEAD_BYTES) if too_large else file_io.read(file, size)
+    content = file_io.read(file, first=_HEAD_BYTES) if too_large else file_io.read(file, size)
     if content is None:
         raise Damaged(f"{file} is missing")
     # A later format may have other limits and another checksum, so this comes first.

@@ -19,6 +19,8 @@ from treadle.storage.fs import files, objects
 from treadle.storage.fs.locations import Address
 
 NEXT = ".next"
+UNFINISHED = ".treadle-unfinished"
+"""It tells the files of an upload that was cut short from someone's own of the same names."""
 OWN_OBJECT = re.compile(rf"({re.escape(NEXT)}/)?({manifest.OWN_FILE.pattern})")
 
 

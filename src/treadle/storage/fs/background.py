@@ -7,12 +7,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-CancelCheck = Callable[[], None]
-"""A job calls it before each change that counts. It raises if the job was abandoned."""
+_abandoned = contextvars.ContextVar[threading.Event]("abandoned")
 
 
 class Abandoned(Exception):
     """The job was given up before it took effect."""
+
+
+def check_cancelled() -> None:
+    """A job calls this before each change that counts. It raises if the job was abandoned."""
+    if (abandoned := _abandoned.get(None)) and abandoned.is_set():
+        raise Abandoned
 
 
 class BackgroundJob:
@@ -23,17 +28,14 @@ class BackgroundJob:
         self._error: BaseException | None = None
         self._abandoned = threading.Event()
 
-    def start(self, job: Callable[[CancelCheck], None]) -> None:
+    def start(self, job: Callable[[], None]) -> None:
         self.wait()
         abandoned = self._abandoned = threading.Event()
 
-        def check_cancelled() -> None:
-            if abandoned.is_set():
-                raise Abandoned
-
         def run() -> None:
+            _abandoned.set(abandoned)
             try:
-                job(check_cancelled)
+                job()
             except BaseException as error:
                 if not abandoned.is_set():
                     self._error = error

@@ -7,7 +7,7 @@ import inspect
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -153,11 +153,11 @@ def call(
     address: Address,
     fn: Callable[[Any, str], T],
     size: int = 0,
-    fence: Callable[[], None] = lambda: None,
+    fences: Sequence[Callable[[], None]] = (),
 ) -> T:
     """`fn(filesystem, path)`, which moves `size` bytes and is safe to repeat.
 
-    `fence` is called before each try, and may raise. Raises `FileNotFoundError` as the driver does,
+    `fences` are called before each try, and may raise. Raises `FileNotFoundError` as a driver does,
     and `StorageError` for any other failure.
     """
     policy = _policy.get()
@@ -181,7 +181,8 @@ def call(
     def attempt() -> T:
         try:
             with _using(replace(policy, outage=None)):
-                fence()
+                for fence in fences:
+                    fence()
         except Unreachable as error:
             raise type(error)(f"Could not {action} {address}. {error}") from None
         deadline = time.monotonic() + allowed - (0 if outage else spent)

@@ -3,39 +3,28 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
-from treadle.storage.fs import files, objects
-from treadle.storage.fs.lease import Lease
+from treadle.storage.fs import files, lease, objects
 from treadle.storage.fs.locations import Address, Location, is_plain_name
 
 LOCK = ".lock"
 LEASE = ".lease"
 
 
-def read(file: Location, size: int = 0) -> bytes | None:
-    """The content, or None if there is no such file. A symbolic link is refused.
+def read(file: Location, size: int = 0, *, first: int | None = None) -> bytes | None:
+    """The content or its `first` bytes, or None if there is no such file. A link is refused.
 
     A store gets the time to send `size` bytes.
     """
     try:
         if isinstance(file, Address):
-            return objects.read(file, size)
-        return files.plain_file(file).read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-
-
-def read_start(file: Location, count: int) -> bytes | None:
-    """As `read`, for the first `count` bytes."""
-    try:
-        if isinstance(file, Address):
-            return objects.start_of(file, count)
+            return objects.read(file, size, first=first)
         with files.plain_file(file).open("rb") as opened:
-            return opened.read(count)
+            return opened.read(first)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -106,6 +95,14 @@ def names(folder: Location) -> list[str]:
     return sorted(os.listdir(folder)) if folder.is_dir() else []
 
 
+def folders(folder: Location) -> list[Location]:
+    """The folders directly in it, without those behind a link."""
+    if isinstance(folder, Address):
+        return [folder / name for name, size in objects.entries(folder).items() if size is None]
+    found = (folder / name for name in names(folder))
+    return [each for each in found if each.is_dir() and not each.is_symlink()]
+
+
 def file_sizes(folder: Location, pattern: re.Pattern[str]) -> dict[str, int]:
     """The files directly in a folder whose names match. A link to a folder counts as empty."""
     if isinstance(folder, Address):
@@ -146,20 +143,23 @@ def on_disk(file: Location) -> Iterator[Path]:
 
 
 @contextmanager
-def locked(folder: Location, busy: str) -> Iterator[Callable[[], None]]:
+def locked(folder: Location, busy: str) -> Iterator[None]:
     """Keep other launches out of a folder, or raise `StorageError(busy)`.
 
-    In a store the lock can be lost. The block gets a function that raises if it has been, to call
-    before each write.
+    In a store the lock can be lost. Each change in the folder then raises.
     """
+    with ExitStack() as stack:
+        if isinstance(folder, Address):
+            stack.enter_context(lease.Lease(folder / LEASE, busy))
+        else:
+            with files.explained(f"use {folder} as a run directory"):
+                # A reader that tests the lock holds it briefly, which must not turn a launch away.
+                stack.callback(files.take_lock(folder / LOCK, busy, timeout=0.25))
+        yield
+
+
+def is_locked(folder: Location) -> bool | None:
+    """None if there is no telling. It changes nothing."""
     if isinstance(folder, Address):
-        with Lease(folder / LEASE, busy) as lease:
-            yield lease.confirm
-        return
-    with files.explained(f"use {folder} as a run directory"):
-        # A reader that tests the lock holds it for an instant, which must not turn a launch away.
-        release = files.take_lock(folder / LOCK, busy, timeout=0.25)
-    try:
-        yield lambda: None
-    finally:
-        release()
+        return lease.is_held(folder / LEASE)
+    return files.is_locked(files.plain_file(folder / LOCK))

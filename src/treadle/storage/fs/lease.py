@@ -142,7 +142,7 @@ class Lease:
     def _is_there(self) -> bool:
         # To read a whole object, s3fs makes two requests.
         with contextlib.suppress(FileNotFoundError):
-            content = objects.start_of(_object(self._folder, self.number), _MOST_BYTES)
+            content = objects.read(_object(self._folder, self.number), first=_MOST_BYTES)
             return self._is_own(_parse(content))
         return False
 

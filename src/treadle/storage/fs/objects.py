@@ -45,24 +45,17 @@ def _change(action: str, address: Address, fn: Callable[[Any, str], Any], size: 
         start, rest = address.route[: len(folder.route)], address.route[len(folder.route) :]
         return address.origin is folder.origin and start == folder.route and ".." not in rest
 
-    def fence() -> None:
-        for confirm in confirms:
-            confirm()
-
     confirms = [
         confirm
         for process, lock, confirm in list(_fences.values())
         if process == os.getpid() and is_in(lock.parent) and not is_in(lock)
     ]
-    return call(action, address, fn, size, fence)
+    return call(action, address, fn, size, confirms)
 
 
-def read(address: Address, size: int = 0) -> bytes:
-    return bytes(call("read", address, lambda fs, path: fs.cat_file(path), size))
-
-
-def start_of(address: Address, count: int) -> bytes:
-    return bytes(call("read", address, lambda fs, path: fs.cat_file(path, start=0, end=count)))
+def read(address: Address, size: int = 0, *, first: int | None = None) -> bytes:
+    bounds = {} if first is None else {"start": 0, "end": first}
+    return bytes(call("read", address, lambda fs, path: fs.cat_file(path, **bounds), size))
 
 
 def download(address: Address, file: Path, size: int) -> None:

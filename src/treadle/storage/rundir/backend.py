@@ -36,14 +36,14 @@ class StorageBackend(Protocol):
     def locked(self) -> AbstractContextManager[None]:
         """Keep other launches out, and check that none has worked here since this one did."""
 
-    def in_use(self) -> bool | None:
-        """Whether a launch holds the lock, or None if there is no telling. It changes nothing."""
-
     def claim(self) -> None:
         """Before work: mark the directory as this launch's, for `is_in_place`."""
 
     def is_in_place(self) -> bool:
         """Whether the path still leads to the directory that was claimed. It asks no store."""
+
+    def fence(self) -> None:
+        """Before a change: raise if the directory is known not to be this launch's any more."""
 
     def may_share_checkpoints(self) -> bool:
         """Whether they lie behind a link, with no proof that this very directory made them."""
@@ -57,9 +57,6 @@ class StorageBackend(Protocol):
     def has(self, step: int) -> bool:
         """Whether that step has a checkpoint."""
 
-    def checkpoint_folders(self) -> list[Location]:
-        """All that lies in `checkpoints/` and may hold a manifest."""
-
     def clear_leftovers(self) -> None:
         """Finish or undo what a kill or a failure interrupted."""
 
@@ -70,8 +67,6 @@ class StorageBackend(Protocol):
 
     def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> FileEntry:
         """Save a file that checkpoints share, and return its entry for their manifests."""
-
-    def remove_frozen(self, name: str) -> None: ...
 
     def remove(self, step: int) -> None:
         """Delete a checkpoint, unless someone has put files of their own in it."""

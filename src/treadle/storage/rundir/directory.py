@@ -17,7 +17,7 @@ from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
 from treadle.storage.fs import file_io, files
-from treadle.storage.fs.background import CancelCheck
+from treadle.storage.fs.background import check_cancelled
 from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir import backend, history, status_file
 from treadle.storage.rundir.history import History
@@ -42,6 +42,7 @@ class RunDirectory:
         self.path = path
         self.history = History(path, self._backend.log)
         self.mailbox = self._backend.mailbox
+        self.frozen = FrozenFiles(path, self._backend)
         self.retention = Retention(keep)
         self.identity: str | None = None
         self.lost = False
@@ -53,7 +54,6 @@ class RunDirectory:
         self._not_finite: dict[int, int | None] = {}
         """By step, how many arrays have diverged, or None unless it is surely the run's own."""
         self._undeletable: set[int] = set()
-        self._frozen = _FrozenFiles(path, self._backend)
 
     def locked(self) -> AbstractContextManager[None]:
         """Keep other launches out, and check that none has worked here since this one did."""
@@ -68,7 +68,7 @@ class RunDirectory:
 
     def in_use(self) -> bool | None:
         """Whether a launch holds the lock, or None if there is no telling. It changes nothing."""
-        return self._backend.in_use()
+        return file_io.is_locked(self.path)
 
     def checkpoint_path(self, step: int) -> Location:
         return self._checkpoints / backend.step_name(step)
@@ -148,7 +148,7 @@ class RunDirectory:
         self.identity = identity
         if found is not None:
             self._newest = found.header.step
-            self._frozen.adopt(found.header.files)
+            self.frozen.adopt(found.header.files)
             if policy := found.header.keep:
                 self.retention.restore(policy)
             if self._backend.may_share_checkpoints():
@@ -194,18 +194,7 @@ class RunDirectory:
         """The objects of history that a store lacks, by their paths in the run."""
         return self._backend.log.unsent()
 
-    def stored_frozen_files(self) -> dict[str, FileEntry]:
-        """The shared files that a new checkpoint need not write again."""
-        return self._frozen.still_stored()
-
-    def write(
-        self,
-        snapshot: Snapshot,
-        step: int,
-        best: Collection[int],
-        group: Group,
-        check_cancelled: CancelCheck,
-    ) -> None:
+    def write(self, snapshot: Snapshot, step: int, best: Collection[int], group: Group) -> None:
         """Save a checkpoint, and first all that it refers to.
 
         `best` has the steps whose checkpoints must stay for their validations' sake.
@@ -213,7 +202,7 @@ class RunDirectory:
 
         def before_commit(listed: Mapping[str, FileEntry]) -> dict[str, FileEntry]:
             check_cancelled()
-            shared = self._frozen.write(snapshot)
+            shared = self.frozen.write(snapshot)
             # The checkpoint records the history's length.
             self._backend.log.sync()
             if step in best and self._backend.has(step):
@@ -231,7 +220,7 @@ class RunDirectory:
         self.retention.note_stored(fields["keep"])
         self._newest, self._not_finite[step] = step, count
         self._undeletable.discard(step)
-        self._frozen.forget_user(self.checkpoint_path(step))
+        self.frozen.forget_user(self.checkpoint_path(step))
 
     def _spare_if_better(self, step: int, not_finite: int) -> None:
         """A save replaces its step's checkpoint only if that is the run's own, and no sounder."""
@@ -285,7 +274,7 @@ class RunDirectory:
             del self._not_finite[step]
             if self._backend.has(step):
                 self._undeletable.add(step)
-        self._frozen.remove_unused()
+        self.frozen.remove_unused()
 
     def status(self) -> dict[str, Any]:
         """What `run.json` says, or nothing if it is missing or damaged."""
@@ -297,7 +286,7 @@ class RunDirectory:
                 self._backend.write_status(status | {"id": self.identity})
 
 
-class _FrozenFiles:
+class FrozenFiles:
     """The files of frozen weights, which a run's checkpoints share."""
 
     def __init__(self, run: Location, storage: backend.StorageBackend) -> None:
@@ -312,6 +301,7 @@ class _FrozenFiles:
         self._current = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
 
     def still_stored(self) -> dict[str, FileEntry]:
+        """Those that a new checkpoint need not write again."""
         self._current = {k: v for k, v in self._current.items() if file_io.size(self._run / k)}
         return self._current
 
@@ -332,7 +322,7 @@ class _FrozenFiles:
         unused -= {
             name for name in unused & self._users.keys() if file_io.exists(self._users[name])
         }
-        for folder in self._backend.checkpoint_folders() if unused else ():
+        for folder in file_io.folders(self._run / manifest.CHECKPOINTS) if unused else ():
             try:
                 used = unused & StoredCheckpoint(folder).header.files.keys()
             except Damaged:
@@ -343,4 +333,5 @@ class _FrozenFiles:
             if not (unused := unused - used):
                 return
         for name in unused:
-            self._backend.remove_frozen(name)
+            self._backend.fence()
+            file_io.delete(self._run / name)

@@ -2,13 +2,14 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import math
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, cast
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,7 +17,7 @@ from msgspec import Meta, Struct
 from treadle.errors import StorageError, UsageError, warn
 from treadle.metrics.values import MetricValues
 from treadle.storage.checkpoint.reader import StoredCheckpoint
-from treadle.storage.fs import file_io, files, untrusted
+from treadle.storage.fs import file_io, untrusted
 from treadle.storage.fs.locations import Location, as_location, is_remote
 from treadle.storage.fs.untrusted import as_strict
 from treadle.storage.rundir import history_log, status_file
@@ -40,43 +41,43 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 def history(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows of a run's history, in order. Each has `step` and `epoch`. Safe on a live run."""
     folder = as_location("directory", directory)
-    with on_disk(folder) as path:
-        if not file_io.size(path) and file_io.size(folder / status_file.NAME) is None:
+    with opened(folder) as file:
+        if not file.read(1) and file_io.size(folder / status_file.NAME) is None:
             raise StorageError(
                 f"{folder} holds no run. Pass the path that was given as Run(directory=)."
             )
-        return [MetricValues(row) for row in read_rows(path, folder, parse_row)]
+        return [MetricValues(row) for row in read_rows(file, folder, strict=False)]
 
 
 def read_rows(
-    path: Path,
+    file: IO[bytes],
     run: Location,
-    parse: Callable[[bytes], dict[str, Any] | None],
     on_damage: Callable[[int], None] | None = None,
+    *,
+    strict: bool = True,
 ) -> Iterator[dict[str, Any]]:
-    """The rows in the file that `on_disk` gives for `run`, in constant memory.
+    """The rows in what `opened` gives for `run`, in constant memory.
 
-    A line that `parse` refuses raises `StorageError`, unless `on_damage` takes its number.
+    A line with no row raises `StorageError`, unless `on_damage` takes its number. If `strict`, a
+    row is what `parse_numbers` takes for one.
     """
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for number, line in enumerate(_lines(file, run), start=1):
-            if (row := parse(line)) is not None:
-                yield row
-            # A line with no end is still being written, or was cut by a kill.
-            elif line.endswith(b"\n") and not _is_blank(line):
-                if on_damage is None:
-                    raise StorageError(
-                        f"Line {number} of {_name(run)} is not a row of history. Repair or "
-                        "delete it."
-                    )
-                on_damage(number)
+    parse = parse_numbers if strict else parse_row
+    for number, line in enumerate(_lines(file, run), start=1):
+        if (row := parse(line)) is not None:
+            yield row
+        # A line with no end is still being written, or was cut by a kill.
+        elif line.endswith(b"\n") and not _is_blank(line):
+            if on_damage is None:
+                raise StorageError(
+                    f"Line {number} of {_name(run)} is not a row of history. Repair or delete it."
+                )
+            on_damage(number)
 
 
-def _lines(file: IO[bytes], run: Location) -> Iterator[bytes]:
-    """The lines that the file has now, from where it stands. It may be growing."""
-    left = os.fstat(file.fileno()).st_size - file.tell()
+def _lines(file: IO[bytes], run: Location, last: int | None = None) -> Iterator[bytes]:
+    """The lines that the file has now, or those in its `last` bytes. It may be growing."""
+    end = file.seek(0, os.SEEK_END)
+    left = end - file.seek(0 if last is None else end - last)
     while line := file.readline(min(left, _MOST_LINE_BYTES + 1)):
         left -= len(line)
         if len(line) > _MOST_LINE_BYTES:
@@ -150,16 +151,17 @@ def _as_line(row: Mapping[str, Any]) -> bytes:
 
 
 @contextlib.contextmanager
-def on_disk(run: Location, last: int | None = None) -> Iterator[Path]:
-    """A run's history as one file, which may not exist. A copy may hold only the `last` bytes."""
+def opened(run: Location, last: int | None = None) -> Iterator[IO[bytes]]:
+    """A run's history as one file, which may be empty. A copy may hold only the `last` bytes."""
     # A run that was copied to a disk from a store has segments until it is resumed.
-    if not is_remote(run) and not history_log.uploaded(history_log.list_segments(run)):
-        yield run / NAME
-        return
-    with files.scratch_folder() as folder:
-        with (folder / NAME).open("wb") as file:
-            history_log.copy(run, file, last)
-        yield folder / NAME
+    if is_remote(run) or history_log.uploaded(history_log.list_segments(run)):
+        with tempfile.TemporaryFile() as copy:
+            history_log.copy(run, copy, last)
+            copy.seek(0)
+            yield copy
+    else:
+        with (run / NAME).open("rb") if (run / NAME).exists() else io.BytesIO() as file:
+            yield file
 
 
 def size(run: Location) -> int:
@@ -279,17 +281,13 @@ def _lines_near(
     """The lines from shortly before the position, or else all, and the last step left out."""
     if length >= position.length > _LOOK_BACK_BYTES:
         last = length - position.length + _LOOK_BACK_BYTES
-        with on_disk(run, last) as path, path.open("rb") as file:
-            file.seek(-last, os.SEEK_END)
-            next(lines := _lines(file, run))
+        with opened(run, last) as file:
+            next(lines := _lines(file, run, last))
             # Another program may have saved the file again, so what the rows say decides.
             if (step := _step_of(next(lines, b""))) is not None and step < position.step:
                 yield lines, step
                 return
-    if not length:
-        yield (), 0
-        return
-    with on_disk(run) as path, path.open("rb") as file:
+    with opened(run) if length else io.BytesIO() as file:
         yield _lines(file, run), 0
 
 
@@ -357,8 +355,8 @@ class History:
 
     def _set_aside(self, count: int, step: int) -> None:
         """Named for its content, so that doing it again after a kill leaves one file."""
-        with on_disk(self._run, count) as path, path.open("rb") as file:
+        with opened(self._run, count) as file:
             start = file.seek(-count, os.SEEK_END)
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
+            digest = hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()[:8]
             file.seek(start)
             file_io.write_from(self._run / _DROPPED / f"after-step-{step:09d}-{digest}.jsonl", file)

@@ -13,7 +13,6 @@ from treadle.storage.checkpoint import commit, manifest
 from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import file_io, files
-from treadle.storage.fs.locations import Location
 from treadle.storage.rundir import backend, status_file
 from treadle.storage.rundir.history_log import FileLog
 from treadle.storage.rundir.mailbox import LocalMailbox
@@ -77,12 +76,9 @@ class LocalBackend:
         with files.explained(f"write to {self._path}"):
             return self._ownership.holds()
 
-    def _fence(self) -> None:
+    def fence(self) -> None:
         if not self.is_in_place():
             raise backend.changed_error(self._path)
-
-    def in_use(self) -> bool | None:
-        return files.is_locked(files.plain_file(self._path / file_io.LOCK))
 
     def steps(self) -> list[int]:
         if not self._locked:
@@ -112,10 +108,6 @@ class LocalBackend:
     def has(self, step: int) -> bool:
         return self._checkpoint(step).is_dir()
 
-    def checkpoint_folders(self) -> list[Location]:
-        found = (self._checkpoints / name for name in file_io.names(self._checkpoints))
-        return [each for each in found if each.is_dir() and not each.is_symlink()]
-
     def clear_leftovers(self) -> None:
         if leftovers := [*filter(commit.LEFTOVER.fullmatch, self._scan())]:
             commit.clear_leftovers(self._checkpoints, leftovers)
@@ -126,7 +118,7 @@ class LocalBackend:
         self, snapshot: Snapshot, step: int, group: Group, before_commit: BeforeCommit
     ) -> None:
         def synced(listed: Mapping[str, FileEntry]) -> Mapping[str, FileEntry]:
-            self._fence()
+            self.fence()
             shared = before_commit(listed)
             # The entries of `checkpoints/` and of the history may be new.
             if not self._entries_synced:
@@ -135,7 +127,7 @@ class LocalBackend:
                 self._entries_synced = complete
             return shared
 
-        group.from_main(self._fence)
+        group.from_main(self.fence)
         commit.write(snapshot, self._checkpoint(step), group, synced)
         self._steps = self._steps | {backend.step_name(step): step}
 
@@ -151,12 +143,8 @@ class LocalBackend:
         files.sync(path.parent)
         return entry
 
-    def remove_frozen(self, name: str) -> None:
-        self._fence()
-        (self._path / name).unlink()
-
     def remove(self, step: int) -> None:
-        self._fence()
+        self.fence()
         commit.remove(self._checkpoint(step))
         self._forget_if_gone(step)
 
@@ -166,7 +154,7 @@ class LocalBackend:
             self._steps.pop(backend.step_name(step), None)
 
     def copy(self, step: int, name: str) -> None:
-        self._fence()
+        self.fence()
         partial = commit.hidden(self._checkpoints / name)
         shutil.copytree(self._checkpoint(step), partial, symlinks=True)
         for file in filter(manifest.OWN_FILE.fullmatch, os.listdir(partial)):

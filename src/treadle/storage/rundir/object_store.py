@@ -1,8 +1,9 @@
 """A run directory in an object store, which holds all of it: nothing lasts on the local disk."""
 
 import contextlib
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from treadle.core.distributed import Group
@@ -12,7 +13,7 @@ from treadle.storage.checkpoint.schema import FileEntry
 from treadle.storage.checkpoint.snapshot import BeforeCommit, Snapshot
 from treadle.storage.fs import drivers, file_io, lease, objects
 from treadle.storage.fs.background import doubling, repeating
-from treadle.storage.fs.locations import Address, Location
+from treadle.storage.fs.locations import Address
 from treadle.storage.rundir import backend, history_log, status_file
 from treadle.storage.rundir.mailbox import STORE_POLL_SECONDS, ObjectStoreMailbox
 
@@ -30,7 +31,7 @@ class ObjectStoreBackend:
     """
 
     def __init__(self, path: Address) -> None:
-        self.log = history_log.SegmentedLog(path, self._fence, self._check_lease)
+        self.log = history_log.SegmentedLog(path, self.fence, self._check_lease)
         self.mailbox = ObjectStoreMailbox(path)
         self._path = path
         self._checkpoints = path / manifest.CHECKPOINTS
@@ -74,7 +75,7 @@ class ObjectStoreBackend:
         with contextlib.suppress(OSError), drivers.single_attempt():
             self.log.sync()
 
-    def _fence(self) -> None:
+    def fence(self) -> None:
         if (held := self._lease) is None:
             raise backend.changed_error(self._path)
         held.check()
@@ -82,9 +83,6 @@ class ObjectStoreBackend:
     def _check_lease(self) -> None:
         if (held := self._lease) is not None:
             held.check()
-
-    def in_use(self) -> bool:
-        return lease.is_held(self._path / file_io.LEASE)
 
     def claim(self) -> None:
         """The lease is the claim."""
@@ -105,10 +103,6 @@ class ObjectStoreBackend:
         if self._lease is None:
             return uploads.is_committed(uploads.own_objects(self._checkpoint(step)))
         return step in self._steps
-
-    def checkpoint_folders(self) -> list[Location]:
-        listed = objects.entries(self._checkpoints)
-        return [self._checkpoints / name for name, size in listed.items() if size is None]
 
     def _scan(self) -> tuple[frozenset[int], dict[int, list[str]], list[int]]:
         """The steps with a checkpoint, our objects that are part of none, and empty folders."""
@@ -143,7 +137,7 @@ class ObjectStoreBackend:
             objects.prune(self._checkpoint(step))
             self._emptied.remove(step)
         if self._uploads_cut_short:
-            self._fence()
+            self.fence()
             objects.abort_uploads(self._path, _is_ours)
             self._uploads_cut_short = False
 
@@ -152,7 +146,7 @@ class ObjectStoreBackend:
     ) -> None:
         self._leftovers.pop(step, None)
         try:
-            uploads.write(snapshot, self._checkpoint(step), group, before_commit, self._fence)
+            uploads.write(snapshot, self._checkpoint(step), group, before_commit, self.fence)
         except OSError:
             self._uploads_cut_short = True
             if step not in self._steps:
@@ -162,12 +156,8 @@ class ObjectStoreBackend:
         self._steps |= {step}
 
     def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> FileEntry:
-        self._fence()
+        self.fence()
         return uploads.write_arrays(self._path / name, arrays)
-
-    def remove_frozen(self, name: str) -> None:
-        self._fence()
-        objects.delete(self._path / name)
 
     def remove(self, step: int) -> None:
         found = objects.tree(self._checkpoint(step), depth=8)
@@ -176,27 +166,22 @@ class ObjectStoreBackend:
             self._steps -= {step}
             self._delete(step, names)
 
-    def copy(self, step: int, name: str) -> None:
-        self._copy(step, name, filter(manifest.OWN_FILE.fullmatch, self._objects(step)))
-
-    def _objects(self, step: int) -> list[str]:
-        """With the manifest last, as they are written."""
-        names = uploads.own_objects(self._checkpoint(step))
-        return sorted(names, key=lambda name: name.endswith(manifest.NAME))
-
-    def _copy(self, step: int, name: str, names: Iterable[str]) -> None:
-        self._fence()
-        for each in names:
+    def copy(self, step: int, name: str, pattern: re.Pattern[str] = manifest.OWN_FILE) -> None:
+        found = filter(pattern.fullmatch, uploads.own_objects(self._checkpoint(step)))
+        self.fence()
+        # With the manifest last, as they are written.
+        for each in sorted(found, key=lambda each: each.endswith(manifest.NAME)):
             with file_io.on_disk(self._checkpoint(step) / each) as copy:
                 objects.upload(copy, self._checkpoints / name / each)
 
     def set_aside(self, step: int, name: str) -> None:
-        self._copy(step, name, names := self._objects(step))
+        self.copy(step, name, uploads.OWN_OBJECT)
+        names = [*uploads.own_objects(self._checkpoint(step))]
         self._steps -= {step}
         self._delete(step, names)
 
     def _delete(self, step: int, names: list[str]) -> None:
-        self._fence()
+        self.fence()
         self._leftovers[step] = names
         uploads.delete(self._checkpoint(step), names)
         objects.prune(self._checkpoint(step))
@@ -205,7 +190,7 @@ class ObjectStoreBackend:
     def write_status(self, status: dict[str, Any]) -> None:
         # A reader who sees that the run has ended must find all its rows.
         self.log.sync()
-        self._fence()
+        self.fence()
         newest = {"newest": max(self._steps, default=None)}
         objects.write(self._path / status_file.NAME, status_file.to_bytes(status | newest))
         self._identity = status.get("id")

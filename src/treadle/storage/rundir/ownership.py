@@ -97,7 +97,7 @@ def _same(one: Path, other: Path) -> bool:
 
 
 def _read(path: Path) -> bytes:
-    return file_io.read_start(path, _MOST_BYTES) or b""
+    return file_io.read(path, first=_MOST_BYTES) or b""
 
 
 def _write(path: Path, content: bytes) -> None:

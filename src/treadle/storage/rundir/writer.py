@@ -8,22 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
-
 from treadle.core.distributed import Group, on_every_process, side_channel
 from treadle.errors import UsageError
-from treadle.storage.checkpoint import commit, manifest, snapshot, uploads
+from treadle.storage.checkpoint import manifest, snapshot, uploads
 from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.checkpoint.schema import FileEntry
-from treadle.storage.checkpoint.snapshot import Snapshot
-from treadle.storage.fs import drivers, file_io, files, objects
-from treadle.storage.fs.background import BackgroundJob, CancelCheck
+from treadle.storage.fs import drivers, file_io, files
+from treadle.storage.fs.background import BackgroundJob
 from treadle.storage.fs.locations import Location, as_location, is_remote
-from treadle.storage.rundir.backlog import Backlog, Upload
+from treadle.storage.rundir.backlog import Backlog, Save
 from treadle.storage.rundir.directory import RunDirectory
 
-# It tells the files of an upload that was cut short from someone's own files of the same names.
-_UNFINISHED = ".treadle-unfinished"
 _MOST_SECONDS_WAITED_FOR_MAIN = 1800
 
 CollectState = Callable[[str], tuple[dict[str, Any], Mapping[str, Any], Mapping[str, str]]]
@@ -121,45 +116,36 @@ class CheckpointWriter:
         assert path is not None
         writers = side_channel(self._group) if sharded else Group()
         if self._group.rank < writers.size:
-            save = _Save(save_id, step, path, directory, writers, best, after_commit)
-            self._job.start(self._prepare(save, collect))
+            stored = self._stored_frozen_files(directory)
+            fields, weights, frozen = collect(save_id)
+            if (run := self._directory) is not None:
+                fields |= run.history.fields(step)
+                # One that waits on the local disk, or is rescued, may be put in the run by hand.
+                if run.lost or (directory and is_remote(path)):
+                    fields["keep"] = run.retention.entry(best, lambda step: True)
+            frozen = frozen if directory else {}
+            taken = snapshot.take(fields, weights, frozen, self._buffers, stored, writers)
+            save = Save(step, path, directory, writers, best, after_commit, taken, stored)
+            self._job.start(self._job_for(save, save_id))
         if directory is not None:
             self.failed = False
         return path, save_id
 
-    def _prepare(self, save: "_Save", collect: CollectState) -> Callable[[CancelCheck], None]:
-        """Copy the state, and return what the second thread is to do with it."""
-        stored = self._stored_frozen_files(save.directory)
-        fields, weights, frozen = collect(save.id)
-        if (run := self._directory) is not None:
-            fields |= run.history.fields(save.step)
-            # One that has to wait on the local disk, or is rescued, may be put in the run by hand.
-            if run.lost or (save.directory and is_remote(run.path)):
-                fields["keep"] = run.retention.entry(save.best, lambda step: True)
-        frozen = frozen if save.directory else {}
-        taken = snapshot.take(fields, weights, frozen, self._buffers, stored, save.writers)
-
-        def on_disk(check_cancelled: CancelCheck) -> None:
-            save.write(taken, check_cancelled)
-            save.finish(check_cancelled)
-
+    def _job_for(self, save: Save, save_id: str) -> Callable[[], None]:
         if not is_remote(target := save.directory.path if save.directory else save.path):
-            return on_disk
-        if save.directory is None:
-            backlog = Backlog(target, save.id)
-        else:
-            fresh = Backlog(target, save.id, save.directory.unsent_rows)
-            backlog = self._backlog = self._backlog or fresh
+            return save.store
+        backlog = Backlog(target, save_id, save.directory)
+        if save.directory is not None:
+            backlog = self._backlog = self._backlog or backlog
             backlog.give_way.clear()
             backlog.awaited.clear()
-        upload = Upload(save.step, taken, save.write, save.finish, save.spares, stored)
-        return partial(backlog.send, upload, save.writers, self.outage)
+        return partial(backlog.send, save, self.outage)
 
     def _stored_frozen_files(self, directory: RunDirectory | None) -> dict[str, FileEntry]:
         """While a store is out they count as missing, so that no step waits for its answer."""
         if directory is not None and self.outage.since is None:
             with suppress(drivers.Unreachable), drivers.giving_up_when(lambda: True):
-                return directory.stored_frozen_files()
+                return directory.frozen.still_stored()
         return {}
 
     def check(self) -> None:
@@ -227,70 +213,11 @@ class CheckpointWriter:
         self._buffers.clear()
 
 
-class _Save(Struct, frozen=True):
-    """What the second thread does for one checkpoint. `directory` is None at the user's path."""
-
-    id: str
-    step: int
-    path: Location
-    directory: RunDirectory | None
-    writers: Group
-    best: Collection[int]
-    after_commit: Callable[[], None]
-
-    def write(self, taken: Snapshot, check_cancelled: CancelCheck) -> None:
-        with self._explained():
-            if self.directory is None:
-                _write_standalone(taken, self.path, self.writers, check_cancelled)
-            else:
-                self.directory.write(taken, self.step, self.best, self.writers, check_cancelled)
-
-    def finish(self, check_cancelled: CancelCheck) -> None:
-        if self.directory is not None and self.writers.rank == 0:
-            with self._explained():
-                check_cancelled()
-                self.directory.clean_up()
-                self.after_commit()
-
-    def spares(self, older: int) -> bool:
-        run = self.directory
-        return run is not None and (older in self.best or run.retention.is_permanent(older))
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        with files.explained(f"write the checkpoint {self.path}"):
-            try:
-                yield
-            except OSError:
-                # The loop hears of a lost directory, and saves elsewhere.
-                run = self.directory
-                if run is None or self.writers.size > 1 or not run.check_lost():
-                    raise
-
-
-def _write_standalone(
-    taken: Snapshot, path: Location, group: Group, check_cancelled: CancelCheck
-) -> None:
-    def before_commit(listed: Mapping[str, FileEntry]) -> Mapping[str, FileEntry]:
-        check_cancelled()
-        return {}
-
-    if is_remote(path):
-        group.from_main(lambda: objects.write(path / _UNFINISHED, b"\n"))
-        uploads.write(taken, path, group, before_commit)
-        group.from_main(lambda: objects.abort_uploads(path, uploads.OWN_OBJECT.fullmatch))
-        group.from_main(lambda: objects.delete(path / _UNFINISHED))
-    else:
-        beside = path.parent
-        group.from_main(lambda: commit.clear_leftovers(beside, file_io.names(beside), path.name))
-        commit.write(taken, path, group, before_commit)
-
-
 def _may_replace(path: Location) -> bool:
     if file_io.exists(path) and not file_io.is_folder(path):
         return False
     names = file_io.names(path)
-    if _UNFINISHED in names or not any(map(manifest.OWN_FILE.fullmatch, names)):
+    if uploads.UNFINISHED in names or not any(map(manifest.OWN_FILE.fullmatch, names)):
         return True
     try:
         StoredCheckpoint(path)
