@@ -51,5 +51,5 @@ def test_the_core_loads_no_framework_and_works_without_one(launch):
     assert launch.fresh("no_framework.py") == "1 set()\n"
 
 
-def test_a_run_imports_no_tracker_or_stream_that_it_does_not_use(launch):
+def test_a_run_imports_no_library_of_a_sink_that_it_does_not_use(launch):
     assert launch.fresh("no_tracker.py") == "set()\n"

@@ -13,11 +13,12 @@ else:
         # `from treadle import submodule` asks here first.
         if name.isidentifier() and importlib.util.find_spec(f"treadle.{name}") is not None:
             raise AttributeError(f"treadle.{name} is not loaded. Write `import treadle.{name}`.")
-        public = importlib.import_module("treadle._api")
-        if name not in (*public.__all__, "__all__"):
+        api = vars(importlib.import_module("treadle._api"))
+        public = {each: value for each, value in api.items() if not each.startswith("_")}
+        globals().update(public, __all__=sorted(public))
+        if name not in globals():
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-        module = importlib.import_module(public.LATE.get(name, public.__name__))
-        return globals().setdefault(name, getattr(module, name))
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted(__getattr__("__all__"))

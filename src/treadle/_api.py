@@ -1,100 +1,52 @@
-"""The names of the package `treadle`."""
+"""The names of the package `treadle`. Writing `as` tells type checkers that they are public."""
 
-from typing import TYPE_CHECKING
-
-from treadle.callbacks.profiling import Profile
-from treadle.core.seeds import seed
-from treadle.crossval.cross_validation import cross_validate
-from treadle.crossval.folds import Fold
-from treadle.crossval.results import CrossValidated
-from treadle.data.batches import Batches
-from treadle.data.counting import Counted
-from treadle.data.tokens import TokenBatches
-from treadle.diagnostics import Diagnostics
-from treadle.engine.callback import Callback
-from treadle.engine.fit_options import every, maximize, minimize
-from treadle.engine.restore import weights
-from treadle.engine.workloads import Checkpoint, Stop, Train, Validate
-from treadle.errors import StepError, StorageError, TreadleError, TreadleWarning, UsageError
-from treadle.learners.alternate import Alternate
-from treadle.learners.function import Function
-from treadle.learners.protocol import Loss
-from treadle.learners.schedules import on_metric, per_epoch
-from treadle.metrics.aggregation import aggregate, log
-from treadle.metrics.metric import Metric
-from treadle.metrics.reducers import Collect, Last, Max, Mean, Min, Reduce, Sum
-from treadle.metrics.throughput import Rate, Throughput
-from treadle.run import Run
-from treadle.sinks.console import Console
-from treadle.sinks.sink import Sink
-from treadle.storage.rundir.history import history
-from treadle.storage.rundir.retention import Keep
-
-if TYPE_CHECKING:
-    from treadle.data.mixing.mix import Mix
-    from treadle.data.streaming.stream import Stream
-    from treadle.sinks.trackers.mlflow import MLflow
-    from treadle.sinks.trackers.tensorboard import TensorBoard
-    from treadle.sinks.trackers.wandb import WandB
-
-# Most runs use none of these, so each is imported at its own first use.
-LATE = {
-    "Mix": "treadle.data.mixing.mix",
-    "Stream": "treadle.data.streaming.stream",
-    "MLflow": "treadle.sinks.trackers.mlflow",
-    "TensorBoard": "treadle.sinks.trackers.tensorboard",
-    "WandB": "treadle.sinks.trackers.wandb",
-}
-
-__all__ = [
-    "Alternate",
-    "Batches",
-    "Callback",
-    "Checkpoint",
-    "Collect",
-    "Console",
-    "Counted",
-    "CrossValidated",
-    "Diagnostics",
-    "Fold",
-    "Function",
-    "Keep",
-    "Last",
-    "Loss",
-    "MLflow",
-    "Max",
-    "Mean",
-    "Metric",
-    "Min",
-    "Mix",
-    "Profile",
-    "Rate",
-    "Reduce",
-    "Run",
-    "Sink",
-    "StepError",
-    "Stop",
-    "StorageError",
-    "Stream",
-    "Sum",
-    "TensorBoard",
-    "Throughput",
-    "TokenBatches",
-    "Train",
-    "TreadleError",
-    "TreadleWarning",
-    "UsageError",
-    "Validate",
-    "WandB",
-    "aggregate",
-    "cross_validate",
-    "every",
-    "history",
-    "log",
-    "maximize",
-    "minimize",
-    "on_metric",
-    "per_epoch",
-    "seed",
-    "weights",
-]
+from treadle.callbacks.profiling import Profile as Profile
+from treadle.core.seeds import seed as seed
+from treadle.crossval.cross_validation import cross_validate as cross_validate
+from treadle.crossval.folds import Fold as Fold
+from treadle.crossval.results import CrossValidated as CrossValidated
+from treadle.data.batches import Batches as Batches
+from treadle.data.counting import Counted as Counted
+from treadle.data.mixing.mix import Mix as Mix
+from treadle.data.streaming.stream import Stream as Stream
+from treadle.data.tokens import TokenBatches as TokenBatches
+from treadle.diagnostics import Diagnostics as Diagnostics
+from treadle.engine.callback import Callback as Callback
+from treadle.engine.fit_options import every as every
+from treadle.engine.fit_options import maximize as maximize
+from treadle.engine.fit_options import minimize as minimize
+from treadle.engine.restore import weights as weights
+from treadle.engine.workloads import Checkpoint as Checkpoint
+from treadle.engine.workloads import Stop as Stop
+from treadle.engine.workloads import Train as Train
+from treadle.engine.workloads import Validate as Validate
+from treadle.errors import StepError as StepError
+from treadle.errors import StorageError as StorageError
+from treadle.errors import TreadleError as TreadleError
+from treadle.errors import TreadleWarning as TreadleWarning
+from treadle.errors import UsageError as UsageError
+from treadle.learners.alternate import Alternate as Alternate
+from treadle.learners.function import Function as Function
+from treadle.learners.protocol import Loss as Loss
+from treadle.learners.schedules import on_metric as on_metric
+from treadle.learners.schedules import per_epoch as per_epoch
+from treadle.metrics.aggregation import aggregate as aggregate
+from treadle.metrics.aggregation import log as log
+from treadle.metrics.metric import Metric as Metric
+from treadle.metrics.reducers import Collect as Collect
+from treadle.metrics.reducers import Last as Last
+from treadle.metrics.reducers import Max as Max
+from treadle.metrics.reducers import Mean as Mean
+from treadle.metrics.reducers import Min as Min
+from treadle.metrics.reducers import Reduce as Reduce
+from treadle.metrics.reducers import Sum as Sum
+from treadle.metrics.throughput import Rate as Rate
+from treadle.metrics.throughput import Throughput as Throughput
+from treadle.run import Run as Run
+from treadle.sinks.console import Console as Console
+from treadle.sinks.sink import Sink as Sink
+from treadle.sinks.trackers.mlflow import MLflow as MLflow
+from treadle.sinks.trackers.tensorboard import TensorBoard as TensorBoard
+from treadle.sinks.trackers.wandb import WandB as WandB
+from treadle.storage.rundir.history import history as history
+from treadle.storage.rundir.retention import Keep as Keep

@@ -138,7 +138,7 @@ class Run:
             steps_done=lambda: state.step,
         )
         data = DataIterator(source, context)
-        unknown = None if source.may_be_endless() else False
+        unknown = None if source.may_be_endless else False
         self._endless = False if length else source.endless or unknown
         _join(learner, data, Setup(group, exact, tuple(sets), outputs.note), endless=self._endless)
 
@@ -507,7 +507,7 @@ class Run:
 def _join(learner: Learner, data: DataIterator, setup: Setup, *, endless: bool | None) -> None:
     """Hand the learner its setup, unless it and the data cannot make a run."""
     source, context = data.source, data.context
-    if setup.exact and context.processes > 1 and source.micro_batching() is None:
+    if setup.exact and context.processes > 1 and source.micro_batching is None:
         raise UsageError(
             "exact=True on several processes needs micro-batches that do not depend on their "
             "number. Give the training data a micro_batch_size, the same at every launch."

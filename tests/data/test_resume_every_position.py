@@ -317,7 +317,7 @@ def flat(drawn):
 @every_source
 def test_steps_are_the_same_on_one_to_four_processes(make):
     alone = read(make, 0, 1)
-    fixed = as_source(make(workers=0), "train").micro_batching() is not None
+    fixed = as_source(make(workers=0), "train").micro_batching is not None
     for processes in (2, 3, 4):
         ranks = [read(make, rank, processes) for rank in range(processes)]
         for expected, *shares in zip(alone, *ranks, strict=True):

@@ -44,6 +44,7 @@ class Batches(PlannedSource):
         workers: int = 0,
     ) -> None:
         self._sizes = BatchSizes(batch_size, micro_batch_size)
+        self.micro_batching = self._sizes.micro_batching
         self._shuffle = PerEpoch("shuffle", shuffle, flag)
         self._drop_last = flag("drop_last", drop_last)
         super().__init__(data, collate, workers, batched=self._sizes.batched)
@@ -89,14 +90,11 @@ class Batches(PlannedSource):
         return {
             "data source": "Batches",
             **self._length_setting(position, context),
-            "batch_size": self._sizes.setting(),
-            "shuffle": self._shuffle.setting(),
+            "batch_size": self._sizes.setting,
+            "shuffle": self._shuffle.setting,
             "drop_last": self._drop_last,
             "checksum of the sample weights": self._weights_digest,
         }
-
-    def micro_batching(self) -> int | None:
-        return self._sizes.micro_batching()
 
 
 @dataclass

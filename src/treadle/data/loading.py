@@ -17,7 +17,7 @@ from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
 from treadle.data.samples import Keys, Samples, epoch_listeners
 from treadle.data.source import LoadedStep, Position, ReadContext
-from treadle.data.workers import PREFETCH, Future, Startup, Workers, seen_as_worker, starting
+from treadle.data.workers import PREFETCH, Future, Workers, seen_as_worker
 from treadle.errors import warn
 from treadle.learners.protocol import MicroBatch
 
@@ -134,8 +134,7 @@ class Loading:
         # Workers that the script asked to persist may keep what they have changed.
         watches = fingerprint is not None and not self.persistent
         loader = _WorkerLoader(samples, context.seeds, self.workers, self.set_up, watches)
-        with starting(Startup(self.start_method, loader.role)):
-            return _WorkerPool(loader, fingerprint)
+        return _WorkerPool(loader, fingerprint, self.start_method)
 
 
 def _load_step(samples: Samples, step: PlannedStep, context: ReadContext) -> LoadedStep:
@@ -185,44 +184,34 @@ class _WorkerLoader:
     count: int
     set_up: Callable[[int], object] | None
     watches: bool
-    _number: int = 0
     _is_set_up: bool = False
     _fingerprint: DeepFingerprint | None = None
 
-    @contextmanager
-    def role(self, number: int) -> Iterator[None]:
-        self._number = number
-        yield
-
-    def __call__(self, task: tuple[int, Keys, int] | None) -> Any:
+    def __call__(self, task: tuple[int, int, Keys, int] | None) -> Any:
+        samples, first = self.samples, self._fingerprint
         if task is None:
-            first = self._fingerprint
-            return first is not None and bool(
-                first.changed(DeepFingerprint(self.samples.objects()))
-            )
-        epoch, keys, position = task
-        seed = self.seeds.derive("worker", epoch) // 2 + self._number
-        with seen_as_worker(self._number, self.count, seed, self.samples.given):
-            if not self._is_set_up:
-                self._begin(epoch)
-            return load(self.samples, self.seeds, keys, position)
-
-    def _begin(self, epoch: int) -> None:
-        if self.set_up is not None:
-            self.seeds.apply(f"worker {self._number}", epoch)
-            self.set_up(self._number)
-        self._is_set_up = True
-        if self.watches:
-            self._fingerprint = DeepFingerprint(self.samples.objects())
+            return first is not None and bool(first.changed(DeepFingerprint(samples.objects())))
+        number, epoch, keys, position = task
+        seed = self.seeds.derive("worker", epoch) // 2 + number
+        with seen_as_worker(number, self.count, seed, samples.given):
+            if self.set_up is not None and not self._is_set_up:
+                self.seeds.apply(f"worker {number}", epoch)
+                self.set_up(number)
+            self._is_set_up = True
+            if self.watches and first is None:
+                self._fingerprint = DeepFingerprint(samples.objects())
+            return load(samples, self.seeds, keys, position)
 
 
 class _WorkerPool:
     """Workers, with what the loop's process had when they were started."""
 
-    def __init__(self, loader: _WorkerLoader, fingerprint: DeepFingerprint | None) -> None:
+    def __init__(
+        self, loader: _WorkerLoader, fingerprint: DeepFingerprint | None, method: str | None
+    ) -> None:
         self.fingerprint = fingerprint
         """That of the data. None if the workers are not to serve another epoch."""
-        self._loader, self._workers = loader, Workers(loader.count, loader)
+        self._loader, self._workers = loader, Workers(loader.count, loader, method)
         self._environment = _environment()
         self._changed_their_data: list[Future] = []
 
@@ -234,8 +223,9 @@ class _WorkerPool:
         turns = enumerate(context.to_load(len(step.keys), before), before // context.processes)
         futures = {}
         for turn, index in turns:
-            task = (epoch, step.keys[index], before + index)
-            futures[index] = self._workers.submit(turn % self._loader.count, task, done)
+            worker = turn % self._loader.count
+            task = (worker, epoch, step.keys[index], before + index)
+            futures[index] = self._workers.submit(worker, task, done)
         return step, futures
 
     def end_epoch(self) -> None:

@@ -43,6 +43,8 @@ class SamplerSource(MapSource):
         batched: bool,
     ) -> None:
         super().__init__(data, collate, 0, batched=batched)
+        self.micro_batching = 1 if batched else None
+        self.may_be_endless = not hasattr(getattr(sampler, "sampler", sampler), "__len__")
         self._loading = loading
         self._sampler, self._whole, skip = sampler, whole, {id(data)}
         own = is_users(type(sampler)) or not hasattr(sampler, "sampler")
@@ -126,12 +128,6 @@ class SamplerSource(MapSource):
             "batch_size": self._size,
             **self._length_setting(position, context),
         }
-
-    def micro_batching(self) -> int | None:
-        return 1 if self.batched else None
-
-    def may_be_endless(self) -> bool:
-        return not hasattr(getattr(self._sampler, "sampler", self._sampler), "__len__")
 
     def user_objects(self) -> dict[str, Any]:
         return super().user_objects() | self._replay.objects("sampler")

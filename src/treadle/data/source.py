@@ -16,6 +16,7 @@ from treadle.core.arguments import optional_whole_number, whole_number
 from treadle.core.distributed import share_of
 from treadle.core.fingerprints import Sketch
 from treadle.core.seeds import Seeds
+from treadle.data.streaming.shard import Shard
 from treadle.errors import UsageError, counted
 from treadle.learners.protocol import MicroBatch
 
@@ -121,6 +122,10 @@ class Source(ABC):
     """Whether each item is already a batch."""
     endless = False
     """Whether it is certain that no epoch ends."""
+    may_be_endless = False
+    """Whether a limit in epochs might never be reached."""
+    micro_batching: int | None = None
+    """The setting that fixes the micro-batches, or None if they follow the process count."""
 
     @abstractmethod
     def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
@@ -138,17 +143,9 @@ class Source(ABC):
     def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
         """The samples, by micro-batch, of the step that comes `steps` steps after `start`."""
 
-    def micro_batching(self) -> int | None:
-        """The setting that fixes the micro-batches, or None if they follow the process count."""
-        return None
-
     def steps_until(self, start: Position, epoch: int, context: ReadContext) -> int | None:
         """The steps from `start` to the beginning of `epoch`, if that is cheap to know."""
         return None
-
-    def may_be_endless(self) -> bool:
-        """Whether a limit in epochs might never be reached."""
-        return self.endless
 
     def user_objects(self) -> dict[str, Any]:
         """The script's objects that loading calls. They are searched for state and generators."""
@@ -170,12 +167,9 @@ class Source(ABC):
 
     # Only a source that reads iterators needs the rest.
 
-    def shard_generators(self) -> dict[str, tuple[int, Any]]:
-        """By path, the id and the first state of each random generator inside the shards."""
+    def shards(self) -> Mapping[Any, Shard]:
+        """What it iterates, by the key that a checkpoint has it under."""
         return {}
-
-    def set_shard_generators(self, states: Mapping[int, Any]) -> None:  # noqa: B027
-        """Give those generators, by id, other first states."""
 
     def watch_first_items(  # noqa: B027
         self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
@@ -250,12 +244,10 @@ class PerEpoch(Generic[T]):
         self.values = [check(name, value) for value in listed]
         while len(self.values) > 1 and self.values[-1] == self.values[-2]:
             self.values.pop()
+        self.setting = self.values[0] if len(self.values) == 1 else self.values
 
     def __getitem__(self, epoch: int) -> T:
         return self.values[min(epoch, len(self.values) - 1)]
-
-    def setting(self) -> T | list[T]:
-        return self.values[0] if len(self.values) == 1 else self.values
 
 
 class BatchSizes:
@@ -269,12 +261,8 @@ class BatchSizes:
         self.batched = batch_size is None
         self.step = PerEpoch("batch_size", 1 if self.batched else batch_size, whole_number)
         self.micro_batch = optional_whole_number("micro_batch_size", micro_batch_size)
-
-    def setting(self) -> int | list[int] | None:
-        return None if self.batched else self.step.setting()
-
-    def micro_batching(self) -> int | None:
-        return 1 if self.batched else self.micro_batch
+        self.setting = None if self.batched else self.step.setting
+        self.micro_batching = 1 if self.batched else self.micro_batch
 
 
 def split_step(samples: Any, micro_batch_size: int | None, split: int) -> list[Any]:

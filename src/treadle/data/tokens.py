@@ -61,6 +61,7 @@ class TokenBatches(PlannedSource):
             optional_whole_number("max_length", max_length),
             flag("skip_long", skip_long),
         )
+        self.micro_batching = self._budget.max_tokens
         self._accumulate = PerEpoch("accumulate", accumulate, whole_number)
         self._shuffle = PerEpoch("shuffle", shuffle, flag)
         self._drop_last = flag("drop_last", drop_last)
@@ -151,14 +152,11 @@ class TokenBatches(PlannedSource):
             "max_samples": self._budget.max_samples,
             "multiple_of": self._budget.multiple_of,
             "max_length": self._budget.max_length,
-            "accumulate": self._accumulate.setting(),
-            "shuffle": self._shuffle.setting(),
+            "accumulate": self._accumulate.setting,
+            "shuffle": self._shuffle.setting,
             "drop_last": self._drop_last,
             "same_process": self._same_process,
         }
-
-    def micro_batching(self) -> int | None:
-        return self._budget.max_tokens
 
 
 def _identity(count: int) -> Indices:

@@ -36,27 +36,18 @@ _GRACE_SECONDS = 0.5
 steps_done: ContextVar[int | None] = ContextVar("treadle_steps_done", default=None)
 """In a worker, what `run.step` will be when the batch that it is making is needed."""
 
-
-@dataclass(frozen=True)
-class Startup:
-    """How workers begin: by a start method of `multiprocessing`, and inside `role(number)`."""
-
-    method: str | None = None
-    role: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-
-
-_PLAIN = Startup()
-_startup: ContextVar[Startup] = ContextVar("treadle_startup", default=_PLAIN)
+_Role = Callable[[], contextlib.AbstractContextManager[object]]
+_role: ContextVar[_Role] = ContextVar("treadle_worker_role", default=contextlib.nullcontext)
 
 
 @contextlib.contextmanager
-def starting(startup: Startup) -> Iterator[None]:
-    """Workers that are made inside the block begin in this way."""
-    token = _startup.set(startup)
+def starting(role: _Role) -> Iterator[None]:
+    """Workers that are made inside the block do all their tasks inside `role()`."""
+    token = _role.set(role)
     try:
         yield
     finally:
-        _startup.reset(token)
+        _role.reset(token)
 
 
 @contextlib.contextmanager
@@ -69,20 +60,19 @@ def seen_as_worker(number: int, count: int, seed: int, dataset: Any) -> Iterator
 
 
 class Workers:
-    """Processes that each apply `fn` to their tasks, in order."""
+    """Processes that each apply `fn` to their tasks, in order. `method` is how they start."""
 
-    def __init__(self, count: int, fn: Callable[[Any], Any]) -> None:
-        startup = _startup.get()
+    def __init__(self, count: int, fn: Callable[[Any], Any], method: str | None = None) -> None:
         # Forking lets datasets hold closures and share memory, but is unsafe on macOS.
-        method = startup.method or ("fork" if sys.platform == "linux" else "spawn")
+        method = method or ("fork" if sys.platform == "linux" else "spawn")
         context: Any = multiprocessing.get_context(method)
         offsets = _file_offsets() if method == "fork" and sys.platform == "linux" else {}
         self._children: list[_Child] = []
         # Workers ignore SIGTERM, so this must run before multiprocessing's own clean-up at exit.
         self.close = Finalize(self, _shut_down, (self._children,), exitpriority=10)
-        for number in range(count):
+        for _ in range(count):
             ours, theirs = context.Pipe()
-            arguments = (theirs, fn, startup, number, offsets)
+            arguments = (theirs, fn, _role.get(), offsets)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             with warnings.catch_warnings():
                 # JAX warns of every fork. Its adapter keeps a worker from needing its threads.
@@ -182,11 +172,7 @@ def _open_again(descriptor: int, offset: int) -> None:
 
 
 def _serve(
-    pipe: Connection,
-    fn: Callable[[Any], Any],
-    startup: Startup,
-    number: int,
-    offsets: dict[int, int],
+    pipe: Connection, fn: Callable[[Any], Any], role: _Role, offsets: dict[int, int]
 ) -> None:
     # Signals often go to the whole process group, and the loop needs its workers to end the step.
     for each in SIGNALS:
@@ -194,10 +180,9 @@ def _serve(
     for descriptor, offset in offsets.items():
         with contextlib.suppress(OSError):  # Another thread closed it before the fork.
             _open_again(descriptor, offset)
-    _startup.set(_PLAIN)
-    active_generators.set(
-        active_generators.get() or ScriptGenerators()
-    )  # One that was not forked finds them as it loads.
+    _role.set(contextlib.nullcontext)
+    # One that was not forked finds the generators as it loads.
+    active_generators.set(active_generators.get() or ScriptGenerators())
     replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
     threading.Thread(target=_send_all, args=(pipe, replies), daemon=True).start()
     sender, begun = Sender(), False
@@ -207,7 +192,7 @@ def _serve(
             steps_done.set(done)
             try:
                 if not begun:
-                    stack.enter_context(startup.role(number))
+                    stack.enter_context(role())
                     begun = True
                 replies.put(sender.pack((fn(task), None)))
             except Exception as error:

@@ -67,7 +67,7 @@ class Description:
             "machine": platform.machine(),
             "numpy": np.__version__,
             "exact": self.exact,
-            "micro-batch size": self.data.source.micro_batching(),
+            "micro-batch size": self.data.source.micro_batching,
             "processes": None if self.exact else self.data.context.processes,
         }
         for framework in frameworks.loaded():

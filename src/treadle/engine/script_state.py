@@ -1,6 +1,6 @@
 """All state beside the learner's: what the script tracks, and what the inventory finds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from treadle.core import frameworks, trees
@@ -9,6 +9,7 @@ from treadle.core.fingerprints import differing, fingerprint, sketch
 from treadle.core.inspector import inspectors
 from treadle.core.inventory import Inventory, Roots
 from treadle.data.source import Source
+from treadle.data.streaming.shard import Shard
 from treadle.errors import UsageError, counted
 from treadle.learners.protocol import Learner
 from treadle.metrics.values import hold, to_host
@@ -106,9 +107,9 @@ class ScriptState:
 
     def _generators(self) -> dict[str, Any]:
         shards: dict[int, tuple[str, Any]] = {}
-        for name, source in self._sources.items():
-            for path, (identity, state) in source.shard_generators().items():
-                shards.setdefault(identity, (name + path, state))
+        for name, shard in self._shards():
+            for path, (identity, _) in shard.generators.items():
+                shards.setdefault(identity, (name + path, shard.first_states[path]))
         return {"keys": self.inventory.generator_keys(), "shards": dict(shards.values())}
 
     def load_generators(self, state: Mapping[str, Any]) -> None:
@@ -116,12 +117,16 @@ class ScriptState:
         stored = state.get("shards", {})
         starts = {
             identity: stored[name + path]
-            for name, source in self._sources.items()
-            for path, (identity, _) in source.shard_generators().items()
+            for name, shard in self._shards()
+            for path, (identity, _) in shard.generators.items()
             if name + path in stored
         }
-        for source in self._sources.values() if starts else ():
-            source.set_shard_generators(starts)
+        for _, shard in self._shards() if starts else ():
+            shard.set_first_states(starts)
+
+    def _shards(self) -> Iterator[tuple[str, Shard]]:
+        for name, source in self._sources.items():
+            yield from ((f"{name}[{key!r}]", shard) for key, shard in source.shards().items())
 
     def validating(self, fn: Any, passes: Callable[[], T]) -> T:
         """Call what makes the `passes` of a validation, with `fn` if that is given."""

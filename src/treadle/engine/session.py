@@ -100,8 +100,8 @@ class Session:
             self._stretch = {"last_step": last_step, "started": started}
             self._report("running")
         is_lost = directory is not None and directory.lost
-        self.sinks.start(Stretch(self.state.step, last_step, None if is_lost else path))
-        stack.callback(self.sinks.end)
+        self.sinks.call("start", Stretch(self.state.step, last_step, None if is_lost else path))
+        stack.callback(self.sinks.call, "end")
         return is_locked
 
     def _lock(self, stack: ExitStack, directory: RunDirectory, save: Checkpoint | None) -> bool:
@@ -159,7 +159,7 @@ class Session:
         if self.directory is not None and self.group.rank == 0:
             self.directory.append([row for kind, row in rows if kind != "epoch"])
         for kind, row in rows:
-            (self.sinks.epoch if kind == "epoch" else self.sinks.write)(row)
+            self.sinks.call("epoch" if kind == "epoch" else "write", row)
 
     def report_after_save(self) -> Callable[[], None]:
         """A function that writes the present status, for when a checkpoint of it is stored."""

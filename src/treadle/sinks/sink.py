@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from treadle.errors import UsageError, warn
 from treadle.errors.redaction import clean_line
@@ -45,7 +45,7 @@ class Sink:
         return False
 
 
-_METHODS = ("start", "write", "epoch", "note", "end")
+_Method = Literal["start", "write", "epoch", "note", "end"]
 
 
 class Sinks:
@@ -56,25 +56,10 @@ class Sinks:
         self._directory = directory
         self._failed: set[int] = set()
 
-    def add(self, sink: Sink) -> None:
-        self._sinks.append(sink)
-
-    def start(self, stretch: Stretch) -> None:
-        self._call("start", stretch)
-
-    def write(self, row: Mapping[str, Any]) -> None:
-        self._call("write", row)
-
-    def epoch(self, summary: Mapping[str, Any]) -> None:
-        self._call("epoch", summary)
-
     def note(self, text: str) -> None:
-        self._call("note", clean_line(text))
+        self.call("note", clean_line(text))
 
-    def end(self) -> None:
-        self._call("end")
-
-    def _call(self, method: str, *arguments: Any) -> None:
+    def call(self, method: _Method, *arguments: Any) -> None:
         lost = self._directory is not None and self._directory.lost
         for sink in self._sinks:
             try:
@@ -93,7 +78,7 @@ class Sinks:
 
 def checked_sinks(sinks: Any) -> Sequence[Any]:
     listed = isinstance(sinks, list | tuple) and all(
-        not isinstance(sink, type) and any(hasattr(sink, name) for name in _METHODS)
+        not isinstance(sink, type) and any(hasattr(sink, name) for name in get_args(_Method))
         for sink in sinks
     )
     if not listed:

@@ -45,6 +45,7 @@ class LoaderSubclassSource(Source):
 
     def __init__(self, loader: Any, stock: Source) -> None:
         self._loader, self._stock, self.batched = loader, stock, stock.batched
+        self.may_be_endless = stock.may_be_endless
         self._skip = {id(loader.dataset), id(loader.collate_fn)}
         code = getattr(inspect.unwrap(type(loader).__iter__), "__code__", None)
         self._delegates = "__iter__" in getattr(code, "co_names", ())
@@ -185,9 +186,6 @@ class LoaderSubclassSource(Source):
             cursor | {"loader": cursor["loader"] | {"proof": None}} if "loader" in cursor else None
         )
         return replace(position, cursor=own)
-
-    def may_be_endless(self) -> bool:
-        return self._stock.may_be_endless()
 
     def user_objects(self) -> dict[str, Any]:
         return self._stock.user_objects() | self._replay.objects("loader")

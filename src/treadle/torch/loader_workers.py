@@ -13,8 +13,9 @@ from treadle.core.bytecode import names_in
 from treadle.core.seeds import Seeds, generators_kept
 from treadle.core.walk import is_users, walk
 from treadle.data.source import EmptyEpoch, LoadedStep, Position, ReadContext, Source
+from treadle.data.streaming.shard import Shard
 from treadle.data.streaming.stream import DropLastStream, Stream
-from treadle.data.workers import Startup, seen_as_worker, starting
+from treadle.data.workers import seen_as_worker, starting
 from treadle.learners.protocol import MicroBatch
 
 
@@ -35,6 +36,8 @@ class IterableLoaderSource(Source):
         self._reads_its_seed = is_set_up or (shares and "seed" in names)
         self._streams = {(0, 1): self._new_stream(min(loader.num_workers, 1))}
         self._single = self._streams[0, 1]
+        self.micro_batching = self._single.micro_batching
+        self.may_be_endless = self._single.may_be_endless
         self._contexts: dict[tuple[int, int, bool], tuple[ReadContext, ReadContext]] = {}
         self._recent: list[tuple[Position, list[Position]]] = []
         """A stream goes on without reading forward only from the very position that it gave."""
@@ -54,7 +57,7 @@ class IterableLoaderSource(Source):
         self, number: int, count: int, epoch: int, context: ReadContext
     ) -> contextlib.AbstractContextManager[None]:
         role = functools.partial(_worker_scope, self._loader, number, count, context.seeds, epoch)
-        return starting(Startup(role=role))
+        return starting(role)
 
     def _worker_context(self, number: int, count: int, context: ReadContext) -> ReadContext:
         if self._contexts.get(key := (number, count, context.training), (None,))[0] is not context:
@@ -165,20 +168,11 @@ class IterableLoaderSource(Source):
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return self._single.settings(self._positions(position)[0], context)
 
-    def micro_batching(self) -> int | None:
-        return self._single.micro_batching()
-
-    def may_be_endless(self) -> bool:
-        return self._single.may_be_endless()
-
     def user_objects(self) -> dict[str, Any]:
         return self._single.user_objects()
 
-    def shard_generators(self) -> dict[str, tuple[int, Any]]:
-        return self._single.shard_generators()
-
-    def set_shard_generators(self, states: Mapping[int, Any]) -> None:
-        self._single.set_shard_generators(states)
+    def shards(self) -> Mapping[Any, Shard]:
+        return self._single.shards()
 
     def watch_first_items(
         self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
@@ -218,9 +212,7 @@ def _fields(position: Position) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _worker_scope(
-    loader: Any, number: int, count: int, seeds: Seeds, epoch: int, _: int
-) -> Iterator[None]:
+def _worker_scope(loader: Any, number: int, count: int, seeds: Seeds, epoch: int) -> Iterator[None]:
     with seen_as_worker(number, count, seeds.derive("worker", epoch) // 2 + number, loader.dataset):
         if loader.worker_init_fn is not None:
             seeds.apply(f"worker {number}", epoch)

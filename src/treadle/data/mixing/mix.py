@@ -28,7 +28,7 @@ from treadle.data.samples import (
 )
 from treadle.data.source import LoadedStep, Position, ReadContext, Source, split_step
 from treadle.data.streaming.blocks import without_proof
-from treadle.data.streaming.shard import Shard, first_states, set_first_states, shard_of
+from treadle.data.streaming.shard import Shard, shard_of
 from treadle.errors import UsageError
 
 _MixCursor = dict[str, Any]
@@ -84,7 +84,7 @@ class Mix(Source):
     `Run(steps_per_epoch=)`.
     """
 
-    endless = True
+    endless = may_be_endless = True
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Mix(Source):
         # The order in which the script lists them decides nothing.
         self._given = {name: datasets[name] for name in sorted(datasets)}
         self._batch_size = whole_number("batch_size", batch_size)
-        self._micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
+        self.micro_batching = optional_whole_number("micro_batch_size", micro_batch_size)
         self._weights = MixWeights(weights, [*self._given], self._batch_size)
         self._collate = checked_collate(collate)
         self._workers = whole_number("workers", workers, least=0)
@@ -215,7 +215,7 @@ class Mix(Source):
         counts = Counter(key.name for key in keys).values()
         spread = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
         keys = [keys[place] for place in spread.argsort(kind="stable").tolist()]
-        return split_step(keys, self._micro_batch_size, context.split)
+        return split_step(keys, self.micro_batching, context.split)
 
     def _indices(self, parts: list[list[_SampleKey]]) -> list[list[int]]:
         first = {name: place for place, name in enumerate(self._given)}
@@ -272,9 +272,6 @@ class Mix(Source):
             "batch_size": self._batch_size,
         }
 
-    def micro_batching(self) -> int | None:
-        return self._micro_batch_size
-
     def user_objects(self) -> dict[str, Any]:
         own = {name: self._given[name] for name in self._indexed}
         own |= {name: shard.settable for name, shard in self._shards.items()}
@@ -298,11 +295,8 @@ class Mix(Source):
     def fingerprint_is_stable(self) -> bool:
         return all(samples.is_plain for samples in self._indexed.values())
 
-    def shard_generators(self) -> dict[str, tuple[int, Any]]:
-        return first_states(self._shards.items())
-
-    def set_shard_generators(self, states: Mapping[int, Any]) -> None:
-        set_first_states(self._shards.values(), states)
+    def shards(self) -> Mapping[Any, Shard]:
+        return self._shards
 
 
 def _counts(before: _MixCursor, after: _MixCursor) -> dict[str, int]:

@@ -143,6 +143,11 @@ class Shard:
             now = _attributes(self.settable).items()
             self._attributes |= {k: v for k, v in now if v is not attributes.get(k)}
 
+    def set_first_states(self, states: Mapping[int, Any]) -> None:
+        """Give its generators, by id, other states to begin with."""
+        for path, (identity, _) in self.generators.items():
+            self.first_states[path] = states.get(identity, self.first_states[path])
+
     def was_set(self) -> bool:
         """Whether the script has set one of its attributes."""
         return any(v is not self._attributes.get(k) for k, v in _attributes(self.settable).items())
@@ -292,21 +297,6 @@ def shard_of(given: Any) -> Shard:
         )
     kind = _PackedShard if isinstance(given, Packer) else Shard
     return _shards.get(id(given)) or _shards.setdefault(id(given), kind(given))
-
-
-def first_states(shards: Iterable[tuple[Any, Shard]]) -> dict[str, tuple[int, Any]]:
-    """What `Source.shard_generators` gives, for shards that each come after their key."""
-    return {
-        f"[{key!r}]{path}": (identity, shard.first_states[path])
-        for key, shard in shards
-        for path, (identity, _) in shard.generators.items()
-    }
-
-
-def set_first_states(shards: Iterable[Shard], states: Mapping[int, Any]) -> None:
-    for shard in shards:
-        for path, (identity, _) in shard.generators.items():
-            shard.first_states[path] = states.get(identity, shard.first_states[path])
 
 
 def shared_generators(shards: Iterable[Shard]) -> Iterator[list[str]]:

@@ -76,7 +76,7 @@ class StepLayout:
 
 
 @dataclass
-class PendingStep:
+class DealtStep:
     """A step from the moment its rows are dealt. `items` and `loads` are by own micro-batch."""
 
     number: int
@@ -101,8 +101,8 @@ class StreamPass:
         self._number: int = (start.cursor or {}).get("step", 0)
         self._steps_before = layout.context.steps_done() - self._number
         self._before = start.micro_batches
-        self._pending: deque[PendingStep | Exception] = deque()
-        self._latest: PendingStep | None = None
+        self._pending: deque[DealtStep | Exception] = deque()
+        self._latest: DealtStep | None = None
         self._repeats = self._exhausted = False
         count = len(layout.readers) if layout.context.training else None
         self._readers = {
@@ -110,7 +110,7 @@ class StreamPass:
             for n in layout.own_readers()
         }
 
-    def take(self) -> PendingStep | None:
+    def take(self) -> DealtStep | None:
         """The next step, or None if the epoch has none."""
         if self._repeats:
             self._repeats = False
@@ -130,7 +130,7 @@ class StreamPass:
         last = self._update_marks(rows)
         if layout.drop_last and not last:
             following = self._pending[0]
-            if isinstance(following, PendingStep) and len(following.rows[0].items) < layout.size:
+            if isinstance(following, DealtStep) and len(following.rows[0].items) < layout.size:
                 last = self._update_marks(following.rows)
         step.start, count = self.position, self.position.micro_batches + len(step.indices)
         if last:
@@ -148,14 +148,14 @@ class StreamPass:
         self._repeats = self._latest is not None and self._latest.start is start
         return self._repeats
 
-    def renumber(self, step: PendingStep, micro_batches: int) -> Position:
+    def renumber(self, step: DealtStep, micro_batches: int) -> Position:
         """Let the latest step start after that many of the run's micro-batches, and say where."""
         step.start = replace(step.start, micro_batches=micro_batches)
         step.after = replace(step.after, micro_batches=micro_batches + len(step.indices))
         self.position = step.after
         return step.start
 
-    def load(self, step: PendingStep) -> LoadedStep:
+    def load(self, step: DealtStep) -> LoadedStep:
         context, filled, before = self._layout.context, [*step.indices], step.start.micro_batches
         loads, step.loads = step.loads or self._loads(step), {}
         loaded: dict[int, CountedBatch] = {}
@@ -233,7 +233,7 @@ class StreamPass:
         self._latest = step
         return {number: replace(each, items=[]) for number, each in step.rows.items()}
 
-    def _deal(self) -> PendingStep:
+    def _deal(self) -> DealtStep:
         layout = self._layout
         rows = {number: reader.take(self._number) for number, reader in self._readers.items()}
         self._exhausted = all(each.exhausted for each in rows.values())
@@ -243,13 +243,13 @@ class StreamPass:
             own = layout.own_parts(layout.context.rank)
         elif len(layout.readers) == 1:
             own = layout.context.to_load(len(items), self._before)
-        step = PendingStep(self._number, rows, {part: items[part] for part in own if part in items})
+        step = DealtStep(self._number, rows, {part: items[part] for part in own if part in items})
         if self._loading and (not layout.drop_last or sum(map(len, items.values())) == layout.size):
             step.loads = self._loads(step)
         self._number, self._before = self._number + 1, self._before + len(items)
         return step
 
-    def _loads(self, step: PendingStep) -> dict[int, Callable[[], CountedBatch]]:
+    def _loads(self, step: DealtStep) -> dict[int, Callable[[], CountedBatch]]:
         first = step.number * self._layout.size
         done = self._steps_before + step.number if self._layout.context.training else None
         return {n: self._executor.load(items, first + n, done) for n, items in step.items.items()}

@@ -14,13 +14,7 @@ from treadle.data.source import BatchSizes, EmptyEpoch, LoadedStep, Position, Re
 from treadle.data.streaming.blocks import Bookmark, ShardRequest, note_rereading, without_proof
 from treadle.data.streaming.executors import LocalExecutor, WorkerExecutor
 from treadle.data.streaming.readers import SHARDS_PER_READER, assign_shards, most_open
-from treadle.data.streaming.shard import (
-    REUSE,
-    first_states,
-    set_first_states,
-    shard_of,
-    shared_generators,
-)
+from treadle.data.streaming.shard import REUSE, Shard, shard_of, shared_generators
 from treadle.data.streaming.steps import StepLayout, StreamPass
 from treadle.errors import UsageError, counted
 
@@ -65,6 +59,7 @@ class Stream(Source):
             raise UsageError("A Stream needs a shard: write Stream(samples, batch_size=32).")
         self._sizes = BatchSizes(batch_size, micro_batch_size)
         self.batched = self._sizes.batched
+        self.micro_batching = self._sizes.micro_batching
         self._shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, least=0)
         self._collate = checked_collate(collate)
         self._workers = whole_number("workers", workers, least=0)
@@ -78,6 +73,7 @@ class Stream(Source):
                 f"readers={min(len(shards), rows)} or fewer."
             )
         self._shards = [shard_of(shard) for shard in shards]
+        self.may_be_endless = not all(shard.sized for shard in self._shards)
         self._suspended: tuple[StreamPass, ReadContext] | None = None
         """A pass that waits between workloads, since opening it again is slow or impossible."""
         self._trained = False
@@ -251,27 +247,18 @@ class Stream(Source):
             "data source": "Stream",
             "number of shards": len(self._shards),
             "packing": sorted({shard.packing for shard in self._shards if shard.packing}),
-            "batch_size": self._sizes.setting(),
+            "batch_size": self._sizes.setting,
             "readers": self._readers,
             "shuffle_buffer": self._shuffle_buffer,
             "drop_last": self._drop_last,
         }
 
-    def micro_batching(self) -> int | None:
-        return self._sizes.micro_batching()
-
-    def may_be_endless(self) -> bool:
-        return not all(shard.sized for shard in self._shards)
-
     def user_objects(self) -> dict[str, Any]:
         own = {f"shards[{n}]": shard.settable for n, shard in enumerate(self._shards[:64])}
         return {STREAM_COLLATE: self._collate, **own}
 
-    def shard_generators(self) -> dict[str, tuple[int, Any]]:
-        return first_states(enumerate(self._shards))
-
-    def set_shard_generators(self, states: Mapping[int, Any]) -> None:
-        set_first_states(self._shards, states)
+    def shards(self) -> Mapping[Any, Shard]:
+        return dict(enumerate(self._shards))
 
     def watch_first_items(
         self, stored: dict[str, Any], name: str, on_change: Callable[[], None] | None
