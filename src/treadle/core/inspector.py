@@ -92,8 +92,6 @@ _MODULES = {name: f"treadle.{name}.inventory" for name in ("jax", "keras", "torc
 
 @functools.cache
 def named(name: str) -> Inspector:
-    if name not in _MODULES:
-        return Inspector()
     return cast(Inspector, importlib.import_module(_MODULES[name]).INSPECTOR)
 
 

@@ -31,11 +31,12 @@ _MOST_CONSTANT_BYTES = 1 << 17
 class Inventory:
     def __init__(self, roots: Callable[[], Roots], check_storable: StorableCheck) -> None:
         self.generators = ScriptGenerators()
+        self.constants: dict[str, Sketch] = {}
+        """Sketches of the weights outside the model that `state` leaves to the script."""
         self._roots = roots
         self._catalog = Catalog(check_storable)
         self._unclaimed: dict[str, Any] = {}
         """Stored state whose object the script has not made yet."""
-        self._constants: dict[str, Sketch] = {}
         self._unchecked: dict[str, Sketch] = {}
         """The stored constants that have yet to be compared with the script's."""
         self._rollback_due = False
@@ -68,12 +69,6 @@ class Inventory:
             if not (record and any(value is each.value for value in record.changed().values())):
                 in_data = each.root in roots.data and not each.root.endswith(STREAM_COLLATE)
                 self.generators.add(each, generator, in_data=in_data)
-
-    def generator_keys(self) -> dict[str, int]:
-        return self.generators.keys
-
-    def load_generator_keys(self, keys: Mapping[str, int]) -> None:
-        self.generators.load_keys(keys)
 
     def load_data(self, load: Callable[[], T]) -> T:
         """Call `load`. What a dataset changes as it is read belongs to this process."""
@@ -139,11 +134,6 @@ class Inventory:
 
     # Saving and restoring.
 
-    def state(self) -> dict[str, Any]:
-        """By path, the slots to save."""
-        self.refresh(generators=False)
-        return self._packed()
-
     def after_first_step(self) -> None:
         """Refuse what no checkpoint could hold, and restore what the step has made."""
         for path in self.refresh(generators=False):
@@ -153,9 +143,11 @@ class Inventory:
                     f"{path} was made during a step, and has only now got its stored state, so the "
                     "bits differ from an unbroken run's. Make it before the Run.",
                 )
-        self._packed()
+        self.state()
 
-    def _packed(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
+        """By path, the slots to save."""
+        self.refresh(generators=False)
         records, state = self._catalog.records, dict(self._unclaimed)
         weights = {path: record.holder.weights() for path, record in records.items()}
         sizes = {path: sum(w.nbytes for w in own.values()) for path, own in weights.items()}
@@ -166,18 +158,14 @@ class Inventory:
             slots = record.saved(whole | record.changed(record.restored))
             if packed := record.pack(path, slots):
                 state[path] = packed
-            if not whole and path not in self._constants and weights[path].keys() - slots.keys():
-                self._constants[path] = record.sketch_weights(but=slots)
+            if not whole and path not in self.constants and weights[path].keys() - slots.keys():
+                self.constants[path] = record.sketch_weights(but=slots)
         return state
-
-    def constants(self) -> dict[str, Sketch]:
-        """Sketches of the weights outside the model that `state` leaves to the script."""
-        return self._constants
 
     def load(self, state: Mapping[str, Any], constants: Mapping[str, Any] | None = None) -> None:
         self._unclaimed = dict(state)
         if constants is not None:
-            self._constants = dict(constants)
+            self.constants = dict(constants)
             self._unchecked = {path: v for path, v in constants.items() if path not in state}
         self.refresh(generators=False)
         for record in self._catalog.records.values():
@@ -185,7 +173,7 @@ class Inventory:
 
     def allow_changes(self, allowed: Callable[[str], bool]) -> None:
         for path in [*filter(allowed, self._unchecked)]:
-            del self._unchecked[path], self._constants[path]
+            del self._unchecked[path], self.constants[path]
 
     def begin_training(self) -> None:
         """Refuse a fixed module that is not the first launch's. The script had its last say."""

@@ -91,11 +91,7 @@ def _reads(value: Any, names: set[str]) -> Iterator[Callable[[], Any]]:
             yield functools.partial(tuple, items)
     else:
         with contextlib.suppress(AttributeError, TypeError):
-            own = (
-                vars(value)
-                if isinstance(value, type)
-                else object.__getattribute__(value, "__dict__")
-            )
+            own = object.__getattribute__(value, "__dict__")
             yield from _entries(own, names)
             yield functools.partial(_named_in, own, names)
 
@@ -176,11 +172,6 @@ class DeepFingerprint:
         self._marks: dict[int, Hashable] = {}
         self._elements_left = _MOST_ELEMENTS
         self._named: set[int] = set()
-        self._take(roots, skip)
-        if any(each not in self.values and each not in skip for each in self._named):
-            self.hidden |= {k: v for k, v in self.values.items() if not _is_fixed(v)}
-
-    def _take(self, roots: Mapping[str, Any], skip: Container[int]) -> None:
         for found in walk(roots, skip, streams=True, most=_MOST_FINGERPRINTED):
             value = found.value
             if isinstance(value, SCALARS) or id(value) in self.values:
@@ -190,6 +181,8 @@ class DeepFingerprint:
                 self._marks[id(value)] = self._of_array(value)
             elif as_generator(value) is None:
                 self._marks[id(value)] = self._of_object(value)
+        if any(each not in self.values and each not in skip for each in self._named):
+            self.hidden |= {k: v for k, v in self.values.items() if not _is_fixed(v)}
 
     def _of_object(self, value: Any) -> Hashable:
         held = [(name, self._name(item)) for name, item in held_by(value)]

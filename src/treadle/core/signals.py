@@ -1,4 +1,4 @@
-"""StopFlags to stop, pause or leave, and how all processes come to act on them at one step."""
+"""Requests to stop, pause or leave, and how all processes come to act on them at one step."""
 
 import signal
 import threading

@@ -110,10 +110,10 @@ class ScriptState:
         for name, shard in self._shards():
             for path, (identity, _) in shard.generators.items():
                 shards.setdefault(identity, (name + path, shard.first_states[path]))
-        return {"keys": self.inventory.generator_keys(), "shards": dict(shards.values())}
+        return {"keys": self.inventory.generators.keys, "shards": dict(shards.values())}
 
     def load_generators(self, state: Mapping[str, Any]) -> None:
-        self.inventory.load_generator_keys(state.get("keys", {}))
+        self.inventory.generators.load_keys(state.get("keys", {}))
         stored = state.get("shards", {})
         starts = {
             identity: stored[name + path]
@@ -152,7 +152,7 @@ class ScriptState:
         """Gather, for the `fields` that follow, what the processes hold differently."""
         self.inventory.check_consistent()
         held = self.inventory.state()
-        self._prepared = {"held": held, "constants": self.inventory.constants()}
+        self._prepared = {"held": held, "constants": self.inventory.constants}
         if self._group.size > 1:
             self._check_replicas()
             self._prepared["held by process"] = self._by_process(held, absent_differs=True)
