@@ -6,13 +6,12 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from treadle.callbacks.dry_run import VARIABLE, DryRunOptions
 from treadle.cli.diff import RunDiff, compare
-from treadle.cli.output import print_json, remark, say
+from treadle.cli.output import remark, result
 from treadle.errors import UsageError
 
 _MOST_SUSPECTS = 4
@@ -20,7 +19,7 @@ _KINDS = ("counter", "value", "array", "collection")
 _LINES_SHOWN = 40
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class CheckResult:
     """`step` and `metric` are the first to differ. Both are None if only `tensors` do."""
 
@@ -53,10 +52,7 @@ class CheckResult:
 def show(command: Sequence[str], steps: int, *, as_json: bool) -> bool:
     """Check the script, print the verdict, and say whether it keeps the promise."""
     verdict = _check(command, steps)
-    if as_json:
-        print_json(dataclasses.asdict(verdict))
-    else:
-        say(verdict.as_text().splitlines())
+    result(dataclasses.asdict(verdict), verdict.as_text().splitlines(), as_json)
     return verdict.same
 
 

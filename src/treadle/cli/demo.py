@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from typer import echo
+
 import treadle
 from treadle.cli import digits
 from treadle.cli.diff import compare
@@ -25,29 +27,29 @@ def show(directory: Path | None) -> bool:
             return show(Path(scratch))
     whole, killed = _new_runs(directory)
 
-    _say("1. Training a small convolutional network on handwritten digits.")
+    echo("1. Training a small convolutional network on handwritten digits.")
     started = time.monotonic()
     test = digits.train(whole)
-    _say(
+    echo(
         f"Accuracy on {test['test/samples']} held-out images: {test['test/accuracy']:.1%}, "
         f"in {time.monotonic() - started:.1f} s."
     )
 
-    _say("\n2. Starting the same run in a child process, to kill it at a random step.")
+    echo("\n2. Starting the same run in a child process, to kill it at a random step.")
     last_step = treadle.history(whole)[-1]["step"]
     step = _start_and_kill(killed, random.SystemRandom().randrange(last_step // 5, last_step // 2))
-    _say(f"Killed it with SIGKILL just after step {step:,} of {last_step:,}.")
+    echo(f"Killed it with SIGKILL just after step {step:,} of {last_step:,}.")
 
-    _say("\n3. Starting it again with the same command.")
+    echo("\n3. Starting it again with the same command.")
     if status := subprocess.run([*_SCRIPT, str(killed)], check=False).returncode:
         raise treadle.TreadleError(f"The child process failed with status {status}.")
 
     found = compare(whole, killed)
     weights, history = not found.tensors, found.step is None
     optimizer = _state_file(whole) == _state_file(killed)
-    _say("\n4. Comparing the unbroken run with the killed one.")
+    echo("\n4. Comparing the unbroken run with the killed one.")
     for name, same in (("Weights", weights), ("Optimizer state", optimizer), ("History", history)):
-        _say(f"{name}: {'identical, bit for bit' if same else 'DIFFERENT'}.")
+        echo(f"{name}: {'identical, bit for bit' if same else 'DIFFERENT'}.")
     return weights and optimizer and history
 
 
@@ -73,14 +75,9 @@ def _start_and_kill(directory: Path, step: int) -> int:
                 raise treadle.TreadleError(f"The child process ended early: {child.wait()}.")
         finally:
             child.kill()
-    reached: int = treadle.history(directory)[-1]["step"]
-    return reached
+    return int(treadle.history(directory)[-1]["step"])
 
 
 def _state_file(directory: Path) -> bytes:
     run = RunDirectory(directory)
     return Path(run.checkpoint_path(run.steps()[-1]), manifest.STATE).read_bytes()
-
-
-def _say(text: str) -> None:
-    print(text, flush=True)

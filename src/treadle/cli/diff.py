@@ -121,10 +121,8 @@ def _same_weight(one: Any, other: Any) -> bool:
 def show(a: Location, b: Location, *, as_json: bool) -> bool:
     """Print how the runs differ, and say whether they are the same."""
     found = compare(a, b)
-    if as_json:
-        output.print_json({"same": found.same, "metric": found.metric, **asdict(found)})
-    else:
-        output.say([*_history_lines(found, a, b), _weights_line(found, a, b)])
+    data = {"same": found.same, "metric": found.metric, **asdict(found)}
+    output.result(data, [*_history_lines(found, a, b), _weights_line(found, a, b)], as_json)
     return found.same
 
 

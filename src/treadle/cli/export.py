@@ -41,10 +41,7 @@ def write(source: Location, file: Path, *, best: bool, average: int | None, as_j
         facts, what = _export_history(open_run(source).path, real)
     else:
         facts, what = _export_weights(_choose(source, best, average), real)
-    if as_json:
-        output.print_json({"file": str(file), **facts})
-    else:
-        output.say([f"Wrote {what} to {file}."])
+    output.result({"file": str(file), **facts}, [f"Wrote {what} to {file}."], as_json)
 
 
 def _export_history(run: Location, target: Path) -> tuple[dict[str, Any], str]:
@@ -144,10 +141,8 @@ def _combined(found: list[StoredWeights]) -> dict[str, RawArray]:
 
 def _like(newest: StoredTensor, name: str, older: StoredWeights) -> StoredTensor:
     tensor = older.named.get(name)
-    if isinstance(tensor, StoredTensor) and (tensor.dtype, tensor.shape) == (
-        newest.dtype,
-        newest.shape,
-    ):
+    form = newest.dtype, newest.shape
+    if isinstance(tensor, StoredTensor) and (tensor.dtype, tensor.shape) == form:
         return tensor
     raise UsageError(
         f"Step {older.step:,} has no {name} of type {newest.dtype} and shape {newest.shape}, as "

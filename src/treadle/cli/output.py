@@ -28,8 +28,12 @@ def shown(text: str) -> str:
     return clean_line(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def print_json(data: Any) -> None:
-    typer.echo(as_json(each_string(data, redacted)))
+def result(data: Any, lines: Iterable[str], as_json: bool) -> None:
+    """Print what a command has found, for a program or for a person."""
+    if as_json:
+        typer.echo(to_json(each_string(data, redacted)))
+    else:
+        say(lines)
 
 
 def each_string(data: Any, change: Callable[[str], str]) -> Any:
@@ -37,7 +41,7 @@ def each_string(data: Any, change: Callable[[str], str]) -> Any:
     return map_leaves(lambda v: change(v) if isinstance(v, str) else v, data, (str, int, float))
 
 
-def as_json(data: Any) -> str:
+def to_json(data: Any) -> str:
     """One line of strict JSON. Numbers that it lacks are strings, as in the history."""
     return json.dumps(map_leaves(as_strict, data, (str, int, float)), allow_nan=False)
 

@@ -5,7 +5,7 @@ import json
 import time
 from typing import Any
 
-from treadle.cli.output import print_json, remark, say
+from treadle.cli.output import remark, result
 from treadle.errors import StorageError
 from treadle.sinks.display import columns
 from treadle.storage.fs import untrusted
@@ -34,10 +34,7 @@ def show(path: Location, command: str, timeout: float, *, as_json: bool) -> bool
     except _Unanswered as reason:
         remark(str(reason))
         return False
-    if as_json:
-        print_json({"command": command, **reply})
-    else:
-        say([_as_text(command, reply)])
+    result({"command": command, **reply}, [_as_text(command, reply)], as_json)
     return True
 
 

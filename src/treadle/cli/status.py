@@ -25,7 +25,7 @@ _LONGEST_INTERVAL = 86_400
 def show(directory: Location, as_json: bool) -> bool:
     """Print the run's status, and say whether all is well with it."""
     found = overview(open_run(directory))
-    _print(found, directory, as_json)
+    output.result(asdict(found), _lines(found, directory), as_json)
     return found.is_healthy
 
 
@@ -41,7 +41,7 @@ def follow(directory: Location, interval: float, as_json: bool) -> bool:
         if (state := (found.status, found.updated, found.checkpoints)) != previous:
             if previous is not None and not as_json:
                 output.say([""])
-            _print(found, directory, as_json)
+            output.result(asdict(found), _lines(found, directory), as_json)
         previous = state
     return found.is_healthy
 
@@ -67,13 +67,6 @@ def _redraw(polls: Iterator[Overview], directory: Location) -> Overview:
         for found in polls:
             live.update(Text("\n".join(map(output.shown, _lines(found, directory)))), refresh=True)
     return found
-
-
-def _print(found: Overview, directory: Location, as_json: bool) -> None:
-    if as_json:
-        output.print_json(asdict(found))
-    else:
-        output.say(_lines(found, directory))
 
 
 def _lines(found: Overview, directory: Location) -> list[str]:

@@ -1,7 +1,8 @@
 """A checkpoint's weights as bytes, with no framework, while a live run may be deleting it."""
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -14,7 +15,9 @@ from treadle.storage.fs import file_io
 from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir.directory import RunDirectory
 
-ATTEMPTS = 10
+T = TypeVar("T")
+
+_ATTEMPTS = 10
 
 
 class CheckpointVanished(StorageError):
@@ -66,16 +69,23 @@ def read(
 def chosen(choose: Callable[[], list[Location]]) -> list[StoredWeights]:
     """The weights of the checkpoints that `choose` names. It is asked again if one vanishes."""
     cache: FrozenCache = {}
-    for _ in range(ATTEMPTS):
-        try:
-            return [read(path, cache) for path in choose()]
-        except CheckpointVanished:
-            continue
-        except Damaged as damage:
-            raise StorageError(
-                f"A checkpoint is damaged: {damage}. `treadle verify` lists those that are sound."
-            ) from None
-    raise too_fast_error()
+    try:
+        return retrying(lambda: [read(path, cache) for path in choose()])
+    except Damaged as damage:
+        raise StorageError(
+            f"A checkpoint is damaged: {damage}. `treadle verify` lists those that are sound."
+        ) from None
+
+
+def retrying(attempt: Callable[[], T]) -> T:
+    """Call it again while it raises `CheckpointVanished`."""
+    for _ in range(_ATTEMPTS):
+        with suppress(CheckpointVanished):
+            return attempt()
+    raise StorageError(
+        "The run deletes its checkpoints faster than they can be read. "
+        "Pause it, or give it a larger `keep`."
+    )
 
 
 def newest(run: RunDirectory, count: int = 1) -> list[StoredWeights]:
@@ -94,13 +104,6 @@ def same_files(one: RunDirectory, other: RunDirectory) -> tuple[int, int] | None
         layout = stored.fields["weights"], stored.header.shards, stored.files_of(["weights"])
         found.append((stored.header.step, layout))
     return (found[0][0], found[1][0]) if found[0][1] == found[1][1] else None
-
-
-def too_fast_error() -> StorageError:
-    return StorageError(
-        "The run deletes its checkpoints faster than they can be read. "
-        "Pause it, or give it a larger `keep`."
-    )
 
 
 def _mapped(tree: Any, stored: StoredCheckpoint, seen: dict[Any, StoredTensor]) -> Any:
@@ -125,11 +128,9 @@ def _version(path: Location) -> object:
         run = RunDirectory(path.parent.parent)
         return "damaged" if path in map(run.checkpoint_path, run.steps()) else None
     for entry in (path / manifest.NAME, path):
-        try:
+        with suppress(FileNotFoundError):
             found = entry.stat()
-        except FileNotFoundError:
-            continue
-        return found.st_ino, found.st_mtime_ns
+            return found.st_ino, found.st_mtime_ns
     return None
 
 

@@ -45,9 +45,8 @@ class FoldRunner:
 
     def run(self, fold: Fold) -> bytes:
         """The fold's packed result. Raises unless the fold has finished."""
-        if fold.directory is not None:
-            with files.explained(f"make {fold.directory}"):
-                file_io.make_folder(fold.directory)
+        with files.explained(f"make {fold.directory}"):
+            file_io.make_folder(fold.directory)
         # Copies, since shuffling them in place would misplace the predictions.
         own = replace(fold, train=fold.train.copy(), test=fold.test.copy())
         with seeds.generators_kept(), self._shared.restored_after(fold.index, fold.directory):

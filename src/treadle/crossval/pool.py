@@ -68,11 +68,11 @@ class _FoldWorker:
         # A dead worker's own children may keep its end of the pipe open.
         return self.pipe.poll() or self.process.poll() is not None
 
-    def answer(self, fold: Fold) -> tuple[bytes, None] | tuple[None, BaseException]:
+    def answer(self, fold: Fold) -> bytes | BaseException:
         with contextlib.suppress(EOFError, OSError):
             if self.pipe.poll():
                 return self.pipe.recv()  # type: ignore[no-any-return]
-        return None, StepError(
+        return StepError(
             f"The process of fold {fold.index} died with status {self.process.wait()}. -9 usually "
             "means that memory ran out. Run again to resume, with fewer jobs if so."
         )
@@ -107,11 +107,10 @@ def run_folds(
                 wait([worker.pipe for worker in busy], timeout=0.1)
                 for worker in [each for each in busy if each.done]:
                     fold = busy.pop(worker)
-                    packed, error = worker.answer(fold)
-                    if packed is not None:
-                        keep(fold, packed)
-                    elif error is not None and flags.signal_here is None:
-                        raise error
+                    if isinstance(answer := worker.answer(fold), bytes):
+                        keep(fold, answer)
+                    elif flags.signal_here is None:
+                        raise answer
         finally:
             # Always SIGTERM: a terminal has sent them Ctrl-C already, and a second would not save.
             for worker in busy:
@@ -164,7 +163,7 @@ def _unimportable_module(fn: Any) -> ModuleType | None:
 
 
 def serve(pipe: Connection, parent: int) -> None:
-    """A worker's program. It answers each fold with `(result, None)` or `(None, error)`."""
+    """A worker's program. It answers each fold with its packed result, or an error."""
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     runner = None
     try:
@@ -175,7 +174,7 @@ def serve(pipe: Connection, parent: int) -> None:
                 if runner is None:
                     train_fold, payload = _from_payload(payload), None
                     runner = FoldRunner(train_fold, Group())
-                answer = pickle.dumps((runner.run(fold), None))
+                answer = pickle.dumps(runner.run(fold))
             except BaseException as error:
                 answer = _failure(error)
             sys.stdout.flush()
@@ -199,4 +198,4 @@ def _failure(error: BaseException) -> bytes:
         copy = RuntimeError(f"{type(error).__name__}: {error}")
     copy.add_note(f"The worker's traceback:\n{''.join(traceback.format_exception(error))}")
     redact_error(copy)
-    return bytes(cloudpickle.dumps((None, copy)))
+    return bytes(cloudpickle.dumps(copy))

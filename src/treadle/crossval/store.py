@@ -80,8 +80,7 @@ class FoldStore:
             self._write(self._plan | {"changes": earlier + news, "function": function})
 
     def _write(self, plan: dict[str, Any]) -> None:
-        with files.explained(f"write {self.path / PLAN}"):
-            file_io.write(self.path / PLAN, json.dumps(plan, indent=1).encode())
+        file_io.write(self.path / PLAN, json.dumps(plan, indent=1).encode())
         self._plan = plan
 
     @contextmanager

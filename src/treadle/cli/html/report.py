@@ -53,7 +53,7 @@ def write(directories: list[Location], file: Path, *, as_json: bool) -> None:
         style=_asset("report.css"),
         library=library,
         # With no `<` in it, no name can end the element that holds it.
-        runs=output.as_json(output.each_string(shown, clean_line)).replace("<", "\\u003c"),
+        runs=output.to_json(output.each_string(shown, clean_line)).replace("<", "\\u003c"),
         script=_asset("charts.js") + _asset("report.js"),
     )
     with output_file.writing(real) as partial:
@@ -61,10 +61,8 @@ def write(directories: list[Location], file: Path, *, as_json: bool) -> None:
     problems = [f"{run['name']}: {problem}" for run in shown for problem in run["problems"]]
     for problem in problems:
         output.remark(problem)
-    if as_json:
-        output.print_json({"file": str(file), "runs": names, "problems": problems})
-    else:
-        output.say([f"Wrote a report on {counted(len(runs), 'run')} to {file}."])
+    data = {"file": str(file), "runs": names, "problems": problems}
+    output.result(data, [f"Wrote a report on {counted(len(runs), 'run')} to {file}."], as_json)
 
 
 def _library() -> str:

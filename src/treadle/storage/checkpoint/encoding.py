@@ -41,48 +41,38 @@ def _encode(value: Any, where: str, store: _ArrayEncoder) -> Any:
         return [_encode(item, f"{where}[{i}]", store) for i, item in enumerate(value)]
     if kind is dict and all(type(key) is str and key != "$" for key in value):
         return {key: _encode(item, f"{where}[{key!r}]", store) for key, item in value.items()}
-    if tagged := _encode_container(value, where, store) or _encode_leaf(value, where, store):
-        return tagged
-    raise UsageError(
-        f"{where} is a {kind.__qualname__}, which cannot be stored without pickle. State may "
-        "hold arrays, numbers, strings, bytes and None, in lists, tuples, sets and dicts."
-    )
-
-
-def _encode_container(value: Any, where: str, store: _ArrayEncoder) -> dict[str, Any] | None:
-    kind = type(value)
     if kind in _SEQUENCES.values():
         return {"$": kind.__name__, "items": _encode(list(value), where, store)}
     if kind is deque:
         return {"$": "deque", "items": _encode(list(value), where, store), "maxlen": value.maxlen}
     default = kind is defaultdict and value.default_factory in _FACTORIES.values()
-    if kind not in _MAPPINGS.values() and not default:
-        return None
-    items = [
-        [_encode(key, f"a key of {where}", store), _encode(item, f"{where}[{key!r}]", store)]
-        for key, item in value.items()
-    ]
-    factory = {"factory": value.default_factory.__name__} if default else {}
-    return {"$": kind.__name__, "items": items, **factory}
-
-
-def _encode_leaf(value: Any, where: str, store: _ArrayEncoder) -> dict[str, Any] | None:
-    if type(value) is bytes:
+    if default or kind in _MAPPINGS.values():
+        items = [
+            [_encode(key, f"a key of {where}", store), _encode(item, f"{where}[{key!r}]", store)]
+            for key, item in value.items()
+        ]
+        factory = {"factory": value.default_factory.__name__} if default else {}
+        return {"$": kind.__name__, "items": items, **factory}
+    if kind is bytes:
         return {"$": "bytes", "value": base64.b64encode(value).decode()}
-    if type(value) is complex:
+    if kind is complex:
         return {"$": "complex", "value": repr(value)}
     if isinstance(value, PurePath):
         return {"$": "path", "value": str(value)}
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind in "OVT" or isinstance(value, np.ma.MaskedArray):
-            return None
+    is_numpy = isinstance(value, np.ndarray | np.generic)
+    if is_numpy and value.dtype.kind not in "OVT" and not isinstance(value, np.ma.MaskedArray):
         array = store(np.asarray(value))
         return array if isinstance(value, np.ndarray) else {"$": "scalar", "value": array}
     for framework in frameworks.loaded():
         if (taken := framework.take_apart(value)) is not None:
             parts = _encode(taken[1], where, store)
             return {"$": "parts", "kind": framework.NAME, "tag": taken[0], "value": parts}
-    return store(value) if frameworks.owner(value) else None
+    if frameworks.owner(value):
+        return store(value)
+    raise UsageError(
+        f"{where} is a {kind.__qualname__}, which cannot be stored without pickle. State may "
+        "hold arrays, numbers, strings, bytes and None, in lists, tuples, sets and dicts."
+    )
 
 
 def check_storable(value: Any, where: str) -> None:

@@ -23,7 +23,8 @@ def check_cancelled() -> None:
 class BackgroundJob:
     """Runs a job while the loop goes on. Its error is raised on the loop's thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "treadle-checkpoint") -> None:
+        self._name = name
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._abandoned = threading.Event()
@@ -42,10 +43,7 @@ class BackgroundJob:
 
         # A daemon, so that a second Ctrl-C need not wait for a slow disk.
         self._thread = threading.Thread(
-            target=contextvars.copy_context().run,
-            args=[run],
-            name="treadle-checkpoint",
-            daemon=True,
+            target=contextvars.copy_context().run, args=[run], name=self._name, daemon=True
         )
         self._thread.start()
 
@@ -58,10 +56,12 @@ class BackgroundJob:
             error, self._error = self._error, None
             raise error
 
-    def wait(self) -> None:
+    def join(self, timeout: float | None = None) -> None:
         if self._thread is not None:
-            self._thread.join()
-            self._thread = None
+            self._thread.join(timeout)
+
+    def wait(self) -> None:
+        self.join()
         self.check()
 
     def abandon(self) -> None:

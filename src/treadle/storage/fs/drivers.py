@@ -4,11 +4,11 @@ import contextvars
 import errno
 import functools
 import inspect
+import math
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from treadle.errors import StorageError, UsageError, warn
 from treadle.storage.fs import connections, files
+from treadle.storage.fs.background import BackgroundJob
 from treadle.storage.fs.locations import Address, Location
 
 T = TypeVar("T")
@@ -47,11 +48,9 @@ class Refused(Unreachable):
 def seconds(name: str) -> float:
     """A setting from the `treadle` section of fsspec's configuration."""
     given = connections.settings("treadle").get(name, _DEFAULT_SECONDS[name])
-    try:
+    with suppress(TypeError, ValueError):
         if 0 < float(given) <= 86_400:
             return float(given)
-    except (TypeError, ValueError):
-        pass
     raise UsageError(
         f"FSSPEC_TREADLE_{name.upper()} must be seconds, above 0 and at most a day, not {given!r}."
     )
@@ -161,9 +160,7 @@ def call(
     and `StorageError` for any other failure.
     """
     policy = _policy.get()
-    timeout = (
-        min(seconds("timeout"), _BRIEF_SECONDS) if policy.single_attempt else seconds("timeout")
-    )
+    timeout = min(seconds("timeout"), _BRIEF_SECONDS if policy.single_attempt else math.inf)
     allowed = timeout * (1 + size / _BYTES_PER_TIMEOUT)
     pool = connections.pool(address, bulky=(bulky := size > _BYTES_PER_TIMEOUT))
     started = last_answer = time.monotonic()
@@ -269,25 +266,17 @@ class _DeadlineFileSystem:
 def _call_until(deadline: float, fn: Callable[[], T], give_up: Callable[[], bool]) -> T:
     """fsspec has no time limit that all drivers obey, so the call gets a thread to hang in."""
     results: list[T] = []
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            results.append(fn())
-        except BaseException as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=run, name="treadle-store", daemon=True)
-    thread.start()
-    while thread.is_alive() and (left := deadline - time.monotonic()) > 0:
-        thread.join(min(left, _BRIEF_SECONDS / 5))
+    job = BackgroundJob("treadle-store")
+    job.start(lambda: results.append(fn()))
+    while job.is_busy() and (left := deadline - time.monotonic()) > 0:
+        job.join(min(left, _BRIEF_SECONDS / 5))
         if give_up():
             break
-    if results:
-        return results[0]
-    if errors and not isinstance(errors[0], TimeoutError):
-        raise errors[0]
-    raise TimeoutError("the store did not answer in time")
+    with suppress(TimeoutError):
+        job.check()
+    if not results:
+        raise TimeoutError("the store did not answer in time")
+    return results[0]
 
 
 def _is_refusal(error: BaseException | None) -> bool:

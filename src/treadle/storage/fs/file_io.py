@@ -47,10 +47,8 @@ def write(file: Location, content: bytes) -> None:
     if isinstance(file, Address):
         objects.write(file, content)
     else:
-        with files.explained(f"write {file}"):
-            with files.replacing(file) as new:
-                new.write(content)
-            files.sync(file.parent)
+        with files.explained(f"write {file}"), files.replacing(file) as new:
+            new.write(content)
 
 
 def write_from(file: Location, source: IO[bytes]) -> None:
@@ -63,7 +61,6 @@ def write_from(file: Location, source: IO[bytes]) -> None:
         files.refuse_link(file.parent)
         with files.replacing(file) as new:
             shutil.copyfileobj(source, new)
-        files.sync(file.parent)
 
 
 def delete(file: Location) -> None:

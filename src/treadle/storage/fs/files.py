@@ -76,10 +76,10 @@ def make_folder(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, *, durably: bool = True) -> Iterator[IO[bytes]]:
     """A file to fill, which then replaces `path`, whole or not at all.
 
-    A power cut may bring back the old one until its folder is synced.
+    Unless `durably`, a power cut may bring back the old one until its folder is synced.
     """
     make_folder(path.parent)
     partial = path.with_name(f".{path.name}.partial")
@@ -88,6 +88,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         yield file
     sync(partial)
     os.replace(partial, path)
+    if durably:
+        sync(path.parent)
 
 
 @contextmanager
@@ -109,7 +111,6 @@ def unshare(path: Path) -> None:
     if path.is_file() and path.stat().st_nlink > 1:
         with path.open("rb") as shared, replacing(path) as own:
             shutil.copyfileobj(shared, own)
-        sync(path.parent)
 
 
 def sync(path: Path) -> None:

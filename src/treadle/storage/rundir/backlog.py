@@ -200,7 +200,7 @@ class Backlog:
             shared = {k: entry for k, entry in new.shared.items() if k == snapshot.frozen}
             listed = shared | {name: entry for own in written for name, entry in own.items()}
             fields = {**snapshot.fields, "not_finite": new.not_finite, "files": listed}
-            with files.replacing(path / manifest.NAME) as file:
+            with files.replacing(path / manifest.NAME, durably=False) as file:
                 file.write(manifest.to_bytes(fields))
 
         new.not_finite = sum(group.gather(count_not_finite(snapshot.files, snapshot.fields)))
@@ -219,7 +219,7 @@ class Backlog:
         unsent = self._run.unsent_rows() if self._run else {}
         rows = {self._folder / name: content for name, content in unsent.items()}
         for path, content in rows.items():
-            with files.replacing(path) as file:
+            with files.replacing(path, durably=False) as file:
                 file.write(content)
         for old in set(self._row_files) - set(rows):
             old.unlink(missing_ok=True)

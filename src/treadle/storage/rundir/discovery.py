@@ -1,5 +1,6 @@
 """Finding what a path holds to start from: a run, one checkpoint, or a safetensors file."""
 
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -30,22 +31,16 @@ def broadcast_checkpoint(
     choose: Callable[[], StoredCheckpoint | None], group: Group
 ) -> StoredCheckpoint | None:
     """The checkpoint that the main process chooses and verifies, on every process."""
-    chosen: StoredCheckpoint | None = None
-
-    def choose_path() -> Location | None:
-        nonlocal chosen
-        chosen = choose()
-        return chosen.path if chosen else None
-
-    if (path := group.from_main(choose_path)) is None:
+    chosen = functools.cache(choose)
+    if (path := group.from_main(lambda: found.path if (found := chosen()) else None)) is None:
         return None
-    seen = on_every_process(group, lambda: chosen is not None or file_io.exists(path))
+    seen = on_every_process(group, lambda: group.rank == 0 or file_io.exists(path))
     if not all(seen):
         raise StorageError(
             f"Process {seen.index(False)} cannot see {path}. Put the run in an object store, or "
             "on a file system that all machines share, at the same path."
         )
-    return chosen or StoredCheckpoint(path)
+    return chosen() if group.rank == 0 else StoredCheckpoint(path)
 
 
 def _valid_checkpoint(path: Location, needed: Collection[str] | None) -> StoredCheckpoint:

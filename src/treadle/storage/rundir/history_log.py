@@ -12,7 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO
 
 from msgspec import Struct
 
@@ -29,32 +29,6 @@ _JOINED_COUNT = 32
 _JOINED_BYTES = 1 << 20
 _READERS = 8
 _ATTEMPTS = 5
-
-
-class HistoryLog(Protocol):
-    """What `History` asks of a disk or a store."""
-
-    length: int
-
-    @property
-    def path(self) -> Location: ...
-
-    def open(self) -> None:
-        """Find the end of what is stored, to append there."""
-
-    def is_disturbed(self) -> bool:
-        """Whether something else has changed its length since."""
-
-    def replace_end(self, count: int, content: bytes) -> None:
-        """Put `content` in place of the last `count` bytes."""
-
-    def append(self, content: bytes) -> None: ...
-
-    def sync(self) -> None:
-        """Make all that was appended durable."""
-
-    def unsent(self) -> dict[str, bytes]:
-        """The object that a store lacks, if any, by its path in the run."""
 
 
 class Segment(Struct, frozen=True):
@@ -138,13 +112,16 @@ class FileLog:
         self.length = 0
 
     def open(self) -> None:
+        """Find the end of what is stored, to append there."""
         self._join_segments()
         self.length = file_io.size(self.path) or 0
 
     def is_disturbed(self) -> bool:
+        """Whether something else has changed its length since."""
         return (file_io.size(files.plain_file(self.path)) or 0) != self.length
 
     def replace_end(self, count: int, content: bytes) -> None:
+        """Put `content` in place of the last `count` bytes."""
         if count or self.is_disturbed():
             self.open()
         kept = self.length - count
@@ -154,7 +131,6 @@ class FileLog:
                 shutil.copyfileobj(old, new)
                 new.truncate(new.seek(kept))
                 new.write(content)
-            files.sync(self.path.parent)
         elif count:
             files.unshare(self.path)
             os.truncate(self.path, kept)
@@ -165,7 +141,6 @@ class FileLog:
         if found := uploaded(list_segments(self.path.parent)):
             with files.replacing(self.path) as file:
                 copy(self.path.parent, file)
-            files.sync(self.path.parent)
             for segment in found:
                 file_io.delete(segment.file)
             # Or a power cut could bring back rows that are about to be cut.
@@ -188,11 +163,12 @@ class FileLog:
             files.sync(self.path)
 
     def unsent(self) -> dict[str, bytes]:
+        """The object that a store lacks, if any, by its path in the run."""
         return {}
 
 
 class SegmentedLog:
-    """`append` only remembers, and `sync` uploads. Two threads may call `sync`."""
+    """As `FileLog`, but `append` only remembers. `sync` uploads, and two threads may call it."""
 
     def __init__(self, run: Address, fence: Callable[[], None], check: Callable[[], None]) -> None:
         """Both functions raise if the run's lock is lost, and `fence` also if it is not held."""
@@ -274,3 +250,6 @@ class SegmentedLog:
         self._fence()
         objects.write(file, content)
         return Segment(start, end, file)
+
+
+HistoryLog = FileLog | SegmentedLog

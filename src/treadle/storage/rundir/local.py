@@ -171,12 +171,9 @@ class LocalBackend:
 
     def write_status(self, status: dict[str, Any]) -> None:
         path = self._path / status_file.NAME
-        first = not path.exists()
-        with files.replacing(path) as file:
-            file.write(status_file.to_bytes(status))
         # Without the first one, a history would pass for someone else's.
-        if first:
-            files.sync(self._path)
+        with files.replacing(path, durably=not path.exists()) as file:
+            file.write(status_file.to_bytes(status))
 
     def _checkpoint(self, step: int) -> Path:
         return self._checkpoints / backend.step_name(step)

@@ -1,4 +1,7 @@
-"""Commands to a live run, and its replies, as files in `requests/`."""
+"""Commands to a live run, and its replies, as files in `requests/`.
+
+Either the run takes a request or its sender withdraws it, never both.
+"""
 
 import contextlib
 import os
@@ -7,7 +10,7 @@ import time
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from treadle.storage.fs import drivers, file_io, files, objects
 from treadle.storage.fs.locations import Address
@@ -38,30 +41,6 @@ class ControlRequest(NamedTuple):
         return f"{self.id}.{kind or self.command}"
 
 
-class Mailbox(Protocol):
-    """Either the run takes a request or its sender withdraws it, never both."""
-
-    def post(self, request: ControlRequest) -> None: ...
-
-    def withdraw(self, request: ControlRequest) -> bool:
-        """Say whether that came in time, before the run took the request."""
-
-    def collect(self, request: ControlRequest) -> bytes | None:
-        """The reply, if it has come."""
-
-    def has_mail(self) -> bool:
-        """Cheap enough for every step."""
-
-    def take(self) -> list[ControlRequest]:
-        """The requests that are now the run's to answer."""
-
-    def answer(self, request: ControlRequest, reply: bytes) -> None:
-        """A sender that cannot be answered is no reason to stop training, so this never fails."""
-
-    def clear(self) -> None:
-        """Drop what was meant for an earlier launch."""
-
-
 class LocalMailbox:
     """The run takes a request by renaming it, and the sender withdraws it by deleting it."""
 
@@ -75,6 +54,7 @@ class LocalMailbox:
         (self._folder / request.file()).touch(exist_ok=False)
 
     def withdraw(self, request: ControlRequest) -> bool:
+        """Say whether that came in time, before the run took the request."""
         try:
             (self._folder / request.file()).unlink()
         except FileNotFoundError:
@@ -82,18 +62,21 @@ class LocalMailbox:
         return True
 
     def collect(self, request: ControlRequest) -> bytes | None:
+        """The reply, if it has come."""
         path = self._folder / request.file("reply")
         if (reply := file_io.read(path)) is not None:
             path.unlink(missing_ok=True)
         return reply
 
     def has_mail(self) -> bool:
+        """Cheap enough for every step."""
         if (now := time.monotonic()) - self._polled_at < _DISK_POLL_SECONDS:
             return False
         self._polled_at = now
         return bool(ControlRequest.among(self._names()))
 
     def take(self) -> list[ControlRequest]:
+        """The requests that are now the run's to answer."""
         taken = []
         for request in ControlRequest.among(self._names()):
             with contextlib.suppress(OSError):
@@ -102,6 +85,7 @@ class LocalMailbox:
         return taken
 
     def answer(self, request: ControlRequest, reply: bytes) -> None:
+        """A sender that cannot be answered is no reason to stop training, so this never fails."""
         partial = self._folder / request.file("partial")
         with contextlib.suppress(OSError):
             # A new file, because the request may have been a link.
@@ -111,6 +95,7 @@ class LocalMailbox:
             os.replace(partial, self._folder / request.file("reply"))
 
     def clear(self) -> None:
+        """Drop what was meant for an earlier launch."""
         for name in filter(_OWN_FILE.fullmatch, self._names()):
             (self._folder / name).unlink(missing_ok=True)
 
@@ -122,7 +107,7 @@ class LocalMailbox:
 
 
 class ObjectStoreMailbox:
-    """Whoever first creates a request's `.partial`, run or sender, has won it."""
+    """As `LocalMailbox`. Whoever first creates a request's `.partial`, run or sender, wins it."""
 
     def __init__(self, directory: Address) -> None:
         self._folder = directory / _FOLDER
@@ -188,3 +173,6 @@ class ObjectStoreMailbox:
         for name in filter(_OWN_FILE.fullmatch, objects.entries(self._folder)):
             objects.delete(self._folder / name)
         self._waiting = []
+
+
+Mailbox = LocalMailbox | ObjectStoreMailbox
