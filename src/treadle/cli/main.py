@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from treadle.cli.output import remark
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, UsageError
 from treadle.errors.redaction import clean, redact_error, redacted, secrets_of
 from treadle.storage.fs.locations import Location, parse_location
 
@@ -110,8 +110,7 @@ def demo(
 ) -> None:
     """Train on handwritten digits, then kill the same run, resume it and compare the weights."""
     if not all(importlib.util.find_spec(name) for name in ("torch", "sklearn")):
-        typer.echo("The demo needs PyTorch and scikit-learn: install the `demo` extra.", err=True)
-        raise typer.Exit(2)
+        raise UsageError("The demo needs PyTorch and scikit-learn: install the `demo` extra.")
     from treadle.cli.demo import show
 
     _exit(show(directory))

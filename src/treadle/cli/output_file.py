@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from treadle.cli.runs import is_checkpoint
-from treadle.errors import StorageError, TreadleError, UsageError
+from treadle.errors import UsageError
 from treadle.storage.checkpoint import commit, manifest
 from treadle.storage.fs import file_io, files
 from treadle.storage.rundir import history, status_file
@@ -49,22 +49,9 @@ def checked(path: Path, suffix: str) -> Path:
 @contextmanager
 def writing(target: Path) -> Iterator[Path]:
     """A hidden path to fill, which replaces `target` unless the block raises."""
-    partial = commit.hidden(target)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield partial
-            files.sync(partial)
-            os.replace(partial, target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except TreadleError:
-        raise
-    except OSError as error:
-        raise StorageError(
-            f"Could not write {target}: {error.strerror or error}. "
-            "Check that its folder has room and that you may write to it."
-        ) from error
+    advice = "Check that its folder has room and that you may write to it"
+    with files.explained(f"write {target}", advice), commit.single_file(target) as partial:
+        yield partial
 
 
 def _belongs_to_a_run(path: Path) -> bool:

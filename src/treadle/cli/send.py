@@ -23,27 +23,14 @@ _GRACE_SECONDS = 1.0
 _DONE = {"validate": "Validated", "checkpoint": "Saved", "pause": "Paused", "stop": "Stopped"}
 
 
-class _Unanswered(Exception):
-    """The run did not do the command. The message says why."""
-
-
 def show(path: Location, command: str, timeout: float, *, as_json: bool) -> bool:
-    """Send the command, print the reply, and say whether there was one."""
-    try:
-        reply = _send(path, command, timeout)
-    except _Unanswered as reason:
-        remark(str(reason))
-        return False
-    result({"command": command, **reply}, [_as_text(command, reply)], as_json)
-    return True
+    """Send the command, print the reply, and say whether there was one.
 
-
-def _send(path: Location, command: str, timeout: float) -> dict[str, Any]:
-    """The run's reply. `timeout` bounds the wait for the run to take the command up."""
-    directory = RunDirectory(path)
+    `timeout` bounds the wait for the run to take the command up.
+    """
+    directory, request = RunDirectory(path), ControlRequest.new(command)
     if not directory.status():
         raise StorageError(f"{path} holds no run. Pass the path that was given as Run(directory=).")
-    request = ControlRequest.new(command)
     with explained(f"write to {path}"):
         directory.mailbox.post(request)
     try:
@@ -51,11 +38,14 @@ def _send(path: Location, command: str, timeout: float) -> dict[str, Any]:
     finally:
         directory.mailbox.withdraw(request)
     if "error" in reply:
-        raise _Unanswered(reply["error"])
-    return reply
+        remark(str(reply["error"]))
+        return False
+    result({"command": command, **reply}, [_as_text(command, reply)], as_json)
+    return True
 
 
 def _wait(directory: RunDirectory, request: ControlRequest, timeout: float) -> dict[str, Any]:
+    """The run's reply, or one like it whose `error` says why there is none."""
     started = last_alive = time.monotonic()
     while (reply := directory.mailbox.collect(request)) is None:
         now = time.monotonic()
@@ -64,21 +54,21 @@ def _wait(directory: RunDirectory, request: ControlRequest, timeout: float) -> d
             # A slow store may hide a reply that came just before the end.
             if (reply := directory.mailbox.collect(request)) is not None:
                 break
-            raise _Unanswered(
-                f"No run is working in {directory.path}, or it ended before it replied."
-            )
+            return {
+                "error": f"No run is working in {directory.path}, or it ended before it replied."
+            }
         if now - started > timeout and directory.mailbox.withdraw(request):
-            raise _Unanswered(
-                f"The run began no step in {timeout:g} s, so the command was withdrawn. "
+            return {
+                "error": f"The run began no step in {timeout:g} s, so the command was withdrawn. "
                 "It may be validating or loading. Raise --timeout to wait longer."
-            )
+            }
         time.sleep(_STORE_POLL_SECONDS if is_remote(directory.path) else _POLL_SECONDS)
     with contextlib.suppress(ValueError):
         if isinstance(found := untrusted.loads(reply), dict) and type(found.get("step")) is int:
             numbers = {k: v for k, v in found.items() if k not in ("path", "error")}
             if history.parse_numbers(json.dumps(numbers).encode()) is not None:
                 return found
-    raise _Unanswered("The run's reply cannot be read. `treadle status` shows how it stands.")
+    return {"error": "The run's reply cannot be read. `treadle status` shows how it stands."}
 
 
 def _as_text(command: str, reply: dict[str, Any]) -> str:

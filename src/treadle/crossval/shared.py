@@ -246,11 +246,8 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_keras_variable(value: Any) -> bool:
-    return (
-        _is_from(type(value), ("keras.",))
-        and hasattr(type(value), "numpy")
-        and hasattr(value, "assign")
-    )
+    kind = type(value)
+    return _is_from(kind, ("keras.",)) and hasattr(kind, "numpy") and hasattr(value, "assign")
 
 
 def _is_dense(tensor: Any) -> bool:

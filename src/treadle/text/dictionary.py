@@ -98,16 +98,9 @@ class Dictionary:
             first = self.symbols[len(_specials(self.project))]
             raise _unwritable(first, "would pass for a byte-order mark on the first line")
         files.refuse_other_kind(path, "a dictionary", _FORMATS[self.project].begins)
-        partial = commit.hidden(path)
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                # Half of a surrogate pair has no UTF-8, and this writes JSON's escape for it.
-                partial.write_bytes(text.encode(errors="backslashreplace"))
-                files.sync(partial)
-                os.replace(partial, path)
-            finally:
-                partial.unlink(missing_ok=True)
+        with writing(path), commit.single_file(path) as partial:
+            # Half of a surrogate pair has no UTF-8, and this writes JSON's escape for it.
+            partial.write_bytes(text.encode(errors="backslashreplace"))
 
     def _lines(self) -> Iterator[str]:
         form, marked = _FORMATS[self.project], _doubtful(self.symbols)

@@ -7,7 +7,8 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,19 @@ LEFTOVER = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{12}\.(?P<kind>partial|replaced)
 
 def hidden(path: Path, kind: str = "partial") -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.{kind}")
+
+
+@contextmanager
+def single_file(path: Path) -> Iterator[Path]:
+    """A hidden path to fill, which replaces `path` unless the block raises."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = hidden(path)
+    try:
+        yield partial
+        files.sync(partial)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write(snapshot: Snapshot, path: Path, group: Group, before_commit: BeforeCommit) -> None:

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -119,9 +118,6 @@ def region(
         low = np.maximum(start, offset)
         high = np.minimum(np.add(start, grid.shape[:-1]), np.add(offset, shape))
         if (low < high).all():
-            box[_slices(low - offset, high - offset)] = grid[_slices(low - start, high - start)]
+            inside = grid[tuple(map(slice, low - start, high - start))]
+            box[tuple(map(slice, low - offset, high - offset))] = inside
     return RawArray(dtype, tuple(shape), box.reshape(-1))
-
-
-def _slices(low: Any, high: Any) -> Any:
-    return tuple(slice(int(a), int(b)) for a, b in zip(low, high, strict=True))

@@ -26,7 +26,7 @@ class BackgroundJob:
     def __init__(self, name: str = "treadle-checkpoint") -> None:
         self._name = name
         self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
         self._abandoned = threading.Event()
 
     def start(self, job: Callable[[], None]) -> None:
@@ -39,7 +39,7 @@ class BackgroundJob:
                 job()
             except BaseException as error:
                 if not abandoned.is_set():
-                    self._error = error
+                    self.error = error
 
         # A daemon, so that a second Ctrl-C need not wait for a slow disk.
         self._thread = threading.Thread(
@@ -52,8 +52,8 @@ class BackgroundJob:
 
     def check(self) -> None:
         """Raise the error of a job that has failed."""
-        if self._error is not None:
-            error, self._error = self._error, None
+        if self.error is not None:
+            error, self.error = self.error, None
             raise error
 
     def join(self, timeout: float | None = None) -> None:

@@ -167,18 +167,22 @@ def is_locked(path: Path) -> bool | None:
 
 
 @contextmanager
-def explained(action: str) -> Iterator[None]:
-    """Turn a failure of the file system into an error that says what to do."""
+def explained(action: str, advice: str | None = None) -> Iterator[None]:
+    """Turn a failure of the file system into an error that says what to do.
+
+    With no `advice`, it is that for a run's directory, and the error names the file.
+    """
     try:
         yield
     except StorageError:
         raise
     except OSError as error:
-        advice = (
+        cause = error.strerror if advice and error.strerror else error
+        advice = advice or (
             "Free some disk space and run the same command again: older checkpoints are intact"
             if error.errno in NO_ROOM
             else "Check that the path is a directory that you may write to"
         )
-        failure = StorageError(f"Could not {action}: {error}. {advice}.")
+        failure = StorageError(f"Could not {action}: {cause}. {advice}.")
         failure.errno = error.errno
         raise failure from error

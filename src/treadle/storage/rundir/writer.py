@@ -150,11 +150,9 @@ class CheckpointWriter:
 
     def check(self) -> None:
         """Raise the error of a save that has failed. One process may call it alone, every step."""
-        try:
-            self._job.check()
-        except BaseException:
+        if self._job.error is not None:
             self.failed = True
-            raise
+            self._job.check()
 
     def is_out_of_patience(self) -> bool:
         """Whether this process's save has waited too long for its store."""
