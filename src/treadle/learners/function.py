@@ -82,11 +82,11 @@ class Function(Learner):
         first: list[tuple[MicroBatch, Seeds, Sketch]] = []
 
         def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
-            kept = (
-                None if first or not before else replace(micro_batch, data=hold(micro_batch.data))
-            )
+            keep = before and not first
+            data = hold(micro_batch.data) if keep else None
             report = _report(self._fn_without_update, micro_batch, seeds)
-            first.extend([(kept, seeds, _numbers(report))] if kept else ())
+            if keep:
+                first.append((replace(micro_batch, data=data), seeds, _numbers(report)))
             return report
 
         yield evaluate

@@ -95,11 +95,8 @@ def traced(
         return placeholders.get(id(leaf), leaf)
 
     heard = {id(metric) for _, metric in logged}
-    pattern = Pattern(
-        [(name, _mapped(take, metric)) for name, metric in report],
-        [place for place, (_, metric) in enumerate(report) if id(metric) in heard],
-    )
-    return loss, pattern, leaves
+    places = [place for place, (_, metric) in enumerate(report) if id(metric) in heard]
+    return loss, Pattern([(name, _mapped(take, metric)) for name, metric in report], places), leaves
 
 
 def _mapped(fn: Callable[[Any], Any], value: Any) -> Any:

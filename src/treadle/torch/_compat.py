@@ -27,16 +27,25 @@ def _getter(name: str) -> Callable[[Any], Any]:
     return lambda holder: _private(holder, name)
 
 
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Inside the block, an attribute that `owner` already has is `value`."""
+    before = _private(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 # Tensors
 
 foreach_add, foreach_add_ = _private(torch, "_foreach_add"), _private(torch, "_foreach_add_")
 foreach_sub, foreach_sub_ = _private(torch, "_foreach_sub"), _private(torch, "_foreach_sub_")
 foreach_mul, foreach_lerp_ = _private(torch, "_foreach_mul"), _private(torch, "_foreach_lerp_")
 foreach_norm = _private(torch, "_foreach_norm")
-sparse_indices, sparse_values = (
-    _private(torch.Tensor, "_indices"),
-    _private(torch.Tensor, "_values"),
-)
+sparse_indices = _private(torch.Tensor, "_indices")
+sparse_values = _private(torch.Tensor, "_values")
 version = _getter("_version")
 """A count that goes up when the tensor is written to, unless that is through `.data`."""
 _GRADIENT_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -99,13 +108,8 @@ def as_worker(number: int, count: int, seed: int, dataset: Any) -> AbstractConte
     return worker_info(kind(id=number, num_workers=count, seed=seed, dataset=dataset))
 
 
-@contextmanager
-def worker_info(info: Any) -> Iterator[None]:
-    before, _WORKER_MODULE._worker_info = _private(_WORKER_MODULE, "_worker_info"), info
-    try:
-        yield
-    finally:
-        _WORKER_MODULE._worker_info = before
+def worker_info(info: Any) -> AbstractContextManager[None]:
+    return patched(_WORKER_MODULE, "_worker_info", info)
 
 
 @contextmanager
@@ -205,10 +209,8 @@ def gathered_parameter(record: Any) -> Any:
     return getattr(record, "_unsharded_param", None)
 
 
-def sharing_processes(record: Any) -> int:
-    """Over how many processes FSDP averages the parameter's gradient."""
-    size: int = _private(record, "mesh_info").mesh.size()
-    return size
+def mesh_of(record: Any) -> Any:
+    return _private(record, "mesh_info").mesh
 
 
 # TorchMetrics

@@ -3,9 +3,9 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, TensorDataset
 
-from treadle.core.distributed import Group
 from treadle.core.frameworks import Framework, RawArray
 from treadle.diagnostics.arithmetic import Arithmetic, ArrayList
 from treadle.torch import _compat, devices, sharding
@@ -106,6 +105,9 @@ class TorchFramework(Framework):
     one_thread = staticmethod(devices.one_thread)
     reduce = staticmethod(devices.reduce)
     as_worker = staticmethod(_compat.as_worker)
+    parts = staticmethod(sharding.parts)
+    group = staticmethod(processes)
+    no_gradients = torch.no_grad
 
     def seed(self, value: int) -> None:
         # torch.manual_seed takes a hundred times longer, to reach devices that are not in use.
@@ -118,35 +120,23 @@ class TorchFramework(Framework):
 
     @contextmanager
     def generators_kept(self) -> Iterator[None]:
-        modules = [torch, *filter(None, [accelerator_in_use()])]
-        states = [module.get_rng_state() for module in modules]
-        try:
+        with ExitStack() as stack:
+            for module in filter(None, [torch, accelerator_in_use()]):
+                stack.callback(module.set_rng_state, module.get_rng_state())
             yield
-        finally:
-            for module, state in zip(modules, states, strict=True):
-                module.set_rng_state(state)
 
     def python_floats(self, values: NDArray[np.float64]) -> Any:
         if (kind := torch.get_default_dtype()) == torch.float64:
             return values
         return None if kind == torch.float32 else torch.from_numpy(values).to(kind)
 
-    def no_gradients(self) -> AbstractContextManager[object]:
-        return torch.no_grad()
-
     def synchronize(self) -> None:
         if (device := accelerator_in_use()) is not None:
             device.synchronize()
 
-    @contextmanager
-    def profile(self, folder: Path) -> Iterator[None]:
-        profiler = torch.profiler.profile(record_shapes=True, acc_events=True)
-        profiler.start()
-        try:
-            yield
-        finally:
-            profiler.stop()
-            profiler.export_chrome_trace(str(folder / "trace.json"))
+    def profile(self, folder: Path) -> AbstractContextManager[object]:
+        export = methodcaller("export_chrome_trace", str(folder / "trace.json"))
+        return torch.profiler.profile(record_shapes=True, acc_events=True, on_trace_ready=export)
 
     def environment(self) -> dict[str, Any]:
         return {
@@ -155,9 +145,6 @@ class TorchFramework(Framework):
             "CPU instructions": torch.backends.cpu.get_cpu_capability(),
             "deterministic kernels": torch.are_deterministic_algorithms_enabled(),
         }
-
-    def group(self) -> Group | None:
-        return processes()
 
     def source(self, data: Any) -> Any:
         return read_loader(data) if isinstance(data, DataLoader) else None
@@ -189,9 +176,8 @@ class TorchFramework(Framework):
     def take(self, array: torch.Tensor, indices: NDArray[np.int64]) -> torch.Tensor:
         rows = torch.from_numpy(indices)
         # A blocking copy would wait for all that the device has yet to do.
-        return array.index_select(
-            0, rows if array.is_cpu else rows.to(array.device, non_blocking=True)
-        )
+        rows = rows if array.is_cpu else rows.to(array.device, non_blocking=True)
+        return array.index_select(0, rows)
 
     def stack(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.stack(list(arrays))
@@ -200,12 +186,6 @@ class TorchFramework(Framework):
         if sharding.is_sharded(array):
             return id(array)  # Addresses differ between processes, and an empty part has none.
         return array.data_ptr(), array.device, array.dtype, array.shape, array.stride()
-
-    def parts(self, array: torch.Tensor) -> list[tuple[tuple[int, ...], Any]] | None:
-        if not sharding.is_sharded(array):
-            return None
-        part, offset = sharding.part(array)
-        return [] if part is None else [(offset, part)]
 
     def to_raw(self, array: torch.Tensor, reuse: NDArray[np.uint8] | None) -> RawArray:
         memory = reuse
@@ -233,13 +213,8 @@ class TorchFramework(Framework):
         layout = str(value.layout).removeprefix("torch.")
         # Coalescing would add up repeated entries, and so change later bits.
         coo = value.detach() if value.is_sparse else value.detach().to_sparse_coo()
-        return "sparse", [
-            layout,
-            _compat.sparse_indices(coo),
-            _compat.sparse_values(coo),
-            list(coo.shape),
-            coo.is_coalesced(),
-        ]
+        indices, values = _compat.sparse_indices(coo), _compat.sparse_values(coo)
+        return "sparse", [layout, indices, values, list(coo.shape), coo.is_coalesced()]
 
     def put_together(self, tag: str, parts: Any) -> Any:
         if tag == "sparse":

@@ -57,13 +57,9 @@ class SavedBuffer(NamedTuple):
     attributes: dict[str, Any] | None
     version: int | None = None
 
-    @property
-    def slot(self) -> BufferSlot:
-        return self.buffer.slot
-
     def is_constant(self) -> bool:
         """Whether the buffer is known to be as it was saved, without a look at its values."""
-        if self.slot.get() is not self.tensor:
+        if self.buffer.slot.get() is not self.tensor:
             return False
         if self.version is None:
             return self.values is None
@@ -77,8 +73,8 @@ class SavedBuffer(NamedTuple):
         shape, or along with an attribute.
         """
         before, attributes = self.tensor, self.attributes
-        if attributes is not None and (now := self.slot.get()) is not before:
-            module, key = self.slot
+        if attributes is not None and (now := self.buffer.slot.get()) is not before:
+            module, key = self.buffer.slot
             if now is None or before is None or now.shape != before.shape or _CACHES.search(key):
                 self.buffer.is_cache = True
             elif now.ndim:
@@ -90,13 +86,12 @@ class SavedBuffer(NamedTuple):
 class BufferSnapshot(list[SavedBuffer]):
     """All of a model's buffers at one moment."""
 
-    @staticmethod
-    def of(buffers: Iterable[TrackedBuffer]) -> "BufferSnapshot":
-        return BufferSnapshot(map(TrackedBuffer.save, buffers))
+    def __init__(self, buffers: Iterable[TrackedBuffer]) -> None:
+        super().__init__(map(TrackedBuffer.save, buffers))
 
     def retaken(self) -> "BufferSnapshot":
         """The same buffers as they are now."""
-        return self.of(saved.buffer for saved in self)
+        return BufferSnapshot(saved.buffer for saved in self)
 
     def _changing(self) -> Iterator[SavedBuffer]:
         return (saved for saved in self if not (saved.is_cache() or saved.is_constant()))

@@ -1,5 +1,6 @@
 """What `compile=` compiles, and for which shapes."""
 
+import functools
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from treadle.core import frameworks, trees
 from treadle.errors import UsageError
 from treadle.learners.protocol import Loss
 from treadle.torch import _compat
+from treadle.torch.forward import LossFn
+from treadle.torch.model import Model
 
 # A full batch and an epoch's last. With validation's, that leaves half of PyTorch's eight
 # compilations of a function for shapes that vary.
@@ -27,9 +30,8 @@ class _CompiledByShape:
     """
 
     def __init__(self, target: Any, **arguments: Any) -> None:
-        self._target = target
-        self._arguments = arguments
-        self._general = torch.compile(target, **arguments)
+        self._compile = functools.partial(torch.compile, target, **arguments)
+        self._general = self._compile()
         self._fixed: dict[bool, Any] = {}
         self._shapes: dict[bool, list[Hashable]] = {False: [], True: []}
 
@@ -45,8 +47,7 @@ class _CompiledByShape:
             torch.compiler.cudagraph_mark_step_begin()
         if graphs not in self._fixed:
             mode = "reduce-overhead" if graphs else None
-            fixed = torch.compile(self._target, dynamic=False, mode=mode, **self._arguments)
-            self._fixed[graphs] = fixed
+            self._fixed[graphs] = self._compile(dynamic=False, mode=mode)
         return self._fixed[graphs]
 
 
@@ -65,29 +66,19 @@ def model_chooser(given: Any, module: nn.Module) -> Callable[[Any, bool], Any]:
 class CompiledPasses:
     """`compile="step"`: the loss and its backward pass as one graph, without autograd's engine."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        loss_fn: Callable[[Any, Any], Any],
-        dtype: torch.dtype | None,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, model: Model, loss_fn: LossFn, dtype: torch.dtype | None) -> None:
         if not hasattr(_compat.dynamo_config(), "trace_autograd_ops"):
             raise UsageError(f"compile='step' needs a newer PyTorch than this one. {_ADVICE}")
-        self._context = (module, loss_fn, dtype, device.type)
+        self._context = (model.module, loss_fn, (model.device.type, dtype, dtype is not None))
         # PyTorch limits the compilations of a code object, so each learner has its own.
         own = types.FunctionType(_passes.__code__.replace(), globals())
         # On a CPU, calling the kernels from Python costs a tenth of a small step.
-        options = {"cpp_wrapper": True} if device.type == "cpu" else None
+        options = {"cpp_wrapper": True} if model.device.type == "cpu" else None
         self._compiled = _CompiledByShape(own, fullgraph=True, options=options)
         self.norm = self.not_finite = torch.zeros(())
         # A reducer in the loss function asks this, and a first answer cannot be traced.
         frameworks.owner(self.norm)
         frameworks.owner(nn.Parameter(self.norm))
-
-    def enabled(self) -> Any:
-        """A context in which the compiler can trace a backward pass."""
-        return _compat.dynamo_config().patch(trace_autograd_ops=True)
 
     def run(self, batch: Any, parameters: Sequence[nn.Parameter], cuda_graphs: bool) -> Any:
         """Set the parameters' gradients, `norm` and `not_finite`. Returns what `loss_fn` did."""
@@ -114,14 +105,9 @@ class CompiledPasses:
 
 
 def _passes(
-    module: nn.Module,
-    loss_fn: Callable[[Any, Any], Any],
-    dtype: torch.dtype | None,
-    device_type: str,
-    batch: Any,
-    parameters: list[nn.Parameter],
+    module: nn.Module, loss_fn: LossFn, autocast: Any, batch: Any, parameters: list[nn.Parameter]
 ) -> tuple[Any, Sequence[torch.Tensor | None], torch.Tensor, torch.Tensor]:
-    with torch.autocast(device_type, dtype, enabled=dtype is not None):
+    with torch.autocast(*autocast):
         result = loss_fn(module, batch)
     loss = result.value if isinstance(result, Loss) else result
     found = torch.autograd.grad(loss, parameters, allow_unused=True)

@@ -7,7 +7,7 @@ import weakref
 from abc import ABC
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 from treadle.core import trees
 from treadle.core.distributed import local_rank
 from treadle.errors import UsageError
+from treadle.torch._compat import patched
 from treadle.torch.distributed.group import processes
 
 _PID = os.getpid()
@@ -32,19 +33,15 @@ def setup() -> torch.device:
     device = torch.device("cpu")
     if _BUILT_FOR is not None and torch.accelerator.is_available():
         if (rank := local_rank()) is not None and _BUILT_FOR.type != "mps":
-            _choose_device(rank)
+            if rank >= (count := torch.accelerator.device_count()):
+                raise UsageError(
+                    f"Process {rank} of this machine has no device: there are {count}. "
+                    f"Start torchrun with --nproc-per-node {count}."
+                )
+            torch.accelerator.set_device_index(rank)
         device = torch.device(_BUILT_FOR.type, torch.accelerator.current_device_index())
     processes()
     return device
-
-
-def _choose_device(local_rank: int) -> None:
-    if local_rank >= (count := torch.accelerator.device_count()):
-        raise UsageError(
-            f"Process {local_rank} of this machine has no device: there are {count}. "
-            f"Start torchrun with --nproc-per-node {count}."
-        )
-    torch.accelerator.set_device_index(local_rank)
 
 
 def accelerator_in_use() -> Any:
@@ -76,22 +73,16 @@ def deterministic() -> Iterator[None]:
 
     The thread count changes the bits of a sum, and `torchrun` sets it by the process count.
     """
-    with ExitStack() as stack:
-
-        def assign(owner: Any, name: str, value: Any) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
-        stack.enter_context(one_thread())
+    with one_thread(), ExitStack() as stack:
         stack.callback(
             torch.use_deterministic_algorithms,
             torch.are_deterministic_algorithms_enabled(),
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
         torch.use_deterministic_algorithms(True)
-        assign(torch.backends.cudnn, "benchmark", False)
+        stack.enter_context(patched(torch.backends.cudnn, "benchmark", False))
         # Filling every new tensor costs time, and helps only code that reads what it never wrote.
-        assign(torch.utils.deterministic, "fill_uninitialized_memory", False)
+        stack.enter_context(patched(torch.utils.deterministic, "fill_uninitialized_memory", False))
         if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
             stack.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
@@ -126,19 +117,14 @@ def to_device(batch: Any, device: torch.device) -> Any:
         if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
             leaf = _from_numpy(np.asarray(leaf))
         if not isinstance(leaf, torch.Tensor | PackedSequence):
-            return _moved(leaf, device) if isinstance(leaf, _SelfMoving) else leaf
+            moved = cast(Any, leaf).to(device) if isinstance(leaf, _SelfMoving) else None
+            return leaf if moved is None else moved
         if device.type == "cuda" and _is_dense_on_host(leaf):
             return _uploaded(leaf, device)
-        movable: Any = leaf
         # A copy to the host must be finished before it is read.
-        return movable.to(device, non_blocking=device.type == "cuda")
+        return cast(Any, leaf).to(device, non_blocking=device.type == "cuda")
 
     return trees.map_leaves(move, batch, _ATOMS)
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    moved = value.to(device)
-    return value if moved is None else moved
 
 
 def reduce(tensor: torch.Tensor) -> tuple[Any, ...] | None:

@@ -16,8 +16,9 @@ from treadle.learners.protocol import Setup, Step
 from treadle.metrics.metric import Metric
 from treadle.torch import _compat
 from treadle.torch.adapter import TorchArithmetic
+from treadle.torch.forward import Precision
+from treadle.torch.optimizer_state import parameters_of
 from treadle.torch.optimizers import Optimizers
-from treadle.torch.precision import Precision
 from treadle.torch.sharding import copies, is_sharded, local, read_like
 
 
@@ -29,14 +30,12 @@ class Probe:
     `begin` and `after_update` are left out.
     """
 
-    def __init__(
-        self, given: Any, optimizers: Optimizers, precision: Precision, sharded: bool
-    ) -> None:
+    def __init__(self, given: Any, optimizers: Optimizers, precision: Precision) -> None:
         self._diagnostics: Any = checked(given)
         self.active = self._diagnostics is not None
         self._optimizers = optimizers
         self._precision = precision
-        self._sharded = sharded
+        self._sharded = optimizers.sharded
         self._processes = 1
         self._state: DiagnosticsState = {}
         self._followed: list[tuple[int, bool]] = []
@@ -154,7 +153,9 @@ class Probe:
                     if isinstance(value, torch.Tensor):
                         found.setdefault(field, []).append(value)
         wanted = self._diagnostics.optimizer_fields
-        if not self._fields_checked and all(map(_has_begun, self._optimizers.all)):
+        # An optimizer makes its fields only once one of its parameters has a gradient.
+        begun = (any(p.grad is not None for p in parameters_of(o)) for o in self._optimizers.all)
+        if not self._fields_checked and all(begun):
             if missing := [field for field in wanted if field not in found]:
                 raise no_such_field(missing[0], list(found))
             self._fields_checked = True
@@ -177,11 +178,6 @@ def _copies(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     if not tensors or any(map(is_sharded, tensors)):
         return [tensor.clone() for tensor in tensors]
     return list(_compat.foreach_mul(tensors, 1))
-
-
-def _has_begun(optimizer: torch.optim.Optimizer) -> bool:
-    """An optimizer makes its fields only once one of its parameters has a gradient."""
-    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
 class _InPlace(TorchArithmetic):
@@ -207,7 +203,6 @@ class _Sharded(_InPlace):
         return self._over_processes(super().squares, arrays)
 
     def _over_processes(self, sums: Callable[[ArrayList], Any], arrays: ArrayList) -> Any:
-        holders = [copies(a) if is_sharded(a) else dist.get_world_size() for a in arrays]
-        totals = sums([*map(local, arrays)]) / self.vector(holders)
+        totals = sums([*map(local, arrays)]) / self.vector([*map(copies, arrays)])
         dist.all_reduce(totals)
         return totals

@@ -4,7 +4,7 @@ They are an exponential moving average, or the point that an optimizer's `eval()
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,8 +26,7 @@ class WeightAverage:
     def __init__(self, decay: float | None, model: Model, optimizers: Optimizers) -> None:
         self.decay = decay
         self._model, self._optimizers = model, optimizers
-        self._averages: dict[nn.Parameter, torch.Tensor] = {}
-        self._buffers: dict[BufferSlot, torch.Tensor] = {}
+        self._averages: dict[nn.Parameter | BufferSlot, torch.Tensor] = {}
         self.slots: list[BufferSlot] = []
         """The places of the buffers that are to be averaged."""
 
@@ -50,7 +49,7 @@ class WeightAverage:
         return {
             slot: _wide(now)
             for slot in self.slots
-            if slot not in self._buffers and (now := _floats_in(slot)) is not None
+            if slot not in self._averages and (now := _floats_in(slot)) is not None
         }
 
     def include(self, parameters: Iterable[nn.Parameter]) -> None:
@@ -65,12 +64,11 @@ class WeightAverage:
         """Move towards the weights, unless `skip`, on the device, is 1."""
         if self.decay is None or not self._averages:
             return
-        self._buffers.update(new_buffers)
-        buffers = self._buffer_pairs()
-        self._buffers = {slot: average for slot, (_, average) in buffers.items()}
-        pairs = [*self._averages.items(), *buffers.values()]
-        averages = [local(average) for _, average in pairs]
-        current = [local(now.detach()).to(average.dtype) for now, average in pairs]
+        self._averages.update(new_buffers.items())
+        found = self._averaged()
+        self._averages = {place: average for place, _, average in found}
+        averages = [local(average) for _, _, average in found]
+        current = [local(now.detach()).to(average.dtype) for _, now, average in found]
         if skip is None:
             _compat.foreach_lerp_(averages, current, 1 - self.decay)
         else:
@@ -78,28 +76,36 @@ class WeightAverage:
             rates = {kind: (1 - skip).to(*kind) * (1 - self.decay) for kind in kinds}
             for average, weight in zip(averages, current, strict=True):
                 average.lerp_(weight, rates[average.device, average.dtype])
-        for (_, key), (now, average) in buffers.items():
+        for place, now, average in found:
             # A mask, or a minimum so far, holds infinities, whose average is NaN.
-            if key not in ("running_mean", "running_var"):
+            if isinstance(place, BufferSlot) and place.key not in ("running_mean", "running_var"):
                 torch.where(average.isfinite(), average, now.detach(), out=average)
 
-    def _buffer_pairs(self) -> dict[BufferSlot, tuple[torch.Tensor, torch.Tensor]]:
-        """Each buffer and its average. One whose shape has changed has none."""
-        return {
-            slot: (now, average)
-            for slot, average in self._buffers.items()
-            if (now := _floats_in(slot)) is not None and now.shape == average.shape
-        }
+    def _averaged(self) -> list[tuple[Any, torch.Tensor, torch.Tensor]]:
+        """Each place, its tensor and its average. A buffer whose shape has changed has none."""
+        return [
+            (place, now, average)
+            for place, average in self._averages.items()
+            if (now := _floats_in(place) if isinstance(place, BufferSlot) else place) is not None
+            and (now is place or now.shape == average.shape)
+        ]
 
     def _pairs(self) -> dict[torch.Tensor, torch.Tensor]:
-        return dict([*self._averages.items(), *self._buffer_pairs().values()])
+        return {now: average for _, now, average in self._averaged()}
 
     def reset(self) -> None:
-        self._averages, self._buffers = {}, {}
+        self._averages = {}
 
-    def swapped_in(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
         """Inside the block the model holds what is validated. No trace is left."""
-        return self._optimizers.evaluating() if self.decay is None else _swapped(self._pairs())
+        with ExitStack() as stack:
+            if self.decay is None:
+                stack.enter_context(self._optimizers.evaluating())
+            averages = self._pairs()
+            stack.callback(assign, {tensor: tensor.detach().clone() for tensor in averages})
+            assign(averages)
+            yield
 
     def split(self, weights: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], bool]:
         """The weights to save as the model, the state that brings back those that train, and
@@ -126,10 +132,7 @@ class WeightAverage:
             average = _wide(named[name])
             if name in state["wide"]:
                 average.copy_(state["wide"][name])
-            if name in slots:
-                self._buffers[slots[name]] = average
-            else:
-                self._averages[named[name]] = average
+            self._averages[slots.get(name, named[name])] = average
         assign({named[name]: value for name, value in state["training"].items()})
 
 
@@ -142,13 +145,3 @@ def _floats_in(slot: BufferSlot) -> torch.Tensor | None:
     now = slot.get()
     fits = now is not None and now.is_floating_point() and now.itemsize > 1 and is_writable(now)
     return now if fits else None
-
-
-@contextmanager
-def _swapped(values: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
-    own = {tensor: tensor.detach().clone() for tensor in values}
-    try:
-        assign(values)
-        yield
-    finally:
-        assign(own)

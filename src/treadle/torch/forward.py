@@ -1,6 +1,8 @@
-"""One call of a loss function, and how the loss that it gave counts."""
+"""One call of a loss function: its precision, and how the loss that it gave counts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,9 +13,58 @@ from treadle.learners.protocol import Loss, MicroBatch, Step, measure
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Mean, Sum, uncopied_mean
 from treadle.torch.distributed.reducer import summing_dtype
+from treadle.torch.sharding import is_sharded
 from treadle.torch.stock_losses import LossOrigin, LossTracker
 
+LossFn = Callable[[Any, Any], Any]
 
+_DTYPES: dict[Any, torch.dtype | None] = {
+    None: None, "fp32": None, torch.float32: None,
+    "bf16": torch.bfloat16, torch.bfloat16: torch.bfloat16,
+    "fp16": torch.float16, torch.float16: torch.float16,
+}  # fmt: skip
+
+
+class Precision:
+    """The dtype for autocast, if any, and under fp16 the loss scale."""
+
+    def __init__(self, given: Any, device: torch.device) -> None:
+        if not isinstance(given, str | torch.dtype | None) or given not in _DTYPES:
+            raise UsageError(f"precision must be 'bf16', 'fp16' or None, not {given!r}.")
+        self.dtype = _DTYPES[given]
+        self._scaler = torch.GradScaler(device.type) if self.dtype == torch.float16 else None
+        self.scales = self._scaler is not None
+        self.weight_per_sample = 1.0
+        """Under fp16, about what a sample weighs, so that one loss scale suits every step."""
+
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self._scaler is None else self._scaler.scale(loss.float())
+
+    def unscale(self, parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+        """Unscale the gradients, move the scale on, and return the one that was used."""
+        assert self._scaler is not None
+        # This also starts the scaler on a process that has had no loss, and does not wait.
+        scale = self._scaler.scale(torch.ones((), device=device))
+        # The scaler reads only `param_groups`, and cannot take sharded and whole ones together.
+        kinds = [[p for p in parameters if is_sharded(p) == kind] for kind in (False, True)]
+        holders: list[Any] = [SimpleNamespace(param_groups=[{"params": kind}]) for kind in kinds]
+        for holder in holders:
+            self._scaler.unscale_(holder)
+        self._scaler.update()
+        return scale
+
+    def state(self) -> dict[str, Any] | None:
+        if self._scaler is None:
+            return None
+        return {"scaler": self._scaler.state_dict(), "weight_per_sample": self.weight_per_sample}
+
+    def restore(self, state: Mapping[str, Any] | None) -> None:
+        if self._scaler is not None and state is not None:
+            self._scaler.load_state_dict(state["scaler"])
+            self.weight_per_sample = state["weight_per_sample"]
+
+
+@dataclass
 class ForwardPass:
     """Calls `fn`, and finds its `report`, its `loss` and that loss's `weight` in the step.
 
@@ -22,22 +73,19 @@ class ForwardPass:
     have no labels.
     """
 
-    def __init__(
-        self,
-        fn: Callable[[], Any],
-        micro_batch: MicroBatch,
-        seeds: Seeds,
-        step: Step | None,
-        unlabelled: bool = False,
-    ) -> None:
-        self._fn, self._micro_batch, self._step = fn, micro_batch, step
-        self._no_labels_elsewhere = unlabelled or (step is not None and step.count == 1)
+    fn: Callable[[], Any]
+    micro_batch: MicroBatch
+    seeds: Seeds
+    step: Step | None
+    unlabelled: bool = False
+
+    def __post_init__(self) -> None:
         self._tracker = LossTracker()
         self._origin: LossOrigin | None = None
-        self._loss, self.report = measure(self._call, micro_batch, seeds, self._reducer)
+        self._loss, self.report = measure(self._call, self.micro_batch, self.seeds, self._reducer)
 
     def _call(self) -> Any:
-        result = self._tracker.run(self._fn)
+        result = self._tracker.run(self.fn)
         if not isinstance(result, Loss):
             self._origin = self._tracker.only_origin(result)
         elif result.weight is None:
@@ -50,29 +98,29 @@ class ForwardPass:
         if origin.call.reduction == "mean":
             own = value.detach().clone() if isinstance(value, torch.Tensor) else value
             return uncopied_mean(own, self._weight_of_mean(value, origin))
-        return Sum(value) if self._step is None else Mean(self._as_mean(value), self._size)
+        return Sum(value) if self.step is None else Mean(self._as_mean(value), self._size)
 
     def _weight_of_mean(self, value: Any, origin: LossOrigin) -> Any:
         """The mean's divisor. In a step without labels, a finite loss counts by its samples."""
-        divisor = origin.call.divisor()
-        if origin.as_is or not self._no_labels_elsewhere:
+        divisor = origin.call.divisor
+        if origin.as_is or not (self.unlabelled or (self.step and self.step.count == 1)):
             return divisor
-        return divisor + (_is_finite(value) & (divisor == 0)) * self._micro_batch.samples
+        return divisor + (_is_finite(value) & (divisor == 0)) * self.micro_batch.samples
 
     @property
     def _size(self) -> int:
         """The micro-batch's part of the step's size, by which a summed loss is weighted."""
-        sizes = self._step.sizes if self._step else ()
-        return sizes[self._micro_batch.index] if len(sizes) > 1 else self._micro_batch.samples
+        sizes = self.step.sizes if self.step else ()
+        return sizes[self.micro_batch.index] if len(sizes) > 1 else self.micro_batch.samples
 
     def _as_mean(self, total: Any) -> Any:
         """A value whose mean over the step's samples is the sum of its micro-batches' totals."""
-        assert self._step is not None
-        if self._step.count == 1:
+        assert self.step is not None
+        if self.step.count == 1:
             return total
         if isinstance(total, torch.Tensor):
             total = total.detach().to(summing_dtype(total))
-        return total * (self._step.size / self._size)
+        return total * (self.step.size / self._size)
 
     def loss_and_weight(self) -> tuple[Any, Any]:
         if self._loss is None:
@@ -83,9 +131,7 @@ class ForwardPass:
         loss, origin = self._loss.value, self._origin
         if origin is None:
             return loss, self._loss.weight
-        if origin.call.reduction == "sum":
-            return loss, self._size
-        return loss, self._weight_of_mean(loss, origin)
+        return loss, self._size if self.summed else self._weight_of_mean(loss, origin)
 
     @property
     def summed(self) -> bool:

@@ -3,6 +3,7 @@
 This is the second half of `treadle.learners.step_rule`, with the bits of PyTorch's own clipping.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +19,9 @@ from treadle.learners.step_rule import checked_weight, clip_factor
 from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last, Mean, uncopied_mean
 from treadle.torch.diagnostics import Probe
+from treadle.torch.forward import Precision
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.passes import PassResult
-from treadle.torch.precision import Precision
 from treadle.torch.sharding import copies, is_sharded, local, scale_gradients
 
 
@@ -34,12 +35,12 @@ class GradientCheck:
     clip_norm: float | None
     clip_value: float | None
     skip: Sequence[str]
-    sharded: bool
 
     def __post_init__(self) -> None:
         # Overflow is how loss scaling finds its level, so under fp16 it is never an error.
         self._skips_nonfinite = "nonfinite" in self.skip or self.precision.scales
-        self._may_defer = self._skips_nonfinite and not (self.sharded or self.probe.active)
+        self._sharded = self.optimizers.sharded
+        self._may_defer = self._skips_nonfinite and not (self._sharded or self.probe.active)
         for name in ("clip_norm", "clip_value") if self.optimizers.line_search else ():
             if getattr(self, name) is not None:
                 raise UsageError(
@@ -65,8 +66,12 @@ class GradientCheck:
         defer = defer and self._may_defer and self.optimizers.can_skip_on_device()
         # In fp16, ordinary gradients can have a norm that overflows.
         if defer and norm.dtype is not torch.float16:
-            return self._on_device(norm, result, parameters, metrics)
-        return self._on_host(norm, result, parameters, metrics)
+            skipped: bool | torch.Tensor = self._on_device(norm, result, parameters, metrics)
+        else:
+            skipped = self._on_host(norm, result, parameters, metrics)
+        if self.clip_value is not None and skipped is not True:
+            _clip_values(parameters, self.clip_value)
+        return skipped
 
     def _out_of_memory(self, error: BaseException, parameters: list[nn.Parameter]) -> bool:
         for parameter in parameters:
@@ -81,7 +86,7 @@ class GradientCheck:
     def _norm(self, gradients: list[torch.Tensor]) -> Any:
         """The L2 norm, on the device."""
         dense = _dense(gradients)
-        if self.sharded:
+        if self._sharded:
             return _norm_over_processes(dense)
         # A norm that clips must have the bits of a plain loop's.
         if self.optimizers.small and self.clip_norm is None:
@@ -95,8 +100,6 @@ class GradientCheck:
         if self.clip_norm is not None:
             metrics["clipped"] = uncopied_mean((norm > self.clip_norm) * 100.0, 1)
             _clip_norm(parameters, self.clip_norm, norm)
-        if self.clip_value is not None:
-            _clip_values(parameters, self.clip_value)
         if (weight := result.unread_weight) is None and result.not_finite is not None:
             return result.not_finite
         # A logarithm is finite only for a weight above 0, and x - x is 0 only for a finite x.
@@ -112,8 +115,10 @@ class GradientCheck:
             value, weight = torch.stack([norm, result.unread_weight.float()]).tolist()
             if not checked_weight(weight):
                 return True
-        if not math.isfinite(value) and not self.sharded:
-            norm = _wide_norm(parameters)
+        if not math.isfinite(value) and not self._sharded:
+            # The squares may have overflowed, and not the gradients.
+            gradients = _dense([p.grad for p in parameters if p.grad is not None])
+            norm = torch.stack([g.abs().cpu().double().norm() for g in gradients]).norm()
             value = norm.item()
         metrics["grad_norm"] = Mean(value, 1)
         if not math.isfinite(value):
@@ -126,8 +131,6 @@ class GradientCheck:
             # Well under the limit, the factor is exactly 1 in any precision.
             if value + 1e-6 > 0.95 * self.clip_norm:
                 _clip_norm(parameters, self.clip_norm, norm)
-        if self.clip_value is not None:
-            _clip_values(parameters, self.clip_value)
         return False
 
 
@@ -135,20 +138,9 @@ def _dense(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
     return [g.coalesce().values() if g.is_sparse else g for g in gradients]
 
 
-def _wide_norm(parameters: list[nn.Parameter]) -> Any:
-    """The norm in 64 bits, for when the squares may have overflowed, and not the gradients."""
-    gradients = _dense([p.grad for p in parameters if p.grad is not None])
-    return torch.stack([g.abs().cpu().double().norm() for g in gradients]).norm()
-
-
 def _norm_over_processes(gradients: list[torch.Tensor]) -> torch.Tensor:
-    size = dist.get_world_size()
-    squares = [
-        torch.linalg.vector_norm(local(g), dtype=torch.float64).square()
-        / (copies(g) if is_sharded(g) else size)
-        for g in gradients
-    ]
-    total = torch.stack(squares).sum()
+    norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float64)
+    total = torch.stack([norm(local(g)).square() / copies(g) for g in gradients]).sum()
     dist.all_reduce(total)
     return total.sqrt()
 

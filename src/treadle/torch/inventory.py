@@ -63,7 +63,25 @@ class _TorchInspector(Inspector):
         scripted = isinstance(value, torch.jit.ScriptModule)
         if not isinstance(value, nn.Module) or scripted or _wrapped(value) is not None:
             return None
-        return _layer_settings(value)
+        made: type = type(value)
+        kind = _kind(made)
+        settings = {"type": kind.__name__, "number of layers": len(_compat.own_modules(value))}
+        if issubclass(kind, _compat.BatchNorm):
+            settings["type"] = "BatchNorm"  # A script may convert it on several processes.
+        own = vars(value)
+        given = {name: own[name] for name in _arguments(kind) if name in own}
+        if type(given.get("config")).__module__.startswith("transformers."):
+            given |= {f"config.{k}": v for k, v in vars(given["config"]).items() if k[0] != "_"}
+        for name, setting in given.items():
+            wanted = not _NO_SETTING.fullmatch(name.removeprefix("config."))
+            if wanted and (plain := _as_setting(setting)) is not ABSENT:
+                settings[name] = plain
+        package = kind.__module__.partition(".")[0]
+        if not (is_users(kind) or package == "torch"):
+            # Its inside may change with its version, and is then under other names.
+            version = getattr(sys.modules.get(package), "__version__", "")
+            return {f"{name}@{package} {version}": item for name, item in settings.items()}
+        return settings
 
     def holder_finder(self, own: Sequence[Any], tracked: Sequence[Any]) -> HolderFinder:
         given = [getattr(each, "scheduler", each) for v in own for each in _listed(v)]
@@ -82,9 +100,8 @@ class _TorchInspector(Inspector):
                 inside = id(value) in trained
                 if isinstance(value, torch.jit.ScriptModule):
                     return EmptyHolder(value) if inside else StateDictHolder(value)
-                return _ModuleHolder(
-                    value, inside, saves_weights=not (inside or id(value) in saved)
-                )
+                saved_elsewhere = inside or id(value) in saved
+                return _ModuleHolder(value, inside, saves_weights=not saved_elsewhere)
             if isinstance(value, Optimizer) or (handed and hasattr(value, "param_groups")):
                 return _OptimizerHolder(value, found.owner, saves_weights=not handed)
             if role == "scheduler" and (handed or isinstance(value, LRScheduler)):
@@ -94,7 +111,8 @@ class _TorchInspector(Inspector):
         return find
 
     def as_generator(self, value: Any) -> RandomGenerator | None:
-        if not isinstance(value, torch.Generator) or _is_global(value):
+        shared = (torch.default_generator, *torch.cuda.default_generators)
+        if not isinstance(value, torch.Generator) or any(value is each for each in shared):
             return None
         return RandomGenerator(
             f"torch {value.device.type}",
@@ -180,9 +198,8 @@ class _ModuleHolder(Holder):
         return _attributes(module) | {k: v for k, v in self._buffers.items() if k in loose}
 
     def _weights(self) -> dict[str, Any]:
-        module = self.target
         both = {**self._parameters, **self._buffers}.items()
-        loose = _compat.non_persistent_buffers(module)
+        loose = _compat.non_persistent_buffers(self.target)
         return {name: value for name, value in both if value is not None and name not in loose}
 
     def weights(self) -> dict[str, Any]:
@@ -210,7 +227,10 @@ class _ModuleHolder(Holder):
         return self._count_parts() > self._parts
 
     def _count_parts(self) -> int:
-        return sum(map(_parts_of, self.target.modules())) if _has_flags(self.target) else 0
+        is_stock = type(self.target).__module__.partition(".")[0] == "torch"
+        modules = [] if is_stock else list(self.target.modules())
+        hooks = (getattr(module, name, ()) for module in modules for name in _compat.MODULE_HOOKS)
+        return len(modules) + sum(map(len, hooks))
 
     def pack(self, name: str, value: Any, where: str) -> dict[str, Any]:
         tensors = [leaf for leaf in trees.leaves(value) if isinstance(leaf, torch.Tensor)]
@@ -297,26 +317,23 @@ class _OptimizerHolder(Holder):
         if name != STATE_DICT:
             vars(optimizer)[name] = into if fill_in_place(into, value) else value
         else:
-            self._load(value)
+            self._load(optimizer, value)
 
-    def _load(self, state: dict[str, Any]) -> None:
-        optimizer = self.target
+    def _load(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         if self._shares_list:
             optimizer.param_groups = self._outer.param_groups
         if state.keys() != {"state", "param_groups"}:
             optimizer.load_state_dict(state)
             return
-        held = parameters_of(optimizer)
-        places = [index for group in state["param_groups"] for index in group["params"]]
+        held, stored = parameters_of(optimizer), state["param_groups"]
+        places = [index for group in stored for index in group["params"]]
         if len(held) != len(places):
             raise UsageError(
                 f"A stored {type(optimizer).__name__} had {len(places)} parameters, and now has "
                 f"{len(held)}. Build it as it was, or use a new directory."
             )
         by_place = dict(zip(places, held, strict=True))
-        groups = [
-            {**g, "params": [by_place[i] for i in g["params"]]} for g in state["param_groups"]
-        ]
+        groups = [{**g, "params": [by_place[i] for i in g["params"]]} for g in stored]
         outer = [] if self._outer is None else self._outer.param_groups
         # The learner has restored the groups that it shares, and the script's rate may have won.
         for index, own in enumerate(optimizer.param_groups[: len(groups)]):
@@ -335,20 +352,8 @@ def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _is_global(generator: torch.Generator) -> bool:
-    return any(generator is g for g in (torch.default_generator, *torch.cuda.default_generators))
-
-
 def _attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _INTERNALS}
-
-
-def _has_flags(module: nn.Module) -> bool:
-    return type(module).__module__.partition(".")[0] != "torch"
-
-
-def _parts_of(module: nn.Module) -> int:
-    return 1 + sum(len(getattr(module, name, ())) for name in _compat.MODULE_HOOKS)
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
@@ -367,29 +372,6 @@ def _read_first(kind: type) -> set[str]:
             name for name, use in uses if use == "STORE_ATTR" or len(steps) > _MOST_GETTER_STEPS
         }
     return found
-
-
-def _layer_settings(value: nn.Module) -> dict[str, Any]:
-    """A layer's type and constructor settings, which a later launch must share."""
-    made: type = type(value)
-    kind = _kind(made)
-    settings = {"type": kind.__name__, "number of layers": len(_compat.own_modules(value))}
-    if issubclass(kind, _compat.BatchNorm):
-        settings["type"] = "BatchNorm"  # A script may convert it on several processes.
-    own = vars(value)
-    given = {name: own[name] for name in _arguments(kind) if name in own}
-    if type(given.get("config")).__module__.startswith("transformers."):
-        given |= {f"config.{k}": v for k, v in vars(given["config"]).items() if k[0] != "_"}
-    for name, setting in given.items():
-        wanted = not _NO_SETTING.fullmatch(name.removeprefix("config."))
-        if wanted and (plain := _as_setting(setting)) is not ABSENT:
-            settings[name] = plain
-    package = kind.__module__.partition(".")[0]
-    if not (is_users(kind) or package == "torch"):
-        # Its inside may change with its version, and is then under other names.
-        version = getattr(sys.modules.get(package), "__version__", "")
-        return {f"{name}@{package} {version}": item for name, item in settings.items()}
-    return settings
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from treadle.core.arguments import check_callable, number
-from treadle.core.isolation import isolated
 from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics
 from treadle.errors import UsageError, inconsistent_state
@@ -19,17 +18,17 @@ from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, Stat
 from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last
 from treadle.metrics.values import hold
-from treadle.torch import devices, sharding
+from treadle.torch import _compat, devices, sharding
 from treadle.torch.buffers import BufferSnapshot, track_buffers
 from treadle.torch.diagnostics import Probe
 from treadle.torch.distributed import replicas
 from treadle.torch.ema import WeightAverage
+from treadle.torch.forward import LossFn, Precision
 from treadle.torch.grad_check import GradientCheck
 from treadle.torch.model import Model
 from treadle.torch.modes import Modes
 from treadle.torch.optimizers import Closure, Optimizers
-from treadle.torch.passes import LossFn, Passes, PassResult
-from treadle.torch.precision import Precision
+from treadle.torch.passes import Passes, PassResult
 from treadle.torch.schedulers import Schedulers
 from treadle.torch.state import LearnerState
 
@@ -73,15 +72,12 @@ class Learner(core.Learner):
         self._schedulers = Schedulers(scheduler, self._optimizers.all)
         self._precision = Precision(precision, self._model.device)
         self._average = WeightAverage(checked_ema(ema), self._model, self._optimizers)
-        self._probe = Probe(diagnostics, self._optimizers, self._precision, self.sharded)
+        self._probe = Probe(diagnostics, self._optimizers, self._precision)
+        clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
+        clip_value = None if clip_value is None else number("clip_value", clip_value)
+        skip = checked_skip(skip)
         self._check = GradientCheck(
-            self._optimizers,
-            self._precision,
-            self._probe,
-            None if clip_norm is None else number("clip_norm", clip_norm),
-            None if clip_value is None else number("clip_value", clip_value),
-            checked_skip(skip),
-            self.sharded,
+            self._optimizers, self._precision, self._probe, clip_norm, clip_value, skip
         )
         self._state = LearnerState(
             self._model,
@@ -92,8 +88,8 @@ class Learner(core.Learner):
             self._average,
             self._probe,
             {
-                "clip_norm": self._check.clip_norm,
-                "clip_value": self._check.clip_value,
+                "clip_norm": clip_norm,
+                "clip_value": clip_value,
                 "closure": bool(self._optimizers.with_closure),
                 "ema": self._average.decay,
                 "keep_modes": bool(keep_modes),
@@ -124,7 +120,7 @@ class Learner(core.Learner):
         self._modes.prepare(parameters, of_peers)
         self._optimizers.train()
         new_buffers = self._average.new_buffers() if self._average.slots else {}
-        start = BufferSnapshot.of(self._buffers)
+        start = BufferSnapshot(self._buffers)
         rate = self._optimizers.learning_rate()
         metrics: NamedMetrics = {} if rate is None else {"lr": Last(rate)}
         if self._probe.active:
@@ -205,7 +201,7 @@ class Learner(core.Learner):
         changed: list[str] = []
         try:
             with ExitStack() as stack:
-                stack.callback(BufferSnapshot.of(track_buffers(self._model.module)).restore)
+                stack.callback(BufferSnapshot(track_buffers(self._model.module)).restore)
                 stack.enter_context(self.averaged())
                 stack.enter_context(self._model.evaluating(changed, self._optimizers.outside()))
                 stack.enter_context(torch.no_grad())
@@ -228,8 +224,7 @@ class Learner(core.Learner):
                 self._model.reshard()
                 stack.enter_context(self._average.swapped_in())
                 stack.callback(self._model.reshard)
-                stack.callback(setattr, self, "_swapped", False)
-                self._swapped = True
+                stack.enter_context(_compat.patched(self, "_swapped", True))
             yield
 
     def join(self, setup: Setup) -> None:
@@ -256,14 +251,12 @@ class Learner(core.Learner):
         # A loss may run a peer's model, whose buffers are then this step's too.
         self._buffers = track_buffers(*(each._model.module for each in (self, *self._peers)))
         self._optimizers.check_again()
-        with ExitStack() as stack:
-            self._working = True
-            stack.callback(setattr, self, "_working", False)
+        with _compat.patched(self, "_working", True), ExitStack() as stack:
             stack.callback(self._state.record_final_settings)
             stack.callback(self._passes.close)
             stack.enter_context(self._model.ddp_silenced())
             if self._passes.compiled_passes is not None:
-                stack.enter_context(self._passes.compiled_passes.enabled())
+                stack.enter_context(_compat.dynamo_config().patch(trace_autograd_ops=True))
             if self._setup.exact:
                 stack.enter_context(devices.deterministic())
             yield
@@ -285,10 +278,7 @@ class Learner(core.Learner):
         }
 
     def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
-        if not self._schedulers.predictable():
-            return {}
-        # A schedule's function may use up an iterator, or count its calls.
-        return next(iter(isolated(lambda: [self._schedulers.predict_rates(steps)])), {})
+        return self._schedulers.predict_rates(steps)
 
     def schedule_arguments(self) -> dict[str, Any]:
         return self._schedulers.arguments(self._schedulers.start)
@@ -321,14 +311,10 @@ class Learner(core.Learner):
 
     @contextmanager
     def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
-        own, before = hold(self._state.weights()), self._swapped
-        try:
+        with _compat.patched(self, "_swapped", True), ExitStack() as stack:
+            stack.callback(self._load_own, hold(self._state.weights()))
             self._load_own(weights)
-            self._swapped = True
             yield
-        finally:
-            self._load_own(own)
-            self._swapped = before
 
     def _load_own(self, weights: Mapping[str, Any]) -> None:
         """In a shared model, what a peer trains is left to that peer, which may have an average."""

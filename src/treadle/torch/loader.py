@@ -5,6 +5,7 @@ own that seed each batch. PyTorch's stock samplers become orders that resume at 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,26 +23,16 @@ from treadle.torch.loader_workers import IterableLoaderSource
 
 
 def read_loader(loader: Any) -> Source:
-    return (
-        LoaderSubclassSource(loader, _stock(loader)) if iterates_itself(loader) else _stock(loader)
-    )
-
-
-def _stock(loader: Any) -> Source:
-    """What `DataLoader.__iter__` would give."""
-    if isinstance(loader.dataset, torch_data.IterableDataset):
-        return IterableLoaderSource(loader)
-    return _translated(loader) or _sampled(loader)
+    iterable = isinstance(loader.dataset, torch_data.IterableDataset)
+    # What `DataLoader.__iter__` would give.
+    stock = IterableLoaderSource(loader) if iterable else _translated(loader) or _sampled(loader)
+    return LoaderSubclassSource(loader, stock) if iterates_itself(loader) else stock
 
 
 def _loading(loader: Any) -> Loading:
     context = loader.multiprocessing_context
-    return Loading(
-        loader.num_workers,
-        loader.worker_init_fn,
-        loader.persistent_workers,
-        None if context is None else context.get_start_method(),
-    )
+    method = None if context is None else context.get_start_method()
+    return Loading(loader.num_workers, loader.worker_init_fn, loader.persistent_workers, method)
 
 
 def _translated(loader: Any) -> Source | None:
@@ -50,25 +41,45 @@ def _translated(loader: Any) -> Source | None:
         if _kind(batcher) is not torch_data.BatchSampler:
             return None
         sampler, size, drop_last = batcher.sampler, batcher.batch_size, batcher.drop_last
-    kind, made = _kind(sampler), (loader, sampler, size, drop_last)
-    if kind is torch_data.SubsetRandomSampler:
-        return _batches(SubsetBatches, *made) if _are_places(sampler.indices) else None
-    if not hasattr(loader.dataset, "__len__"):
+    dataset, collate = loader.dataset, _collate(loader)
+    if (make := _source_for(sampler, dataset)) is None:
         return None
-    length = len(loader.dataset)
+    if size and _kind(sampler) is torch_data.DistributedSampler:
+        size *= sampler.num_replicas
+    tensors = type(dataset) is torch_data.TensorDataset and size and collate is _default_collate
+    # TorchData's sampler makes a generator of its own if it is given none.
+    own = getattr(sampler, "generator", None) if type(sampler) is _kind(sampler) else None
+    generator = own or (loader.generator if hasattr(sampler, "generator") else None)
+    return make(
+        dataset,
+        size,
+        sampler=sampler,
+        seed=generator.initial_seed() if generator else getattr(sampler, "seed", 0) or None,
+        loading=_loading(loader),
+        samples=_TensorRows(dataset, None) if tensors else None,
+        drop_last=drop_last,
+        collate=collate,
+    )
+
+
+def _source_for(sampler: Any, dataset: Any) -> Callable[..., StockBatches] | None:
+    """What makes a source that draws as this sampler does, if it is a stock one."""
+    kind = _kind(sampler)
+    if kind is torch_data.SubsetRandomSampler:
+        return SubsetBatches if _are_places(sampler.indices) else None
+    if not hasattr(dataset, "__len__"):
+        return None
+    length = len(dataset)
     if kind is torch_data.DistributedSampler and len(sampler.dataset) == length:
-        size = size and size * sampler.num_replicas
-        return _batches(StockBatches, loader, sampler, size, drop_last, shuffle=sampler.shuffle)
+        return partial(StockBatches, shuffle=sampler.shuffle)
     if kind is torch_data.WeightedRandomSampler and len(sampler.weights) == length:
-        return (
-            _batches(DrawnBatches, *made, weights=sampler.weights) if sampler.replacement else None
-        )
+        return partial(DrawnBatches, weights=sampler.weights) if sampler.replacement else None
     if kind is torch_data.RandomSampler and len(sampler.data_source) == length:
         if sampler.replacement:
-            return _batches(DrawnBatches, *made, weights=np.ones(length))
-        return _batches(StockBatches, *made) if sampler.num_samples == length else None
+            return partial(DrawnBatches, weights=np.ones(length))
+        return StockBatches if sampler.num_samples == length else None
     if kind is torch_data.SequentialSampler and len(sampler) == length:
-        return _batches(StockBatches, *made, shuffle=False)
+        return partial(StockBatches, shuffle=False)
     return None
 
 
@@ -77,14 +88,8 @@ def _sampled(loader: Any) -> Source:
     sampler = whole = loader.sampler if batched else loader.batch_sampler
     if _kind(sampler) is torch_data.BatchSampler:
         whole = torch_data.BatchSampler(sampler.sampler, sampler.batch_size, drop_last=False)
-    return SamplerSource(
-        MapDataset(loader.dataset),
-        sampler,
-        whole,
-        _collate(loader),
-        _loading(loader),
-        batched=batched,
-    )
+    dataset, collate = MapDataset(loader.dataset), _collate(loader)
+    return SamplerSource(dataset, sampler, whole, collate, _loading(loader), batched=batched)
 
 
 def _are_places(indices: Any) -> bool:
@@ -116,29 +121,3 @@ class _TensorRows(Samples):
     def load(self, indices: Any) -> tuple[Any, int]:
         batch, count = super().load(indices)
         return [*batch], count
-
-
-def _batches(
-    kind: type[StockBatches],
-    loader: Any,
-    sampler: Any,
-    size: int | None,
-    drop_last: bool,
-    **options: Any,
-) -> StockBatches:
-    dataset, collate = loader.dataset, _collate(loader)
-    tensors = type(dataset) is torch_data.TensorDataset and size and collate is _default_collate
-    # TorchData's sampler makes a generator of its own if it is given none.
-    own = getattr(sampler, "generator", None) if type(sampler) is _kind(sampler) else None
-    generator = own or (loader.generator if hasattr(sampler, "generator") else None)
-    return kind(
-        dataset,
-        size,
-        sampler=sampler,
-        seed=generator.initial_seed() if generator else getattr(sampler, "seed", 0) or None,
-        loading=_loading(loader),
-        samples=_TensorRows(dataset, None) if tensors else None,
-        drop_last=drop_last,
-        collate=collate,
-        **options,
-    )

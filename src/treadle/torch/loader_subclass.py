@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import copy
 import inspect
+import operator
 import threading
 from collections.abc import Generator, Iterator
 from dataclasses import asdict, replace
@@ -18,7 +19,7 @@ from treadle.data.counting import Counted, ready_made
 from treadle.data.indexed import lasting_entries
 from treadle.data.replay import Replay
 from treadle.data.samples import tell_epoch
-from treadle.data.source import LoadedStep, Position, ReadContext, Source, micro_batch_slices
+from treadle.data.source import LoadedStep, Position, ReadContext, Source, split_step
 from treadle.data.stock import StockBatches
 from treadle.errors import UsageError
 from treadle.learners.protocol import MicroBatch
@@ -50,13 +51,9 @@ class LoaderSubclassSource(Source):
         code = getattr(inspect.unwrap(type(loader).__iter__), "__code__", None)
         self._delegates = "__iter__" in getattr(code, "co_names", ())
         """Whether it calls `super().__iter__()`, as far as its code shows."""
+        self._name = type(loader).__name__
         self._replay = Replay(
-            loader,
-            type(loader).__name__,
-            "loader",
-            self._batches,
-            self._measure,
-            lambda: self._skip,
+            loader, self._name, "loader", self._batches, self._measure, lambda: self._skip
         )
         self._next = Position()
         """Where the next pass over `stock` starts."""
@@ -83,11 +80,7 @@ class LoaderSubclassSource(Source):
                 stock = self._next if item.last else stock
                 after = Position(*at, before, {"loader": item.cursor, "stock": asdict(stock)})
                 places = range(item.start, item.stop)
-                yield LoadedStep(
-                    own,
-                    [places[p] for p in micro_batch_slices(len(places), None, len(parts))],
-                    after,
-                )
+                yield LoadedStep(own, split_step(places, None, len(parts)), after)
                 self._replay.trained(after.offset if context.training else 0)
 
     def _batches(self, epoch: int, context: ReadContext) -> Iterator[tuple[Any, int, Position]]:
@@ -142,11 +135,17 @@ class LoaderSubclassSource(Source):
             self._contexts[context.training] = (context, alone)
         self._skip |= {id(self._loader.sampler), id(self._loader.batch_sampler)}
         start = self._next if context.training else Position()
-        if on_thread and not self._load_in_worker():
+        # Seeding on another thread would disturb the step's draws, so it is left to a worker.
+        if on_thread and isinstance(self._stock, StockBatches):
+            self._stock.load_in_a_worker()
+        elif on_thread:
+            self._refusal = UsageError(
+                f"The {self._name} reads its batches on a thread of its own, which would draw the "
+                "step's random numbers. Use a plain DataLoader: num_workers loads ahead."
+            )
             return
-        with contextlib.closing(
-            self._stock.read(start, self._contexts[context.training][1])
-        ) as steps:
+        _, alone = self._contexts[context.training]
+        with contextlib.closing(self._stock.read(start, alone)) as steps:
             for loaded in steps:
                 self._latest, after = loaded, loaded.after
                 # A pass that is left in the middle is over too.
@@ -160,32 +159,20 @@ class LoaderSubclassSource(Source):
                     context.seeds.apply("loader", after.micro_batches)
                 yield loaded.micro_batches[0].data
 
-    def _load_in_worker(self) -> bool:
-        """Seeding on another thread would disturb the step's draws, so it is left to a worker."""
-        if isinstance(self._stock, StockBatches):
-            self._stock.load_in_a_worker()
-            return True
-        self._refusal = UsageError(
-            f"The {type(self._loader).__name__} reads its batches on a thread of its own, which "
-            "would draw the step's random numbers. Use a plain DataLoader: num_workers loads ahead."
-        )
-        return False
-
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return self._stock.settings(replace(position, cursor=None), context)
 
     def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
         raise UsageError(
-            f"The {type(self._loader).__name__} has an __iter__ of its own, which does not tell "
+            f"The {self._name} has an __iter__ of its own, which does not tell "
             "which samples a batch has."
         )
 
     def adapt_position(self, position: Position, context: ReadContext) -> Position:
         cursor = position.cursor or {}
-        own = (
-            cursor | {"loader": cursor["loader"] | {"proof": None}} if "loader" in cursor else None
-        )
-        return replace(position, cursor=own)
+        if "loader" not in cursor:
+            return replace(position, cursor=None)
+        return replace(position, cursor=cursor | {"loader": cursor["loader"] | {"proof": None}})
 
     def user_objects(self) -> dict[str, Any]:
         return self._stock.user_objects() | self._replay.objects("loader")
@@ -235,6 +222,6 @@ def _parts(batch: Any, samples: int, split: int) -> list[tuple[Any, int]]:
     if not leaves or not all(frameworks.is_array(x) and x.shape[:1] == (samples,) for x in leaves):
         return [(batch, samples)]
     return [
-        (trees.map_leaves(lambda leaf, rows=rows: leaf[rows], batch), len(range(samples)[rows]))  # type: ignore[misc]
-        for rows in micro_batch_slices(samples, None, split)
+        (trees.map_leaves(operator.itemgetter(slice(rows.start, rows.stop)), batch), len(rows))
+        for rows in split_step(range(samples), None, split)
     ]

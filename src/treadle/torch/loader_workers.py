@@ -34,23 +34,23 @@ class IterableLoaderSource(Source):
         shares = is_set_up or "get_worker_info" in names
         self._count = max(loader.num_workers, 1) if shares else 1
         self._reads_its_seed = is_set_up or (shares and "seed" in names)
-        self._streams = {(0, 1): self._new_stream(min(loader.num_workers, 1))}
-        self._single = self._streams[0, 1]
+        self._streams: dict[tuple[int, int], Stream] = {}
+        self._single = self._stream(0, 1)
         self.micro_batching = self._single.micro_batching
         self.may_be_endless = self._single.may_be_endless
         self._contexts: dict[tuple[int, int, bool], tuple[ReadContext, ReadContext]] = {}
         self._recent: list[tuple[Position, list[Position]]] = []
         """A stream goes on without reading forward only from the very position that it gave."""
 
-    def _new_stream(self, workers: int) -> Stream:
-        loader = self._loader
-        return (DropLastStream if loader.drop_last else Stream)(
-            loader.dataset, batch_size=loader.batch_size, collate=loader.collate_fn, workers=workers
-        )
-
     def _stream(self, number: int, count: int) -> Stream:
         if (number, count) not in self._streams:
-            self._streams[number, count] = self._new_stream(1)
+            loader = self._loader
+            self._streams[number, count] = (DropLastStream if loader.drop_last else Stream)(
+                loader.dataset,
+                batch_size=loader.batch_size,
+                collate=loader.collate_fn,
+                workers=1 if count > 1 else min(loader.num_workers, 1),
+            )
         return self._streams[number, count]
 
     def _as_worker(
@@ -75,10 +75,8 @@ class IterableLoaderSource(Source):
             if position is start and (start.offset or len(known) == self._count):
                 return [*known]
         stored = [Position(**each) for each in (start.cursor or {}).get("workers", ())]
-        if start.offset or len(stored) == self._count:
+        if start.offset or max(len(stored), 1) == self._count:
             return stored or [start]
-        if self._count == 1 and not stored:
-            return [start]
         return [Position(start.epoch, 0, start.micro_batches)] * self._count
 
     def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
@@ -99,7 +97,6 @@ class IterableLoaderSource(Source):
         self, start: Position, positions: list[Position], context: ReadContext
     ) -> Generator[LoadedStep]:
         count, epoch = len(positions), start.epoch
-        turn = start.cursor["turn"] if start.offset else 0
         with contextlib.ExitStack() as stack:
             readers: dict[int, Iterator[LoadedStep]] = {}
             ready: dict[int, LoadedStep] = {}
@@ -109,9 +106,8 @@ class IterableLoaderSource(Source):
                     return next(readers[number])
 
             for number in [n for n in range(count) if positions[n].epoch == epoch]:
-                steps = self._stream(number, count).read(
-                    positions[number], self._worker_context(number, count, context)
-                )
+                own_context = self._worker_context(number, count, context)
+                steps = self._stream(number, count).read(positions[number], own_context)
                 readers[number] = stack.enter_context(contextlib.closing(steps))
                 try:
                     # Only its first batch shows that a worker has any.
@@ -121,12 +117,13 @@ class IterableLoaderSource(Source):
                     if all(each.epoch > epoch for each in positions):
                         raise
             while start.epoch == epoch:
+                turn = start.cursor["turn"] if start.offset else 0
                 order = [(turn + n) % count for n in range(count)]
                 number = next(n for n in order if positions[n].epoch == epoch)
                 loaded = ready.pop(number) if number in ready else draw(number)
                 self._recent = [(start, [*positions])] if context.training else self._recent
-                positions[number], turn = loaded.after, (number + 1) % count
-                loaded = _as_loader_step(loaded, number, start, positions, turn, context)
+                positions[number] = loaded.after
+                loaded = _as_loader_step(loaded, number, start, positions, context)
                 start = loaded.after
                 self._recent += [(start, [*positions])] if context.training else []
                 yield loaded
@@ -135,10 +132,8 @@ class IterableLoaderSource(Source):
         if self._count == 1 and "workers" not in (start.cursor or {}):
             with self._as_worker(0, 1, start.epoch, context):
                 return self._single.sample_indices(start, steps, context)
-        other, quiet = (
-            IterableLoaderSource(self._loader),
-            replace(context, processes=1, rank=0, note=_ignore),
-        )
+        other = IterableLoaderSource(self._loader)
+        quiet = replace(context, processes=1, rank=0, note=lambda text: None)
         with generators_kept():
             while True:
                 with contextlib.closing(other.read(start, quiet)) as found:
@@ -156,14 +151,10 @@ class IterableLoaderSource(Source):
                 positions[number] = self._stream(number, count).adapt_position(own, own_context)
         if count == 1:
             return positions[0]
-        ended = all(each.epoch > epoch for each in positions)
-        cursor = {
-            "turn": (position.cursor or {}).get("turn", 0),
-            "workers": [*map(_fields, positions)],
-        }
-        at = (epoch + 1, 0) if ended else (epoch, position.offset)
-        self._recent = [(Position(*at, position.micro_batches, cursor), positions)]
-        return self._recent[0][0]
+        turn = (position.cursor or {}).get("turn", 0)
+        adapted = _joined(positions, turn, epoch, position.offset, position.micro_batches)
+        self._recent = [(adapted, positions)]
+        return adapted
 
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return self._single.settings(self._positions(position)[0], context)
@@ -182,12 +173,7 @@ class IterableLoaderSource(Source):
 
 
 def _as_loader_step(
-    loaded: LoadedStep,
-    number: int,
-    start: Position,
-    positions: list[Position],
-    turn: int,
-    how: ReadContext,
+    loaded: LoadedStep, number: int, start: Position, positions: list[Position], how: ReadContext
 ) -> LoadedStep:
     """A worker's step as the loader's. Item i of worker w has the index i × workers + w."""
     count, before = len(loaded.indices), start.micro_batches
@@ -196,19 +182,16 @@ def _as_loader_step(
         before += (loaded.after.micro_batches - count - before) % how.processes
     own = [MicroBatch(m.data, m.samples, m.index, before + m.index) for m in loaded.micro_batches]
     indices = [[index * len(positions) + number for index in part] for part in loaded.indices]
-    ended = all(each.epoch > start.epoch for each in positions)
-    at = (start.epoch + 1, 0) if ended else (start.epoch, start.offset + sum(map(len, indices)))
-    cursor = {"turn": turn, "workers": [_fields(each) for each in positions]}
-    return LoadedStep(own, indices, Position(*at, before + count, cursor))
+    turn, offset = (number + 1) % len(positions), start.offset + sum(map(len, indices))
+    return LoadedStep(own, indices, _joined(positions, turn, start.epoch, offset, before + count))
 
 
-def _ignore(text: str) -> None:
-    return None
-
-
-def _fields(position: Position) -> dict[str, Any]:
-    """Unlike `asdict`, it copies nothing."""
-    return {name: getattr(position, name) for name in Position.__slots__}
+def _joined(workers: list[Position], turn: int, epoch: int, offset: int, done: int) -> Position:
+    """The loader's position after `done` micro-batches. Its epoch ends with its last worker's."""
+    at = (epoch + 1, 0) if all(each.epoch > epoch for each in workers) else (epoch, offset)
+    # Unlike `asdict`, this copies nothing.
+    fields = [{name: getattr(each, name) for name in Position.__slots__} for each in workers]
+    return Position(*at, done, {"turn": turn, "workers": fields})
 
 
 @contextlib.contextmanager

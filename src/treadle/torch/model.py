@@ -44,17 +44,16 @@ class Model:
                 "Learner(model, optimizer, loss_fn). Put several models in an nn.ModuleDict."
             )
         # Gradients are reduced by the learner, so DDP's own reduction must not run.
-        self.module: nn.Module = (
-            module.module if type(module) is DistributedDataParallel else module
-        )
+        is_ddp = type(module) is DistributedDataParallel
+        self.module: nn.Module = module.get_submodule("module") if is_ddp else module
         if any(map(nn.parameter.is_lazy, self.module.parameters())):
             raise UsageError("The model has lazy layers. Call it once on a batch before training.")
-        self._fsdp = sharding.fsdp_modules(self.module)
-        self.sharded = bool(self._fsdp)
+        self.fsdp = sharding.fsdp_modules(self.module)
+        self.sharded = bool(self.fsdp)
         self.reshard()
         # Moving a model keeps its parameter objects, and finding the first takes long.
         self._first = next(self.module.parameters(), torch.empty(0))
-        for sharded in self._fsdp:
+        for sharded in self.fsdp:
             # Otherwise processes that used different parameters would add up unrelated gradients.
             getattr(sharded, "set_reduce_scatter_unused_params", bool)(True)
 
@@ -70,7 +69,7 @@ class Model:
 
     def reshard(self) -> None:
         """After a forward pass with no backward pass, FSDP shows gathered parameters."""
-        for module in self._fsdp:
+        for module in self.fsdp:
             module.reshard()
 
     @property

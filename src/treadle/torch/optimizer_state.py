@@ -56,9 +56,8 @@ def restore(
         earlier = optimizer.param_groups
         own = [dict(group) for group in earlier]
         if "whole" in stored:
-            optimizer.load_state_dict(stored["whole"])
+            _load_keeping_groups(optimizer, stored["whole"])
             _merge_groups(optimizer.param_groups, own, place, changed)
-            _keep_groups(optimizer, earlier)
             continue
         groups = own
         if "optimized parameters" not in changed:
@@ -165,22 +164,17 @@ def load_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
         params = list(zip(names, group["params"], strict=True)) if names else list(group["params"])
         optimizer.add_param_group({"params": params, "lr": group.get("lr")})
     indices = {p: i for i, p in enumerate(p for group in groups for p in group["params"])}
-    kept = {key: value for key, value in moments.items() if key in indices or isinstance(key, str)}
-    earlier = optimizer.param_groups
-    optimizer.load_state_dict(
-        {
-            **state,
-            "param_groups": [{**g, "params": [indices[p] for p in g["params"]]} for g in groups],
-            "state": {indices.get(key, key): value for key, value in kept.items()},
-        }
-    )
-    _keep_groups(optimizer, earlier)
+    kept = {indices.get(k, k): v for k, v in moments.items() if k in indices or isinstance(k, str)}
+    packed = [{**group, "params": [indices[p] for p in group["params"]]} for group in groups]
+    _load_keeping_groups(optimizer, {**state, "param_groups": packed, "state": kept})
     for parameter in indices.keys() & moments.keys():
         _undo_casts(optimizer.state[parameter], moments[parameter], parameter)
 
 
-def _keep_groups(optimizer: Optimizer, earlier: list[dict[str, Any]]) -> None:
+def _load_keeping_groups(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Loading makes new groups, and the script or an inner optimizer may hold the earlier ones."""
+    earlier = optimizer.param_groups
+    optimizer.load_state_dict(state)
     for index, (own, loaded) in enumerate(zip(earlier, optimizer.param_groups, strict=True)):
         values = dict(loaded)
         own.clear()

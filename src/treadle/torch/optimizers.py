@@ -38,7 +38,7 @@ class Optimizers:
         self._with_modes: list[Any] = [
             each for each in self.all if hasattr(each, "train") and hasattr(each, "eval")
         ]
-        self._model = model
+        self._model, self.sharded = model, model.sharded
         self._first_inside = set(model.module.parameters())
         self._held: list[nn.Parameter] = []
         self._parameters: list[nn.Parameter] = []

@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
@@ -30,11 +29,9 @@ from treadle.torch.distributed.reducer import (
     added,
     summing_dtype,
 )
-from treadle.torch.forward import ForwardPass
+from treadle.torch.forward import ForwardPass, LossFn, Precision
 from treadle.torch.model import Model
-from treadle.torch.precision import Precision
 
-LossFn = Callable[[Any, Any], Any]
 _LossWeight = float | torch.Tensor
 _GradientPairs = list[tuple[nn.Parameter, torch.Tensor]]
 
@@ -48,6 +45,8 @@ class PassResult:
     """
 
     weights: list[float]
+    guess: float = 0.0
+    """The step's weight is known only at its end. Until then, gradients are divided by this."""
     weight: float = 0.0
     reports: list[Report] = field(default_factory=list)
     terms: dict[int, tuple[Any, _LossWeight]] = field(default_factory=dict)
@@ -77,11 +76,8 @@ class Passes:
     ) -> None:
         self._model, self._loss_fn, self._precision, self._probe = model, loss_fn, precision, probe
         self._model_for = model_chooser(compile, model.module)
-        self.compiled_passes = None
-        if compile == "step" and not precision.scales:
-            self.compiled_passes = CompiledPasses(
-                model.module, loss_fn, precision.dtype, model.device
-            )
+        as_one = compile == "step" and not precision.scales
+        self.compiled_passes = CompiledPasses(model, loss_fn, precision.dtype) if as_one else None
         self._cuda_graphs = model.device.type == "cuda"
         """A CUDA graph overwrites its last results, so no gradient may outlast the next pass."""
         self._reducer = GradientReducer([])
@@ -127,12 +123,8 @@ class Passes:
             return result
         # Only now is it known that no micro-batch has a label, and their graphs are gone.
         start.restore()
-        self._unlabelled = True
-        try:
-            with aggregate(isolated=True):
-                return self.run(step, parameters, start)
-        finally:
-            self._unlabelled = False
+        with _compat.patched(self, "_unlabelled", True), aggregate(isolated=True):
+            return self.run(step, parameters, start)
 
     def _single(self, step: Step, parameters: list[nn.Parameter]) -> PassResult:
         """One micro-batch in all has nothing to be added to, or weighed against."""
@@ -173,16 +165,15 @@ class Passes:
     ) -> PassResult:
         self._choose_reducer(parameters)
         self._reducer.begin(step.count)
-        result = PassResult([0.0] * step.count)
-        usage = sharding.ParameterUsage(self._model.module) if self._model.sharded else None
-        # The step's weight is known only at its end. Until then, divide by a guess at it.
+        self._usage = sharding.ParameterUsage(self._model.fsdp)
         guess = step.size * self._precision.weight_per_sample
+        result = PassResult([0.0] * step.count, guess)
         try:
-            self._own_share(step, parameters, result, guess, start, usage)
+            self._own_share(step, parameters, result, start)
         except (MemoryError, RuntimeError) as error:
             self._catch_out_of_memory(error, result)
         _collect_weights(result, may_leave_unread=self._plain and self._group.size == 1)
-        self._exchange(result, start, usage)
+        self._exchange(result, start)
         if result.out_of_memory is None and result.weight:
             if (unread := result.unread_weight) is not None:
                 sharding.scale_gradients(parameters, torch.full_like(unread, guess) / unread)
@@ -201,13 +192,7 @@ class Passes:
         result.out_of_memory = error.with_traceback(None)
 
     def _own_share(
-        self,
-        step: Step,
-        parameters: list[nn.Parameter],
-        result: PassResult,
-        guess: float,
-        start: BufferSnapshot,
-        usage: sharding.ParameterUsage | None,
+        self, step: Step, parameters: list[nn.Parameter], result: PassResult, start: BufferSnapshot
     ) -> None:
         """Buffers go on from one micro-batch to the next, unless the run is exact.
 
@@ -216,7 +201,7 @@ class Passes:
         """
         several = len(step.micro_batches) + len(step.fillers) > 1
         wide = Float32Sums(parameters if several and not self._exact else [])
-        kept = None
+        guess, kept = result.guess, None
         for micro_batch in step.micro_batches:
             forward, own = self._forward_apart(micro_batch, step, parameters)
             loss, weight = self._loss_and_weight(forward, must_read=bool(own))
@@ -229,15 +214,12 @@ class Passes:
                 self._reducer.before_backward(last=last and not wide.parameters)
                 share = weight / guess
                 factor = 1.0 if step.count == 1 else step.size / guess if forward.summed else share
-                with (
-                    self._probe.backward(micro_batch.index, weight, share),
-                    usage.counting() if usage else nullcontext(),
-                ):
+                with self._probe.backward(micro_batch.index, weight, share), self._usage.counting():
                     self._backward(loss, own, factor)
             else:
                 result.needs_no_labels |= forward.needs_no_labels(loss)
                 if self._model.sharded:
-                    _keep_in_step(_differentiable(loss))
+                    sharding.backward_with_zeros(_differentiable(loss))
             self._reducer.after_backward(micro_batch.index)
             wide.take()
             if self._exact and step.count > 1:
@@ -249,7 +231,8 @@ class Passes:
             kept = start.retaken()
         for filler in step.fillers:
             with aggregate(isolated=True):
-                _keep_in_step(self._forward_apart(filler, step, parameters)[0].loss_and_weight()[0])
+                forward, _ = self._forward_apart(filler, step, parameters)
+                sharding.backward_with_zeros(forward.loss_and_weight()[0])
             wide.take()
         wide.write_back()
         if kept is not None:
@@ -291,7 +274,7 @@ class Passes:
     def _backward(self, loss: torch.Tensor, own: _GradientPairs, factor: _LossWeight) -> None:
         self._scale_own(own, factor)
         for parameter, gradient in own:
-            parameter.grad = gradient if parameter.grad is None else added(parameter.grad, gradient)
+            parameter.grad = added(parameter.grad, gradient)
         if isinstance(factor, torch.Tensor):
             loss = loss * factor.to(summing_dtype(loss))
         elif factor != 1:
@@ -304,11 +287,9 @@ class Passes:
             scale = self._precision.scaled(torch.ones((), device=gradient.device))
             gradient.mul_(scale * factor)
 
-    def _exchange(
-        self, result: PassResult, start: BufferSnapshot, usage: sharding.ParameterUsage | None
-    ) -> None:
+    def _exchange(self, result: PassResult, start: BufferSnapshot) -> None:
         """Finish the sum, and learn what the other processes found."""
-        numbers, used = self._reducer.send(), usage.used if usage else []
+        numbers, used = self._reducer.send(), self._usage.used
         if self._group.size > 1:
             failed = [float(result.out_of_memory is not None)]
             parts = [failed, result.weights, replicas.buffer_summary(start), numbers, used]
@@ -326,8 +307,7 @@ class Passes:
             self._reducer.finish(numbers)
         else:
             self._reducer.abandon()
-        if usage:
-            usage.drop_unused(used)
+        self._usage.drop_unused(used)
 
     def _buffer_source(self, weights: Sequence[float]) -> int:
         """The process whose buffers all take: the first or, if exact, the first with any weight."""
@@ -341,7 +321,7 @@ class Passes:
             return
         whole = [p for p in parameters if p.requires_grad and not sharding.is_sharded(p)]
         if (identities := list(map(id, whole))) != self._reducing:
-            self.close()
+            self._reducer.close()
             # FSDP's own collectives could come in another order among ours on each process.
             self._reducer = (
                 OrderedReducer(whole, self._group)
@@ -385,11 +365,6 @@ def _differentiable(loss: Any) -> Any:
             "that some parameter is not frozen."
         )
     return loss
-
-
-def _keep_in_step(loss: torch.Tensor) -> None:
-    with sharding.zero_gradients(loss):
-        loss.backward()
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

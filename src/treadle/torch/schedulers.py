@@ -17,6 +17,7 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau, SequentialLR
 
+from treadle.core.isolation import isolated
 from treadle.errors import UsageError
 from treadle.learners.schedules import Schedule, check_watched, watched_value
 from treadle.storage.checkpoint.encoding import check_storable
@@ -44,7 +45,8 @@ class SchedulerSnapshot:
 class _SchedulerDriver:
     """Calls one scheduler in the way that it expects."""
 
-    def __init__(self, schedule: Schedule, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, given: Any, optimizers: Sequence[Optimizer]) -> None:
+        schedule = given if isinstance(given, Schedule) else Schedule(given, "step")
         self.scheduler, self.when, self.metric = schedule.scheduler, schedule.when, schedule.metric
         _check(schedule, optimizers)
         first = next(iter(inspect.signature(self.scheduler.step).parameters.values()), None)
@@ -97,17 +99,16 @@ class _SchedulerDriver:
 class Schedulers:
     def __init__(self, given: Any, optimizers: Sequence[Optimizer]) -> None:
         listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
-        self._all = [
-            _SchedulerDriver(
-                each if isinstance(each, Schedule) else Schedule(each, "step"), optimizers
-            )
-            for each in listed
-        ]
+        self._all = [_SchedulerDriver(each, optimizers) for each in listed]
+        self._clocked = [each for each in self._all if not each.metric]
         self._optimizers = optimizers
         self._moves = {"step": 0, "epoch": 0}
         self._stored_functions: list[list[int]] | None = None
-        check_storable([each.scheduler.state_dict() for each in self._all], "The scheduler's state")
+        check_storable(self._states(), "The scheduler's state")
         self.start = self._snapshot()
+
+    def _states(self) -> list[Any]:
+        return [each.scheduler.state_dict() for each in self._all]
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
@@ -117,12 +118,10 @@ class Schedulers:
             [{key: group[key] for key in _SCHEDULED if key in group} for group in each.param_groups]
             for each in self._optimizers
         ]
-        return copy.deepcopy(
-            SchedulerSnapshot([each.scheduler.state_dict() for each in self._all], groups)
-        )
+        return copy.deepcopy(SchedulerSnapshot(self._states(), groups))
 
-    def _rewind(self, start: SchedulerSnapshot) -> None:
-        start = copy.deepcopy(start)
+    def _rewind(self) -> None:
+        start = copy.deepcopy(self.start)
         for each, state in zip(self._all, start.states, strict=True):
             each.scheduler.load_state_dict(state)
         self._set_groups(start.groups)
@@ -164,24 +163,23 @@ class Schedulers:
     def _rates_are_on_host(self) -> bool:
         return all(getattr(group.get("lr"), "is_cpu", True) for group in self._groups())
 
-    def predictable(self) -> bool:
-        return any(not each.metric for each in self._all) and self._rates_are_on_host()
-
     def predict_rates(self, steps: Sequence[int]) -> dict[int, list[float]]:
-        """The rates at these steps, and under `-n` those of the nth epoch.
+        """The rates at these steps, and under `-n` those of the nth epoch."""
+        if not (self._clocked and self._rates_are_on_host()):
+            return {}
+        # The schedulers are left moved, and a function may use up an iterator, or count its calls.
+        return next(iter(isolated(lambda: [self._rates_at(steps)])), {})
 
-        Each scheduler is taken alone, from its start, and their rates stand side by side.
-        They are left moved, so call this in a process that is thrown away.
-        """
-        drivers = [each for each in self._all if not each.metric]
+    def _rates_at(self, steps: Sequence[int]) -> dict[int, list[float]]:
+        """Each scheduler is taken alone, from its start, and their rates stand side by side."""
         found: dict[str, list[list[list[float]]]] = {}
         moves = [step - 1 for step in steps]
         with warnings.catch_warnings(action="ignore"):
-            for each in drivers:
-                self._rewind(self.start)
+            for each in self._clocked:
+                self._rewind()
                 column: list[list[float]] = []
                 found.setdefault(each.clock, []).append(column)
-                deadline = time.monotonic() + _MOST_SECONDS_PREDICTING / len(drivers)
+                deadline = time.monotonic() + _MOST_SECONDS_PREDICTING / len(self._clocked)
                 # A schedule may raise anything past its end.
                 with suppress(Exception):
                     column.extend(each.rates(moves, self._groups(), deadline))
@@ -215,7 +213,7 @@ class Schedulers:
     def state(self) -> dict[str, Any]:
         functions = [_last_functions(each.scheduler) for each in self._all]
         return {
-            "schedulers": [each.scheduler.state_dict() for each in self._all],
+            "schedulers": self._states(),
             "moves": self._moves,
             "last_functions": self._stored_functions or functions,
             **({"arguments": self.arguments(self.start)} if self._all else {}),
@@ -229,9 +227,7 @@ class Schedulers:
         The optimizers must hold their stored groups. With `new_base` the script's rates hold.
         """
         old = {**settings, **state.get("arguments", {})}
-        changed = [
-            k for k, value in self.arguments(self.start).items() if old.get(k, value) != value
-        ]
+        changed = [k for k, v in self.arguments(self.start).items() if old.get(k, v) != v]
         same_kinds = old.get("scheduler") == self._kinds()
         self._moves, self._stored_functions = dict(state["moves"]), None
         if new_base or not same_kinds or any(name.startswith("parts") for name in changed):
@@ -251,12 +247,12 @@ class Schedulers:
             _follow_new_functions(each.scheduler, start)
 
     def _present_rates(self) -> list[Any]:
-        schedulers = [each.scheduler for each in self._all if not each.metric]
+        schedulers = [each.scheduler for each in self._clocked]
         return [_closed_form(each, getattr(each, "last_epoch", 0)) for each in schedulers]
 
     def _replay(self, stored: Sequence[Any]) -> None:
         """Bring the schedulers from their start to where the stored ones stood."""
-        self._rewind(self.start)
+        self._rewind()
         moves, self._moves = self._moves, {"step": 0, "epoch": 0}
         with warnings.catch_warnings(action="ignore"):
             for when in ("epoch", "step") if self._all else ():
@@ -326,13 +322,9 @@ def _flattened(name: str, state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]
             yield f"{name}'s {key.lstrip('_')}", as_setting(value)
 
 
-def _inner(scheduler: Any) -> Sequence[Any]:
-    return getattr(scheduler, _compat.INNER_SCHEDULERS, ())
-
-
 def _nested(scheduler: Any) -> Iterator[Any]:
     yield scheduler
-    for inner in _inner(scheduler):
+    for inner in getattr(scheduler, _compat.INNER_SCHEDULERS, ()):
         yield from _nested(inner)
 
 
@@ -345,7 +337,8 @@ def _closed_form(scheduler: Any, moves: int) -> list[Any] | None:
     if type(scheduler) is SequentialLR and all(_closed_form(part, 0) for part in parts):
         starts = [0, *_compat.milestones(scheduler)]
         place = bisect.bisect_right(starts, moves) - 1
-        return _closed_form(_inner(scheduler)[place], moves - starts[place])
+        inner = getattr(scheduler, _compat.INNER_SCHEDULERS)
+        return _closed_form(inner[place], moves - starts[place])
     if (formula := _compat.closed_form_of(type(scheduler))) is None:
         return None
     moved = copy.copy(scheduler)

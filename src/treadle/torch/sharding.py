@@ -3,8 +3,8 @@
 import functools
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -32,17 +32,20 @@ def scale_gradients(parameters: Iterable[nn.Parameter], factor: float | torch.Te
 
 
 def copies(tensor: Any) -> int:
-    """How many processes hold the same part of a sharded tensor."""
+    """How many processes hold the same part of it. All hold a plain tensor."""
+    if not is_sharded(tensor):
+        return torch.distributed.get_world_size()
     pairs = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in pairs if placement.is_replicate())
 
 
-def part(tensor: Any) -> tuple[torch.Tensor | None, tuple[int, ...]]:
-    """The part that this process stores, if any, and where it begins in the whole."""
-    places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+def parts(array: Any) -> list[tuple[tuple[int, ...], Any]] | None:
+    """If it is sharded: the part that this process stores, if any, after where it begins."""
+    if not is_sharded(array):
+        return None
+    places = zip(array.device_mesh.get_coordinate(), array.placements, strict=True)
     first_copy = all(place == 0 for place, placement in places if placement.is_replicate())
-    mine = local(tensor)
-    return mine if first_copy and mine.numel() else None, _offset(tensor)
+    return [(_offset(array), local(array))] if first_copy and local(array).numel() else []
 
 
 def _offset(tensor: Any) -> tuple[int, ...]:
@@ -68,15 +71,15 @@ def fsdp_modules(model: nn.Module) -> list[Any]:
     return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
 
 
-def _records(model: nn.Module) -> list[Any]:
+def _records(modules: Sequence[Any]) -> list[Any]:
     # Modules that were sharded together have the same records.
-    found = {id(r): r for module in fsdp_modules(model) for r in _compat.fsdp_records(module)}
+    found = {id(r): r for module in modules for r in _compat.fsdp_records(module)}
     return list(found.values())
 
 
-def processes_sharing(model: nn.Module) -> dict[int, int]:
+def processes_sharing(modules: Sequence[Any]) -> dict[int, int]:
     """By the id of each of FSDP's parameters, over how many processes it averages the gradient."""
-    return {id(_compat.sharded_parameter(r)): _compat.sharing_processes(r) for r in _records(model)}
+    return {id(_compat.sharded_parameter(r)): _compat.mesh_of(r).size() for r in _records(modules)}
 
 
 class ParameterUsage:
@@ -85,24 +88,19 @@ class ParameterUsage:
     FSDP gives the others a gradient of zeros, on which weight decay and momentum would act.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._records = _records(model)
+    def __init__(self, modules: Sequence[Any]) -> None:
+        self._records = _records(modules)
         self.used = [0.0] * len(self._records)
         """1 for each parameter that this process has used."""
 
-    @contextmanager
-    def counting(self) -> Iterator[None]:
+    def counting(self) -> ExitStack:
         """Around a backward pass."""
-        hooks = [
-            whole.register_post_accumulate_grad_hook(functools.partial(self._reached, place))
-            for place, whole in enumerate(map(_compat.gathered_parameter, self._records))
-            if not self.used[place] and whole is not None and whole.requires_grad
-        ]
-        try:
-            yield
-        finally:
-            for hook in hooks:
-                hook.remove()
+        hooks = ExitStack()
+        for place, whole in enumerate(map(_compat.gathered_parameter, self._records)):
+            if not self.used[place] and whole is not None and whole.requires_grad:
+                reached = functools.partial(self._reached, place)
+                hooks.enter_context(whole.register_post_accumulate_grad_hook(reached))
+        return hooks
 
     def _reached(self, place: int, parameter: torch.Tensor) -> None:
         if parameter.grad is not None:
@@ -115,9 +113,8 @@ class ParameterUsage:
                 _compat.sharded_parameter(record).grad = None
 
 
-@contextmanager
-def zero_gradients(loss: torch.Tensor) -> Iterator[None]:
-    """Make the backward pass of `loss` run in full and give zeros, even if `loss` is NaN.
+def backward_with_zeros(loss: torch.Tensor) -> None:
+    """Run the backward pass of `loss` in full so that it gives zeros, even if `loss` is NaN.
 
     FSDP needs every process in every pass. Scaling by 0 would not do: the gradient of a mean over
     nothing is 0 / 0. So each operation is handed zeros, whatever the one after it made.
@@ -126,14 +123,12 @@ def zero_gradients(loss: torch.Tensor) -> Iterator[None]:
     def zeros(gradients: Any) -> Any:
         return tuple(None if g is None else torch.zeros_like(g) for g in gradients)
 
-    hooks: dict[Any, Any] = {}
+    seen = set()
     waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in hooks:
-            hooks[node] = node.register_prehook(zeros)
-            waiting += [before for before, _ in node.next_functions]
-    try:
-        yield
-    finally:
-        for hook in hooks.values():
-            hook.remove()
+    with ExitStack() as hooks:
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                hooks.enter_context(node.register_prehook(zeros))
+                waiting += [before for before, _ in node.next_functions]
+        loss.backward()

@@ -16,11 +16,11 @@ from treadle.storage.checkpoint.encoding import check_storable
 from treadle.torch import optimizer_state, sharding
 from treadle.torch.diagnostics import Probe
 from treadle.torch.ema import WeightAverage
+from treadle.torch.forward import Precision
 from treadle.torch.model import Model, fingerprint, is_dense
 from treadle.torch.modes import Modes
 from treadle.torch.optimizer_state import summarized
 from treadle.torch.optimizers import Optimizers
-from treadle.torch.precision import Precision
 from treadle.torch.schedulers import Schedulers, SchedulerSnapshot
 
 # A notebook cell may wrap the same, now trained, objects in a new learner. If they are as the last

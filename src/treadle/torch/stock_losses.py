@@ -12,7 +12,7 @@ import operator
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +39,10 @@ class LossCall:
     reduction: str
     ignore_index: Any
     chunked: bool = False
-    _divisor: Any = field(default=None, init=False)
+
+    def as_origin(self) -> "LossOrigin":
+        """The origin of its own result."""
+        return LossOrigin(frozenset([self]), True)
 
     def arguments(self) -> tuple[Any, ...]:
         return self.target, self.class_weights, self.reduction, self.ignore_index, self.chunked
@@ -49,13 +52,9 @@ class LossCall:
         """Whether the gradient is zero, and not NaN, when the divisor is 0."""
         return self.class_weights is None and not self.chunked
 
+    @functools.cached_property
     def divisor(self) -> Any:
         """What the mean divided by. This does not wait for the device."""
-        if self._divisor is None:
-            self._divisor = self._count()
-        return self._divisor
-
-    def _count(self) -> torch.Tensor | int:
         target: torch.Tensor = self.target
         if target.dtype.is_floating_point:
             # Probabilities count by position, whatever the class weights.
@@ -94,7 +93,7 @@ def _joined(origins: Iterable[LossOrigin | None], *, same_value: bool = False) -
 
 
 def _after(call: LossCall, inputs: LossOrigin | None) -> LossOrigin | None:
-    own = None if call.reduction == "none" else LossOrigin(frozenset([call]), True)
+    own = None if call.reduction == "none" else call.as_origin()
     return own if inputs is None else _joined([own, inputs])
 
 
@@ -197,9 +196,8 @@ def _follow(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return result
     origins = [*map(tracker.origin, inputs)]
     for value in _flat([args[0] if name == "__setitem__" else result]):
-        tracker.record(
-            value, _joined([*origins, tracker.origin(value)], same_value=name in _SAME_VALUE)
-        )
+        origin = _joined([*origins, tracker.origin(value)], same_value=name in _SAME_VALUE)
+        tracker.record(value, origin)
     return result
 
 
@@ -268,13 +266,11 @@ def _compile(module: Any, examples: Sequence[Any], compile: Callable[[], Any]) -
         for place, (node, example) in enumerate(zip(places, examples, strict=False))
         if hasattr(type(example), _BASE)
     }
-    origins = _origins_in(module, {c.target: LossOrigin(frozenset([c]), True) for c in incoming})
+    origins = _origins_in(module, {c.target: c.as_origin() for c in incoming})
     count = len(module.graph.output_node().args[0] or ()) if origins else 0
     found, extras = _expose(module, origins, incoming) if count else ({}, [])
     compiled = compile()
-    changed = [
-        i for c, i in incoming.items() if origins[c.target] != LossOrigin(frozenset([c]), True)
-    ]
+    changed = [i for c, i in incoming.items() if origins[c.target] != c.as_origin()]
     if not (found or changed):
         return compiled
 
@@ -355,6 +351,6 @@ def _filled(found: _Origins, values: dict[Any, Any], known: _Origins) -> _Origin
         assert origin is not None
         for call in origin.calls - known.keys():
             real = LossCall(*(values.get(value, value) for value in call.arguments()))
-            known[call] = LossOrigin(frozenset([real]), True)
+            known[call] = real.as_origin()
         filled[place] = _joined(map(known.get, origin.calls), same_value=origin.as_is)
     return filled

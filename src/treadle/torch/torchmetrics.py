@@ -5,9 +5,11 @@ those of several processes, and the value is computed by a copy that never syncs
 """
 
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -61,7 +63,7 @@ def _named(name: str, source: Any) -> Iterator[tuple[str, Metric]]:
     states = _States.of(source)
     # A name must be known before merging, and only computing shows the keys of a dict.
     returns = str(inspect.signature(type(source).compute).return_annotation).lower()
-    value = states.fetched().value() if "dict" in returns else None
+    value = states.fetched().value if "dict" in returns else None
     if isinstance(value, Mapping):
         yield from ((f"{name}/{key}", TorchMetric(states, key)) for key in value)
     else:
@@ -79,13 +81,14 @@ class TorchMetric(DeferredMetric):
         return type(self)(other._states.after(self._states), self._key)
 
     def compute(self) -> Any:
-        value = self._states.fetched().value()
+        value = self._states.fetched().value
         return value[self._key] if self._key is not None and isinstance(value, Mapping) else value
 
     def fetch(self) -> Self:
         return type(self)(self._states.fetched(), self._key)
 
 
+@dataclass(eq=False)
 class _States:
     """The states of a metric and of those inside it, by (part, name), with an empty copy of it.
 
@@ -94,13 +97,11 @@ class _States:
     keys of a dict ask for the same ones.
     """
 
-    def __init__(self, template: Any, states: dict[tuple[int, str], Any], *, on_host: bool) -> None:
-        self._template = template
-        self._states = states
-        self._on_host = on_host
-        self._fetched: _States | None = None
-        self._after: tuple[_States, _States] | None = None
-        self._value: Any = None
+    template: Any
+    states: dict[tuple[int, str], Any]
+    on_host: bool
+    _fetched: "_States | None" = None
+    _after: "tuple[_States, _States] | None" = None
 
     @classmethod
     def of(cls, source: Any) -> "_States":
@@ -112,16 +113,16 @@ class _States:
         return cls(_empty_copy(source, {}), states, on_host=False)
 
     def fetched(self) -> "_States":
-        if self._on_host:
+        if self.on_host:
             return self
         if self._fetched is None:
             # The template is this object's alone, and goes to other processes with it.
-            for part in _parts(self._template):
+            for part in _parts(self.template):
                 own = {k: v for k, v in vars(part).items() if isinstance(v, torch.Tensor)}
                 vars(part).update(to_host(own) | {_compat.METRIC_DEVICE: torch.device("cpu")})
                 defaults, buffers = _compat.metric_defaults(part), dict(_compat.own_buffers(part))
                 _compat.replace_tables(part, defaults=to_host(defaults), buffers=to_host(buffers))
-            self._fetched = _States(self._template, to_host(self._states), on_host=True)
+            self._fetched = _States(self.template, to_host(self.states), on_host=True)
         return self._fetched
 
     def after(self, earlier: "_States") -> "_States":
@@ -130,15 +131,15 @@ class _States:
         return self._after[1]
 
     def _joined_to(self, earlier: "_States") -> "_States":
-        kinds = [type(each._template).__name__ for each in (earlier, self)]
-        if kinds[0] != kinds[1] or earlier._states.keys() != self._states.keys():
+        kinds = [type(each.template).__name__ for each in (earlier, self)]
+        if kinds[0] != kinds[1] or earlier.states.keys() != self.states.keys():
             raise UsageError(
                 f"A {kinds[0]} cannot be merged with a {kinds[1]}. "
                 "Report a name with the same metric every time."
             )
-        parts, states = _parts(self._template), {}
-        for (place, name), second in self._states.items():
-            first, part = earlier._states[place, name], parts[place]
+        parts, states = _parts(self.template), {}
+        for (place, name), second in self.states.items():
+            first, part = earlier.states[place, name], parts[place]
             joined: Any = (first, second)
             if isinstance(second, torch.Tensor):
                 fold, start = _FOLDS[_reduction(part, name)], _compat.metric_defaults(part)[name]
@@ -146,24 +147,21 @@ class _States:
                 again = fold is torch.add and start.any()
                 joined = fold(first, second - start if again else second)
             states[place, name] = joined
-        return _States(self._template, states, on_host=True)
+        return _States(self.template, states, on_host=True)
 
+    @functools.cached_property
     def value(self) -> Any:
-        if self._value is None:
-            metric = _empty_copy(self._template, {})
-            parts = _parts(metric)
-            for (place, name), state in self._states.items():
-                vars(parts[place])[name] = _joined_state(state, _reduction(parts[place], name))
-            try:
-                self._value = metric.compute()
-            except ValueError as error:
-                # One step may hold too few samples, as for R², and that must not end a run.
-                warn(
-                    "metric-undefined",
-                    f"{type(metric).__name__} could not be computed, and is NaN: {error}",
-                )
-                self._value = math.nan
-        return self._value
+        metric = _empty_copy(self.template, {})
+        parts = _parts(metric)
+        for (place, name), state in self.states.items():
+            vars(parts[place])[name] = _joined_state(state, _reduction(parts[place], name))
+        try:
+            return metric.compute()
+        except ValueError as error:
+            # One step may hold too few samples, as for R², and that must not end a run.
+            text = f"{type(metric).__name__} could not be computed, and is NaN: {error}"
+            warn("metric-undefined", text)
+            return math.nan
 
 
 def _parts(metric: nn.Module) -> list[Any]:
@@ -184,10 +182,8 @@ def _empty_copy(module: Any, copies: dict[int, Any]) -> Any:
         inner = {k: _empty_copy(m, copies) for k, m in _compat.own_modules(module).items()}
         _compat.replace_tables(twin, modules=inner)
         if isinstance(module, torchmetrics.Metric):
-            vars(twin).update(
-                dict.fromkeys(_compat.metric_defaults(module)), **_compat.UNSYNCED_METRIC
-            )
-            vars(twin).update(process_group=None, dist_sync_fn=None)
+            vars(twin).update(dict.fromkeys(_compat.metric_defaults(module)))
+            vars(twin).update(_compat.UNSYNCED_METRIC, process_group=None, dist_sync_fn=None)
     return copies[id(module)]
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -66,13 +67,11 @@ class OverlappedReducer(GradientReducer):
         buckets = in_buckets(backwards, _FIRST_BYTES, _LATER_BYTES)
         self._flats = [_FlatBuffer([backwards[place] for place in bucket]) for bucket in buckets]
         super().__init__([parameter for flat in self._flats for parameter in flat.parameters])
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._ready, number))
-            for number, flat in enumerate(self._flats)
-            for parameter in flat.parameters
-            if overlap
-        ]
-        self.begin(0)
+        self._hooks = ExitStack()
+        for number, flat in enumerate(self._flats if overlap else ()):
+            ready = functools.partial(self._ready, number)
+            for parameter in flat.parameters:
+                self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(ready))
 
     def begin(self, count: int) -> None:
         self._listening = self._sent_too_soon = False
@@ -91,34 +90,31 @@ class OverlappedReducer(GradientReducer):
         # Reentrant activation checkpointing can add to a gradient twice in one pass.
         self._sent_too_soon |= number < len(self._sent)
         self._ready_in[number].add(id(parameter))
-        while (next_ := len(self._sent)) < len(self._flats):
-            if len(self._ready_in[next_]) < len(self._flats[next_].parameters):
+        self._send_buckets()
+
+    def _send_buckets(self) -> None:
+        """Those not yet sent. During a backward pass, only as far as they are ready."""
+        for number in range(len(self._sent), len(self._flats)):
+            flat = self._flats[number]
+            if self._listening and len(self._ready_in[number]) < len(flat.parameters):
                 break
-            self._send_next()
-
-    def _send_next(self) -> None:
-        flat = self._flats[len(self._sent)]
-        flat.fill([parameter.grad for parameter in flat.parameters])
-        self._sent.append(dist.all_reduce(flat.buffer, async_op=True))
-
-    def _send_rest(self) -> None:
-        while len(self._sent) < len(self._flats):
-            self._send_next()
+            flat.fill([parameter.grad for parameter in flat.parameters])
+            self._sent.append(dist.all_reduce(flat.buffer, async_op=True))
 
     def send(self) -> list[float]:
         self._listening = False
-        self._send_rest()
+        self._send_buckets()
         gradients = [parameter.grad for parameter in self.parameters]
         dense = [g is not None and not g.is_sparse for g in gradients]
         sparse = [g is not None and g.is_sparse for g in gradients]
-        return [*_usage(dense, sparse), float(self._sent_too_soon)]
+        return [*dense, *sparse, self._sent_too_soon]
 
     def finish(self, totals: Sequence[float]) -> None:
         self._wait()
         if totals[-1]:
             # The parameters still hold this process's own gradients, which are whole by now.
             self.close()
-            self._send_rest()
+            self._send_buckets()
             self._wait()
         _assign(self.parameters, [view for flat in self._flats for view in flat.views], totals)
 
@@ -131,9 +127,7 @@ class OverlappedReducer(GradientReducer):
         self._sent = []
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks = []
+        self._hooks.close()
 
 
 class OrderedReducer(GradientReducer):
@@ -146,13 +140,8 @@ class OrderedReducer(GradientReducer):
         super().__init__(parameters)
         self._group = group
         self._buckets = in_buckets(parameters, math.inf, math.inf) if group.size > 1 else []
-        self._flats = [
-            _FlatBuffer(
-                [parameters[i] for i in places], group.size, summing_dtype(parameters[places[0]])
-            )
-            for places in self._buckets
-        ]
-        self.begin(0)
+        members = [[parameters[place] for place in places] for places in self._buckets]
+        self._flats = [_FlatBuffer(each, group.size, summing_dtype(each[0])) for each in members]
 
     def begin(self, count: int) -> None:
         self._count = count
@@ -170,7 +159,7 @@ class OrderedReducer(GradientReducer):
         self._tree.push(index, 1, leaf)
 
     def send(self) -> list[float]:
-        return _usage(self._dense, self._sparse)
+        return [*self._dense, *self._sparse]
 
     def finish(self, totals: Sequence[float]) -> None:
         sums = self._tree.total() if self._group.size == 1 else self._over_processes()
@@ -225,10 +214,7 @@ class _FlatBuffer:
     """A buffer with a place for each parameter's gradient, padded to a `multiple` of elements."""
 
     def __init__(
-        self,
-        parameters: Sequence[nn.Parameter],
-        multiple: int = 1,
-        dtype: torch.dtype | None = None,
+        self, parameters: list[nn.Parameter], multiple: int = 1, dtype: torch.dtype | None = None
     ) -> None:
         self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
@@ -272,12 +258,8 @@ class Float32Sums:
     def take(self) -> None:
         for parameter in self.parameters:
             gradient, parameter.grad = parameter.grad, None
-            if gradient is None:
-                continue
-            if (held := self._sums.get(parameter)) is None:
-                self._sums[parameter] = gradient.float()
-            else:
-                self._sums[parameter] = added(held, gradient.float())
+            if gradient is not None:
+                self._sums[parameter] = added(self._sums.get(parameter), gradient.float())
 
     def write_back(self) -> None:
         while self._sums:
@@ -290,29 +272,25 @@ def summing_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.float32 if tensor.dtype in (torch.bfloat16, torch.float16) else tensor.dtype
 
 
-def added(total: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
+def added(total: torch.Tensor | None, term: torch.Tensor) -> torch.Tensor:
     """The sum, in the memory of one of the two. Either may be sparse."""
+    if total is None:
+        return term
     return term.add_(total) if total.is_sparse and not term.is_sparse else total.add_(term)
-
-
-def _usage(dense: Sequence[bool], sparse: Sequence[bool]) -> list[float]:
-    """For `send`: which parameters have a gradient here, and of which kind."""
-    return [*map(float, dense), *map(float, sparse)]
 
 
 def _assign(
     parameters: Sequence[nn.Parameter], sums: Sequence[Any], totals: Sequence[float]
 ) -> None:
-    """For `finish`: a parameter that no process used has no gradient, as in a plain loop."""
+    """`totals` count the processes with a dense gradient for each, and then with a sparse one."""
     count = len(parameters)
     for place, (parameter, gradient) in enumerate(zip(parameters, sums, strict=True)):
         if totals[place]:
             parameter.grad = gradient
         else:
+            # A parameter that no process used has no gradient, as in a plain loop.
             parameter.grad = gradient.to_sparse(1) if totals[count + place] else None
 
 
 def _add(left: _GradientList, right: _GradientList) -> _GradientList:
-    return [
-        b if a is None else a if b is None else a.add_(b) for a, b in zip(left, right, strict=True)
-    ]
+    return [a if b is None else added(a, b) for a, b in zip(left, right, strict=True)]

@@ -37,7 +37,7 @@ def buffer_summary(start: BufferSnapshot) -> list[float]:
     """Numbers whose totals over the processes show which buffers to share, and how."""
     numbers: list[float] = []
     for saved in start:
-        size = 0 if (tensor := saved.slot.get()) is None else tensor.numel() % _MODULUS + 1
+        size = 0 if (tensor := saved.buffer.slot.get()) is None else tensor.numel() % _MODULUS + 1
         numbers += (size, size * size, saved.is_cache(), not saved.is_constant())
     return numbers
 
@@ -47,7 +47,7 @@ def share_buffers(
 ) -> None:
     """Give every process the buffers of `source`, but for caches and constants."""
     alike, resized = [], []
-    for place, slot in enumerate(saved.slot for saved in start):
+    for place, slot in enumerate(saved.buffer.slot for saved in start):
         sizes, squares, cache, changing = totals[4 * place : 4 * place + 4]
         if cache or not changing:
             continue
@@ -79,7 +79,7 @@ def check_model(model: Model, setup: Setup) -> None:
             "exact=True needs the whole model on every process: FSDP adds gradients in an order "
             "that depends on their number. Leave out exact=True, or fully_shard."
         )
-    sharing = processes_sharing(model.module)
+    sharing = processes_sharing(model.fsdp)
     for name, parameter in sharded.items():
         if sharing.get(id(parameter)) != setup.group.size:
             raise UsageError(
