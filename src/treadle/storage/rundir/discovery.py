@@ -97,13 +97,8 @@ def read_weights(
         ) from None
     # The file does not say whose arrays it holds, and the program may have loaded several
     # frameworks, so each array becomes what the model has under that name.
-    kinds = {name: _kind(value) for name, value in current().items()}
+    kinds = {name: getattr(frameworks.owner(v), "NAME", "numpy") for name, v in current().items()}
     usual = next((kind for kind, _ in Counter(kinds.values()).most_common(1)), "numpy")
     return {
         name: from_raw(raw, kinds.get(name, usual), lazily=lazily) for name, raw in arrays.items()
     }
-
-
-def _kind(array: Any) -> str:
-    framework = frameworks.owner(array)
-    return framework.NAME if framework else "numpy"
