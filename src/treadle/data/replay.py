@@ -96,8 +96,12 @@ class Replay:
     ) -> Iterator[ReplayItem]:
         """The epoch's items after `offset`. Those that `trained` has not covered are kept."""
         if not context.training:
-            with self._counters_kept():
+            before = self._attributes()
+            try:
                 yield from self._compared(self._epoch(0, context), context)
+            finally:
+                # Every validation then sees the same, whichever launch makes it.
+                self._assign({path: before.get(path) for path in self._counters})
             return
         now = self._open
         is_open = now is not None and (now.epoch, now.seeds) == (epoch, context.seeds)
@@ -279,23 +283,13 @@ class Replay:
             self._assign({path: objects[path] for path in back})
             put({path: now[path] for path in back})
 
-    @contextlib.contextmanager
-    def _counters_kept(self) -> Iterator[None]:
-        """Every validation then sees the same, whichever launch makes it."""
-        before = self._attributes()
-        try:
-            yield
-        finally:
-            self._assign({path: before.get(path) for path in self._counters})
-
     def _compared(self, items: Iterator[ReplayItem], context: ReadContext) -> Iterator[ReplayItem]:
         """Refuse an iteration that differs between the processes, which would hang or miscount."""
         for item in items:
             if context.processes > 1 and not item.start:
-                everyone = frameworks.group().gather((item.stop, item.last, self._proof_of(item)))
-                if any(
-                    o[:2] != everyone[0][:2] or differing(o[2], everyone[0][2]) for o in everyone
-                ):
+                own = self._measure(item.value, {})[1] if item.last else item.cursor["proof"]
+                (end, proof), *others = frameworks.group().gather(((item.stop, item.last), own))
+                if any(at != end or differing(other, proof) for at, other in others):
                     raise UsageError(
                         f"The {self._name} of {context.name} gives other samples on each process. "
                         "Treadle deals each batch out itself, so make it alike everywhere, with "
@@ -303,10 +297,6 @@ class Replay:
                         "and seed what it draws from."
                     )
             yield item
-
-    def _proof_of(self, item: ReplayItem) -> Sketch:
-        proof: Sketch = self._measure(item.value, {})[1] if item.last else item.cursor["proof"]
-        return proof
 
     def _refuse_other_items(self, context: ReadContext) -> None:
         if not context.may_change:

@@ -111,7 +111,7 @@ class TokenBatches(PlannedSource):
         if not context.training:
             lengths = self._lengths(epoch, context)
             everything = functools.partial(order.in_order, 0, len(lengths))
-            return _TokenSteps(lengths.sizes_of_all, context.processes, everything, _identity)
+            return _TokenSteps(lengths.sizes_of_all, context.processes, everything, np.arange)
         # Sorting is too slow to repeat for each workload of an epoch.
         key = context.seeds.key("shuffle", epoch)
         if self._planned is None or self._planned[0] != key:
@@ -127,7 +127,7 @@ class TokenBatches(PlannedSource):
             )
         accumulate, key = self._accumulate[epoch], seeds.key("shuffle", epoch)
         by_length = all(self._shuffle.values) if self._same_process else self._shuffle[epoch]
-        arrange: Callable[[int], Indices] = _identity
+        arrange: Callable[[int], Indices] = np.arange
         if self._shuffle[epoch] and self._same_process:
             deal = seeds.key("deal") if by_length else None
             arrange = functools.partial(_in_lanes, deal, key, accumulate, self._drop_last)
@@ -159,17 +159,13 @@ class TokenBatches(PlannedSource):
         }
 
 
-def _identity(count: int) -> Indices:
-    return order.in_order(0, count)
-
-
 def _in_lanes(deal: int | None, key: int, lanes: int, drop_last: bool, count: int) -> Indices:
     """A shuffle in which each micro-batch keeps its place within a step, and so its process.
 
     A short last step is shared out differently, so it keeps its micro-batches. One that is
     dropped must not, or they would never be trained on.
     """
-    dealt = _identity(count) if deal is None else order.ranked(deal, count)
+    dealt = np.arange(count) if deal is None else order.ranked(deal, count)
     moving = count if drop_last else count - count % lanes
     for lane in (dealt[first:moving:lanes] for first in range(lanes)):
         lane[:] = lane[np.argsort(order.hashed(key, lane))]

@@ -4,15 +4,17 @@ Fresh memory costs more than the copy into it, so a segment is used again once t
 every array in it.
 """
 
+import contextlib
 import io
 import mmap
 import os
 import pickle
+import queue
 import socket
 import sys
+import threading
 import weakref
 from collections import deque
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -28,38 +30,37 @@ _MOST_LENT = 16
 """If the script holds on to more batches than this, further ones are copied out."""
 
 
-@dataclass(frozen=True)
-class Reply:
-    """An answer on its way. `descriptor` is set for a segment that the loop has yet to see."""
-
-    message: bytes
-    descriptor: int | None = None
-
-    def send(self, pipe: Connection) -> None:
-        pipe.send_bytes(self.message)
-        if self.descriptor is not None:
-            with _socket(pipe) as channel:
-                socket.send_fds(channel, [b"\0"], [self.descriptor])
-            os.close(self.descriptor)
-
-
 class Sender:
-    """The worker's end."""
+    """The worker's end. A thread writes, so that loading goes on while the pipe is full."""
 
-    def __init__(self) -> None:
+    def __init__(self, pipe: Connection) -> None:
         self._segments: list[mmap.mmap] = []
         self.free: set[int] = set()
+        self._replies: queue.SimpleQueue[tuple[bytes, int | None]] = queue.SimpleQueue()
+        """Each message, and the file of a segment that the loop has yet to see."""
+        threading.Thread(target=self._write_all, args=(pipe,), daemon=True).start()
 
-    def pack(self, value: Any) -> Reply:
+    def send(self, value: Any) -> None:
         pickled, buffers = pickle_apart(value, _LEAST_SHARED_BYTES)
         spans, size = lay_out([buffer.nbytes for buffer in buffers])
         number, descriptor = self._segment(size) if buffers else (None, None)
-        if number is None:
-            return Reply(pickle.dumps((pickled, None, False, [*map(bytearray, buffers)])))
-        for (start, stop), buffer in zip(spans, buffers, strict=True):
-            self._segments[number][start:stop] = buffer
-        is_new = descriptor is not None
-        return Reply(pickle.dumps((pickled, number, is_new, spans)), descriptor)
+        if number is not None:
+            for (start, stop), buffer in zip(spans, buffers, strict=True):
+                self._segments[number][start:stop] = buffer
+        parts = [*map(bytearray, buffers)] if number is None else spans
+        message = pickle.dumps((pickled, number, descriptor is not None, parts))
+        self._replies.put((message, descriptor))
+
+    def _write_all(self, pipe: Connection) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                message, descriptor = self._replies.get()
+                pipe.send_bytes(message)
+                del message  # It may hold a whole batch.
+                if descriptor is not None:
+                    with _socket(pipe) as channel:
+                        socket.send_fds(channel, [b"\0"], [descriptor])
+                    os.close(descriptor)
 
     def _segment(self, size: int) -> tuple[int | None, int | None]:
         """The number of a segment to fill, and its file if it is new."""

@@ -5,11 +5,9 @@ import fcntl
 import multiprocessing
 import os
 import pickle
-import queue
 import signal
 import stat
 import sys
-import threading
 import time
 import traceback
 import warnings
@@ -25,7 +23,7 @@ from typing import Any
 from treadle.core import frameworks
 from treadle.core.generators import ScriptGenerators, active_generators
 from treadle.core.signals import SIGNALS
-from treadle.data.transport import Receiver, Reply, Sender
+from treadle.data.transport import Receiver, Sender
 from treadle.errors import StepError
 
 PREFETCH = 2
@@ -183,9 +181,7 @@ def _serve(
     _role.set(contextlib.nullcontext)
     # One that was not forked finds the generators as it loads.
     active_generators.set(active_generators.get() or ScriptGenerators())
-    replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
-    threading.Thread(target=_send_all, args=(pipe, replies), daemon=True).start()
-    sender, begun = Sender(), False
+    sender, begun = Sender(pipe), False
     with contextlib.ExitStack() as stack, frameworks.one_thread():
         for (task, done), freed in _tasks(pipe):
             sender.free.update(freed)
@@ -194,9 +190,9 @@ def _serve(
                 if not begun:
                     stack.enter_context(role())
                     begun = True
-                replies.put(sender.pack((fn(task), None)))
+                sender.send((fn(task), None))
             except Exception as error:
-                replies.put(sender.pack((None, _WorkerError(error))))
+                sender.send((None, _WorkerError(error)))
 
 
 def _tasks(pipe: Connection) -> Iterator[tuple[Any, list[int]]]:
@@ -209,13 +205,6 @@ def _tasks(pipe: Connection) -> Iterator[tuple[Any, list[int]]]:
                 if (message := pipe.recv()) is None:
                     return
                 yield message
-
-
-def _send_all(pipe: Connection, replies: "queue.SimpleQueue[Reply]") -> None:
-    """Write on a thread of its own, so that loading goes on while the pipe is full."""
-    with contextlib.suppress(OSError):
-        while True:
-            replies.get().send(pipe)
 
 
 class _WorkerError:

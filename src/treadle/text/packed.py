@@ -125,7 +125,9 @@ class _Streamed(Packed, Packer):
     def resume(self, epoch: int, state: Any, *, rewind: bool) -> "_Blocks":
         opened = None
         if state is None or not state["ended"]:
-            opened = self.documents.open(epoch, state and state["documents"], rewind=rewind)
+            if rewind:
+                self.documents.rewind()
+            opened = self.documents.open(epoch, state and state["documents"])
         return _Blocks(opened, state, self._length, self._split)
 
 
@@ -196,14 +198,11 @@ class _Blocks:
         """None if there is no state now, so that a resume reads the stream forward."""
         ended = self._opened is None
         documents = self._last if ended else self._opened.state()
-        if (documents is None and not ended) or self._tokens() > self._most_stored:
+        most = max(_MOST_STORED_TOKENS, (_BLOCKS_TO_CHOOSE_FROM + 1) * self._length)
+        if (documents is None and not ended) or self._tokens() > most:
             return None
         waiting = [[len(each), each.astype("<i8", copy=False).tobytes()] for each in self._waiting]
         return {"documents": documents, "ended": ended, "read": self._read, "waiting": waiting}
-
-    @property
-    def _most_stored(self) -> int:
-        return max(_MOST_STORED_TOKENS, (_BLOCKS_TO_CHOOSE_FROM + 1) * self._length)
 
 
 def _block(pieces: Iterable[Document], length: int) -> TokenBlock:

@@ -93,7 +93,7 @@ class ShardPass:
     """An open shard. `at` is its mark, which starts where the given one has a state."""
 
     def __init__(self, request: ShardRequest, mark: Bookmark) -> None:
-        self._request, self._epoch = request, request.epoch
+        self._request = request
         self._carried = "used" not in mark and "begin" in mark
         start = mark.get("start", 0)
         # Items that are read again must come in the blocks, and so under the seeds, that they had.
@@ -114,7 +114,7 @@ class ShardPass:
         with self._naming(lambda: "opening"), frameworks.one_thread():
             shard.rewind(at.get("begin"))
             with shard.drawing(self._states):
-                self.opened: OpenIterator = shard.open(self._epoch, at.get("state"), rewind=False)
+                self.opened: OpenIterator = shard.open(request.epoch, at.get("state"))
         self._states |= at.get("drawn", {})
         if self.opened.flaw and (request.check_storable or request.repeated):
             raise UsageError(
@@ -206,15 +206,15 @@ class ShardPass:
         return end | {name: value for name, value in fields.items() if value}
 
     def close(self) -> None:
-        self._request.shard.release(self.opened)
+        self.opened.close()
 
     @contextlib.contextmanager
     def _naming(self, doing: Callable[[], str]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            label = self._request.label
-            error.add_note(f"It was raised in {doing()} {label}, in epoch {self._epoch}.")
+            label, epoch = self._request.label, self._request.epoch
+            error.add_note(f"It was raised in {doing()} {label}, in epoch {epoch}.")
             raise
 
 

@@ -76,6 +76,14 @@ class OpenIterator:
     def state(self) -> Any:
         return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
 
+    def close(self) -> None:
+        """A pass is over. Let go of an iterator that nobody else has, with its files and memory."""
+        # Many iterators have no weak references. The two here are the attribute and the argument.
+        if self.stateful is not None or sys.getrefcount(self.iterator) <= 2:
+            self.iterator, self.stateful = iter(()), None
+        if self.inner is not None:
+            self.inner.close()
+
 
 @dataclasses.dataclass
 class _Usage:
@@ -93,6 +101,7 @@ class Shard:
     def __init__(self, given: Any) -> None:
         self._given = given
         self.usage = _Usage()
+        self._packer: Packer | None = None
         self.packing: str | None = None
         """How `Packed` cuts it, which a place that is counted in blocks depends on."""
         self._rewinds = _keeps_state(given) and not _compat.is_hf_iterable(given)
@@ -119,6 +128,13 @@ class Shard:
             **dict(_compat.webdataset_seeds(found)),
         }
         self.first_states = {path: made.get() for path, (_, made) in self.generators.items()}
+
+    def packed(self, packer: "Packer") -> "Shard":
+        """This shard, with the same generators and state, read as the packer's blocks."""
+        twin = copy.copy(self)
+        twin._packer, twin.packing = packer, packer.packing
+        twin.sized = twin.is_plain = False
+        return twin
 
     def parts(self) -> Iterator[FoundObject]:
         return walk({"": self._given}, streams=True, most=2000)
@@ -168,10 +184,10 @@ class Shard:
             raise _used_up(self._given)
         self.usage.claimed = True
 
-    def open(self, epoch: int, state: Any, *, rewind: bool = True) -> OpenIterator:
+    def open(self, epoch: int, state: Any) -> OpenIterator:
         """Start the epoch, or go on from `state` if that is not None."""
-        if rewind:
-            self.rewind()
+        if self._packer is not None:
+            return self._packer.open(epoch, state, rewind=False)
         iterable = self._given if _is_iterable(self._given) else self._called(epoch)
         if isinstance(iterable, Packer):
             return iterable.open(epoch, state, rewind=True)
@@ -217,16 +233,6 @@ class Shard:
             opened.must_have_items = last.gave_items or last.must_have_items
         return opened
 
-    def release(self, opened: OpenIterator) -> None:
-        """A pass is over. Let go of an iterator that nobody else has, with its files and memory."""
-        if opened.stateful is not None:
-            opened.iterator, opened.stateful = iter(()), None
-        # Many iterators have no weak references. The two here are `opened` and the argument.
-        if sys.getrefcount(opened.iterator) <= 2:
-            opened.iterator = iter(())
-        if opened.inner is not None:
-            self.release(opened.inner)
-
     def rewind(self, state: Any = None) -> None:
         """Load a state in which an epoch began: by default, the one that the iterable came with."""
         if self._rewinds:
@@ -234,7 +240,7 @@ class Shard:
 
     def carried(self, opened: OpenIterator) -> Any:
         """The state in which the next epoch begins, once this pass has ended."""
-        return opened.state()
+        return opened.state()["documents"] if self._packer else opened.state()
 
     def _called(self, epoch: int) -> Any:
         iterable = self._given(epoch)
@@ -254,7 +260,7 @@ class Packer(ABC):
 
     @abstractmethod
     def resume(self, epoch: int, state: Any, *, rewind: bool) -> Any:
-        """An iterator with `state_dict` and `fresh`. The arguments are those of `Shard.open`."""
+        """An iterator with `state_dict` and `fresh`. `rewind` puts the documents back first."""
 
     def open(self, epoch: int, state: Any, *, rewind: bool) -> OpenIterator:
         usage = self.documents.usage
@@ -265,23 +271,6 @@ class Packer(ABC):
         # Documents that had ended are not opened again, and the latest pass is then another's.
         opened.inner = None if usage.latest is earlier else usage.latest
         return opened
-
-
-class _PackedShard(Shard):
-    """The shard of a packer's documents, with the same generators and state, read as blocks."""
-
-    def __init__(self, packer: Packer) -> None:
-        vars(self).update(vars(packer.documents))
-        self._packer, self.packing = packer, packer.packing
-        self.sized = self.is_plain = False
-
-    def open(self, epoch: int, state: Any, *, rewind: bool = True) -> OpenIterator:
-        if rewind:
-            self.rewind()
-        return self._packer.open(epoch, state, rewind=False)
-
-    def carried(self, opened: OpenIterator) -> Any:
-        return opened.state()["documents"]
 
 
 _shards: "weakref.WeakValueDictionary[int, Shard]" = weakref.WeakValueDictionary()
@@ -295,8 +284,9 @@ def shard_of(given: Any) -> Shard:
             "A shard must be an iterable of samples or a function epoch -> iterator, not a "
             f"{type(given).__name__}. Write treadle.Stream(samples, batch_size=32).{advice}"
         )
-    kind = _PackedShard if isinstance(given, Packer) else Shard
-    return _shards.get(id(given)) or _shards.setdefault(id(given), kind(given))
+    if (shard := _shards.get(id(given))) is None:
+        shard = given.documents.packed(given) if isinstance(given, Packer) else Shard(given)
+    return _shards.setdefault(id(given), shard)
 
 
 def shared_generators(shards: Iterable[Shard]) -> Iterator[list[str]]:

@@ -37,7 +37,11 @@ class EventFile:
         self.since = min(step, _last_step(folder))
         if ours:
             _truncate(folder, self.since)
-        self.path = _new_file(folder, self.since)
+        folder.mkdir(parents=True, exist_ok=True)
+        # Files are read in the order of their names, and this machine's clock may be behind.
+        later = (int(path.name.split(".")[3]) + 1 for path in _files(folder))
+        self.path = folder / _FILE_NAME.format(max([int(time.time()), *later]))
+        self.path.write_bytes(_header(self.since))
 
     def add(self, rows: Iterable[Points]) -> None:
         files.unshare(self.path)
@@ -160,16 +164,6 @@ def _events(path: Path) -> Iterator[tuple[int, int]]:
                 return
             if event.HasField("summary"):
                 yield event.step, end
-
-
-def _new_file(folder: Path, step: int) -> Path:
-    """Make a new file, which tells a reader to forget what it has seen from `step` on."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # Files are read in the order of their names, and this machine's clock may be behind.
-    stamp = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in _files(folder))])
-    path = folder / _FILE_NAME.format(stamp)
-    path.write_bytes(_header(step))
-    return path
 
 
 def _header(step: int | None) -> bytes:

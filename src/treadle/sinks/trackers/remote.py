@@ -33,6 +33,9 @@ _active: MutableMapping[tuple[str, Location], "RemoteTracker"] = weakref.WeakVal
 class RemoteTracker(Tracker):
     """Hands rows to an `Uploader` in another process, which makes a `connection` to the tracker."""
 
+    _not_inherited: tuple[str, ...] = ()
+    """The variables of the environment that the uploader does not get."""
+
     def __init__(
         self, tracker: str, connection: type[Connection], options: dict[str, Any], timeout: float
     ) -> None:
@@ -52,9 +55,6 @@ class RemoteTracker(Tracker):
         self._step = row["step"]
         # No sooner, since a `start` handler may begin the script's own run.
         self._ensure_open()
-        self._send(row)
-
-    def _send(self, row: Mapping[str, Any]) -> None:
         if self._uploader is not None:
             self._uploader.rows.add(dict(row))
             self._uploader.check()
@@ -92,9 +92,6 @@ class RemoteTracker(Tracker):
         """The options, with what the script has told the tracker's library by now."""
         return dict(self._options)
 
-    def _environment(self) -> dict[str, str]:
-        return dict(os.environ)
-
     def _is_open(self) -> bool:
         is_alive = self._uploader is not None and self._uploader.alive()
         return is_alive and self._script_run() in (None, self._joined)
@@ -116,9 +113,8 @@ class RemoteTracker(Tracker):
             "timeout": self._timeout,
             "parent": os.getpid(),
         }
-        self._uploader = _UploaderProcess(
-            type(self).__name__, job, self._environment(), self._directory
-        )
+        environment = {k: v for k, v in os.environ.items() if k not in self._not_inherited}
+        self._uploader = _UploaderProcess(type(self).__name__, job, environment, self._directory)
         # Unlike `atexit`, this also runs at the end of a process that `multiprocessing` started.
         self._finalizer = Finalize(self, self._uploader.close, exitpriority=10)
 
@@ -212,7 +208,7 @@ class _UploaderProcess:
             self._process.kill()
             self._process.wait()
             self._read_replies()
-            self._show(self._log.unfinished_line())
+            self._show(self._log.unfinished_line)
             for file in (self.rows, self._replies, self._log):
                 file.close()
         if not self._delivered:

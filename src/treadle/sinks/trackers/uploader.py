@@ -84,7 +84,7 @@ class MessageFile:
         )
         self.descriptor = self._file.fileno()
         self._position = 0
-        self._partial = b""
+        self.unfinished_line = b""
 
     def add(self, message: Any) -> None:
         line = json.dumps(message).encode() + b"\n"
@@ -99,11 +99,8 @@ class MessageFile:
         # The file's own position is shared with the sender, so the reader keeps another.
         while chunk := os.pread(self.descriptor, _READ_BYTES, self._position):
             self._position += len(chunk)
-            *lines, self._partial = (self._partial + chunk).split(b"\n")
+            *lines, self.unfinished_line = (self.unfinished_line + chunk).split(b"\n")
             yield from lines
-
-    def unfinished_line(self) -> bytes:
-        return self._partial
 
     def ends_with(self, message: Any) -> bool:
         line = b"\n" + json.dumps(message).encode() + b"\n"
@@ -111,7 +108,7 @@ class MessageFile:
         return os.pread(self.descriptor, len(line), start) == line
 
     def rewind(self) -> None:
-        self._position, self._partial = 0, b""
+        self._position, self.unfinished_line = 0, b""
 
     def close(self) -> None:
         self._file.close()

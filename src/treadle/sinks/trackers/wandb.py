@@ -12,13 +12,7 @@ from treadle.errors import UsageError
 from treadle.errors.redaction import redacted_setting
 from treadle.sinks.sink import Stretch
 from treadle.sinks.trackers.remote import RemoteTracker
-from treadle.sinks.trackers.tracker import (
-    Curves,
-    Points,
-    earlier_rows,
-    require,
-    run_id,
-)
+from treadle.sinks.trackers.tracker import Curves, Points, earlier_rows, require, run_id
 from treadle.sinks.trackers.uploader import RunGone, TrackedRun
 from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.directory import RunDirectory
@@ -31,8 +25,6 @@ _DECIDED_HERE = ("id", "resume", "resume_from", "fork_from", "reinit")
 _SHOWN_ON_THE_SITE = ("config", "name", "notes", "tags", "group")
 # With one of these an agent has chosen the run, and W&B ignores any other id.
 _AGENTS = ("WANDB_SWEEP_ID", "WANDB_LAUNCH")
-# The service may end before the uploader does, and the rest would make its run the agent's.
-_NOT_INHERITED = (*_AGENTS, "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
 
 
 class WandB(RemoteTracker):
@@ -44,6 +36,9 @@ class WandB(RemoteTracker):
 
     In a sweep, or if the script has called `wandb.init` itself, the history goes to that run.
     """
+
+    # The service may end before the uploader does, and the rest would make its run the agent's.
+    _not_inherited = (*_AGENTS, "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
 
     def __init__(
         self,
@@ -84,9 +79,6 @@ class WandB(RemoteTracker):
     def _script_run(self) -> Any:
         return getattr(sys.modules.get("wandb"), "run", None)
 
-    def _environment(self) -> dict[str, str]:
-        return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-
     def _is_open(self) -> bool:
         return self._script_run() is self._joined if self._shared else super()._is_open()
 
@@ -117,10 +109,9 @@ class WandB(RemoteTracker):
             if "is in use" not in str(error):
                 raise
 
-    def _send(self, row: Mapping[str, Any]) -> None:
-        if self._shared is None:
-            super()._send(row)
-        else:
+    def write(self, row: Mapping[str, Any]) -> None:
+        super().write(row)
+        if self._shared is not None:
             self._shared.add([row])
 
 
