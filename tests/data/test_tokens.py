@@ -11,8 +11,8 @@ import treadle.text
 import treadle.torch
 from treadle import TokenBatches, UsageError
 from treadle.core.seeds import Seeds
-from treadle.data.lengths import pack
 from treadle.data.source import Position, ReadContext
+from treadle.data.tokens import pack
 
 from tests.support.models import Recorder
 

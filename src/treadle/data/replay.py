@@ -69,7 +69,7 @@ class Replay:
         purpose: str,
         start: Callable[[int, ReadContext], Iterator[Any]],
         measure: Callable[[Any, Sketch], tuple[int, Sketch]],
-        skip: Callable[[], Container[int]],
+        skip: Callable[[], Container[int]] = tuple,
         *,
         keeps_inputs: bool = False,
     ) -> None:
@@ -82,7 +82,8 @@ class Replay:
         self._given = self._attributes()
         self._counters: set[str] = set()
         self._first_inputs = self._inputs() if keeps_inputs else {}
-        self._carries = False
+        self.carries = False
+        """Whether the first epoch would be another, if it were run again."""
         self._epochs_run = 0
         self._open: _OpenEpoch | None = None
 
@@ -127,10 +128,6 @@ class Replay:
         while len(ahead) > 1 and ahead[0].stop <= offset:
             ahead.popleft()
 
-    def can_restart(self) -> bool:
-        """Whether the first epoch would be as it was, if it were run again."""
-        return not self._carries
-
     def _resumed(
         self, epoch: int, offset: int, cursor: ReplayCursor, context: ReadContext
     ) -> Iterator[ReplayItem]:
@@ -164,7 +161,7 @@ class Replay:
             with self._with_inputs({}):
                 for earlier in range(epoch):
                     deque(self._epoch(earlier, context), maxlen=0)
-        self._carries |= cursor.get("carries", False)
+        self.carries |= cursor.get("carries", False)
         self._counters |= {*cursor.get("counters", ())}
         self._assign(cursor.get("counters", {}))
 
@@ -216,7 +213,7 @@ class Replay:
             if type(value) in _COUNTERS and type(self._given.get(path)) in _COUNTERS:
                 self._counters.add(path)
             elif self._given.get(path) is not None:
-                self._carries = True
+                self.carries = True
         return result
 
     def _note_changes(self, before: DeepFingerprint, *, ended: bool = False) -> None:
@@ -228,16 +225,16 @@ class Replay:
             if ended and own:
                 lasts = id(value) in before.values and value is not self._owner
                 is_order = "int" in str(value.dtype) if frameworks.is_array(value) else True
-                self._carries |= lasts and isinstance(value, Iterator)
-                self._carries |= id(value) in changed and is_order
+                self.carries |= lasts and isinstance(value, Iterator)
+                self.carries |= id(value) in changed and is_order
             elif id(value) in changed and not ended:
                 is_function = isinstance(found.owner, FunctionType)
-                self._carries |= own or is_users(found.owner if is_function else type(found.owner))
+                self.carries |= own or is_users(found.owner if is_function else type(found.owner))
 
     def _cursor(self, values: dict[str, Any], proof: Sketch) -> ReplayCursor:
         counters = {path: values.get(path) for path in sorted(self._counters)}
         counters = {path: v for path, v in counters.items() if type(v) in _COUNTERS}
-        return {"proof": proof, "counters": counters, "carries": self._carries}
+        return {"proof": proof, "counters": counters, "carries": self.carries}
 
     def _attributes(self) -> dict[str, Any]:
         skip = self._skip()

@@ -46,11 +46,11 @@ class SamplerSource(MapSource):
         self.micro_batching = 1 if batched else None
         self.may_be_endless = not hasattr(getattr(sampler, "sampler", sampler), "__len__")
         self._loading = loading
-        self._sampler, self._whole, skip = sampler, whole, {id(data)}
+        self._sampler, self._whole = sampler, whole
         own = is_users(type(sampler)) or not hasattr(sampler, "sampler")
         self._name = type(sampler if own else attributes(sampler).get("sampler")).__name__
         self._replay = Replay(
-            sampler, self._name, "sampler", self._keys, _measure, lambda: skip, keeps_inputs=True
+            sampler, self._name, "sampler", self._keys, _measure, keeps_inputs=True
         )
         self._tried = self._by_rank = False
         self._size = size if type(size := getattr(sampler, "batch_size", None)) is int else None
@@ -115,7 +115,7 @@ class SamplerSource(MapSource):
                     at, left = step.after, left - 1
 
         alone = context.processes == 1 or _made_for(self._sampler)[1] in (None, 1)
-        if alone and (start.cursor or self._replay.can_restart()) and (found := isolated(find)):
+        if alone and (start.cursor or not self._replay.carries) and (found := isolated(find)):
             return found[0]
         raise UsageError(
             f"That step's samples are not known: the {self._name} cannot be run "

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.data.lengths import checked_lengths
 from treadle.data.order import Indices
 from treadle.data.samples import Samples
+from treadle.data.tokens import checked_lengths
 from treadle.errors import UsageError
 from treadle.text._compat import selected_rows
 from treadle.text.padding import as_array

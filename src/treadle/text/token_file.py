@@ -1,31 +1,34 @@
-"""The memory-mapped token files of fairseq, NaturalCC and Megatron, and their `.idx` files."""
+"""Reading and writing the memory-mapped token files of fairseq, NaturalCC and Megatron."""
 
+import array
 import operator
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from treadle.core.arguments import flag
-from treadle.errors import StorageError, counted
-from treadle.storage.fs.files import as_path
-from treadle.text.failures import reading
+from treadle.errors import StorageError, UsageError, counted
+from treadle.storage.fs import files
+from treadle.text.failures import reading, writing
+from treadle.text.padding import as_array
 
-SUFFIX = ".idx"
-TOKEN_SUFFIXES = (".bin", ".mmap")
+_SUFFIX = ".idx"
+_TOKEN_SUFFIXES = (".bin", ".mmap")
 _AGAIN = "Copy both files again from one source, or make them again."
 
-DTYPES = {
+_DTYPES = {
     code: np.dtype(f"<{name}")
     for code, name in enumerate(("u1", "i1", "i2", "i4", "i8", "f8", "f8", "u2", "u4", "u8"), 1)
 }
-LAST_NATURALCC_CODE = 8
-_MEGATRON_DTYPES = DTYPES | {7: np.dtype("<f4")}
+_LAST_NATURALCC_CODE = 8
+_MEGATRON_DTYPES = _DTYPES | {7: np.dtype("<f4")}
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
@@ -38,6 +41,7 @@ _OTHER_KINDS = {b"TNTIDX": "lazy or cached", b"HUFFIDX": "huffman", b"SEQIDX": "
 _CHUNK = 1 << 20
 
 _Stamp = tuple[int, int, int]
+_LONGEST = 2**31 - 1
 
 
 class TokenFile:
@@ -52,8 +56,8 @@ class TokenFile:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, documents: bool = False) -> None:
-        self.path = _find_tokens(as_path("A token file's path", path))
-        index_path = self.path.with_suffix(SUFFIX)
+        self.path = _find_tokens(files.as_path("A token file's path", path))
+        index_path = self.path.with_suffix(_SUFFIX)
         if not index_path.exists():
             raise StorageError(
                 f"{index_path} is missing, as it is when writing {self.path.name} was interrupted. "
@@ -128,11 +132,6 @@ class _Index:
     modes: NDArray[np.int8] | None
 
 
-def is_index(start: bytes) -> bool:
-    """Whether a file that starts so is an index, of this kind or another of fairseq's."""
-    return start.startswith((_MAGIC, *_OTHER_KINDS))
-
-
 def _read_index(file: BinaryIO, path: Path) -> _Index:
     """Map an index into memory, after checking that it is whole and agrees with itself."""
     dtype, count, entries = _read_header(file, path)
@@ -191,13 +190,13 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[np.dtype[Any], int, int]:
     _, version, code, count = _HEADER.unpack(header)
     if version != _VERSION:
         raise StorageError(f"{path} has version {version}, and only {_VERSION} is known. {_AGAIN}")
-    if code not in DTYPES:
+    if code not in _DTYPES:
         raise StorageError(
-            f"{path} has the type code {code}, and only 1 to {len(DTYPES)} are known. {_AGAIN}"
+            f"{path} has the type code {code}, and only 1 to {len(_DTYPES)} are known. {_AGAIN}"
         )
     needed = _HEADER.size + count * (_LENGTH.itemsize + _OFFSET.itemsize)
     if size == needed:
-        return DTYPES[code], count, 0
+        return _DTYPES[code], count, 0
     # The formats have the same magic and version, so only the size tells them apart.
     (entries,) = _ENTRIES.unpack(file.read(_ENTRIES.size).ljust(_ENTRIES.size, b"\0"))
     modes = size - needed - _ENTRIES.size - entries * _OFFSET.itemsize
@@ -210,10 +209,10 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[np.dtype[Any], int, int]:
     )
 
 
-def write_index(file: BinaryIO, code: int, lengths: NDArray[np.int32]) -> None:
+def _write_index(file: BinaryIO, code: int, lengths: NDArray[np.int32]) -> None:
     file.write(_HEADER.pack(_MAGIC, _VERSION, code, len(lengths)))
     file.write(lengths.astype(_LENGTH, copy=False).data)
-    for _, offsets in _offsets(lengths, DTYPES[code]):
+    for _, offsets in _offsets(lengths, _DTYPES[code]):
         file.write(offsets.astype(_OFFSET, copy=False).data)
 
 
@@ -248,20 +247,138 @@ def _changed(path: Path) -> StorageError:
 
 
 def _find_tokens(path: Path) -> Path:
-    if path.suffix in TOKEN_SUFFIXES and path.is_file():
+    if path.suffix in _TOKEN_SUFFIXES and path.is_file():
         return path
     # Not `with_suffix`: a prefix such as train.de-en.de has dots of its own.
-    prefix = str(path).removesuffix(SUFFIX)
-    candidates = [Path(prefix + suffix) for suffix in TOKEN_SUFFIXES]
+    prefix = str(path).removesuffix(_SUFFIX)
+    candidates = [Path(prefix + suffix) for suffix in _TOKEN_SUFFIXES]
     found = [candidate for candidate in candidates if candidate.is_file()]
     if len(found) > 1:
         raise StorageError(
             f"Both {found[0]} and {found[1].name} exist. Pass the one that the index describes."
         )
     if not found:
-        named = path.suffix in TOKEN_SUFFIXES
+        named = path.suffix in _TOKEN_SUFFIXES
         raise StorageError(
             f"There is no file {path if named else ' or '.join(map(str, candidates))}. Pass the "
             "path of a .bin or .mmap file that has its .idx beside it, or their common prefix."
         )
     return found[0]
+
+
+def write_tokens(
+    path: str | os.PathLike[str], sequences: Iterable[Any], *, dtype: DTypeLike = "int32"
+) -> TokenFile:
+    """Write sequences of ids to a `.bin` (fairseq) or `.mmap` (NaturalCC) file and its `.idx`.
+
+    They are taken one at a time, so a generator may yield more than fits in memory. An id that
+    `dtype` cannot hold is an error. A kill leaves the old pair, the new pair, or no index.
+    """
+    path = files.as_path("A token file's path", path)
+    _check_name(path)
+    code, index_path = _code(dtype, path), path.with_suffix(_SUFFIX)
+    _check_kind(path, index_path)
+    tokens, index = _partial_path(path), _partial_path(index_path)
+    with ExitStack() as stack:
+        stack.callback(_lock(index_path))
+        for partial in (tokens, index):
+            stack.callback(partial.unlink, missing_ok=True)
+        lengths = _write_sequences(tokens, sequences, _DTYPES[code])
+        with writing(path):
+            with index.open("wb") as file:
+                _write_index(file, code, lengths)
+            files.sync(tokens)
+            files.sync(index)
+            # The old index must be gone before the new tokens appear, as their sizes may agree.
+            index_path.unlink(missing_ok=True)
+            files.sync(path.parent)
+            for partial, final in ((tokens, path), (index, index_path)):
+                os.replace(partial, final)
+                files.sync(path.parent)
+        return TokenFile(path)
+
+
+def _write_sequences(
+    path: Path, sequences: Iterable[Any], dtype: np.dtype[Any]
+) -> NDArray[np.int32]:
+    lengths, limits = array.array("i"), np.iinfo(dtype)
+    with writing(path):
+        file = path.open("wb")
+    try:
+        # The loop is outside `writing`, so that an OSError of the user's generator stays theirs.
+        for place, sequence in enumerate(sequences):
+            ids = _as_ids(place, sequence, limits)
+            with writing(path):
+                file.write(ids.astype(dtype).data)
+            lengths.append(len(ids))
+    finally:
+        with writing(path):
+            file.close()
+    return np.asarray(lengths, np.int32)
+
+
+def _as_ids(place: int, sequence: Any, limits: "np.iinfo[Any]") -> NDArray[Any]:
+    ids = as_array(sequence)
+    if ids is None or ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+        raise UsageError(
+            f"Sequence {place:,} is a {type(sequence).__name__} that is not one row of whole "
+            "numbers. Pass a list, array or tensor of ids for each sequence."
+        )
+    if len(ids) > _LONGEST:
+        raise UsageError(f"Sequence {place:,} has over {_LONGEST:,} tokens. Split it.")
+    for extreme in (int(ids.min()), int(ids.max())) if len(ids) else ():
+        if not limits.min <= extreme <= limits.max:
+            raise UsageError(
+                f"Sequence {place:,} has the id {extreme:,}, and {limits.dtype} holds "
+                f"{limits.min:,} to {limits.max:,}. Pass a wider dtype=."
+            )
+    return ids
+
+
+def _check_name(path: Path) -> None:
+    if path.suffix not in _TOKEN_SUFFIXES:
+        raise UsageError(f"{path} must end in .bin (for fairseq) or .mmap (for NaturalCC).")
+    for other in map(path.with_suffix, _TOKEN_SUFFIXES):
+        if other != path and other.exists():
+            raise UsageError(
+                f"{path.name} would take over the index of {other}. Remove that file, or use "
+                "another name."
+            )
+
+
+def _check_kind(path: Path, index_path: Path) -> None:
+    """Only an index tells tokens from other bytes, such as a model's weights in a `.bin`."""
+    magic = (_MAGIC, *_OTHER_KINDS)
+    files.refuse_other_kind(index_path, "an index of tokens", lambda start: start.startswith(magic))
+    indexed = index_path.exists() or _partial_path(index_path).exists()
+    files.refuse_other_kind(path, "a token file with an index", lambda _: indexed)
+
+
+def _code(dtype: Any, path: Path) -> int:
+    codes = {
+        known.name: code
+        for code, known in _DTYPES.items()
+        if known.kind in "iu" and (path.suffix == ".bin" or code <= _LAST_NATURALCC_CODE)
+    }
+    try:
+        return codes[np.dtype(dtype).name]
+    except (TypeError, KeyError):
+        raise UsageError(
+            f"A {path.suffix} file cannot be written with dtype={dtype!r}. "
+            f"Pass one of: {', '.join(codes)}."
+        ) from None
+
+
+def _lock(index_path: Path) -> Callable[[], None]:
+    """Two writers could leave one's tokens beside the other's index."""
+    busy = (
+        f"Another writer is making {index_path}. Write token files from one process, "
+        "before training starts."
+    )
+    with writing(index_path):
+        return files.take_lock(index_path.with_name(f".{index_path.name}.lock"), busy)
+
+
+def _partial_path(path: Path) -> Path:
+    """Always the same hidden name, so that the next try replaces what a kill left."""
+    return path.with_name(f".{path.name}.partial")
