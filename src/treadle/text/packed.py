@@ -3,7 +3,7 @@
 import bisect
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self, SupportsIndex
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from treadle.core.arguments import flag, whole_number
 from treadle.data.order import Indices
 from treadle.data.samples import has_random_access
-from treadle.data.streaming.shard import Packer, shard_of
+from treadle.data.streaming.shard import OpenIterator, Packer, shard_of
 from treadle.errors import UsageError, counted
 from treadle.text.documents import IGNORED, Document, Documents, as_document
 
@@ -119,19 +119,23 @@ class _Streamed(Packed, Packer):
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
-    def __iter__(self) -> "_Blocks":
-        return self.resume(self._epoch, None, rewind=True)
+    def __iter__(self) -> Iterator[TokenBlock]:
+        return self.open(self._epoch, None, rewind=True).iterator
 
-    def resume(self, epoch: int, state: Any, *, rewind: bool) -> "_Blocks":
-        opened = None
+    def open(self, epoch: int, state: Any, *, rewind: bool) -> OpenIterator:
+        inner = None
         if state is None or not state["ended"]:
             if rewind:
                 self.documents.rewind()
-            opened = self.documents.open(epoch, state and state["documents"])
-        return _Blocks(opened, state, self._length, self._split)
+            inner = self.documents.open(epoch, state and state["documents"])
+        blocks = _Blocks(inner, state, self._length, self._split)
+        opened = OpenIterator(blocks, blocks, False, fresh=blocks.fresh, inner=inner)
+        if (latest := self.documents.usage.latest) is not None:
+            opened.shared, opened.flaw = latest.shared, latest.flaw
+        return opened
 
 
-class _Blocks:
+class _Blocks(Iterator[TokenBlock]):
     """One pass. Its state holds the tokens that were read and are in no block yet.
 
     Reading them again instead could give others, since a tokenizer may draw random numbers.
@@ -148,9 +152,6 @@ class _Blocks:
             np.frombuffer(content, "<i8").reshape(rows, -1)
             for rows, content in (state["waiting"] if state else ())
         ]
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> TokenBlock:
         self._fill(self._length * (1 if self._split else _BLOCKS_TO_CHOOSE_FROM))

@@ -39,9 +39,9 @@ _LENGTH, _OFFSET = np.dtype("<i4"), np.dtype("<i8")
 _OTHER_KINDS = {b"TNTIDX": "lazy or cached", b"HUFFIDX": "huffman", b"SEQIDX": "seq"}
 # Offsets are worked out this many at a time, so that a large index needs little memory.
 _CHUNK = 1 << 20
+_LONGEST = 2**31 - 1
 
 _Stamp = tuple[int, int, int]
-_LONGEST = 2**31 - 1
 
 
 class TokenFile:

@@ -259,18 +259,8 @@ class Packer(ABC):
     packing: str
 
     @abstractmethod
-    def resume(self, epoch: int, state: Any, *, rewind: bool) -> Any:
-        """An iterator with `state_dict` and `fresh`. `rewind` puts the documents back first."""
-
     def open(self, epoch: int, state: Any, *, rewind: bool) -> OpenIterator:
-        usage = self.documents.usage
-        earlier, blocks = usage.latest, self.resume(epoch, state, rewind=rewind)
-        opened = OpenIterator(blocks, blocks, False, fresh=blocks.fresh)
-        if usage.latest is not None:
-            opened.shared, opened.flaw = usage.latest.shared, usage.latest.flaw
-        # Documents that had ended are not opened again, and the latest pass is then another's.
-        opened.inner = None if usage.latest is earlier else usage.latest
-        return opened
+        """As `Shard.open`. `rewind` puts the documents back first."""
 
 
 _shards: "weakref.WeakValueDictionary[int, Shard]" = weakref.WeakValueDictionary()
