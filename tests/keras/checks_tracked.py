@@ -6,7 +6,8 @@ import pytest
 from keras import layers, optimizers
 
 import treadle
-from treadle.keras import _compat, adapter
+from treadle.keras import _compat
+from treadle.keras.inventory import INSPECTOR
 
 from tests.keras.models import BACKEND, X, Y, assert_weights, classifier, history, in_order
 
@@ -41,12 +42,12 @@ def test_a_tracked_optimizer_gets_its_moments_when_it_is_built(scaled):
     first, second, weight = make(), make(), keras.Variable(np.zeros(1, np.float32))
     gradient = keras.ops.ones(1)
     first.apply([gradient], [weight])
-    waiting = adapter.stateful(make())
-    waiting.load_state_dict(adapter.stateful(first).state_dict())
-    adapter.stateful(second).load_state_dict(waiting.state_dict())
+    waiting = INSPECTOR.stateful(make())
+    waiting.load_state_dict(INSPECTOR.stateful(first).state_dict())
+    INSPECTOR.stateful(second).load_state_dict(waiting.state_dict())
     second.apply([gradient], [weight])
     assert (weight.numpy().item(), second.iterations.numpy()) == (-1 - 1.5, 2)
-    assert adapter.stateful(object()) is None
+    assert INSPECTOR.stateful(object()) is None
 
 
 def test_the_scripts_seed_is_the_last_that_it_gave_to_keras():

@@ -1,6 +1,7 @@
 """The few array operations that diagnostics need."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -13,30 +14,21 @@ _ADAPTERS = {"torch": "torch", "tensorflow": "keras"}
 """The libraries whose arrays need operations of their own, and the adapters that have those."""
 
 
+@dataclass(eq=False)
 class Arithmetic:
     """For NumPy and `jax.numpy`. Sums come as vectors of `dtype`, with one entry per array."""
 
-    def __init__(self, xp: Any, dtype: Any) -> None:
-        self.xp = xp
-        self.dtype = dtype
+    xp: Any
+    dtype: Any
 
     def vector(self, values: Any) -> Any:
         """From a vector, or from a list of numbers and scalar arrays."""
         return self.xp.asarray(values, self.dtype)
 
-    def joined(self, vectors: ArrayList) -> Any:
-        return self.xp.concat(list(vectors), axis=0)
-
-    def total(self, vector: Any) -> Any:
-        return self.xp.sum(vector)
-
-    def finite(self, vector: Any) -> Any:
-        return self.xp.isfinite(vector)
-
     def widened(self, array: Any) -> Any:
         """Dense and in 32 bits or more. In 16, squares overflow and small steps round away."""
         narrow = not any(kind in str(array.dtype) for kind in ("float32", "float64", "complex"))
-        return self.xp.asarray(array, "float32" if narrow else None)
+        return self.cast(array, "float32") if narrow else self.xp.asarray(array)
 
     def zeros_like(self, array: Any) -> Any:
         return self.xp.zeros_like(self.widened(array))
@@ -47,11 +39,11 @@ class Arithmetic:
         return zeros + self.xp.asarray(stored, zeros.dtype)
 
     def sums(self, arrays: ArrayList) -> Any:
-        return self.vector([self.total(self.xp.real(self.widened(a))) for a in arrays])
+        return self.vector([self.xp.sum(self.xp.real(self.widened(a))) for a in arrays])
 
     def squares(self, arrays: ArrayList) -> Any:
         """Squared L2 norms."""
-        return self.vector([self.total(abs(self.widened(a)) ** 2) for a in arrays])
+        return self.vector([self.xp.sum(abs(self.widened(a)) ** 2) for a in arrays])
 
     def differences(self, first: ArrayList, second: ArrayList) -> ArrayList:
         return [self.widened(a) - self.widened(b) for a, b in zip(first, second, strict=True)]

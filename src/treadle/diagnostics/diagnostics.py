@@ -9,13 +9,8 @@ import numpy as np
 
 from treadle.core import frameworks, trees
 from treadle.diagnostics import measuring
-from treadle.diagnostics.arithmetic import Arithmetic, arithmetic_for, library
-from treadle.diagnostics.measuring import (
-    NOISE_SCALE,
-    DiagnosticsOptions,
-    DiagnosticsState,
-    Measurer,
-)
+from treadle.diagnostics.arithmetic import Arithmetic, ArrayList, arithmetic_for, library
+from treadle.diagnostics.measuring import NOISE_SCALE, DiagnosticsState, Measurer
 from treadle.errors import UsageError, choices
 from treadle.metrics.metric import BuiltinMetric, Metric
 
@@ -31,7 +26,7 @@ def _traced_as_written(fn: F) -> F:
     return fn
 
 
-class Diagnostics(DiagnosticsOptions):
+class Diagnostics(measuring.DiagnosticsOptions):
     """What to measure about training: pass it to a learner, or use it alone on trees of arrays.
 
     Values are reported at every `every`th step. `ema` is the decay of the averages behind
@@ -92,11 +87,9 @@ class Diagnostics(DiagnosticsOptions):
         gradients = [given[n] if n in given else ops.zeros_like(before[n]) for n in names]
         wanted = self._on("optimizer_sum") or self._on("optimizer_sumsq")
         fields: list[Any] = _fields(optimizer_state, [*self.optimizer_fields] * wanted, before)
-        changes = (
-            ops.differences([after[name] for name in names], olds)
-            if measuring.needs_changes(state, measure=measure)
-            else []
-        )
+        changes: ArrayList = []
+        if measuring.needs_changes(state, measure=measure):
+            changes = ops.differences([after[name] for name in names], olds)
         work = Measurer(self, ops)
         moved = work.before(state, gradients, olds, measure=measure, micro_batches=micro_batches)
         moved = work.after(moved, changes, fields, measure=measure)
@@ -152,7 +145,7 @@ def squared_norm(tree: Any) -> Any:
     """The squared L2 norm of all arrays in a tree, as a scalar on their device."""
     arrays = [array for _, array in sorted(_parameters(tree).items())]
     ops = arithmetic_for(arrays)
-    return ops.total(ops.squares(arrays))
+    return ops.xp.sum(ops.squares(arrays))
 
 
 def _parameters(tree: Any) -> dict[str, Any]:

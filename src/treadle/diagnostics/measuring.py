@@ -110,9 +110,8 @@ class Measurer:
         self, params: Mapping[str, Any], stored: DiagnosticsState | None
     ) -> DiagnosticsState:
         ops, means, variances = self.ops, {}, []
-        places = {
-            name: place for place, name in enumerate(sorted(stored["mean"] if stored else ()))
-        }
+        known = sorted(stored["mean"]) if stored else []
+        places = {name: place for place, name in enumerate(known)}
         for name, array in sorted(params.items()):
             if stored and name in places and stored["mean"][name].shape == tuple(array.shape):
                 means[name] = ops.copy_like(stored["mean"][name], array)
@@ -142,7 +141,7 @@ class Measurer:
         if norms:
             state["grad_norm"] = self._norms(squares)
         if estimates:
-            decay, square = self.options.noise_ema, ops.total(squares)
+            decay, square = self.options.noise_ema, ops.xp.sum(squares)
             state[NOISE_SCALE] = _noise_scale(ops, noise, decay, square, micro_batches)
         elif noise:
             state[NOISE_SCALE] = {**noise, "scale": noise["scale"] * math.nan}
@@ -159,7 +158,7 @@ class Measurer:
             state["update_norm"] = self._norms(ops.squares(changes))
         for group, sums in (("optimizer_sum", ops.sums), ("optimizer_sumsq", ops.squares)):
             if measure and group in state:
-                state[group] = ops.vector([ops.total(sums(f)) if f else 0.0 for f in fields])
+                state[group] = ops.vector([ops.xp.sum(sums(f)) if f else 0.0 for f in fields])
         if "update_var" in state:
             state["update_var"] = self._averaged(state["update_var"], changes)
         return state
@@ -167,7 +166,7 @@ class Measurer:
     def _norms(self, squares: Any) -> Any:
         """The norm of the whole, and then each leaf's."""
         ops = self.ops
-        return ops.xp.sqrt(ops.joined([ops.vector([ops.total(squares)]), squares]))
+        return ops.xp.sqrt(ops.xp.concatenate([ops.vector([ops.xp.sum(squares)]), squares]))
 
     def _averaged(self, average: DiagnosticsState, arrays: ArrayList) -> DiagnosticsState:
         # For m = EMA(x) and v = EMA(x²) - m², a step gives v = β (v + (1 - β) (x - m)²). That is
@@ -183,7 +182,7 @@ class Measurer:
         """One vector of all values, in the order of `names`."""
         vectors = [self._vector(state, group) for group in _groups(self.options, state)]
         # With the empty one the result is always a new array, so the state's may be donated.
-        return self.ops.joined([*vectors, self.ops.vector([])])
+        return self.ops.xp.concatenate([*vectors, self.ops.vector([])])
 
     def _vector(self, state: DiagnosticsState, group: str) -> Any:
         if group == "update_ratio":
@@ -228,12 +227,12 @@ def _noise_scale(
     where = ops.xp.where
     squares, weights = map(ops.vector, micro_batches)
     counted, zeros = weights > 0, ops.xp.zeros_like(weights)
-    count = ops.total(where(counted, zeros + 1, zeros))
-    weight, several = ops.total(weights), count > 1
-    spread = ops.total(weights * where(counted, squares - square, zeros))
+    count = ops.xp.sum(where(counted, zeros + 1, zeros))
+    weight, several = ops.xp.sum(weights), count > 1
+    spread = ops.xp.sum(weights * where(counted, squares - square, zeros))
     variance = spread / where(several, count - 1, count + 1)
     signal = square - variance / where(several, weight, weight + 1)
-    usable = several & ops.finite(signal)
+    usable = several & ops.xp.isfinite(signal)
     before = state["averages"]
     after = where(usable, decay * before + (1 - decay) * ops.vector([variance, signal]), before)
     scale = _ratio(ops, after[:1], after[1:])

@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core import trees
-from treadle.core.distributed import Group
 from treadle.core.frameworks import Framework, RawArray
 from treadle.errors import UsageError
 from treadle.jax import _compat, async_dispatch
@@ -66,14 +65,14 @@ class JaxFramework(Framework):
     NAME = "jax"
     ARRAY = (jax.Array, jax.core.Tracer)
 
+    group = staticmethod(processes)
+    synchronize = staticmethod(async_dispatch.synchronize)
+
     def python_floats(self, values: NDArray[np.float64]) -> Any:
         return values if jax.dtypes.canonicalize_dtype(float) == np.float64 else None
 
     def one_thread(self) -> AbstractContextManager[None]:
         return nullcontext() if _started_in in (None, os.getpid()) else _refusing_work()
-
-    def group(self) -> Group | None:
-        return processes()
 
     def columns(self, data: Any) -> Any:
         # On the host, taking rows compiles nothing and is safe in a worker.
@@ -116,10 +115,10 @@ class JaxFramework(Framework):
         ]
 
     def to_raw(self, array: jax.Array, reuse: NDArray[np.uint8] | None) -> RawArray:
-        fits = reuse is not None and reuse.nbytes == array.nbytes
-        memory = reuse if fits and reuse is not None else np.empty(array.nbytes, np.uint8)
-        memory.view(array.dtype).reshape(array.shape)[...] = np.asarray(array)
-        return RawArray(array.dtype.name, array.shape, memory)
+        if reuse is None or reuse.nbytes != array.nbytes:
+            reuse = np.empty(array.nbytes, np.uint8)
+        reuse.view(array.dtype).reshape(array.shape)[...] = np.asarray(array)
+        return RawArray(array.dtype.name, array.shape, reuse)
 
     def from_raw(self, raw: RawArray) -> jax.Array:
         return jnp.asarray(raw.bytes.copy().view(jnp.dtype(raw.dtype)).reshape(raw.shape))
@@ -132,9 +131,6 @@ class JaxFramework(Framework):
     def put_together(self, tag: str, parts: Any) -> Any:
         implementation, words = parts
         return jax.random.wrap_key_data(words, impl=implementation)
-
-    def synchronize(self) -> None:
-        async_dispatch.synchronize()
 
     def global_settings(self) -> dict[str, Any]:
         return {name: jax.config.values[name] for name in _SETTINGS if name in jax.config.values}

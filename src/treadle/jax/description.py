@@ -48,7 +48,8 @@ class OptimizerDescription:
         self._params, self._seen = None, {}
         # The parts that make up an optimizer are Optax's own affair, and an upgrade may alter them.
         self.settings[f"optimizer in Optax {optax.__version__}"] = ", ".join(self._parts)
-        self._hyperparams = {label: np.array(value) for label, value in _hyperparams(state).items()}
+        self._hyperparams: dict[str, Any] = {}
+        _map_hyperparams(lambda label, v: self._hyperparams.setdefault(label, np.array(v)), state)
         for label, value in self._hyperparams.items():
             if label in self.settings:
                 self._note(label, self.settings[label])
@@ -139,7 +140,8 @@ class OptimizerDescription:
 
         def two_steps(params: Any) -> Any:
             state, total = transformation.init(params), jnp.zeros(())
-            if any(is_key(leaf) or leaf.dtype == np.uint32 for leaf in _arrays(state)):
+            arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
+            if any(is_key(leaf) or leaf.dtype == np.uint32 for leaf in arrays):
                 return math.nan  # Its key is restored, and need not start the same.
             for gradient in (params - 1, 3 * params[::-1]):
                 updates, state = transformation.update(gradient, state, params)
@@ -157,10 +159,6 @@ def _computed(fn: Callable[[Any], Any], argument: Any) -> Any:
     with jax.enable_x64(True), generators_kept():
         Seeds(0).apply("forward", 0)
         return np.asarray(jax.jit(fn)(argument))
-
-
-def _arrays(tree: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
 
 
 def _map_hyperparams(fn: Callable[[str, Any], Any], state: Any, above: tuple[Any, ...] = ()) -> Any:
@@ -183,12 +181,6 @@ def _map_hyperparams(fn: Callable[[str, Any], Any], state: Any, above: tuple[Any
         return node._replace(**{inner: _map_hyperparams(fn, getattr(node, inner), below)})
 
     return jax.tree.map_with_path(mapped, state, is_leaf=holds)
-
-
-def _hyperparams(state: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    _map_hyperparams(found.setdefault, state)
-    return found
 
 
 def _number(value: Any) -> Any:

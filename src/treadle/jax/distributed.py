@@ -39,7 +39,6 @@ _GONE = "treadle/gone"
 _POLL_MILLISECONDS = 1000
 
 _leaving: Any = None
-_current: tuple[Any, "KeyValueGroup"] | None = None
 
 
 def setup() -> list[Any]:
@@ -57,7 +56,7 @@ def setup() -> list[Any]:
 def _join() -> None:
     rank, host, port = rendezvous("Set them for each process, or unset WORLD_SIZE to train on one.")
     address = f"{host}:{port + launcher_holds_port()}"
-    # KeyValueGroup that share a machine would each take all of its accelerators.
+    # Processes that share a machine would each take all of its accelerators.
     device = None if "JAX_LOCAL_DEVICE_IDS" in os.environ else rank_on_shared_machine()
     # This service takes over SIGTERM, and would swallow one that comes outside a run's work.
     jax.config.update("jax_enable_preemption_service", False)
@@ -71,13 +70,13 @@ def _join() -> None:
     )
 
 
-def check_group(group: Group) -> None:
+def check_group(group: Group, package: str = "treadle.jax") -> None:
     """Refuse processes that JAX does not know of, which would each train alone."""
     size = max(group.size, 1 if jax.distributed.is_initialized() else launched_size())
     if size != jax.process_count():
         raise UsageError(
             f"There are {size} processes, and JAX knows of {jax.process_count()}. Call "
-            "treadle.jax.setup() at the top of the script, before anything computes with JAX."
+            f"{package}.setup() at the top of the script, before anything computes with JAX."
         )
     _leave_at_exit()
 
@@ -113,15 +112,12 @@ def _cut_short(failed: threading.Event) -> None:
 
 def processes() -> "KeyValueGroup | None":
     """The group, if the program has joined several processes."""
-    global _current
-    if not jax.distributed.is_initialized():
-        return None
-    client, rank, size = _compat.distributed_client()
-    if size == 1:
-        return None
-    if _current is None or _current[0] is not client:
-        _current = (client, KeyValueGroup(client, rank, size, "treadle"))
-    return _current[1]
+    return _group_of(*_compat.distributed_client()) if jax.distributed.is_initialized() else None
+
+
+@functools.lru_cache(maxsize=1)  # A group counts its rounds, so a client has only one.
+def _group_of(client: Any, rank: int, size: int) -> "KeyValueGroup | None":
+    return KeyValueGroup(client, rank, size, "treadle") if size > 1 else None
 
 
 def _say_gone(cause: str) -> None:

@@ -47,9 +47,9 @@ class UpdateRule(ABC):
         """The places among the leaves of `params` of those that `apply` can never move."""
         return set()
 
+    @abstractmethod
     def rate(self, before: Any, after: Any) -> Any:
         """The learning rate of the update between these two states, or None if none is shown."""
-        return None
 
 
 _ONE_GRADIENT = "An optimizer gets one gradient for each step, the parameters and the loss's value"
@@ -60,7 +60,7 @@ class OptaxRule(UpdateRule):
         # Imported here, because a program that only has JAX loaded need not have Optax.
         import optax
 
-        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        if not _compat.is_transformation(optimizer):
             raise UsageError(
                 f"The optimizer must be one of Optax's, as in optax.adam(1e-3), not a "
                 f"{type(optimizer).__name__}. Write Learner(params, optimizer, loss_fn)."
@@ -75,9 +75,8 @@ class OptaxRule(UpdateRule):
                 f"{_ONE_GRADIENT}, and dpsgd needs a gradient for each sample. Write the step as "
                 "a plain function, and pass that to Run in place of the Learner."
             )
-        if _states_of(state, optax.LookaheadState) and not isinstance(
-            params, optax.LookaheadParams
-        ):
+        paired = isinstance(params, optax.LookaheadParams)
+        if _states_of(state, optax.LookaheadState) and not paired:
             raise UsageError(
                 "optax.lookahead keeps two sets of parameters. Pass "
                 "optax.LookaheadParams.init_synced(params), and use params.fast in loss_fn and "

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treadle.core.distributed import Group, PairwiseSum, share_of, subtrees
 from treadle.jax.pytrees import JaxArrays
-from treadle.learners.step_rule import scaled, widened
+from treadle.learners.step_rule import scaled
 
 _AXIS = "process"
 
@@ -67,12 +67,6 @@ def in_column(sizes: jax.Array, index: int, count: int) -> jax.Array:
     return jnp.where(jnp.arange(count) == index, sizes[:, None], 0)
 
 
-def empty(params: JaxArrays, state: JaxArrays, sizes: jax.Array | None) -> PartialSum:
-    """The sum of no micro-batches."""
-    zero = jnp.zeros(())
-    return PartialSum([jnp.zeros_like(widened(jnp, p)) for p in params], zero, zero, state, sizes)
-
-
 class CrossProcessSum:
     """Adds the processes' sums through one device of each. All must make the same calls."""
 
@@ -101,15 +95,11 @@ class CrossProcessSum:
         rows = _as_rows(jax.device_put(padded, self._device))
         if held not in self._programs:
             join = functools.partial(_joined, held=held, exact=self._exact)
-            self._programs[held] = jax.jit(
-                jax.shard_map(
-                    join,
-                    mesh=self._rows.mesh,
-                    in_specs=self._rows.spec,
-                    out_specs=PartitionSpec(),
-                    check_vma=False,
-                )
+            mesh, spec = self._rows.mesh, self._rows.spec
+            on_each = jax.shard_map(
+                mesh=mesh, in_specs=spec, out_specs=PartitionSpec(), check_vma=False
             )
+            self._programs[held] = jax.jit(on_each(join))
         total = self._programs[held](jax.tree.map(self._among_all, rows))
         own_copy: PartialSum = jax.tree.map(lambda array: array.addressable_data(0), total)
         return own_copy

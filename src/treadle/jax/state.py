@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from treadle.core import frameworks
-from treadle.diagnostics import Diagnostics, report_readings
+from treadle.diagnostics import Diagnostics
 from treadle.errors import UsageError, inconsistent_state
 from treadle.jax.optimizer import UpdateRule
 from treadle.jax.pytrees import JaxArrays, TreeSpec
@@ -15,7 +15,6 @@ from treadle.jax.sharding import Placement, copied, placed_like
 from treadle.learners.checks import differences, fingerprint, misfit
 from treadle.learners.protocol import State
 from treadle.learners.step_rule import widened
-from treadle.metrics.metric import Metric
 
 
 class TrainState(NamedTuple):
@@ -108,10 +107,6 @@ class DeviceState:
     def opt_state(self, tree: Any) -> None:
         arrays = self.placement.adopt(self.optimizer_spec.flatten(tree))
         self.current = self.current._replace(optimizer=arrays)
-
-    def diagnosed(self, readings: Any) -> Mapping[str, Metric]:
-        assert self.diagnostics is not None
-        return report_readings(self.diagnostics, self.current.diagnostics, readings)
 
     def training(self) -> ModelArrays:
         return ModelArrays(self.current.params, self.current.state)

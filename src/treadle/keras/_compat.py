@@ -8,7 +8,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import keras
 
@@ -50,6 +50,14 @@ def _reader(name: str) -> Callable[[Any], Any]:
     return lambda holder: _private(holder, name)
 
 
+def _method(name: str) -> Callable[..., Any]:
+    return lambda holder, *arguments, **options: _private(holder, name)(*arguments, **options)
+
+
+def _function(module: str, name: str) -> Callable[..., Any]:
+    return lambda *arguments, **options: _internal(module, name)(*arguments, **options)
+
+
 raw_value = _reader("_value")  # Of a variable, whatever scope is open. None while it is made.
 learnable_variables = _reader("_trainable_variables")  # Of a layer, frozen or not, or an optimizer.
 seed_generators = _reader("_seed_generators")  # Of a layer.
@@ -60,30 +68,31 @@ loss_tracker = _reader("_loss_tracker")  # Each `compile` makes a new one.
 compiled_metrics = _reader("_compile_metrics")  # One metric that holds them all, or None.
 rate_holder = _reader("_learning_rate")  # An optimizer's variable or schedule.
 
+all_layers = _method("_flatten_layers")
+build_for_batch = _method("_symbolic_build")  # The model and what it was compiled with.
+compute_loss = _method("_compute_loss")  # Takes `training`, whether or not the model's own does.
+is_spared_decay = _method("_is_excluded_from_weight_decay")
+drop_variable = _method("_untrack_variable")
+
+call_symbolically = _function("keras.src.backend", "compute_output_spec")  # Builds, and no more.
+torch_device = _function("keras.src.backend.torch.ops.core", "get_device")
+same_rank = _function(_LOSSES, "squeeze_or_expand_to_same_rank")  # As a loss lines two arrays up.
+_get_global = _function(_GLOBALS, "get_global_attribute")
+_set_global = _function(_GLOBALS, "set_global_attribute")
+
 
 def script_seed() -> int | None:
     """The last seed that was given to `keras.utils.set_random_seed`, which a run never calls."""
-    if not IS_KERAS_3:
-        return None
-    return cast(int | None, _internal(_GLOBALS, "get_global_attribute")("global_random_seed"))
+    return _get_global("global_random_seed") if IS_KERAS_3 else None
 
 
 def swap_global_generator(generator: Any) -> Any:
     """In place of None, Keras makes one when it is needed, seeded from Python's generator."""
     if not IS_KERAS_3:
         return None
-    before = _internal(_GLOBALS, "get_global_attribute")("global_seed_generator")
-    _internal(_GLOBALS, "set_global_attribute")("global_seed_generator", generator)
+    before = _get_global("global_seed_generator")
+    _set_global("global_seed_generator", generator)
     return before
-
-
-def call_symbolically(fn: Any, *arguments: Any, **options: Any) -> Any:
-    """Call `fn` with `KerasTensor`s, which builds what it uses and computes nothing."""
-    return _internal("keras.src.backend", "compute_output_spec")(fn, *arguments, **options)
-
-
-def torch_device() -> Any:
-    return _internal("keras.src.backend.torch.ops.core", "get_device")()
 
 
 @contextmanager
@@ -105,10 +114,6 @@ def set_raw_values(variables: Sequence[Any], arrays: Sequence[Any]) -> None:
         variable._value = array
 
 
-def all_layers(model: Any) -> list[Any]:
-    return list(_private(model, "_flatten_layers")())
-
-
 def child_layers(holder: Any) -> list[Any]:
     """The layers directly in a layer. Any other object has none."""
     is_layer = IS_KERAS_3 and isinstance(holder, keras.layers.Layer)
@@ -117,16 +122,6 @@ def child_layers(holder: Any) -> list[Any]:
 
 def own_variables(layer: Any) -> list[Any]:
     return [*learnable_variables(layer), *_private(layer, "_non_trainable_variables")]
-
-
-def build_for_batch(model: Any, batch: tuple[Any, ...]) -> None:
-    """Build the model and what it was compiled with, as `fit` does first."""
-    _private(model, "_symbolic_build")(data_batch=batch)
-
-
-def compute_loss(model: Any, *arguments: Any, training: bool) -> Any:
-    """The model's `compute_loss`, which need not take `training`."""
-    return _private(model, "_compute_loss")(*arguments, training=training)
 
 
 def local_metrics_result(model: Any) -> Any:
@@ -156,21 +151,6 @@ def losses_replaced(model: Any, losses: Sequence[Any]) -> Iterator[None]:
         yield
     finally:
         compiled._flat_losses = own
-
-
-def is_spared_decay(optimizer: Any, variable: Any) -> bool:
-    return bool(_private(optimizer, "_is_excluded_from_weight_decay")(variable))
-
-
-def drop_variables(optimizer: Any, variables: Sequence[Any]) -> None:
-    for variable in variables:
-        _private(optimizer, "_untrack_variable")(variable)
-
-
-def same_rank(one: Any, other: Any) -> tuple[Any, Any]:
-    """Two arrays, as a loss lines them up before it multiplies them."""
-    pair: tuple[Any, Any] = _internal(_LOSSES, "squeeze_or_expand_to_same_rank")(one, other)
-    return pair
 
 
 @contextmanager

@@ -15,20 +15,11 @@ from numpy.typing import NDArray
 
 from treadle.core import frameworks
 from treadle.core.frameworks import Framework, RawArray
-from treadle.diagnostics.arithmetic import Arithmetic, ArrayList
+from treadle.diagnostics.arithmetic import Arithmetic
 from treadle.errors import UsageError
 from treadle.keras import _compat
 
 _tensorflow = sys.modules["tensorflow"] if keras.backend.backend() == "tensorflow" else None
-
-
-def stateful(obj: Any) -> Any:
-    """An object with `state_dict` and `load_state_dict` for one of Keras's, and else None."""
-    if not _compat.IS_KERAS_3:
-        return None
-    from treadle.keras import tracked
-
-    return tracked.stateful(obj)
 
 
 @contextmanager
@@ -47,30 +38,23 @@ def eagerly() -> AbstractContextManager[object]:
 
 
 class _TensorFlowArithmetic(Arithmetic):
+    def __init__(self, tf: Any, dtype: str) -> None:
+        super().__init__(tf.experimental.numpy, dtype)
+        self._tf = tf
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return self._tf.cast(array, dtype)
+
+    def widened(self, array: Any) -> Any:
+        return super().widened(self._tf.convert_to_tensor(array))
+
     def vector(self, values: Any) -> Any:
         if isinstance(values, list | tuple):
             return self.xp.stack([self.cast(value, self.dtype) for value in values])
         return self.cast(values, self.dtype)
 
-    def total(self, vector: Any) -> Any:
-        return self.xp.reduce_sum(vector)
-
-    def finite(self, vector: Any) -> Any:
-        return self.xp.math.is_finite(vector)
-
-    def widened(self, array: Any) -> Any:
-        dense = self.xp.convert_to_tensor(array)
-        wide = dense.dtype.is_complex or dense.dtype == self.xp.float64
-        return dense if wide else self.cast(dense, self.xp.float32)
-
     def copy_like(self, stored: Any, array: Any) -> Any:
         return self.cast(stored, self.widened(array).dtype)
-
-    def sums(self, arrays: ArrayList) -> Any:
-        return self.vector([self.total(self.xp.math.real(self.widened(a))) for a in arrays])
-
-    def cast(self, array: Any, dtype: Any) -> Any:
-        return self.xp.cast(array, dtype)
 
 
 class KerasFramework(Framework):
@@ -87,13 +71,10 @@ class KerasFramework(Framework):
         kind = keras.backend.floatx()
         return None if kind == "float32" else values.astype(kind)
 
-    def profile(self, folder: Path) -> AbstractContextManager[object]:
+    def profile(self, folder: Path) -> Any:
         if _tensorflow is None:
             return frameworks.named(keras.backend.backend()).profile(folder)
-        trace: AbstractContextManager[object] = _tensorflow.profiler.experimental.Profile(
-            str(folder)
-        )
-        return trace
+        return _tensorflow.profiler.experimental.Profile(str(folder))
 
     def environment(self) -> dict[str, Any]:
         return {"tensorflow": _tensorflow.__version__} if _tensorflow else {}

@@ -21,6 +21,7 @@ from treadle.core import bytecode
 from treadle.core.distributed import Group
 from treadle.keras import _compat
 from treadle.keras.model import named_layers, named_weights, to_numpy
+from treadle.keras.optimizer import inner_of
 from treadle.learners.captured import CaptureWalk
 
 AttributeKey = tuple[str, str]
@@ -143,7 +144,7 @@ class ModelAttributes:
 
     def read(self) -> AttributeValues:
         keys = ((path, name) for path, holder in self._holders.items() for name in _names(holder))
-        return {key: _compat.raw_value(self)(key) for key in keys}
+        return {key: self._value(key) for key in keys}
 
     def _value(self, key: AttributeKey) -> Any:
         holder = self._holders[key[0]]
@@ -154,9 +155,10 @@ class ModelAttributes:
     def _assign(self, values: AttributeValues, keys: set[AttributeKey]) -> None:
         for path, name in (key for key in keys if key[0] in self._holders):
             holder, value = self._holders[path], values.get((path, name), _ABSENT)
+            is_array = isinstance(value, np.ndarray | np.generic)
             if value is _ABSENT:
                 delattr(holder, name)
-            elif isinstance(value, np.ndarray | np.generic) and _is_variable(holder, name):
+            elif is_array and isinstance(getattr(holder, name, None), keras.Variable):
                 getattr(holder, name).assign(value)
             else:
                 setattr(holder, name, _copied(value))
@@ -184,9 +186,7 @@ class ModelAttributes:
             variable = isinstance(holder, keras.Variable)
             objects += (holder.trainable,) if variable else vars(holder).values()
         same = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
-        if same and all(
-            _same(_compat.raw_value(self)(key), self._seen[key]) for key in self._mutable
-        ):
+        if same and all(_same(self._value(key), self._seen[key]) for key in self._mutable):
             return set()
         before, self._seen, self._objects = self._seen, self.read(), objects
         self._mutable = [
@@ -277,7 +277,7 @@ class ModelAttributes:
 
 
 def _holders(model: Any) -> dict[str, Any]:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    optimizer = inner_of(model.optimizer)
     found = {**named_layers(model), "optimizer.": optimizer}
     for path, holder in list(found.items()):
         for name, value in vars(holder).items():
@@ -295,10 +295,6 @@ def _holders(model: Any) -> dict[str, Any]:
 def _is_settable(part: Any) -> bool:
     frozen = getattr(getattr(part, "__dataclass_params__", None), "frozen", False)
     return hasattr(part, "__dict__") and not frozen
-
-
-def _is_variable(holder: Any, name: str) -> bool:
-    return isinstance(getattr(holder, name, None), keras.Variable)
 
 
 def _names(holder: Any) -> list[str]:
@@ -381,12 +377,9 @@ def _stored(value: Any) -> dict[str, Any] | None:
     if keras.ops.is_tensor(value) and not getattr(value, "requires_grad", False):
         with suppress(Exception):  # A tensor that is left from tracing has no values.
             if np.prod(value.shape) <= _MOST_ELEMENTS:
-                return {"tensor": to_numpy(value), "dtype": _dtype(value)}
+                dtype = str(keras.backend.standardize_dtype(value.dtype))
+                return {"tensor": to_numpy(value), "dtype": dtype}
     return None
-
-
-def _dtype(tensor: Any) -> str:
-    return str(keras.backend.standardize_dtype(tensor.dtype))
 
 
 def _loaded(key: AttributeKey, stored: Mapping[str, Any]) -> AttributeValues:

@@ -4,7 +4,8 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import keras
 
@@ -15,9 +16,8 @@ from treadle.keras.objective import Objective
 from treadle.keras.optimizer import ModelOptimizer
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update
 
-_MODULES = {name: f"treadle.keras.on_{name}" for name in ("jax", "torch", "tensorflow")}
 
-
+@dataclass(eq=False)
 class KerasBackend(ABC):
     """Runs a built model's steps. Between them, Keras's variables hold all its state.
 
@@ -25,41 +25,31 @@ class KerasBackend(ABC):
     after `start`.
     """
 
-    def __init__(
-        self,
-        objective: Objective,
-        optimizer: ModelOptimizer,
-        diagnostics: Diagnostics | None,
-        setup: Setup,
-    ) -> None:
-        self.objective, self.weights, self.optimizer = objective, objective.weights, optimizer
-        self.diagnostics, self.setup = diagnostics, setup
+    objective: Objective
+    optimizer: ModelOptimizer
+    diagnostics: Diagnostics | None
+    setup: Setup
 
-    @staticmethod
-    @abstractmethod
-    def set_up() -> None:
-        """Join the processes that a launcher has started."""
+    set_up: ClassVar[Callable[[], object]]
+    """Join the processes that a launcher has started."""
+    deterministic: ClassVar[Callable[[], AbstractContextManager[object]]] = nullcontext
+    """The global settings that `exact=True` needs."""
+    compiled: ClassVar[Callable[..., Any]] = staticmethod(lambda fn: fn)
+    """Gives a fast version of a pure function of arrays."""
+
+    def __post_init__(self) -> None:
+        self.weights = self.objective.weights
 
     @staticmethod
     @abstractmethod
     def check(model: Any, setup: Setup) -> None:
         """Refuse a run that this back end cannot do."""
 
-    @staticmethod
-    def deterministic() -> AbstractContextManager[object]:
-        """The global settings that `exact=True` needs."""
-        return nullcontext()
-
-    @staticmethod
-    def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-        """A fast version of a pure function of arrays."""
-        return fn
-
     @abstractmethod
-    def start(self, diagnostics: Any, *, predict: bool) -> None:
+    def start(self, diagnostics: Any) -> None:
         """Called by all processes together, once the optimizer is built, and again if it changes.
 
-        `diagnostics` is their stored state or None. `predict` puts the outputs in steps' reports.
+        `diagnostics` is their stored state or None.
         """
 
     @abstractmethod
@@ -87,12 +77,12 @@ class KerasBackend(ABC):
 
 def backend_class() -> type[KerasBackend]:
     name = keras.config.backend()
-    if name not in _MODULES:
+    if name not in ("jax", "torch", "tensorflow"):
         raise UsageError(
             f"Keras's {name!r} back end is not supported. Set the environment variable "
             "KERAS_BACKEND to jax, torch or tensorflow, before Keras is imported."
         )
-    found: type[KerasBackend] = importlib.import_module(_MODULES[name]).BACKEND
+    found: type[KerasBackend] = importlib.import_module(f"treadle.keras.on_{name}").BACKEND
     return found
 
 

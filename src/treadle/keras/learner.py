@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import keras
@@ -26,6 +26,7 @@ from treadle.keras.model import (
     on_host,
     to_numpy,
 )
+from treadle.keras.objective import Objective
 from treadle.keras.optimizer import (
     RATE,
     check_optimizer,
@@ -131,9 +132,9 @@ class Learner(core.Learner):
         def peers() -> list[ModelAttributes]:
             return [peer._attributes for peer in setup.peers if isinstance(peer, Learner)]
 
-        self._runner = ModelRunner(
-            weights, self._metrics, self._attributes, peers, self._diagnostics, setup
-        )
+        predicts = self._predicts("train")
+        objective = Objective(weights, self._metrics, self._attributes, setup.exact, predicts)
+        self._runner = ModelRunner(objective, peers, self._diagnostics, setup)
         self._pending_weights = {}
         return self._runner
 
@@ -192,7 +193,7 @@ class Learner(core.Learner):
         self._check_compiled_once()
         if rate_holder(self._optimizer) is not self._rate_holder:
             raise _next_phase("Giving the optimizer a new schedule")
-        return [runner.step(step, predict=self._predicts("train"))]
+        return [runner.step(step)]
 
     def _check_compiled_once(self) -> None:
         now = self.model.optimizer, _compat.loss_tracker(self.model)
@@ -223,12 +224,10 @@ class Learner(core.Learner):
                 stack.enter_context(entered.evaluating(stateless=fn is None))
             yield evaluate
 
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if (runner := self._runner) is not None and (shown := runner.averages()):
-                stack.enter_context(runner.holding(copied(runner.weights.all | dict(shown))))
-            yield
+    def averaged(self) -> AbstractContextManager[None]:
+        if (runner := self._runner) is not None and (shown := runner.averages()):
+            return runner.holding(copied(runner.weights.all | dict(shown)))
+        return nullcontext()
 
     def _predicts(self, name: str) -> bool:
         wanted = self._predictions
@@ -273,9 +272,8 @@ class Learner(core.Learner):
             weights = on_host(own | dict(shown))
             unaveraged = (on_host if self._working else copied)({name: own[name] for name in shown})
         frozen = {name: fingerprint(weights[name]) for name in runner.weights.frozen}
-        return State(
-            weights, {"inputs": self._inputs, "unaveraged": unaveraged, **training}, frozen
-        )
+        rest = {"inputs": self._inputs, "unaveraged": unaveraged, **training}
+        return State(weights, rest, frozen)
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
         check_same_kind(settings, self._settings, ["learner"])
@@ -302,10 +300,8 @@ class Learner(core.Learner):
         else:
             self._pending_weights = weights
 
-    @contextmanager
-    def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
-        with self._build(self._inputs).holding(weights):
-            yield
+    def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[None]:
+        return self._build(self._inputs).holding(weights)
 
 
 def _next_phase(what: str) -> UsageError:

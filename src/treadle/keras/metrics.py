@@ -61,9 +61,9 @@ class ModelMetrics:
         self.built = False
         self.variables: list[Any] = []
         self.names: set[str] = {"loss"}
-        self._metrics: list[Any] = []
+        self._results: list[tuple[Any, Callable[[list[Any]], Any]]] = []
+        """Each metric, with a function from its variables' values to its result."""
         self._reported: list[tuple[str, Any, _MetricAddress | None]] = []
-        self._results: dict[int, Any] = {}
 
     def join(self) -> None:
         """Called by all processes together."""
@@ -88,12 +88,12 @@ class ModelMetrics:
         for name, metric in self._named():
             if not metric.variables:
                 raise _unmergeable(name, "it has no variables")
-            self._metrics.append(metric)
+            self._results.append((metric, self._compiled(functools.partial(_result, metric))))
             for full, key in self._entries(name, metric):
-                address = _MetricAddress(self._number, outlined, len(self._metrics) - 1, key)
+                address = _MetricAddress(self._number, outlined, len(self._results) - 1, key)
                 self._reported.append((full, metric, None if _is_mean(metric) else address))
                 self.names |= {name, full}
-        unique = {id(v): v for metric in self._metrics for v in metric.variables}
+        unique = {id(v): v for metric, _ in self._results for v in metric.variables}
         self.variables = list(unique.values())
         self.built = True
 
@@ -125,11 +125,9 @@ class ModelMetrics:
     def result(self, address: _MetricAddress, sums: Sequence[Any]) -> Any:
         if not self.built:
             self.build(address.outlined)
-        metric = self._metrics[address.place]
-        if address.place not in self._results:
-            self._results[address.place] = self._compiled(functools.partial(_result, metric))
+        metric, result_of = self._results[address.place]
         pairs = zip(sums, metric.variables, strict=True)
-        result = self._results[address.place]([to_numpy(s).astype(v.dtype) for s, v in pairs])
+        result = result_of([to_numpy(s).astype(v.dtype) for s, v in pairs])
         return trees.map_leaves(to_numpy, result if address.key is None else result[address.key])
 
     def check_merging(self, update: Callable[[list[Any] | None], list[Any]]) -> None:
@@ -138,11 +136,13 @@ class ModelMetrics:
         if not custom:
             return
         once = update(None)
-        pairs = dict(
-            zip(map(id, self.variables), zip(once, update(once), strict=True), strict=True)
-        )
+        rows = zip(self.variables, once, update(once), strict=True)
+        pairs = {id(variable): pair for variable, *pair in rows}
         for name, metric in custom.items():
-            for variable, reset in zip(metric.variables, _after_reset(metric), strict=True):
+            with keras.StatelessScope():
+                metric.reset_state()
+                after_reset = [variable.value for variable in metric.variables]
+            for variable, reset in zip(metric.variables, after_reset, strict=True):
                 first, second = map(to_numpy, pairs[id(variable)])
                 doubled = np.allclose(second, 2 * first, rtol=1e-3, atol=0, equal_nan=True)
                 if to_numpy(reset).any() or not doubled:
@@ -169,12 +169,6 @@ def compute_metrics(model: Any, *arguments: Any) -> Any:
 def _read(result: Any) -> Any:
     """`result` with each variable in it replaced by its present value."""
     return trees.map_leaves(lambda x: x.value if isinstance(x, keras.Variable) else x, result)
-
-
-def _after_reset(metric: Any) -> list[Any]:
-    with keras.StatelessScope():
-        metric.reset_state()
-        return [variable.value for variable in metric.variables]
 
 
 def _is_mean(metric: Any) -> bool:

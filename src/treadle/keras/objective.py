@@ -2,30 +2,116 @@
 
 import functools
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
+from numpy.typing import NDArray
 
 from treadle.core.seeds import generators_kept
 from treadle.errors import UsageError
-from treadle.keras import _compat, losses
-from treadle.keras.adapter import unseeded_from
+from treadle.keras import _compat
+from treadle.keras.adapter import eagerly, unseeded_from
 from treadle.keras.attributes import ModelAttributes
 from treadle.keras.batches import KerasBatch, outline, symbolic, unpack
 from treadle.keras.metrics import ModelMetrics, compute_metrics
-from treadle.keras.model import ModelWeights, named_layers, overrides, values
-from treadle.keras.scope import PassScope, SeedGenerators
-from treadle.learners.protocol import Loss
+from treadle.keras.model import ModelWeights, named_layers, overrides, to_numpy, values
+from treadle.learners.protocol import Loss, Step
 from treadle.metrics.aggregation import divert_logs
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Collect
 
+# Between the streams of two generators. Each draw moves a stream on by one.
+_STRIDE = 1 << 20
+
+_Arrays = Mapping[str, Any]
+
 _RUNNING_STATISTIC = re.compile(r"(moving|running|renorm)_")
 
 
+class SeedGenerators:
+    """`variables` hold their states. The last is that of `unseeded`, for draws with no seed."""
+
+    def __init__(self, model: Any) -> None:
+        layers = _compat.all_layers(model)
+        own = {id(g): g for layer in layers for g in _compat.seed_generators(layer)}.values()
+        self.unseeded = keras.random.SeedGenerator(0)
+        self.variables = {str(place): g.state for place, g in enumerate([*own, self.unseeded])}
+        # Layers that were given the same seed draw the same numbers, as in Keras: that is how an
+        # image and its mask get the same flip.
+        seeds = enumerate(map(_compat.given_seed, own))
+        streams = [f"place {place}" if seed is None else f"seed {seed}" for place, seed in seeds]
+        rows = [(0, zlib.crc32(stream.encode()) >> 2) for stream in [*streams, "global"]]
+        self._table, self._dtype = np.array(rows, np.uint32), np.dtype(self.unseeded.state.dtype)
+
+    def states(self, word: int) -> NDArray[Any]:
+        """A row for each variable, for a micro-batch with this 32-bit seed."""
+        table = self._table.copy()
+        table[:, 0] = word
+        return table.astype(self._dtype)
+
+    def seed(self, word: int) -> None:
+        """Assign those states, for code that calls the model itself."""
+        for variable, state in zip(self.variables.values(), self.states(word), strict=True):
+            variable.assign(state)
+
+
+class _PassScope(keras.StatelessScope):  # type: ignore[misc]
+    """Starts from arrays by their variables' identities, and notes what is done with variables.
+
+    `own` are the identities of the model's. `seed` is the state from which those of other seed
+    generators are derived.
+    """
+
+    def __init__(self, arrays: dict[int, Any], own: Collection[int], seed: Any) -> None:
+        super().__init__(collect_losses=True)
+        self.state_mapping, self._own, self._seed = arrays, own, seed
+        self._streams: dict[bytes, int] = {}
+        self.outside: dict[int, Any] = {}
+        """In the order of their first use."""
+        self.assigned: set[int] = set()
+        self.read: set[int] = set()
+        """Those that were read before anything was assigned to them."""
+
+    def add_update(self, update: tuple[Any, Any]) -> None:
+        super().add_update(update)
+        self.assigned.add(id(update[0]))
+        self._note(update[0])
+
+    def get_current_value(self, variable: Any) -> Any:
+        if id(variable) not in self.assigned:
+            self.read.add(id(variable))
+        value = super().get_current_value(variable)
+        if not self._note(variable) or value is not None:
+            return value
+        if variable.name == _compat.SEED_STATE:
+            return self._seed_for(variable)
+        # Or PyTorch would leave a gradient there, for that variable's own learner to find.
+        return ops.stop_gradient(_compat.raw_value(variable))
+
+    def _note(self, variable: Any) -> bool:
+        """Whether it is outside the model, and not just being made."""
+        if id(variable) in self._own or _compat.raw_value(variable) is None:
+            return False
+        if variable.name != _compat.SEED_STATE:
+            self.outside.setdefault(id(variable), variable)
+        return True
+
+    def _seed_for(self, variable: Any) -> Any:
+        """SeedGenerators whose own states are equal draw the same numbers, as in Keras."""
+        with eagerly():
+            state = to_numpy(_compat.raw_value(variable))
+        stream = self._streams.setdefault(state.tobytes(), len(self._streams) + 1)
+        return self._seed + ops.convert_to_tensor(np.array([0, stream * _STRIDE], state.dtype))
+
+
+@dataclass(eq=False)
 class Objective:
     """Changes no variable, and so can be traced and needs nothing undone after a failure.
 
@@ -33,26 +119,24 @@ class Objective:
     so on as they are met, and `surveyed` lists those of a training pass in the order of their use.
     """
 
-    def __init__(
-        self,
-        weights: ModelWeights,
-        metrics: ModelMetrics,
-        attributes: ModelAttributes,
-        *,
-        exact: bool,
-    ) -> None:
-        model = self.model = weights.model
-        self.weights, self._metrics = weights, metrics
-        self._attributes, self._exact = attributes, exact
+    weights: ModelWeights
+    metrics: ModelMetrics
+    attributes: ModelAttributes
+    exact: bool
+    predicts: bool
+    """Whether a training pass reports the model's outputs."""
+
+    def __post_init__(self) -> None:
+        model = self.model = self.weights.model
         self._needs_targets = model.loss is not None and not overrides(model, "compute_loss")
         self._own_metrics = overrides(model, "compute_metrics")
         self._checked = self._keeps_tensors = False
-        self.generators, self.summed_losses = SeedGenerators(model), losses.SummedLosses(model)
-        self._own = set(map(id, [*weights.all.values(), *self.generators.variables.values()]))
+        self.generators, self.summed_losses = SeedGenerators(model), SummedLosses(model)
+        self._own = set(map(id, [*self.weights.all.values(), *self.generators.variables.values()]))
         self._outside: dict[str, Any] = {}
         self._written: dict[str, Any] = {}
         self.surveyed: list[Any] | None = None
-        self.buffers = weights.buffers
+        self.buffers = self.weights.buffers
         """The variables that a training pass may change."""
         self.ran = False
         """Set whenever a training pass runs in Python."""
@@ -62,12 +146,8 @@ class Objective:
         """Whether every pass runs in Python."""
         backend, model = keras.config.backend(), self.model
         uncompiled = backend == "torch" or (backend == "jax" and not model.jit_compile)
-        return bool(uncompiled or model.run_eagerly or self.stateful)
-
-    @property
-    def stateful(self) -> bool:
-        """Whether a pass hands Python attributes on to the next."""
-        return self._keeps_tensors or bool(self._attributes.moving)
+        hands_on_attributes = self._keeps_tensors or self.attributes.moving
+        return bool(uncompiled or model.run_eagerly or hands_on_attributes)
 
     def constants(self) -> dict[str, Any]:
         """The other variables that a pass reads. Between two `sort_variables`, they only grow."""
@@ -81,11 +161,10 @@ class Objective:
 
     def survey(self, outlined: Any) -> None:
         """Find what a training pass uses and changes, by one that computes nothing."""
-        attributes = self._attributes
+        attributes = self.attributes
 
         def train(*batch: Any) -> None:
-            seeds = ops.convert_to_tensor(self.generators.states(0))
-            with self._scope({}, seeds) as scope:
+            with self._scope({}) as scope:
                 self._forward(batch, training=True)
             self.surveyed = [v for v in scope.outside.values() if v is not self.summed_losses.size]
             self._written |= {n: v for n, v in self._outside.items() if id(v) in scope.assigned}
@@ -109,13 +188,13 @@ class Objective:
                 after_one = attributes.read()
                 self._keeps_tensors |= not passes()
                 attributes.moving |= attributes.changed_since(after_one, plain=True)
-        for path, name in sorted(attributes.moving) if self._exact else ():
+        for path, name in sorted(attributes.moving) if self.exact else ():
             raise _inexact(f"the attribute model.{path}{name}")
 
     def _build(self, outlined: Any) -> None:
-        if not self._metrics.built:
-            with generators_kept(), self._attributes.kept():
-                self._metrics.build(outlined)
+        if not self.metrics.built:
+            with generators_kept(), self.attributes.kept():
+                self.metrics.build(outlined)
         for layer in named_layers(self.model).values():
             self._own.update(map(id, layer.metrics_variables))
 
@@ -131,27 +210,20 @@ class Objective:
         if self._checked or self._unlabelled(batch := unpack(data)):
             return
         self._build(outline(batch))
-        losses.check_reductions(self.model)
+        _check_reductions(self.model)
 
         def update(sums: list[Any] | None) -> list[Any]:
             tensors = keras.tree.map_structure(ops.convert_to_tensor, batch, none_is_leaf=False)
-            seeds = ops.convert_to_tensor(self.generators.states(0))
-            with divert_logs(), self._scope(values(self.weights.all), seeds, sums):
+            with divert_logs(), self._scope(values(self.weights.all), sums=sums):
                 self._forward(tensors, training=False)
-                return [variable.value for variable in self._metrics.variables]
+                return [variable.value for variable in self.metrics.variables]
 
-        with self._attributes.kept():
-            self._metrics.check_merging(update)
+        with self.attributes.kept():
+            self.metrics.check_merging(update)
         self._checked = True
 
     def train(
-        self,
-        trainable: Mapping[str, Any],
-        rest: Mapping[str, Any],
-        batch: KerasBatch,
-        seeds: Any,
-        scale: Any,
-        predict: bool,
+        self, trainable: _Arrays, rest: _Arrays, batch: KerasBatch, seeds: Any, scale: Any
     ) -> tuple[Loss, dict[str, Any]]:
         """The loss, and the buffers that have changed. `rest` holds all other weights.
 
@@ -164,7 +236,7 @@ class Objective:
                 name: _with_scaled_gradient(value, 1 / scale) for name, value in trainable.items()
             }
         with self._scope({**rest, **trainable}, seeds) as scope:
-            outputs, loss = self._forward(batch, training=True)
+            loss = self._forward(batch, training=True, predict=self.predicts)
         self._check_assigned(scope, self.buffers)
         changed = {
             name: scope.get_current_value(variable)
@@ -172,10 +244,9 @@ class Objective:
             if id(variable) in scope.assigned
         }
         value = loss.value if scale is None else _with_scaled_gradient(loss.value, scale)
-        metrics = {**(loss.metrics or {}), **(_predictions(outputs) if predict else {})}
-        return Loss(value, loss.weight, metrics), changed
+        return Loss(value, loss.weight, loss.metrics), changed
 
-    def _check_assigned(self, scope: PassScope, buffers: Mapping[str, Any]) -> None:
+    def _check_assigned(self, scope: _PassScope, buffers: Mapping[str, Any]) -> None:
         for name, variable in (self.weights.all | self._outside).items():
             if id(variable) not in scope.assigned:
                 continue
@@ -192,12 +263,10 @@ class Objective:
                 )
             # What is only written is a cache.
             handed_on = id(variable) in scope.read and not _RUNNING_STATISTIC.match(variable.name)
-            if self._exact and handed_on:
+            if self.exact and handed_on:
                 raise _inexact(f"the variable {name} ({variable.path})")
 
-    def evaluate(
-        self, weights: Mapping[str, Any], batch: KerasBatch, seeds: Any, predict: bool
-    ) -> Any:
+    def evaluate(self, weights: _Arrays, batch: KerasBatch, seeds: Any, predict: bool) -> Any:
         """A `Loss` or, for a batch with no targets, only the predictions."""
         if self._unlabelled(batch) and not predict:
             raise UsageError(
@@ -207,27 +276,26 @@ class Objective:
         with self._scope(weights, seeds):
             if self._unlabelled(batch):
                 return _predictions(self._outputs(batch[0], training=False))
-            outputs, loss = self._forward(batch, training=False)
-        predicted = _predictions(outputs) if predict else {}
-        return Loss(loss.value, loss.weight, {**(loss.metrics or {}), **predicted})
+            return self._forward(batch, training=False, predict=predict)
 
     def _unlabelled(self, batch: KerasBatch) -> bool:
         return batch[1] is None and self._needs_targets
 
     @contextmanager
     def _scope(
-        self, weights: Mapping[str, Any], seeds: Any, sums: list[Any] | None = None
-    ) -> Iterator[PassScope]:
+        self, weights: _Arrays, seeds: Any = None, sums: list[Any] | None = None
+    ) -> Iterator[_PassScope]:
+        seeds = ops.convert_to_tensor(self.generators.states(0)) if seeds is None else seeds
         variables = self.weights.all | self._outside
         arrays = {id(variables[name]): array for name, array in weights.items()}
         for place, variable in enumerate(self.generators.variables.values()):
             arrays[id(variable)] = seeds[place]
-        for place, variable in enumerate(self._metrics.variables):
+        for place, variable in enumerate(self.metrics.variables):
             start = ops.zeros(variable.shape, variable.dtype) if sums is None else sums[place]
             arrays[id(variable)] = start
         with (
             unseeded_from(self.generators.unseeded),
-            PassScope(arrays, self._own, seeds[-1]) as scope,
+            _PassScope(arrays, self._own, seeds[-1]) as scope,
         ):
             yield scope
         known = set(map(id, self._outside.values()))
@@ -239,12 +307,11 @@ class Objective:
         model = self.model
         return model(x, training=training) if _compat.takes_training(model) else model(x)
 
-    def _forward(self, batch: KerasBatch, *, training: bool) -> tuple[Any, Loss]:
-        """The outputs and the loss."""
+    def _forward(self, batch: KerasBatch, *, training: bool, predict: bool = False) -> Loss:
         model, (x, y, sample_weight) = self.model, batch
         seen: list[Any] = []
         # With no compiled loss, a layer may compute one for `add_loss`.
-        with losses.noting_divisors(seen) if model.loss is None else nullcontext():
+        with _noting_divisors(seen) if model.loss is None else nullcontext():
             outputs = self._outputs(x, training=training)
         # Keras's JAX trainer would go on with a loss of 0.
         if model.loss is None and not overrides(model, "compute_loss") and not model.losses:
@@ -253,18 +320,91 @@ class Objective:
                 "override compute_loss."
             )
         with (
-            losses.noting_divisors(seen),
+            _noting_divisors(seen),
             self.summed_losses.scaled() if training else nullcontext(),
         ):
             value = _compat.compute_loss(model, x, y, outputs, sample_weight, training=training)
         extra = {}
         if self._own_metrics:
             logs = compute_metrics(model, x, y, outputs, sample_weight)
-            extra = {name: v for name, v in logs.items() if name not in self._metrics.names}
+            extra = {name: v for name, v in logs.items() if name not in self.metrics.names}
         elif _compat.compiled_metrics(model) is not None:
             _compat.compiled_metrics(model).update_state(y, outputs, sample_weight)
-        report = self._metrics.report([variable.value for variable in self._metrics.variables])
-        return outputs, Loss(value, losses.weight_of(seen, model), report | extra)
+        report = self.metrics.report([variable.value for variable in self.metrics.variables])
+        predicted = _predictions(outputs) if predict else {}
+        return Loss(value, _weight_of(seen, model), report | extra | predicted)
+
+
+@contextmanager
+def _noting_divisors(divisors: list[Any]) -> Iterator[None]:
+    """Adds the divisor of each Keras loss that is computed inside: None for the samples."""
+
+    def see(values: Any, sample_weight: Any, mask: Any, reduction: str | None) -> None:
+        # A loss that returns a scalar has left the reduction to another, or done its own.
+        if reduction in (None, "none") or not len(getattr(values, "shape", ())):
+            return
+        factors = [mask, sample_weight if reduction == "mean_with_sample_weight" else None]
+        present = [ops.cast(each, "float32") for each in factors if each is not None]
+        if len(present) == 2:
+            present = [ops.multiply(*_compat.same_rank(*present))]
+        divisors.append(ops.sum(present[0]) if present and reduction != "sum" else None)
+
+    with _compat.reductions_seen(see):
+        yield
+
+
+def _weight_of(divisors: list[Any], model: Any) -> Any:
+    """A micro-batch's weight, or None for its samples."""
+    counted = [divisor for divisor in divisors if divisor is not None]
+    outputs = len(_compat.compiled_losses(model))
+    if len(counted) == 1 and outputs <= 1:
+        return counted[0]
+    return sum(counted) / len(counted) if len(counted) == len(divisors) >= max(outputs, 1) else None
+
+
+class SummedLosses:
+    """Has compiled losses with `reduction="sum"` add up over a step's micro-batches.
+
+    Micro-batches are averaged by their samples, so each such loss is scaled to the step's size.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.size = keras.Variable(0.0, dtype="float32", trainable=False, name="step_size")
+        """The step's samples, or 0 if it has only one micro-batch."""
+
+    def begin(self, step: Step) -> None:
+        for loss in _compat.compiled_losses(self._model):
+            if loss.reduction != "sum":
+                continue
+            if step.count > 1 and overrides(self._model, "compute_loss"):
+                raise UsageError(
+                    f"{loss.name} has reduction='sum', and with a custom compute_loss its "
+                    "micro-batches could be meant to be added or averaged. Use the default "
+                    "reduction, and multiply by the batch size if you want the sum."
+                )
+            self.size.assign(step.size * (step.count > 1))
+
+    def scaled(self) -> AbstractContextManager[None]:
+        losses = _compat.compiled_losses(self._model)
+        if all(loss.reduction != "sum" for loss in losses):
+            return nullcontext()
+        scaled = [partial(self._scaled, e) if e.reduction == "sum" else e for e in losses]
+        return _compat.losses_replaced(self._model, scaled)
+
+    def _scaled(self, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
+        value, samples = loss(y_true, y_pred, sample_weight), keras.tree.flatten(y_pred)[0].shape[0]
+        size = self.size.value
+        return ops.cast(value, "float32") * ops.where(size > 0, size / samples, 1.0)
+
+
+def _check_reductions(model: Any) -> None:
+    for loss in _compat.compiled_losses(model):
+        if loss.reduction in (None, "none"):
+            raise UsageError(
+                f"reduction={loss.reduction!r} is not supported, and {loss.name} has it. "
+                "Use the default, 'sum_over_batch_size', or 'sum'."
+            )
 
 
 def _inexact(what: str) -> UsageError:

@@ -1,9 +1,9 @@
 """Keras on JAX: the compiled step of `treadle.jax`, on the arrays in the model's variables."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,7 +14,6 @@ import numpy as np
 from treadle.core import trees
 from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds
-from treadle.errors import UsageError
 from treadle.jax import distributed
 from treadle.jax.optimizer import UpdateRule
 from treadle.jax.sharding import copied
@@ -58,11 +57,8 @@ def _holding(variables: Any, arrays: Any) -> Any:
 
 
 @jax.tree_util.register_static
-@dataclass(frozen=True)
 class _Version:
-    """An argument whose change makes JAX trace a function again."""
-
-    number: int
+    """An argument whose replacement makes JAX trace a function again."""
 
 
 class OnJax(KerasBackend):
@@ -72,40 +68,16 @@ class OnJax(KerasBackend):
     is an argument, so that trace is never used again.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._version = _Version(0)
+    set_up = staticmethod(distributed.setup)
+    compiled = staticmethod(jax.jit)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._version = _Version()
         self._evaluations = {
             predict: functools.partial(self._evaluate, predict) for predict in (False, True)
         }
         self._compiled: JittedStep | None = None
-        self._note_if_uncompiled()
-
-    @staticmethod
-    def set_up() -> None:
-        distributed.setup()
-
-    @staticmethod
-    def check(model: Any, setup: Setup) -> None:
-        try:
-            distributed.check_group(setup.group)
-        except UsageError as error:
-            raise UsageError(str(error).replace("treadle.jax.", "treadle.keras.")) from None
-
-    @staticmethod
-    def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(fn)
-
-    def start(self, diagnostics: Any, *, predict: bool) -> None:
-        self._predict = predict
-        self._compile(self.setup)
-        self._state.start_diagnostics(diagnostics)
-        self._write_variables()
-
-    def forget_passes(self) -> None:
-        self._version = _Version(self._version.number + 1)
-
-    def _note_if_uncompiled(self) -> None:
         model = self.objective.model
         names = [layer.name for layer in _compat.all_layers(model) if not layer.supports_jit]
         if names and not model.jit_compile and not model.run_eagerly:
@@ -114,6 +86,18 @@ class OnJax(KerasBackend):
                 "If JAX can trace such a layer, as it can RandomRotation, set its "
                 "supports_jit = True before model.compile."
             )
+
+    @staticmethod
+    def check(model: Any, setup: Setup) -> None:
+        distributed.check_group(setup.group, "treadle.keras")
+
+    def start(self, diagnostics: Any) -> None:
+        self._compile(self.setup)
+        self._state.start_diagnostics(diagnostics)
+        self._write_variables()
+
+    def forget_passes(self) -> None:
+        self._version = _Version()
 
     def _compile(self, setup: Setup) -> JittedStep:
         trainable, buffers = self.weights.trainable, self.objective.buffers
@@ -166,9 +150,7 @@ class OnJax(KerasBackend):
     def measure(self, micro_batch: MicroBatch, seeds: Seeds, *, predict: bool) -> Report:
         # Before the first step the other processes may not be here to be joined.
         compiled = self._compiled or self._compile(replace(self.setup, group=Group()))
-        weights = ModelArrays(
-            *([_compat.raw_value(v) for v in variables] for variables in self._variables[:2])
-        )
+        weights = ModelArrays(*([*map(_compat.raw_value, each)] for each in self._variables[:2]))
         micro_batch = replace(micro_batch, data=unpack(micro_batch.data))
         evaluate = compiled.evaluator(self._evaluations[predict])
         with self._compiling():
@@ -182,21 +164,16 @@ class OnJax(KerasBackend):
         batch = trees.map_leaves(convert, micro_batch.data)
         return measure(lambda: fn(batch), micro_batch, seeds)[1]
 
-    def _call(
-        self, fn: Any, own: ModelArrays, peers: Sequence[ModelArrays], batch: Any, key: jax.Array
-    ) -> tuple[Any, Any]:
+    def _call(self, fn: Any, own: ModelArrays, peers: Any, batch: Any, key: jax.Array) -> Any:
         (constants, scale), state = peers[0], self._state
         rest = dict(zip(self.objective.constants(), constants, strict=False))
         rest |= state.state_spec.named(own.state)
         word = jax.random.bits(key, dtype=jnp.uint32)
         seeds = jnp.asarray(self.objective.generators.states(0)).at[:, 0].set(word)
-        result: tuple[Any, Any] = fn(
-            state.params_spec.named(own.params), rest, batch, seeds, *scale
-        )
-        return result
+        return fn(state.params_spec.named(own.params), rest, batch, seeds, *scale)
 
     def _train(self, trainable: Any, rest: Any, batch: Any, seeds: Any, scale: Any = None) -> Any:
-        loss, changed = self.objective.train(trainable, rest, batch, seeds, scale, self._predict)
+        loss, changed = self.objective.train(trainable, rest, batch, seeds, scale)
         return loss, {name: changed.get(name, rest[name]) for name in self.objective.buffers}
 
     def _evaluate(self, predict: bool, trainable: Any, rest: Any, batch: Any, *more: Any) -> Any:

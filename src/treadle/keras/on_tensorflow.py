@@ -5,7 +5,6 @@ import json
 import math
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,17 +44,27 @@ class _Accumulated:
 
 
 class OnTensorFlow(KerasBackend):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    deterministic = staticmethod(_compat.tensorflow_determinism)
+    compiled = staticmethod(functools.partial(tf.function, autograph=False))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._graphs: dict[Any, _Graph] = {}
 
     @staticmethod
-    def set_up() -> None:
-        _check_alone(1)
+    def set_up(size: int = 1) -> None:
+        cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+        workers = sum(len(cluster.get(job, ())) for job in ("chief", "master", "worker"))
+        if (size := max(size, workers, launched_size())) > 1:
+            raise UsageError(
+                f"Several processes are not supported on the TensorFlow back end, and there are "
+                f"{size}. Set KERAS_BACKEND to jax or torch, or start one process, without "
+                "WORLD_SIZE or TF_CONFIG."
+            )
 
     @staticmethod
     def check(model: Any, setup: Setup) -> None:
-        _check_alone(setup.group.size)
+        OnTensorFlow.set_up(setup.group.size)
         if _compat.strategy_of(model) is not None or tf.distribute.has_strategy():
             raise UsageError(
                 f"tf.distribute ({type(model.distribute_strategy).__name__}) is not supported. "
@@ -63,35 +72,21 @@ class OnTensorFlow(KerasBackend):
                 "or PyTorch back end."
             )
 
-    @staticmethod
-    def deterministic() -> AbstractContextManager[object]:
-        return _compat.tensorflow_determinism()
-
-    @staticmethod
-    def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-        graph: Callable[..., Any] = tf.function(fn, autograph=False)
-        return graph
-
-    def _as_compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def _as_compiled(self, fn: Callable[..., Any]) -> Any:
         """`fn` in the way that the model's `compile` asks for."""
-        model = self.objective.model
         if self.objective.eager:
             return fn
         # A graph for each shape: with an unknown batch size, Keras weights its metrics wrongly.
-        graph: Callable[..., Any] = tf.function(fn, autograph=False, jit_compile=model.jit_compile)
-        return graph
+        return tf.function(fn, autograph=False, jit_compile=self.objective.model.jit_compile)
 
-    def start(self, diagnostics: Any, *, predict: bool) -> None:
-        self._predict = predict
+    def start(self, diagnostics: Any) -> None:
         self.forget_passes()
         self._update = self._as_compiled(self._trace_update)
         self._add, self._square = self.compiled(_added), self.compiled(squared_norm)
-        self._diagnostics_state = None
+        self._measured = None
         if self.diagnostics is not None:
             trainable = values(self.weights.trainable)
-            self._diagnostics_state = self.diagnostics.init(
-                trainable, diagnostics, accumulating=True
-            )
+            self._measured = self.diagnostics.init(trainable, diagnostics, accumulating=True)
             # Apart from the update, whose graph is then the same with and without diagnostics.
             self._diagnose = self.compiled(self._trace_diagnostics)
 
@@ -116,19 +111,14 @@ class OnTensorFlow(KerasBackend):
         if verdict != StepVerdict.APPLY:
             return Update(summed.reports, metrics, skipped=True)
         if self.diagnostics is not None:
-            due = self.diagnostics.due(step.number)
-            several = (
-                (tf.stack(summed.squares), np.array(summed.weights, np.float32))
-                if summed.squares
-                else None
-            )
-            self._diagnostics_state, readings = self._diagnose(
-                self._diagnostics_state, summed.gradient, factor, old, several, due
+            due, several = self.diagnostics.due(step.number), None
+            if summed.squares:
+                several = tf.stack(summed.squares), np.array(summed.weights, np.float32)
+            self._measured, readings = self._diagnose(
+                self._measured, summed.gradient, factor, old, several, due
             )
             if due:
-                metrics |= report_readings(
-                    self.diagnostics, self._diagnostics_state, readings.numpy()
-                )
+                metrics |= report_readings(self.diagnostics, self._measured, readings.numpy())
         return Update(summed.reports, metrics)
 
     def _accumulate(self, step: Step) -> _Accumulated:
@@ -139,11 +129,8 @@ class OnTensorFlow(KerasBackend):
         for micro_batch in step.micro_batches:
             given = start if exact else start | summed.buffers
             found, report = self._run(self._trace_pass, micro_batch, step.seeds, given)
-            gradient, buffers, weight = (
-                found[0],
-                found[1],
-                step_rule.checked_weight(float(found[2])),
-            )
+            gradient, buffers, counted = found
+            weight = step_rule.checked_weight(float(counted))
             if not weight:  # What it has averaged may be NaN.
                 buffers = {n: b for n, b in buffers.items() if not _has_nan(b)}
             if not exact or (weight and not any(summed.weights)):
@@ -198,7 +185,7 @@ class OnTensorFlow(KerasBackend):
 
         def train() -> Any:
             loss, changed = self.objective.train(
-                trainable, rest, batch, states, self.optimizer.scale(), self._predict
+                trainable, rest, batch, states, self.optimizer.scale()
             )
             buffers.update(changed)
             return loss
@@ -241,9 +228,7 @@ class OnTensorFlow(KerasBackend):
         assert self.diagnostics is not None
         new = {name: tf.identity(v.value) for name, v in self.weights.trainable.items()}
         fields = {
-            kind: [
-                tf.identity(variable.value) for name, variable in variables.items() if name in new
-            ]
+            kind: [tf.identity(v.value) for name, v in variables.items() if name in new]
             for kind, variables in self.optimizer.fields.items()
         }
         grads = _scaled(gradient, factor)
@@ -253,18 +238,7 @@ class OnTensorFlow(KerasBackend):
         return state, readings_of(self.diagnostics, state) if due else None
 
     def diagnostics_state(self) -> Any:
-        return self._diagnostics_state
-
-
-def _check_alone(size: int) -> None:
-    cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
-    workers = sum(len(cluster.get(job, ())) for job in ("chief", "master", "worker"))
-    if (size := max(size, workers, launched_size())) > 1:
-        raise UsageError(
-            f"Several processes are not supported on the TensorFlow back end, and there are "
-            f"{size}. Set KERAS_BACKEND to jax or torch, or start one process, without "
-            "WORLD_SIZE or TF_CONFIG."
-        )
+        return self._measured
 
 
 def _tensor(leaf: Any) -> Any:
@@ -328,13 +302,13 @@ class _Graph:
             return loss
 
         result = self._fn(*arguments, traced)
-        _check_seeded()
+        if compiled:
+            _check_seeded(tf.compat.v1.get_default_graph())
         return result, tensors, len(self._patterns) - 1
 
 
-def _check_seeded() -> None:
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    for operation in graph.get_operations() if graph else ():
+def _check_seeded(graph: Any) -> None:
+    for operation in graph.get_operations():
         if operation.type.startswith(_STATEFUL_RANDOM):
             raise UsageError(
                 f"tf.random is not supported inside a model, and {operation.name} uses it: its "

@@ -1,7 +1,7 @@
 """Keras on PyTorch: a `treadle.torch.Learner` whose parameters are the model's own tensors."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from treadle.torch.devices import to_device
 from treadle.torch.learner import probe_of
 
 
-class _Stepper(torch.optim.Optimizer):
+class _TorchOptimizer(torch.optim.Optimizer):
     """Keras's optimizer, as PyTorch's learner and its diagnostics expect one."""
 
     def __init__(self, optimizer: ModelOptimizer, parameters: Mapping[str, Any]) -> None:
@@ -43,11 +43,9 @@ class _Stepper(torch.optim.Optimizer):
 
 
 class OnTorch(KerasBackend):
+    set_up = staticmethod(treadle.torch.setup)
+    deterministic = staticmethod(devices.deterministic)
     _work: ExitStack | None = None
-
-    @staticmethod
-    def set_up() -> None:
-        treadle.torch.setup()
 
     @staticmethod
     def check(model: Any, setup: Setup) -> None:
@@ -63,16 +61,11 @@ class OnTorch(KerasBackend):
                     "is one. Write it as a Keras layer, or train with treadle.torch.Learner."
                 )
 
-    @staticmethod
-    def deterministic() -> AbstractContextManager[object]:
-        return devices.deterministic()
-
-    def start(self, diagnostics: Any, *, predict: bool) -> None:
+    def start(self, diagnostics: Any) -> None:
         self.pause()
-        self._predict = predict
         self._parameters, self._frozen = values(self.weights.trainable), values(self.weights.frozen)
         self._buffers = {name: v.value.detach() for name, v in self.objective.buffers.items()}
-        self._stepper = _Stepper(self.optimizer, self._parameters)
+        self._wrapped = _TorchOptimizer(self.optimizer, self._parameters)
         holder = nn.Module()
         for name, tensor in self._parameters.items():
             _compat.register_tensor(holder, name, tensor, parameter=True)
@@ -80,7 +73,7 @@ class OnTorch(KerasBackend):
         for place, tensor in enumerate(self._buffers.values()):
             _compat.register_tensor(holder, f"running_{place}", tensor, parameter=False)
         self._learner = treadle.torch.Learner(
-            holder, self._stepper, self._loss, diagnostics=self.diagnostics
+            holder, self._wrapped, self._loss, diagnostics=self.diagnostics
         )
         self._learner.join(replace(self.setup, peers=()))
         probe_of(self._learner).restore(diagnostics)
@@ -89,7 +82,7 @@ class OnTorch(KerasBackend):
         # Copies, because the backward pass may need the values that are about to be replaced.
         rest = self._frozen | {name: buffer.clone() for name, buffer in self._buffers.items()}
         loss, changed = self.objective.train(
-            self._parameters, rest, data, self._seeds(), self.optimizer.scale(), self._predict
+            self._parameters, rest, data, self._seeds(), self.optimizer.scale()
         )
         for name, value in changed.items():
             self._buffers[name].copy_(value.detach())
@@ -107,13 +100,11 @@ class OnTorch(KerasBackend):
             self._work.enter_context(self._learner.working())
         rate = self.optimizer.rate()
         # A number is cheaper to report, but would have to wait for a device.
-        self._stepper.param_groups[0]["lr"] = rate.item() if rate.is_cpu else rate.detach()
+        self._wrapped.param_groups[0]["lr"] = rate.item() if rate.is_cpu else rate.detach()
         (update,) = self._learner.step(unpacked(step))
-        if update.skipped or self._stepper.clipped is None:
+        if update.skipped or (clipped := self._wrapped.clipped) is None:
             return update
-        return replace(
-            update, metrics={**update.metrics, "clipped": Mean(self._stepper.clipped, 1)}
-        )
+        return replace(update, metrics={**update.metrics, "clipped": Mean(clipped, 1)})
 
     def measure(self, micro_batch: MicroBatch, seeds: Seeds, *, predict: bool) -> Report:
         def evaluate(batch: Any) -> Any:

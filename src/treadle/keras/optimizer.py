@@ -64,7 +64,8 @@ class ModelOptimizer:
         inner, old = self._inner, self.variables
         others = [v for v in _compat.learnable_variables(inner) if all(v is not w for w in weights)]
         owned = {name: v for name, v in old.items() if "/" in name}
-        _compat.drop_variables(inner, list(owned.values()))
+        for variable in owned.values():
+            _compat.drop_variable(inner, variable)
         inner.built = False
         inner.build([*weights, *others])
         if self._compiled is not inner:
@@ -76,7 +77,7 @@ class ModelOptimizer:
         replaced = loose[2 * before - len(loose) : before]
         for variable, successor in zip(replaced, loose[before:], strict=True):
             successor.assign(variable.value)
-        _compat.drop_variables(inner, replaced)
+            _compat.drop_variable(inner, variable)
         self.restore(copied(owned), {})
 
     def _name_variables(self) -> None:
@@ -115,15 +116,10 @@ class ModelOptimizer:
         rate = self._inner.learning_rate
         return rate.value if isinstance(rate, keras.Variable) else ops.convert_to_tensor(rate)
 
-    @property
-    def clips(self) -> Any:
-        """The limit of whichever kind of clipping is on, or None."""
-        return self._inner.clipvalue or self._inner.clipnorm or self._inner.global_clipnorm
-
     def clipped(self, gradients: Sequence[Any]) -> Any:
         """100 if `apply` will clip these gradients and 0 if not, or None if it never does."""
         inner = self._inner
-        if not self.clips:
+        if not (limit := inner.clipvalue or inner.clipnorm or inner.global_clipnorm):
             return None
         present = [ops.cast(g, "float32") for g in gradients if g is not None]
         if inner.clipvalue:
@@ -131,7 +127,7 @@ class ModelOptimizer:
         else:
             squares = ops.stack([ops.sum(ops.square(g)) for g in present])
             size = ops.sqrt(ops.max(squares) if inner.clipnorm else ops.sum(squares))
-        return ops.cast(size > self.clips, "float32") * 100
+        return ops.cast(size > limit, "float32") * 100
 
     def scale(self) -> Any:
         """What gradients are multiplied by on their way through the model, or None."""
@@ -223,24 +219,19 @@ def still_valid(
 def settings_of(compiled: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
     """All but the learning rate."""
     inner = inner_of(compiled)
-    found = {"optimizer": type(inner).__name__, **_plain(inner)}
-    if compiled is not inner:
-        found |= {key: getattr(compiled, key) for key in ("initial_scale", "dynamic_growth_steps")}
-    if weights and inner.weight_decay:
-        spared = [name for name, v in weights.items() if _compat.is_spared_decay(inner, v)]
-        found["weights without decay"] = summary(spared)
-    return found
-
-
-def _plain(holder: Any) -> dict[str, Any]:
-    """The public attributes that are plain values. A custom class may have no `get_config`."""
-    found = {}
-    for name, value in vars(holder).items():
+    found: dict[str, Any] = {"optimizer": type(inner).__name__}
+    # By its plain attributes, because a custom class may have no `get_config`.
+    for name, value in vars(inner).items():
         listed = isinstance(value, list | tuple)
         items = list(value) if listed else [value]
         plain = bool(items) and all(type(v) in (bool, int, float, str, type(None)) for v in items)
         if plain and name not in ("name", "built") and not name.startswith("_"):
             found[name] = items if listed else value
+    if compiled is not inner:
+        found |= {key: getattr(compiled, key) for key in ("initial_scale", "dynamic_growth_steps")}
+    if weights and inner.weight_decay:
+        spared = [name for name, v in weights.items() if _compat.is_spared_decay(inner, v)]
+        found["weights without decay"] = summary(spared)
     return found
 
 

@@ -10,7 +10,6 @@ from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics
 from treadle.keras.attributes import ModelAttributes
 from treadle.keras.backend import backend_class
-from treadle.keras.metrics import ModelMetrics
 from treadle.keras.model import ModelWeights, assign, check_trainable, copied, on_host, to_numpy
 from treadle.keras.objective import Objective
 from treadle.keras.optimizer import ModelOptimizer
@@ -28,18 +27,16 @@ class ModelRunner:
 
     def __init__(
         self,
-        weights: ModelWeights,
-        metrics: ModelMetrics,
-        attributes: ModelAttributes,
+        objective: Objective,
         peers: Callable[[], Sequence[ModelAttributes]],
         diagnostics: Diagnostics | None,
         setup: Setup,
     ) -> None:
-        self._model, self.weights, self._setup = weights.model, weights, setup
-        self._attributes, self._peers = attributes, peers
-        self._objective = Objective(weights, metrics, attributes, exact=setup.exact)
-        self.optimizer = ModelOptimizer(self._model.optimizer, weights)
-        self._backend = backend_class()(self._objective, self.optimizer, diagnostics, setup)
+        self._objective, self._peers, self._setup = objective, peers, setup
+        self._model, self._attributes = objective.model, objective.attributes
+        self.weights = objective.weights
+        self.optimizer = ModelOptimizer(self._model.optimizer, self.weights)
+        self._backend = backend_class()(objective, self.optimizer, diagnostics, setup)
         self.batch: Any = None
         """The outline of the first training batch."""
         self.started = self.swapped = False
@@ -52,9 +49,9 @@ class ModelRunner:
     def build_metrics(self, micro_batch: MicroBatch) -> None:
         self._objective.prepare(micro_batch.data)
 
-    def step(self, step: Step, *, predict: bool) -> Update:
+    def step(self, step: Step) -> Update:
         objective, attributes, group = self._objective, self._attributes, self._setup.group
-        self._catch_up(predict)
+        self._catch_up()
         objective.summed_losses.begin(step)
         objective.ran = False
         try:
@@ -69,7 +66,7 @@ class ModelRunner:
             update = replace(update, metrics={**update.metrics, "loss_scale": Last(scale)})
         return update
 
-    def _catch_up(self, predict: bool) -> None:
+    def _catch_up(self) -> None:
         """Start the back end, or start it again if handlers have changed what an update reads."""
         self.weights.check_complete()
         self._refresh(survey=not (self.started and self._objective.eager))
@@ -82,7 +79,7 @@ class ModelRunner:
             check_trainable(self._model)
             self._objective.sort_variables()
             self.optimizer.build(self.weights.trainable)
-            self._backend.start(self._stored_diagnostics, predict=predict)
+            self._backend.start(self._stored_diagnostics)
             self.started = True
 
     def _refresh(self, *, survey: bool) -> None:

@@ -1,9 +1,9 @@
 """Logging a metric from anywhere, and gathering what is logged."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
 from treadle.errors import UsageError
 from treadle.metrics.accumulator import MetricAccumulator, as_metrics
@@ -15,10 +15,7 @@ from treadle.metrics.throughput import Stopwatch
 _MOST_WAITING = 1024
 
 
-class _Listener(Protocol):
-    def _on_log(self, name: str, metric: Metric) -> None: ...
-
-
+_Listener = Callable[[str, Metric], None]
 _listeners: ContextVar[tuple[_Listener, ...]] = ContextVar("treadle_listeners", default=())
 _named: dict[str, "Aggregate"] = {}
 
@@ -36,7 +33,7 @@ def log(name: str, value: Any, weight: Any = None) -> None:
     if listeners := _listeners.get():
         for key, metric in as_metrics(name, value if weight is None else Mean(value, weight)):
             for listener in listeners:
-                listener._on_log(key, metric)
+                listener(key, metric)
 
 
 def has_listeners() -> bool:
@@ -60,10 +57,8 @@ class Aggregate(Mapping[str, Any]):
     def compute(self) -> dict[str, Any]:
         """The values as a plain dict."""
         seconds = self._watch.read() - self._since
-        timed = MetricAccumulator(
-            {name: m._timed(seconds) or m for name, m in self._merged().items()}
-        )
-        return timed.compute()
+        timed = {name: m._timed(seconds) or m for name, m in self._merged().items()}
+        return MetricAccumulator(timed).compute()
 
     def __getitem__(self, name: str) -> Any:
         return self.compute()[name]
@@ -98,7 +93,7 @@ def aggregate(name: str | None = None, *, isolated: bool = False) -> Iterator[Ag
     """
     seen = Aggregate() if name is None else _named.setdefault(name, Aggregate())
     outer = () if isolated else _listeners.get()
-    token = _listeners.set((*(each for each in outer if each is not seen), seen))
+    token = _listeners.set((*(each for each in outer if each != seen._on_log), seen._on_log))
     outermost = not seen._watch.running
     if outermost:
         seen._watch.start()
@@ -110,16 +105,11 @@ def aggregate(name: str | None = None, *, isolated: bool = False) -> Iterator[Ag
         _listeners.reset(token)
 
 
-class _LogList(list[tuple[str, Metric]]):
-    def _on_log(self, name: str, metric: Metric) -> None:
-        self.append((name, metric))
-
-
 @contextmanager
 def divert_logs() -> Iterator[list[tuple[str, Metric]]]:
     """List what the enclosing aggregates would get, while a compiler traces a function."""
-    logged = _LogList()
-    token = _listeners.set((logged,))
+    logged: list[tuple[str, Metric]] = []
+    token = _listeners.set((lambda name, metric: logged.append((name, metric)),))
     try:
         yield logged
     finally:
@@ -128,10 +118,16 @@ def divert_logs() -> Iterator[list[tuple[str, Metric]]]:
 
 def forward_logs(logged: list[tuple[str, Metric]]) -> None:
     """Tell the enclosing aggregates what a compiled function has logged."""
-    if logged:
-        with LogCapture() as capture:
-            capture.logged = logged
-        capture.release()
+    for name, metric in logged:
+        _forward(name, metric, _listeners.get())
+
+
+def _forward(name: str, metric: Metric, listeners: tuple[_Listener, ...]) -> None:
+    for listener in listeners:
+        if isinstance(listener, LogCapture):
+            _forward(name, metric, listener._outer)
+        else:
+            listener(name, metric)
 
 
 class LogCapture:
@@ -158,15 +154,8 @@ class LogCapture:
         """What was logged, with `weight` on its plain values."""
         logged = [(name, metric._weighted(weight)) for name, metric in self.logged]
         for name, metric in logged:
-            self._forward(name, metric)
+            _forward(name, metric, self._outer)
         return logged
 
-    def _forward(self, name: str, metric: Metric) -> None:
-        for listener in self._outer:
-            if isinstance(listener, LogCapture):
-                listener._forward(name, metric)
-            else:
-                listener._on_log(name, metric)
-
-    def _on_log(self, name: str, metric: Metric) -> None:
+    def __call__(self, name: str, metric: Metric) -> None:
         self.logged.append((name, metric))
