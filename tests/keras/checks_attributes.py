@@ -133,6 +133,19 @@ def test_a_layer_that_only_keeps_what_it_saw_stays_compiled_and_is_allowed_with_
     assert Caching.traces == (8 if keras.config.backend() == "torch" else 0)
 
 
+def test_a_captured_array_that_is_changed_in_place_counts_and_is_compiled_in_once():
+    table = np.ones(1, np.float32)
+    model = line(None, Caching(), layers.Lambda(lambda x: x * float(table[0]), (1,)))
+    run = start(model, ONES)
+    run.train(1)
+    table[0] = 10
+    run.train(1)
+    Caching.traces = 0
+    run.train(1)
+    assert value(model) == 1 - 1 - 10 - 10
+    assert Caching.traces == (1 if keras.config.backend() == "torch" else 0)
+
+
 def test_an_eager_layer_draws_anew_from_numpy_and_may_read_the_step():
     def noisy(x):
         if run:

@@ -74,7 +74,7 @@ class Learner(core.Learner):
             self._check_function("eval_fn", fn)
         self._optimizer, rule = optimizer, OptaxRule(optimizer)
         ema, diagnostics = checked_ema(ema), checked(diagnostics)
-        own = self._state = DeviceState(params, state, rule, ema, diagnostics, _stored_name)
+        own = self._state = DeviceState(params, state, rule, ema, diagnostics, "state.")
         self._description = OptimizerDescription(optimizer, own.opt_state, params)
         spec = own.params_spec
         self._settings = {
@@ -244,8 +244,3 @@ class Learner(core.Learner):
         when = "With state=, " if self._stateful else ""
         problem = f"{when}{name} must be a function: def {name}({arguments}): ..."
         check_callable(fn, 4 if self._stateful else 3, problem)
-
-
-def _stored_name(kind: str, path: str) -> str:
-    """The name in `model.safetensors` of a leaf of the "params" or the "state"."""
-    return f"state.{path}" if kind == "state" and path else path or kind

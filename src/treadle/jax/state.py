@@ -1,6 +1,6 @@
 """The arrays that a learner carries from step to step, and their way into a checkpoint and back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +40,7 @@ class ModelArrays(NamedTuple):
 class DeviceState:
     """The `current` arrays, with the trees that they stand for and the devices that they are on.
 
-    `name(kind, path)` is the stored name of a leaf of the "params" or the "state".
+    An array is stored under its path, which for a part of the state follows `prefix`.
     """
 
     def __init__(
@@ -50,11 +50,11 @@ class DeviceState:
         rule: UpdateRule,
         ema: float | None,
         diagnostics: Diagnostics | None,
-        name: Callable[[str, str], str],
+        prefix: str = "",
     ) -> None:
         self.rule, self.ema, self.diagnostics = rule, ema, diagnostics
-        self.params_spec = TreeSpec("params", params, lambda path: name("params", path))
-        self.state_spec = TreeSpec("The state", state, lambda path: name("state", path))
+        self.params_spec = TreeSpec("params", params, lambda p: p or "params")
+        self.state_spec = TreeSpec("The state", state, lambda p: prefix + p if p else "state")
         _check_params(self.params_spec, self.state_spec, params)
         weights = ModelArrays(self.params_spec.flatten(params), self.state_spec.flatten(state))
         self._evaluation_point = jax.jit(

@@ -354,7 +354,8 @@ def _same(one: Any, other: Any) -> bool:
         return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple):
         return len(one) == len(other) and all(map(_same, one, other))
-    return isinstance(one, _SCALARS) and bool(one == other or (one != one and other != other))
+    by_value = isinstance(one, (*_SCALARS, bytes))  # A walk reads a captured array as its bytes.
+    return by_value and bool(one == other or (one != one and other != other))
 
 
 def _differing(one: AttributeValues, other: AttributeValues) -> set[AttributeKey]:

@@ -1,6 +1,5 @@
 """The forward pass, the loss and the metrics as one pure function, on any back end."""
 
-import functools
 import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -104,7 +103,7 @@ class _PassScope(keras.StatelessScope):  # type: ignore[misc]
         return True
 
     def _seed_for(self, variable: Any) -> Any:
-        """SeedGenerators whose own states are equal draw the same numbers, as in Keras."""
+        """Seed generators whose own states are equal draw the same numbers, as in Keras."""
         with eagerly():
             state = to_numpy(_compat.raw_value(variable))
         stream = self._streams.setdefault(state.tobytes(), len(self._streams) + 1)
@@ -426,7 +425,7 @@ def _predictions(outputs: Any) -> dict[str, Metric]:
         return {"predictions": Collect(outputs)}
     structure = keras.tree.map_structure(lambda _: 0, outputs)
     collected = Collect(dict(enumerate(keras.tree.flatten(outputs))))
-    return {"predictions": collected.map(functools.partial(_packed, structure))}
+    return {"predictions": collected.map(partial(_packed, structure))}
 
 
 def _packed(structure: Any, flat: Mapping[int, Any]) -> Any:

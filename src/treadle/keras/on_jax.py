@@ -103,9 +103,7 @@ class OnJax(KerasBackend):
         trainable, buffers = self.weights.trainable, self.objective.buffers
         rule = _KerasRule(self.optimizer, trainable)
         self._variables = [jax.tree.leaves(each) for each in (trainable, buffers, rule.variables)]
-        self._state = DeviceState(
-            values(trainable), values(buffers), rule, None, self.diagnostics, lambda _, path: path
-        )
+        self._state = DeviceState(values(trainable), values(buffers), rule, None, self.diagnostics)
         self._state.place(exact=setup.exact)
         # Without compiling, every step would count as a new kind of batch.
         setup = replace(setup, note=lambda text: None) if self.objective.eager else setup
