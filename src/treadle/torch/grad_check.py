@@ -53,8 +53,15 @@ class GradientCheck:
         self, result: PassResult, parameters: list[nn.Parameter], metrics: NamedMetrics, defer: bool
     ) -> bool | torch.Tensor:
         """Whether to skip the step. With `defer`, that may be left as a 0 or a 1 on the device."""
-        if result.out_of_memory is not None:
-            return self._out_of_memory(result.out_of_memory, parameters)
+        if (error := result.out_of_memory) is not None:
+            for parameter in parameters:
+                parameter.grad = None
+            if "out_of_memory" in self.skip:
+                return True
+            raise StepError(
+                f"It ran out of memory ({error}). Make the micro-batches smaller, "
+                "or add 'out_of_memory' to skip=."
+            ) from error
         if not result.weight:
             return True
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
@@ -72,16 +79,6 @@ class GradientCheck:
         if self.clip_value is not None and skipped is not True:
             _clip_values(parameters, self.clip_value)
         return skipped
-
-    def _out_of_memory(self, error: BaseException, parameters: list[nn.Parameter]) -> bool:
-        for parameter in parameters:
-            parameter.grad = None
-        if "out_of_memory" in self.skip:
-            return True
-        raise StepError(
-            f"It ran out of memory ({error}). Make the micro-batches smaller, "
-            "or add 'out_of_memory' to skip=."
-        ) from error
 
     def _norm(self, gradients: list[torch.Tensor]) -> Any:
         """The L2 norm, on the device."""

@@ -1,6 +1,5 @@
 """The PyTorch learner."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
@@ -25,7 +24,7 @@ from treadle.torch.distributed import replicas
 from treadle.torch.ema import WeightAverage
 from treadle.torch.forward import LossFn, Precision
 from treadle.torch.grad_check import GradientCheck
-from treadle.torch.model import Model
+from treadle.torch.model import Model, assign
 from treadle.torch.modes import Modes
 from treadle.torch.optimizers import Closure, Optimizers
 from treadle.torch.passes import Passes, PassResult
@@ -139,10 +138,17 @@ class Learner(core.Learner):
         if has_gradient and self._precision.scales:
             self._precision.weight_per_sample = result.weight / step.size
         on_device = None if isinstance(skipped, bool) else skipped
-        if skipped is True or not self._update(step, parameters, start, result, on_device):
-            skipped = True
+        if skipped is not True:
+            self._average.include(parameters)
+            if self._optimizers.with_closure:
+                skipped = not self._step_with_closure(step, parameters, start, result)
+            else:
+                self._optimizers.step(on_device)
+        if skipped is True:
             start.restore()
         else:
+            if start and on_device is not None:
+                start.restore_if(on_device)
             self._average.update(new_buffers, on_device)
             if self._probe.active:
                 metrics |= self._probe.after_update()
@@ -151,43 +157,30 @@ class Learner(core.Learner):
         self._inconsistency = None
         return [Update(result.reports, metrics, skipped)]
 
-    def _update(
-        self,
-        step: Step,
-        parameters: list[nn.Parameter],
-        start: BufferSnapshot,
-        result: PassResult,
-        skip: torch.Tensor | None,
+    def _step_with_closure(
+        self, step: Step, parameters: list[nn.Parameter], start: BufferSnapshot, first: PassResult
     ) -> bool:
-        """Move the weights, and say whether that stands. A `skip` of 1 on the device undoes it."""
-        self._average.include(parameters)
-        if not self._optimizers.with_closure:
-            self._optimizers.step(skip)
-            if start and skip is not None:
-                start.restore_if(skip)
-            return True
-        again = functools.partial(self._passes_again, step, parameters, start)
-        closure = Closure(parameters, result.loss_terms, again, self._setup.group)
+        """Move the weights, unless a further gradient calls for a skip. Say whether they moved."""
+
+        def again() -> list[float]:
+            """The step's passes once more, from the same seeds and buffers, which count once."""
+            kept = start.retaken()
+            start.restore()
+            result = self._passes.run(step, parameters, start)
+            kept.restore()
+            failed = self._check.skips(result, parameters, {}, defer=False)
+            # A line search may try a point that is too far, and deals with that itself.
+            if failed and not (self._optimizers.line_search and result.out_of_memory is None):
+                raise _SkipStep
+            return result.loss_terms()
+
+        closure = Closure(parameters, first.loss_terms, again, self._setup.group)
         try:
             self._optimizers.step(closure=closure)
         except _SkipStep:
-            closure.put_weights_back()
+            assign(closure.weights)
             return False
         return True
-
-    def _passes_again(
-        self, step: Step, parameters: list[nn.Parameter], start: BufferSnapshot
-    ) -> list[float]:
-        """The step's passes once more, from the same seeds and buffers, which count once."""
-        kept = start.retaken()
-        start.restore()
-        result = self._passes.run(step, parameters, start)
-        kept.restore()
-        failed = self._check.skips(result, parameters, {}, defer=False)
-        # A line search may try a point that is too far, and deals with that itself.
-        if failed and not (self._optimizers.line_search and result.out_of_memory is None):
-            raise _SkipStep
-        return result.loss_terms()
 
     @contextmanager
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:

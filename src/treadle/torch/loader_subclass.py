@@ -187,7 +187,7 @@ class LoaderSubclassSource(Source):
         return self._stock.fingerprint_is_stable()
 
 
-class _StockIterator:
+class _StockIterator(Iterator[Any]):
     """What `super().__iter__()` returns."""
 
     _finished = False
@@ -198,14 +198,10 @@ class _StockIterator:
         self._thread, self._context = threading.current_thread(), contextvars.copy_context()
         self._batches: Iterator[Any] | None = None
 
-    def __iter__(self) -> "_StockIterator":
-        return self
-
     def __next__(self) -> Any:
         on_thread = threading.current_thread() is not self._thread
-        self._batches = self._batches or self._source.stock_batches(
-            self._read_context, on_thread=on_thread
-        )
+        if self._batches is None:
+            self._batches = self._source.stock_batches(self._read_context, on_thread=on_thread)
         return self._context.run(next, self._batches) if on_thread else next(self._batches)
 
     def __len__(self) -> int:

@@ -188,12 +188,13 @@ class Closure:
         group: Group,
     ) -> None:
         self._first, self._again, self._group = first, again, group
-        self._weights = {p: p.detach().clone() for p in parameters if p.requires_grad}
-        self._gradients = {p: None if p.grad is None else p.grad.clone() for p in self._weights}
+        self.weights = {p: p.detach().clone() for p in parameters if p.requires_grad}
+        self._gradients = {p: None if p.grad is None else p.grad.clone() for p in self.weights}
 
     def __call__(self) -> torch.Tensor:
         gradients, self._gradients = self._gradients, {}
-        if gradients and self._has_not_moved():
+        unmoved = (torch.equal(local(now), local(old)) for now, old in self.weights.items())
+        if gradients and all(self._group.gather(all(unmoved))):
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
             mine = self._first()
@@ -203,16 +204,9 @@ class Closure:
             with generators_kept(), aggregate(isolated=True):
                 mine = self._again()
         total = sum(term for terms in self._group.gather(mine) for term in terms)
-        like = next(iter(self._weights))
+        like = next(iter(self.weights))
         dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
         return torch.tensor(total, dtype=dtype, device=like.device)
-
-    def put_weights_back(self) -> None:
-        assign(self._weights)
-
-    def _has_not_moved(self) -> bool:
-        same = all(torch.equal(local(now), local(old)) for now, old in self._weights.items())
-        return all(self._group.gather(same))
 
 
 def _check(optimizer: Any) -> None:

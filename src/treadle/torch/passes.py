@@ -185,8 +185,11 @@ class Passes:
         return result
 
     def _catch_out_of_memory(self, error: BaseException, result: PassResult) -> None:
+        # The CPU and MPS allocators raise a plain RuntimeError.
+        says_so = any(text in str(error) for text in ("can't allocate memory", "out of memory"))
+        is_out_of_memory = says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
         # With sharded parameters the others wait inside the pass that this one has left.
-        if self._model.sharded or not _is_out_of_memory(error):
+        if self._model.sharded or not is_out_of_memory:
             raise error
         # The traceback holds the activations.
         result.out_of_memory = error.with_traceback(None)
@@ -321,7 +324,7 @@ class Passes:
             return
         whole = [p for p in parameters if p.requires_grad and not sharding.is_sharded(p)]
         if (identities := list(map(id, whole))) != self._reducing:
-            self._reducer.close()
+            self.close()
             # FSDP's own collectives could come in another order among ours on each process.
             self._reducer = (
                 OrderedReducer(whole, self._group)
@@ -365,10 +368,3 @@ def _differentiable(loss: Any) -> Any:
             "that some parameter is not frozen."
         )
     return loss
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    # The CPU and MPS allocators raise a plain RuntimeError.
-    return any(text in str(error) for text in ("can't allocate memory", "out of memory"))

@@ -45,7 +45,8 @@ class SchedulerSnapshot:
 class _SchedulerDriver:
     """Calls one scheduler in the way that it expects."""
 
-    def __init__(self, given: Any, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, given: Any, place: int, optimizers: Sequence[Optimizer]) -> None:
+        self.name = f"scheduler {place}" if place else "scheduler"
         schedule = given if isinstance(given, Schedule) else Schedule(given, "step")
         self.scheduler, self.when, self.metric = schedule.scheduler, schedule.when, schedule.metric
         _check(schedule, optimizers)
@@ -99,7 +100,7 @@ class _SchedulerDriver:
 class Schedulers:
     def __init__(self, given: Any, optimizers: Sequence[Optimizer]) -> None:
         listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
-        self._all = [_SchedulerDriver(each, optimizers) for each in listed]
+        self._all = [_SchedulerDriver(each, place, optimizers) for place, each in enumerate(listed)]
         self._clocked = [each for each in self._all if not each.metric]
         self._optimizers = optimizers
         self._moves = {"step": 0, "epoch": 0}
@@ -195,19 +196,17 @@ class Schedulers:
     def settings(self) -> dict[str, Any]:
         """The kinds, and the arguments that `predict_rates` does not cover."""
         settings: dict[str, Any] = {"scheduler": self._kinds()}
-        for place, each in enumerate(self._all):
+        for each in self._all:
             if not (each.only_sets_rates() and self._rates_are_on_host()):
-                settings.update(_flattened(_name(place), each.scheduler.state_dict()))
+                settings.update(_flattened(each.name, each.scheduler.state_dict()))
         return settings
 
     def arguments(self, start: SchedulerSnapshot | None = None) -> dict[str, Any]:
         """The schedulers' state by label: at their start, that is what they were made with."""
         arguments = {}
-        for place, each in enumerate(self._all):
-            parts = [type(part).__name__ for part in _nested(each.scheduler)]
-            state = each.scheduler.state_dict() if start is None else start.states[place]
-            arguments[f"parts of {_name(place)}"] = parts
-            arguments.update(_flattened(_name(place), state))
+        for each, state in zip(self._all, start.states if start else self._states(), strict=True):
+            arguments[f"parts of {each.name}"] = [type(p).__name__ for p in _nested(each.scheduler)]
+            arguments.update(_flattened(each.name, state))
         return arguments
 
     def state(self) -> dict[str, Any]:
@@ -276,10 +275,6 @@ class Schedulers:
                     "new parameter group, and functions are not stored. After making the Run, "
                     "call scheduler.lr_lambdas.append(fn) if the optimizer has that group."
                 )
-
-
-def _name(place: int) -> str:
-    return f"scheduler {place}" if place else "scheduler"
 
 
 def _needs_metric(scheduler: Any) -> UsageError:

@@ -127,11 +127,8 @@ class LearnerState:
     def _read(self, rest: Any) -> Any:
         """Read what is still unread: of a sharded parameter's state, only this process's part."""
         named = self.optimizers.named()
-        by_name = [
-            *rest["average"].values(),
-            *(o["state"] for o in rest["optimizers"]["optimizers"]),
-        ]
-        for values in by_name if self.model.sharded else ():
+        moments = [optimizer["state"] for optimizer in rest["optimizers"]["optimizers"]]
+        for values in [*rest["average"].values(), *moments] if self.model.sharded else ():
             for name in values.keys() & named.keys():
                 read = functools.partial(sharding.read_like, model=named[name])
                 values[name] = trees.map_leaves(read, values[name])

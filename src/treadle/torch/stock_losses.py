@@ -97,10 +97,6 @@ def _after(call: LossCall, inputs: LossOrigin | None) -> LossOrigin | None:
     return own if inputs is None else _joined([own, inputs])
 
 
-def _changes_first_argument(name: str) -> bool:
-    return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-
-
 class LossTracker:
     """Knows the origins of the values that one call of a loss function computed."""
 
@@ -226,13 +222,11 @@ def _from_functional(
     return LossCall(target, weight, reduction, ignore_index)
 
 
-def _reader(name: str) -> Callable[..., LossCall]:
-    return _from_chunked if name == _compat.CHUNKED_LOSS else _from_kernel
+_READERS: dict[str, Any] = dict.fromkeys(_compat.KERNELS, _from_kernel)
+_READERS[_compat.CHUNKED_LOSS] = _from_chunked
 
 
-def _tracked(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    read = _reader(name)
-
+def _tracked(read: Callable[..., LossCall], kernel: Callable[..., Any]) -> Callable[..., Any]:
     def record(result: Any, args: Any, kwargs: Any) -> None:
         if (tracker := _tracker.get()) is not None:
             loss = result[0] if isinstance(result, tuple) else result
@@ -254,7 +248,9 @@ def _kernels() -> list[tuple[Any, str, Any, Any]]:
     """Done at the first pass, because the compiler is slow to import."""
     kernels = _compat.loss_kernels()
     _compat.around_compiler(_compile)
-    return [(holder, name, plain, _tracked(name, plain)) for holder, name, plain in kernels]
+    return [
+        (holder, name, plain, _tracked(_READERS[name], plain)) for holder, name, plain in kernels
+    ]
 
 
 def _compile(module: Any, examples: Sequence[Any], compile: Callable[[], Any]) -> Any:
@@ -302,15 +298,16 @@ def _origins_in(module: Any, origins: _Origins) -> _Origins:
         inputs = [origins.get(each) for each in node.all_input_nodes]
         if node.target in (functional.cross_entropy, functional.nll_loss):
             origins[node] = _after(_from_functional(*node.args, **node.kwargs), _joined(inputs))
-        elif node.op == "call_function" and name in _compat.KERNELS:
-            origins[node] = _after(_reader(name)(*node.args, **node.kwargs), _joined(inputs))
+        elif node.op == "call_function" and name in _READERS:
+            origins[node] = _after(_READERS[name](*node.args, **node.kwargs), _joined(inputs))
         elif node.target is operator.getitem and node.args[0] in inside:
             own = inside[node.args[0]].get(node.args[1])
             origins[node] = _joined([own, *inputs], same_value=not any(inputs))
         elif any(inputs) and node.target is not torch.autograd.grad:
             same = name in _SAME_VALUE or node.target is operator.getitem
             origins[node] = _joined(inputs, same_value=same)
-            if node.args and _changes_first_argument(name):
+            in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+            if node.args and in_place:
                 origins[node.args[0]] = origins[node]
         if (inner := _compat.checkpointed_graph(module, node)) is not None:
             inside[node] = _results_of(inner, node)

@@ -126,11 +126,8 @@ class _States:
         return self._fetched
 
     def after(self, earlier: "_States") -> "_States":
-        if self._after is None or self._after[0] is not earlier:
-            self._after = earlier, self._joined_to(earlier)
-        return self._after[1]
-
-    def _joined_to(self, earlier: "_States") -> "_States":
+        if self._after is not None and self._after[0] is earlier:
+            return self._after[1]
         kinds = [type(each.template).__name__ for each in (earlier, self)]
         if kinds[0] != kinds[1] or earlier.states.keys() != self.states.keys():
             raise UsageError(
@@ -147,7 +144,8 @@ class _States:
                 again = fold is torch.add and start.any()
                 joined = fold(first, second - start if again else second)
             states[place, name] = joined
-        return _States(self.template, states, on_host=True)
+        self._after = earlier, _States(self.template, states, on_host=True)
+        return self._after[1]
 
     @functools.cached_property
     def value(self) -> Any:

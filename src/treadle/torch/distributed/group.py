@@ -49,26 +49,23 @@ class TorchGroup(JoinedGroup):
         self._twin: TorchGroup | None = None
 
     def side_channel(self) -> Group:
-        if self._twin is None:
-            self._twin = TorchGroup()
+        self._twin = self._twin or TorchGroup()
         return self._twin
 
     def post_flags(self, flags: int) -> Callable[[], int]:
-        wait = self._reduce(torch.tensor([flags], device="cpu"), dist.ReduceOp.BOR)
-        return lambda: int(wait()[0])
+        bits = torch.tensor([flags], device="cpu")
+        work = dist.all_reduce(bits, dist.ReduceOp.BOR, self._channel, async_op=True)
+
+        def wait() -> int:
+            work.wait()
+            return int(bits)
+
+        return wait
 
     def add_up(self, numbers: list[float]) -> list[float]:
         values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        return self._reduce(values, dist.ReduceOp.SUM)()
-
-    def _reduce(self, values: torch.Tensor, operation: Any) -> Callable[[], list[float]]:
-        work = dist.all_reduce(values, operation, self._channel, async_op=True)
-
-        def wait() -> list[float]:
-            work.wait()
-            return values.tolist()
-
-        return wait
+        dist.all_reduce(values, dist.ReduceOp.SUM, self._channel)
+        return values.tolist()
 
     def gather(self, value: T) -> list[T]:
         body = pickled(value)
