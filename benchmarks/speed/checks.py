@@ -28,7 +28,7 @@ CHECKS = [
     (LossTracker, "run"),
     (LossTracker, "record"),
     (LossTracker, "only_origin"),
-    (LossCall.divisor, "func"),
+    (LossCall, "divisor"),
 ]
 
 

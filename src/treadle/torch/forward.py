@@ -1,7 +1,6 @@
 """One call of a loss function: its precision, and how the loss that it gave counts."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -64,7 +63,6 @@ class Precision:
             self.weight_per_sample = state["weight_per_sample"]
 
 
-@dataclass
 class ForwardPass:
     """Calls `fn`, and finds its `report`, its `loss` and that loss's `weight` in the step.
 
@@ -73,19 +71,22 @@ class ForwardPass:
     have no labels.
     """
 
-    fn: Callable[[], Any]
-    micro_batch: MicroBatch
-    seeds: Seeds
-    step: Step | None
-    unlabelled: bool = False
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        fn: Callable[[], Any],
+        micro_batch: MicroBatch,
+        seeds: Seeds,
+        step: Step | None,
+        unlabelled: bool = False,
+    ) -> None:
+        self._fn, self._micro_batch, self._step = fn, micro_batch, step
+        self._no_labels_elsewhere = unlabelled or (step is not None and step.count == 1)
         self._tracker = LossTracker()
         self._origin: LossOrigin | None = None
-        self._loss, self.report = measure(self._call, self.micro_batch, self.seeds, self._reducer)
+        self._loss, self.report = measure(self._call, micro_batch, seeds, self._reducer)
 
     def _call(self) -> Any:
-        result = self._tracker.run(self.fn)
+        result = self._tracker.run(self._fn)
         if not isinstance(result, Loss):
             self._origin = self._tracker.only_origin(result)
         elif result.weight is None:
@@ -98,29 +99,29 @@ class ForwardPass:
         if origin.call.reduction == "mean":
             own = value.detach().clone() if isinstance(value, torch.Tensor) else value
             return uncopied_mean(own, self._weight_of_mean(value, origin))
-        return Sum(value) if self.step is None else Mean(self._as_mean(value), self._size)
+        return Sum(value) if self._step is None else Mean(self._as_mean(value), self._size)
 
     def _weight_of_mean(self, value: Any, origin: LossOrigin) -> Any:
         """The mean's divisor. In a step without labels, a finite loss counts by its samples."""
-        divisor = origin.call.divisor
-        if origin.as_is or not (self.unlabelled or (self.step and self.step.count == 1)):
+        divisor = origin.call.divisor()
+        if origin.as_is or not self._no_labels_elsewhere:
             return divisor
-        return divisor + (_is_finite(value) & (divisor == 0)) * self.micro_batch.samples
+        return divisor + (_is_finite(value) & (divisor == 0)) * self._micro_batch.samples
 
     @property
     def _size(self) -> int:
         """The micro-batch's part of the step's size, by which a summed loss is weighted."""
-        sizes = self.step.sizes if self.step else ()
-        return sizes[self.micro_batch.index] if len(sizes) > 1 else self.micro_batch.samples
+        sizes = self._step.sizes if self._step else ()
+        return sizes[self._micro_batch.index] if len(sizes) > 1 else self._micro_batch.samples
 
     def _as_mean(self, total: Any) -> Any:
         """A value whose mean over the step's samples is the sum of its micro-batches' totals."""
-        assert self.step is not None
-        if self.step.count == 1:
+        assert self._step is not None
+        if self._step.count == 1:
             return total
         if isinstance(total, torch.Tensor):
             total = total.detach().to(summing_dtype(total))
-        return total * (self.step.size / self._size)
+        return total * (self._step.size / self._size)
 
     def loss_and_weight(self) -> tuple[Any, Any]:
         if self._loss is None:
@@ -131,7 +132,9 @@ class ForwardPass:
         loss, origin = self._loss.value, self._origin
         if origin is None:
             return loss, self._loss.weight
-        return loss, self._size if self.summed else self._weight_of_mean(loss, origin)
+        if origin.call.reduction == "sum":
+            return loss, self._size
+        return loss, self._weight_of_mean(loss, origin)
 
     @property
     def summed(self) -> bool:

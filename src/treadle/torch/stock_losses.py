@@ -39,6 +39,7 @@ class LossCall:
     reduction: str
     ignore_index: Any
     chunked: bool = False
+    _divisor: Any = None
 
     def as_origin(self) -> "LossOrigin":
         """The origin of its own result."""
@@ -52,9 +53,13 @@ class LossCall:
         """Whether the gradient is zero, and not NaN, when the divisor is 0."""
         return self.class_weights is None and not self.chunked
 
-    @functools.cached_property
     def divisor(self) -> Any:
         """What the mean divided by. This does not wait for the device."""
+        if self._divisor is None:
+            self._divisor = self._count()
+        return self._divisor
+
+    def _count(self) -> torch.Tensor | int:
         target: torch.Tensor = self.target
         if target.dtype.is_floating_point:
             # Probabilities count by position, whatever the class weights.
