@@ -293,3 +293,11 @@ def test_a_first_stage_that_sets_the_rate_to_what_it_is_counts_once(tmp_path):
 
     launch("run", 2)
     assert launch("run", 3) == [0.125, 0.0625, 0.0625]
+
+
+def test_a_profile_is_made_by_the_back_ends_own_profiler(tmp_path):
+    run = start(classifier())
+    run.add(treadle.Profile(2, directory=tmp_path))
+    run.train(3)
+    name = "trace.json" if keras.backend.backend() == "torch" else "*.xplane.pb"
+    assert len([*(tmp_path / "step-2").rglob(name)]) == 1
