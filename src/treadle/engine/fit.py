@@ -263,7 +263,10 @@ class FitPlan(Plan):
     def _is_anything_due(self, run: Fittable) -> bool:
         if self._waiting_for_epochs:
             self._check_first_epoch()
-        return (run.at_epoch_end and self._is_due(self._cadences)) or self._reason() is not None
+        if run.at_epoch_end:
+            return self._is_due(self._cadences) or self._reason() is not None
+        # Within an epoch only the rate can end the run: `until` has the steps.
+        return self._options.min_lr is not None and self._reason() is not None
 
     def _check_first_epoch(self, *, finished: bool = False) -> None:
         """Warn once, if it has gone on for long or has outlasted the run."""

@@ -31,7 +31,7 @@ class Stepper:
         """The position moves only after the update, so a step that raises can be done again."""
         state, context = self.state, self.data.context
         started = time.perf_counter()
-        self.inventory.roll_back_validation()
+        self.inventory.roll_back_validation()  # A handler may have validated just now.
         try:
             loaded = self.inventory.load_data(lambda: self.data.next(state.position))
         except Exception as error:
