@@ -16,7 +16,7 @@ from treadle.core.arguments import flag, optional_whole_number, whole_number
 from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds, script_seed
 from treadle.core.settings import Allowed, read_config
-from treadle.core.signals import PAUSE, STOP, StopFlags
+from treadle.core.signals import PAUSE, STOP
 from treadle.data.source import DataIterator, Position, ReadContext, as_source
 from treadle.data.workers import steps_done
 from treadle.engine.callback import (
@@ -67,7 +67,6 @@ from treadle.storage.checkpoint.encoding import check_storable
 from treadle.storage.fs.locations import Location, as_location
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.retention import STORED, Keep, Stored, as_keep
-from treadle.storage.rundir.writer import CheckpointWriter
 
 T = TypeVar("T")
 AnyHandler = TypeVar("AnyHandler", bound=Callable[..., object])
@@ -142,17 +141,13 @@ class Run:
         self._endless = False if length else source.endless or unknown
         _join(learner, data, Setup(group, exact, tuple(sets), outputs.note), endless=self._endless)
 
-        flags = self._flags = StopFlags(group)
-        writer = CheckpointWriter(stored, group)
-        session = self._session = Session(
-            stored, writer, outputs, flags, state, group, self._status
-        )
+        session = Session(stored, outputs, state, group, learner.working, self._status)
+        flags, writer = session.flags, session.writer
         recorder = self._recorder = Recorder(state, group, session.write_rows)
         events = self._events = Events(self, state, seeds, recorder, group)
         script = self._script = ScriptState(
             learner, sources, events.handlers, group, allowed, will_be_saved=stored is not None
         )
-        inventory = script.inventory
         unseen = replace(context, seeds=seeds.child("validation"), training=False)
         validator = self._validator = Validator(
             sets, unseen, state, learner, events, recorder, script, group
@@ -160,26 +155,36 @@ class Run:
         description = self._description = Description(
             exact, data, learner, sources, unseen, settings, group, length
         )
-        edits = self._edits = ScriptEdits(learner, script, inventory, state, group, bool(stored))
-        checkpointer = self._checkpointer = Checkpointer(
+        edits = self._edits = ScriptEdits(learner, script, state, group, enabled=bool(stored))
+        saver = self._checkpointer = Checkpointer(
             stored, writer, state, learner, script, edits, description, group, bool(dry_run)
         )
+        self._session, self._flags, self._sinks = session, flags, outputs
         restorer = Restorer(
-            stored, state, learner, data, script, inventory, edits, description, group, allowed
+            stored, state, learner, data, script, edits, description, group, allowed
         )
         self._go_on_from(restorer.restore(start_from, seed_given=seed is not None))
         description.watch_streams(allowed, self._validate_afresh)
-        stepper = self._stepper = Stepper(state, learner, data, inventory)
+        stepper = self._stepper = Stepper(state, learner, data, script.inventory)
         self._engine = Engine(
-            self, state, learner, stepper, events, recorder, validator, checkpointer, writer,
-            session, flags, script, inventory, edits, group,
-        )  # fmt: skip
+            self,
+            state,
+            learner,
+            stepper,
+            events,
+            recorder,
+            validator,
+            saver,
+            session,
+            script,
+            edits,
+        )
 
         if dry_run is not None:
-            self.add(DryRun(dry_run, inventory))
+            self.add(DryRun(dry_run, script.inventory))
         if stored is not None:
             self.add(RemoteControl(stored, flags, self.is_main))
-            self.add(Autosave(self._engine, stored, checkpointer, writer, state, flags))
+            self.add(Autosave(self._engine, stored, saver, writer, state, flags))
             self.add(ResumeCheck(session.take_dropped_rows))
         script.mark_stale()
         edits.begin()
@@ -189,6 +194,7 @@ class Run:
         if restored.carried_on:
             takeover = Takeover(self._state.step, [*self._edits.fits], bool(restored.changes))
             self._fit_state.take_over(takeover)
+        self.mark_best(None, keep=restored.best_steps)
         self._mark_fits_best()
         if restored.resumed:
             for name in [each.name for each in restored.changes if each.group == "valid"]:
@@ -204,7 +210,8 @@ class Run:
         self._mark_fits_best()
 
     def _mark_fits_best(self) -> None:
-        self.mark_best(self._fit_state.best, keep=self._fit_state.best_steps(self.keep.best))
+        if self._fit_state.current is not None:
+            self.mark_best(self._fit_state.best, keep=self._fit_state.best_steps(self.keep.best))
 
     def _script_intervenes(self) -> bool:
         return bool(self._events.handlers()) or len(self._edits.fits) > self._state.restarts + 1
@@ -372,7 +379,8 @@ class Run:
     ) -> AnyCallback:
         """Call a `Callback`'s methods at their events, with the filters of `on`, and return it.
 
-        Its state, if it has one, is tracked under `name`, which is by default its class's.
+        The filters hold for each method, by its own event's count. What its `state_dict` gives is
+        tracked under `name`, which is by default its class's. Other attributes are not saved.
         """
         name = type(callback).__name__ if name is None else name
         self._events.add_callback(
@@ -394,7 +402,7 @@ class Run:
 
     def note(self, text: str) -> None:
         """Show one line through the sinks."""
-        self._session.note(str(text))
+        self._sinks.note(str(text))
 
     # Stopping
 
@@ -452,8 +460,8 @@ class Run:
         """For a plan: say which validation is best, as its metric's name, its step and its value.
 
         The checkpoints of the steps in `keep` stay, from the next save on. With `in_memory`, the
-        present weights are held as the best, so that `best_weights` needs no checkpoint. None of
-        this is saved, so say it again at each launch.
+        present weights are held as the best, so that `best_weights` needs no checkpoint. A later
+        launch keeps those checkpoints too, but must be told again which is best.
         """
         self._checkpointer.mark_best(best, keep, in_memory=in_memory)
 

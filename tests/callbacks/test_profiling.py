@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import treadle
+
 from tests.jax import problems
 from tests.support.models import noisy
 
@@ -52,3 +53,14 @@ def test_what_could_never_be_traced_is_refused_before_a_step():
     with pytest.raises(treadle.UsageError, match="directory="):
         run.train(9)
     assert run.step == 0
+
+
+def test_profilers_never_nest_and_a_step_that_is_not_made_has_no_trace(tmp_path):
+    run, _ = noisy(tmp_path)
+    run.add(treadle.Profile(2)), run.add(treadle.Profile([2, 3, 5]))
+    run.on("step", once=4)(treadle.Run.pause)
+    run.fit(steps=9)
+    found = {folder.name: traced_updates(folder) for folder in (tmp_path / "profile").iterdir()}
+    assert found == {"step-2": 1, "step-3": 1}
+    with torch.profiler.profile(), pytest.raises(treadle.UsageError, match="own torch.profiler"):
+        run.train(1)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import treadle
+
 from tests.support.models import Recorder, noisy, one_variable
 
 
@@ -119,6 +120,36 @@ def test_a_stop_before_a_step_leaves_that_step_unmade():
     run = plain()
     run.on("before_step", once=3)(treadle.Run.stop)
     assert run.fit(steps=5).step == 2
+
+
+def test_a_pause_before_a_step_that_follows_a_save_comes_only_once(tmp_path):
+    def launch():
+        run = plain(tmp_path)
+        run.on("before_step", once=4)(treadle.Run.pause)
+        return run.fit(steps=6, checkpoint=treadle.every(steps=3)).step
+
+    assert [launch(), launch()] == [3, 6]
+
+
+def test_a_validation_that_failed_does_not_use_up_a_later_ones_event():
+    data, steps = treadle.Batches([0], 1), []
+    learner = treadle.Function(lambda batch: {}, eval_fn=lambda batch: {"x": 1 / (run.step - 1)})
+    run = treadle.Run(learner, data, data, sinks=[])
+    run.on("before_validation")(lambda run: steps.append(run.step))
+    run.train(1)
+    with pytest.raises(ZeroDivisionError):
+        run.validate()
+    run.train(1), run.validate()
+    assert steps == [1, 2]
+
+
+def test_what_before_validation_logs_is_in_the_history_once_however_often_it_is_redone(tmp_path):
+    plain(tmp_path).checkpoint()
+    for _ in range(3):
+        run = plain(tmp_path)
+        run.on("before_validation")(lambda run: treadle.log("x", 1))
+        run.validate()
+    assert sum("train/x" in row for row in treadle.history(tmp_path)) == 1
 
 
 def test_what_before_step_logs_joins_that_steps_row():

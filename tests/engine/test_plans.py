@@ -2,16 +2,18 @@
 
 import runpy
 
+import numpy as np
 import pytest
 import torch
 
 import treadle
-from tests.support import compare
-from tests.support.models import noisy, one_variable
 from treadle.engine import fit
 from treadle.engine.fit_options import FitOptions
 from treadle.engine.fit_state import FitState
 from treadle.protocol import Plan
+
+from tests.support import compare
+from tests.support.models import noisy, one_variable
 
 
 class OnlyPublic:
@@ -25,8 +27,10 @@ class OnlyPublic:
 
 def test_a_copy_of_fit_trains_pauses_and_keeps_the_best_as_fit_does(tmp_path):
     given = {
-        **{"epochs": 4, "steps": None, "min_lr": None, "max_time": None},
-        **{"validate": treadle.every(steps=3), "checkpoint": treadle.every(steps=2)},
+        **dict.fromkeys(["steps", "min_lr", "max_time"]),
+        "epochs": 4,
+        "validate": treadle.every(steps=3),
+        "checkpoint": treadle.every(steps=2),
         "best": treadle.maximize("valid/loss"),
     }
     run, expected = noisy(tmp_path / "fit", keep=1)
@@ -77,3 +81,28 @@ def test_a_plans_validation_of_swapped_weights_is_not_recorded(tmp_path):
     run, _ = one_variable(directory=tmp_path)
     run.execute(plan())
     assert treadle.history(tmp_path) == []
+
+
+def test_a_plan_that_returns_unfinished_is_paused_and_so_saved(tmp_path):
+    class Seven(Plan):
+        def workloads(self):
+            return [treadle.Train(until=7)]
+
+    run, _ = one_variable(directory=tmp_path)
+    with pytest.raises(treadle.UsageError, match="Give Seven a name"):
+        run.execute(Seven())
+    Seven.name = "seven"
+    run.execute(Seven())
+    assert compare.saved_steps(tmp_path) == [7]
+
+
+def test_a_marked_checkpoint_outlives_later_launches_that_do_not_mark_it(tmp_path):
+    run, _ = one_variable(directory=tmp_path, keep=1)
+    run.train(2)
+    with pytest.raises(treadle.UsageError, match="Write mark_best"):
+        run.mark_best(("valid/loss", 2, 0.5), keep=2)
+    run.mark_best(("valid/loss", np.int64(2), np.float32(0.5)), keep=np.array([2]))
+    run.checkpoint()
+    for steps in (4, 6):
+        one_variable(directory=tmp_path)[0].fit(steps=steps)
+    assert compare.saved_steps(tmp_path) == [2, 6]

@@ -22,6 +22,9 @@ class Profile(BuiltinCallback):
     disk, and by default the folder `profile` in the run's.
     """
 
+    # Profilers cannot nest, so steps that two of these have chosen are in the first one's trace.
+    _is_tracing = False
+
     def __init__(
         self, steps: int | Iterable[int], *, directory: str | os.PathLike[str] | None = None
     ) -> None:
@@ -38,7 +41,8 @@ class Profile(BuiltinCallback):
         _framework(run)
 
     def on_before_step(self, run: Any) -> None:
-        if self._trace is None and run.step + 1 in self._steps:
+        is_ending = run.stop_requested or run.pause_requested
+        if run.step + 1 in self._steps and not (Profile._is_tracing or is_ending):
             folder = self._folder(run) / f"step-{run.step + 1}" / f"rank-{run.group.rank}"
             with files.explained(f"write to {folder}"):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +52,7 @@ class Profile(BuiltinCallback):
             trace.enter_context(_framework(run).profile(folder))
             trace.callback(frameworks.synchronize)
             trace.callback(run.note, f"The trace from step {run.step + 1:,} is in {folder}.")
-            self._trace = trace
+            self._trace, Profile._is_tracing = trace, True
 
     def on_step(self, run: Any) -> None:
         if self._trace is not None and run.step + 1 not in self._steps:
@@ -56,7 +60,7 @@ class Profile(BuiltinCallback):
 
     def on_exit(self, run: Any) -> None:
         if (trace := self._trace) is not None:
-            self._trace = None
+            self._trace, Profile._is_tracing = None, False
             trace.close()
 
     def _folder(self, run: Any) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-from treadle.core.bytecode import names_in
+from treadle.core.bytecode import function_of, names_in
 from treadle.core.walk import walk
 from treadle.errors import UsageError
 
@@ -24,11 +24,12 @@ _OTHER_NAMES = {
     "completed": "end", "train_end": "end", "fit_end": "end",
 }  # fmt: skip
 
-# The hooks of Lightning, Keras and Hugging Face's Trainer, which a ported callback may still have.
+# Likely guesses, and other trainers' hooks, which a ported callback may still have.
 _FOREIGN_HOOK = re.compile(
     r"((train|validation|test|predict|fit|sanity_check|step|substep|epoch|batch|init)_)+"
     r"(start|begin|end)|((before|after|pre)_)?(backward|optimizer_step|zero_grad)"
-    r"|(save|load)_checkpoint|exception|evaluate|log|save"
+    r"|(save|load)_checkpoint|checkpoint_(start|end)|exception|evaluate|log|save|row"
+    r"|(before|after|pre|post)_(step|epoch|batch|train|validation|checkpoint|save)"
 )
 
 _NEED_ALL_PROCESSES = {"metrics", "epoch_metrics", "totals", "stop", "pause", "emit"}
@@ -138,7 +139,7 @@ def is_synchronous(callback: Callback, *functions: Callable[..., object] | None)
         reached = (found.value for found in walk({"": waiting.pop()}))
         new = {n for f in reached if isinstance(f, FunctionType) for n in names_in(f.__code__)}
         members = [own[name] for own in namespaces for name in (new - names) & own.keys()]
-        waiting += [each.fget if isinstance(each, property) else each for each in members]
+        waiting += map(function_of, members)
         names |= new
     return bool(names & _NEED_ALL_PROCESSES)
 

@@ -1,5 +1,6 @@
 """What a checkpoint holds, whether the run has moved since the last one, and the best weights."""
 
+import operator
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -136,7 +137,11 @@ class Checkpointer:
     def mark_best(
         self, best: tuple[str, int, float] | None, protected: Collection[int], *, in_memory: bool
     ) -> None:
-        self.marked_best, self.protected = best, frozenset(protected)
+        try:
+            best = best and (str(best[0]), operator.index(best[1]), float(best[2]))
+            self.marked_best, self.protected = best, frozenset(map(operator.index, protected))
+        except (LookupError, TypeError, ValueError):
+            raise UsageError("Write mark_best(('valid/loss', step, value), keep=[step]).") from None
         if in_memory and best is not None:
             weights = self.learner.snapshot().weights
             self._best_in_memory = {best[1]: {k: to_host(hold(v)) for k, v in weights.items()}}

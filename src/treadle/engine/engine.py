@@ -14,10 +14,8 @@ from contextlib import (
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.core.distributed import Group
-from treadle.core.inventory import Inventory
 from treadle.core.seeds import generators_kept
-from treadle.core.signals import TIME_UP, StopFlags
+from treadle.core.signals import PAUSE, TIME_UP
 from treadle.data.loading import keeping_workers
 from treadle.data.source import Source
 from treadle.engine.checkpointer import Checkpointer
@@ -45,7 +43,6 @@ from treadle.engine.workloads import (
 from treadle.errors import UsageError, inconsistent_state
 from treadle.learners.protocol import Learner
 from treadle.storage.fs.drivers import Unreachable
-from treadle.storage.rundir.writer import CheckpointWriter
 
 
 @dataclass
@@ -61,15 +58,13 @@ class Engine:
     recorder: Recorder
     validator: Validator
     checkpointer: Checkpointer
-    writer: CheckpointWriter
     session: Session
-    flags: StopFlags
     script: ScriptState
-    inventory: Inventory
     edits: ScriptEdits
-    group: Group
 
     def __post_init__(self) -> None:
+        self.flags, self.writer = self.session.flags, self.session.writer
+        self.group, self.inventory = self.session.group, self.script.inventory
         self.plan: Plan | None = None
         """The one that is being executed."""
         self._first_step = self.state.step
@@ -192,8 +187,8 @@ class Engine:
         cut_short, state.cut_short = state.cut_short, None
         if steps is None:
             return math.inf if workload.until is None else workload.until
-        is_same = cut_short is not None and cut_short[0] == steps
-        self._under_way = cut_short if cut_short and is_same else [steps, state.step + steps]
+        anew = [steps, state.step + steps]
+        self._under_way = cut_short if cut_short and cut_short[0] == steps else anew
         return self._under_way[1]
 
     # Validating
@@ -227,7 +222,6 @@ class Engine:
 
     def _undo_repeated_edits(self) -> None:
         if not (self.session.active or self._weights_swapped):
-            self.script.share_generators()
             self.edits.undo_repeated()
 
     @contextmanager
@@ -302,7 +296,7 @@ class Engine:
         self.writer.wait()
         why = "Paused" if self.flags.signal is None else "Interrupted"
         kept = "Run the same command to go on" if stored else "With no directory, nothing is saved"
-        self.session.note(f"{why} at step {self.state.step:,}. {kept}.")
+        self.session.sinks.note(f"{why} at step {self.state.step:,}. {kept}.")
 
     def _save_on_error(self, error: Exception) -> None:
         """For an error that has left the last step whole."""
@@ -388,6 +382,8 @@ class Engine:
                 yield
                 if plan.finished:
                     self.session.outcome = "finished"
+                else:
+                    self.flags.ask(PAUSE)
         finally:
             self.plan = None
 
@@ -400,9 +396,7 @@ class Engine:
             with workers:
                 yield
             return
-        self.script.share_generators()
-        self.edits.end(self.plan.name if self.plan else None)
-        self.inventory.begin_training()
+        self.edits.before_training(self.plan.name if self.plan else None)
         with self._in_session(last_step), ExitStack() as stack:
             stack.callback(self.events.notify, "exit")
             self._trains_after_stop, self.session.outcome = 0, "idle"
@@ -449,7 +443,7 @@ class Engine:
         session = self.session.working(
             last_step, save, on_unreachable=self._save_on_outage, on_signal=self._save_on_signal
         )
-        with self.inventory.generators.activated(), self.learner.working(), session:
+        with self.inventory.generators.activated(), session:
             try:
                 yield
                 self.writer.wait()

@@ -4,13 +4,14 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import astuple, dataclass
 from pathlib import PurePath
 from typing import Any
 
 from treadle.core.arguments import check_callable, optional_whole_number
+from treadle.core.bytecode import closure
 from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds, generators_kept
 from treadle.engine.callback import (
@@ -184,11 +185,11 @@ class Events:
         return self._state.event_counts[name]
 
     def is_first(self, name: str, number: int) -> bool:
-        """Count a `before_` event, unless it came before an attempt that was then cut off."""
-        counts = self._state.event_counts
-        if first := counts[name] < number:
-            counts[name] = number
-        return first
+        """Count a `before_` event, unless it came at this step, before an attempt that failed."""
+        counts, step = self._state.event_counts, self._state.step
+        is_again = (counts[name], counts[f"{name} at step"]) == (number, step)
+        counts[name], counts[f"{name} at step"] = number, step
+        return not is_again
 
     def emit(self, name: str) -> None:
         if name in ("start", "end"):
@@ -361,9 +362,7 @@ def _traits(handler: Any) -> tuple[str, list[Any], list[Any]]:
         own = function.__code__
         code = [own.co_code, own.co_names, own.co_freevars, _plain(own.co_consts)]
         held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # The variable has no value yet.
-                held.append(cell.cell_contents)
+        held += [value for _, value, _ in closure(function)]
     return _name(handler), code, _plain(held)
 
 

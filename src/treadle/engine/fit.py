@@ -56,7 +56,6 @@ class Fittable(Protocol):
     @property
     def group(self) -> Group: ...
     def execute(self, workloads: Plan) -> None: ...
-    def pause(self) -> None: ...
     def note(self, text: str) -> None: ...
     def mark_best(
         self, best: tuple[str, int, float] | None, *, keep: Collection[int], in_memory: bool = False
@@ -118,7 +117,6 @@ class FitPlan(Plan):
             state.note_stop()
             reason = self._reason()
             if reason is None and self._seconds_left() <= 0 < run.step - self._first_step:
-                run.pause()
                 break
             if due := self._unvalidated(on_cadence=True):
                 yield from self._validate(due, on_cadence=True)
@@ -241,8 +239,9 @@ class FitPlan(Plan):
         self._mark_best(in_memory=is_best and not (self.saves and count))
 
     def _mark_best(self, *, in_memory: bool = False) -> None:
-        keep = self._state.best_steps(self._options.keep.best)
-        self._run.mark_best(self._state.best, keep=keep, in_memory=in_memory)
+        if self._state.current is not None:
+            keep = self._state.best_steps(self._options.keep.best)
+            self._run.mark_best(self._state.best, keep=keep, in_memory=in_memory)
 
     def _is_checkpoint_due(self, reason: Reason | None) -> bool:
         step = self._run.step

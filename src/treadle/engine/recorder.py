@@ -262,8 +262,8 @@ class Recorder:
         if step is not None:
             step.added = values
             return
-        # A resume fires these again, and so must cut their rows.
-        self.add_to(row, values, after_save=event in BUILT_IN and event not in ("start", "end"))
+        # A resume does not call these again, and so must keep their rows.
+        self.add_to(row, values, after_save=event in ("step", "checkpoint"))
         if event == "step" and self._summary is not None:
             self._summary.per_step[-1].update(values)
 

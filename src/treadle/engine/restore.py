@@ -2,13 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from treadle.core.distributed import Group
-from treadle.core.inventory import Inventory
 from treadle.core.settings import Allowed, Change, changes, listed, names_to_allow
 from treadle.data.source import DataIterator, Position
 from treadle.engine.description import DATA, Description
@@ -57,6 +56,8 @@ class Restored:
     carried_on: bool = False
     """Whether it was another run's checkpoint."""
     changes: list[Change] = field(default_factory=list)
+    best_steps: Sequence[int] = ()
+    """Those whose checkpoints the resumed run was keeping for their validations' sake."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,6 @@ class Restorer:
     learner: Learner
     data: DataIterator
     script: ScriptState
-    inventory: Inventory
     edits: ScriptEdits
     description: Description
     group: Group
@@ -76,7 +76,7 @@ class Restorer:
 
     def restore(self, start_from: Any, *, seed_given: bool) -> Restored:
         self.script.share_generators()
-        with self.inventory.generators.activated(working=False):
+        with self.script.inventory.generators.activated(working=False):
             if not isinstance(start_from, InitialWeights | None):
                 start_from = as_location("start_from", start_from)
             if self.directory is None:
@@ -136,7 +136,7 @@ class Restorer:
         with stored.explain_errors():
             self.description.adopt(launch, found, self.state.step)
             self.edits.load(launch, None if found else read_again, own=True)
-        self.inventory.allow_changes(self.allowed)
+        self.script.inventory.allow_changes(self.allowed)
         if other is not None:
             self.description.record("start_from", other)
         if any(each.group == DATA for each in found):
@@ -150,7 +150,8 @@ class Restorer:
             differences = listed(changes(old, new, ""))
         if differences:
             self._note(f"The bits may differ from an unbroken run's: {differences}.")
-        return Restored(resumed=True, changes=found)
+        kept = stored.read("keep") or {}
+        return Restored(resumed=True, changes=found, best_steps=kept.get("best_steps", ()))
 
     def _start(self, start_from: StartFrom) -> Restored:
         restored = Restored()
@@ -172,7 +173,7 @@ class Restorer:
         """Load another run's checkpoint, whose data may have been other."""
         found = self._compare(stored, own=False)
         self._load(stored)
-        self.inventory.allow_changes(lambda path: True)
+        self.script.inventory.allow_changes(lambda path: True)
         # A validation that was under way there may have been of other data.
         self.state.cut_short = self.state.open_validation = None
         with stored.explain_errors():
@@ -192,7 +193,7 @@ class Restorer:
             position, step = Position(**stored.read("progress")["position"]), stored.read("step")
             self.script.load_generators(inventory)
         if own:
-            self.inventory.restore_initial_settings()
+            self.script.inventory.restore_initial_settings()
         description.describe(wanted=True)
         description.check_same_everywhere(position)
         description.settings(position)  # What the data raises is no fault of the checkpoint's.

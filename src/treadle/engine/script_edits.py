@@ -13,7 +13,6 @@ from typing import Any
 
 from treadle.core.distributed import Group
 from treadle.core.fingerprints import fingerprint
-from treadle.core.inventory import Inventory
 from treadle.core.trees import map_leaves
 from treadle.core.walk import SCALARS
 from treadle.engine.script_state import ScriptState
@@ -50,7 +49,6 @@ class ScriptEdits:
 
     learner: Learner
     script: ScriptState
-    inventory: Inventory
     state: RunState
     group: Group
     enabled: bool
@@ -93,7 +91,7 @@ class ScriptEdits:
         if any(each["name"] == name for each in self._restored):
             spared = ("inventory", *(_LEARNERS if self._reload else ()))
             held = _copied({key: part for key, part in parts.items() if key not in spared})
-            held["inventory"] = self.inventory.rollback_point(_copied)
+            held["inventory"] = self.script.inventory.rollback_point(_copied)
         self._open = _Gap(name, _marks(parts), held)
 
     def note_read(self) -> None:
@@ -115,6 +113,12 @@ class ScriptEdits:
             part = {f"tracked {name}": self.script.tracked_states()[name]}
             gap.marks = _marks(part) | gap.marks
             gap.held = gap.held and _copied(part) | gap.held
+
+    def before_training(self, plan: str | None) -> None:
+        """The script has had its last say."""
+        self.script.share_generators()
+        self.end(plan)
+        self.script.inventory.begin_training()
 
     def end(self, fit: str | None = None) -> None:
         """Before training or a save. `fit` is the name of the plan that follows."""
@@ -143,6 +147,7 @@ class ScriptEdits:
 
     def undo_repeated(self) -> None:
         """Before the state is evaluated, though the gap goes on."""
+        self.script.share_generators()
         if self._open is not None and self._open.held is not None:
             self._undo(self._open, None)
 
@@ -214,7 +219,7 @@ class ScriptEdits:
         return {
             "weights": dict(state.weights),
             "learner": state.rest,
-            "inventory": self.inventory.changes(),
+            "inventory": self.script.inventory.changes(),
             **{f"tracked {name}": each for name, each in self.script.tracked_states().items()},
         }
 

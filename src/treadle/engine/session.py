@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,11 +31,11 @@ class Session:
     """All that the run shows to the world outside passes through here, but for its checkpoints."""
 
     directory: RunDirectory | None
-    writer: CheckpointWriter
     sinks: Sinks
-    flags: StopFlags
     state: RunState
     group: Group
+    around_work: Callable[[], AbstractContextManager[object]]
+    """Entered once signals are caught, and left while they still are."""
     summary: Callable[[], Mapping[str, Any]]
     """What `run.json` says beside the run's progress."""
     active: bool = False
@@ -43,6 +43,10 @@ class Session:
     """What `run.json` will say once the work has ended well."""
     _dropped_rows: list[Any] = field(default_factory=list)
     _stretch: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.flags = StopFlags(self.group)
+        self.writer = CheckpointWriter(self.directory, self.group)
 
     @contextmanager
     def working(
@@ -92,6 +96,7 @@ class Session:
         stack.enter_context(drivers.retrying_through(outage))
         # Before the lock, for which a run with unsaved steps may have to wait long.
         stack.enter_context(self.flags.catching_signals())
+        stack.enter_context(self.around_work())
         if directory is not None:
             is_locked = self.group.from_main(lambda: self._lock(stack, directory, save))
         self.active = True
@@ -150,9 +155,6 @@ class Session:
         """The first of those that the last launch wrote after its checkpoint."""
         rows, self._dropped_rows = self._dropped_rows, []
         return rows
-
-    def note(self, text: str) -> None:
-        self.sinks.note(text)
 
     def write_rows(self, rows: Sequence[tuple[str, Row]]) -> None:
         """Each comes after its kind. An epoch's summary is for the sinks alone."""

@@ -133,7 +133,8 @@ class RunState:
     def version(self) -> object:
         """A value that changes when the run moves, so that there is something new to save."""
         named = [each.state_dict() for each in self.named.values()]
-        return self.step, self.epochs_begun, self.event_counts["validation"], named
+        counts = self.event_counts
+        return self.step, self.epochs_begun, counts["before_step"], counts["validation"], named
 
     def fields(self) -> dict[str, Any]:
         """The manifest's fields."""

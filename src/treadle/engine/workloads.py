@@ -142,7 +142,9 @@ class Plan(ABC):
 
 def as_generator(workloads: Any) -> Workloads:
     if isinstance(workloads, Plan):
-        return workloads.workloads()
+        if not isinstance(getattr(workloads, "name", None), str):
+            raise UsageError(f'Give {type(workloads).__name__} a name, as in name = "my fit".')
+        workloads = workloads.workloads()
     if isinstance(workloads, Generator):
         return workloads
     if isinstance(workloads, Iterable):

@@ -224,3 +224,7 @@ UNSYNCED_METRIC = {"_to_sync": False, "_computed": None, "_forward_cache": None,
 def replace_tables(module: Any, **tables: Any) -> None:
     """Give a shallow copy `modules`, `buffers` or `defaults` of its own."""
     vars(module).update({f"_{name}": table for name, table in tables.items()})
+
+
+def is_profiling() -> bool:
+    return bool(_private(torch.autograd.profiler, "_is_profiler_enabled"))

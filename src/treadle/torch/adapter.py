@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from treadle.core.frameworks import Framework, RawArray
 from treadle.diagnostics.arithmetic import Arithmetic, ArrayList
+from treadle.errors import UsageError
 from treadle.torch import _compat, devices, sharding
 from treadle.torch.devices import accelerator_in_use, host_memory
 from treadle.torch.distributed.group import processes
@@ -135,6 +136,8 @@ class TorchFramework(Framework):
             device.synchronize()
 
     def profile(self, folder: Path) -> AbstractContextManager[object]:
+        if _compat.is_profiling():  # A second one would crash the process.
+            raise UsageError("The script's own torch.profiler is running. Use that or Profile.")
         export = methodcaller("export_chrome_trace", str(folder / "trace.json"))
         return torch.profiler.profile(record_shapes=True, acc_events=True, on_trace_ready=export)
 
