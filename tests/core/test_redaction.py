@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import treadle
 from treadle import errors
+from treadle.crossval import pool
 from treadle.errors.redaction import clean, printable, redact_error, redacted, redacted_setting
 from treadle.storage.fs.locations import as_location
 
@@ -99,7 +100,7 @@ def test_an_error_shows_no_secret_in_its_causes_or_notes_in_any_process():
     caught.value.add_note(ADDRESS)
     assert not has_secret(shown(caught.value))
     assert str(caught.value) == f"Could not read https://***@example.org/data?*** for {SPELT_OUT}"
-    assert not has_secret(shown(errors.portable(OSError(ADDRESS), pickle.dumps, "In a worker")))
+    assert not has_secret(shown(pickle.loads(pool._failure(OSError(ADDRESS)))))
 
 
 def test_a_steps_own_error_keeps_its_class_and_loses_its_secret():

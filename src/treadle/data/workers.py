@@ -210,7 +210,7 @@ def _tasks(pipe: Connection) -> Iterator[tuple[Any, list[int]]]:
 class _WorkerError:
     """An error as it leaves a worker. Many cannot be pickled, and must still keep their type.
 
-    `errors.portable` would make those a `RuntimeError`, which a script's `except` would miss.
+    As a `RuntimeError`, they would be missed by the script's `except`.
     """
 
     def __init__(self, error: Exception) -> None:
