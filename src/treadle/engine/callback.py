@@ -44,7 +44,7 @@ class Callback:
 
     synchronous: bool | None = None
     """Whether several processes must meet before each call, so that it can read the metrics, or
-    stop at this very step. By default that is so if the method's code names one of these."""
+    stop at this very step. By default that is judged from the names in the method's code."""
 
     def on_start(self, run: Any) -> None:
         """A `fit`, `execute` or `train` begins."""
@@ -128,7 +128,7 @@ def has_state(callback: Callback) -> bool:
 
 
 def is_synchronous(callback: Callback, *functions: Callable[..., object] | None) -> bool:
-    """Whether all processes must meet before these are called. In doubt, they must."""
+    """Whether all processes must meet before these are called, as far as their code shows."""
     if callback.synchronous is not None:
         return callback.synchronous
     # From the plain function, so that what another method names does not count against this one.

@@ -343,10 +343,8 @@ class Engine:
 
     @contextmanager
     def _executing(self, workloads: Any) -> Iterator[Workloads]:
-        plan, outermost = (
-            workloads if isinstance(workloads, Plan) else None,
-            not self.session.active,
-        )
+        plan = workloads if isinstance(workloads, Plan) else None
+        outermost = not self.session.active
         try:
             # A stream of the script's own may change anything between two workloads.
             launch = self._following(plan) if plan else self._launch(None, known_code=False)
