@@ -1,5 +1,8 @@
 """Reading a batch as Keras does."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -49,6 +52,50 @@ def _arrays(part: Any) -> Any:
 
 def _is_text(part: Any) -> bool:
     return isinstance(part, list) and bool(part) and isinstance(part[0], str | bytes)
+
+
+def checked_class_weight(given: Any) -> dict[int, float] | None:
+    """`fit`'s `class_weight`, in the order of the classes."""
+    if given is None:
+        return None
+    try:
+        weights = {int(label): float(weight) for label, weight in given.items()}
+        if all(map(math.isfinite, weights.values())):
+            return dict(sorted(weights.items())) or None
+    except (AttributeError, TypeError, ValueError):
+        pass
+    raise UsageError(
+        f"class_weight must be a dict from class numbers to finite weights, not {given!r}. Write "
+        "class_weight={0: 1.0, 1: 5.0}, or dict(enumerate(weights))."
+    )
+
+
+def class_weighted(step: Step, class_weight: Mapping[int, float] | None) -> Step:
+    """The step with its targets' weights as sample weights. A class that has none weighs 1."""
+    if class_weight is None:
+        return step
+    own = [replace(m, data=_class_weighted(m.data, class_weight)) for m in step.micro_batches]
+    return replace(step, micro_batches=own)
+
+
+def _class_weighted(data: Any, class_weight: Mapping[int, float]) -> KerasBatch:
+    x, y, sample_weight = unpack(data)
+    if sample_weight is not None:
+        raise UsageError(
+            "The batch has sample weights, and the learner has class_weight too. Multiply the "
+            "sample weights by their classes' weights, and leave out class_weight."
+        )
+    if y is None or len(targets := keras.tree.flatten(y)) != 1:
+        raise UsageError(
+            "class_weight needs batches (x, y) whose y is one array. For several outputs, leave "
+            "it out and give each its sample weights, as in (x, (y1, y2), (weights1, weights2))."
+        )
+    labels = frameworks.to_numpy(targets[0])
+    if labels.ndim > 1:
+        labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(-1)
+    classes, places = np.unique(np.round(labels).astype(np.int64), return_inverse=True)
+    weights = np.array([class_weight.get(each, 1.0) for each in classes.tolist()])
+    return x, y, weights.astype(keras.config.floatx())[places].reshape(labels.shape)
 
 
 def outline(tree: Any) -> Any:

@@ -51,6 +51,7 @@ class Learner(core.Learner):
 
     A batch is `(x, y)`, `(x, y, sample_weight)` or `x`. `predictions` adds the model's outputs to
     replies, as `<set>/predictions`: True for all data, or the names of some, such as `["test"]`.
+    `class_weight` is `fit`'s: it weights the samples of training by their targets.
     With the optimizer's `use_ema`, the averages are what is validated and saved as the model,
     and what the model holds after a `fit` that finished.
     """
@@ -59,6 +60,7 @@ class Learner(core.Learner):
         self,
         model: Any,
         *,
+        class_weight: Mapping[int, float] | None = None,
         diagnostics: Diagnostics | None = None,
         predictions: bool | Collection[str] = False,
     ) -> None:
@@ -68,6 +70,7 @@ class Learner(core.Learner):
         self._optimizer, self._loss_tracker = model.optimizer, _compat.loss_tracker(model)
         self._rate_holder = rate_holder(model.optimizer)
         self._predictions = _checked_predictions(predictions)
+        self._class_weight = batches.checked_class_weight(class_weight)
         self._diagnostics = checked(diagnostics)
         self._backend = backend_class()
         self._metrics = ModelMetrics(model, self._backend.compiled, self._build)
@@ -87,6 +90,7 @@ class Learner(core.Learner):
         model, optimizer = self.model, self.model.optimizer
         self._attributes = ModelAttributes(model)
         self._settings = {"learner": "keras", "dtype policy": model.dtype_policy.name}
+        self._settings["class_weight"] = str(self._class_weight)
         with generators_kept(), self._attributes.as_given():
             weights = ModelWeights(model) if is_built(model) else None
             self._settings |= settings_of(optimizer, weights.all if weights else {})
@@ -180,6 +184,7 @@ class Learner(core.Learner):
 
     def step(self, step: Step) -> Sequence[Update]:
         self._steps += 1
+        step = batches.class_weighted(step, self._class_weight)
         first = step.micro_batches[0] if step.micro_batches else None
         if first is not None:
             self._built_for(first).build_metrics(first)
