@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench compare gpu-check soak outage
+.PHONY: demo test test-jax lint bench compare gpu-check soak outage
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/treadle demo
@@ -13,6 +13,18 @@ demo: $(VENV)/demo.stamp
 test: lint
 	$(BIN)/python -m compileall -q src tests/support
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# The tests of JAX on another release, as in: make test-jax JAX=0.11 PYTHON=python3.13
+# The default is the newest on which Flax NNX can be imported. Keras needs SciPy, which JAX 0.12
+# no longer brings.
+JAX ?= 0.12.1
+JAX_VENV ?= .venv-jax-$(JAX)
+test-jax:
+	test -x $(JAX_VENV)/bin/python || $(PYTHON) -m venv $(JAX_VENV)
+	$(JAX_VENV)/bin/pip install --quiet "jax==$(JAX).*" equinox flax hypothesis pytest \
+		pytest-timeout scipy -e ".[jax,keras]"
+	$(JAX_VENV)/bin/pytest tests/jax tests/conformance tests/keras/test_each_back_end.py \
+		-k jax $(ARGS)
 
 soak: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.soak

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support.compiling import QUICK
+from tests.support.compiling import OLDER_EMITTERS
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
@@ -22,23 +22,24 @@ def optimized():
 
 
 @pytest.fixture(autouse=True)
-def compile_quickly(request, monkeypatch):
-    from jax._src import compiler
-
-    def options(*arguments, env_options_overrides=None, usual=compiler.get_compile_options, **more):
-        overrides = QUICK | (env_options_overrides or {})
-        return usual(*arguments, env_options_overrides=overrides, **more)
-
-    if "optimized" not in request.fixturenames:
-        monkeypatch.setattr(compiler, "get_compile_options", options)
-
-
-@pytest.fixture(autouse=True)
-def compile_once(compiled):
+def compile_quickly_and_once(request, monkeypatch, compiled):
     import jax
 
-    before = {name: getattr(jax.config, name) for name in compiled}
-    for name, value in compiled.items():
+    quickly = "optimized" not in request.fixturenames
+    if quickly and OLDER_EMITTERS:
+        # XLA reads its flags only once, and JAX 0.10 has no setting for this one.
+        from jax._src import compiler
+
+        usual = compiler.get_compile_options
+
+        def options(*arguments, env_options_overrides=None, **more):
+            overrides = OLDER_EMITTERS | (env_options_overrides or {})
+            return usual(*arguments, env_options_overrides=overrides, **more)
+
+        monkeypatch.setattr(compiler, "get_compile_options", options)
+    settings = compiled | {"jax_disable_most_optimizations": quickly}
+    before = {name: jax.config.values[name] for name in settings}
+    for name, value in settings.items():
         jax.config.update(name, value)
     yield
     for name, value in before.items():

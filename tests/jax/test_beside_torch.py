@@ -1,17 +1,19 @@
 """JAX with and without PyTorch, and beside loader workers."""
 
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 import treadle
 
 from tests.jax.problems import one_variable
 from tests.support.processes import TIMEOUT
+
+needs_pytorch = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
 
 
 def test_jax_needs_no_pytorch(launch):
@@ -19,6 +21,7 @@ def test_jax_needs_no_pytorch(launch):
     assert float(weight) == pytest.approx(1 - 0.8**4)
 
 
+@needs_pytorch
 def test_pytorch_needs_no_jax_and_is_not_changed_by_it(launch):
     without, beside = (
         launch("torch_and_jax.py", which).succeeds().stdout for which in ("without", "beside")
@@ -31,8 +34,12 @@ def total(params, batch, key):
     return treadle.Loss(params["w"], metrics={"sum": treadle.Sum(batch)})
 
 
+@needs_pytorch
 def test_a_pytorch_loader_feeds_jax():
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.arange(10)), 5)
+    from torch import arange
+    from torch.utils.data import DataLoader, TensorDataset
+
+    loader = DataLoader(TensorDataset(arange(10)), 5)
     assert one_variable(total, train=loader)[0].train(2).metrics["train/sum"] == 45
 
 
@@ -65,6 +72,7 @@ def test_jax_in_a_worker_is_an_error_and_not_a_hang(compiled_before):
         one_variable(total, train=data)[0].fit(epochs=1)
 
 
+@needs_pytorch
 def test_a_run_loads_no_learner_of_a_framework_that_is_merely_imported(launch):
     job = Path(__file__).with_name("unused_backends_job.py")
     loaded = set(launch(job).succeeds().stdout.split())

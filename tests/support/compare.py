@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import treadle
 
@@ -39,10 +37,14 @@ def contents(directory):
 
 
 def assert_same_weights(first, second):
+    import torch  # Not above, because the tests of JAX also run without PyTorch.
+
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
 
 def newest_weights(directory):
+    from safetensors.torch import load_file
+
     return load_file(checkpoints(directory)[-1] / "model.safetensors")
 
 

@@ -1,12 +1,17 @@
 """What the fork server imports, once, for all the processes that tests launch."""
 
 import gc
+from importlib.util import find_spec
 
 import filelock  # noqa: F401
-import torch._dynamo
-import torch.distributed.fsdp  # noqa: F401
 
-import treadle.torch
+import treadle
+
+if find_spec("torch"):
+    import torch._dynamo
+    import torch.distributed.fsdp  # noqa: F401
+
+    import treadle.torch
 
 # The core loads at the first use of a name. The back end is left to each child, because it must
 # be imported by the process that trains.

@@ -26,7 +26,7 @@ def _internal(module: str, name: str) -> Any:
     if (found := getattr(sys.modules.get(module), name, None)) is None:
         raise UsageError(
             f"JAX {jax.__version__} has no {module}.{name}, which Treadle relies on. Upgrade "
-            "Treadle, or install JAX 0.10."
+            "Treadle, or install JAX 0.10 to 0.12."
         )
     return found
 
