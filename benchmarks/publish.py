@@ -1,5 +1,7 @@
 """Put the stored results into docs/speed.md, between its markers, and draw its chart.
 
+A row of the speed tables that has no stored results stays as it is.
+
 python -m benchmarks.publish
 python -m benchmarks.publish --quick    the quick results, into a copy in benchmarks/results
 """
@@ -15,12 +17,40 @@ from benchmarks.speed import ROWS
 PAGE = ROOT / "docs/speed.md"
 
 
+def marked(page, marker):
+    """The match of what stands between two markers."""
+    start, end = f"<!-- {marker} -->", f"<!-- end of {marker} -->"
+    if found := re.search(f"(?<={start}\n).*?(?={end})", page, flags=re.S):
+        return found
+    sys.exit(f"{PAGE} must have the lines {start} and {end}.")
+
+
 def replaced(page, marker, text):
-    start, end = f"<!-- {marker} -->\n", f"<!-- end of {marker} -->"
-    page, count = re.subn(f"{start}.*?{end}", lambda _: f"{start}{text}\n{end}", page, flags=re.S)
-    if count != 1:
-        sys.exit(f"{PAGE} must have the lines {start.strip()} and {end}, once each.")
-    return page
+    old = marked(page, marker)
+    return f"{page[: old.start()]}{text}\n{page[old.end() :]}"
+
+
+def cells(page, marker):
+    """The rows of the table between two markers."""
+    return [line[2:-2].split(" | ") for line in marked(page, marker)[0].splitlines()[2:]]
+
+
+def with_row(page, name, findings, machine):
+    """The page with one row's targets, times and machine in the place of those that it has."""
+    label, order = f"`{name}`", [f"`{each}`" for each in ROWS]
+    targets = [each for each in cells(page, "targets") if each[0] != label]
+    targets += [(label, *each) for each in tables.target_cells(findings)]
+    targets.sort(key=lambda each: order.index(each[0]))
+    page = replaced(page, "targets", tables.table(("Row", *tables.TARGET_HEADER), targets))
+    machines = {row: on for rows, on in cells(page, "machines") for row in rows.split(", ")}
+    machines[label] = machine
+    shared = [
+        (", ".join(row for row in order if machines.get(row) == on), on)
+        for on in sorted(set(machines.values()))
+    ]
+    page = replaced(page, "machines", tables.table(("Rows", "Measured on"), shared))
+    times = tables.times_tables(findings)
+    return replaced(page, name, "\n\n".join(times)) if times else page
 
 
 def measured_on(stored):
@@ -69,13 +99,12 @@ def main():
     quick = parser.parse_args().quick
     page, target = PAGE.read_text(), RESULTS / PAGE.name if quick else PAGE
     target.parent.mkdir(exist_ok=True)
-    if stored := complete("speed-quick" if quick else "speed", ROWS):
-        rows = {name: results.decode(stored[name]["findings"]) for name in ROWS}
-        draw(rows["digits"][0], target.with_suffix(".svg"))
-        chart = "![Each trainer's time on the digits, as a ratio to a bare loop's](speed.svg)"
-        findings = [each for own in rows.values() for each in own]
-        text = "\n\n".join([chart, measured_on(stored), tables.speed(findings)])
-        page = replaced(page, "speed", text)
+    for name, stored in results.read("speed-quick" if quick else "speed").items():
+        findings = results.decode(stored["findings"])
+        page = with_row(page, name, findings, stored["machine"])
+        if name == "digits":
+            draw(findings[0], target.with_suffix(".svg"))
+        print(f"Wrote the row {name}.")
     if stored := complete("correctness", TRAINERS):
         page = replaced(
             page, "correctness", f"{tables.correctness(stored)}\n\n{measured_on(stored)}"

@@ -5,6 +5,8 @@ import statistics
 from benchmarks.correctness import TRAINERS
 from benchmarks.timing import Target, Times
 
+TARGET_HEADER = ("Work", "Target", "Measured", "Met")
+
 
 def table(header, rows):
     lines = [f"| {' | '.join(map(str, cells))} |" for cells in (header, *rows)]
@@ -28,16 +30,19 @@ def times_table(times):
     return table((times.title, "Time", "Ratio (quartiles)", "Rounds"), rows)
 
 
-def targets_table(targets):
-    rows = [(t.work, t.wanted, t.measured, "yes" if t.met else "**no**") for t in targets]
-    return table(("Work", "Target", "Measured", "Met"), rows)
+def target_cells(findings):
+    verdicts = {True: "yes", False: "**no**", None: ""}
+    targets = [each for each in findings if isinstance(each, Target)]
+    return [(t.work, t.wanted, t.measured, verdicts[t.met]) for t in targets]
+
+
+def times_tables(findings):
+    return [times_table(each) for each in findings if isinstance(each, Times)]
 
 
 def speed(findings):
     """The targets in one table, and then the times behind them."""
-    targets = [each for each in findings if isinstance(each, Target)]
-    times = [each for each in findings if isinstance(each, Times)]
-    return "\n\n".join([targets_table(targets), *map(times_table, times)])
+    return "\n\n".join([table(TARGET_HEADER, target_cells(findings)), *times_tables(findings)])
 
 
 def correctness(stored):

@@ -1,7 +1,9 @@
 """Interleaved rounds, and what is made of their times."""
 
 import gc
+import resource
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import contextmanager
@@ -34,7 +36,8 @@ class Target:
     work: str
     wanted: str
     measured: str
-    met: bool
+    met: bool | None
+    """None for a figure that has no target."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,11 @@ def seconds(work, *arguments):
     started = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - started
+
+
+def peak_bytes():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def in_stretches(title, loops, steps, rounds):

@@ -4,6 +4,8 @@ ROWS = {
     "digits": ("against_trainers", {"KERAS_BACKEND": "torch"}),
     "fastest": ("fastest", {}),
     "jax": ("on_jax", {"KERAS_BACKEND": "jax"}),
+    "jax-transformer": ("jax_transformer", {}),
+    "jax-memory": ("jax_memory", {}),
     "keras-jax": ("on_keras", {"KERAS_BACKEND": "jax"}),
     "keras-torch": ("on_keras", {"KERAS_BACKEND": "torch"}),
     "keras-tensorflow": ("on_keras", {"KERAS_BACKEND": "tensorflow"}),

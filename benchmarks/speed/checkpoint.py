@@ -1,7 +1,5 @@
 """How long a checkpoint of 500 MB holds training up, and the memory that it takes."""
 
-import resource
-import sys
 import time
 from functools import partial
 
@@ -11,18 +9,13 @@ from torch import nn
 
 import treadle
 import treadle.torch
-from benchmarks.timing import Target, Times, interleave, scratch, seconds
+from benchmarks.timing import Target, Times, interleave, peak_bytes, scratch, seconds
 
 WIDTH = 512
 LAYER_BYTES = 3 * 4 * WIDTH * WIDTH
 """A layer's weights and Adam's two moments."""
 STEPS = 6
 """About as many as a write lasts."""
-
-
-def peak_bytes():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def timed(workload):

@@ -31,27 +31,29 @@ def fitter(learner, directory, data=(IMAGES, LABELS)):
 def cold_and_warm(title, makers, epochs, rounds, *, forget, slow=()):
     """The times of loops that compile: from nothing, and then for as many epochs again.
 
+    The third `Times` has the processor time that Python's thread took for those epochs.
     `make(directory)` returns a function like `fitter`'s. `forget()` empties the compiler's caches.
     """
 
-    def both(make, epochs):
+    def phases(make, epochs):
         forget()
         with scratch() as directory:
             started = time.perf_counter()
             train = make(directory)
             train(epochs)
-            cold = time.perf_counter() - started
-            return cold, seconds(lambda: check_steps(train(epochs), 2 * epochs))
+            cold, before = time.perf_counter() - started, time.thread_time()
+            warm = seconds(lambda: check_steps(train(epochs), 2 * epochs))
+            return cold, warm, time.thread_time() - before
 
     for make in makers.values():
         with scratch() as directory:
             make(directory)(1)  # What a library imports at its first use is nobody's time.
-    measures = {name: partial(both, make, epochs) for name, make in makers.items()}
-    pairs = interleave(measures, rounds, slow=slow)
+    measures = {name: partial(phases, make, epochs) for name, make in makers.items()}
+    found = interleave(measures, rounds, slow=slow)
     return [
         Times(
             f"{title}, {epochs} epochs, {phase}",
-            {name: [pair and pair[place] for pair in own] for name, own in pairs.items()},
+            {name: [each and each[place] for each in own] for name, own in found.items()},
         )
-        for place, phase in enumerate(["from the start", "once more"])
+        for place, phase in enumerate(["from the start", "once more", "Python's thread"])
     ]

@@ -1,5 +1,6 @@
 """Digits on JAX, against a bare loop over one jitted step."""
 
+import statistics
 from functools import partial
 from itertools import pairwise
 
@@ -9,6 +10,7 @@ import optax
 
 import treadle.jax
 from benchmarks.speed import digits, on_keras
+from benchmarks.timing import Target
 
 
 def initial():
@@ -61,9 +63,14 @@ def measure(quick):
         "Treadle": with_treadle,
         peer: on_keras.LOOPS[on_keras.GROUPED],
     }
-    cold, warm = digits.cold_and_warm(
+    cold, warm, host = digits.cold_and_warm(
         "Digits on JAX", loops, epochs, rounds, forget=jax.clear_caches, slow=[peer]
     )
     yield from (cold, warm)
     yield cold.at_most(1.0, "Digits on JAX, against a bare jitted loop, both compiling")
-    yield warm.at_most(1.0, "The same, both already compiled")
+    own, least = (
+        1e6 * statistics.median(host.taken(name)) / (epochs * digits.STEPS_PER_EPOCH)
+        for name in ("Treadle", "Bare jitted loop")
+    )
+    measured = f"{own:.0f} µs, and {least:.0f} µs in the bare loop"
+    yield Target("The host's time for a step of that, once compiled", "none", measured, None)

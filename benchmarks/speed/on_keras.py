@@ -56,7 +56,7 @@ def measure(quick):
     # On PyTorch nothing is compiled and a step is slow, so fewer epochs show the same ratio.
     epochs, rounds = (2, 1) if quick else (5 if backend == "torch" else digits.EPOCHS, 7)
     title = f"Digits, Keras on {NAMES[backend]}"
-    cold, warm = digits.cold_and_warm(title, LOOPS, epochs, rounds, forget=forget)
+    cold, warm, _ = digits.cold_and_warm(title, LOOPS, epochs, rounds, forget=forget)
     yield from (cold, warm)
     yield cold.ahead_of(["`fit`"], title)
     yield cold.ahead_of([GROUPED], "The same, with `fit` tuned")
