@@ -32,6 +32,7 @@ FIRST = (
     "tests/keras/",
     "tests/conformance/",
     "tests/jax/test_processes.py",
+    "tests/jax/test_meshes.py",
     "tests/torch/distributed/test_torchrun.py",
     "tests/test_package.py",
     "tests/test_docs.py",

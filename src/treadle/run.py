@@ -17,7 +17,7 @@ from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds, script_seed
 from treadle.core.settings import Allowed, read_config
 from treadle.core.signals import PAUSE, STOP
-from treadle.data.source import DataIterator, Position, ReadContext, as_source
+from treadle.data.source import DataIterator, Position, ReadContext, Source, as_source
 from treadle.data.workers import steps_done
 from treadle.engine.callback import (
     BUILT_IN,
@@ -130,16 +130,16 @@ class Run:
             processes=group.size,
             split=1 if exact else group.size,
             note=outputs.note,
-            lockstep=learner.sharded,
             check_storable=None if stored is None else check_storable,
             may_change=allowed(DATA),
             script_intervenes=self._script_intervenes,
             steps_done=lambda: state.step,
         )
-        data = DataIterator(source, context)
         unknown = None if source.may_be_endless else False
         self._endless = False if length else source.endless or unknown
-        _join(learner, data, Setup(group, exact, tuple(sets), outputs.note), endless=self._endless)
+        setup = Setup(group, exact, tuple(sets), outputs.note)
+        context = _join(learner, source, context, setup, endless=self._endless)
+        data = DataIterator(source, context)
 
         session = Session(stored, outputs, state, group, learner.working, self._status)
         flags, writer = session.flags, session.writer
@@ -512,9 +512,10 @@ class Run:
             return fit(self, options, self._fit_state)
 
 
-def _join(learner: Learner, data: DataIterator, setup: Setup, *, endless: bool | None) -> None:
-    """Hand the learner its setup, unless it and the data cannot make a run."""
-    source, context = data.source, data.context
+def _join(
+    learner: Learner, source: Source, context: ReadContext, setup: Setup, *, endless: bool | None
+) -> ReadContext:
+    """Hand the learner its setup, and say how to read for it, unless they cannot make a run."""
     if setup.exact and context.processes > 1 and source.micro_batching is None:
         raise UsageError(
             "exact=True on several processes needs micro-batches that do not depend on their "
@@ -527,3 +528,6 @@ def _join(learner: Learner, data: DataIterator, setup: Setup, *, endless: bool |
     learner.join(setup)
     if endless and any(at < 0 for at in learner.schedule([1])):
         raise no_epochs("the per_epoch scheduler would never step", "drop per_epoch")
+    if learner.shares_batches:
+        return replace(context, split=1, held_rows=learner.held_rows)
+    return replace(context, lockstep=learner.sharded and context.processes > 1)

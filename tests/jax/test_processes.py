@@ -1,56 +1,20 @@
 """Several devices and several processes, on the CPU and the loopback address."""
 
-import json
-import os
-import subprocess
+import functools
 import sys
-from pathlib import Path
 
 import pytest
 
 import treadle
 
+from tests.jax.jobs import run_job
 from tests.jax.problems import one_variable
 from tests.support.compare import assert_close_runs, assert_same_run, checkpoints, saved_steps
-from tests.support.processes import TIMEOUT, free_port
-
-# A fresh interpreter each, because how a process exits is a part of what is tested.
-COMMAND = [sys.executable, Path(__file__).parent / "scripts/scenarios.py"]
 
 
 @pytest.fixture(scope="module")
 def start(compiled):
-    def start(size, folder, *calls, devices=1):
-        """Run a job to its end. Returns each process's status, findings and errors."""
-        shared = {
-            **os.environ,
-            **{name.upper(): str(value) for name, value in compiled.items()},
-            "JAX_NUM_CPU_DEVICES": str(devices),
-            "PJRT_NPROC": "2",
-            "WORLD_SIZE": str(size),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(free_port()),
-        }
-        logs = [[folder / f"{rank}.{kind}" for kind in ("out", "err")] for rank in range(size)]
-        children = []
-        try:
-            for rank, (out, err) in enumerate(logs):
-                with out.open("w") as stdout, err.open("w") as stderr:
-                    command, env = [*COMMAND, folder, *calls], shared | {"RANK": str(rank)}
-                    children.append(
-                        subprocess.Popen(command, env=env, stdout=stdout, stderr=stderr)
-                    )
-            statuses = [child.wait(2 * TIMEOUT) for child in children]
-        finally:
-            for child in children:
-                child.kill()
-                child.wait()
-        errors = [err.read_text() for _, err in logs]
-        if any(statuses):
-            return statuses, errors
-        return [json.loads(out.read_text().splitlines()[-1]) for out, _ in logs], errors
-
-    return start
+    return functools.partial(run_job, "scenarios.py", compiled)
 
 
 @pytest.fixture(scope="module")

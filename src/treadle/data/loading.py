@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from treadle.core import frameworks
 from treadle.core.generators import seeded_load
 from treadle.core.mutations import DeepFingerprint, SettingsWatcher
@@ -141,17 +143,45 @@ def _load_step(samples: Samples, step: PlannedStep, context: ReadContext) -> Loa
     keys, own = step.keys, []
     before = step.after.micro_batches - len(keys)
     for index in context.to_load(len(keys), before):
-        batch, count = load(samples, context.seeds, keys[index], before + index)
-        own.append(MicroBatch(batch, count, index, before + index))
+        rows = _wanted_rows(samples, keys[index], context)
+        batch, count, rows = _load_rows(samples, context.seeds, keys[index], before + index, rows)
+        own.append(MicroBatch(batch, count, index, before + index, rows))
     return LoadedStep(own, step.indices, step.after)
 
 
 def _collect(step: PlannedStep, futures: dict[int, Future]) -> LoadedStep:
     before, own = step.after.micro_batches - len(step.keys), []
     for index, future in futures.items():
-        batch, count = future.result()
-        own.append(MicroBatch(batch, count, index, before + index))
+        batch, count, rows = future.result()
+        own.append(MicroBatch(batch, count, index, before + index, rows))
     return LoadedStep(own, step.indices, step.after)
+
+
+def _wanted_rows(samples: Samples, keys: Keys, context: ReadContext) -> range | None:
+    """The rows of a shared micro-batch that may be loaded alone. A collate must see them all."""
+    if context.held_rows is None or samples.collates or samples.batched:
+        return None
+    rows = context.held_rows(len(keys))
+    return rows if len(rows) < len(keys) else None
+
+
+def _load_rows(
+    samples: Samples, seeds: Seeds, keys: Keys, position: int, rows: range | None
+) -> tuple[Any, int, range | None]:
+    """As `load`, with the rows that were loaded. Only arrays of numbers can be left in parts."""
+    if rows is not None:
+        own = seeds.child(f"row {rows.start}") if rows.start else seeds
+        batch, _ = load(samples, own, keys[rows.start : rows.stop], position)
+        if _is_numeric(batch):
+            return batch, len(keys), rows
+    return *load(samples, seeds, keys, position), None
+
+
+def _is_numeric(batch: Any) -> bool:
+    if frameworks.is_array(batch):
+        return not isinstance(batch, np.ndarray) or batch.dtype.kind not in "OSUTMm"
+    parts = [*batch.values()] if isinstance(batch, Mapping) else batch
+    return isinstance(batch, tuple | Mapping) and all(map(_is_numeric, parts))
 
 
 def load(samples: Samples, seeds: Seeds, keys: Keys, position: int) -> tuple[Any, int]:
@@ -187,11 +217,11 @@ class _WorkerLoader:
     _is_set_up: bool = False
     _fingerprint: DeepFingerprint | None = None
 
-    def __call__(self, task: tuple[int, int, Keys, int] | None) -> Any:
+    def __call__(self, task: tuple[int, int, Keys, int, range | None] | None) -> Any:
         samples, first = self.samples, self._fingerprint
         if task is None:
             return first is not None and bool(first.changed(DeepFingerprint(samples.objects())))
-        number, epoch, keys, position = task
+        number, epoch, keys, position, rows = task
         seed = self.seeds.derive("worker", epoch) // 2 + number
         with seen_as_worker(number, self.count, seed, samples.given):
             if self.set_up is not None and not self._is_set_up:
@@ -200,7 +230,7 @@ class _WorkerLoader:
             self._is_set_up = True
             if self.watches and first is None:
                 self._fingerprint = DeepFingerprint(samples.objects())
-            return load(samples, self.seeds, keys, position)
+            return _load_rows(samples, self.seeds, keys, position, rows)
 
 
 class _WorkerPool:
@@ -224,7 +254,8 @@ class _WorkerPool:
         futures = {}
         for turn, index in turns:
             worker = turn % self._loader.count
-            task = (worker, epoch, step.keys[index], before + index)
+            rows = _wanted_rows(self._loader.samples, step.keys[index], context)
+            task = (worker, epoch, step.keys[index], before + index, rows)
             futures[index] = self._workers.submit(worker, task, done)
         return step, futures
 

@@ -67,6 +67,8 @@ class ReadContext:
     note: Callable[[str], None] = lambda text: None
     lockstep: bool = False
     """Whether every process must make as many passes as the others, as a sharded model needs."""
+    held_rows: Callable[[int], range] | None = None
+    """The learner's, if it shares batches. Every process then loads every micro-batch."""
     check_storable: Callable[[Any, str], None] | None = None
     """Refuses a state that no checkpoint could hold. None where nothing will be saved."""
     may_change: bool = False
@@ -92,7 +94,7 @@ class ReadContext:
 
         In lockstep, a process that has none of its own loads the first as a filler.
         """
-        if self.processes == 1:
+        if self.processes == 1 or self.held_rows is not None:
             return range(count)
         return self._own(count, before) or range(1 if self.lockstep else 0)
 
@@ -100,6 +102,8 @@ class ReadContext:
         self, step: LoadedStep
     ) -> tuple[Sequence[MicroBatch], Sequence[MicroBatch]]:
         """This process's own micro-batches, and the fillers that keep it in step with the rest."""
+        if self.held_rows is not None and self.rank:
+            return (), step.micro_batches
         if not self.lockstep:
             return step.micro_batches, ()
         count = len(step.indices)

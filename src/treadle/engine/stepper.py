@@ -68,7 +68,7 @@ class Stepper:
         self._announced, context = True, self.data.context
         context.note(f"Step {self.state.step + 1:,} has {self.data.describe(loaded)}.")
         idle = context.processes - len(loaded.indices)
-        if idle > 0 and context.rank == 0:
+        if idle > 0 and context.rank == 0 and context.held_rows is None:
             warn(
                 "idle-processes",
                 f"{idle} of {context.processes} processes have no micro-batch and will idle. "

@@ -196,10 +196,11 @@ class Validator:
             closing(source.read(Position(), context)) as steps,
         ):
             for number, loaded in enumerate(steps, start=1):
-                own, fillers = context.own_and_fillers(loaded)
+                own, fillers = (
+                    [each for each in listed if context.lockstep or not is_dropped(each)]
+                    for listed in context.own_and_fillers(loaded)
+                )
                 for micro_batch in own:
-                    if is_dropped(micro_batch) and not context.lockstep:
-                        continue
                     report = measure(micro_batch, context.seeds)
                     if all(key != "samples" for key, _ in report):
                         report = [*report, ("samples", Sum(micro_batch.samples))]

@@ -36,12 +36,6 @@ def has_started() -> bool:
     return bool(_internal("jax._src.xla_bridge", "backends_are_initialized")())
 
 
-def distributed_client() -> tuple[Any, int, int]:
-    """The client of `jax.distributed`'s key-value store, the rank, and the number of processes."""
-    state = _internal("jax._src.distributed", "global_state")
-    return state.client, state.process_id, state.num_processes
-
-
 def closure_of(fn: Any) -> tuple[str, dict[str, Any]]:
     """What made one of Optax's functions, as in "scale_by_adam", and the variables that it kept.
 

@@ -22,7 +22,7 @@ from treadle.errors import UsageError
 from treadle.jax import _compat, async_dispatch
 from treadle.jax.distributed import processes
 from treadle.jax.pytrees import is_key
-from treadle.jax.sharding import spans_processes
+from treadle.jax.sharding import copied, spans_processes
 
 _SETTINGS = (
     "jax_default_matmul_precision",
@@ -85,7 +85,9 @@ class JaxFramework(Framework):
 
     def hold(self, array: jax.Array) -> jax.Array:
         # An array never changes, but a step may be given its memory.
-        return array if isinstance(array, jax.core.Tracer) else array.copy()
+        if isinstance(array, jax.core.Tracer):
+            return array
+        return array.copy() if is_key(array) else copied(array)
 
     def to_host(self, array: jax.Array) -> Any:
         # As NumPy's, with which users' reducers compile nothing.
@@ -117,7 +119,10 @@ class JaxFramework(Framework):
     def to_raw(self, array: jax.Array, reuse: NDArray[np.uint8] | None) -> RawArray:
         if reuse is None or reuse.nbytes != array.nbytes:
             reuse = np.empty(array.nbytes, np.uint8)
-        reuse.view(array.dtype).reshape(array.shape)[...] = np.asarray(array)
+        whole = reuse.view(array.dtype).reshape(array.shape)
+        # Reading the array itself would join its shards in another copy, which JAX then keeps.
+        for shard in array.addressable_shards[: 1 if array.is_fully_replicated else None]:
+            whole[shard.index] = np.asarray(shard.data)
         return RawArray(array.dtype.name, array.shape, reuse)
 
     def from_raw(self, raw: RawArray) -> jax.Array:

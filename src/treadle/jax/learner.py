@@ -57,6 +57,8 @@ class Learner(core.Learner):
         ema: float | None = None,
         skip: Sequence[str] = ("nonfinite",),
         diagnostics: Diagnostics | None = None,
+        mesh: jax.sharding.Mesh | None = None,
+        batch_spec: Any = None,
     ) -> None:
         self._skip = checked_skip(skip)
         if "out_of_memory" in self._skip:
@@ -74,7 +76,9 @@ class Learner(core.Learner):
             self._check_function("eval_fn", fn)
         self._optimizer, rule = optimizer, OptaxRule(optimizer)
         ema, diagnostics = checked_ema(ema), checked(diagnostics)
-        own = self._state = DeviceState(params, state, rule, ema, diagnostics, "state.")
+        own = self._state = DeviceState(
+            params, state, rule, ema, diagnostics, "state.", mesh, batch_spec
+        )
         self._description = OptimizerDescription(optimizer, own.opt_state, params)
         spec = own.params_spec
         self._settings = {
@@ -102,10 +106,25 @@ class Learner(core.Learner):
 
     @property
     def sharded(self) -> bool:
-        return self._state.placement.spans_processes
+        params = self._state.current.params
+        return self.shares_batches or not all(array.is_fully_replicated for array in params)
+
+    @property
+    def shares_batches(self) -> bool:
+        return self._state.placement.is_global
+
+    def held_rows(self, samples: int) -> range:
+        return self._state.placement.held_rows(samples)
+
+    def working(self) -> AbstractContextManager[object]:
+        return self._state.placement.computing()
+
+    def replicas(self) -> Mapping[str, Any]:
+        own = self._state.named(self._state.training())
+        return {name: array for name, array in own.items() if array.is_fully_replicated}
 
     def step(self, step: Step) -> Sequence[Update]:
-        peers = [peer._gathered(peer._state.training()) for peer in self._peers]
+        peers = [peer._state.training() for peer in self._peers]
         try:
             update = self._compiled.step(step, peers)
         except jax.errors.UnexpectedTracerError as error:
@@ -123,9 +142,7 @@ class Learner(core.Learner):
             self._check_function("fn", fn)
         own = self._eval_fn.get(name) if isinstance(self._eval_fn, Mapping) else self._eval_fn
         compiled = self._compiled.evaluator(fn or own or self._loss_fn)
-        weights, *peers = (
-            each._gathered(each._swapped or each._state.averaged()) for each in (self, *self._peers)
-        )
+        weights, *peers = (each._swapped or each._state.averaged() for each in (self, *self._peers))
 
         def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
             try:
@@ -139,16 +156,16 @@ class Learner(core.Learner):
     def join(self, setup: Setup) -> None:
         check_eval_names(self._eval_fn, setup.validation_sets)
         distributed.check_group(setup.group)
-        self._state.place(exact=setup.exact)
+        # A loss may read a peer's weights, so all must be on one mesh.
+        meshes = (peer._state.placement.mesh for peer in setup.peers if isinstance(peer, Learner))
+        self._state.place(exact=setup.exact, mesh=next(filter(None, meshes), None))
         if setup.exact and (threads := self._state.placement.threads() or 0) > cores():
             setup.note(
                 f"With {threads} CPU devices XLA runs {threads} threads, which changes the bits of "
                 f"long sums. For the same bits on fewer devices, set PJRT_NPROC={threads} there."
             )
-        if setup.group.size > 1 and not self.sharded:
-            own = self._state.named(self._state.training())
-            if main := weights_of_main(setup.group, own):
-                self.load_weights(main)
+        if setup.group.size > 1 and (main := weights_of_main(setup.group, self.replicas())):
+            self.load_weights({**self._state.named(self._state.training()), **main})
         self._compile_for(setup)
 
     def learning_rate(self) -> float | None:
@@ -214,9 +231,6 @@ class Learner(core.Learner):
             name = "the weights of a learner outside its Alternate"
             recompiling.depend_on(name, lambda: self._swapped or self._state.current)
         return self._traced or self._swapped or self._state.training()
-
-    def _gathered(self, weights: ModelArrays) -> ModelArrays:
-        return self._state.placement.gathered(weights)
 
     def _call(
         self,

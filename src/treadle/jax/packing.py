@@ -56,7 +56,7 @@ class PackedReport:
 
 
 def pack(
-    micro_batch: MicroBatch, seeds: Seeds, placement: Placement, device: Any = None
+    micro_batch: MicroBatch, seeds: Seeds, placement: Placement, place: Any = None
 ) -> tuple[PackedBatch, list[Any]]:
     """The argument for the call that comes next, and the values that stay on the host.
 
@@ -69,7 +69,28 @@ def pack(
     words = np.array((*_seed(seeds, position >> 32), position & _WORD, samples), np.uint32)
     if not compiling():
         seeds.apply("forward", position)
-    return PackedBatch(placement.batch(arrays, device), words, structure), on_host
+    specs = _specs(micro_batch.data, len(arrays), placement)
+    part = None if micro_batch.rows is None else (micro_batch.rows.start, samples)
+    return PackedBatch(placement.batch(arrays, specs, place, part), words, structure), on_host
+
+
+def _specs(data: Any, count: int, placement: Placement) -> list[Any]:
+    """The `PartitionSpec` of each of a batch's `count` arrays."""
+    if len(placement.specs) == 1:
+        return placement.specs * count
+    try:
+        parts = placement.spec_tree.flatten_up_to(dict(data) if isinstance(data, Mapping) else data)
+    except ValueError as error:
+        raise UsageError(
+            f"batch_spec must have the batch's form, and is {placement.batch_spec}. Write one "
+            "PartitionSpec for each of the batch's parts, or one for all."
+        ) from error
+    specs: list[Any] = []
+    for spec, part in zip(placement.specs, parts, strict=True):
+        arrays: list[Any] = []
+        _flatten(part, arrays, [])
+        specs += [spec] * len(arrays)
+    return specs
 
 
 def measure(call: Callable[[], Any], batch: PackedBatch) -> tuple[Loss | None, PackedReport]:

@@ -11,7 +11,7 @@ from treadle.diagnostics import Diagnostics
 from treadle.errors import UsageError, inconsistent_state
 from treadle.jax.optimizer import UpdateRule
 from treadle.jax.pytrees import JaxArrays, TreeSpec
-from treadle.jax.sharding import Placement, copied, placed_like
+from treadle.jax.sharding import Placement, chosen_mesh, copied, placed_like, spans_processes
 from treadle.learners.checks import differences, fingerprint, misfit
 from treadle.learners.protocol import State
 from treadle.learners.step_rule import widened
@@ -51,6 +51,8 @@ class DeviceState:
         ema: float | None,
         diagnostics: Diagnostics | None,
         prefix: str = "",
+        mesh: Any = None,
+        batch_spec: Any = None,
     ) -> None:
         self.rule, self.ema, self.diagnostics = rule, ema, diagnostics
         self.params_spec = TreeSpec("params", params, lambda p: p or "params")
@@ -60,7 +62,8 @@ class DeviceState:
         self._evaluation_point = jax.jit(
             lambda params, own: self.evaluation_point(params, self.optimizer_spec.unflatten(own))
         )
-        self.placement = Placement(weights.params, exact=False)
+        mesh = chosen_mesh([*weights.params, *weights.state], mesh)
+        self.placement = Placement(weights.params, mesh, batch_spec)
         self.start(weights)
 
     def start(self, weights: ModelArrays) -> None:
@@ -68,15 +71,19 @@ class DeviceState:
         self._fingerprints: dict[str, str] | None = None
         params, state = self.placement.adopt(weights)
         tree = self.params_spec.unflatten(params)
-        first = self.rule.init(tree)
+        with self.placement.computing():
+            first = self.rule.init(tree)
         self.optimizer_spec: TreeSpec = TreeSpec("The optimizer's state", first)
         self.frozen = self.rule.frozen(first, tree)
         self._evaluates_apart = self.rule.evaluates_apart(first)
         optimizer = self.optimizer_spec.flatten(first)
         if self._evaluates_apart:  # What it cannot do is refused now, and not at the first save.
             self._evaluation_point.trace(params, optimizer)
+        del first
+        for place in range(len(optimizer)):  # One at a time, so that it is never held twice.
+            optimizer[place] = self.placement.adopt(optimizer[place])
         average = self._first_average([*params, *state])
-        self.current = TrainState(params, state, self.placement.adopt(optimizer), average, None)
+        self.current = TrainState(params, state, optimizer, average, None)
         self.start_diagnostics(None)
 
     def start_diagnostics(self, stored: Any) -> None:
@@ -86,11 +93,12 @@ class DeviceState:
             first = self.diagnostics.init(named, frameworks.read_whole(stored), accumulating=True)
             self.current = self.current._replace(diagnostics=self.placement.adopt(first))
 
-    def place(self, *, exact: bool) -> None:
-        """Move the arrays to where a run that is `exact`, or is not, needs them."""
-        if exact != self.placement.exact:
-            placement = Placement(self.current.params, exact=exact)
-            self.current, self.placement = placement.adopt(self.current), placement
+    def place(self, *, exact: bool, mesh: Any = None) -> None:
+        """Move the arrays to where a run needs them. `mesh` serves if they have none."""
+        old = self.placement
+        if exact != old.exact or (old.mesh is None and mesh is not None):
+            new = Placement(self.current.params, old.mesh or mesh, old.batch_spec, exact=exact)
+            self.current, self.placement = new.adopt(self.current), new
 
     def check_consistent(self) -> None:
         if self.current.params[0].is_deleted():
@@ -114,13 +122,15 @@ class DeviceState:
     def averaged(self) -> ModelArrays:
         """The weights that are validated and exported. Each that also trains is the same array."""
         current = self.current
-        if self.ema is not None:
-            dtypes = self.params_spec.dtypes + self.state_spec.dtypes
-            arrays = [a.astype(dtype) for a, dtype in zip(current.average, dtypes, strict=True)]
-        elif self._evaluates_apart:
-            arrays = [*self._evaluation_point(current.params, current.optimizer), *current.state]
-        else:
+        if self.ema is None and not self._evaluates_apart:
             return self.training()
+        with self.placement.computing():
+            if self.ema is None:
+                point = self._evaluation_point(current.params, current.optimizer)
+                arrays = [*point, *current.state]
+            else:
+                dtypes = self.params_spec.dtypes + self.state_spec.dtypes
+                arrays = [a.astype(t) for a, t in zip(current.average, dtypes, strict=True)]
         for place in self.frozen:
             arrays[place] = current.params[place]
         return self._split(arrays)
@@ -177,7 +187,7 @@ class DeviceState:
         """A text for each frozen parameter, which holds until other weights are loaded."""
         if self._fingerprints is None:
             names, params = self.params_spec.names, self.current.params
-            places = () if self.placement.spans_processes else sorted(self.frozen)
+            places = [place for place in sorted(self.frozen) if not spans_processes(params[place])]
             self._fingerprints = {names[place]: fingerprint(params[place]) for place in places}
         return self._fingerprints
 

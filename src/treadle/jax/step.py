@@ -57,7 +57,10 @@ class _UpdateStats:
 
 
 class JittedStep:
-    """One micro-batch on one process is one call. Otherwise passes, sums and update are apart.
+    """A step of one micro-batch is one call. Otherwise passes, sums and update are apart.
+
+    On a global mesh every process makes the same calls, and XLA adds the collectives. Without one,
+    each process makes its own passes, and a `CrossProcessSum` joins them.
 
     With `exact` they are always apart, so that the same code runs however the work is divided, and
     each micro-batch starts from the step's state. Without it, each hands its state to the next.
@@ -80,13 +83,19 @@ class JittedStep:
         jit = self._jit = functools.partial(
             jax.jit, compiler_options=_EXACT if setup.exact else None
         )
+        # Only what is on every device can be read without the other processes.
+        self._reported = placement.whole if placement.is_global else None
         self._whole_step = jit(
             self._trace_whole_step,
             static_argnums=3,
             donate_argnums=0,
-            out_shardings=(shardings, placement.whole, None),
+            out_shardings=(shardings, placement.whole, self._reported),
         )
-        self._term = jit(self._trace_term)
+        whole = placement.whole
+        term = PartialSum(shardings.params, whole, whole, shardings.state, whole)  # type: ignore[arg-type]
+        self._term = jit(
+            self._trace_term, out_shardings=None if setup.exact else (term, self._reported)
+        )
         self._finish = jit(
             lambda old, total, due: self._update(old, reducer.mean(total), due),
             static_argnums=2,
@@ -96,22 +105,27 @@ class JittedStep:
         self._rate = jit(self._trace_rate, out_shardings=placement.whole)
         self._evaluators: list[tuple[WatchedFunction, Any]] = []
         self._others = None
-        if setup.group.size > 1:
-            self._others = CrossProcessSum(setup.group, placement.devices[0], exact=setup.exact)
+        if setup.group.size > 1 and not placement.is_global:
+            with placement.computing():
+                self._others = CrossProcessSum(setup.group, placement.devices[0], exact=setup.exact)
 
     def step(self, step: Step, peers: Any) -> Update:
         """Move the state on. Nothing waits for the device until the update is looked at."""
         state = self._state
         due = state.diagnostics is not None and state.diagnostics.due(step.number)
         state.check_consistent()
+        passes = (
+            (step.micro_batches or step.fillers) if self._others is None else step.micro_batches
+        )
         with self._loss:
             if step.count == 1 and self._others is None and not self._setup.exact:
-                batch, on_host = packing.pack(step.micro_batches[0], step.seeds, self._placement)
+                batch, on_host = packing.pack(passes[0], step.seeds, self._placement)
                 state.current, stats, packed = self._whole_step(state.current, peers, batch, due)
                 reported = [(packed, on_host)]
             else:
-                reported, total = self._accumulate(step, peers)
+                reported, total = self._accumulate(step, passes, peers)
                 state.current, stats = self._finish(state.current, total, due)
+        del reported[len(step.micro_batches) :]
         if self._placement.accelerated:
             for array in jax.tree.leaves([stats, *(packed for packed, _ in reported)]):
                 array.copy_to_host_async()
@@ -121,29 +135,30 @@ class JittedStep:
             packed.pattern.announce(pending.reports, place)
         return pending
 
-    def _accumulate(self, step: Step, peers: Any) -> tuple[list[_Reported], PartialSum]:
+    def _accumulate(
+        self, step: Step, passes: Sequence[MicroBatch], peers: Any
+    ) -> tuple[list[_Reported], PartialSum]:
         placement, exact = self._placement, self._setup.exact
-        weights = placement.gathered(self._state.training())
-        devices = placement.devices_for(len(step.micro_batches))
+        weights = self._state.training()
+        places = placement.places_for(len(passes))
         copies = {
-            device: (weights, peers) if device is None else jax.device_put((weights, peers), device)
-            for device in set(devices)
+            place: (weights, peers) if place is None else jax.device_put((weights, peers), place)
+            for place in set(places)
         }
         tree: PairwiseSum[PartialSum] = PairwiseSum(reducer.add)
         reported, state = [], weights.state
-        for micro_batch, device in zip(step.micro_batches, devices, strict=True):
-            batch, on_host = packing.pack(micro_batch, step.seeds, placement, device)
-            given, others = copies[device] if exact else (weights._replace(state=state), peers)
+        for micro_batch, place in zip(passes, places, strict=True):
+            batch, on_host = packing.pack(micro_batch, step.seeds, placement, place)
+            given, others = copies[place] if exact else (weights._replace(state=state), peers)
             term, packed = self._term(given, others, batch, np.float32(step.size))
             reported.append((packed, on_host))
             if self._noise_scale:
                 sizes = reducer.in_column(term.sizes, micro_batch.index, step.count)
                 term = term._replace(sizes=sizes)
-            if device is not None:
-                term = jax.device_put(term, placement.local)
+            if place is not None:
+                term = jax.device_put(term, placement.whole)
             if not exact:
-                # Sharded as the first pass had it, so that the next compiles nothing.
-                state = jax.device_put(term.state, [array.sharding for array in state])
+                state = term.state
                 if tree.nodes:
                     # A running sum holds one gradient, where the tree holds one per level.
                     term = reducer.add(tree.total()._replace(state=[]), term._replace(state=[]))
@@ -158,7 +173,7 @@ class JittedStep:
             return PartialSum(gradient, jnp.zeros(()), jnp.zeros(()), weights.state, sizes)
 
         total = self._others.total([sums for *_, sums in tree.nodes], step.count, empty)
-        return reported, jax.tree.map(placement.replicated, total)
+        return reported, jax.device_put(total, placement.whole)
 
     def _read(self, number: int, stats: _UpdateStats, reported: Sequence[_Reported]) -> Update:
         """Wait for a step, and bring what it found to the host."""
@@ -184,7 +199,8 @@ class JittedStep:
         known = next((pair for pair in self._evaluators if pair[0].fn == fn), None)
         if known is None:
             new = WatchedFunction(fn)
-            known = new, self._jit(lambda *arguments: self._measure(new, *arguments)[1])
+            measured = lambda *arguments: self._measure(new, *arguments)[1]  # noqa: E731
+            known = new, self._jit(measured, out_shardings=self._reported)
             self._evaluators = [known, *self._evaluators[: _MOST_EVALUATORS - 1]]
         watched, compiled = known
 
@@ -258,7 +274,7 @@ class JittedStep:
             result, state = self._call(watched.fn, weights, peers, batch.data(), batch.key())
             return result
 
-        with watched.tracing():
+        with watched.tracing(), self._placement.tracing():
             return *packing.measure(call, batch), state
 
     def _trace_rate(self, current: TrainState) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 from treadle.core import trees
 from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds
+from treadle.errors import UsageError
 from treadle.jax import distributed
 from treadle.jax.optimizer import UpdateRule
 from treadle.jax.sharding import copied
@@ -105,6 +106,11 @@ class OnJax(KerasBackend):
         self._variables = [jax.tree.leaves(each) for each in (trainable, buffers, rule.variables)]
         self._state = DeviceState(values(trainable), values(buffers), rule, None, self.diagnostics)
         self._state.place(exact=setup.exact)
+        if self._state.placement.is_global:
+            raise UsageError(
+                "A Keras model cannot be trained on a mesh of several processes. Make it outside "
+                "jax.set_mesh, or train its stateless_call with treadle.jax.Learner(mesh=)."
+            )
         # Without compiling, every step would count as a new kind of batch.
         setup = replace(setup, note=lambda text: None) if self.objective.eager else setup
         self._compiled = JittedStep(self._state, self._call, self._train, None, setup)

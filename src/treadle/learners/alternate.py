@@ -51,6 +51,14 @@ class Alternate(Learner):
     def sharded(self) -> bool:
         return any(learner.sharded for learner in self._learners.values())
 
+    @property
+    def shares_batches(self) -> bool:
+        return any(learner.shares_batches for learner in self._learners.values())
+
+    def held_rows(self, samples: int) -> range:
+        first, *others = {learner.held_rows(samples) for learner in self._learners.values()}
+        return range(samples) if others else first
+
     def step(self, step: Step) -> Sequence[Update]:
         self._check_consistent()
         updates = []
@@ -89,6 +97,12 @@ class Alternate(Learner):
         for learner in self._learners.values():
             others = [other for other in self._learners.values() if other is not learner]
             learner.join(replace(setup, peers=(*setup.peers, *others)))
+        alone = [name for name, each in self._learners.items() if not each.shares_batches]
+        if alone and self.shares_batches:
+            raise UsageError(
+                f"A learner computes each batch on a mesh of all processes, and {alone[0]!r} does "
+                "not. Make it a treadle.jax.Learner on the same mesh."
+            )
 
     def working(self) -> AbstractContextManager[None]:
         return _all_entered(learner.working() for learner in self._learners.values())

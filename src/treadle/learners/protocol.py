@@ -38,12 +38,16 @@ class Loss:
 # The next three are made at every step, and a frozen dataclass takes three times as long to make.
 @dataclass(slots=True)
 class MicroBatch:
-    """Loaded data. `index` is its place in the step, and `position` its place in the run."""
+    """Loaded data. `index` is its place in the step, and `position` its place in the run.
+
+    If it has `rows`, the learner's `held_rows`, the data is only those rows of every array.
+    """
 
     data: Any
     samples: int
     index: int
     position: int
+    rows: range | None = None
 
 
 def is_dropped(micro_batch: MicroBatch) -> bool:
@@ -59,6 +63,7 @@ class Step:
     micro-batches and the samples on all processes. `last_turn` is False while `Alternate` has
     further updates to make with the same learner and batch. A sharded learner also gets
     `fillers`: passes to make, and count for nothing, so that all processes make equally many.
+    If it `shares_batches`, the main process's micro-batches are all the others' fillers.
     `sizes` has each micro-batch's part of `size`, which includes samples that a collate dropped.
     """
 
@@ -130,6 +135,15 @@ class Learner(ABC):
         stored arrays arrive unread, so that each can read its own part.
         """
         return False
+
+    @property
+    def shares_batches(self) -> bool:
+        """Whether all processes compute each micro-batch together. It is asked after `join`."""
+        return False
+
+    def held_rows(self, samples: int) -> range:
+        """If it `shares_batches`, the rows that this process needs of a micro-batch so large."""
+        return range(samples)
 
     @abstractmethod
     def step(self, step: Step) -> Sequence[Update]:

@@ -131,7 +131,7 @@ class LoaderSubclassSource(Source):
     def stock_batches(self, context: ReadContext, *, on_thread: bool) -> Iterator[Any]:
         """One pass over `stock`. If `on_thread`, a thread of the script's is asking."""
         if self._contexts.get(context.training, (None,))[0] is not context:
-            alone = replace(context, rank=0, processes=1, split=1, lockstep=False)
+            alone = replace(context, rank=0, processes=1, split=1, lockstep=False, held_rows=None)
             self._contexts[context.training] = (context, alone)
         self._skip |= {id(self._loader.sampler), id(self._loader.batch_sampler)}
         start = self._next if context.training else Position()

@@ -39,7 +39,8 @@ class StepLayout:
     @property
     def is_shared(self) -> bool:
         """Whether a process may lack some of the readers."""
-        return len(self.readers) > 1 and self.context.processes > 1
+        context = self.context
+        return len(self.readers) > 1 and context.processes > 1 and context.held_rows is None
 
     def parts(self, size: int) -> list[range]:
         return split_step(range(size), self.micro_batch, self.context.split)
