@@ -134,6 +134,7 @@ class Run:
             may_change=allowed(DATA),
             script_intervenes=self._script_intervenes,
             steps_done=lambda: state.step,
+            steps_per_epoch=length,
         )
         unknown = None if source.may_be_endless else False
         self._endless = False if length else source.endless or unknown

@@ -1,5 +1,7 @@
 """`class_weight` and `PyDataset`s, against Keras's own `fit`."""
 
+import random
+
 import keras
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import treadle
 import treadle.keras
 
-from tests.keras.models import W, X, Y, assert_weights, in_order
+from tests.keras.models import W, X, Y, assert_weights, classifier, in_order, start
 
 
 def weighted_run(model, data, class_weight, **options):
@@ -40,3 +42,105 @@ def test_class_weights_count_in_training_alone_as_under_fit(tmp_path):
             weighted_run(ours, in_order(batch), weights).train(1)
     with pytest.raises(treadle.UsageError, match="dict.enumerate"):
         treadle.keras.Learner(ours, class_weight=[1.0, 5.0])
+
+
+class Plain(keras.utils.PyDataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return X[8 * index : 8 * index + 8], Y[8 * index : 8 * index + 8]
+
+
+def test_a_py_dataset_trains_in_the_order_of_the_default_fit():
+    ours, theirs = classifier(), classifier()
+    theirs.fit(Plain(), epochs=2, verbose=0)
+    assert start(ours, Plain(), Plain()).fit(epochs=2).metrics["valid/samples"] == 24
+    assert_weights(ours, theirs, 1e-6)
+
+
+class Shuffled(keras.utils.PyDataset):
+    """It shuffles with no seed when it is made, and each order comes from the one before."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.order, self._rng = np.random.default_rng().permutation(12), np.random.default_rng()
+        self.begun = self.ended = 0
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        noise = (self._rng.random(4) + np.random.random(4)) / 2
+        return self.order[4 * index : 4 * index + 4] + noise + 100 * (self.begun + self.ended)
+
+    def on_epoch_begin(self):
+        self.begun += 1
+
+    def on_epoch_end(self):
+        self.ended += 1
+        np.random.shuffle(self.order)
+
+
+class Files(keras.utils.PyDataset):
+    """No checkpoint holds paths or a generator, so its hooks are called again."""
+
+    num_batches = 3
+
+    def __init__(self):
+        self.paths, self.rng = [f"data/{n}" for n in range(12)], None
+
+    def __getitem__(self, index):
+        paths = self.paths[4 * index : 4 * index + 4]
+        return np.array([int(path[5:]) for path in paths]) + self.rng.random(4)
+
+    def on_epoch_begin(self):
+        self.rng = np.random.default_rng()
+        random.shuffle(self.paths)
+
+
+class Endless(keras.utils.PyDataset):
+    """It keeps its own place."""
+
+    num_batches, place, ended = None, 0, 0
+
+    def __getitem__(self, index):
+        self.place += 4
+        return np.arange(self.place - 4, self.place) + 100.0 * self.ended + np.random.random(4)
+
+    def on_epoch_end(self):
+        self.ended += 1
+
+
+def batches_seen(dataset, steps, valid=None, **options):
+    seen, validated = [], []
+    learner = treadle.Function(
+        lambda b: seen.append(b.tolist()), eval_fn=lambda b: validated.extend(b)
+    )
+    treadle.Run(learner, dataset, valid, sinks=[], **options).fit(steps=steps)
+    return seen if valid is None else (seen, validated)
+
+
+@pytest.mark.skipif(keras.config.backend() != "torch", reason="No back end takes part.")
+def test_a_py_dataset_resumes_to_the_same_batches_whatever_it_keeps(tmp_path):
+    def first():
+        dataset = Shuffled()
+        dataset.order, dataset._rng = np.arange(12)[::-1].copy(), np.random.default_rng(0)
+        return dataset
+
+    whole, validated = batches_seen(dataset := first(), 9, Shuffled())
+    assert (dataset.begun, dataset.ended) == (3, 3)
+    epochs = np.floor(whole).reshape(3, 12) - [[100], [300], [500]]
+    assert (np.sort(epochs) == np.arange(12)).all()
+    assert len({*map(tuple, epochs)}) == 3
+    assert validated[:12] == validated[12:24]
+    launches = [(first(), 2), (Shuffled(workers=2), 6), (Shuffled(), 7), (Shuffled(), 9)]
+    assert [b for d, n in launches for b in batches_seen(d, n, directory=tmp_path / "s")] == whole
+
+    for make, options in [(Files, {}), (Endless, {"steps_per_epoch": 3})]:
+        whole = batches_seen(make(), 8, **options)
+        options["directory"] = tmp_path / make.__name__
+        assert [b for n in (3, 7, 8) for b in batches_seen(make(), n, **options)] == whole
+    assert np.floor(whole)[:, 0].tolist() == [0, 4, 8, 112, 116, 120, 224, 228]
+    with pytest.raises(treadle.UsageError, match="Endless never ends"):
+        batches_seen(Files(), 1, Endless())

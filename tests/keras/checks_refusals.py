@@ -191,8 +191,6 @@ def on_tensorflow(monkeypatch):
     with pytest.raises(treadle.UsageError, match="tf.random"):
         start(classifier("sgd", noise)).train(1)
     dataset = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
-    with pytest.raises(treadle.UsageError, match="tf.data.Dataset.*as_numpy_iterator"):
-        start(classifier(), dataset)
     streamed, indexed = classifier(jit_compile=True), classifier()
     stream = treadle.Stream(lambda epoch: dataset.as_numpy_iterator(), batch_size=None)
     start(streamed, stream).fit(epochs=2)

@@ -271,8 +271,6 @@ def test_the_back_ends_own_tensors_and_a_py_dataset_are_data():
     for model, data in zip(models, (None, tensors, in_order(Pages(), None)), strict=True):
         assert start(model, data).train(3).metrics["train/samples"] == 24
         assert_weights(model, models[0])
-    with pytest.raises(treadle.UsageError, match="PyDataset.*batch_size=None"):
-        start(models[0], Pages())
 
 
 def test_exact_changes_only_rounding():

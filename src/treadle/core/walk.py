@@ -163,7 +163,8 @@ def _inside(value: Any, streams: bool) -> tuple[list[tuple[str, Any]] | None, _I
         if (parts := inspector.layer_parts(value)) is not None:
             return parts[0], _held(value, parts[1])
     kind = type(value)
-    is_stream = defines(kind, "__iter__") and not defines(kind, "__len__")
+    sized = defines(kind, "__len__") or defines(kind, "num_batches")  # As a PyDataset has.
+    is_stream = defines(kind, "__iter__") and not sized
     if inspect.ismodule(value) or (is_stream and not streams):
         return None, iter(())
     return None, _held(value, attributes(value))

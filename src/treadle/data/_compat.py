@@ -30,10 +30,10 @@ def inherits(value: Any, name: str) -> bool:
 def loads_in_parallel(value: Any) -> bool:
     """TensorFlow would hang in a worker, and a `DataLoader` could start no processes there."""
     is_loader = inherits(value, "DataLoader")
-    return _uses_tensorflow(value) or (is_loader and bool(getattr(value, "num_workers", 0)))
+    return uses_tensorflow(value) or (is_loader and bool(getattr(value, "num_workers", 0)))
 
 
-def _uses_tensorflow(value: Any) -> bool:
+def uses_tensorflow(value: Any) -> bool:
     names = [value.__name__ if inspect.ismodule(value) else type(value).__module__]
     names += value.__code__.co_names if isinstance(value, types.FunctionType) else ()
     return any(str(name).startswith("tensorflow") for name in names)
@@ -66,7 +66,7 @@ def flaw(iterable: Any, lasting: Sequence[FoundObject], restored: Container[int]
     if _is_webdataset(iterable):
         return _webdataset_flaw(iterable)
     old = [each.value for each in lasting]
-    if _uses_tensorflow(iterable):
+    if uses_tensorflow(iterable):
         return _tf_flaw(getattr(iterable, "_dataset", iterable), old)
     # The script's own loop over a dataset that it names.
     named = (each.value for each in lasting if each.path.count(".") == 1)
@@ -78,25 +78,57 @@ def _is_webdataset(value: Any) -> bool:
 
 
 def _tf_flaw(dataset: Any, lasting: Sequence[Any]) -> str | None:
-    old = {id(stage) for each in lasting for stage in _tf_stages(each)}
-    for stage in _tf_stages(dataset):
+    old = {id(stage) for each in lasting for stage in tf_stages(each)}
+    for stage in tf_stages(dataset):
         if not hasattr(stage, "_reshuffle_each_iteration"):
             continue
         unseeded = not any(int(getattr(stage, name, 1)) for name in ("_seed", "_seed2"))
         if unseeded or (stage._reshuffle_each_iteration and id(stage) in old):
             why = "has no seed" if unseeded else "depends on how often this process has read it"
             return (
-                f"is a tf.data.Dataset with a shuffle that {why}. Shuffle inside the function, as "
-                "in lambda epoch: dataset.shuffle(1000, seed=epoch).batch(32).as_numpy_iterator()"
-                ", and give list_files a seed or shuffle=False"
+                f"is a tf.data.Dataset with a shuffle that {why}. Pass the batched dataset itself "
+                "to Run, without a Stream, or shuffle inside the function with seed=epoch"
             )
+    if any(map(_tf_draws_freely, tf_stages(dataset))):
+        return (
+            "is a tf.data.Dataset that draws random numbers with no seed, in parallel, or from a "
+            "generator. Pass the batched dataset itself to Run, without a Stream"
+        )
     return None
 
 
-def _tf_stages(dataset: Any) -> Iterator[Any]:
+def _tf_draws_freely(stage: Any) -> bool:
+    parallel = getattr(stage, "_num_parallel_calls", None) is not None
+    for traced in _tf_traced(stage):
+        graph = traced.function.graph.as_graph_def()
+        for node in (*graph.node, *(n for f in graph.library.function for n in f.node_def)):
+            if node.op in ("AssignVariableOp", "RngReadAndSkip"):
+                return True
+            if "seed2" in node.attr and (
+                parallel or not node.attr["seed"].i | node.attr["seed2"].i
+            ):
+                return True
+    return False
+
+
+def _tf_traced(stage: Any) -> list[Any]:
+    return list(getattr(stage, "_functions", list)())
+
+
+def tf_functions(dataset: Any) -> list[Any]:
+    """The Python functions that its stages were made from."""
+    return [traced._func for stage in tf_stages(dataset) for traced in _tf_traced(stage)]
+
+
+def tf_variables(dataset: Any) -> list[Any]:
+    graphs = (each.function.graph for stage in tf_stages(dataset) for each in _tf_traced(stage))
+    return [variable for graph in graphs for variable in graph.variables]
+
+
+def tf_stages(dataset: Any) -> Iterator[Any]:
     yield dataset
     for each in getattr(dataset, "_inputs", tuple)():
-        yield from _tf_stages(each)
+        yield from tf_stages(each)
 
 
 def _webdataset_flaw(dataset: Any) -> str | None:

@@ -187,7 +187,7 @@ class MapSource(Source):
         if context.check_storable is None:
             return {"follows": True}
         data = samples.objects()["data"]
-        if _can_be_stored(data, context.check_storable):
+        if can_be_stored(data, context.check_storable):
             return {"follows": True, "data": data}
         with generators_kept():
             sketches = isolated(lambda: _sketches(samples))
@@ -289,7 +289,7 @@ def _is_trained(value: Any) -> bool:
     return is_stateful(value) or defines(kind, "fit") or (is_ours(value) and defines(kind, "step"))
 
 
-def _can_be_stored(data: Any, check: Callable[[Any, str], None]) -> bool:
+def can_be_stored(data: Any, check: Callable[[Any, str], None]) -> bool:
     if isinstance(data, list) and len(data) > _MOST_STORED_LEAVES:
         return False
     leaves = trees.leaves(data)

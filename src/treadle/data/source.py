@@ -5,13 +5,14 @@ on any number of processes. A new source subclasses `Source`, or `PlannedSource`
 say which indices a step has.
 """
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from treadle.core import frameworks
+from treadle.core import frameworks, trees
 from treadle.core.arguments import optional_whole_number, whole_number
 from treadle.core.distributed import share_of
 from treadle.core.fingerprints import Sketch
@@ -77,6 +78,7 @@ class ReadContext:
     script_intervenes: Callable[[], bool] = lambda: False
     """Whether the script acts while the run is under way, and so may change its data."""
     steps_done: Callable[[], int] = lambda: 0
+    steps_per_epoch: int | None = None
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -274,6 +276,31 @@ def split_step(samples: Any, micro_batch_size: int | None, split: int) -> list[A
     if micro_batch_size is None and split == 1 and len(samples):
         return [samples]
     return [samples[part] for part in micro_batch_slices(len(samples), micro_batch_size, split)]
+
+
+def rows_shared(batch: Any, samples: int, split: int) -> list[tuple[Any, int]]:
+    """A batch that is only arrays with a row for each sample is shared among the processes."""
+    leaves = trees.leaves(batch) if split > 1 and samples > 1 else ()
+    if not leaves or not all(frameworks.is_array(x) and x.shape[:1] == (samples,) for x in leaves):
+        return [(batch, samples)]
+    return [
+        (trees.map_leaves(operator.itemgetter(slice(rows.start, rows.stop)), batch), len(rows))
+        for rows in split_step(range(samples), None, split)
+    ]
+
+
+def shared_step(
+    batch: Any, samples: int, number: int, after: Position, context: ReadContext
+) -> LoadedStep:
+    """The step of an epoch's batch `number`, which every process has loaded whole.
+
+    `after` has the count of micro-batches before the step.
+    """
+    parts, before = rows_shared(batch, samples, context.split), after.micro_batches
+    own = [MicroBatch(*parts[i], i, before + i) for i in context.to_load(len(parts), before)]
+    places = range(number * samples, number * samples + max(samples, 1))
+    after = Position(after.epoch, after.offset, before + len(parts), after.cursor)
+    return LoadedStep(own, split_step(places, None, len(parts)), after)
 
 
 def micro_batch_slices(size: int, micro_batch_size: int | None, split: int) -> list[slice]:

@@ -114,6 +114,11 @@ def set_raw_values(variables: Sequence[Any], arrays: Sequence[Any]) -> None:
         variable._value = array
 
 
+def parallelism(dataset: Any) -> tuple[int, bool]:
+    """A `PyDataset`'s workers, and whether they are processes. Its constructor may not have run."""
+    return getattr(dataset, "_workers", 1), getattr(dataset, "_use_multiprocessing", False)
+
+
 def child_layers(holder: Any) -> list[Any]:
     """The layers directly in a layer. Any other object has none."""
     is_layer = IS_KERAS_3 and isinstance(holder, keras.layers.Layer)

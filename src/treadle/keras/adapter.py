@@ -3,6 +3,7 @@
 This is a `treadle.core.frameworks.Framework`. JAX and PyTorch have adapters of their own.
 """
 
+import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,7 +17,6 @@ from numpy.typing import NDArray
 from treadle.core import frameworks
 from treadle.core.frameworks import Framework, RawArray
 from treadle.diagnostics.arithmetic import Arithmetic
-from treadle.errors import UsageError
 from treadle.keras import _compat
 
 _tensorflow = sys.modules["tensorflow"] if keras.backend.backend() == "tensorflow" else None
@@ -79,18 +79,13 @@ class KerasFramework(Framework):
     def environment(self) -> dict[str, Any]:
         return {"tensorflow": _tensorflow.__version__} if _tensorflow else {}
 
-    def source(self, data: Any) -> None:
-        if isinstance(data, keras.utils.Sequence):
-            raise UsageError(
-                "A PyDataset is no data source. Its items are batches, so write "
-                "treadle.Batches(dataset, batch_size=None). Its on_epoch_end is not called."
-            )
+    def source(self, data: Any) -> Any:
+        # Late, because few programs need them, and the second imports TensorFlow.
+        if isinstance(data, keras.utils.Sequence) and _compat.IS_KERAS_3:
+            return importlib.import_module("treadle.keras.py_dataset").PyDatasetSource(data)
         if any(kind.__name__ == "DatasetV2" for kind in type(data).__mro__):
-            raise UsageError(
-                "A tf.data.Dataset is no data source. For a batched one, write "
-                "treadle.Stream(lambda epoch: dataset.as_numpy_iterator(), batch_size=None). If "
-                "it shuffles, do so inside that function, with seed=epoch."
-            )
+            return importlib.import_module("treadle.keras.tf_data").TFDataSource(data)
+        return None
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         values = np.asarray(array)

@@ -66,7 +66,7 @@ class _KerasHolder(StateDictHolder):
 
 def _is_keras(value: Any) -> bool:
     kinds = type(value).__mro__
-    is_container = isinstance(value, dict | list | set)
+    is_container = isinstance(value, dict | list | set | keras.utils.Sequence)
     return not is_container and any(str(kind.__module__).startswith("keras.") for kind in kinds)
 
 

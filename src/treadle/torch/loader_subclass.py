@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import copy
 import inspect
-import operator
 import threading
 from collections.abc import Generator, Iterator
 from dataclasses import asdict, replace
@@ -12,14 +11,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from treadle.core import frameworks, trees
+from treadle.core import trees
 from treadle.core.fingerprints import Sketch, sketch
 from treadle.core.walk import defines
 from treadle.data.counting import Counted, ready_made
 from treadle.data.indexed import lasting_entries
 from treadle.data.replay import Replay
 from treadle.data.samples import tell_epoch
-from treadle.data.source import LoadedStep, Position, ReadContext, Source, split_step
+from treadle.data.source import LoadedStep, Position, ReadContext, Source, rows_shared, split_step
 from treadle.data.stock import StockBatches
 from treadle.errors import UsageError
 from treadle.learners.protocol import MicroBatch
@@ -70,7 +69,7 @@ class LoaderSubclassSource(Source):
         with context.naming_errors():
             for item in self._replay.read(start.epoch, start.offset, cursor.get("loader"), context):
                 batch, samples, stock = item.value
-                parts = _parts(batch, samples, context.split)
+                parts = rows_shared(batch, samples, context.split)
                 own = [
                     MicroBatch(*parts[index], index, before + index)
                     for index in context.to_load(len(parts), before)
@@ -210,14 +209,3 @@ class _StockIterator(Iterator[Any]):
 
 def _copied(leaf: Any) -> Any:
     return leaf.clone() if defines(type(leaf), "clone") else copy.copy(leaf)
-
-
-def _parts(batch: Any, samples: int, split: int) -> list[tuple[Any, int]]:
-    """A batch that is only arrays with a row for each sample is shared among the processes."""
-    leaves = trees.leaves(batch) if split > 1 and samples > 1 else ()
-    if not leaves or not all(frameworks.is_array(x) and x.shape[:1] == (samples,) for x in leaves):
-        return [(batch, samples)]
-    return [
-        (trees.map_leaves(operator.itemgetter(slice(rows.start, rows.stop)), batch), len(rows))
-        for rows in split_step(range(samples), None, split)
-    ]

@@ -1,0 +1,409 @@
+"""A `keras.utils.PyDataset` as a data source."""
+
+import copy
+import functools
+import io
+import itertools
+import random
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from treadle.core import frameworks, trees
+from treadle.core.changes import copy_of
+from treadle.core.fingerprints import READS, Sketch, differing, sketch
+from treadle.core.generators import as_generator
+from treadle.core.holders import fill_in_place
+from treadle.core.isolation import isolated
+from treadle.core.mutations import DeepFingerprint
+from treadle.core.seeds import Seeds, generators_kept
+from treadle.core.walk import SCALARS, attributes, walk
+from treadle.data import _compat as data_compat
+from treadle.data.indexed import can_be_stored
+from treadle.data.loading import Loading, PlannedStep, load
+from treadle.data.samples import MapDataset, Samples
+from treadle.data.source import EmptyEpoch, LoadedStep, Position, ReadContext, Source, shared_step
+from treadle.errors import UsageError
+from treadle.keras import _compat
+from treadle.storage.checkpoint.encoding import check_storable
+
+_HOOKS = ("on_epoch_begin", "on_epoch_end")
+_MOST_STORED_NUMBERS = 1 << 20
+
+
+@dataclass
+class _Changes:
+    """What a dataset's own code does to it."""
+
+    names: set[str] = field(default_factory=set)
+    """The attributes that it sets, or changes in place."""
+    others: bool = False
+    """Whether it changes anything else."""
+
+    def note(self, dataset: Any, work: Callable[[], Any]) -> Any:
+        """Do the work, and add what it changes. A list of the script's that grows is a record."""
+        roots = {"": dataset}
+        found = walk(roots, streams=True, most=1000)
+        lists = [(f.value, len(f.value)) for f in found if f.loose and type(f.value) is list]
+        old, before = attributes(dataset), DeepFingerprint(roots)
+        result = work()
+        changed = {*map(id, before.changed(DeepFingerprint(roots)))}
+        changed -= {id(dataset), *(id(each) for each, length in lists if len(each) > length)}
+        new = attributes(dataset)
+        self.names |= {k for k, v in new.items() if id(v) in changed or not _same(old, k, v)}
+        self.others |= bool(changed - {id(each[k]) for each in (old, new) for k in each})
+        return result
+
+
+class _Batches:
+    """The dataset, whose every batch seeds the generators that a run does not know of."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        found = [each.value for each in walk({"": dataset}, streams=True, most=2000)]
+        self._known = {id(each): each for each in found if as_generator(each)}
+        layers = [each for each in found if isinstance(each, keras.layers.Layer)]
+        own = [each for each in found if isinstance(each, keras.random.SeedGenerator)]
+        # A model that is being trained has its generators set for each pass anyway.
+        self._keras = [*own, *(g for layer in layers for g in _compat.seed_generators(layer))]
+        self._tensorflow = any(map(data_compat.uses_tensorflow, found))
+        self.forks = not (self._tensorflow or layers)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self._dataset
+
+    def __getitem__(self, index: int) -> Any:
+        for value in attributes(self._dataset).values():
+            if id(value) not in self._known and (made := as_generator(value)):
+                made.seed(random.getrandbits(32))
+        if self._keras or self._tensorflow:
+            word, streams = random.getrandbits(30), dict[object, int]()
+            for each in self._keras:
+                # Layers that were given the same seed draw the same numbers, as in Keras.
+                stream = streams.setdefault(_compat.given_seed(each), len(streams))
+                each.state.assign(np.array([word, stream << 20], each.state.dtype))
+            if self._tensorflow:
+                sys.modules["tensorflow"].random.set_seed(word)
+        return self._dataset[index]
+
+
+class PyDatasetSource(Source):
+    """A step for each batch, in `fit`'s order, between `on_epoch_begin` and `on_epoch_end`.
+
+    The cursor is a part of the stored format. It has:
+
+    - `loaded`: the number of the run's batches so far, from which their seeds are made.
+    - `now`: the attributes that the two hooks change, as far as a checkpoint can hold them.
+    - `replay`: "hooks" if they change more than that, and "batches" if `__getitem__` changes the
+      dataset. A resume then calls those again from the run's start, where the attributes were as
+      in `first`. `proof` has sketches of the attributes that are not stored.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._name = dataset, type(dataset).__name__
+        self._batches = _Batches(dataset)
+        self._samples = Samples(MapDataset(self._batches), None, batched=True)
+        self._length = dataset.num_batches
+        self.endless = self.may_be_endless = self._length is None
+        self._hooked, self._read = _Changes(), _Changes()
+        self._loads_safely = self._only_reorders = False
+        self._try_in_a_fork()
+        self._loading = Loading(self._workers() if self._loads_safely else 0)
+        self._first = self._state()
+        self._replay: str | None = None
+        self._at: tuple[int, int] | None = None
+        """The epoch and the batch that the dataset stands at, once training has begun."""
+        self._latest: tuple[Position, LoadedStep] | None = None
+
+    def _workers(self) -> int:
+        """Threads would race for the global generators, so they become processes too."""
+        workers, processes = _compat.parallelism(self._dataset)
+        return workers if self._batches.forks and workers > (not processes) else 0
+
+    def _try_in_a_fork(self) -> None:
+        """Learn what the dataset changes before the first checkpoint needs it."""
+        dataset = self._dataset
+
+        def hooks() -> Iterator[Any]:
+            before = {k: _sorted(v) for k, v in attributes(dataset).items() if _is_order(v)}
+            for hook in _HOOKS:
+                self._hooked.note(dataset, getattr(dataset, hook))
+            changed = {k: v for k, v in self._changed().items() if not isinstance(v, SCALARS)}
+            same = all(_is_order(v) and before.get(k) == _sorted(v) for k, v in changed.items())
+            yield self._hooked, same and len(changed) < 2 and not self._hooked.others
+
+        def batches() -> Iterator[_Changes]:
+            dataset.on_epoch_begin()
+            dataset[0]  # The first may open files.
+            self._read.note(dataset, lambda: dataset[int(self._length != 1)])
+            yield self._read
+
+        if found := isolated(hooks):
+            self._hooked, self._only_reorders = found[0]
+        if read := isolated(batches):
+            self._read = read[0]
+            self._loads_safely = not self._reading_changes_it()
+
+    def _reading_changes_it(self) -> bool:
+        held = attributes(self._dataset).values()
+        iterates = any(isinstance(v, Iterator) and not isinstance(v, io.IOBase) for v in held)
+        return bool(self._read.names or self._read.others or iterates)
+
+    # The dataset's state.
+
+    def _changed(self) -> dict[str, Any]:
+        held = attributes(self._dataset)
+        return {k: held[k] for k in sorted(self._hooked.names | self._read.names) if k in held}
+
+    def _state(self) -> dict[str, Any]:
+        return {k: copy_of(v) for k, v in self._changed().items() if _is_storable(v)}
+
+    def _proof(self) -> dict[str, Sketch]:
+        return {k: sketch(v) for k, v in self._changed().items() if not _is_storable(v)}
+
+    def _put(self, state: dict[str, Any]) -> None:
+        held = attributes(self._dataset)
+        for name, value in state.items():
+            if not fill_in_place(held.get(name), own := copy_of(value)):
+                object.__setattr__(self._dataset, name, own)
+
+    def _in_order(self) -> None:
+        """Undo a shuffle in the constructor, which may have had no seed."""
+        orders = {k: v for k, v in self._changed().items() if self._only_reorders and _is_order(v)}
+        self._put({k: sorted(v) if type(v) is list else np.sort(v) for k, v in orders.items()})
+
+    def _call(self, hook: str, epoch: int, seeds: Seeds) -> None:
+        if getattr(type(self._dataset), hook) is getattr(keras.utils.PyDataset, hook):
+            return
+        with generators_kept():
+            seeds.apply(hook, epoch)
+            self._hooked.note(self._dataset, getattr(self._dataset, hook))
+
+    def _entries(self) -> dict[str, Any]:
+        """The cursor, between two calls of the hooks."""
+        proof = self._proof()
+        if self._reading_changes_it():
+            self._replay = "batches"
+        elif self._replay is None and (proof or self._hooked.others):
+            self._replay = "hooks"
+        replay = {"replay": self._replay, "first": self._first, "proof": proof}
+        return {"now": self._state()} | (replay if self._replay else {})
+
+    def _go_to(self, start: Position, context: ReadContext) -> None:
+        """Bring the dataset to where an earlier launch had it."""
+        cursor = start.cursor or {}
+        if not cursor and context.processes > 1:
+            self._first = frameworks.group().gather(self._first)[0]
+        self._first, self._replay = cursor.get("first", self._first), cursor.get("replay")
+        self._hooked.names |= {*cursor.get("now", ()), *cursor.get("proof", ())}
+        if self._replay or not cursor:
+            self._put(self._first)
+        if self._replay:
+            what = "Reading the batches" if self._replay == "batches" else "Calling the hooks"
+            context.note(f"{what} of the {self._name} again, as it keeps more than can be saved.")
+            self._run_up_to(start, context)
+        if not (start.offset and self._replay == "batches"):
+            self._put(cursor.get("now", {}))
+            self._check_proof(cursor, context)
+
+    def _run_up_to(self, start: Position, context: ReadContext) -> None:
+        loaded = 0
+        for epoch in range(start.epoch + bool(start.offset)):
+            self._call("on_epoch_begin", epoch, context.seeds)
+            is_last = epoch == start.epoch
+            if self._replay == "batches":
+                if is_last:
+                    self._put(start.cursor["now"])
+                    self._check_proof(start.cursor, context)
+                keys = self._keys(epoch, 0, loaded, context)
+                for key in itertools.islice(keys, start.offset if is_last else None):
+                    self._load(key, loaded, context.seeds, watch=False)
+                    loaded += 1
+            if not is_last:
+                self._call("on_epoch_end", epoch, context.seeds)
+
+    def _check_proof(self, cursor: dict[str, Any], context: ReadContext) -> None:
+        now = self._proof()
+        for name, before in () if context.may_change else cursor.get("proof", {}).items():
+            if differing(before, now.get(name, {})):
+                raise UsageError(
+                    f"The {self._name}'s {name} cannot be saved, and has not come out as it was "
+                    "before the checkpoint. Call treadle.seed before you make the dataset, or "
+                    "shuffle an array of indices. To go on, pass Run(allow_changes=['data'])."
+                )
+
+    # Reading.
+
+    def _steps_in_epoch(self, context: ReadContext) -> int | None:
+        length: int | None = self._dataset.num_batches
+        if length == 0:
+            raise EmptyEpoch(f"The {self._name} has no batches. Give it at least one.")
+        if length is None and not context.training:
+            raise UsageError(
+                f"The {self._name} never ends, so a validation on it would not. Give it a __len__."
+            )
+        return length or context.steps_per_epoch
+
+    def _keys(self, epoch: int, offset: int, loaded: int, context: ReadContext) -> Iterator[int]:
+        """The indices of the epoch's batches after `offset`."""
+        length = self._steps_in_epoch(context)
+        if self.endless or length is None:
+            return itertools.islice(itertools.count(loaded), length and max(length - offset, 1))
+        order = [*range(length)]
+        if context.training:
+            random.Random(epoch + 1).shuffle(order)  # As `fit` does by default.
+        return iter(order[min(offset, length - 1) :])
+
+    def _load(self, key: int, loaded: int, seeds: Seeds, *, watch: bool) -> tuple[Any, int]:
+        """Unlike `loading.load`, this never reads a batch twice."""
+        seeds.apply("load", loaded)
+        read = functools.partial(self._samples.load, [key])
+        with frameworks.one_thread():
+            found: tuple[Any, int] = self._read.note(self._dataset, read) if watch else read()
+        return found
+
+    def _loaded(
+        self, start: Position, loaded: int, context: ReadContext
+    ) -> Generator[tuple[Any, int]]:
+        """Every process loads each batch whole."""
+        keys = enumerate(self._keys(start.epoch, start.offset, loaded, context), loaded)
+        if not self._loads_safely:
+            for number, key in keys:
+                yield self._load(key, number, context.seeds, watch=number == loaded + 1)
+            return
+        alone = replace(context, rank=0, processes=1, split=1, lockstep=False)
+        plan = (PlannedStep([[k]], [[k]], Position(micro_batches=n + 1)) for n, k in keys)
+        with closing(self._loading.steps(self._samples, plan, start.epoch, alone)) as steps:
+            for step in steps:
+                yield step.micro_batches[0].data, step.micro_batches[0].samples
+
+    def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        with context.naming_errors():
+            yield from (self._training if context.training else self._validation)(start, context)
+
+    def _training(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        if self._latest is not None and self._latest[0] is start:  # That step has failed.
+            yield (step := self._latest[1])
+            start = step.after
+        epoch, cursor, seeds = start.epoch, start.cursor or {}, context.seeds
+        if self._at != (epoch, start.offset):
+            self._go_to(start, context)
+        self._at, entries = None, cursor
+        if not start.offset:
+            self._call("on_epoch_begin", epoch, seeds)
+            entries = self._entries()
+        loaded, length = cursor.get("loaded", 0), self._steps_in_epoch(context)
+        with closing(self._loaded(start, loaded, context)) as batches:
+            for batch, samples in batches:
+                loaded, at = loaded + 1, (epoch, start.offset + 1)
+                if length is not None and at[1] >= length:
+                    # It may be a view of what the hook is about to shuffle.
+                    batch = trees.map_leaves(_copied, batch)
+                    self._call("on_epoch_end", epoch, seeds)
+                    entries, at = self._entries(), (epoch + 1, 0)
+                elif not self._loads_safely and self._replay != "batches":
+                    entries = self._entries() if self._reading_changes_it() else entries
+                after = Position(*at, start.micro_batches, entries | {"loaded": loaded})
+                step = shared_step(batch, samples, start.offset, after, context)
+                self._at, self._latest, start = at, (start, step), step.after
+                yield step
+
+    def _validation(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        """The hooks' changes are undone, so that every validation sees the same in any launch."""
+        before = {k: (v, copy_of(v)) for k, v in self._changed().items()}
+        try:
+            self._in_order()
+            if context.processes > 1:
+                self._put(frameworks.group().gather(self._state())[0])
+            self._call("on_epoch_begin", 0, context.seeds)
+            length = self._steps_in_epoch(context)
+            with closing(self._loaded(start, 0, context)) as batches:
+                for number, (batch, samples) in enumerate(batches):
+                    if last := number + 1 == length:
+                        batch = trees.map_leaves(_copied, batch)
+                        self._call("on_epoch_end", 0, context.seeds)
+                    after = Position(*((1, 0) if last else (0, number + 1)), start.micro_batches)
+                    step = shared_step(batch, samples, number, after, context)
+                    start = step.after
+                    yield step
+        finally:
+            for name, (value, contents) in before.items():
+                fill_in_place(value, contents)
+                object.__setattr__(self._dataset, name, value)
+
+    # What the engine asks.
+
+    def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
+        length = self._length if self._only_reorders else None
+        return {"data source": "PyDataset", "data length": length}
+
+    def adapt_position(self, position: Position, context: ReadContext) -> Position:
+        """The stored attributes may not fit other data, unless it is as long as before."""
+        cursor = position.cursor or {}
+        states = cursor.get("now", {}), self._first
+        old, new = ([len(v) for v in each.values() if _is_order(v)] for each in states)
+        if "loaded" in cursor and (old == new or not context.may_change):
+            return position
+        return Position(position.epoch + bool(position.offset), 0, position.micro_batches)
+
+    def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
+        """The index of the step's batch, if the dataset keeps its length."""
+        if self._length is None:
+            return [[(start.cursor or {}).get("loaded", 0) + steps]]
+        epochs, offset = divmod(start.offset + steps, self._length)
+        return [[next(self._keys(start.epoch + epochs, offset, 0, context))]]
+
+    def steps_until(self, start: Position, epoch: int, context: ReadContext) -> int | None:
+        if self._length is None or not self._only_reorders:
+            return None
+        return max((epoch - start.epoch) * int(self._length) - start.offset, 0)
+
+    def user_objects(self) -> dict[str, Any]:
+        return {"dataset": self._dataset}
+
+    def fingerprint(self, context: ReadContext) -> list[Sketch]:
+        def read() -> Iterator[Sketch]:
+            self._in_order()
+            self._call("on_epoch_begin", 0, seeds := Seeds(0, "sample/"))
+            spread = np.linspace(0, (self._length or READS) - 1, READS, dtype=np.int64)
+            for place, key in enumerate(spread.tolist()):
+                yield sketch(load(self._samples, seeds, [key], place)[0])
+
+        return isolated(read) if self._only_reorders and self._loads_safely else []
+
+
+def _same(old: dict[str, Any], name: str, value: Any) -> bool:
+    if name not in old or type(old[name]) is not type(value):
+        return False
+    return old[name] is value or (isinstance(value, SCALARS) and bool(old[name] == value))
+
+
+def _is_order(value: Any) -> bool:
+    """Whether it is a row of whole numbers."""
+    if type(value) is np.ndarray:
+        return value.ndim == 1 and value.dtype.kind in "iu"
+    return type(value) is list and all(type(item) is int for item in value)
+
+
+def _sorted(order: Any) -> bytes:
+    return np.sort(order).tobytes()
+
+
+def _is_storable(value: Any) -> bool:
+    if type(value) is list and len(value) <= _MOST_STORED_NUMBERS and _is_order(value):
+        return True
+    with suppress(Exception):
+        # A list of files must follow the data when that is moved.
+        paths = any(isinstance(leaf, str) and "/" in leaf for leaf in trees.leaves(value))
+        return not paths and can_be_stored(value, check_storable)
+    return False
+
+
+def _copied(leaf: Any) -> Any:
+    return copy.copy(leaf) if isinstance(leaf, np.ndarray) else leaf
