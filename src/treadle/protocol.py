@@ -5,6 +5,7 @@ from treadle.core.seeds import Seeds
 from treadle.engine.fit import Fitted
 from treadle.engine.workloads import Best, Plan, Saved, Trained, Validated
 from treadle.learners.protocol import (
+    DataShare,
     Evaluator,
     Learner,
     MicroBatch,
@@ -19,6 +20,7 @@ from treadle.sinks.sink import Stretch
 
 __all__ = [
     "Best",
+    "DataShare",
     "Evaluator",
     "Fitted",
     "Group",

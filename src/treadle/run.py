@@ -58,7 +58,7 @@ from treadle.engine.workloads import (
 )
 from treadle.errors import UsageError
 from treadle.learners.function import as_learner
-from treadle.learners.protocol import Learner, Setup
+from treadle.learners.protocol import DataShare, Learner, Setup
 from treadle.learners.tracing import refuse_if_tracing
 from treadle.metrics.values import MetricValues
 from treadle.sinks.console import Console
@@ -529,6 +529,13 @@ def _join(
     learner.join(setup)
     if endless and any(at < 0 for at in learner.schedule([1])):
         raise no_epochs("the per_epoch scheduler would never step", "drop per_epoch")
-    if learner.shares_batches:
-        return replace(context, split=1, held_rows=learner.held_rows)
-    return replace(context, lockstep=learner.sharded and context.processes > 1)
+    share = learner.data_share or DataShare(setup.group.rank, setup.group.size)
+    return replace(
+        context,
+        rank=share.rank,
+        sharers=setup.group.size // share.size,
+        reports=share.reports,
+        split=1 if setup.exact else share.size,
+        lockstep=learner.sharded and share.size > 1,
+        held_rows=share.rows,
+    )

@@ -61,7 +61,7 @@ def test_each_part_of_a_batch_follows_its_spec(found):
 
 def test_learners_that_take_turns_share_the_mesh(found):
     assert found[1]["specs"]["peer"] == pytest.approx([0.01, 0.01])
-    assert "'b' does not. Make it a treadle.jax.Learner" in found[1]["specs"]["refusal"]
+    assert "'a' and 'b' deal a step's data" in found[1]["specs"]["refusal"]
 
 
 @pytest.mark.parametrize(

@@ -250,7 +250,7 @@ class _WorkerPool:
         before = step.after.micro_batches - len(step.keys)
         done = context.steps_done() + ahead if context.training else None
         # By position, since a dataset may ask which worker it is in.
-        turns = enumerate(context.to_load(len(step.keys), before), before // context.processes)
+        turns = enumerate(context.to_load(len(step.keys), before), before // context.data_ranks)
         futures = {}
         for turn, index in turns:
             worker = turn % self._loader.count

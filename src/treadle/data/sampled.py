@@ -52,7 +52,7 @@ class SamplerSource(MapSource):
         self._replay = Replay(
             sampler, self._name, "sampler", self._keys, _measure, keeps_inputs=True
         )
-        self._tried = self._by_rank = False
+        self._tried = False
         self._size = size if type(size := getattr(sampler, "batch_size", None)) is int else None
 
     def _keys(self, epoch: int, context: ReadContext) -> Iterator[list[Any]]:
@@ -61,10 +61,14 @@ class SamplerSource(MapSource):
         given = iter(self._sampler if context.training else self._whole)
         # The list is copied, as a sampler may fill the same one again.
         own = ([key] for key in given) if self.batched else filter(None, map(_listed, given))
-        if context.processes > 1:
-            told = frameworks.group().gather(_made_for(self._sampler))
-            self._by_rank = told == [(n, context.processes) for n in range(context.processes)]
-        return _from_everyone(own) if self._by_rank and context.processes > 1 else own
+        if context.processes == 1:
+            return own
+        # Processes that share a batch may have samplers for the same rank.
+        told = frameworks.group().gather(_made_for(self._sampler))
+        wanted = [(rank, len({*told})) for rank in range(len({*told}))]
+        if len(wanted) == 1 or {*wanted} != {*told}:
+            return own
+        return _from_everyone(own, [told.index(each) for each in wanted])
 
     def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
         with closing(super().read(start, context)) as steps:
@@ -146,8 +150,11 @@ class _Joined(list[Any]):
         self.parts = [slice(*each) for each in itertools.pairwise(stops)]
 
 
-def _from_everyone(own: Iterator[list[Any]]) -> Iterator[list[Any]]:
-    while shares := [*filter(None, frameworks.group().gather(next(own, None)))]:
+def _from_everyone(own: Iterator[list[Any]], processes: list[int]) -> Iterator[list[Any]]:
+    while True:
+        everyone = frameworks.group().gather(next(own, None))
+        if not (shares := [keys for rank in processes if (keys := everyone[rank])]):
+            return
         yield _Joined(shares)
 
 

@@ -62,14 +62,19 @@ class ReadContext:
     seeds: Seeds
     training: bool = True
     rank: int = 0
+    """This process's number among the `data_ranks`."""
     processes: int = 1
+    """All of the run's, which must agree on the data. It is dealt to the `data_ranks`."""
     split: int = 1
     """The number of micro-batches in a step, unless the source has a size for them."""
     note: Callable[[str], None] = lambda text: None
     lockstep: bool = False
     """Whether every process must make as many passes as the others, as a sharded model needs."""
     held_rows: Callable[[int], range] | None = None
-    """The learner's, if it shares batches. Every process then loads every micro-batch."""
+    sharers: int = 1
+    """How many processes have each `rank`, and so load the same micro-batches."""
+    reports: bool = True
+    """Whether this is the one of them whose metrics count. See `DataShare`, for the rows too."""
     check_storable: Callable[[Any, str], None] | None = None
     """Refuses a state that no checkpoint could hold. None where nothing will be saved."""
     may_change: bool = False
@@ -79,6 +84,11 @@ class ReadContext:
     """Whether the script acts while the run is under way, and so may change its data."""
     steps_done: Callable[[], int] = lambda: 0
     steps_per_epoch: int | None = None
+
+    @property
+    def data_ranks(self) -> int:
+        """How many processes, or groups of them, see different data."""
+        return max(self.processes // self.sharers, 1)
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -96,7 +106,7 @@ class ReadContext:
 
         In lockstep, a process that has none of its own loads the first as a filler.
         """
-        if self.processes == 1 or self.held_rows is not None:
+        if self.data_ranks == 1:
             return range(count)
         return self._own(count, before) or range(1 if self.lockstep else 0)
 
@@ -104,18 +114,16 @@ class ReadContext:
         self, step: LoadedStep
     ) -> tuple[Sequence[MicroBatch], Sequence[MicroBatch]]:
         """This process's own micro-batches, and the fillers that keep it in step with the rest."""
-        if self.held_rows is not None and self.rank:
-            return (), step.micro_batches
         if not self.lockstep:
             return step.micro_batches, ()
         count = len(step.indices)
         own = step.micro_batches if self._own(count, step.after.micro_batches - count) else []
-        return own, [step.micro_batches[0]] * (-(-count // self.processes) - len(own))
+        return own, [step.micro_batches[0]] * (-(-count // self.data_ranks) - len(own))
 
     def _own(self, count: int, before: int) -> range:
         if self.training:
-            return share_of(count, self.rank, self.processes)
-        return range((self.rank - before) % self.processes, count, self.processes)
+            return share_of(count, self.rank, self.data_ranks)
+        return range((self.rank - before) % self.data_ranks, count, self.data_ranks)
 
 
 class Source(ABC):

@@ -194,7 +194,7 @@ class TokenBatches(PlannedSource):
         if not context.training:
             lengths = self._lengths(epoch, context)
             everything = functools.partial(order.in_order, 0, len(lengths))
-            return _TokenSteps(lengths.sizes_of_all, context.processes, everything, np.arange)
+            return _TokenSteps(lengths.sizes_of_all, context.data_ranks, everything, np.arange)
         # Sorting is too slow to repeat for each workload of an epoch.
         key = context.seeds.key("shuffle", epoch)
         if self._planned is None or self._planned[0] != key:

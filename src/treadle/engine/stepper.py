@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treadle.core.arguments import whole_number
 from treadle.core.inventory import Inventory
@@ -59,6 +59,8 @@ class Stepper:
         state.advance(loaded.after)
         state.inconsistent = None
         samples = sum([micro_batch.samples for micro_batch in own])
+        if not context.reports:
+            samples, updates = 0, [replace(update, reports=()) for update in updates]
         logged = capture.release() if capture.logged else capture.logged
         if loaded.counts:
             logged = [*logged, *((name, Sum(count)) for name, count in loaded.counts.items())]
@@ -67,8 +69,8 @@ class Stepper:
     def _announce(self, loaded: LoadedStep) -> None:
         self._announced, context = True, self.data.context
         context.note(f"Step {self.state.step + 1:,} has {self.data.describe(loaded)}.")
-        idle = context.processes - len(loaded.indices)
-        if idle > 0 and context.rank == 0 and context.held_rows is None:
+        idle = (context.data_ranks - len(loaded.indices)) * context.sharers
+        if idle > 0 and context.rank == 0 and context.reports:
             warn(
                 "idle-processes",
                 f"{idle} of {context.processes} processes have no micro-batch and will idle. "

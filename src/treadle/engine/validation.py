@@ -202,6 +202,8 @@ class Validator:
                 )
                 for micro_batch in own:
                     report = measure(micro_batch, context.seeds)
+                    if not context.reports:
+                        continue
                     if all(key != "samples" for key, _ in report):
                         report = [*report, ("samples", Sum(micro_batch.samples))]
                     waiting.append((micro_batch.position, report))

@@ -107,14 +107,13 @@ class Learner(core.Learner):
     @property
     def sharded(self) -> bool:
         params = self._state.current.params
-        return self.shares_batches or not all(array.is_fully_replicated for array in params)
+        return self.data_share is not None or not all(array.is_fully_replicated for array in params)
 
     @property
-    def shares_batches(self) -> bool:
-        return self._state.placement.is_global
-
-    def held_rows(self, samples: int) -> range:
-        return self._state.placement.held_rows(samples)
+    def data_share(self) -> core.DataShare | None:
+        if not (placement := self._state.placement).is_global:
+            return None
+        return core.DataShare(0, 1, self._is_main, placement.held_rows)
 
     def working(self) -> AbstractContextManager[object]:
         return self._state.placement.computing()
@@ -220,6 +219,7 @@ class Learner(core.Learner):
             self._swapped = before
 
     def _compile_for(self, setup: Setup) -> None:
+        self._is_main = setup.group.rank == 0
         self._peers = [peer for peer in setup.peers if isinstance(peer, Learner)]
         self._compiled = JittedStep(self._state, self._call, self._loss_fn, self._clip_norm, setup)
         for fn in (self._loss_fn, *self._eval_fns):

@@ -114,9 +114,7 @@ class JittedStep:
         state = self._state
         due = state.diagnostics is not None and state.diagnostics.due(step.number)
         state.check_consistent()
-        passes = (
-            (step.micro_batches or step.fillers) if self._others is None else step.micro_batches
-        )
+        passes = step.micro_batches
         with self._loss:
             if step.count == 1 and self._others is None and not self._setup.exact:
                 batch, on_host = packing.pack(passes[0], step.seeds, self._placement)
@@ -125,7 +123,6 @@ class JittedStep:
             else:
                 reported, total = self._accumulate(step, passes, peers)
                 state.current, stats = self._finish(state.current, total, due)
-        del reported[len(step.micro_batches) :]
         if self._placement.accelerated:
             for array in jax.tree.leaves([stats, *(packed for packed, _ in reported)]):
                 array.copy_to_host_async()

@@ -10,6 +10,7 @@ from treadle.core.seeds import Seeds
 from treadle.errors import UsageError, choices, inconsistent_state
 from treadle.learners.function import Function, as_learner
 from treadle.learners.protocol import (
+    DataShare,
     Evaluator,
     Learner,
     MicroBatch,
@@ -52,12 +53,16 @@ class Alternate(Learner):
         return any(learner.sharded for learner in self._learners.values())
 
     @property
-    def shares_batches(self) -> bool:
-        return any(learner.shares_batches for learner in self._learners.values())
+    def data_share(self) -> DataShare | None:
+        shares = [learner.data_share for learner in self._learners.values()]
+        if (first := next(filter(None, shares), None)) is None or first.rows is None:
+            return first
 
-    def held_rows(self, samples: int) -> range:
-        first, *others = {learner.held_rows(samples) for learner in self._learners.values()}
-        return range(samples) if others else first
+        def rows(samples: int) -> range:
+            wanted = {s.rows(samples) if s and s.rows else range(samples) for s in shares}
+            return wanted.pop() if len(wanted) == 1 else range(samples)
+
+        return replace(first, rows=rows)
 
     def step(self, step: Step) -> Sequence[Update]:
         self._check_consistent()
@@ -97,11 +102,13 @@ class Alternate(Learner):
         for learner in self._learners.values():
             others = [other for other in self._learners.values() if other is not learner]
             learner.join(replace(setup, peers=(*setup.peers, *others)))
-        alone = [name for name, each in self._learners.items() if not each.shares_batches]
-        if alone and self.shares_batches:
+        apart = DataShare(setup.group.rank, setup.group.size)
+        shares = {name: each.data_share or apart for name, each in self._learners.items()}
+        if len(found := {(each.rank, each.size): name for name, each in shares.items()}) > 1:
+            first, second, *_ = found.values()
             raise UsageError(
-                f"A learner computes each batch on a mesh of all processes, and {alone[0]!r} does "
-                "not. Make it a treadle.jax.Learner on the same mesh."
+                f"The learners {first!r} and {second!r} deal a step's data to the processes in "
+                "different ways. Give both the same data_mesh= on PyTorch, or mesh= on JAX."
             )
 
     def working(self) -> AbstractContextManager[None]:

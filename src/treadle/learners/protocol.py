@@ -40,7 +40,7 @@ class Loss:
 class MicroBatch:
     """Loaded data. `index` is its place in the step, and `position` its place in the run.
 
-    If it has `rows`, the learner's `held_rows`, the data is only those rows of every array.
+    If it has `rows`, as a `DataShare` may ask, the data is only those rows of every array.
     """
 
     data: Any
@@ -63,7 +63,6 @@ class Step:
     micro-batches and the samples on all processes. `last_turn` is False while `Alternate` has
     further updates to make with the same learner and batch. A sharded learner also gets
     `fillers`: passes to make, and count for nothing, so that all processes make equally many.
-    If it `shares_batches`, the main process's micro-batches are all the others' fillers.
     `sizes` has each micro-batch's part of `size`, which includes samples that a collate dropped.
     """
 
@@ -118,6 +117,21 @@ class Setup:
     peers: Sequence["Learner"] = ()
 
 
+@dataclass(frozen=True)
+class DataShare:
+    """A process's place among those that see different data: it is `rank` of `size`.
+
+    Each rank has equally many processes, which get the same micro-batches and seeds and compute
+    them together. One of them `reports`: the others' metrics and samples are not counted. Given a
+    micro-batch's size, `rows` says which of its rows this process needs, if not all.
+    """
+
+    rank: int
+    size: int
+    reports: bool = True
+    rows: Callable[[int], range] | None = None
+
+
 ALONE = Setup(Group(), False, (), lambda text: None)
 """A learner's setup until a run joins it."""
 
@@ -137,13 +151,9 @@ class Learner(ABC):
         return False
 
     @property
-    def shares_batches(self) -> bool:
-        """Whether all processes compute each micro-batch together. It is asked after `join`."""
-        return False
-
-    def held_rows(self, samples: int) -> range:
-        """If it `shares_batches`, the rows that this process needs of a micro-batch so large."""
-        return range(samples)
+    def data_share(self) -> DataShare | None:
+        """None if every process sees data of its own. It is asked after `join`."""
+        return None
 
     @abstractmethod
     def step(self, step: Step) -> Sequence[Update]:

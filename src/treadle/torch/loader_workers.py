@@ -179,7 +179,7 @@ def _as_loader_step(
     count, before = len(loaded.indices), start.micro_batches
     if not how.training:
         # Validation deals micro-batches out by their positions, as the worker's stream has done.
-        before += (loaded.after.micro_batches - count - before) % how.processes
+        before += (loaded.after.micro_batches - count - before) % how.data_ranks
     own = [MicroBatch(m.data, m.samples, m.index, before + m.index) for m in loaded.micro_batches]
     indices = [[index * len(positions) + number for index in part] for part in loaded.indices]
     turn, offset = (number + 1) % len(positions), start.offset + sum(map(len, indices))

@@ -39,8 +39,7 @@ class StepLayout:
     @property
     def is_shared(self) -> bool:
         """Whether a process may lack some of the readers."""
-        context = self.context
-        return len(self.readers) > 1 and context.processes > 1 and context.held_rows is None
+        return len(self.readers) > 1 and self.context.data_ranks > 1
 
     def parts(self, size: int) -> list[range]:
         return split_step(range(size), self.micro_batch, self.context.split)
@@ -56,13 +55,13 @@ class StepLayout:
         return {number: each for number, each in enumerate(found) if each}
 
     def own_parts(self, rank: int) -> range:
-        return share_of(len(self.parts(self.size)), rank, self.context.processes)
+        return share_of(len(self.parts(self.size)), rank, self.context.data_ranks)
 
     def parts_to_send(self, filled: list[int]) -> set[int]:
         """Empty micro-batches do not count, so one may fall to a process that did not read it."""
-        found, processes = set(), self.context.processes
-        if self.is_shared and len(filled) < max(len(self.parts(self.size)), processes):
-            for rank in range(processes):
+        found, ranks = set(), self.context.data_ranks
+        if self.is_shared and len(filled) < max(len(self.parts(self.size)), ranks):
+            for rank in range(ranks):
                 share = replace(self.context, rank=rank).to_load(len(filled), 0)
                 found |= {filled[index] for index in share} - {*self.own_parts(rank)}
         return found
