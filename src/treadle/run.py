@@ -138,8 +138,11 @@ class Run:
         )
         unknown = None if source.may_be_endless else False
         self._endless = False if length else source.endless or unknown
-        setup = Setup(group, exact, tuple(sets), outputs.note)
+        unasked = source.is_even_unasked(group.size)
+        setup = Setup(group, exact, tuple(sets), outputs.note, (), source.even, unasked)
         context = _join(learner, source, context, setup, endless=self._endless)
+        if source.even:
+            source.check_even(context)
         data = DataIterator(source, context)
 
         session = Session(stored, outputs, state, group, learner.working, self._status)

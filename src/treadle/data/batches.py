@@ -14,7 +14,14 @@ from treadle.data import order
 from treadle.data.indexed import EpochPlan, PlannedSource
 from treadle.data.order import Indices, Order
 from treadle.data.samples import Collate, digest
-from treadle.data.source import BatchSizes, PerEpoch, Position, ReadContext, split_step
+from treadle.data.source import (
+    BatchSizes,
+    PerEpoch,
+    Position,
+    ReadContext,
+    check_divides,
+    split_step,
+)
 from treadle.errors import UsageError
 
 
@@ -29,6 +36,10 @@ class Batches(PlannedSource):
     `weights` draws as many samples as the data has, with replacement. `collate` makes a batch
     from a list of samples, and `workers` processes load ahead. Validation ignores `shuffle`,
     `drop_last` and `weights`.
+
+    With `even`, all processes make equally many passes of equal size, as SyncBatchNorm or a loss
+    with its own collectives needs. A short last batch is dropped, in validation too, and reported
+    as `dropped_samples`. Sizes that do not divide are refused.
     """
 
     def __init__(
@@ -42,11 +53,13 @@ class Batches(PlannedSource):
         weights: Any = None,
         collate: Collate | None = None,
         workers: int = 0,
+        even: bool = False,
     ) -> None:
         self._sizes = BatchSizes(batch_size, micro_batch_size)
         self.micro_batching = self._sizes.micro_batching
         self._shuffle = PerEpoch("shuffle", shuffle, flag)
-        self._drop_last = flag("drop_last", drop_last)
+        self.even = flag("even", even)
+        self._drop_last = flag("drop_last", drop_last) or self.even
         super().__init__(data, collate, workers, batched=self._sizes.batched)
         self._cumulative = None if weights is None else running_sum(weights)
         self._weights_digest = None if self._cumulative is None else digest(self._cumulative)
@@ -56,16 +69,19 @@ class Batches(PlannedSource):
     def _plan(self, epoch: int, context: ReadContext) -> EpochPlan:
         length = self._epoch_length(epoch, context)
         size = self._sizes.step[epoch if context.training else 0]
-        drop_last = self._drop_last and context.training
+        drop_last = self._drop_last if context.training else self.even
         if drop_last and length < size:
             raise UsageError(
-                f"drop_last=True leaves nothing of {length} samples in batches of {size}. "
-                "Lower batch_size, or keep the last batch."
+                f"{'even' if self.even else 'drop_last'}=True leaves nothing of {length} samples "
+                f"in batches of {size}. Lower batch_size, or keep the last batch."
             )
         make_order = functools.partial(self._order, epoch, length, context)
         return _EqualSteps(
             length, size, drop_last, self._sizes.micro_batch, context.split, make_order
         )
+
+    def check_even(self, context: ReadContext) -> None:
+        check_divides(self._sizes.step.values, self._sizes.micro_batch, context)
 
     def _epoch_length(self, epoch: int, context: ReadContext) -> int:
         length = len(self._data.get(epoch, context.seeds))

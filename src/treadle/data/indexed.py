@@ -29,7 +29,7 @@ from treadle.data.samples import (
     is_indexed,
     tell_epoch,
 )
-from treadle.data.source import LoadedStep, Position, ReadContext, Source
+from treadle.data.source import DROPPED, LoadedStep, Position, ReadContext, Source
 from treadle.errors import UsageError
 
 T = TypeVar("T")
@@ -42,6 +42,10 @@ _LASTING = ("generator", "carries", "follows")
 
 class EpochPlan(Protocol):
     """One epoch, cut into steps. An offset counts the samples used so far."""
+
+    @property
+    def length(self) -> int:
+        """The number of samples, with those of a last step that is dropped."""
 
     def steps_from(self, offset: int) -> int:
         """How many steps are left."""
@@ -221,6 +225,16 @@ class PlannedSource(MapSource):
     @abstractmethod
     def _plan(self, epoch: int, context: ReadContext) -> EpochPlan:
         """The epoch's steps. Counting them must be cheap."""
+
+    def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
+        with contextlib.closing(super().read(start, context)) as steps:
+            for loaded in steps:
+                if self.even and loaded.after.epoch != start.epoch:
+                    plan = self._plan(start.epoch, context)
+                    _, used = plan.step(start.offset, plan.steps_from(start.offset) - 1)
+                    loaded.counts = {DROPPED: plan.length - used}
+                yield loaded
+                del loaded  # Its memory can then be filled again.
 
     def _steps(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
         epoch, offset, done = start.epoch, start.offset, start.micro_batches

@@ -23,6 +23,9 @@ from treadle.learners.protocol import MicroBatch
 
 T = TypeVar("T")
 
+DROPPED = "dropped_samples"
+"""Under `even=True`, an epoch's last step counts by this name the samples that are left over."""
+
 
 class EmptyEpoch(UsageError):
     """A source gave no sample at all."""
@@ -70,6 +73,8 @@ class ReadContext:
     note: Callable[[str], None] = lambda text: None
     lockstep: bool = False
     """Whether every process must make as many passes as the others, as a sharded model needs."""
+    whole_batches: bool = False
+    """Whether a validation's result depends on which samples share a step."""
     held_rows: Callable[[int], range] | None = None
     sharers: int = 1
     """How many processes have each `rank`, and so load the same micro-batches."""
@@ -140,6 +145,8 @@ class Source(ABC):
     """Whether a limit in epochs might never be reached."""
     micro_batching: int | None = None
     """The setting that fixes the micro-batches, or None if they follow the process count."""
+    even = False
+    """Whether the script has asked that all processes make equally many passes in every step."""
 
     @abstractmethod
     def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
@@ -160,6 +167,13 @@ class Source(ABC):
     def steps_until(self, start: Position, epoch: int, context: ReadContext) -> int | None:
         """The steps from `start` to the beginning of `epoch`, if that is cheap to know."""
         return None
+
+    def check_even(self, context: ReadContext) -> None:  # noqa: B027
+        """If it is `even`, refuse sizes that these processes cannot share equally."""
+
+    def is_even_unasked(self, processes: int) -> bool:
+        """For a source with no such option: whether its training steps are even as they are."""
+        return False
 
     def user_objects(self) -> dict[str, Any]:
         """The script's objects that loading calls. They are searched for state and generators."""
@@ -277,6 +291,23 @@ class BatchSizes:
         self.micro_batch = optional_whole_number("micro_batch_size", micro_batch_size)
         self.setting = None if self.batched else self.step.setting
         self.micro_batching = 1 if self.batched else self.micro_batch
+
+
+def check_divides(sizes: Sequence[int], micro_batch_size: int | None, context: ReadContext) -> None:
+    """Refuse a step of one of these `sizes` that does not give every process the same passes."""
+    processes = context.data_ranks
+    for size in sizes if context.training else sizes[:1]:
+        if micro_batch_size is None and context.split < processes:
+            raise UsageError(
+                f"With even=True and exact=True, {context.name} needs a micro_batch_size."
+            )
+        if size % (unit := (micro_batch_size or 1) * processes):
+            each = f"in micro-batches of {micro_batch_size} " if micro_batch_size else ""
+            raise UsageError(
+                f"even=True cannot share the steps of {context.name} equally: "
+                f"{counted(size, 'item')} {each}on {counted(processes, 'process')}. Give it a "
+                f"batch_size that is a multiple of {unit}."
+            )
 
 
 def split_step(samples: Any, micro_batch_size: int | None, split: int) -> list[Any]:

@@ -42,6 +42,10 @@ class StockBatches(Batches):
     def load_in_a_worker(self) -> None:
         self._loading.workers = self._loading.workers or 1
 
+    def is_even_unasked(self, processes: int) -> bool:
+        whole = self._drop_last and not self.batched
+        return whole and self._sizes.step[0] % processes == 0
+
     def user_objects(self) -> dict[str, Any]:
         return super().user_objects() | {"sampler": self._sampler}
 

@@ -118,6 +118,10 @@ class TokenBatches(PlannedSource):
     `same_process` makes the micro-batches once, and keeps each on one process in every epoch.
     Steps still hold the same samples on any number of processes, but which part of the data a
     process reads changes with that number.
+
+    With `even`, all processes make equally many passes, whose sizes still follow the lengths.
+    `accumulate` must be a multiple of their number. A short last step is dropped, in validation
+    too, and its samples are reported as `dropped_samples`.
     """
 
     def __init__(
@@ -136,6 +140,7 @@ class TokenBatches(PlannedSource):
         same_process: bool = False,
         collate: Collate | None = None,
         workers: int = 0,
+        even: bool = False,
     ) -> None:
         self._budget = TokenBudget(
             whole_number("max_tokens", max_tokens),
@@ -147,7 +152,8 @@ class TokenBatches(PlannedSource):
         self.micro_batching = self._budget.max_tokens
         self._accumulate = PerEpoch("accumulate", accumulate, whole_number)
         self._shuffle = PerEpoch("shuffle", shuffle, flag)
-        self._drop_last = flag("drop_last", drop_last)
+        self.even = flag("even", even)
+        self._drop_last = flag("drop_last", drop_last) or self.even
         self._same_process = flag("same_process", same_process)
         super().__init__(data, collate, workers, batched=False)
         if same_process and (self._data.function or len(self._accumulate.values) > 1):
@@ -194,7 +200,12 @@ class TokenBatches(PlannedSource):
         if not context.training:
             lengths = self._lengths(epoch, context)
             everything = functools.partial(order.in_order, 0, len(lengths))
-            return _TokenSteps(lengths.sizes_of_all, context.data_ranks, everything, np.arange)
+            count = (
+                self._accumulate[0] if self.even or context.whole_batches else context.data_ranks
+            )
+            if self.even:
+                self._check_fills_a_step(lengths.sizes_of_all, count)
+            return _TokenSteps(lengths.sizes_of_all, count, everything, np.arange, self.even)
         # Sorting is too slow to repeat for each workload of an epoch.
         key = context.seeds.key("shuffle", epoch)
         if self._planned is None or self._planned[0] != key:
@@ -217,14 +228,28 @@ class TokenBatches(PlannedSource):
         elif self._shuffle[epoch]:
             arrange = functools.partial(order.ranked, key)
         sizes = lengths.sizes_by_length if by_length else lengths.sizes_in_order
-        if self._drop_last and len(sizes) < accumulate:
-            raise UsageError(
-                f"drop_last=True leaves nothing of {counted(len(sizes), 'micro-batch')} in steps "
-                f"of {accumulate}. Lower accumulate or max_tokens, or keep the last step."
-            )
+        if self._drop_last:
+            self._check_fills_a_step(sizes, accumulate)
         ties = seeds.key("ties", 0 if self._same_process else epoch)
         samples = functools.partial(lengths.by_length, ties) if by_length else lengths.in_order
         return _TokenSteps(sizes, accumulate, samples, arrange, self._drop_last)
+
+    def _check_fills_a_step(self, sizes: Indices, accumulate: int) -> None:
+        if len(sizes) < accumulate:
+            raise UsageError(
+                f"{'even' if self.even else 'drop_last'}=True leaves nothing of "
+                f"{counted(len(sizes), 'micro-batch')} in steps of {accumulate}. Lower accumulate "
+                "or max_tokens, or keep the last step."
+            )
+
+    def check_even(self, context: ReadContext) -> None:
+        for count in self._accumulate.values[: None if context.training else 1]:
+            if count % context.data_ranks:
+                raise UsageError(
+                    f"even=True cannot share the steps of {context.name} equally: "
+                    f"{counted(count, 'micro-batch')} on {context.data_ranks} processes. Make "
+                    f"accumulate a multiple of {context.data_ranks}."
+                )
 
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {
@@ -264,6 +289,10 @@ class _TokenSteps:
     make_samples: Callable[[], Indices]
     arrange: Callable[[int], Indices]
     drop_last: bool = False
+
+    @property
+    def length(self) -> int:
+        return int(self.sizes.sum())
 
     @functools.cached_property
     def _samples(self) -> Indices:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from treadle.engine.script_state import ScriptState
 from treadle.engine.state import Row, RunState
 from treadle.engine.workloads import Validate, Validated
 from treadle.errors import UsageError, choices
-from treadle.learners.protocol import TOKEN_RATE, Learner, Report, is_dropped
+from treadle.learners.protocol import TOKEN_RATE, BatchEvaluator, Learner, Report, is_dropped
 from treadle.metrics.accumulator import MetricAccumulator
 from treadle.metrics.aggregation import LogCapture, aggregate
 from treadle.metrics.metric import fetched, timed
@@ -85,6 +85,8 @@ class Validator:
     group: Group
 
     def __post_init__(self) -> None:
+        for name, source in self.sets.items():
+            self._context_for(source, name)
         self._reply = MetricValues()
         self._logged: list[_Logged] = []
         self.events.capture_with("validation", self._capturing)
@@ -184,17 +186,25 @@ class Validator:
         """Every metric over one pass of `source`, merged in data order."""
         return self.script.validating(fn, lambda: self._pass(source, name, fn, is_interrupted))
 
+    def _context_for(self, source: Source, name: str) -> ReadContext:
+        """How to read a set, unless its sizes do not suit the processes."""
+        context = replace(self.context, name=f"the data set {name!r}")
+        if source.even:
+            source.check_even(context)
+            source.steps_until(Position(), 1, context)
+        return context
+
     def _pass(
         self, source: Source, name: str, fn: Any, is_interrupted: Callable[[], bool]
     ) -> MetricValues:
         merged, watch, samples = MetricAccumulator(), Stopwatch(), 0
         waiting: list[tuple[int, Report]] = []
-        context = replace(self.context, name=f"the data set {name!r}")
+        context = self._context_for(source, name)
         watch.start()
-        with (
-            self.learner.evaluating(name, fn) as measure,
-            closing(source.read(Position(), context)) as steps,
-        ):
+        with ExitStack() as stack:
+            measure = stack.enter_context(self.learner.evaluating(name, fn))
+            context = replace(context, whole_batches=isinstance(measure, BatchEvaluator))
+            steps = stack.enter_context(closing(source.read(Position(), context)))
             for number, loaded in enumerate(steps, start=1):
                 own, fillers = (
                     [each for each in listed if context.lockstep or not is_dropped(each)]
@@ -211,6 +221,13 @@ class Validator:
                 for filler in fillers:
                     with aggregate(isolated=True):
                         measure(filler, context.seeds)
+                once: Report = [(key, Sum(count)) for key, count in (loaded.counts or {}).items()]
+                if isinstance(measure, BatchEvaluator):
+                    once += measure.finish(number, context.seeds)
+                # They join the first micro-batch's, whichever process that fell to.
+                mine = context.own_and_fillers(loaded)[0] if once and context.reports else ()
+                if mine and mine[0].index == 0:
+                    waiting.append((mine[0].position, once))
                 if number % _STEPS_PER_MERGE == 0:
                     self._merge(waiting, merged)
                 if is_interrupted():

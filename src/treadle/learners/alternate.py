@@ -10,6 +10,7 @@ from treadle.core.seeds import Seeds
 from treadle.errors import UsageError, choices, inconsistent_state
 from treadle.learners.function import Function, as_learner
 from treadle.learners.protocol import (
+    BatchEvaluator,
     DataShare,
     Evaluator,
     Learner,
@@ -95,7 +96,16 @@ class Alternate(Learner):
                     for metric_name, metric in evaluator(micro_batch, seeds.child(key))
                 ]
 
-            yield evaluate
+            whole = {k: each for k, each in evaluators.items() if isinstance(each, BatchEvaluator)}
+
+            def finish(number: int, seeds: Seeds) -> Report:
+                return [
+                    (f"{key}/{metric_name}", metric)
+                    for key, evaluator in whole.items()
+                    for metric_name, metric in evaluator.finish(number, seeds.child(key))
+                ]
+
+            yield BatchEvaluator(evaluate, finish) if whole else evaluate
 
     def join(self, setup: Setup) -> None:
         self._inconsistent = False

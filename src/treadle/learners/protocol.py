@@ -108,13 +108,19 @@ class State:
 
 @dataclass(frozen=True)
 class Setup:
-    """What a learner may need to know of its run. `peers` share its steps, under `Alternate`."""
+    """What a learner may need to know of its run. `peers` share its steps, under `Alternate`.
+
+    `even` says that the script has asked for equally many passes on all processes, and so may call
+    collectives in them. `even_unasked` says that the training data gives that as it is.
+    """
 
     group: Group
     exact: bool
     validation_sets: Sequence[str]
     note: Callable[[str], None]
     peers: Sequence["Learner"] = ()
+    even: bool = False
+    even_unasked: bool = False
 
 
 @dataclass(frozen=True)
@@ -136,6 +142,21 @@ ALONE = Setup(Group(), False, (), lambda text: None)
 """A learner's setup until a run joins it."""
 
 Evaluator = Callable[[MicroBatch, Seeds], Report]
+
+
+@dataclass(frozen=True)
+class BatchEvaluator:
+    """An evaluator that also measures each batch as a whole.
+
+    After a batch's micro-batches, every process calls `finish` with the batch's number, from 1.
+    Its report counts once.
+    """
+
+    measure: Evaluator
+    finish: Callable[[int, Seeds], Report]
+
+    def __call__(self, micro_batch: MicroBatch, seeds: Seeds) -> Report:
+        return self.measure(micro_batch, seeds)
 
 
 class Learner(ABC):

@@ -30,12 +30,15 @@ class Probe:
     `begin` and `after_update` are left out.
     """
 
-    def __init__(self, given: Any, optimizers: Optimizers, precision: Precision) -> None:
+    def __init__(
+        self, given: Any, optimizers: Optimizers, precision: Precision, *, encodes: bool
+    ) -> None:
         self._diagnostics: Any = checked(given)
         self.active = self._diagnostics is not None
         self._optimizers = optimizers
         self._precision = precision
         self._sharded = optimizers.sharded
+        self._encodes = encodes
         self._processes = 1
         self._state: DiagnosticsState = {}
         self._followed: list[tuple[int, bool]] = []
@@ -51,6 +54,11 @@ class Probe:
             setup.note(
                 "There is no diagnostics/noise_scale under FSDP2, where no process ever holds one "
                 "micro-batch's gradient. Diagnostics(noise_scale=False) silences this."
+            )
+        elif self.active and self._encodes and self._diagnostics.noise_scale:
+            setup.note(
+                "There is no diagnostics/noise_scale with encode=, where a micro-batch has no "
+                "gradient of its own. Diagnostics(noise_scale=False) silences this."
             )
 
     def begin(self, step: Step) -> None:
@@ -74,7 +82,8 @@ class Probe:
             dtype, device = arithmetic_for(self._parameters).dtype, self._parameters[0].device
             ops = (_Sharded if self._sharded else _InPlace)(torch, dtype, device)
             self._measurer = Measurer(self._diagnostics, ops)
-            self._state = self._measurer.start(named, self._state, accumulating=not self._sharded)
+            apart = not (self._sharded or self._encodes)
+            self._state = self._measurer.start(named, self._state, accumulating=apart)
         self._followed = followed
 
     def backward(self, index: int, weight: Any, share: Any) -> AbstractContextManager[None]:

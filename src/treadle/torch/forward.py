@@ -1,6 +1,7 @@
 """One call of a loss function: its precision, and how the loss that it gave counts."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,11 +31,16 @@ class Precision:
     def __init__(self, given: Any, device: torch.device) -> None:
         if not isinstance(given, str | torch.dtype | None) or given not in _DTYPES:
             raise UsageError(f"precision must be 'bf16', 'fp16' or None, not {given!r}.")
-        self.dtype = _DTYPES[given]
+        self.dtype, self._device_type = _DTYPES[given], device.type
         self._scaler = torch.GradScaler(device.type) if self.dtype == torch.float16 else None
         self.scales = self._scaler is not None
         self.weight_per_sample = 1.0
         """Under fp16, about what a sample weighs, so that one loss scale suits every step."""
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return (
+            nullcontext() if self.dtype is None else torch.autocast(self._device_type, self.dtype)
+        )
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self._scaler is None else self._scaler.scale(loss.float())
@@ -153,6 +159,16 @@ class ForwardPass:
         """Whether the gradient is zero, and not NaN, should the weight turn out to be 0."""
         origin = self._origin
         return origin is not None and origin.as_is and origin.call.safe_if_empty
+
+
+def differentiable(loss: Any) -> Any:
+    if not getattr(loss, "requires_grad", False):
+        raise UsageError(
+            "The loss has no gradient. Return the tensor that the model computed, without "
+            ".item(), .detach() or no_grad, and leave the call of backward to Treadle. Check "
+            "that some parameter is not frozen."
+        )
+    return loss
 
 
 def _is_finite(value: Any) -> torch.Tensor:

@@ -8,12 +8,11 @@ import torch
 from torch import nn
 
 from treadle.core.arguments import check_callable, number
-from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics
 from treadle.errors import UsageError, inconsistent_state
 from treadle.learners import protocol as core
 from treadle.learners.checks import check_eval_names, checked_ema, checked_skip
-from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
+from treadle.learners.protocol import Evaluator, Setup, State, Step, Update
 from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last
 from treadle.metrics.values import hold
@@ -22,6 +21,7 @@ from treadle.torch.buffers import BufferSnapshot, track_buffers
 from treadle.torch.diagnostics import Probe
 from treadle.torch.distributed import replicas
 from treadle.torch.ema import WeightAverage
+from treadle.torch.encoding import EncodedPasses
 from treadle.torch.forward import LossFn, Precision
 from treadle.torch.grad_check import GradientCheck
 from treadle.torch.model import Model, assign
@@ -44,6 +44,10 @@ class Learner(core.Learner):
     its backward pass as one graph. `ema` is the decay of an average of the weights, which is then
     what is validated and saved as the model. `skip` lists the failures to step over: `"nonfinite"`
     and `"out_of_memory"`. `diagnostics` is a `treadle.Diagnostics`.
+
+    `encode` is for a loss over the whole batch, such as a contrastive one. `encode(model, batch)`
+    gives a micro-batch's per-sample tensors, in any tree. `loss_fn` and `eval_fn` then get those of
+    all micro-batches and processes, joined in data order, in place of a batch.
     """
 
     def __init__(
@@ -52,6 +56,7 @@ class Learner(core.Learner):
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         loss_fn: LossFn,
         *,
+        encode: LossFn | None = None,
         eval_fn: LossFn | Mapping[str, LossFn] | None = None,
         scheduler: Any = None,
         clip_norm: float | None = None,
@@ -71,7 +76,9 @@ class Learner(core.Learner):
         self._schedulers = Schedulers(scheduler, self._optimizers.all)
         self._precision = Precision(precision, self._model.device)
         self._average = WeightAverage(checked_ema(ema), self._model, self._optimizers)
-        self._probe = Probe(diagnostics, self._optimizers, self._precision)
+        self._probe = Probe(
+            diagnostics, self._optimizers, self._precision, encodes=encode is not None
+        )
         clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
         clip_value = None if clip_value is None else number("clip_value", clip_value)
         skip = checked_skip(skip)
@@ -91,6 +98,7 @@ class Learner(core.Learner):
                 "clip_value": clip_value,
                 "closure": bool(self._optimizers.with_closure),
                 "ema": self._average.decay,
+                "encode": encode is not None,
                 "keep_modes": bool(keep_modes),
                 "precision": str(self._precision.dtype),
             },
@@ -99,7 +107,10 @@ class Learner(core.Learner):
         for fn in eval_fn.values() if isinstance(eval_fn, Mapping) else filter(None, [eval_fn]):
             _check_function("eval_fn", fn)
         _check_function("loss_fn", loss_fn)
-        self._passes = Passes(self._model, loss_fn, compile, self._precision, self._probe)
+        if encode is not None:
+            _check_function("encode", encode)
+        self._encode, shared = encode, (self._model, loss_fn, compile, self._precision, self._probe)
+        self._passes = Passes(*shared) if encode is None else EncodedPasses(encode, *shared)
         self._compile = True if isinstance(compile, Mapping) else compile or False
         self._buffers = track_buffers(self._model.module)
         self._setup = core.ALONE
@@ -187,10 +198,6 @@ class Learner(core.Learner):
         if fn is not None:
             _check_function("fn", fn)
         own = self._eval_fn.get(name) if isinstance(self._eval_fn, Mapping) else self._eval_fn
-
-        def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
-            return self._passes.forward(fn or own or self._loss_fn, micro_batch, seeds).report
-
         changed: list[str] = []
         try:
             with ExitStack() as stack:
@@ -198,7 +205,7 @@ class Learner(core.Learner):
                 stack.enter_context(self.averaged())
                 stack.enter_context(self._model.evaluating(changed, self._optimizers.outside()))
                 stack.enter_context(torch.no_grad())
-                yield evaluate
+                yield self._passes.evaluator(fn or own or self._loss_fn)
             changed = [name for each in self._setup.group.gather(changed) for name in each]
         finally:
             if changed:
@@ -268,6 +275,7 @@ class Learner(core.Learner):
             "scheduler": self._scheduler,
             "loss_fn": self._loss_fn,
             "eval_fn": self._eval_fn,
+            "encode": self._encode,
         }
 
     def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:

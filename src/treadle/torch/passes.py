@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
@@ -12,7 +13,7 @@ from torch import nn
 from treadle.core.distributed import share_of
 from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
-from treadle.learners.protocol import ALONE, MicroBatch, Report, Setup, Step, is_dropped
+from treadle.learners.protocol import ALONE, Evaluator, MicroBatch, Report, Setup, Step, is_dropped
 from treadle.learners.step_rule import checked_weight
 from treadle.metrics.aggregation import aggregate
 from treadle.torch import _compat, sharding
@@ -29,11 +30,11 @@ from treadle.torch.distributed.reducer import (
     added,
     summing_dtype,
 )
-from treadle.torch.forward import ForwardPass, LossFn, Precision
+from treadle.torch.forward import ForwardPass, LossFn, Precision, differentiable
 from treadle.torch.model import Model
 
 _LossWeight = float | torch.Tensor
-_GradientPairs = list[tuple[nn.Parameter, torch.Tensor]]
+_GradientPairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 @dataclass(slots=True)
@@ -88,20 +89,36 @@ class Passes:
     def join(self, setup: Setup) -> None:
         self._group, self._exact, self._has_peers = setup.group, setup.exact, bool(setup.peers)
         self._plain = not (self._model.sharded or setup.exact)
+        synced = setup.even or replicas.sync_batch_norm(self._model) is not None
+        self._even = synced and self._group.size > 1
+        """Whether a pass may hold collectives of its own, so that no process can leave one out."""
+
+    def evaluator(self, fn: LossFn) -> Evaluator:
+        return lambda micro_batch, seeds: self.forward(fn, micro_batch, seeds).report
+
+    def _makes_pass(self, micro_batch: MicroBatch) -> bool:
+        if self._model.sharded or not is_dropped(micro_batch):
+            return True
+        if self._even:
+            raise UsageError(
+                "collate dropped a whole micro-batch, but with even=True or SyncBatchNorm every "
+                "process must make every pass. Put another sample in a bad one's place."
+            )
+        return False
 
     def forward(
         self, fn: LossFn, micro_batch: MicroBatch, seeds: Seeds, step: Step | None = None
     ) -> ForwardPass:
         """Without a `step`, it is a pass of a validation."""
         device = self._model.device
-        if step is not None and is_dropped(micro_batch) and not self._model.sharded:
+        if step is not None and not self._makes_pass(micro_batch):
             nothing = functools.partial(torch.zeros, (), device=device, requires_grad=True)
             return ForwardPass(nothing, micro_batch, seeds, step)
         batch = to_device(micro_batch.data, device)
         called = functools.partial(fn, self._model_for(batch, self._cuda_graphs), batch)
         if self._precision.dtype is None:
             return ForwardPass(called, micro_batch, seeds, step, self._unlabelled)
-        with torch.autocast(device.type, self._precision.dtype):
+        with self._precision.autocast():
             return ForwardPass(called, micro_batch, seeds, step, self._unlabelled)
 
     def run(self, step: Step, parameters: list[nn.Parameter], start: BufferSnapshot) -> PassResult:
@@ -155,7 +172,7 @@ class Passes:
             if weight:
                 result.terms[0] = (loss, weight)
                 if graph is None:
-                    precision.scaled(_differentiable(loss)).backward()
+                    precision.scaled(differentiable(loss)).backward()
         except (MemoryError, RuntimeError) as error:
             self._catch_out_of_memory(error, result)
         return result
@@ -188,8 +205,8 @@ class Passes:
         # The CPU and MPS allocators raise a plain RuntimeError.
         says_so = any(text in str(error) for text in ("can't allocate memory", "out of memory"))
         is_out_of_memory = says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
-        # With sharded parameters the others wait inside the pass that this one has left.
-        if self._model.sharded or not is_out_of_memory:
+        # Where passes hold collectives, the others wait inside the one that this has left.
+        if self._model.sharded or self._even or not is_out_of_memory:
             raise error
         # The traceback holds the activations.
         result.out_of_memory = error.with_traceback(None)
@@ -212,7 +229,7 @@ class Passes:
             result.reports.append(forward.report)
             result.weights[micro_batch.index] = micro_batch.samples if unread else float(weight)
             if unread or weight:  # A mean over nothing is NaN, and NaN times 0 is NaN.
-                result.terms[micro_batch.index] = (forward.mean(_differentiable(loss)), weight)
+                result.terms[micro_batch.index] = (forward.mean(differentiable(loss)), weight)
                 last = micro_batch is step.micro_batches[-1]
                 self._reducer.before_backward(last=last and not wide.parameters)
                 share = weight / guess
@@ -221,8 +238,11 @@ class Passes:
                     self._backward(loss, own, factor)
             else:
                 result.needs_no_labels |= forward.needs_no_labels(loss)
-                if self._model.sharded:
-                    sharding.backward_with_zeros(_differentiable(loss))
+                if self._even:
+                    with self._usage.counting():
+                        _backward_for_others(differentiable(loss))
+                elif self._model.sharded:
+                    sharding.backward_with_zeros(differentiable(loss))
             self._reducer.after_backward(micro_batch.index)
             wide.take()
             if self._exact and step.count > 1:
@@ -253,17 +273,20 @@ class Passes:
             parameter.grad = None
         forward = self.forward(self._loss_fn, micro_batch, step.seeds, step)
         own = _gradients_of(parameters)
+        self._check_may_call_backward(own)
+        for parameter, _ in own:
+            parameter.grad = None
+        for parameter, gradient in earlier:
+            parameter.grad = gradient
+        return forward, own
+
+    def _check_may_call_backward(self, own: _GradientPairs) -> None:
         if own and self._model.sharded:
             raise UsageError(
                 "loss_fn calls backward, and FSDP then adds up the processes' gradients before "
                 "their weights are known. Return the loss, and use torch.autograd.grad for any "
                 "gradient that loss_fn needs itself."
             )
-        for parameter, _ in own:
-            parameter.grad = None
-        for parameter, gradient in earlier:
-            parameter.grad = gradient
-        return forward, own
 
     def _loss_and_weight(self, forward: ForwardPass, *, must_read: bool) -> tuple[Any, _LossWeight]:
         """The weight is left on the device if nothing needs to know whether it is 0."""
@@ -325,11 +348,11 @@ class Passes:
         whole = [p for p in parameters if p.requires_grad and not sharding.is_sharded(p)]
         if (identities := list(map(id, whole))) != self._reducing:
             self.close()
-            # FSDP's own collectives could come in another order among ours on each process.
+            # A pass's own collectives could come in another order among ours on each process.
             self._reducer = (
                 OrderedReducer(whole, self._group)
                 if self._exact
-                else OverlappedReducer(whole, overlap=not self._model.sharded)
+                else OverlappedReducer(whole, overlap=not (self._model.sharded or self._even))
             )
             self._reducing = identities
 
@@ -352,19 +375,26 @@ def _collect_weights(result: PassResult, *, may_leave_unread: bool) -> None:
             result.weights[index] = weight
 
 
+def _backward_for_others(loss: torch.Tensor) -> None:
+    """The backward pass of a loss of weight 0, through which other processes' gradients flow.
+
+    A mean over nothing turns the zero that it is handed into NaN, so that is turned back.
+    """
+
+    def cleaned(gradients: Any, _: Any) -> Any:
+        return tuple(
+            g if g is None or g.is_sparse else g.masked_fill(g.isnan(), 0) for g in gradients
+        )
+
+    with ExitStack() as hooks:
+        for node in sharding.graph_nodes(loss):
+            hooks.enter_context(node.register_hook(cleaned))
+        loss.backward(torch.zeros_like(loss))
+
+
 def _gradients_of(parameters: Sequence[nn.Parameter]) -> _GradientPairs:
     return [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
 
 
 def _is_beside(weight: Any, loss: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(weight, torch.Tensor) and weight.device == getattr(loss, "device", None)
-
-
-def _differentiable(loss: Any) -> Any:
-    if not getattr(loss, "requires_grad", False):
-        raise UsageError(
-            "The loss has no gradient. Return the tensor that the model computed, without "
-            ".item(), .detach() or no_grad, and leave the call of backward to Treadle. Check "
-            "that some parameter is not frozen."
-        )
-    return loss

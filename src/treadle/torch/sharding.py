@@ -123,12 +123,18 @@ def backward_with_zeros(loss: torch.Tensor) -> None:
     def zeros(gradients: Any) -> Any:
         return tuple(None if g is None else torch.zeros_like(g) for g in gradients)
 
+    with ExitStack() as hooks:
+        for node in graph_nodes(loss):
+            hooks.enter_context(node.register_prehook(zeros))
+        loss.backward()
+
+
+def graph_nodes(loss: torch.Tensor) -> set[Any]:
+    """The operations of its backward pass."""
     seen = set()
     waiting: list[Any] = [loss.grad_fn]
-    with ExitStack() as hooks:
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                hooks.enter_context(node.register_prehook(zeros))
-                waiting += [before for before, _ in node.next_functions]
-        loss.backward()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [before for before, _ in node.next_functions]
+    return seen

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.core.arguments import optional_whole_number, whole_number
+from treadle.core.arguments import flag, optional_whole_number, whole_number
 from treadle.core.fingerprints import Sketch
 from treadle.core.generators import ScriptGenerators, active_generators
 from treadle.core.seeds import Seeds, generators_kept
@@ -26,7 +26,7 @@ from treadle.data.samples import (
     epoch_listeners,
     has_random_access,
 )
-from treadle.data.source import LoadedStep, Position, ReadContext, Source, split_step
+from treadle.data.source import LoadedStep, Position, ReadContext, Source, check_divides, split_step
 from treadle.data.streaming.blocks import without_proof
 from treadle.data.streaming.shard import Shard, shard_of
 from treadle.errors import UsageError
@@ -80,8 +80,8 @@ class Mix(Source):
     from 1, that gives one. Only their ratios matter. A dataset's count in a step is its share,
     rounded so that the errors do not add up, and is reported as `train/mix/<name>`.
 
-    `micro_batch_size`, `collate` and `workers` are as for `Batches`. To count in epochs, pass
-    `Run(steps_per_epoch=)`.
+    `micro_batch_size`, `collate`, `workers` and `even` are as for `Batches`. To count in epochs,
+    pass `Run(steps_per_epoch=)`.
     """
 
     endless = may_be_endless = True
@@ -95,6 +95,7 @@ class Mix(Source):
         micro_batch_size: int | None = None,
         collate: Collate | None = None,
         workers: int = 0,
+        even: bool = False,
     ) -> None:
         named = isinstance(datasets, Mapping) and all(isinstance(n, str) and n for n in datasets)
         if not (named and datasets):
@@ -106,6 +107,7 @@ class Mix(Source):
         self._given = {name: datasets[name] for name in sorted(datasets)}
         self._batch_size = whole_number("batch_size", batch_size)
         self.micro_batching = optional_whole_number("micro_batch_size", micro_batch_size)
+        self.even = flag("even", even)
         self._weights = MixWeights(weights, [*self._given], self._batch_size)
         self._collate = checked_collate(collate)
         self._workers = whole_number("workers", workers, least=0)
@@ -260,6 +262,9 @@ class Mix(Source):
             # What is owed adds up to 0 only over the same datasets.
             places[name]["owed"] = was["owed"] if places.keys() == old.keys() else 0
         return replace(position, cursor={"step": context.steps_done(), "mix": places})
+
+    def check_even(self, context: ReadContext) -> None:
+        check_divides([self._batch_size], self.micro_batching, context)
 
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {

@@ -87,6 +87,8 @@ class DealtStep:
     """Those of every micro-batch that is not empty, on any process."""
     start: Position = field(default_factory=Position)
     after: Position = field(default_factory=Position)
+    dropped: int = 0
+    """The items of a short step that follows this one and is left out."""
 
 
 class StreamPass:
@@ -131,7 +133,10 @@ class StreamPass:
         if layout.drop_last and not last:
             following = self._pending[0]
             if isinstance(following, DealtStep) and len(following.rows[0].items) < layout.size:
-                last = self._update_marks(following.rows)
+                last, step.dropped = (
+                    self._update_marks(following.rows),
+                    len(following.rows[0].items),
+                )
         step.start, count = self.position, self.position.micro_batches + len(step.indices)
         if last:
             marks = [next_epoch(mark) for mark in self.marks]
@@ -155,7 +160,7 @@ class StreamPass:
         self.position = step.after
         return step.start
 
-    def load(self, step: DealtStep) -> LoadedStep:
+    def load(self, step: DealtStep, counts: Mapping[str, int] | None) -> LoadedStep:
         context, filled, before = self._layout.context, [*step.indices], step.start.micro_batches
         loads, step.loads = step.loads or self._loads(step), {}
         loaded: dict[int, CountedBatch] = {}
@@ -171,7 +176,7 @@ class StreamPass:
             MicroBatch(*loaded[filled[index]], index, before + index)
             for index in context.to_load(len(filled), before)
         ]
-        return LoadedStep(own, [*step.indices.values()], step.after)
+        return LoadedStep(own, [*step.indices.values()], step.after, counts)
 
     def check_same_everywhere(self, shards: Sequence[Shard]) -> None:
         """Refuse a stream that is split by rank, or whose shards come in another order on one."""

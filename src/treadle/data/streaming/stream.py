@@ -5,12 +5,21 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.core.arguments import optional_whole_number, whole_number
+from treadle.core.arguments import flag, optional_whole_number, whole_number
 from treadle.core.fingerprints import Sketch, differing
 from treadle.core.inventory import STREAM_COLLATE
 from treadle.core.seeds import generators_kept
 from treadle.data.samples import Collate, checked_collate
-from treadle.data.source import BatchSizes, EmptyEpoch, LoadedStep, Position, ReadContext, Source
+from treadle.data.source import (
+    DROPPED,
+    BatchSizes,
+    EmptyEpoch,
+    LoadedStep,
+    Position,
+    ReadContext,
+    Source,
+    check_divides,
+)
 from treadle.data.streaming.blocks import Bookmark, ShardRequest, note_rereading, without_proof
 from treadle.data.streaming.executors import LocalExecutor, WorkerExecutor
 from treadle.data.streaming.readers import SHARDS_PER_READER, assign_shards, most_open
@@ -41,6 +50,7 @@ class Stream(Source):
         readers: Each owns some shards, mixes a few at a time, and fills fixed rows of every step.
             A process runs only those that fill its rows. The default is the most that leaves each
             eight shards and one row. An epoch ends when all have run out.
+        even: As for `Batches`. There is then one reader, since several run out at different steps.
     """
 
     _drop_last = False
@@ -54,6 +64,7 @@ class Stream(Source):
         collate: Collate | None = None,
         workers: int = 0,
         readers: int | None = None,
+        even: bool = False,
     ) -> None:
         if not shards:
             raise UsageError("A Stream needs a shard: write Stream(samples, batch_size=32).")
@@ -64,8 +75,15 @@ class Stream(Source):
         self._collate = checked_collate(collate)
         self._workers = whole_number("workers", workers, least=0)
         rows = min(self._sizes.step.values)
-        default = max(min(len(shards) // SHARDS_PER_READER, rows), 1)
+        self.even = flag("even", even)
+        self._drop_last |= self.even
+        default = 1 if even else max(min(len(shards) // SHARDS_PER_READER, rows), 1)
         self._readers = optional_whole_number("readers", readers) or default
+        if even and self._readers > 1:
+            raise UsageError(
+                f"even=True needs full steps, and with readers={readers} the rows of one that has "
+                "run out would stay empty. Leave out readers."
+            )
         if self._readers > min(len(shards), rows):
             raise UsageError(
                 f"Each reader needs a shard and a row of a step, and readers={readers} has "
@@ -99,8 +117,9 @@ class Stream(Source):
                 if first and self._first_items is not None and not context.training:
                     self._first_items.note((steps.marks[0] or {}).get("head"))
                 compared, first, ended = True, False, step.after.epoch != start.epoch
+                counts = {DROPPED: step.dropped} if ended and self.even else None
                 try:
-                    yield steps.load(step)
+                    yield steps.load(step, counts)
                 except GeneratorExit:
                     if context.training and self._worth_suspending(steps.marks):
                         self._suspended = (steps, context)
@@ -136,7 +155,7 @@ class Stream(Source):
         size, count = self._sizes.step[start.epoch], self._readers if context.training else 1
         shuffle = seeds if context.training and self._shuffle_buffer else None
         readers = assign_shards(len(marks), count, size, shuffle)
-        drop_last = self._drop_last and context.training
+        drop_last = self._drop_last if context.training else self.even
         layout = StepLayout(readers, self._sizes.micro_batch, context, drop_last, shuffle)
         # What a step takes of each open shard.
         at_once = min(len(marks), count * most_open(count)) if context.training else 1
@@ -193,7 +212,8 @@ class Stream(Source):
                 f"The stream ends within {counted(position.offset, 'sample')}, and had more when "
                 "the checkpoint was saved. Put the data back, or use a new directory."
             )
-        what = "no whole batch, as drop_last asks," if self._drop_last else "nothing"
+        option = "even" if self.even else "drop_last"
+        what = f"no whole batch, as {option} asks," if self._drop_last else "nothing"
         return EmptyEpoch(
             f"The stream gave {what} for epoch {position.epoch}, counted from 0. "
             f"It is empty, or has been used up. {REUSE}"
@@ -241,6 +261,9 @@ class Stream(Source):
             return Position(position.epoch + 1, 0, position.micro_batches)
         self._suspended = (steps, context)
         return steps.renumber(step, position.micro_batches)
+
+    def check_even(self, context: ReadContext) -> None:
+        check_divides(self._sizes.step.values, self._sizes.micro_batch, context)
 
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {

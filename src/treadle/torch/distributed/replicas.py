@@ -64,15 +64,32 @@ def share_buffers(
             slot.put(value if value is None or held is None else value.to(held.device))
 
 
+def sync_batch_norm(model: Model) -> str | None:
+    """The name of the model's first SyncBatchNorm, if it has one."""
+    found = (name for name, each in model.modules().items() if isinstance(each, nn.SyncBatchNorm))
+    return next((f"model.{name}".rstrip(".") for name in found), None)
+
+
+def _check_sync_batch_norm(name: str, setup: Setup) -> None:
+    if setup.exact:
+        raise UsageError(
+            f"{name} is a SyncBatchNorm, whose statistics depend on the number of processes. "
+            "Leave out exact=True, or use plain BatchNorm."
+        )
+    if not (setup.even or setup.even_unasked):
+        raise UsageError(
+            f"{name} is a SyncBatchNorm, which hangs unless all processes make equally many "
+            "passes. Give the training data even=True, as in treadle.Batches(data, 64, even=True). "
+            "A DataLoader needs drop_last=True, and a batch size that the processes can share."
+        )
+
+
 def check_model(model: Model, setup: Setup) -> None:
     modules = list(model.module.modules())
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in modules):
         raise UsageError("FullyShardedDataParallel is not supported. Use FSDP2's fully_shard.")
-    if setup.group.size > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in modules):
-        raise UsageError(
-            "SyncBatchNorm mixes the processes' micro-batches, and hangs when one has none. Use "
-            "plain BatchNorm with a large enough micro_batch_size, or GroupNorm."
-        )
+    if setup.group.size > 1 and (layer := sync_batch_norm(model)):
+        _check_sync_batch_norm(layer, setup)
     sharded = {name: p for name, p in model.parameters().items() if is_sharded(p)}
     if sharded and setup.exact:
         raise UsageError(
