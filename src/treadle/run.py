@@ -81,9 +81,11 @@ class Run:
     and `start_from` are paths, or fsspec addresses such as `s3://bucket/run`.
 
     `seed` is by default the stored run's, else the last one that the script gave to `treadle.seed`,
-    PyTorch or Keras, else 0. `exact` gives the same bits on any number of processes. `keep` says
-    which checkpoints stay: a `Keep`, a number of the newest, or None for all. By default it is the
-    stored run's, else `Keep()`. `sinks` lists where progress goes: by default the console.
+    PyTorch or Keras, else 0. `deterministic` chooses kernels that give the same bits every time,
+    which a GPU needs for an exact resume. `exact` also gives the same bits on any number of
+    processes. `keep` says which checkpoints stay: a `Keep`, a number of the newest, or None for
+    all. By default it is the stored run's, else `Keep()`. `sinks` lists where progress goes: by
+    default the console.
 
     A launch that is not the program that began the run is refused. `config` is a dict of your own
     settings, to be stored and compared too. `allow_changes` is True, or lists what may change.
@@ -100,6 +102,7 @@ class Run:
         directory: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         exact: bool = False,
+        deterministic: bool = False,
         start_from: str | os.PathLike[str] | InitialWeights | None = None,
         keep: Keep | int | Stored | None = STORED,
         sinks: Iterable[Any] | None = None,
@@ -138,8 +141,11 @@ class Run:
         )
         unknown = None if source.may_be_endless else False
         self._endless = False if length else source.endless or unknown
+        deterministic = flag("deterministic", deterministic) or exact
         unasked = source.is_even_unasked(group.size)
-        setup = Setup(group, exact, tuple(sets), outputs.note, (), source.even, unasked)
+        setup = Setup(
+            group, exact, tuple(sets), outputs.note, (), source.even, unasked, deterministic
+        )
         context = _join(learner, source, context, setup, endless=self._endless)
         if source.even:
             source.check_even(context)
@@ -157,7 +163,7 @@ class Run:
             sets, unseen, state, learner, events, recorder, script, group
         )
         description = self._description = Description(
-            exact, data, learner, sources, unseen, settings, group, length
+            setup, data, learner, sources, unseen, settings, group, length
         )
         edits = self._edits = ScriptEdits(learner, script, state, group, enabled=bool(stored))
         saver = self._checkpointer = Checkpointer(
@@ -530,6 +536,12 @@ def _join(
     own = {"seed": context.seeds.value, "exact": setup.exact, **learner.settings()}
     check_same_everywhere(own, setup.group)
     learner.join(setup)
+    if learner.nondeterministic and not setup.deterministic:
+        setup.note(
+            "A GPU's fastest kernels give other last bits each time, and so may a resumed run. "
+            "For the same bits, pass Run(deterministic=True)."
+        )
+    context = replace(context, upload=learner.uploader())
     if endless and any(at < 0 for at in learner.schedule([1])):
         raise no_epochs("the per_epoch scheduler would never step", "drop per_epoch")
     share = learner.data_share or DataShare(setup.group.rank, setup.group.size)

@@ -11,7 +11,8 @@ Every file in `adapters/` is one. Name it so that it hides no package, as in `on
         A new learner each time, with default settings but for those in `problem`.
 
 One variant runs with `pytest tests/conformance -k keras-jax`. With `TREADLE_TEST_DEVICE=cuda` the
-suite runs on a GPU, as it does in `make gpu-check`.
+suite runs on a GPU, as it does in `make gpu-check`. The variant `second-device` runs it on
+`tests/support/second_device.py`.
 """
 
 import os

@@ -118,7 +118,7 @@ def _not_repeatable(suspects: Sequence[str]) -> str:
     return (
         f"two launches differ even before a kill, so something is not seeded.{named} Call "
         "treadle.seed(0) before making the model and the data, and seed your own generators. "
-        "On a GPU, pass exact=True for deterministic kernels."
+        "On a GPU, pass deterministic=True for deterministic kernels."
     )
 
 

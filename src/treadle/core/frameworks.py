@@ -8,7 +8,7 @@ import functools
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +77,23 @@ class Framework(ABC):
         return nullcontext()
 
     def synchronize(self) -> None:  # noqa: B027
-        """Wait for the device."""
+        """Wait for the devices."""
+
+    def mark(self) -> Callable[[], bool] | None:
+        """A function that says, without waiting, whether the work queued so far is done."""
+        return None
+
+    def reading_finished(self) -> AbstractContextManager[None]:
+        """Inside the block, reading the results of finished work waits for no later work."""
+        return nullcontext()
+
+    def peak_memory(self) -> int | None:
+        """The most bytes that arrays have taken on any one accelerator, if there is one."""
+        return None
+
+    def deterministic(self) -> AbstractContextManager[object]:
+        """Use only kernels that give the same bits every time, where that is a global setting."""
+        return nullcontext()
 
     @abstractmethod
     def profile(self, folder: Path) -> AbstractContextManager[object]:
@@ -253,9 +269,29 @@ def synchronize() -> None:
         framework.synchronize()
 
 
+def marks() -> list[Callable[[], bool]]:
+    return [found for framework in loaded() if (found := framework.mark())]
+
+
+def peak_memory() -> int | None:
+    return max(filter(None, (framework.peak_memory() for framework in loaded())), default=None)
+
+
+def one_thread() -> AbstractContextManager[None]:
+    return all_entered(framework.one_thread() for framework in loaded())
+
+
+def deterministic() -> AbstractContextManager[None]:
+    return all_entered(framework.deterministic() for framework in loaded())
+
+
+def reading_finished() -> AbstractContextManager[None]:
+    return all_entered(framework.reading_finished() for framework in loaded())
+
+
 @contextmanager
-def one_thread() -> Iterator[None]:
+def all_entered(contexts: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
     with ExitStack() as stack:
-        for framework in loaded():
-            stack.enter_context(framework.one_thread())
+        for context in contexts:
+            stack.enter_context(context)
         yield

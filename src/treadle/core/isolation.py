@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import os
 import pickle
 import signal
@@ -9,7 +10,8 @@ import stat
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +23,36 @@ T = TypeVar("T")
 _CHANGES = ("os.mkdir", "os.remove", "os.rename", "os.truncate", "subprocess.Popen")
 _SECONDS = 3.0
 """After this long no further item is begun. After twice as long the process is killed."""
+
+
+_forking = ContextVar("treadle_forking", default=False)
+
+
+def _freeze() -> None:
+    if _forking.get():
+        gc.freeze()
+        gc.enable()
+
+
+if hasattr(os, "register_at_fork"):
+    # In the child only: `gc.unfreeze` in the parent would undo the script's own `gc.freeze` too.
+    os.register_at_fork(after_in_child=_freeze)
+
+
+@contextlib.contextmanager
+def frozen_in_child() -> Iterator[None]:
+    """A process that is forked inside the block never collects the garbage that it inherits.
+
+    Freeing a tensor of a GPU would abort it.
+    """
+    token, collects = _forking.set(True), gc.isenabled()
+    gc.disable()  # Other hooks run in the child before that one.
+    try:
+        yield
+    finally:
+        _forking.reset(token)
+        if collects:
+            gc.enable()
 
 
 def isolated(produce: Callable[[], Iterable[T]]) -> list[T]:
@@ -35,7 +67,8 @@ def isolated(produce: Callable[[], Iterable[T]]) -> list[T]:
     started = time.monotonic()
     with ours, theirs, warnings.catch_warnings(action="ignore"):
         try:
-            child = os.fork()
+            with frozen_in_child():
+                child = os.fork()
         except OSError:
             return []
         if not child:

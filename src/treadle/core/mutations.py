@@ -226,16 +226,19 @@ class DeepFingerprint:
 
     def can_be_changed_by(self, roots: Mapping[str, Any]) -> bool:
         """Whether `roots` lead to something hidden, or to memory that it shares."""
-        if not self.hidden:
-            return False
-        spans = [*filter(None, map(_span, self.hidden.values()))]
-        for found in walk(roots, streams=True):
-            if id(found.value) in self.hidden:
-                return True
-            own = _span(found.value) if spans else None
-            if own and any(own[0] < stop and start < own[1] for start, stop in spans):
-                return True
-        return False
+        return bool(self.hidden) and leads_to(roots, self.hidden)
+
+
+def leads_to(roots: Mapping[str, Any], targets: Mapping[int, Any]) -> bool:
+    """Whether `roots` lead to one of the `targets`, given by id, or to memory that it shares."""
+    spans = [*filter(None, map(_span, targets.values()))]
+    for found in walk(roots, streams=True):
+        if id(found.value) in targets:
+            return True
+        own = _span(found.value) if spans else None
+        if own and any(own[0] < stop and start < own[1] for start, stop in spans):
+            return True
+    return False
 
 
 def _is_fixed(value: Any) -> bool:

@@ -146,7 +146,8 @@ class MapSource(Source):
         with context.naming_errors():
             planned = self._prepared_steps(start, context)
             samples = self._data.get(start.epoch, context.seeds)
-        yield from self._loading.steps(samples, planned, start.epoch, context)
+        fixed = isinstance(self, PlannedSource)
+        yield from self._loading.steps(samples, planned, start.epoch, context, fixed_plan=fixed)
 
     def _prepared_steps(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
         if not context.training:

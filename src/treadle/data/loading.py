@@ -7,21 +7,21 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
-from treadle.core import frameworks
+from treadle.core import frameworks, trees
 from treadle.core.generators import seeded_load
-from treadle.core.mutations import DeepFingerprint, SettingsWatcher
+from treadle.core.mutations import DeepFingerprint, SettingsWatcher, leads_to
 from treadle.core.seeds import Seeds
 from treadle.core.walk import is_run
 from treadle.data.samples import Keys, Samples, epoch_listeners
 from treadle.data.source import LoadedStep, Position, ReadContext
 from treadle.data.workers import PREFETCH, Future, Workers, seen_as_worker
 from treadle.errors import warn
-from treadle.learners.protocol import MicroBatch
+from treadle.learners.protocol import MicroBatch, Uploader
 
 T = TypeVar("T")
 
@@ -56,14 +56,22 @@ class Loading:
     start_method: str | None = None
 
     def steps(
-        self, samples: Samples, planned: Iterator[PlannedStep], epoch: int, context: ReadContext
+        self,
+        samples: Samples,
+        planned: Iterator[PlannedStep],
+        epoch: int,
+        context: ReadContext,
+        *,
+        fixed_plan: bool = False,
     ) -> Generator[LoadedStep]:
+        """`fixed_plan` says that drawing from `planned` early has no effect."""
         with context.naming_errors():
             if self.workers:
                 yield from self._prefetched(samples, planned, epoch, context)
-                return
-            for step in planned:
-                yield _load_step(samples, step, context)
+            elif context.upload and fixed_plan and not samples.runs_user_code:
+                yield from _a_step_ahead(samples, planned, context, context.upload)
+            else:
+                yield from (_load_step(samples, step, context) for step in planned)
 
     def _prefetched(
         self, samples: Samples, planned: Iterator[PlannedStep], epoch: int, context: ReadContext
@@ -74,9 +82,10 @@ class Loading:
         queue: deque[_Submitted] = deque()
         ended, failure, idle, restarts = False, None, False, 0
         watcher: SettingsWatcher | None = None
+        early: LoadedStep | None = None
         try:
             while True:
-                while not ended and self._has_room(queue):
+                while not ended and self._has_room(queue, uploads=bool(context.upload)):
                     try:
                         step = next(planned)
                     except Exception as error:
@@ -88,7 +97,11 @@ class Loading:
                 if not queue:
                     break
                 watcher = watcher or SettingsWatcher(samples.objects() if context.training else {})
-                loaded = _collect(*queue.popleft())
+                first = queue.popleft()
+                loaded, early = early or _collect(*first), None
+                if context.upload and queue and all(map(Future.is_ready, queue[0][1].values())):
+                    early = _collect(*queue[0])
+                    context.upload(early.micro_batches)
                 idle = ended and not queue
                 watcher.note()
                 yield loaded
@@ -98,7 +111,7 @@ class Loading:
                 if changed:
                     # What was loaded ahead is stale, and a resumed run would not load it so.
                     pool.close()
-                    pool, watcher = self._pool(samples, context), None
+                    pool, watcher, early = self._pool(samples, context), None, None
                     for ahead, (step, _) in enumerate([*queue]):
                         queue[ahead] = pool.submit(step, epoch, context, ahead)
                     if ended:
@@ -117,9 +130,9 @@ class Loading:
             else:
                 pool.close()
 
-    def _has_room(self, queue: deque[_Submitted]) -> bool:
+    def _has_room(self, queue: deque[_Submitted], *, uploads: bool) -> bool:
         tasks = sum(len(futures) or 1 for _, futures in queue)
-        return tasks < self.workers * PREFETCH or len(queue) < PREFETCH
+        return tasks < self.workers * PREFETCH or len(queue) < PREFETCH + uploads
 
     def _pool(self, samples: Samples, context: ReadContext) -> "_WorkerPool":
         """The last epoch's workers, if new ones would have the same data."""
@@ -137,6 +150,22 @@ class Loading:
         watches = fingerprint is not None and not self.persistent
         loader = _WorkerLoader(samples, context.seeds, self.workers, self.set_up, watches)
         return _WorkerPool(loader, fingerprint, self.start_method)
+
+
+def _a_step_ahead(
+    samples: Samples, planned: Iterator[PlannedStep], context: ReadContext, upload: Uploader
+) -> Generator[LoadedStep]:
+    """Plain arrays are read a step early, for as long as nothing of the script can change them."""
+    early = None
+    for step, following in itertools.pairwise(itertools.chain(planned, [None])):
+        assert step is not None
+        loaded, early, launch = early or _load_step(samples, step, context), None, _idle.get()
+        if following and launch and not context.script_intervenes() and launch.spares(samples):
+            early = _load_step(samples, following, context)
+            upload(early.micro_batches)
+        yield loaded
+        if _idle.get() is not launch:  # The script has had its turn between two calls.
+            early = None
 
 
 def _load_step(samples: Samples, step: PlannedStep, context: ReadContext) -> LoadedStep:
@@ -288,6 +317,16 @@ def _environment() -> tuple[Any, ...]:
 class _IdlePools:
     code: _CodeGetter | None
     pools: "weakref.WeakKeyDictionary[Loading, dict[bool, _WorkerPool]]"
+    _spared: "weakref.WeakKeyDictionary[Samples, bool]" = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+
+    def spares(self, samples: Samples) -> bool:
+        """Whether the code that runs meanwhile is known, and has no way to the data's arrays."""
+        if samples not in self._spared:
+            arrays = {id(each): each for each in trees.leaves(samples.objects()["data"])}
+            self._spared[samples] = self.code is not None and not leads_to(self.code(), arrays)
+        return self._spared[samples]
 
 
 _idle: ContextVar[_IdlePools | None] = ContextVar("treadle_kept_workers", default=None)

@@ -19,7 +19,7 @@ from treadle.core.fingerprints import Sketch
 from treadle.core.seeds import Seeds
 from treadle.data.streaming.shard import Shard
 from treadle.errors import UsageError, counted
-from treadle.learners.protocol import MicroBatch
+from treadle.learners.protocol import MicroBatch, Uploader
 
 T = TypeVar("T")
 
@@ -89,6 +89,8 @@ class ReadContext:
     """Whether the script acts while the run is under way, and so may change its data."""
     steps_done: Callable[[], int] = lambda: 0
     steps_per_epoch: int | None = None
+    upload: Uploader | None = None
+    """The learner's, for a step that is known before its turn."""
 
     @property
     def data_ranks(self) -> int:

@@ -22,6 +22,7 @@ from typing import Any
 
 from treadle.core import frameworks
 from treadle.core.generators import ScriptGenerators, active_generators
+from treadle.core.isolation import frozen_in_child
 from treadle.core.signals import SIGNALS
 from treadle.data.transport import Receiver, Sender
 from treadle.errors import StepError
@@ -72,7 +73,7 @@ class Workers:
             ours, theirs = context.Pipe()
             arguments = (theirs, fn, _role.get(), offsets)
             process = context.Process(target=_serve, args=arguments, daemon=True)
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), frozen_in_child():
                 # JAX warns of every fork. Its adapter keeps a worker from needing its threads.
                 warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
                 process.start()
@@ -96,12 +97,18 @@ class Future:
     child: "_Child"
     outcome: tuple[Any, Exception | None] | None = None
 
+    def is_ready(self) -> bool:
+        """Whether `result` would return a value at once. A failure keeps until it is asked for."""
+        with contextlib.suppress(StepError, OSError):
+            while self.outcome is None and self.child.pipe.poll():
+                self.child.take_reply()
+        return self.outcome is not None and self.outcome[1] is None
+
     def result(self) -> Any:
         """Wait for it. An error in the worker is raised here."""
         # A worker replies in order, so earlier results, and their errors, may come first.
         while self.outcome is None:
-            outcome = self.child.receive()
-            self.child.pending.popleft().outcome = outcome
+            self.child.take_reply()
         (value, error), self.outcome = self.outcome, None
         if error is not None:
             raise error
@@ -115,7 +122,11 @@ class _Child:
     receiver: Receiver = field(default_factory=Receiver)
     pending: deque[Future] = field(default_factory=deque)
 
-    def receive(self) -> tuple[Any, Exception | None]:
+    def take_reply(self) -> None:
+        outcome = self._receive()
+        self.pending.popleft().outcome = outcome
+
+    def _receive(self) -> tuple[Any, Exception | None]:
         """The outcome of the oldest task."""
         try:
             if self.pipe not in wait([self.pipe, self.process.sentinel]):

@@ -19,7 +19,7 @@ from treadle.core.walk import FoundObject, walk
 from treadle.data.source import DataIterator, Position, ReadContext, Source
 from treadle.errors import UsageError
 from treadle.errors.redaction import redacted, redacted_setting
-from treadle.learners.protocol import Learner
+from treadle.learners.protocol import Learner, Setup
 
 TRAINING = "train"
 """The training data's name among the sources, which no validation set can have."""
@@ -36,7 +36,7 @@ class Description:
     Call `describe` before anything is restored, and before any handler has run.
     """
 
-    exact: bool
+    setup: Setup
     data: DataIterator
     learner: Learner
     sources: Mapping[str, Source]
@@ -66,12 +66,14 @@ class Description:
         found: dict[str, Any] = {
             "machine": platform.machine(),
             "numpy": np.__version__,
-            "exact": self.exact,
+            "exact": self.setup.exact,
             "micro-batch size": self.data.source.micro_batching,
-            "processes": None if self.exact else self.data.context.processes,
+            "processes": None if self.setup.exact else self.data.context.processes,
         }
         for framework in frameworks.loaded():
             found |= framework.environment()
+        key = "deterministic kernels"
+        found[key] = self.setup.deterministic or found.get(key, False)
         return found | self.learner.environment()
 
     def describe(self, *, wanted: bool) -> None:

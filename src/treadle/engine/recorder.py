@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from treadle.core import frameworks
@@ -134,7 +134,9 @@ class Recorder:
         if not steps:
             return
         self.lost_rows, self._has_skipped = True, False
-        mine = fetch(steps)
+        # Reading behind the steps that are left would wait for those too.
+        with frameworks.reading_finished() if self._pending else nullcontext():
+            mine = fetch(steps)
         if not self._pending:
             # Work still in flight would otherwise look as if it had taken no time.
             frameworks.synchronize()

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from treadle.core import frameworks, trees
 from treadle.core.distributed import Group
 from treadle.core.fingerprints import differing, fingerprint, sketch
-from treadle.core.inspector import inspectors
+from treadle.core.inspector import inspector_of, inspectors
 from treadle.core.inventory import Inventory, Roots
 from treadle.data.source import Source
 from treadle.data.streaming.shard import Shard
@@ -49,6 +49,8 @@ class ScriptState:
         """For each tracked object, what has its `state_dict`: itself, or an adapter."""
         self._unclaimed: dict[str, Any] = {}
         self._unclaimed_by_process: dict[str, list[Any]] = {}
+        self._devices: dict[str, list[list[str]]] = {}
+        """Where the arrays of the unclaimed states were."""
         self._prepared: dict[str, Any] = {}
         self._prepared_tracked: dict[str, Any] = {}
         self._is_stale = True
@@ -70,8 +72,11 @@ class ScriptState:
                 "state_dict() and load_state_dict(state)."
             )
         check_storable(stateful.state_dict(), f"The state of {name!r}")
+        places = self._devices.get(name) or [[]]
         if (state := self._stored(name)) is not None:
-            stateful.load_state_dict(state)
+            own = places[self._group.rank if len(places) == self._group.size else 0]
+            stateful.load_state_dict(_placed(state, own))
+        self._devices.pop(name, None)
         self._unclaimed.pop(name, None)
         self._unclaimed_by_process.pop(name, None)
         self._tracked[name], self._stateful[name] = obj, stateful
@@ -160,6 +165,16 @@ class ScriptState:
         self._prepared_tracked = self.tracked_states() | {k: v for k, v in earlier.items() if v}
         tracked = self._by_process(self._prepared_tracked) if self._group.size > 1 else {}
         self._prepared["tracked by process"] = self._unclaimed_by_process | tracked
+        places = {
+            name: _devices_in(state) if _takes_as_given(self._stateful[name]) else []
+            for name, state in self._prepared_tracked.items()
+        }
+        everyone = self._group.gather(places) if tracked else [places]
+        self._prepared["tracked devices"] = self._devices | {
+            name: [each.get(name, []) for each in (everyone if name in tracked else everyone[:1])]
+            for name in {**everyone[0], **tracked}
+            if any(each.get(name) for each in everyone)
+        }
 
     def _by_process(
         self, states: Mapping[str, Any], absent_differs: bool = False
@@ -213,6 +228,33 @@ class ScriptState:
         held = {path: slots for path, slots in held.items() if slots is not None}
         self.inventory.load(held, state.get("constants", {}))
         self._unclaimed_by_process = state.get("tracked by process", {})
+        self._devices = dict(state.get("tracked devices", {}))
+
+
+def _takes_as_given(stateful: Any) -> bool:
+    """PyTorch's own objects copy what they load to its place, and need no second copy there."""
+    return not str(getattr(stateful.load_state_dict, "__module__", "")).startswith("torch.")
+
+
+def _devices_in(state: Any) -> list[str]:
+    """Where each array is, unless all are on the host."""
+    found = [str(getattr(x, "device", "")) for x in trees.leaves(state) if _moves_by_hand(x)]
+    return found if set(found) - {"cpu"} else []
+
+
+def _placed(state: Any, devices: list[str]) -> Any:
+    places = iter(devices)
+
+    def place(leaf: Any) -> Any:
+        inspector = inspector_of(leaf) if _moves_by_hand(leaf) else None
+        return inspector.placed(leaf, next(places, None)) if inspector else leaf
+
+    return trees.map_leaves(place, state) if devices else state
+
+
+def _moves_by_hand(leaf: Any) -> bool:
+    owner = frameworks.owner(leaf)
+    return owner is not None and owner.NAME == "torch" and owner.parts(leaf) is None
 
 
 def _is_sharded(state: Any) -> bool:

@@ -6,7 +6,7 @@ column for each metric, and what a name means is decided once for them all.
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,8 @@ class PendingStep:
     logged: Report
     extra: Row
     added: Row | None = None
+    marks: Sequence[Callable[[], bool]] = ()
+    """Each says whether a device has finished the step."""
 
 
 def count_finished(steps: Sequence[PendingStep]) -> int:
@@ -50,6 +52,8 @@ def count_finished(steps: Sequence[PendingStep]) -> int:
 
 
 def _is_unfinished(pending: PendingStep) -> bool:
+    if not all(is_done() for is_done in pending.marks):
+        return True
     flags = [update.skipped for update in pending.updates]
     return any(hasattr(flag, "is_ready") and not flag.is_ready() for flag in flags)
 

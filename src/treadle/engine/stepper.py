@@ -1,9 +1,11 @@
 """One step: loading it, learning from it, and moving the run on."""
 
+import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from treadle.core import frameworks
 from treadle.core.arguments import whole_number
 from treadle.core.inventory import Inventory
 from treadle.data.source import DataIterator, LoadedStep
@@ -15,6 +17,7 @@ from treadle.metrics.aggregation import LogCapture
 from treadle.metrics.reducers import Sum
 
 _MOST_SAMPLES_NAMED = 64
+_MEMORY_SECONDS = 0.25
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Stepper:
     data: DataIterator
     inventory: Inventory
     _announced: bool = False
+    _memory: dict[str, float] = field(default_factory=dict)
+    _memory_read_at: float = -math.inf
 
     def step(self, on_load_error: Callable[[Exception], None]) -> PendingStep:
         """The position moves only after the update, so a step that raises can be done again."""
@@ -64,7 +69,17 @@ class Stepper:
         logged = capture.release() if capture.logged else capture.logged
         if loaded.counts:
             logged = [*logged, *((name, Sum(count)) for name, count in loaded.counts.items())]
-        return PendingStep(number, state.epoch, ends_epoch, samples, updates, logged, times)
+        times |= self._peak_memory(started)
+        pending = PendingStep(number, state.epoch, ends_epoch, samples, updates, logged, times)
+        pending.marks = frameworks.marks()
+        return pending
+
+    def _peak_memory(self, now: float) -> dict[str, float]:
+        """Asking the allocator would slow a small step down, so an answer serves for a while."""
+        if now - self._memory_read_at >= _MEMORY_SECONDS:
+            peak, self._memory_read_at = frameworks.peak_memory(), now
+            self._memory = {} if peak is None else {"time/peak_device_bytes": peak}
+        return self._memory
 
     def _announce(self, loaded: LoadedStep) -> None:
         self._announced, context = True, self.data.context

@@ -68,6 +68,11 @@ class JaxFramework(Framework):
     group = staticmethod(processes)
     synchronize = staticmethod(async_dispatch.synchronize)
 
+    def peak_memory(self) -> int | None:
+        devices = jax.local_devices() if _compat.has_started() else []
+        found = ((device.memory_stats() or {}).get("peak_bytes_in_use") for device in devices)
+        return max(filter(None, found), default=None)
+
     def python_floats(self, values: NDArray[np.float64]) -> Any:
         return values if jax.dtypes.canonicalize_dtype(float) == np.float64 else None
 

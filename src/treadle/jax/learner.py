@@ -167,6 +167,10 @@ class Learner(core.Learner):
             self.load_weights({**self._state.named(self._state.training()), **main})
         self._compile_for(setup)
 
+    @property
+    def nondeterministic(self) -> bool:
+        return bool(self._state.placement.devices[0].platform == "gpu")
+
     def learning_rate(self) -> float | None:
         return self._compiled.learning_rate()
 

@@ -40,7 +40,7 @@ _Reported = tuple[PackedReport, list[Any]]
 _MANY_SHAPES = 32
 _MOST_EVALUATORS = 16
 
-_EXACT = {"xla_gpu_deterministic_ops": True}
+_DETERMINISTIC = {"xla_gpu_deterministic_ops": True}
 
 
 @jax.tree_util.register_dataclass
@@ -81,7 +81,7 @@ class JittedStep:
         placement = self._placement = state.placement
         shardings = jax.tree.map(lambda array: array.sharding, state.current)
         jit = self._jit = functools.partial(
-            jax.jit, compiler_options=_EXACT if setup.exact else None
+            jax.jit, compiler_options=_DETERMINISTIC if setup.deterministic else None
         )
         # Only what is on every device can be read without the other processes.
         self._reported = placement.whole if placement.is_global else None

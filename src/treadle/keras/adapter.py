@@ -76,6 +76,17 @@ class KerasFramework(Framework):
             return frameworks.named(keras.backend.backend()).profile(folder)
         return _tensorflow.profiler.experimental.Profile(str(folder))
 
+    def deterministic(self) -> AbstractContextManager[object]:
+        return _compat.tensorflow_determinism() if _tensorflow else nullcontext()
+
+    def peak_memory(self) -> int | None:
+        if _tensorflow is None:
+            return None
+        config = _tensorflow.config
+        gpus = config.list_logical_devices("GPU")
+        found = (config.experimental.get_memory_info(gpu.name) for gpu in gpus)
+        return max((each["peak"] for each in found), default=None)
+
     def environment(self) -> dict[str, Any]:
         return {"tensorflow": _tensorflow.__version__} if _tensorflow else {}
 

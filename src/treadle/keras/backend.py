@@ -3,7 +3,6 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -32,8 +31,6 @@ class KerasBackend(ABC):
 
     set_up: ClassVar[Callable[[], object]]
     """Join the processes that a launcher has started."""
-    deterministic: ClassVar[Callable[[], AbstractContextManager[object]]] = nullcontext
-    """The global settings that `exact=True` needs."""
     compiled: ClassVar[Callable[..., Any]] = staticmethod(lambda fn: fn)
     """Gives a fast version of a pure function of arrays."""
 
@@ -44,6 +41,10 @@ class KerasBackend(ABC):
     @abstractmethod
     def check(model: Any, setup: Setup) -> None:
         """Refuse a run that this back end cannot do."""
+
+    @staticmethod
+    def on_gpu() -> bool:
+        return any(name.startswith("gpu") for name in keras.distribution.list_devices())
 
     @abstractmethod
     def start(self, diagnostics: Any) -> None:

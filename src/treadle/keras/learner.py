@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from treadle.core import frameworks
 from treadle.core.arguments import check_callable
 from treadle.core.seeds import Seeds, generators_kept
 from treadle.diagnostics import Diagnostics, checked
@@ -153,9 +154,9 @@ class Learner(core.Learner):
             yield
             return
         self._working = True
-        exactly = self._backend.deterministic() if self._setup.exact else nullcontext()
+        kernels = frameworks.deterministic() if self._setup.deterministic else nullcontext()
         try:
-            with exactly, self._unaveraged():
+            with kernels, self._unaveraged():
                 try:
                     yield
                 finally:
@@ -259,6 +260,10 @@ class Learner(core.Learner):
 
     def settings(self) -> dict[str, Any]:
         return self._settings
+
+    @property
+    def nondeterministic(self) -> bool:
+        return self._backend.on_gpu()
 
     def environment(self) -> dict[str, Any]:
         return {

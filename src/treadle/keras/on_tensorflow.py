@@ -44,7 +44,6 @@ class _Accumulated:
 
 
 class OnTensorFlow(KerasBackend):
-    deterministic = staticmethod(_compat.tensorflow_determinism)
     compiled = staticmethod(functools.partial(tf.function, autograph=False))
 
     def __post_init__(self) -> None:

@@ -20,8 +20,8 @@ from treadle.keras.optimizer import ModelOptimizer
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.reducers import Mean
 from treadle.torch import devices
-from treadle.torch.devices import to_device
 from treadle.torch.learner import probe_of
+from treadle.torch.transfers import to_device
 
 
 class _TorchOptimizer(torch.optim.Optimizer):
@@ -60,6 +60,10 @@ class OnTorch(KerasBackend):
                     f"A torch.nn.Module inside a Keras model is not supported, and {layer.name} "
                     "is one. Write it as a Keras layer, or train with treadle.torch.Learner."
                 )
+
+    @staticmethod
+    def on_gpu() -> bool:
+        return torch.device(_compat.torch_device()).type != "cpu"
 
     def start(self, diagnostics: Any) -> None:
         self.pause()
@@ -113,7 +117,7 @@ class OnTorch(KerasBackend):
         return self.call(evaluate, replace(micro_batch, data=unpack(micro_batch.data)), seeds)
 
     def call(self, fn: Callable[[Any], Any], micro_batch: MicroBatch, seeds: Seeds) -> Report:
-        batch = to_device(micro_batch.data, torch.device(_compat.torch_device()))
+        batch = to_device(micro_batch, torch.device(_compat.torch_device()))
         with torch.no_grad():
             return measure(lambda: fn(batch), micro_batch, seeds)[1]
 

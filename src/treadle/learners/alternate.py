@@ -1,11 +1,12 @@
 """Several learners that take turns on each batch."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from treadle.core.arguments import whole_number
+from treadle.core.frameworks import all_entered
 from treadle.core.seeds import Seeds
 from treadle.errors import UsageError, choices, inconsistent_state
 from treadle.learners.function import Function, as_learner
@@ -20,6 +21,7 @@ from treadle.learners.protocol import (
     State,
     Step,
     Update,
+    Uploader,
 )
 
 
@@ -64,6 +66,13 @@ class Alternate(Learner):
             return wanted.pop() if len(wanted) == 1 else range(samples)
 
         return replace(first, rows=rows)
+
+    @property
+    def nondeterministic(self) -> bool:
+        return any(learner.nondeterministic for learner in self._learners.values())
+
+    def uploader(self) -> Uploader | None:
+        return next(iter(self._learners.values())).uploader()
 
     def step(self, step: Step) -> Sequence[Update]:
         self._check_consistent()
@@ -122,7 +131,7 @@ class Alternate(Learner):
             )
 
     def working(self) -> AbstractContextManager[None]:
-        return _all_entered(learner.working() for learner in self._learners.values())
+        return all_entered(learner.working() for learner in self._learners.values())
 
     def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
         for learner in self._learners.values():
@@ -147,7 +156,7 @@ class Alternate(Learner):
         return _joined({name: each.schedule_arguments() for name, each in self._learners.items()})
 
     def averaged(self) -> AbstractContextManager[None]:
-        return _all_entered(learner.averaged() for learner in self._learners.values())
+        return all_entered(learner.averaged() for learner in self._learners.values())
 
     def finished(self) -> None:
         for learner in self._learners.values():
@@ -186,7 +195,7 @@ class Alternate(Learner):
 
     def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[None]:
         learners = self._with_weights().items()
-        return _all_entered(each.holding(_part(weights, name)) for name, each in learners)
+        return all_entered(each.holding(_part(weights, name)) for name, each in learners)
 
     def _with_weights(self) -> dict[str, Learner]:
         """The learners that have weights. If none has, all, so that the first says so."""
@@ -196,14 +205,6 @@ class Alternate(Learner):
     def _check_consistent(self) -> None:
         if self._inconsistent:
             raise inconsistent_state("a step failed after some of its learners had moved")
-
-
-@contextmanager
-def _all_entered(contexts: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for context in contexts:
-            stack.enter_context(context)
-        yield
 
 
 def _joined(parts: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

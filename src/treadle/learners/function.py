@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -45,8 +45,13 @@ class Function(Learner):
     ) -> None:
         self._fn = fn
         self._eval_fn = eval_fn
+        self._deterministic = False
+
+    def working(self) -> AbstractContextManager[object]:
+        return frameworks.deterministic() if self._deterministic else nullcontext()
 
     def join(self, setup: Setup) -> None:
+        self._deterministic = setup.deterministic
         if setup.validation_sets and self._eval_fn is None:
             setup.note(_ONE_FUNCTION)
         if setup.group.size > 1:

@@ -41,6 +41,7 @@ class MicroBatch:
     """Loaded data. `index` is its place in the step, and `position` its place in the run.
 
     If it has `rows`, as a `DataShare` may ask, the data is only those rows of every array.
+    `upload` is for the learner's `uploader` to fill.
     """
 
     data: Any
@@ -48,6 +49,7 @@ class MicroBatch:
     index: int
     position: int
     rows: range | None = None
+    upload: Any = None
 
 
 def is_dropped(micro_batch: MicroBatch) -> bool:
@@ -121,6 +123,8 @@ class Setup:
     peers: Sequence["Learner"] = ()
     even: bool = False
     even_unasked: bool = False
+    deterministic: bool = False
+    """Whether to use deterministic kernels. `exact` implies it."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,7 @@ ALONE = Setup(Group(), False, (), lambda text: None)
 """A learner's setup until a run joins it."""
 
 Evaluator = Callable[[MicroBatch, Seeds], Report]
+Uploader = Callable[[Sequence[MicroBatch]], None]
 
 
 @dataclass(frozen=True)
@@ -174,6 +179,15 @@ class Learner(ABC):
     @property
     def data_share(self) -> DataShare | None:
         """None if every process sees data of its own. It is asked after `join`."""
+        return None
+
+    @property
+    def nondeterministic(self) -> bool:
+        """Whether it runs on a GPU, whose fastest kernels give other bits from call to call."""
+        return False
+
+    def uploader(self) -> Uploader | None:
+        """A function that starts moving a later step's micro-batches, which may never be used."""
         return None
 
     @abstractmethod

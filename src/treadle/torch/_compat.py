@@ -44,6 +44,10 @@ foreach_add, foreach_add_ = _private(torch, "_foreach_add"), _private(torch, "_f
 foreach_sub, foreach_sub_ = _private(torch, "_foreach_sub"), _private(torch, "_foreach_sub_")
 foreach_mul, foreach_lerp_ = _private(torch, "_foreach_mul"), _private(torch, "_foreach_lerp_")
 foreach_norm = _private(torch, "_foreach_norm")
+foreach_copy_ = _private(torch, "_foreach_copy_")
+flatten = _private(torch._utils, "_flatten_dense_tensors")
+"""Tensors as one vector, in one call. Of a single tensor it may be a view."""
+unflatten = _private(torch._utils, "_unflatten_dense_tensors")
 sparse_indices = _private(torch.Tensor, "_indices")
 sparse_values = _private(torch.Tensor, "_values")
 version = _getter("_version")
@@ -228,3 +232,13 @@ def replace_tables(module: Any, **tables: Any) -> None:
 
 def is_profiling() -> bool:
     return bool(_private(torch.autograd.profiler, "_is_profiler_enabled"))
+
+
+def has_made_profiler() -> bool:
+    """One with a schedule may be warming up, which `is_profiling` does not show."""
+    return is_profiling() or bool(_private(torch.autograd.profiler.KinetoStepTracker, "_step_dict"))
+
+
+def raw_events(profile: Any) -> list[Any]:
+    """A finished profile's events. Making its documented tree of them takes far longer."""
+    return list(_private(profile, "kineto_results").events())

@@ -2,8 +2,8 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from operator import attrgetter, methodcaller
 from pathlib import Path
@@ -17,8 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from treadle.core.frameworks import Framework, RawArray
 from treadle.diagnostics.arithmetic import Arithmetic, ArrayList
 from treadle.errors import UsageError
-from treadle.torch import _compat, devices, sharding
-from treadle.torch.devices import accelerator_in_use, host_memory
+from treadle.torch import _compat, devices, sharding, transfers
 from treadle.torch.distributed.group import processes
 from treadle.torch.loader import read_loader
 
@@ -104,36 +103,26 @@ class TorchFramework(Framework):
     ARRAY = torch.Tensor
 
     one_thread = staticmethod(devices.one_thread)
-    reduce = staticmethod(devices.reduce)
+    seed = staticmethod(devices.seed)
+    generators_kept = staticmethod(devices.generators_kept)
+    deterministic = staticmethod(devices.deterministic)
+    synchronize = staticmethod(devices.synchronize)
+    mark = staticmethod(devices.mark)
+    reading_finished = staticmethod(devices.reading_finished)
+    peak_memory = staticmethod(devices.peak_memory)
+    reduce = staticmethod(transfers.reduce)
     as_worker = staticmethod(_compat.as_worker)
     parts = staticmethod(sharding.parts)
     group = staticmethod(processes)
     no_gradients = torch.no_grad
 
-    def seed(self, value: int) -> None:
-        # torch.manual_seed takes a hundred times longer, to reach devices that are not in use.
-        torch.default_generator.manual_seed(value)
-        if (device := accelerator_in_use()) is not None:
-            device.manual_seed(value)
-
     def seed_everything(self, value: int) -> None:
         torch.manual_seed(value)
-
-    @contextmanager
-    def generators_kept(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module in filter(None, [torch, accelerator_in_use()]):
-                stack.callback(module.set_rng_state, module.get_rng_state())
-            yield
 
     def python_floats(self, values: NDArray[np.float64]) -> Any:
         if (kind := torch.get_default_dtype()) == torch.float64:
             return values
         return None if kind == torch.float32 else torch.from_numpy(values).to(kind)
-
-    def synchronize(self) -> None:
-        if (device := accelerator_in_use()) is not None:
-            device.synchronize()
 
     def profile(self, folder: Path) -> AbstractContextManager[object]:
         if _compat.is_profiling():  # A second one would crash the process.
@@ -146,7 +135,7 @@ class TorchFramework(Framework):
             "torch": str(torch.__version__),
             "threads": torch.get_num_threads(),
             "CPU instructions": torch.backends.cpu.get_cpu_capability(),
-            "deterministic kernels": torch.are_deterministic_algorithms_enabled(),
+            **devices.kernel_settings(),
         }
 
     def source(self, data: Any) -> Any:
@@ -193,7 +182,7 @@ class TorchFramework(Framework):
     def to_raw(self, array: torch.Tensor, reuse: NDArray[np.uint8] | None) -> RawArray:
         memory = reuse
         if memory is None or memory.nbytes != array.nbytes:
-            memory = host_memory(array.nbytes, pinned=array.is_cuda)
+            memory = transfers.host_memory(array.nbytes, pinned=array.is_cuda)
         if array.nbytes:
             torch.from_numpy(memory).view(array.dtype).view(array.shape).copy_(array.detach())
         return RawArray(str(array.dtype).removeprefix("torch."), tuple(array.shape), memory)

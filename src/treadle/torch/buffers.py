@@ -1,7 +1,7 @@
 """Taking a model's buffers, such as BatchNorm's statistics, back to an earlier moment."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,8 +12,10 @@ from treadle.errors import UsageError
 from treadle.torch import _compat
 from treadle.torch.model import BufferSlot, buffer_slots, is_writable
 
-# A buffer of this size outside the state dict, such as a mask, is copied only if it changes.
+# A buffer of this size is copied by itself, and perhaps only if it changes.
 _LARGE_BYTES = 1 << 16
+# On an accelerator, sending less than this costs less than waiting to learn whether it changed.
+_WORTH_A_WAIT_BYTES = 1 << 20
 _STATISTICS = re.compile("^running_|^moving_|^num_batches_tracked$")
 _CACHES = re.compile("cache|inv_freq")
 
@@ -26,18 +28,30 @@ class TrackedBuffer:
     name: str
     is_cache: bool = False
     first_version: tuple[int, int] | None = None
+    varies: bool = False
+    """Whether its values have been seen to change."""
+    shared: torch.Tensor | None = None
+    """Unless it `varies`, the values that all processes are known to have."""
+    on_host: torch.Tensor | None = None
+    """The values of a constant of the state dict, in case a pass changes it after all."""
 
-    def save(self) -> "SavedBuffer":
+    def plan(self) -> tuple[torch.Tensor | None, bool, int | None]:
+        """Its tensor, whether to copy that, and its version if that is relied on."""
         tensor = self.slot.get()
-        attributes = None if self.slot.persistent else vars(self.slot.module).copy()
         if tensor is None or self.is_cache or tensor.is_inference() or not is_writable(tensor):
-            return SavedBuffer(self, tensor, None, attributes)
-        if attributes is None or tensor.nbytes < _LARGE_BYTES:
-            return SavedBuffer(self, tensor, tensor.detach().clone(), attributes)
+            return tensor, False, None
+        if tensor.nbytes < _LARGE_BYTES:
+            return tensor, True, None
         now = (id(tensor), _compat.version(tensor))
-        values = None if now == self.first_version else tensor.detach().clone()
-        self.first_version = self.first_version or now
-        return SavedBuffer(self, tensor, values, attributes, now[1])
+        if not self.slot.persistent:
+            needs_copy, self.first_version = now != self.first_version, self.first_version or now
+            return tensor, needs_copy, now[1]
+        if self.varies or now != self.first_version:
+            self.on_host = None
+            return tensor, True, None
+        if self.on_host is None:
+            self.on_host = tensor.to("cpu", copy=True)
+        return tensor, False, now[1]
 
 
 def track_buffers(*models: nn.Module) -> list[TrackedBuffer]:
@@ -65,6 +79,23 @@ class SavedBuffer(NamedTuple):
             return self.values is None
         return bool(_compat.version(self.tensor) == self.version)
 
+    def needs_sharing(self) -> bool:
+        """Whether the other processes may have other values."""
+        buffer = self.buffer
+        if self.is_constant():
+            return False
+        if buffer.shared is not None and not _equal(buffer.slot.get(), buffer.shared):
+            buffer.varies, buffer.shared = True, None
+        return buffer.shared is None
+
+    def note_shared(self) -> None:
+        buffer, now = self.buffer, self.buffer.slot.get()
+        if now is None or self.values is None or buffer.varies or self.version is not None:
+            buffer.shared = None
+        elif buffer.shared is None and (now.is_cpu or now.nbytes >= _WORTH_A_WAIT_BYTES):
+            buffer.varies = not _equal(now, self.values)
+            buffer.shared = None if buffer.varies else self.values
+
     def is_cache(self) -> bool:
         """Whether the buffer is a table that its module makes anew, and so is to be left alone.
 
@@ -87,7 +118,29 @@ class BufferSnapshot(list[SavedBuffer]):
     """All of a model's buffers at one moment."""
 
     def __init__(self, buffers: Iterable[TrackedBuffer]) -> None:
-        super().__init__(map(TrackedBuffer.save, buffers))
+        planned = [(buffer, *buffer.plan()) for buffer in buffers]
+        if not planned:
+            return
+        copies = _copies([tensor for _, tensor, wanted, _ in planned if wanted])
+        for buffer, tensor, wanted, version in planned:
+            attributes = None if buffer.slot.persistent else vars(buffer.slot.module).copy()
+            values = copies[id(tensor)] if wanted else None
+            self.append(SavedBuffer(buffer, tensor, values, attributes, version))
+
+    def find_constants(self) -> None:
+        """After a step's passes, stop copying the masks and quantized weights that they spared.
+
+        Buffers of floats are always copied. Codebooks and queues are written through `.data`,
+        which the version misses.
+        """
+        for place, (buffer, tensor, values, attributes, _) in enumerate(self):
+            if tensor is None or values is None or attributes is not None or buffer.first_version:
+                continue
+            if values.nbytes >= _LARGE_BYTES and not (values.is_floating_point() or buffer.varies):
+                buffer.varies = not _equal(buffer.slot.get(), values)
+                buffer.first_version = (id(tensor), version := _compat.version(tensor))
+                if not buffer.varies:  # Putting it back would count as a write.
+                    self[place] = self[place]._replace(version=version)
 
     def retaken(self) -> "BufferSnapshot":
         """The same buffers as they are now."""
@@ -97,17 +150,23 @@ class BufferSnapshot(list[SavedBuffer]):
         return (saved for saved in self if not (saved.is_cache() or saved.is_constant()))
 
     def restore(self) -> None:
+        pairs = []
         for buffer, tensor, values, _, _ in self._changing():
             buffer.slot.put(tensor)
+            values = buffer.on_host if values is None else values
             if tensor is not None and values is not None:
                 if tensor.shape != values.shape:
                     tensor.resize_(values.shape)
-                tensor.detach().copy_(values)
+                pairs.append((tensor, values))
+        with torch.no_grad():
+            for tensors, copies in _grouped(pairs):
+                copy_all(tensors, copies)
 
     def in_place(self) -> bool:
         """Whether only values have changed since, so that the device can put them back."""
         return all(
             buffer.slot.get() is tensor
+            and (values is not None or buffer.on_host is None)
             and (tensor is None or values is None or tensor.shape == values.shape)
             for buffer, tensor, values, _, _ in self._changing()
         )
@@ -115,10 +174,16 @@ class BufferSnapshot(list[SavedBuffer]):
     def restore_if(self, flag: torch.Tensor) -> None:
         """`restore` without a wait for `flag`. The buffers must be `in_place`."""
         wanted = flag.bool()
-        for _, tensor, values, _, _ in self._changing():
-            if tensor is not None and values is not None:
-                now = tensor.detach()
-                torch.where(wanted.to(now.device), values, now, out=now)
+        pairs = [(s.tensor, s.values) for s in self._changing() if s.values is not None]
+        with torch.no_grad():
+            for tensors, copies in _grouped(pairs):
+                there = wanted.to(tensors[0].device)
+                if len(tensors) == 1:
+                    now = tensors[0].detach()
+                    torch.where(there, copies[0], now, out=now)
+                else:
+                    chosen = torch.where(there, _compat.flatten(copies), _compat.flatten(tensors))
+                    copy_all(tensors, _compat.unflatten(chosen, tensors))
 
     def check_exact(self) -> None:
         """Refuse a change that would be lost when each micro-batch starts from this snapshot."""
@@ -134,7 +199,52 @@ class BufferSnapshot(list[SavedBuffer]):
             )
 
 
+def _grouped(pairs: Iterable[tuple[Any, Any]]) -> Iterable[tuple[list[Any], list[Any]]]:
+    """By their first tensors: those that are small and alike, or else each by itself."""
+    groups: dict[object, tuple[list[Any], list[Any]]] = {}
+    for tensor, other in pairs:
+        joins = _is_plain(tensor) and 0 < tensor.nbytes < _LARGE_BYTES
+        key = (tensor.device, tensor.dtype) if joins else id(tensor)
+        firsts, seconds = groups.setdefault(key, ([], []))
+        firsts.append(tensor)
+        seconds.append(other)
+    return groups.values()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Not sharded or quantized, nor of the 8-bit types, for which some kernels are missing."""
+    wraps = hasattr(tensor, "__tensor_flatten__") or torch.overrides.has_torch_function((tensor,))
+    return tensor.itemsize > 1 and not (wraps or tensor.is_quantized)
+
+
+def _copies(tensors: list[Any]) -> dict[int, torch.Tensor]:
+    """By id, in a few calls however many there are."""
+    found: dict[int, torch.Tensor] = {}
+    with torch.no_grad():
+        for alike, keys in _grouped(
+            (each, key) for key, each in {id(t): t for t in tensors}.items()
+        ):
+            if len(alike) == 1:
+                found[keys[0]] = alike[0].detach().clone()
+            else:
+                found.update(
+                    zip(keys, _compat.unflatten(_compat.flatten(alike), alike), strict=True)
+                )
+    return found
+
+
+def copy_all(targets: list[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Call it without gradients. One call is one kernel, where all are of one plain kind."""
+    if len(targets) > 1 and all(map(_is_plain, targets)):
+        _compat.foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.detach().copy_(source)
+
+
 def _equal(now: torch.Tensor | None, before: torch.Tensor | None) -> bool:
-    if now is None or before is None or now.shape != before.shape:
+    if now is None or before is None or (now.shape, now.device) != (before.shape, before.device):
         return False
+    if now.dtype == before.dtype and torch.equal(now, before):
+        return True
     return bool(((now == before) | (now.isnan() & before.isnan())).all())

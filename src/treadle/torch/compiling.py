@@ -1,6 +1,5 @@
 """What `compile=` compiles, and for which shapes."""
 
-import functools
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -25,33 +24,25 @@ class _CompiledByShape:
     """A model or a function, compiled apart for each of the first shapes that it meets.
 
     Left to itself, PyTorch compiles for the first shape, and from the second on uses general
-    kernels for all. A resumed run would then use other kernels than an unbroken one, and no CUDA
-    graph would outlast the first epoch.
+    kernels for all. A resumed run would then use other kernels than an unbroken one.
     """
 
     def __init__(self, target: Any, **arguments: Any) -> None:
-        self._compile = functools.partial(torch.compile, target, **arguments)
-        self._general = self._compile()
-        self._fixed: dict[bool, Any] = {}
+        self._general = torch.compile(target, **arguments)
+        self._fixed = torch.compile(target, dynamic=False, **arguments)
         self._shapes: dict[bool, list[Hashable]] = {False: [], True: []}
 
-    def for_batch(self, batch: Any, cuda_graphs: bool) -> Any:
-        training = torch.is_grad_enabled()
-        known = self._shapes[training]
+    def for_batch(self, batch: Any) -> Any:
+        known = self._shapes[torch.is_grad_enabled()]
         shapes = [getattr(leaf, "shape", None) for leaf in trees.leaves(batch, torch.Tensor)]
         if (key := tuple(shapes)) not in known:
             if len(known) == _FIXED_SHAPES:
                 return self._general
             known.append(key)
-        if graphs := cuda_graphs and training:
-            torch.compiler.cudagraph_mark_step_begin()
-        if graphs not in self._fixed:
-            mode = "reduce-overhead" if graphs else None
-            self._fixed[graphs] = self._compile(dynamic=False, mode=mode)
-        return self._fixed[graphs]
+        return self._fixed
 
 
-def model_chooser(given: Any, module: nn.Module) -> Callable[[Any, bool], Any]:
+def model_chooser(given: Any, module: nn.Module) -> Callable[[Any], Any]:
     """Under `compile=given`, what gives the model to call for a batch, as `for_batch` does."""
     if not isinstance(given, Mapping) and given not in (None, False, True, "step"):
         raise UsageError(
@@ -60,7 +51,7 @@ def model_chooser(given: Any, module: nn.Module) -> Callable[[Any, bool], Any]:
     if given and not isinstance(given, Mapping):
         return _CompiledByShape(module).for_batch
     model = torch.compile(module, **given) if isinstance(given, Mapping) else module
-    return lambda batch, cuda_graphs: model
+    return lambda batch: model
 
 
 class CompiledPasses:
@@ -80,11 +71,11 @@ class CompiledPasses:
         frameworks.owner(self.norm)
         frameworks.owner(nn.Parameter(self.norm))
 
-    def run(self, batch: Any, parameters: Sequence[nn.Parameter], cuda_graphs: bool) -> Any:
+    def run(self, batch: Any, parameters: Sequence[nn.Parameter]) -> Any:
         """Set the parameters' gradients, `norm` and `not_finite`. Returns what `loss_fn` did."""
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         try:
-            passes = self._compiled.for_batch(batch, cuda_graphs)
+            passes = self._compiled.for_batch(batch)
             result, gradients, self.norm, self.not_finite = passes(*self._context, batch, trained)
         except _compat.compiler_errors() as error:
             raise UsageError(
@@ -96,9 +87,6 @@ class CompiledPasses:
             raise UsageError(
                 f"compile='step' needs a loss_fn that does not call backward. {_ADVICE}"
             )
-        if cuda_graphs:
-            # These are read later, when the graph has run again.
-            self.norm, self.not_finite = self.norm.clone(), self.not_finite.clone()
         for parameter, gradient in zip(trained, gradients, strict=True):
             parameter.grad = gradient
         return result

@@ -1,22 +1,15 @@
-"""This process's device: choosing it, moving data to and from it, and making it repeatable."""
+"""This process's devices: choosing one, seeding them, and learning how far they have got."""
 
 import functools
-import mmap
 import os
-import weakref
-from abc import ABC
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
 import torch.utils.deterministic
-from numpy.typing import NDArray
-from torch.nn.utils.rnn import PackedSequence
 
-from treadle.core import trees
-from treadle.core.distributed import local_rank
+from treadle.core.distributed import launched_size, local_rank
 from treadle.errors import UsageError
 from treadle.torch._compat import patched
 from treadle.torch.distributed.group import processes
@@ -24,35 +17,124 @@ from treadle.torch.distributed.group import processes
 _PID = os.getpid()
 _BUILT_FOR = torch.accelerator.current_accelerator()
 
+_of_models: dict[torch.device, None] = {}
+"""The accelerators that learners' models have been found on."""
+
 
 def setup() -> torch.device:
     """This process's device. Under `torchrun`, this also joins the process group.
 
-    The device is the accelerator of the process's local rank, or else the CPU.
+    The device is the accelerator of the process's local rank, the only one that it can see, or
+    else the CPU. Several processes on a Mac get the CPU, since gloo cannot exchange MPS's tensors.
     """
-    device = torch.device("cpu")
-    if _BUILT_FOR is not None and torch.accelerator.is_available():
-        if (rank := local_rank()) is not None and _BUILT_FOR.type != "mps":
-            if rank >= (count := torch.accelerator.device_count()):
-                raise UsageError(
-                    f"Process {rank} of this machine has no device: there are {count}. "
-                    f"Start torchrun with --nproc-per-node {count}."
-                )
-            torch.accelerator.set_device_index(rank)
-        device = torch.device(_BUILT_FOR.type, torch.accelerator.current_device_index())
+    device = _own_device()
     processes()
     return device
 
 
-def accelerator_in_use() -> Any:
-    """The module, such as `torch.cuda`, of an accelerator that this process has started."""
-    if _BUILT_FOR is None:
-        return None
-    module = torch.get_device_module(_BUILT_FOR)
+def _own_device() -> torch.device:
+    if _BUILT_FOR is None or not torch.accelerator.is_available():
+        return torch.device("cpu")
+    if _BUILT_FOR.type == "mps":
+        return torch.device("cpu") if launched_size() > 1 else torch.device("mps", 0)
+    if (rank := local_rank()) is not None and (count := torch.accelerator.device_count()) > 1:
+        if rank >= count:
+            raise UsageError(
+                f"Process {rank} of this machine has no device: there are {count}. "
+                f"Start torchrun with --nproc-per-node {count}."
+            )
+        torch.accelerator.set_device_index(rank)
+    return torch.device(_BUILT_FOR.type, torch.accelerator.current_device_index())
+
+
+def module_of(device: torch.device) -> Any:
+    """Such as `torch.cuda`, or None."""
+    return vars(torch).get(device.type)
+
+
+def register(*devices: torch.device) -> list[torch.device]:
+    """The accelerators among these, which are `in_use` from now on."""
+    every = dict.fromkeys(devices)
+    found = [each for each in every if each.type != "cpu" and module_of(each) is not None]
+    _of_models.update(dict.fromkeys(found))
+    return found
+
+
+def _has_started(device: torch.device) -> bool:
+    """This is False in a forked loader worker, which must not touch the device."""
+    module = module_of(device)
     if hasattr(module, "is_initialized"):
-        # This is False in a forked loader worker, which must not touch the device.
-        return module if module.is_initialized() else None
-    return module if module.is_available() and os.getpid() == _PID else None
+        return bool(module.is_initialized())
+    return module.is_available() and os.getpid() == _PID
+
+
+def in_use() -> list[torch.device]:
+    """The accelerators that models are on or, if there is none, the current one once started."""
+    if _of_models:
+        return [*filter(_has_started, _of_models)]
+    if _BUILT_FOR is None or not _has_started(_BUILT_FOR):
+        return []
+    return [torch.device(_BUILT_FOR.type, getattr(module_of(_BUILT_FOR), "current_device", int)())]
+
+
+def _modules_in_use() -> Iterable[Any]:
+    return dict.fromkeys(map(module_of, in_use()))
+
+
+def seed(value: int) -> None:
+    """Seed all devices of each type in use: a loss function may draw on one that has no weight."""
+    # torch.manual_seed takes a hundred times longer, to reach types that are not in use.
+    torch.default_generator.manual_seed(value)
+    for module in _modules_in_use():
+        (getattr(module, "manual_seed_all", None) or module.manual_seed)(value)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for module in _modules_in_use():
+            for index in range(module.device_count()):
+                stack.callback(module.set_rng_state, module.get_rng_state(index), index)
+        yield
+
+
+def synchronize() -> None:
+    for device in in_use():
+        module_of(device).synchronize(*([] if device.type == "mps" else [device]))
+
+
+@functools.cache
+def has_streams(device: torch.device) -> bool:
+    needed = ("Stream", "Event", "stream", "current_stream")
+    return device.type != "cpu" and all(hasattr(module_of(device), name) for name in needed)
+
+
+@functools.cache
+def side_stream(device: torch.device) -> Any:
+    """For copies, which then wait for no pass."""
+    return module_of(device).Stream(device)
+
+
+def mark() -> Callable[[], bool] | None:
+    """A function that says, without waiting, whether the work queued so far is done."""
+    streams = [(module_of(each), each) for each in in_use() if has_streams(each)]
+    events = [module.current_stream(each).record_event() for module, each in streams]
+    return (lambda: all(event.query() for event in events)) if events else None
+
+
+@contextmanager
+def reading_finished() -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in filter(has_streams, in_use()):
+            stack.callback(side_stream(device).synchronize)
+            stack.enter_context(module_of(device).stream(side_stream(device)))
+        yield
+
+
+def peak_memory() -> int | None:
+    known = [each for each in in_use() if hasattr(module_of(each), "max_memory_allocated")]
+    return max((module_of(each).max_memory_allocated(each) for each in known), default=None)
 
 
 @contextmanager
@@ -69,11 +151,8 @@ def one_thread() -> Iterator[None]:
 
 @contextmanager
 def deterministic() -> Iterator[None]:
-    """Deterministic kernels on one thread, with everything put back afterwards.
-
-    The thread count changes the bits of a sum, and `torchrun` sets it by the process count.
-    """
-    with one_thread(), ExitStack() as stack:
+    """Deterministic kernels, with everything put back afterwards."""
+    with ExitStack() as stack:
         stack.callback(
             torch.use_deterministic_algorithms,
             torch.are_deterministic_algorithms_enabled(),
@@ -89,113 +168,26 @@ def deterministic() -> Iterator[None]:
         yield
 
 
-_LEAST_PINNED_BYTES = 1 << 20
-_ALIGNMENT = 64
+def kernel_settings() -> dict[str, Any]:
+    """What decides which kernels a GPU runs, and so the bits."""
+    backends: Any = torch.backends
+    found = {
+        "deterministic kernels": torch.are_deterministic_algorithms_enabled(),
+        "TF32 in matrix products": _uses_tf32(backends.cuda.matmul),
+        "TF32 in cuDNN": _uses_tf32(backends.cudnn),
+        "cudnn.benchmark": backends.cudnn.benchmark,
+    }
+    # Asking for these would start CUDA.
+    if any(each.type == "cuda" for each in in_use()):
+        found |= {"CUDA": torch.version.cuda, "cuDNN": backends.cudnn.version()}
+        if torch.distributed.is_available() and torch.distributed.is_nccl_available():
+            found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return found
 
 
-class _SelfMoving(ABC):  # noqa: B024
-    """Any value with a method `to`, also a dataclass or a mapping.
-
-    Transformers' batches are plain mappings, whose own `to` would leave NumPy's arrays behind.
-    """
-
-    @classmethod
-    def __subclasshook__(cls, kind: type) -> bool:
-        plain = str(kind.__module__).startswith("transformers.")
-        return callable(getattr(kind, "to", None)) and not plain
-
-
-_ATOMS = (torch.Tensor, np.ndarray, _SelfMoving)
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """`batch` with its arrays as tensors on `device`. A value with a `to` is asked to move."""
-
-    def move(leaf: Any) -> Any:
-        if type(leaf) is torch.Tensor and leaf.device == device:
-            return leaf
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
-            leaf = _from_numpy(np.asarray(leaf))
-        if not isinstance(leaf, torch.Tensor | PackedSequence):
-            moved = cast(Any, leaf).to(device) if isinstance(leaf, _SelfMoving) else None
-            return leaf if moved is None else moved
-        if device.type == "cuda" and _is_dense_on_host(leaf):
-            return _uploaded(leaf, device)
-        # A copy to the host must be finished before it is read.
-        return cast(Any, leaf).to(device, non_blocking=device.type == "cuda")
-
-    return trees.map_leaves(move, batch, _ATOMS)
-
-
-def reduce(tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    """For `pickle`: a dense tensor's own elements as one buffer, with their order in memory."""
-    if not _is_dense_on_host(tensor) or tensor.is_quantized or vars(tensor):
-        return None
-    tensor = tensor.resolve_conj().resolve_neg()
-    order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-    if not tensor.permute(order).is_contiguous():
-        tensor = tensor.contiguous()
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    return _rebuilt, (flat.view(torch.uint8).numpy(), tensor.dtype, tensor.shape, tensor.stride())
-
-
-def _rebuilt(memory: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
-    if not len(memory):
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    flat = torch.from_numpy(memory)
-    # Some kernels give other bits at another alignment than that of PyTorch's own memory.
-    flat = flat.clone() if flat.data_ptr() % _ALIGNMENT else flat
-    return flat.view(dtype).as_strided(shape, strides)
-
-
-def _from_numpy(array: Any) -> torch.Tensor:
-    if not (array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative):
-        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
-
-
-def _is_dense_on_host(leaf: Any) -> bool:
-    if type(leaf) is not torch.Tensor or leaf.is_nested or leaf.requires_grad:
-        return False
-    return leaf.is_cpu and leaf.layout == torch.strided
-
-
-def _uploaded(tensor: Any, device: torch.device) -> torch.Tensor:
-    """The host is ahead of the device, so on a side stream this overlaps the passes before it."""
-    side, computing = _side_stream(device), torch.cuda.current_stream(device)
-    # Always a copy: the loader may use its own memory again while the transfer is under way.
-    pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-    with torch.cuda.stream(side):
-        moved = pinned.to(device, non_blocking=True)
-    computing.wait_stream(side)
-    # Its memory belongs to the side stream, which must not use it again too early.
-    moved.record_stream(computing)
-    return moved
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def host_memory(size: int, *, pinned: bool) -> NDArray[np.uint8]:
-    """Memory for a snapshot. A GPU copies into pinned memory several times faster."""
-    if not pinned or size < _LEAST_PINNED_BYTES:
-        return np.empty(size, np.uint8)
-    # PyTorch's own pinned memory is rounded up to a power of two, and never given back.
-    pages = mmap.mmap(-1, size)
-    memory = np.frombuffer(pages, np.uint8)
-    address = memory.ctypes.data
-    if code := int(torch.cuda.cudart().cudaHostRegister(address, size, 1)):
-        raise MemoryError(
-            f"Could not pin {size:,} bytes for a checkpoint (CUDA error {code}). A save needs host "
-            "memory for one copy of the state."
-        )
-    weakref.finalize(memory, _unpin, address, os.getpid(), pages).atexit = False
-    return memory
-
-
-def _unpin(address: int, owner: int, pages: mmap.mmap) -> None:
-    """`pages` is passed so that it stays mapped until then. A loader worker leaves CUDA alone."""
-    if os.getpid() == owner:
-        torch.cuda.cudart().cudaHostUnregister(address)
+def _uses_tf32(settings: Any) -> bool:
+    try:
+        return bool(settings.allow_tf32)
+    except RuntimeError:  # The script has used the newer switches.
+        newer = settings.conv if settings is torch.backends.cudnn else settings
+        return bool(newer.fp32_precision == "tf32")

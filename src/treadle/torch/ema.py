@@ -68,14 +68,18 @@ class WeightAverage:
         found = self._averaged()
         self._averages = {place: average for place, _, average in found}
         averages = [local(average) for _, _, average in found]
-        current = [local(now.detach()).to(average.dtype) for _, now, average in found]
-        if skip is None:
-            _compat.foreach_lerp_(averages, current, 1 - self.decay)
-        else:
-            kinds = {(average.device, average.dtype) for average in averages}
-            rates = {kind: (1 - skip).to(*kind) * (1 - self.decay) for kind in kinds}
-            for average, weight in zip(averages, current, strict=True):
-                average.lerp_(weight, rates[average.device, average.dtype])
+        with torch.no_grad():
+            current = [local(now) for _, now, _ in found]
+            current = [
+                now if now.dtype == average.dtype else now.to(average.dtype)
+                for now, average in zip(current, averages, strict=True)
+            ]
+            rate: Any = 1 - self.decay
+            if skip is not None:
+                kinds = [(average.device, average.dtype) for average in averages]
+                rates = {kind: (1 - skip).to(*kind) * rate for kind in set(kinds)}
+                rate = [rates[kind] for kind in kinds]
+            _compat.foreach_lerp_(averages, current, rate)
         for place, now, average in found:
             # A mask, or a minimum so far, holds infinities, whose average is NaN.
             if isinstance(place, BufferSlot) and place.key not in ("running_mean", "running_var"):

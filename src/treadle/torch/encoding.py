@@ -22,7 +22,6 @@ from treadle.learners.step_rule import checked_weight
 from treadle.metrics.aggregation import LogCapture, aggregate
 from treadle.torch import sharding
 from treadle.torch.buffers import BufferSnapshot, track_buffers
-from treadle.torch.devices import to_device
 from treadle.torch.diagnostics import Probe
 from treadle.torch.distributed import replicas
 from treadle.torch.distributed.reducer import Float32Sums
@@ -30,6 +29,7 @@ from treadle.torch.forward import ForwardPass, LossFn, Precision, differentiable
 from treadle.torch.gathering import Encoding, gathered, joined, tensors_in
 from treadle.torch.model import Model, fingerprint, is_dense
 from treadle.torch.passes import Passes, PassResult
+from treadle.torch.transfers import to_device
 
 # A teacher that starts as a copy of its student may not move in the first step.
 _STEPS_WITH_WEIGHTS_COMPARED = 3
@@ -118,10 +118,10 @@ class EncodedPasses(Passes):
             return leaf.full_tensor() if sharding.is_sharded(leaf) else leaf
 
         # A copy, since `encode` may change its batch in place.
-        batch = trees.map_leaves(copied, to_device(micro_batch.data, self._model.device))
+        batch = trees.map_leaves(copied, to_device(micro_batch, self._model.device))
         seeds.apply("forward", micro_batch.position)
         with self._precision.autocast():
-            outputs = self._encode(self._model_for(batch, False), batch)
+            outputs = self._encode(self._model_for(batch), batch)
         return trees.map_leaves(whole, outputs, torch.Tensor)
 
     def _first_passes(

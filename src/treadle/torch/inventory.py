@@ -27,7 +27,7 @@ from treadle.core.holders import (
 from treadle.core.inspector import HolderFinder, Inspector, LayerParts
 from treadle.core.walk import FoundObject, attributes, is_users
 from treadle.errors import UsageError
-from treadle.torch import _compat, sharding
+from treadle.torch import _compat, devices, sharding
 from treadle.torch.model import fingerprint, is_dense, is_writable, wrapped_child
 from treadle.torch.optimizer_state import load_state, parameters_of
 
@@ -165,8 +165,13 @@ class _TorchInspector(Inspector):
         return str(array.device.type)
 
     def placed(self, array: Any, device: str | None) -> Any:
-        present = torch.accelerator.current_accelerator(check_available=True)
-        return array.to(present) if present is not None and device != "cpu" else array
+        if device is None or device == "cpu":
+            return array
+        # Another process, or another machine, has other devices than the one that saved.
+        in_use = devices.in_use()
+        other = in_use[0] if in_use else torch.accelerator.current_accelerator(check_available=True)
+        chosen = next((each for each in in_use if str(each) == device), other)
+        return array if chosen is None else array.to(chosen)
 
 
 class _ModuleHolder(Holder):

@@ -16,12 +16,13 @@ from treadle.learners.protocol import Evaluator, Setup, State, Step, Update
 from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last
 from treadle.metrics.values import hold
-from treadle.torch import _compat, devices, sharding
+from treadle.torch import _compat, devices, sharding, transfers
 from treadle.torch.buffers import BufferSnapshot, track_buffers
 from treadle.torch.diagnostics import Probe
 from treadle.torch.distributed import replicas
 from treadle.torch.ema import WeightAverage
 from treadle.torch.encoding import EncodedPasses
+from treadle.torch.flops import FlopCounter
 from treadle.torch.forward import LossFn, Precision
 from treadle.torch.grad_check import GradientCheck
 from treadle.torch.model import Model, assign
@@ -113,6 +114,7 @@ class Learner(core.Learner):
         self._passes = Passes(*shared) if encode is None else EncodedPasses(encode, *shared)
         self._compile = True if isinstance(compile, Mapping) else compile or False
         self._buffers = track_buffers(self._model.module)
+        self._flops = FlopCounter()
         self._setup = core.ALONE
         self._peers: list[Learner] = []
         self._swapped = self._working = False
@@ -122,6 +124,23 @@ class Learner(core.Learner):
     @property
     def sharded(self) -> bool:
         return self._model.sharded
+
+    @property
+    def nondeterministic(self) -> bool:
+        return bool(self._accelerators()) and not torch.are_deterministic_algorithms_enabled()
+
+    def _accelerators(self) -> list[torch.device]:
+        module = self._model.module
+        tensors = (*module.parameters(), *module.buffers(), *self._optimizers.parameters())
+        return devices.register(self._model.device, *(tensor.device for tensor in tensors))
+
+    def uploader(self) -> core.Uploader | None:
+        def begin(micro_batches: Sequence[core.MicroBatch]) -> None:
+            # The others follow during the first one's passes, and so take no memory until then.
+            for place, each in enumerate(micro_batches):
+                each.upload = transfers.Upload(each.data, self._model.device, send=not place)
+
+        return begin if devices.has_streams(self._model.device) else None
 
     def step(self, step: Step) -> Sequence[Update]:
         self._check_consistent()
@@ -136,9 +155,14 @@ class Learner(core.Learner):
         if self._probe.active:
             self._probe.begin(step)
         try:
-            result = self._passes.run(step, parameters, start)
+            with self._flops.counting(step):
+                result = self._passes.run(step, parameters, start)
+            share = self.data_share
+            sharers = self._setup.group.size // share.size if share else 1
+            metrics |= self._flops.metrics(step, sharers)
             if has_gradient := result.weight and result.out_of_memory is None:
                 self._modes.check(parameters)
+                start.find_constants()
                 self._optimizers.check_none_replaced(of_peers, first_step=step.number == 1)
             skipped = self._check.skips(result, parameters, metrics, not start or start.in_place())
         except BaseException:
@@ -238,6 +262,7 @@ class Learner(core.Learner):
             parameters = self._optimizers.named().values()
             replicas.broadcast([*parameters, *self._model.module.buffers()], source=0)
         self._setup = setup
+        self._accelerators()
         self._peers = [peer for peer in setup.peers if isinstance(peer, Learner)]
         self._passes.join(setup)
         self._average.choose_buffers(self._parameters_of_peers())
@@ -251,14 +276,18 @@ class Learner(core.Learner):
         # A loss may run a peer's model, whose buffers are then this step's too.
         self._buffers = track_buffers(*(each._model.module for each in (self, *self._peers)))
         self._optimizers.check_again()
+        self._accelerators()
         with _compat.patched(self, "_working", True), ExitStack() as stack:
             stack.callback(self._state.record_final_settings)
             stack.callback(self._passes.close)
             stack.enter_context(self._model.ddp_silenced())
             if self._passes.compiled_passes is not None:
                 stack.enter_context(_compat.dynamo_config().patch(trace_autograd_ops=True))
-            if self._setup.exact:
+            if self._setup.deterministic:
                 stack.enter_context(devices.deterministic())
+            if self._setup.exact:
+                # Threads change the bits of a sum, and `torchrun` sets them by the process count.
+                stack.enter_context(devices.one_thread())
             yield
 
     def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:

@@ -19,7 +19,6 @@ from treadle.metrics.aggregation import aggregate
 from treadle.torch import _compat, sharding
 from treadle.torch.buffers import BufferSnapshot
 from treadle.torch.compiling import CompiledPasses, model_chooser
-from treadle.torch.devices import to_device
 from treadle.torch.diagnostics import Probe
 from treadle.torch.distributed import replicas
 from treadle.torch.distributed.reducer import (
@@ -32,6 +31,7 @@ from treadle.torch.distributed.reducer import (
 )
 from treadle.torch.forward import ForwardPass, LossFn, Precision, differentiable
 from treadle.torch.model import Model
+from treadle.torch.transfers import to_device
 
 _LossWeight = float | torch.Tensor
 _GradientPairs = list[tuple[torch.Tensor, torch.Tensor]]
@@ -79,15 +79,13 @@ class Passes:
         self._model_for = model_chooser(compile, model.module)
         as_one = compile == "step" and not precision.scales
         self.compiled_passes = CompiledPasses(model, loss_fn, precision.dtype) if as_one else None
-        self._cuda_graphs = model.device.type == "cuda"
-        """A CUDA graph overwrites its last results, so no gradient may outlast the next pass."""
         self._reducer = GradientReducer([])
         self._reducing: list[int] | None = None
         self._unlabelled = False
         self.join(ALONE)
 
     def join(self, setup: Setup) -> None:
-        self._group, self._exact, self._has_peers = setup.group, setup.exact, bool(setup.peers)
+        self._group, self._exact = setup.group, setup.exact
         self._plain = not (self._model.sharded or setup.exact)
         synced = setup.even or replicas.sync_batch_norm(self._model) is not None
         self._even = synced and self._group.size > 1
@@ -114,8 +112,8 @@ class Passes:
         if step is not None and not self._makes_pass(micro_batch):
             nothing = functools.partial(torch.zeros, (), device=device, requires_grad=True)
             return ForwardPass(nothing, micro_batch, seeds, step)
-        batch = to_device(micro_batch.data, device)
-        called = functools.partial(fn, self._model_for(batch, self._cuda_graphs), batch)
+        batch = to_device(micro_batch, device)
+        called = functools.partial(fn, self._model_for(batch), batch)
         if self._precision.dtype is None:
             return ForwardPass(called, micro_batch, seeds, step, self._unlabelled)
         with self._precision.autocast():
@@ -129,8 +127,6 @@ class Passes:
         # Only now, because handlers may look at a step's gradients.
         for parameter in parameters:
             parameter.grad = None
-        if step.count > self._group.size or self._has_peers or not self._plain:
-            self._cuda_graphs = False
         if step.count == self._group.size == 1 and self._plain:
             return self._single(step, parameters)
         result = self._accumulate(step, parameters, start)
@@ -156,8 +152,8 @@ class Passes:
                 if precision.scales:
                     self._scale_own(_gradients_of(parameters), 1.0)
             else:
-                batch = to_device(micro_batch.data, self._model.device)
-                both = functools.partial(graph.run, batch, parameters, self._cuda_graphs)
+                batch = to_device(micro_batch, self._model.device)
+                both = functools.partial(graph.run, batch, parameters)
                 forward = ForwardPass(both, micro_batch, step.seeds, step)
                 result.norm, result.not_finite = graph.norm, graph.not_finite
             loss, weight = forward.loss_and_weight()

@@ -1,5 +1,7 @@
 """The PyTorch learner."""
 
+import importlib
+
 import torch
 from torch import nn
 
@@ -8,8 +10,11 @@ import treadle.torch
 
 from tests.conformance.contract import DEVICE, Built
 
-VARIANTS = {"pytorch": {}}
+VARIANTS = {"pytorch": {}, "second-device": {"TREADLE_TEST_DEVICE": "second"}}
 SECOND_MOMENT = "exp_avg_sq"
+
+if DEVICE == "second":
+    importlib.import_module("tests.support.second_device")
 
 
 def build(problem):

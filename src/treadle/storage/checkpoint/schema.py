@@ -130,6 +130,7 @@ class _InventoryRecord(Struct):
     shards: dict[str, Any] = {}
     held_each: dict[str, list[_HeldValues | None]] = field(default={}, name="held by process")
     tracked_each: dict[str, list[Any]] = field(default={}, name="tracked by process")
+    devices: dict[str, list[list[str]]] = field(default={}, name="tracked devices")
 
 
 class _PositionRecord(Struct):

@@ -9,7 +9,8 @@ from torch import nn
 from treadle.core.distributed import Group
 from treadle.errors import UsageError
 from treadle.learners.protocol import Setup
-from treadle.torch.buffers import BufferSnapshot
+from treadle.torch import _compat
+from treadle.torch.buffers import BufferSnapshot, copy_all
 from treadle.torch.distributed.reducer import in_buckets
 from treadle.torch.model import Model, is_writable
 from treadle.torch.sharding import is_sharded, processes_sharing
@@ -29,8 +30,7 @@ def broadcast(given: Iterable[torch.Tensor], source: int) -> None:
             # As bytes, because no back end takes every dtype.
             dist.broadcast(joined.view(torch.uint8), source)
         if dist.get_rank() != source:
-            for part, values in zip(parts, joined.split([p.numel() for p in parts]), strict=True):
-                part.copy_(values.view(part.shape))
+            copy_all(parts, _compat.unflatten(joined, parts))
 
 
 def buffer_summary(start: BufferSnapshot) -> list[float]:
@@ -38,7 +38,7 @@ def buffer_summary(start: BufferSnapshot) -> list[float]:
     numbers: list[float] = []
     for saved in start:
         size = 0 if (tensor := saved.buffer.slot.get()) is None else tensor.numel() % _MODULUS + 1
-        numbers += (size, size * size, saved.is_cache(), not saved.is_constant())
+        numbers += (size, size * size, saved.is_cache(), saved.needs_sharing())
     return numbers
 
 
@@ -62,6 +62,8 @@ def share_buffers(
         theirs = group.gather([None if held is None else held.cpu() for held in mine])[source]
         for slot, held, value in zip(resized, mine, theirs, strict=True):
             slot.put(value if value is None or held is None else value.to(held.device))
+    for saved in start:
+        saved.note_shared()
 
 
 def sync_batch_norm(model: Model) -> str | None:
