@@ -17,6 +17,7 @@ from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds, script_seed
 from treadle.core.settings import Allowed, read_config
 from treadle.core.signals import PAUSE, STOP
+from treadle.core.waiting import calling
 from treadle.data.source import DataIterator, Position, ReadContext, Source, as_source
 from treadle.data.workers import steps_done
 from treadle.engine.callback import (
@@ -93,6 +94,7 @@ class Run:
     With `steps_per_epoch`, an epoch ends after that many steps, and the data goes on where it is.
     """
 
+    @calling("Run")
     def __init__(
         self,
         learner: Learner | Callable[[Any], Any],
@@ -175,7 +177,7 @@ class Run:
         )
         self._go_on_from(restorer.restore(start_from, seed_given=seed is not None))
         description.watch_streams(allowed, self._validate_afresh)
-        stepper = self._stepper = Stepper(state, learner, data, script.inventory)
+        stepper = self._stepper = Stepper(state, learner, data, script.inventory, group)
         self._engine = Engine(
             self,
             state,

@@ -1,11 +1,15 @@
 """The processes that train together: how they were launched, talk, and divide a step."""
 
+import functools
 import os
 import pickle
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, cast
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
+from treadle.core.waiting import Watchdog
 from treadle.errors import TreadleError, UsageError
 
 T = TypeVar("T")
@@ -65,21 +69,124 @@ class Group:
         return cast(T, on_every_process(self, lambda: None if self.rank else fn())[0])
 
 
-class JoinedGroup(Group, ABC):
-    """Several processes. A back end defines these two methods, `gather` and `add_up`."""
+class Label(NamedTuple):
+    """What an exchange is for. Processes whose labels differ get an error, and no values."""
 
-    @abstractmethod
+    call: str
+    detail: str
+
+
+class JoinedGroup(Group, ABC):
+    """Several processes. A back end defines the abstract methods, and starts the watchdog."""
+
+    watchdog: Watchdog
+
+    def gather(self, value: T) -> list[T]:
+        label = self._begin("gather")
+        with self.watchdog.waiting():
+            return self._gather(label, value)
+
+    def add_up(self, numbers: list[float]) -> list[float]:
+        label = self._begin(f"add_up {len(numbers)}")
+        with self.watchdog.waiting():
+            return self._add_up(label, numbers)
+
     def post_flags(self, flags: int) -> Callable[[], int]:
         """Start to OR the bits of all processes. The result is a function that waits for them."""
+        receive = self._post_flags(self._begin("flags"), flags)
+
+        def wait() -> int:
+            with self.watchdog.waiting():
+                return receive()
+
+        return wait
+
+    def reduce(self, value: T, join: Callable[[T, T], T]) -> T:
+        """Join all values in order of rank, in a tree: no process gets more than log2(size)."""
+        label, distance = self._begin("reduce"), 1
+        held: T | Exception = value
+        with self.watchdog.waiting():
+            self._post_flags(label, 0)()
+            while distance < self.size:
+                place = self.rank % (2 * distance)
+                target = self.rank - distance if place == distance else None
+                source = self.rank + distance
+                if place or source >= self.size:
+                    self._pass_on(label, held, target, None)
+                else:
+                    held = _joined(held, self._pass_on(label, held, None, source), join)
+                distance *= 2
+            held = self._broadcast(label, held)
+        if isinstance(held, Exception):
+            raise held
+        return held
+
+    def _begin(self, kind: str) -> Label:
+        self.watchdog.advance()
+        frame = sys._getframe(1)
+        while frame.f_back is not None and frame.f_globals is globals():
+            frame = frame.f_back
+        # Not the line, since two branches may well meet. A user's own code counts as one module.
+        module = frame.f_globals.get("__name__", "")
+        return Label(
+            self.watchdog.call, f"{kind} {module if module.startswith('treadle.') else ''}"
+        )
 
     @abstractmethod
     def side_channel(self) -> Group:
         """The same processes on a channel of their own, for another thread."""
 
+    @abstractmethod
+    def _gather(self, label: Label, value: T) -> list[T]: ...
+
+    @abstractmethod
+    def _add_up(self, label: Label, numbers: list[float]) -> list[float]: ...
+
+    @abstractmethod
+    def _post_flags(self, label: Label, flags: int) -> Callable[[], int]: ...
+
+    @abstractmethod
+    def _pass_on(self, label: Label, value: Any, target: int | None, source: int | None) -> Any:
+        """One level of the tree: send `value` to `target`, return `source`'s, or do neither."""
+
+    @abstractmethod
+    def _broadcast(self, label: Label, value: T) -> T:
+        """The main process's value."""
+
+
+def _joined(left: T | Exception, right: T | Exception, join: Callable[[T, T], T]) -> T | Exception:
+    """An error goes up the tree in place of the value, so that every process raises it."""
+    if isinstance(left, Exception):
+        return left
+    if isinstance(right, Exception):
+        return right
+    try:
+        return join(left, right)
+    except Exception as error:
+        return error
+
 
 def post_flags(group: Group, flags: int) -> Callable[[], int]:
     """`JoinedGroup.post_flags`, for any group."""
     return group.post_flags(flags) if isinstance(group, JoinedGroup) else lambda: flags
+
+
+def reduce(group: Group, value: T, join: Callable[[T, T], T]) -> T:
+    """`JoinedGroup.reduce`, for any group."""
+    if isinstance(group, JoinedGroup):
+        return group.reduce(value, join)
+    return functools.reduce(join, group.gather(value))
+
+
+def advance(group: Group) -> None:
+    """Before work in which a framework's own collectives may wait for the other processes."""
+    if group.size > 1 and isinstance(group, JoinedGroup):
+        group.watchdog.advance()
+
+
+def explaining(group: Group) -> AbstractContextManager[None]:
+    """`Watchdog.explaining`, for any group."""
+    return group.watchdog.explaining() if isinstance(group, JoinedGroup) else nullcontext()
 
 
 def side_channel(group: Group) -> Group:

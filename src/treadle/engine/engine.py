@@ -14,8 +14,10 @@ from contextlib import (
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.core.distributed import explaining
 from treadle.core.seeds import generators_kept
 from treadle.core.signals import PAUSE, TIME_UP
+from treadle.core.waiting import calling
 from treadle.data.loading import keeping_workers
 from treadle.data.source import Source
 from treadle.engine.checkpointer import Checkpointer
@@ -77,7 +79,8 @@ class Engine:
 
     def execute(self, workloads: Any) -> None:
         """A stream sees only whole workloads, so it acts as in an unbroken run."""
-        with self._executing(workloads) as stream:
+        call = "fit" if isinstance(workloads, Plan) else "execute"
+        with self._calling(call), self._executing(workloads) as stream:
             reply: Any = None
             while True:
                 self.flags.agree()
@@ -92,7 +95,7 @@ class Engine:
                     return
 
     def train(self, steps: int) -> Trained:
-        with self._launch(self.state.step + steps):
+        with self._calling("train"), self._launch(self.state.step + steps):
             reply = self._train(Train(steps), whole=False)
             assert reply is not None
             return reply
@@ -194,9 +197,10 @@ class Engine:
     # Validating
 
     def validate(self, workload: Validate) -> Validated:
-        self._undo_repeated_edits()
-        with nullcontext() if self._weights_swapped else self._working():
-            reply = self._validate(workload, interruptible=False)
+        with self._calling("validate", *workload.names):
+            self._undo_repeated_edits()
+            with nullcontext() if self._weights_swapped else self._working():
+                reply = self._validate(workload, interruptible=False)
         assert reply is not None
         return reply
 
@@ -216,9 +220,10 @@ class Engine:
 
     def evaluate(self, source: Source, name: str, fn: Any) -> dict[str, Any]:
         self._check_can_work(any_weights=True)
-        self._undo_repeated_edits()
-        with self._aside(), self.learner.working():
-            return self.validator.evaluate(source, name, fn=fn)
+        with self._calling("evaluate", name):
+            self._undo_repeated_edits()
+            with self._aside(), self.learner.working():
+                return self.validator.evaluate(source, name, fn=fn)
 
     def _undo_repeated_edits(self) -> None:
         if not (self.session.active or self._weights_swapped):
@@ -245,7 +250,7 @@ class Engine:
     def checkpoint(self, workload: Checkpoint) -> Saved:
         self._check_can_work()
         around = nullcontext() if self.session.active else self.edits.split_by_save()
-        with around, self._working(workload):
+        with self._calling("checkpoint"), around, self._working(workload):
             return self._checkpoint(workload)
 
     def _checkpoint(self, workload: Checkpoint, *, automatic: bool = False) -> Saved:
@@ -340,6 +345,13 @@ class Engine:
         if self.recorder.has_rows and not self.session.active and self.group.size == 1:
             with self._in_session():
                 self.recorder.flush()
+
+    @contextmanager
+    def _calling(self, method: str, *sets: str) -> Iterator[None]:
+        """Around a public call. Only processes that make the same one can meet inside it."""
+        on = f" on {', '.join(map(repr, sets))}" if sets else ""
+        with calling(method + on), explaining(self.group):
+            yield
 
     @contextmanager
     def _executing(self, workloads: Any) -> Iterator[Workloads]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from treadle.core import frameworks
 from treadle.core.arguments import whole_number
+from treadle.core.distributed import Group, advance
 from treadle.core.inventory import Inventory
 from treadle.data.source import DataIterator, LoadedStep
 from treadle.engine.state import RunState
@@ -28,6 +29,7 @@ class Stepper:
     learner: Learner
     data: DataIterator
     inventory: Inventory
+    group: Group
     _announced: bool = False
     _memory: dict[str, float] = field(default_factory=dict)
     _memory_read_at: float = -math.inf
@@ -52,6 +54,7 @@ class Stepper:
         own, fillers = context.own_and_fillers(loaded)
         count, size = len(sizes), sum(sizes)
         step = Step(number, own, count, size, ends_epoch, context.seeds, True, fillers, sizes)
+        advance(self.group)
         state.inconsistent = "a step is under way or has raised an error"
         try:
             with LogCapture() as capture:

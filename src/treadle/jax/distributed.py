@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import math
 import os
 import socket
 import sys
@@ -14,6 +15,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from treadle.core.arguments import number
 from treadle.core.distributed import (
     Group,
     launched_size,
@@ -21,6 +23,7 @@ from treadle.core.distributed import (
     rank_on_shared_machine,
     rendezvous,
 )
+from treadle.core.waiting import joining
 from treadle.errors import UsageError
 from treadle.jax.sockets import LOOPBACK, SocketGroup, connect
 
@@ -28,33 +31,39 @@ _GRACE_SECONDS = 5
 _RECORD_BYTES = 512
 
 
-def setup() -> list[Any]:
+def setup(*, timeout: float | None = None) -> list[Any]:
     """Join the other processes, if there are any, and return this one's devices.
 
     Call it before anything computes with JAX. It reads `WORLD_SIZE`, `RANK`, `MASTER_ADDR` and
     `MASTER_PORT`, and detects no cluster: for that, call `jax.distributed.initialize()` first.
+    `timeout` is the seconds for which a process waits for the others.
     """
+    timeout = None if timeout is None else number("timeout", timeout)
     if launched_size() > 1 and not jax.distributed.is_initialized():
-        _join()
-    processes()
+        _join(timeout)
+    if (group := processes()) is not None and timeout is not None:
+        group.set_timeout(timeout)
     return list(jax.local_devices())
 
 
-def _join() -> None:
+def _join(timeout: float | None) -> None:
     rank, host, port = rendezvous("Set them for each process, or unset WORLD_SIZE to train on one.")
     address = f"{host}:{port + launcher_holds_port()}"
     # Processes that share a machine would each take all of its accelerators.
     device = None if "JAX_LOCAL_DEVICE_IDS" in os.environ else rank_on_shared_machine()
     # This service takes over SIGTERM, and would swallow one that comes outside a run's work.
     jax.config.update("jax_enable_preemption_service", False)
-    jax.distributed.initialize(
-        address,
-        launched_size(),
-        rank,
-        local_device_ids=None if device is None else [device],
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address if host in LOOPBACK else None,
-    )
+    limit: dict[str, Any] = {"initialization_timeout": math.ceil(timeout)} if timeout else {}
+    with joining(rank):
+        jax.distributed.initialize(
+            address,
+            launched_size(),
+            rank,
+            local_device_ids=None if device is None else [device],
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address if host in LOOPBACK else None,
+            **limit,
+        )
 
 
 def check_group(group: Group, package: str = "treadle.jax") -> None:
@@ -74,7 +83,8 @@ def processes() -> SocketGroup | None:
 
 @functools.cache
 def _group() -> SocketGroup:
-    names = _from_all(socket.gethostname().encode())
+    with joining(jax.process_index()):
+        names = _from_all(socket.gethostname().encode())
     named = LOOPBACK[0] if len(set(names)) == 1 else names[0].decode()
     host = os.environ.get("MASTER_ADDR", named)
     group = connect(jax.process_index(), len(names), host, lambda own: _from_all(own)[0])

@@ -29,7 +29,7 @@ class KerasBackend(ABC):
     diagnostics: Diagnostics | None
     setup: Setup
 
-    set_up: ClassVar[Callable[[], object]]
+    set_up: ClassVar[Callable[..., object]]
     """Join the processes that a launcher has started."""
     compiled: ClassVar[Callable[..., Any]] = staticmethod(lambda fn: fn)
     """Gives a fast version of a pure function of arrays."""
@@ -87,9 +87,10 @@ def backend_class() -> type[KerasBackend]:
     return found
 
 
-def setup() -> None:
+def setup(*, timeout: float | None = None) -> None:
     """Under a launcher, join the other processes and choose this one's device.
 
-    Call it before the model is made. On one process it changes nothing.
+    Call it before the model is made. On one process it changes nothing. `timeout` is the seconds
+    for which a process waits for the others.
     """
-    backend_class().set_up()
+    backend_class().set_up(timeout=timeout)

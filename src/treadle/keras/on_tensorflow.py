@@ -51,7 +51,7 @@ class OnTensorFlow(KerasBackend):
         self._graphs: dict[Any, _Graph] = {}
 
     @staticmethod
-    def set_up(size: int = 1) -> None:
+    def set_up(size: int = 1, *, timeout: float | None = None) -> None:
         cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
         workers = sum(len(cluster.get(job, ())) for job in ("chief", "master", "worker"))
         if (size := max(size, workers, launched_size())) > 1:

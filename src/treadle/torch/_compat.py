@@ -6,6 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -36,6 +37,24 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+def default_store() -> Any:
+    """The store through which the world's processes met."""
+    return _private(torch.distributed.distributed_c10d, "_get_default_store")()
+
+
+def group_timeout(group: Any) -> timedelta | None:
+    """None for a back end that does not show its options."""
+    for device in _private(group, "_device_types"):
+        options = getattr(_private(group, "_get_backend")(device), "options", None)
+        if isinstance(timeout := getattr(options, "_timeout", None), timedelta):
+            return timeout
+    return None
+
+
+def set_group_timeout(group: Any, timeout: timedelta) -> None:
+    _private(torch.distributed.distributed_c10d, "_set_pg_timeout")(timeout, group)
 
 
 # Tensors

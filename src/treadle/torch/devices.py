@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 
+from treadle.core.arguments import number
 from treadle.core.distributed import launched_size, local_rank
 from treadle.errors import UsageError
 from treadle.torch._compat import patched
@@ -21,14 +22,17 @@ _of_models: dict[torch.device, None] = {}
 """The accelerators that learners' models have been found on."""
 
 
-def setup() -> torch.device:
+def setup(*, timeout: float | None = None) -> torch.device:
     """This process's device. Under `torchrun`, this also joins the process group.
 
     The device is the accelerator of the process's local rank, the only one that it can see, or
     else the CPU. Several processes on a Mac get the CPU, since gloo cannot exchange MPS's tensors.
+
+    `timeout` is the seconds for which a process waits for the others, in every group that Treadle
+    makes. By default it is that of the script's own group, or else 30 minutes.
     """
     device = _own_device()
-    processes()
+    processes(None if timeout is None else number("timeout", timeout))
     return device
 
 
