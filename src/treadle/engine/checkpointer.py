@@ -165,7 +165,7 @@ class Checkpointer:
                 f"The best weights, of step {step}, have no checkpoint: it was deleted, or an "
                 "earlier launch ran with checkpoint=None or Keep(best=0)."
             )
-        stored = StoredCheckpoint(path).verify(needed=())
+        stored = StoredCheckpoint(path)
         if self.directory is not None and not stored.belongs_to(self.directory.identity):
             raise StorageError(
                 f"{path} is now a checkpoint of another run. Bring this run's directory back."

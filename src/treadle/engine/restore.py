@@ -19,9 +19,9 @@ from treadle.learners.protocol import Learner, State
 from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.fs import file_io
 from treadle.storage.fs.locations import Location, as_location
-from treadle.storage.rundir.directory import Rejected, RunDirectory
+from treadle.storage.rundir.directory import Rejected, RunDirectory, Verify
 from treadle.storage.rundir.discovery import (
-    broadcast_checkpoint,
+    choose_together,
     find_checkpoint,
     identity_of,
     read_weights,
@@ -86,9 +86,9 @@ class Restorer:
     def _open(self, directory: RunDirectory, start_from: StartFrom, seed_given: bool) -> Restored:
         rejected: Rejected = []
 
-        def newest() -> StoredCheckpoint | None:
+        def newest(verify: Verify) -> StoredCheckpoint | None:
             stack.enter_context(directory.locked())
-            found, rejected[:] = directory.open()
+            found, rejected[:] = directory.open(verify)
             return found
 
         def roll_back() -> None:
@@ -97,7 +97,7 @@ class Restorer:
             directory.roll_back_to(stored, rejected)
 
         with ExitStack() as stack:
-            if (stored := broadcast_checkpoint(newest, self.group)) is None:
+            if (stored := choose_together(newest, self.group)) is None:
                 restored = self._start(start_from)
             else:
                 if not seed_given:

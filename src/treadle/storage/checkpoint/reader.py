@@ -1,4 +1,4 @@
-"""Reading a checkpoint, after checking every byte of it."""
+"""Reading a checkpoint. No byte is used before its file has been checked."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -49,6 +49,8 @@ class StoredCheckpoint:
         self.fields, self.header = _read_manifest(file)
         self._home = file.parent
         self._arrays: dict[str, dict[str, RawArray]] = {}
+        self.verified_elsewhere = False
+        """Whether other processes have checked the files that this one has not."""
 
     def verify(
         self, cache: FrozenCache | None = None, *, needed: Collection[str] | None = None
@@ -58,10 +60,17 @@ class StoredCheckpoint:
         With a `cache`, a file that one run's checkpoints share is read once. In a store, checking
         is downloading, so only the files of the `needed` fields are checked before they are read.
         """
-        everything = needed is None or not is_remote(self.path)
-        for name in self.header.files if everything else self.files_of(needed or ()):
-            self._arrays[name] = self._verified(name, {} if cache is None else cache)
+        for name in self.to_verify(needed):
+            self.verify_file(name, cache)
         return self
+
+    def to_verify(self, needed: Collection[str] | None) -> list[str]:
+        """The names of the files that `verify` checks."""
+        everything = needed is None or not is_remote(self.path)
+        return [*(self.header.files if everything else self.files_of(needed or ()))]
+
+    def verify_file(self, name: str, cache: FrozenCache | None = None) -> None:
+        self._arrays[name] = self._verified(name, {} if cache is None else cache)
 
     def belongs_to(self, identity: object) -> bool:
         """False only if it is surely another run's. Not every stored run has an identity."""
@@ -123,9 +132,11 @@ class StoredCheckpoint:
 
     def _map(self, shard: ShardEntry, dtype: str) -> ArrayShard:
         if (name := shard.file) not in self._arrays:
-            # On a disk, the main process has checked the very file that this one maps.
-            file = self._locate(name)
-            self._arrays[name] = self._verified(name, {}) if is_remote(file) else tensors.read(file)
+            # On a disk, another process has checked the very file that this one maps.
+            if self.verified_elsewhere and not is_remote(file := self._locate(name)):
+                self._arrays[name] = tensors.read(file)
+            else:
+                self.verify_file(name)
         if (raw := tensors.pick(self._arrays[name], shard.key, dtype, shard.shape)) is None:
             raise Damaged(
                 f"{self._locate(name)} has no array {shard.key!r} of {dtype} in the shape "

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -27,6 +27,8 @@ from treadle.storage.rundir.retention import STORED, Keep, Retention, Stored
 
 Rejected = list[tuple[int, Damaged]]
 """The steps whose checkpoints are damaged, each with the reason."""
+Verify = Callable[[StoredCheckpoint], StoredCheckpoint]
+"""Returns the checkpoint that it is given, or raises `Damaged`."""
 
 
 class RunDirectory:
@@ -99,14 +101,12 @@ class RunDirectory:
         """The steps that have a checkpoint, oldest first."""
         return self._backend.steps()
 
-    def newest_valid(
-        self, needed: Collection[str] | None = None
-    ) -> tuple[StoredCheckpoint | None, Rejected]:
+    def newest_valid(self, verify: Verify) -> tuple[StoredCheckpoint | None, Rejected]:
         """The newest checkpoint that verifies, and the newer ones that do not. Changes nothing."""
         rejected: Rejected = []
         for step in reversed(self.steps()):
             try:
-                return StoredCheckpoint(self.checkpoint_path(step)).verify(needed=needed), rejected
+                return verify(StoredCheckpoint(self.checkpoint_path(step))), rejected
             except Damaged as damage:
                 rejected.append((step, damage))
         if rejected:
@@ -117,12 +117,14 @@ class RunDirectory:
             )
         return None, rejected
 
-    def open(self) -> tuple[StoredCheckpoint | None, Rejected]:
+    def open(
+        self, verify: Verify = StoredCheckpoint.verify
+    ) -> tuple[StoredCheckpoint | None, Rejected]:
         """Clear what a kill left behind, and find the checkpoint to resume from."""
         with files.explained(f"read {self.path}"):
             status = self.status()
             self._backend.clear_leftovers()
-            found, rejected = self.newest_valid()
+            found, rejected = self.newest_valid(verify)
             self._backend.check_free_after(found.header.step if found else -1)
         if found is None and status.get("saved"):
             raise StorageError(

@@ -15,35 +15,100 @@ from treadle.storage.checkpoint.reader import StoredCheckpoint, from_raw, manife
 from treadle.storage.fs import file_io, files
 from treadle.storage.fs.locations import Location
 from treadle.storage.rundir import status_file
-from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.directory import RunDirectory, Verify
 
 
 def find_checkpoint(
     path: Location, group: Group, needed: Collection[str] | None = None
 ) -> StoredCheckpoint:
     """`path` if it is a checkpoint, or its newest sound one if it is a run directory."""
-    found = broadcast_checkpoint(lambda: _valid_checkpoint(path, needed), group)
+    found = choose_together(functools.partial(_valid_checkpoint, path), group, needed)
     assert found is not None
     return found
 
 
-def broadcast_checkpoint(
-    choose: Callable[[], StoredCheckpoint | None], group: Group
+def choose_together(
+    choose: Callable[[Verify], StoredCheckpoint | None],
+    group: Group,
+    needed: Collection[str] | None = None,
 ) -> StoredCheckpoint | None:
-    """The checkpoint that the main process chooses and verifies, on every process."""
-    chosen = functools.cache(choose)
-    if (path := group.from_main(lambda: found.path if (found := chosen()) else None)) is None:
+    """The checkpoint that the main process chooses, on every process.
+
+    It calls `choose` with a function that has all processes verify a candidate, a share each.
+    `choose` returns the last of those, or None. `needed` is as for `StoredCheckpoint.verify`.
+    """
+    candidate = None
+
+    def verify(stored: StoredCheckpoint) -> StoredCheckpoint:
+        nonlocal candidate
+        group.gather(stored.path)
+        candidate = _verify_share(stored.path, stored, group, needed)
+        return candidate
+
+    def lead() -> bool:
+        try:
+            return choose(verify) is not None
+        finally:
+            group.gather(None)
+
+    while group.rank and (path := group.gather(None)[0]) is not None:
+        # The main process has the same error, and decides what follows.
+        with suppress(UsageError, OSError):
+            candidate = _verify_share(path, None, group, needed)
+    return candidate if group.from_main(lead) else None
+
+
+def _verify_share(
+    path: Location, stored: StoredCheckpoint | None, group: Group, needed: Collection[str] | None
+) -> StoredCheckpoint:
+    """Every process calls it, the main one with the manifest that it has read."""
+
+    def damaged_file() -> str | None:
+        nonlocal stored
+        try:
+            stored = stored or StoredCheckpoint(path)
+        except manifest.Damaged:
+            raise _unshared(group.rank, path) from None
+        for name in _dealt(stored, stored.to_verify(needed), group):
+            try:
+                stored.verify_file(name)
+            except manifest.Damaged:
+                if group.rank == 0:
+                    raise
+                return name
         return None
-    seen = on_every_process(group, lambda: group.rank == 0 or file_io.exists(path))
-    if not all(seen):
-        raise StorageError(
-            f"Process {seen.index(False)} cannot see {path}. Put the run in an object store, or "
-            "on a file system that all machines share, at the same path."
-        )
-    return chosen() if group.rank == 0 else StoredCheckpoint(path)
+
+    found = on_every_process(group, damaged_file)
+    assert stored is not None
+    for rank, name in enumerate(found):
+        if name is not None:
+            # One machine's view of the files is no reason to set a checkpoint aside.
+            group.from_main(functools.partial(stored.verify_file, name))
+            raise _unshared(rank, f"{name} in {path} as the first does")
+    stored.verified_elsewhere = True
+    return stored
 
 
-def _valid_checkpoint(path: Location, needed: Collection[str] | None) -> StoredCheckpoint:
+def _dealt(stored: StoredCheckpoint, names: list[str], group: Group) -> list[str]:
+    """This process's files. Shards go in order, so that most stay with one that will read them."""
+    writers = stored.fields["environment"].get("processes")
+    sharded = {part.file for parts in stored.header.shards.values() for part in parts}
+    owners = {name: n % group.size for n, name in enumerate(names) if name not in sharded}
+    for is_frozen in (False, True):
+        kin = [n for n in names if n in sharded and n.startswith(manifest.FROZEN) == is_frozen]
+        count = max(len(kin), writers if isinstance(writers, int) else 0)
+        owners |= {name: n * group.size // count for n, name in enumerate(kin)}
+    return [name for name in names if owners[name] == group.rank]
+
+
+def _unshared(rank: int, what: object) -> StorageError:
+    return StorageError(
+        f"Process {rank} cannot see {what}. Put the run in an object store, or on a file system "
+        "that all machines share, at the same path."
+    )
+
+
+def _valid_checkpoint(path: Location, verify: Verify) -> StoredCheckpoint:
     if file_io.size(path) is not None:
         raise UsageError(
             f"start_from={str(path)!r} is a file. Pass its checkpoint's directory, or "
@@ -51,11 +116,11 @@ def _valid_checkpoint(path: Location, needed: Collection[str] | None) -> StoredC
         )
     if file_io.exists(manifest_path(path)):
         try:
-            return StoredCheckpoint(path).verify(needed=needed)
+            return verify(StoredCheckpoint(path))
         except manifest.Damaged as damage:
             raise StorageError(f"The checkpoint is damaged: {damage}. Use another.") from None
     status_file.read(path)  # A newer format may keep its checkpoints elsewhere.
-    found, rejected = RunDirectory(path).newest_valid(needed)
+    found, rejected = RunDirectory(path).newest_valid(verify)
     if found is None:
         problem = "holds no checkpoint" if file_io.exists(path) else "does not exist"
         raise StorageError(
@@ -75,7 +140,7 @@ def identity_of(path: Location, prefix: str = "") -> str | None:
         if file_io.size(path) is not None:
             with file_io.on_disk(path) as local:
                 return files.describe(local)[1]
-        found = _valid_checkpoint(path, needed=()).read("launch").get("id")
+        found = _valid_checkpoint(path, lambda stored: stored).read("launch").get("id")
         return None if found is None else f"{prefix}{found}"
     return None
 

@@ -222,7 +222,7 @@ def _join(timeout: float | None) -> bool:
     with joining(rank, missing.copy):
         try:
             store, rank, size = next(dist.rendezvous("env://", timeout=limit))
-            store = dist.PrefixStore(f"treadle/{_attempt(store, rank, size, missing)}", store)
+            attempt = _attempt(store, rank, size, limit, missing)
         except (dist.DistError, TimeoutError) as error:
             if "time" not in repr(error).lower():
                 raise
@@ -231,6 +231,7 @@ def _join(timeout: float | None) -> bool:
                 f"{who} did not join within {limit.total_seconds():g} s. See their output. If "
                 "they are only slow, pass more seconds to setup(timeout=)."
             ) from error
+        store = dist.PrefixStore(f"treadle/{attempt}", store)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, timeout=limit, store=store, rank=rank, world_size=size)
     _own_worlds.add(dist.group.WORLD)
@@ -238,7 +239,7 @@ def _join(timeout: float | None) -> bool:
     return True
 
 
-def _attempt(store: dist.Store, rank: int, size: int, missing: set[int]) -> str:
+def _attempt(store: dist.Store, rank: int, size: int, limit: timedelta, missing: set[int]) -> str:
     """A name that only the processes of this attempt know. `missing` is kept up to date.
 
     `torchrun` keeps its store over restarts, where dead workers' addresses would be found. Its
@@ -253,7 +254,7 @@ def _attempt(store: dist.Store, rank: int, size: int, missing: set[int]) -> str:
         store.set(f"treadle/{attempt}/heard/{rank}", "")
         missing.clear()
         return attempt
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + limit.total_seconds()
     while True:
         missing -= {other for other in missing if store.check([f"treadle/{mine}/heard/{other}"])}
         if not missing:
