@@ -195,17 +195,21 @@ class ScriptState:
     def _check_replicas(self) -> None:
         replicas = self._learner.replicas()
         everyone = self._group.gather({name: fingerprint(v) for name, v in replicas.items()})
-        unequal = [n for n in everyone[0] if any(e.get(n) != everyone[0][n] for e in everyone)]
+        # A part of a sharded weight has copies on only some of the processes.
+        first = {name: rank for rank in reversed(range(len(everyone))) for name in everyone[rank]}
+        unequal = {n for own in everyone for n in own if own[n] != everyone[first[n]][n]}
         if not unequal:
             return
         # Machines of different kinds may round differently.
-        sketches = self._group.gather({n: sketch(replicas.get(n)).get("", "") for n in unequal})
+        held = unequal & replicas.keys()
+        sketches = self._group.gather({n: sketch(replicas[n]).get("", "") for n in held})
         for rank, own in enumerate(sketches):
-            if names := differing(sketches[0], own, rounding=1e-4):
+            if names := differing({n: sketches[first[n]][n] for n in own}, own, rounding=1e-4):
                 raise UsageError(
-                    f"{min(names)} differs between processes 0 and {rank}, so they no longer train "
-                    "one model, and nothing is saved. Code that changes weights must do the same "
-                    "on every process: take it out of `if run.is_main`, and seed what it draws."
+                    f"{min(names)} differs between processes {first[min(names)]} and {rank}, so "
+                    "they no longer train one model, and nothing is saved. Code that changes "
+                    "weights must do the same on every process: take it out of `if run.is_main`, "
+                    "and seed what it draws."
                 )
 
     def release_memory(self) -> None:

@@ -187,8 +187,7 @@ class DeviceState:
         """A text for each frozen parameter, which holds until other weights are loaded."""
         if self._fingerprints is None:
             names, params = self.params_spec.names, self.current.params
-            places = [place for place in sorted(self.frozen) if not spans_processes(params[place])]
-            self._fingerprints = {names[place]: fingerprint(params[place]) for place in places}
+            self._fingerprints = {names[i]: _fingerprint(params[i]) for i in sorted(self.frozen)}
         return self._fingerprints
 
     def _first_average(self, arrays: JaxArrays) -> JaxArrays:
@@ -201,6 +200,14 @@ class DeviceState:
     def _split(self, arrays: JaxArrays) -> ModelArrays:
         count = len(self.params_spec.names)
         return ModelArrays(arrays[:count], arrays[count:])
+
+
+def _fingerprint(array: jax.Array) -> str:
+    """Of the parts that this process holds."""
+    parts = (
+        [shard.data for shard in array.addressable_shards] if spans_processes(array) else [array]
+    )
+    return "".join(map(fingerprint, parts))
 
 
 def _overlaid(own: Mapping[str, jax.Array], stored: Mapping[str, Any]) -> JaxArrays:

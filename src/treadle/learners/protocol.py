@@ -100,7 +100,8 @@ class State:
     """A learner's state. The arrays may be live: they are copied before training goes on.
 
     `weights` become `model.safetensors`. `rest` is any tree of arrays and plain values. `frozen`
-    names the weights that training leaves alone, each with a text that changes when it does.
+    names the weights that training leaves alone, each with a text that changes when this process's
+    part of it does.
     """
 
     weights: Mapping[str, Any] = field(default_factory=dict)

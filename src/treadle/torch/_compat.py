@@ -62,7 +62,9 @@ def set_group_timeout(group: Any, timeout: timedelta) -> None:
 foreach_add, foreach_add_ = _private(torch, "_foreach_add"), _private(torch, "_foreach_add_")
 foreach_sub, foreach_sub_ = _private(torch, "_foreach_sub"), _private(torch, "_foreach_sub_")
 foreach_mul, foreach_lerp_ = _private(torch, "_foreach_mul"), _private(torch, "_foreach_lerp_")
-foreach_norm = _private(torch, "_foreach_norm")
+foreach_norm, foreach_mul_ = _private(torch, "_foreach_norm"), _private(torch, "_foreach_mul_")
+foreach_clamp_min_ = _private(torch, "_foreach_clamp_min_")
+foreach_clamp_max_ = _private(torch, "_foreach_clamp_max_")
 foreach_copy_ = _private(torch, "_foreach_copy_")
 flatten = _private(torch._utils, "_flatten_dense_tensors")
 """Tensors as one vector, in one call. Of a single tensor it may be a view."""
@@ -213,18 +215,51 @@ def checkpointed_graph(module: Any, node: Any) -> Any:
     return getattr(module, node.args[0].target)
 
 
-# FSDP2
+# FSDP2 and tensor parallelism
 
-sharded_parameter = _getter("sharded_param")
+sharded_parameter, precision_policy = _getter("sharded_param"), _getter("mp_policy")
+fsdp_records = _getter("fsdp_params")
+"""FSDP's record of each parameter in a group."""
+held_gradient = _getter("unsharded_accumulated_grad")
+"""A record's gradient from earlier passes, if that is kept in another type than the parameter's."""
 
 
-def fsdp_records(module: Any) -> list[Any]:
-    """FSDP's record of each parameter that `fully_shard(module)` took charge of."""
+def fsdp_groups(module: Any) -> list[Any]:
+    """The groups of parameters that `fully_shard(module)` took charge of."""
     state = _private(module, "_get_fsdp_state")()
     groups = getattr(state, "_fsdp_param_groups", None)
-    if groups is None:
-        groups = filter(None, [_private(state, "_fsdp_param_group")])
-    return [record for group in groups for record in _private(group, "fsdp_params")]
+    return [*filter(None, [_private(state, "_fsdp_param_group")] if groups is None else groups)]
+
+
+def before_fsdp_reduces(group: Any, first: Callable[[], None]) -> AbstractContextManager[None]:
+    """Inside the block, call `first` whenever a backward pass is done with the group."""
+    plain = _private(group, "post_backward")
+
+    def post_backward(*arguments: Any) -> None:
+        first()
+        plain(*arguments)
+
+    return patched(group, "post_backward", post_backward)
+
+
+def finish_fsdp_backward(module: Any) -> None:
+    """Reduce the gradients of all groups under the module's root, as a backward pass ends."""
+    _private(_private(module, "_get_fsdp_state")(), "_root_post_backward_final_callback")()
+
+
+def discard_fsdp_gradients(group: Any) -> None:
+    """Those that are not yet reduced."""
+    group._partial_reduce_output = None
+    for record in fsdp_records(group):
+        record.unsharded_accumulated_grad = None
+        if (gathered := gathered_parameter(record)) is not None:
+            gathered.grad = None
+
+
+def is_loss_parallel() -> bool:
+    """Whether a `loss_parallel()` block is open."""
+    dispatcher = _private(sys.modules["torch.distributed.tensor"].DTensor, "_op_dispatcher")
+    return torch.ops.aten.nll_loss_forward.default in _private(dispatcher, "_custom_op_handlers")
 
 
 def gathered_parameter(record: Any) -> Any:

@@ -145,6 +145,9 @@ class TorchFramework(Framework):
         return tuple(data.tensors) if type(data) is TensorDataset else None
 
     def hold(self, array: torch.Tensor) -> torch.Tensor:
+        if sharding.is_sharded(array) and sharding.in_pass.get():
+            # A metric is read on one process only, when the others can no longer help.
+            array = sharding.whole(array.detach())
         return array.detach().clone()
 
     def to_host(self, array: torch.Tensor) -> torch.Tensor:

@@ -52,8 +52,8 @@ class Probe:
         self._processes = setup.group.size
         if self.active and self._sharded and self._diagnostics.noise_scale:
             setup.note(
-                "There is no diagnostics/noise_scale under FSDP2, where no process ever holds one "
-                "micro-batch's gradient. Diagnostics(noise_scale=False) silences this."
+                "There is no diagnostics/noise_scale on a sharded model, where no process holds "
+                "one micro-batch's gradient. Diagnostics(noise_scale=False) silences this."
             )
         elif self.active and self._encodes and self._diagnostics.noise_scale:
             setup.note(

@@ -45,6 +45,8 @@ _DIFFERS = (
 class EncodedPasses(Passes):
     """Leaves the gradient of `loss_fn(model, encoded)` in the parameters."""
 
+    _further_passes = 1
+
     def __init__(
         self,
         encode: LossFn,
@@ -114,15 +116,12 @@ class EncodedPasses(Passes):
         def copied(leaf: Any) -> Any:
             return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
-        def whole(leaf: Any) -> Any:
-            return leaf.full_tensor() if sharding.is_sharded(leaf) else leaf
-
         # A copy, since `encode` may change its batch in place.
         batch = trees.map_leaves(copied, to_device(micro_batch, self._model.device))
         seeds.apply("forward", micro_batch.position)
         with self._precision.autocast():
             outputs = self._encode(self._model_for(batch), batch)
-        return trees.map_leaves(whole, outputs, torch.Tensor)
+        return trees.map_leaves(sharding.whole, outputs, torch.Tensor)
 
     def _first_passes(
         self,
@@ -193,7 +192,7 @@ class EncodedPasses(Passes):
         self._scale_own(left, 1.0)
         # FSDP adds up all processes' gradients unasked, so there each gives its part of the loss's.
         parts = self._group.size if self._model.sharded else 1
-        with self._usage.counting():
+        with self._fsdp.backward():
             self._backward(differentiable(loss), [], 1 / parts)
         if parts > 1:
             for gradient in (tensor.grad for tensor in tensors if tensor.grad is not None):
@@ -220,7 +219,7 @@ class EncodedPasses(Passes):
             if wanted and (outputs := outputs_of(micro_batch)):
                 last = place == len(step.micro_batches) - 1
                 self._reducer.before_backward(last=last and not wide.parameters)
-                with self._usage.counting():
+                with self._fsdp.backward():
                     torch.autograd.backward([outputs[i] for i in wanted], [*wanted.values()])
                 del outputs
             if is_own:

@@ -13,7 +13,7 @@ from treadle.learners.protocol import Loss, MicroBatch, Step, measure
 from treadle.metrics.metric import Metric
 from treadle.metrics.reducers import Mean, Sum, uncopied_mean
 from treadle.torch.distributed.reducer import summing_dtype
-from treadle.torch.sharding import is_sharded
+from treadle.torch.sharding import in_pass, whole
 from treadle.torch.stock_losses import LossOrigin, LossTracker
 
 LossFn = Callable[[Any, Any], Any]
@@ -50,9 +50,11 @@ class Precision:
         assert self._scaler is not None
         # This also starts the scaler on a process that has had no loss, and does not wait.
         scale = self._scaler.scale(torch.ones((), device=device))
-        # The scaler reads only `param_groups`, and cannot take sharded and whole ones together.
-        kinds = [[p for p in parameters if is_sharded(p) == kind] for kind in (False, True)]
-        holders: list[Any] = [SimpleNamespace(param_groups=[{"params": kind}]) for kind in kinds]
+        # The scaler reads only `param_groups`, and cannot take those of different meshes together.
+        kinds: dict[Any, list[torch.Tensor]] = {}
+        for parameter in parameters:
+            kinds.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+        holders: list[Any] = [SimpleNamespace(param_groups=[{"params": k}]) for k in kinds.values()]
         for holder in holders:
             self._scaler.unscale_(holder)
         self._scaler.update()
@@ -89,10 +91,14 @@ class ForwardPass:
         self._no_labels_elsewhere = unlabelled or (step is not None and step.count == 1)
         self._tracker = LossTracker()
         self._origin: LossOrigin | None = None
-        self._loss, self.report = measure(self._call, micro_batch, seeds, self._reducer)
+        token = in_pass.set(True)
+        try:
+            self._loss, self.report = measure(self._call, micro_batch, seeds, self._reducer)
+        finally:
+            in_pass.reset(token)
 
     def _call(self) -> Any:
-        result = self._tracker.run(self._fn)
+        result = self._tracker.run(lambda: _gathered(self._fn()))
         if not isinstance(result, Loss):
             self._origin = self._tracker.only_origin(result)
         elif result.weight is None:
@@ -169,6 +175,15 @@ def differentiable(loss: Any) -> Any:
             "that some parameter is not frozen."
         )
     return loss
+
+
+def _gathered(result: Any) -> Any:
+    """What a loss function returned, with plain tensors in place of tensor parallelism's."""
+    if isinstance(result, Loss):
+        return Loss(whole(result.value), whole(result.weight), _gathered(result.metrics))
+    if isinstance(result, Mapping):
+        return {name: whole(value) for name, value in result.items()}
+    return whole(result)
 
 
 def _is_finite(value: Any) -> torch.Tensor:

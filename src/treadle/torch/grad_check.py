@@ -3,8 +3,8 @@
 This is the second half of `treadle.learners.step_rule`, with the bits of PyTorch's own clipping.
 """
 
-import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +18,12 @@ from treadle.learners.checks import not_finite
 from treadle.learners.step_rule import checked_weight, clip_factor
 from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last, Mean, uncopied_mean
+from treadle.torch import _compat
 from treadle.torch.diagnostics import Probe
 from treadle.torch.forward import Precision
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.passes import PassResult
-from treadle.torch.sharding import copies, is_sharded, local, scale_gradients
+from treadle.torch.sharding import computing_device, copies, is_sharded, local, scale_gradients
 
 
 @dataclass
@@ -136,23 +137,36 @@ def _dense(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _norm_over_processes(gradients: list[torch.Tensor]) -> torch.Tensor:
-    norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float64)
-    total = torch.stack([norm(local(g)).square() / copies(g) for g in gradients]).sum()
+    """On the host, where it suits both the device's gradients and offloaded ones."""
+    device = computing_device(next(filter(is_sharded, gradients), gradients[0]))
+    kinds: dict[tuple[int, Any, Any], list[torch.Tensor]] = defaultdict(list)
+    for gradient in gradients:
+        if (part := local(gradient)).numel():
+            part = torch.view_as_real(part) if part.is_complex() else part
+            kinds[copies(gradient), part.device, part.dtype].append(part)
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for (count, _, _), parts in kinds.items():
+        norms = torch.stack(_compat.foreach_norm(parts, 2, dtype=torch.float64))
+        total += norms.square().sum().to(device) / count
     dist.all_reduce(total)
-    return total.sqrt()
+    return total.sqrt().cpu()
 
 
 def _clip_norm(parameters: list[nn.Parameter], limit: float, norm: torch.Tensor) -> None:
     if any(p.grad is not None and (p.grad.is_sparse or is_sharded(p)) for p in parameters):
-        scale_gradients(parameters, clip_factor(norm, limit).clamp(max=1))
+        factor = clip_factor(norm, limit).clamp(max=1)
+        scale_gradients(parameters, factor.item() if factor.is_cpu else factor)
     else:
         nn.utils.clip_grads_with_norm_(parameters, limit, norm)
 
 
 def _clip_values(parameters: list[nn.Parameter], limit: float) -> None:
+    parts = []
     for parameter in parameters:
         if (gradient := parameter.grad) is not None:
             if gradient.is_sparse:
                 parameter.grad = gradient.coalesce()
                 gradient = parameter.grad.values()
-            local(gradient).clamp_(-limit, limit)
+            parts.append(local(gradient))
+    _compat.foreach_clamp_min_(parts, -limit)
+    _compat.foreach_clamp_max_(parts, limit)

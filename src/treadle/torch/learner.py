@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from treadle.core.arguments import check_callable, number
 from treadle.diagnostics import Diagnostics
@@ -15,11 +17,10 @@ from treadle.learners.checks import check_eval_names, checked_ema, checked_skip
 from treadle.learners.protocol import Evaluator, Setup, State, Step, Update
 from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last
-from treadle.metrics.values import hold
-from treadle.torch import _compat, devices, sharding, transfers
+from treadle.torch import _compat, devices, transfers
 from treadle.torch.buffers import BufferSnapshot, track_buffers
 from treadle.torch.diagnostics import Probe
-from treadle.torch.distributed import replicas
+from treadle.torch.distributed import mesh, replicas
 from treadle.torch.ema import WeightAverage
 from treadle.torch.encoding import EncodedPasses
 from treadle.torch.flops import FlopCounter
@@ -49,6 +50,9 @@ class Learner(core.Learner):
     `encode` is for a loss over the whole batch, such as a contrastive one. `encode(model, batch)`
     gives a micro-batch's per-sample tensors, in any tree. `loss_fn` and `eval_fn` then get those of
     all micro-batches and processes, joined in data order, in place of a batch.
+
+    `data_mesh` is the part of a `DeviceMesh` whose processes see different data, as in
+    `mesh["dp"]`. The rest of the mesh shares each batch, as tensor parallelism needs.
     """
 
     def __init__(
@@ -69,9 +73,11 @@ class Learner(core.Learner):
         ema: float | None = None,
         skip: Sequence[str] = ("nonfinite",),
         diagnostics: Diagnostics | None = None,
+        data_mesh: DeviceMesh | None = None,
     ) -> None:
         self.model, self.optimizer = model, optimizer
-        self._model = Model(model)
+        self._model = Model(model, shares_batches=mesh.shares_batches(data_mesh))
+        self._data_mesh = data_mesh
         self._optimizers = Optimizers(optimizer, self._model, closure=closure)
         self._modes = Modes(self._model, self._optimizers.parameters(), keep=keep_modes)
         self._schedulers = Schedulers(scheduler, self._optimizers.all)
@@ -116,6 +122,7 @@ class Learner(core.Learner):
         self._buffers = track_buffers(self._model.module)
         self._flops = FlopCounter()
         self._setup = core.ALONE
+        self._data_group = self._setup.group
         self._peers: list[Learner] = []
         self._swapped = self._working = False
         self._inconsistency: str | None = None
@@ -124,6 +131,13 @@ class Learner(core.Learner):
     @property
     def sharded(self) -> bool:
         return self._model.sharded
+
+    @property
+    def data_share(self) -> core.DataShare | None:
+        group = self._data_group
+        if not isinstance(group, mesh.DataGroup):
+            return None
+        return core.DataShare(group.rank, group.size, group.reports)
 
     @property
     def nondeterministic(self) -> bool:
@@ -209,7 +223,7 @@ class Learner(core.Learner):
                 raise _SkipStep
             return result.loss_terms()
 
-        closure = Closure(parameters, first.loss_terms, again, self._setup.group)
+        closure = Closure(parameters, first.loss_terms, again, self._data_group)
         try:
             self._optimizers.step(closure=closure)
         except _SkipStep:
@@ -254,17 +268,20 @@ class Learner(core.Learner):
     def join(self, setup: Setup) -> None:
         self._schedulers.check_names(setup.validation_sets)
         check_eval_names(self._eval_fn, setup.validation_sets)
-        replicas.check_model(self._model, setup)
+        self._data_group = mesh.data_group(setup.group, self._data_mesh)
+        by_data = replace(setup, group=self._data_group)
+        replicas.check_model(self._model, by_data)
         if setup.exact and "out_of_memory" in self._check.skip:
             setup.note("Skipping on out_of_memory depends on the machine, and so voids exact=True.")
         if setup.group.size > 1:
             # As DDP does, for a script that did not seed its initial weights.
-            parameters = self._optimizers.named().values()
-            replicas.broadcast([*parameters, *self._model.module.buffers()], source=0)
+            tensors = [*self._optimizers.named().values(), *self._model.module.buffers()]
+            replicas.broadcast(tensors, source=0)
+            replicas.broadcast_parts(tensors, setup.group)
         self._setup = setup
         self._accelerators()
         self._peers = [peer for peer in setup.peers if isinstance(peer, Learner)]
-        self._passes.join(setup)
+        self._passes.join(by_data)
         self._average.choose_buffers(self._parameters_of_peers())
         self._probe.join(setup)
 
@@ -314,7 +331,7 @@ class Learner(core.Learner):
         return self._schedulers.arguments(self._schedulers.start)
 
     def replicas(self) -> Mapping[str, Any]:
-        return {k: v for k, v in self._optimizers.named().items() if not sharding.is_sharded(v)}
+        return replicas.replicated(self._optimizers.named())
 
     def settings(self) -> dict[str, Any]:
         return self._state.settings
@@ -342,7 +359,7 @@ class Learner(core.Learner):
     @contextmanager
     def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
         with _compat.patched(self, "_swapped", True), ExitStack() as stack:
-            stack.callback(self._load_own, hold(self._state.weights()))
+            stack.callback(self._load_own, self._state.weights_on_host(weights))
             self._load_own(weights)
             yield
 

@@ -14,6 +14,7 @@ from treadle.core.frameworks import read_whole
 from treadle.errors import UsageError
 from treadle.learners.checks import misfit
 from treadle.torch import _compat, sharding
+from treadle.torch.distributed.fsdp import fsdp_modules
 
 
 class BufferSlot(NamedTuple):
@@ -35,9 +36,13 @@ class BufferSlot(NamedTuple):
 
 
 class Model:
-    """Names leave out `torch.compile` and DDP, so a checkpoint loads with or without them."""
+    """Names leave out `torch.compile` and DDP, so a checkpoint loads with or without them.
 
-    def __init__(self, module: Any) -> None:
+    It is `sharded` if a process cannot make a pass alone: it holds parts of parameters, or the
+    script says that it `shares_batches`.
+    """
+
+    def __init__(self, module: Any, *, shares_batches: bool = False) -> None:
         if not isinstance(module, nn.Module):
             raise UsageError(
                 f"The model must be a torch.nn.Module, not a {type(module).__name__}. Write "
@@ -48,14 +53,12 @@ class Model:
         self.module: nn.Module = module.get_submodule("module") if is_ddp else module
         if any(map(nn.parameter.is_lazy, self.module.parameters())):
             raise UsageError("The model has lazy layers. Call it once on a batch before training.")
-        self.fsdp = sharding.fsdp_modules(self.module)
-        self.sharded = bool(self.fsdp)
+        self.fsdp = fsdp_modules(self.module)
         self.reshard()
+        spread = any(map(sharding.is_sharded, self.module.parameters()))
+        self.sharded = bool(self.fsdp) or spread or shares_batches
         # Moving a model keeps its parameter objects, and finding the first takes long.
         self._first = next(self.module.parameters(), torch.empty(0))
-        for sharded in self.fsdp:
-            # Otherwise processes that used different parameters would add up unrelated gradients.
-            getattr(sharded, "set_reduce_scatter_unused_params", bool)(True)
 
     @contextmanager
     def ddp_silenced(self) -> Iterator[None]:
@@ -74,7 +77,7 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        return self._first.device
+        return sharding.computing_device(self._first)
 
     @contextmanager
     def modes_kept(self) -> Iterator[set[int]]:
@@ -166,7 +169,8 @@ class Model:
         ]
         if problems:
             raise misfit(problems)
-        given = {name: read_whole(sharding.read_like(v, own[name])) for name, v in given.items()}
+        # On the host, so that the device never holds the model twice.
+        given = {k: read_whole(sharding.read_like(v, own[k], "cpu")) for k, v in given.items()}
         self._load_buffers(given)
         # A copy keeps the layers' versions, without which their state is taken for an old one.
         state = copy.copy(wrapped)

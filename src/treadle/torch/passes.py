@@ -20,7 +20,7 @@ from treadle.torch import _compat, sharding
 from treadle.torch.buffers import BufferSnapshot
 from treadle.torch.compiling import CompiledPasses, model_chooser
 from treadle.torch.diagnostics import Probe
-from treadle.torch.distributed import replicas
+from treadle.torch.distributed import fsdp, mesh, replicas
 from treadle.torch.distributed.reducer import (
     Float32Sums,
     GradientReducer,
@@ -72,6 +72,9 @@ class PassResult:
 class Passes:
     """Leaves the weighted mean of all micro-batches' gradients in the parameters."""
 
+    _further_passes = 0
+    """How many backward passes a step has besides those of its micro-batches."""
+
     def __init__(
         self, model: Model, loss_fn: LossFn, compile: Any, precision: Precision, probe: Probe
     ) -> None:
@@ -82,11 +85,14 @@ class Passes:
         self._reducer = GradientReducer([])
         self._reducing: list[int] | None = None
         self._unlabelled = False
+        self._spare_bytes = 0
         self.join(ALONE)
 
     def join(self, setup: Setup) -> None:
         self._group, self._exact = setup.group, setup.exact
         self._plain = not (self._model.sharded or setup.exact)
+        if self._model.fsdp:
+            self._spare_bytes = min(setup.group.gather(fsdp.spare_bytes(self._model.device)))
         synced = setup.even or replicas.sync_batch_norm(self._model) is not None
         self._even = synced and self._group.size > 1
         """Whether a pass may hold collectives of its own, so that no process can leave one out."""
@@ -95,7 +101,7 @@ class Passes:
         return lambda micro_batch, seeds: self.forward(fn, micro_batch, seeds).report
 
     def _makes_pass(self, micro_batch: MicroBatch) -> bool:
-        if self._model.sharded or not is_dropped(micro_batch):
+        if self._model.fsdp or not is_dropped(micro_batch):
             return True
         if self._even:
             raise UsageError(
@@ -178,11 +184,15 @@ class Passes:
     ) -> PassResult:
         self._choose_reducer(parameters)
         self._reducer.begin(step.count)
-        self._usage = sharding.ParameterUsage(self._model.fsdp)
+        passes = len(step.micro_batches) + len(step.fillers) + self._further_passes
+        self._fsdp = fsdp.ShardedGradients(self._model.fsdp, passes, self._spare_bytes)
         guess = step.size * self._precision.weight_per_sample
         result = PassResult([0.0] * step.count, guess)
         try:
-            self._own_share(step, parameters, result, start)
+            with self._fsdp.step():
+                self._own_share(step, parameters, result, start)
+            if self._model.sharded:
+                sharding.complete_gradients(parameters)
         except (MemoryError, RuntimeError) as error:
             self._catch_out_of_memory(error, result)
         _collect_weights(result, may_leave_unread=self._plain and self._group.size == 1)
@@ -194,7 +204,8 @@ class Passes:
                 sharding.scale_gradients(parameters, guess / result.weight)
             if self._model.sharded:
                 # FSDP has taken the mean over the processes, where the sum is wanted.
-                sharding.scale_gradients(filter(sharding.is_sharded, parameters), self._group.size)
+                averaged = [p for p in parameters if mesh.spans_data(p, self._group)]
+                sharding.scale_gradients(averaged, self._group.size)
         return result
 
     def _catch_out_of_memory(self, error: BaseException, result: PassResult) -> None:
@@ -230,15 +241,16 @@ class Passes:
                 self._reducer.before_backward(last=last and not wide.parameters)
                 share = weight / guess
                 factor = 1.0 if step.count == 1 else step.size / guess if forward.summed else share
-                with self._probe.backward(micro_batch.index, weight, share), self._usage.counting():
+                with self._probe.backward(micro_batch.index, weight, share), self._fsdp.backward():
                     self._backward(loss, own, factor)
             else:
                 result.needs_no_labels |= forward.needs_no_labels(loss)
                 if self._even:
-                    with self._usage.counting():
+                    with self._fsdp.backward():
                         _backward_for_others(differentiable(loss))
-                elif self._model.sharded:
-                    sharding.backward_with_zeros(differentiable(loss))
+                elif self._model.fsdp:
+                    with self._fsdp.backward(counts=False):
+                        sharding.backward_with_zeros(differentiable(loss))
             self._reducer.after_backward(micro_batch.index)
             wide.take()
             if self._exact and step.count > 1:
@@ -251,7 +263,9 @@ class Passes:
         for filler in step.fillers:
             with aggregate(isolated=True):
                 forward, _ = self._forward_apart(filler, step, parameters)
-                sharding.backward_with_zeros(forward.loss_and_weight()[0])
+                if self._model.fsdp:
+                    with self._fsdp.backward(counts=False):
+                        sharding.backward_with_zeros(forward.loss_and_weight()[0])
             wide.take()
         wide.write_back()
         if kept is not None:
@@ -277,7 +291,7 @@ class Passes:
         return forward, own
 
     def _check_may_call_backward(self, own: _GradientPairs) -> None:
-        if own and self._model.sharded:
+        if own and self._model.fsdp:
             raise UsageError(
                 "loss_fn calls backward, and FSDP then adds up the processes' gradients before "
                 "their weights are known. Return the loss, and use torch.autograd.grad for any "
@@ -311,7 +325,7 @@ class Passes:
 
     def _exchange(self, result: PassResult, start: BufferSnapshot) -> None:
         """Finish the sum, and learn what the other processes found."""
-        numbers, used = self._reducer.send(), self._usage.used
+        numbers, used = self._reducer.send(), self._fsdp.used
         if self._group.size > 1:
             failed = [float(result.out_of_memory is not None)]
             parts = [failed, result.weights, replicas.buffer_summary(start), numbers, used]
@@ -329,7 +343,7 @@ class Passes:
             self._reducer.finish(numbers)
         else:
             self._reducer.abandon()
-        self._usage.drop_unused(used)
+        self._fsdp.drop_unused(used)
 
     def _buffer_source(self, weights: Sequence[float]) -> int:
         """The process whose buffers all take: the first or, if exact, the first with any weight."""
@@ -341,14 +355,15 @@ class Passes:
     def _choose_reducer(self, parameters: list[nn.Parameter]) -> None:
         if self._group.size == 1 and not self._exact:
             return
-        whole = [p for p in parameters if p.requires_grad and not sharding.is_sharded(p)]
+        whole = [p for p in parameters if p.requires_grad and not mesh.spans_data(p, self._group)]
         if (identities := list(map(id, whole))) != self._reducing:
             self.close()
             # A pass's own collectives could come in another order among ours on each process.
+            overlap = not (self._model.sharded or self._even)
             self._reducer = (
                 OrderedReducer(whole, self._group)
                 if self._exact
-                else OverlappedReducer(whole, overlap=not (self._model.sharded or self._even))
+                else OverlappedReducer(whole, overlap=overlap, channel=mesh.channel_of(self._group))
             )
             self._reducing = identities
 

@@ -1,10 +1,9 @@
-"""Parameters that FSDP2 has sharded. Each is a DTensor, of which a process holds one part."""
+"""DTensors, as FSDP2 and tensor parallelism make them. A process holds one part of each."""
 
-import functools
 import math
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,6 +11,9 @@ from torch import nn
 
 from treadle.core.frameworks import LazyArray
 from treadle.torch import _compat
+
+in_pass = ContextVar("treadle_in_pass", default=False)
+"""Whether a loss function is running, which all processes that share its batch do together."""
 
 
 def is_sharded(value: Any) -> bool:
@@ -21,22 +23,57 @@ def is_sharded(value: Any) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """This process's part, which shares the tensor's memory. A plain tensor is its own part."""
-    part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    part: torch.Tensor = tensor
+    if is_sharded(tensor):
+        # Without gradients this passes by DTensor's dispatch, which is slow.
+        with torch.no_grad():
+            part = tensor.to_local().detach()
     return part
 
 
+def whole(value: Any) -> Any:
+    """A plain tensor in place of a DTensor. All processes of its mesh must make the call."""
+    return value.full_tensor() if is_sharded(value) else value
+
+
+def with_part(like: Any, part: torch.Tensor) -> torch.Tensor:
+    """A tensor that is spread as `like` is, and of which this process holds `part`."""
+    if not is_sharded(like):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+def computing_device(tensor: Any) -> torch.device:
+    """Where its passes run. With CPU offload, a part waits on the host in between."""
+    device: torch.device = tensor.device
+    if not is_sharded(tensor) or (kind := tensor.device_mesh.device_type) == device.type:
+        return device
+    return torch.device(kind, torch.get_device_module(kind).current_device())
+
+
 def scale_gradients(parameters: Iterable[nn.Parameter], factor: float | torch.Tensor) -> None:
+    if parts := [local(gradient) for p in parameters if (gradient := p.grad) is not None]:
+        _compat.foreach_mul_(parts, factor)
+
+
+def complete_gradients(parameters: Iterable[Any]) -> None:
+    """Spread each gradient as its parameter is. Sequence parallelism leaves terms of a sum."""
     for parameter in parameters:
-        if parameter.grad is not None:
-            local(parameter.grad).mul_(factor)
+        if is_sharded(gradient := parameter.grad) and gradient.placements != parameter.placements:
+            parameter.grad = gradient.redistribute(placements=parameter.placements)
 
 
 def copies(tensor: Any) -> int:
     """How many processes hold the same part of it. All hold a plain tensor."""
-    if not is_sharded(tensor):
-        return torch.distributed.get_world_size()
-    pairs = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
-    return math.prod(size for size, placement in pairs if placement.is_replicate())
+    pairs = (
+        zip(tensor.device_mesh.shape, tensor.placements, strict=True) if is_sharded(tensor) else ()
+    )
+    distinct = math.prod(size for size, placement in pairs if not placement.is_replicate())
+    return int(torch.distributed.get_world_size() // distinct)
 
 
 def parts(array: Any) -> list[tuple[tuple[int, ...], Any]] | None:
@@ -45,72 +82,53 @@ def parts(array: Any) -> list[tuple[tuple[int, ...], Any]] | None:
         return None
     places = zip(array.device_mesh.get_coordinate(), array.placements, strict=True)
     first_copy = all(place == 0 for place, placement in places if placement.is_replicate())
-    return [(_offset(array), local(array))] if first_copy and local(array).numel() else []
+    # A slice of a larger mesh has siblings, each with the whole array.
+    stores = first_copy and 0 in array.device_mesh.mesh and local(array).numel()
+    return [(offset(array), local(array))] if stores else []
 
 
-def _offset(tensor: Any) -> tuple[int, ...]:
+def offset(tensor: Any) -> tuple[int, ...]:
+    """Where this process's part begins."""
     return tuple(tensor.__create_chunk_list__()[0].offsets)
 
 
-def read_like(stored: Any, model: Any) -> Any:
-    """Read a stored array: only this process's part, if `model` is sharded and has its shape."""
+def read_like(stored: Any, model: Any, device: str | None = None) -> Any:
+    """Read a stored array: only this process's part, if `model` is sharded and has its shape.
+
+    That part goes to `device`, or else to where the model's is.
+    """
     if not isinstance(stored, LazyArray):
         return stored
     if not is_sharded(model) or stored.shape != tuple(model.shape):
         return stored.whole()
-    from torch.distributed.tensor import DTensor
-
-    mine = stored.region(_offset(model), tuple(local(model).shape)).to(model.device)
-    return DTensor.from_local(
-        mine, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
-    )
-
-
-def fsdp_modules(model: nn.Module) -> list[Any]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
+    mine = stored.region(offset(model), tuple(local(model).shape))
+    # Not `with_part`, which would move it to the mesh's device.
+    read = torch.empty_like(model, dtype=mine.dtype, device=device or model.device)
+    local(read).copy_(mine)
+    return read
 
 
-def _records(modules: Sequence[Any]) -> list[Any]:
-    # Modules that were sharded together have the same records.
-    found = {id(r): r for module in modules for r in _compat.fsdp_records(module)}
-    return list(found.values())
+def keep_loss_parallel(loss: torch.Tensor) -> None:
+    """A loss that was computed under `loss_parallel()` needs that in its backward pass too.
 
-
-def processes_sharing(modules: Sequence[Any]) -> dict[int, int]:
-    """By the id of each of FSDP's parameters, over how many processes it averages the gradient."""
-    return {id(_compat.sharded_parameter(r)): _compat.mesh_of(r).size() for r in _records(modules)}
-
-
-class ParameterUsage:
-    """Which of FSDP's parameters a step's losses depend on.
-
-    FSDP gives the others a gradient of zeros, on which weight decay and momentum would act.
+    By then the loss function has left its block, so the loss's own operations enter it again.
     """
+    if not (is_sharded(loss) and _compat.is_loss_parallel()):
+        return
+    from torch.distributed.tensor.parallel import loss_parallel
 
-    def __init__(self, modules: Sequence[Any]) -> None:
-        self._records = _records(modules)
-        self.used = [0.0] * len(self._records)
-        """1 for each parameter that this process has used."""
+    block = ExitStack()
 
-    def counting(self) -> ExitStack:
-        """Around a backward pass."""
-        hooks = ExitStack()
-        for place, whole in enumerate(map(_compat.gathered_parameter, self._records)):
-            if not self.used[place] and whole is not None and whole.requires_grad:
-                reached = functools.partial(self._reached, place)
-                hooks.enter_context(whole.register_post_accumulate_grad_hook(reached))
-        return hooks
+    def enter(*_: Any) -> None:
+        if not _compat.is_loss_parallel():  # It cannot be nested.
+            block.enter_context(loss_parallel())
 
-    def _reached(self, place: int, parameter: torch.Tensor) -> None:
-        if parameter.grad is not None:
-            self.used[place] = 1.0
-
-    def drop_unused(self, totals: Sequence[float]) -> None:
-        """`totals` are the sums of `used` over the processes."""
-        for record, total in zip(self._records, totals, strict=True):
-            if not total:
-                _compat.sharded_parameter(record).grad = None
+    node: Any = loss.grad_fn
+    while node is not None:
+        node.register_prehook(enter)
+        node.register_hook(lambda *_: block.close())
+        ends = node.name().startswith("LogSoftmax") or not node.next_functions
+        node = None if ends else node.next_functions[0][0]
 
 
 def backward_with_zeros(loss: torch.Tensor) -> None:

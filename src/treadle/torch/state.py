@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from treadle.core import trees
 from treadle.core.frameworks import read_whole
 from treadle.learners.checks import check_same_kind
 from treadle.learners.protocol import State
+from treadle.metrics.values import hold
 from treadle.storage.checkpoint.encoding import check_storable
 from treadle.torch import optimizer_state, sharding
 from treadle.torch.diagnostics import Probe
@@ -84,13 +86,31 @@ class LearnerState:
             if name in weights:
                 parameter.detach().copy_(sharding.read_like(weights[name], parameter))
 
+    def weights_on_host(self, others: Mapping[str, Any]) -> dict[str, Any]:
+        """Copies of the weights, to put back after holding `others`.
+
+        A frozen one that is the same among those needs no copy.
+        """
+        weights = self.weights()
+        comparable = {
+            name: value
+            for name, value in weights.items()
+            if type(other := others.get(name)) is torch.Tensor
+            and isinstance(value, torch.Tensor)
+            and (other.shape, other.dtype) == (value.shape, value.dtype)
+        }
+        frozen = _frozen_fingerprints(comparable).items()
+        same = {name: others[name] for name, own in frozen if own == fingerprint(others[name])}
+        tensors = {id(v): v for k, v in weights.items() if torch.is_tensor(v) and k not in same}
+        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+        return same | {
+            name: copies[id(value)] if id(value) in copies else hold(value)
+            for name, value in weights.items()
+            if name not in same
+        }
+
     def state(self) -> State:
         weights, average, in_eval_mode = self.average.split(self.weights())
-        frozen = {
-            name: fingerprint(value)
-            for name, value in weights.items()
-            if type(value) is nn.Parameter and not value.requires_grad and is_dense(value)
-        }
         named = self.optimizers.named()
         optimizers = optimizer_state.save(self.optimizers.all, named)
         rest = {
@@ -101,7 +121,7 @@ class LearnerState:
             "average": average,
             "diagnostics": self.probe.state(),
         }
-        return State(weights, rest, frozen)
+        return State(weights, rest, _frozen_fingerprints(weights))
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
         changed = {k for k, v in self.settings.items() if k in settings and settings[k] != v}
@@ -133,6 +153,17 @@ class LearnerState:
                 read = functools.partial(sharding.read_like, model=named[name])
                 values[name] = trees.map_leaves(read, values[name])
         return read_whole(rest)
+
+
+def _frozen_fingerprints(weights: Mapping[str, Any]) -> dict[str, str]:
+    """Of this process's parts. A quantized parameter's scales come under its name, and count."""
+    frozen = {k for k, v in weights.items() if isinstance(v, nn.Parameter) and not v.requires_grad}
+    return {
+        name: fingerprint(part)
+        for name, value in weights.items()
+        if torch.is_tensor(value) and {name, name.rpartition(".")[0]} & frozen
+        if is_dense(part := sharding.local(value))
+    }
 
 
 def _frozen(named: Mapping[str, nn.Parameter]) -> list[str]:

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from treadle.torch import _compat
+from treadle.torch import _compat, sharding
 
 # Operations that give the same number again.
 _SAME_VALUE = {
     "__float__", "as_subclass", "clone", "contiguous", "cpu", "detach", "double", "float", "item",
-    "requires_grad_", "to",
+    "requires_grad_", "to", "full_tensor", "redistribute", "to_local",
 }  # fmt: skip
 _ASSIGNMENTS = {"__setitem__", "setitem", "iadd", "isub", "imul", "itruediv", "ipow"}
 _REDUCTIONS = ("none", "mean", "sum")
@@ -60,7 +60,7 @@ class LossCall:
         return self._divisor
 
     def _count(self) -> torch.Tensor | int:
-        target: torch.Tensor = self.target
+        target: torch.Tensor = sharding.whole(self.target)
         if target.dtype.is_floating_point:
             # Probabilities count by position, whatever the class weights.
             return target.numel() // target.shape[target.ndim > 1]
@@ -68,7 +68,7 @@ class LossCall:
         counted = target.ne(self.ignore_index)
         if self.class_weights is None:
             return counted.count_nonzero()
-        weights: torch.Tensor = self.class_weights.detach()
+        weights: torch.Tensor = sharding.whole(self.class_weights.detach())
         wide = torch.promote_types(weights.dtype, torch.float32)
         return weights[target * counted].mul(counted).sum(dtype=wide)
 
@@ -162,10 +162,15 @@ def _marked(kind: Any) -> Any:
     members = {
         "__slots__": (),
         "__torch_function__": classmethod(__torch_function__),
-        # This is how a subclass wraps its results, and it passes by __torch_function__.
-        "as_subclass": lambda self, cls: follow(kind.as_subclass, (self, cls), {}),
         _BASE: kind,
     }
+
+    def followed(method: Any) -> Any:
+        return lambda *args, **kwargs: follow(method, args, kwargs)
+
+    # A subclass wraps its results, and a DTensor unwraps them, past __torch_function__.
+    for name in ("as_subclass", "full_tensor", "redistribute", "to_local"):
+        members |= {name: followed(getattr(kind, name))} if hasattr(kind, name) else {}
     return type(kind.__name__, (kind,), members)
 
 
@@ -235,6 +240,7 @@ def _tracked(read: Callable[..., LossCall], kernel: Callable[..., Any]) -> Calla
     def record(result: Any, args: Any, kwargs: Any) -> None:
         if (tracker := _tracker.get()) is not None:
             loss = result[0] if isinstance(result, tuple) else result
+            sharding.keep_loss_parallel(loss)
             tracker.record(loss, _after(read(*args, **kwargs), tracker.origin(loss)))
 
     untraced = torch.compiler.disable(record)

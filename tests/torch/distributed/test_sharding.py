@@ -1,4 +1,4 @@
-"""Models that FSDP2 has sharded."""
+"""Models that FSDP2 or tensor parallelism has sharded."""
 
 import math
 
@@ -9,6 +9,10 @@ from safetensors.torch import load_file
 import treadle
 
 from tests.support import compare
+
+
+def test_every_mesh_trains_as_a_plain_loop_does_and_resumes_under_any_other(tmp_path, launch):
+    launch.job(4, "meshes.py", tmp_path)
 
 
 def test_sharded_training_resizes_and_matches_one_process(tmp_path, launch):

@@ -42,7 +42,7 @@ _BLOCK = 1 << 16
 
 
 class Snapshot(Struct, frozen=True):
-    """A checkpoint in memory. `frozen` names the run's shared file, if it refers to one."""
+    """A checkpoint in memory. `frozen` names this process's shared file, if it has one."""
 
     fields: dict[str, Any]
     files: dict[str, dict[str, RawArray]]
@@ -52,13 +52,22 @@ class Snapshot(Struct, frozen=True):
         return {name: arrays for name, arrays in self.files.items() if name != self.frozen}
 
 
-def frozen_file(weights: Mapping[str, Any], frozen: Mapping[str, str]) -> str | None:
-    """The name under which these frozen weights are kept, which changes when they do."""
+def frozen_file(weights: Mapping[str, Any], frozen: Mapping[str, str], rank: int) -> str | None:
+    """The name under which a process keeps what it stores of these frozen weights.
+
+    It changes when they do, or when the process holds other parts of them.
+    """
     if sum(weights[name].nbytes for name in frozen) < _LEAST_FROZEN_BYTES:
         return None
-    described = [(name, str(weights[name].dtype), weights[name].shape) for name in frozen]
-    digest = hashlib.sha256(json.dumps([described, frozen]).encode()).hexdigest()
-    return f"{manifest.FROZEN}/{digest[:32]}.safetensors"
+    described: list[tuple[Any, ...]] = []
+    for name in frozen:
+        array, parts = weights[name], _parts(weights[name])
+        if parts or (parts is None and rank == 0):
+            boxes = [(offset, part.shape) for offset, part in parts or ()]
+            described.append((name, str(array.dtype), array.shape, *boxes))
+    marks = {name: frozen[name] for name, *_ in described}
+    digest = hashlib.sha256(json.dumps([described, marks]).encode()).hexdigest()
+    return f"{manifest.FROZEN}/{digest[:32]}.safetensors" if described else None
 
 
 def count_not_finite(files: Mapping[str, Mapping[str, RawArray]], fields: Mapping[str, Any]) -> int:
@@ -93,7 +102,7 @@ def take(
 
     Each process of `group` copies its parts of sharded arrays, and the main one all the rest.
     """
-    shared = frozen_file(weights, frozen)
+    shared = frozen_file(weights, frozen, group.rank)
     copier = _Copier(buffers, on_disk, group.rank)
     encoded_weights = {}
     for name, value in weights.items():
@@ -155,9 +164,11 @@ class _Copier:
 
     def _copy(self, file: str, key: str, array: Any) -> dict[str, Any]:
         framework, parts = frameworks.owner(array), _parts(array)
+        own_file = file if manifest.FROZEN_FILE.fullmatch(file) else manifest.shard_file(self._rank)
         for number, (offset, part) in enumerate(parts or ()):
-            own_file, own_key = manifest.shard_file(self._rank), key + f"@{number}" * bool(number)
-            self._put(own_file, own_key, part)
+            own_key = key + f"@{number}" * bool(number)
+            if own_file not in self._on_disk:
+                self._put(own_file, own_key, part)
             entry = {"file": own_file, "key": own_key, "offset": [*offset], "shape": [*part.shape]}
             self.parts.append((key, entry))
         if parts is not None:

@@ -66,7 +66,7 @@ class StorageBackend(Protocol):
         """Save a checkpoint, as `commit.write` does. Every process of `group` calls it."""
 
     def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> FileEntry:
-        """Save a file that checkpoints share, and return its entry for their manifests."""
+        """Save a file that checkpoints share, on any process, and return its manifest entry."""
 
     def remove(self, step: int) -> None:
         """Delete a checkpoint, unless someone has put files of their own in it."""

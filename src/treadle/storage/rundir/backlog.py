@@ -188,7 +188,8 @@ class Backlog:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             for folder in (path, *(file.parent for file in paths.values())):
                 files.make_folder(folder)
-            return {name: write(name, file) for name, file in paths.items()}
+            shared = {k: entry for k, entry in new.shared.items() if k == snapshot.frozen}
+            return shared | {name: write(name, file) for name, file in paths.items()}
 
         def write(name: str, file: Path) -> FileEntry:
             if name == snapshot.frozen and any(name in (e.on_disk or ()) for e in self.waiting):
@@ -197,8 +198,7 @@ class Backlog:
 
         def write_manifest() -> None:
             self._write_rows()
-            shared = {k: entry for k, entry in new.shared.items() if k == snapshot.frozen}
-            listed = shared | {name: entry for own in written for name, entry in own.items()}
+            listed = {name: entry for own in written for name, entry in own.items()}
             fields = {**snapshot.fields, "not_finite": new.not_finite, "files": listed}
             with files.replacing(path / manifest.NAME, durably=False) as file:
                 file.write(manifest.to_bytes(fields))

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from treadle.core.distributed import Group
+from treadle.core.distributed import Group, on_every_process
 from treadle.errors import StorageError, UsageError, warn
 from treadle.metrics.values import MetricValues
 from treadle.storage.checkpoint import manifest
@@ -204,7 +204,6 @@ class RunDirectory:
 
         def before_commit(listed: Mapping[str, FileEntry]) -> dict[str, FileEntry]:
             check_cancelled()
-            shared = self.frozen.write(snapshot)
             # The checkpoint records the history's length.
             self._backend.log.sync()
             if step in best and self._backend.has(step):
@@ -218,6 +217,7 @@ class RunDirectory:
 
         count = sum(group.gather(count_not_finite(snapshot.files, snapshot.fields)))
         fields = {**snapshot.fields, "keep": group.from_main(make_room), "not_finite": count}
+        shared = self.frozen.write(snapshot, group)
         self._backend.write(replace(snapshot, fields=fields), step, group, before_commit)
         self.retention.note_stored(fields["keep"])
         self._newest, self._not_finite[step] = step, count
@@ -307,12 +307,23 @@ class FrozenFiles:
         self._current = {k: v for k, v in self._current.items() if file_io.size(self._run / k)}
         return self._current
 
-    def write(self, snapshot: Snapshot) -> dict[str, FileEntry]:
-        """Store the snapshot's file unless it is there, and return its entry for the manifest."""
-        if (name := snapshot.frozen) is None:
-            self._current = {}
-        elif name not in self._current:
-            self._current = {name: self._backend.write_frozen(name, snapshot.files[name])}
+    def write(self, snapshot: Snapshot, group: Group) -> dict[str, FileEntry]:
+        """Each process stores its file unless it is there. Returns the manifest's entries."""
+
+        def write_own() -> dict[str, FileEntry]:
+            if (name := snapshot.frozen) is None:
+                return {}
+            if name not in self._current:
+                check_cancelled()
+                return {name: self._backend.write_frozen(name, snapshot.files[name])}
+            return {name: self._current[name]}
+
+        if any(group.gather(snapshot.frozen not in (None, *self._current))):
+            group.from_main(self._backend.fence)
+        entries = on_every_process(group, write_own)
+        # The main process cleans up, and must know them all.
+        known = [entries[group.rank]] if group.rank else entries
+        self._current = {name: entry for own in known for name, entry in own.items()}
         return self._current
 
     def forget_user(self, checkpoint: Location) -> None:

@@ -156,7 +156,6 @@ class ObjectStoreBackend:
         self._steps |= {step}
 
     def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> FileEntry:
-        self.fence()
         return uploads.write_arrays(self._path / name, arrays)
 
     def remove(self, step: int) -> None:

@@ -13,11 +13,13 @@ from torch import nn
 
 from treadle.core.distributed import Group, PairwiseSum, share_of, subtrees
 from treadle.torch import _compat
+from treadle.torch.sharding import local, with_part
 
 _GradientList = list[torch.Tensor | None]
 
 # DDP's sizes: a small first bucket starts the network early.
 _FIRST_BYTES, _LATER_BYTES = 1 << 20, 25 << 20
+_ALIGNMENT_BYTES = 64
 
 
 class GradientReducer:
@@ -58,10 +60,14 @@ class OverlappedReducer(GradientReducer):
 
     DDP does the same, but needs every process to call the model once before each backward pass.
     Here a process may have no micro-batch, and a loss may call the model twice or only a part of
-    it. Buckets leave in one order on every process, whenever each becomes ready there.
+    it. Buckets leave in one order on every process, whenever each becomes ready there. They go
+    over the process group `channel`. Of a tensor-parallel gradient, each process sends its part.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], *, overlap: bool) -> None:
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], *, overlap: bool, channel: Any = None
+    ) -> None:
+        self._channel = channel
         # The backward pass reaches the last layers first.
         backwards = list(reversed(parameters))
         buckets = in_buckets(backwards, _FIRST_BYTES, _LATER_BYTES)
@@ -99,7 +105,7 @@ class OverlappedReducer(GradientReducer):
             if self._listening and len(self._ready_in[number]) < len(flat.parameters):
                 break
             flat.fill([parameter.grad for parameter in flat.parameters])
-            self._sent.append(dist.all_reduce(flat.buffer, async_op=True))
+            self._sent.append(dist.all_reduce(flat.buffer, group=self._channel, async_op=True))
 
     def send(self) -> list[float]:
         self._listening = False
@@ -217,12 +223,16 @@ class _FlatBuffer:
         self, parameters: list[nn.Parameter], multiple: int = 1, dtype: torch.dtype | None = None
     ) -> None:
         self.parameters = parameters
-        sizes = [parameter.numel() for parameter in parameters]
-        self.buffer = parameters[0].new_zeros(-(-sum(sizes) // multiple) * multiple, dtype=dtype)
+        parts = [*map(local, parameters)]
+        # Each place is aligned as a tensor of its own is. Otherwise a GPU takes other kernels,
+        # which add in another order, and a norm's bits depend on the number of processes.
+        unit = _ALIGNMENT_BYTES // (dtype or parts[0].dtype).itemsize
+        sizes = [_rounded_up(part.numel(), unit) for part in parts]
+        self.buffer = parts[0].new_zeros(_rounded_up(sum(sizes), multiple), dtype=dtype)
         # Fused optimizers need a gradient laid out as its parameter is.
         self.views = [
-            part.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
-            for p, part in zip(parameters, self.buffer[: sum(sizes)].split(sizes), strict=True)
+            place.as_strided(part.shape, torch.empty_like(part, device="meta").stride())
+            for part, place in zip(parts, self.buffer[: sum(sizes)].split(sizes), strict=True)
         ]
 
     def fill(self, gradients: Sequence[torch.Tensor | None]) -> None:
@@ -230,7 +240,11 @@ class _FlatBuffer:
             if gradient is None:
                 view.zero_()
             else:
-                view.copy_(gradient.to_dense())
+                view.copy_(local(gradient).to_dense())
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 def in_buckets(tensors: Sequence[torch.Tensor], first: float, later: float) -> list[list[int]]:
@@ -286,7 +300,7 @@ def _assign(
     count = len(parameters)
     for place, (parameter, gradient) in enumerate(zip(parameters, sums, strict=True)):
         if totals[place]:
-            parameter.grad = gradient
+            parameter.grad = with_part(parameter, gradient)
         else:
             # A parameter that no process used has no gradient, as in a plain loop.
             parameter.grad = gradient.to_sparse(1) if totals[count + place] else None

@@ -1,6 +1,7 @@
 """Keeping every process's copy of the model the same, and refusing a model where that fails."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,9 +12,11 @@ from treadle.errors import UsageError
 from treadle.learners.protocol import Setup
 from treadle.torch import _compat
 from treadle.torch.buffers import BufferSnapshot, copy_all
+from treadle.torch.distributed.fsdp import fsdp_meshes
+from treadle.torch.distributed.mesh import WITH_DATA_MESH, DataGroup, members_of
 from treadle.torch.distributed.reducer import in_buckets
-from treadle.torch.model import Model, is_writable
-from treadle.torch.sharding import is_sharded, processes_sharing
+from treadle.torch.model import Model, fingerprint, is_dense, is_writable
+from treadle.torch.sharding import copies, is_sharded, local, offset
 
 # Small enough that the sums of squares below are exact in a float64.
 _MODULUS = 65521
@@ -31,6 +34,31 @@ def broadcast(given: Iterable[torch.Tensor], source: int) -> None:
             dist.broadcast(joined.view(torch.uint8), source)
         if dist.get_rank() != source:
             copy_all(parts, _compat.unflatten(joined, parts))
+
+
+def broadcast_parts(given: Iterable[Any], group: Group) -> None:
+    """Where processes hold copies of a DTensor's parts that differ, give all process 0's."""
+    tensors = [tensor for tensor in given if is_sharded(tensor) and copies(tensor) > 1]
+    if not tensors:
+        return
+    own = [(offset(t), fingerprint(local(t))) if is_dense(local(t)) else None for t in tensors]
+    for tensor, marks in zip(tensors, zip(*group.gather(own), strict=True), strict=True):
+        if len(distinct := set(filter(None, marks))) > len(dict(distinct)):
+            part, whole = local(tensor), tensor.detach().full_tensor().contiguous()
+            broadcast([whole], source=0)
+            box = zip(offset(tensor), part.shape, strict=True)
+            part.copy_(whole[tuple(slice(start, start + size) for start, size in box)])
+
+
+def replicated(named: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """What this process holds of these tensors that another holds too."""
+    found = {}
+    for name, tensor in named.items():
+        if not is_sharded(tensor):
+            found[name] = tensor
+        elif copies(tensor) > 1 and (part := local(tensor)).numel():
+            found[f"{name}, in its part at {[*offset(tensor)]},"] = part
+    return found
 
 
 def buffer_summary(start: BufferSnapshot) -> list[float]:
@@ -87,23 +115,47 @@ def _check_sync_batch_norm(name: str, setup: Setup) -> None:
 
 
 def check_model(model: Model, setup: Setup) -> None:
+    """The group of `setup` is that of the processes that see different data."""
     modules = list(model.module.modules())
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in modules):
         raise UsageError("FullyShardedDataParallel is not supported. Use FSDP2's fully_shard.")
     if setup.group.size > 1 and (layer := sync_batch_norm(model)):
         _check_sync_batch_norm(layer, setup)
-    sharded = {name: p for name, p in model.parameters().items() if is_sharded(p)}
-    if sharded and setup.exact:
+    if model.sharded and setup.exact:
         raise UsageError(
-            "exact=True needs the whole model on every process: FSDP adds gradients in an order "
-            "that depends on their number. Leave out exact=True, or fully_shard."
+            "exact=True needs the whole model on every process: FSDP and tensor parallelism add "
+            "in an order that depends on their number. Leave out exact=True, or the mesh."
         )
-    sharing = processes_sharing(model.fsdp)
-    for name, parameter in sharded.items():
-        if sharing.get(id(parameter)) != setup.group.size:
+    of_fsdp = fsdp_meshes(model.fsdp)
+    named: Mapping[str, Any] = model.parameters()
+    layouts = {
+        (parameter.device_mesh, of_fsdp.get(id(parameter))): name
+        for name, parameter in reversed([*named.items()])
+        if is_sharded(parameter)
+    }
+    # Those with tensor parallelism come first, since they explain what is wrong with the rest.
+    for mesh, fsdp_mesh in sorted(layouts, key=lambda pair: pair[0] == pair[1]):
+        _check_layout(layouts[mesh, fsdp_mesh], mesh, fsdp_mesh, setup.group)
+
+
+def _check_layout(name: str, mesh: Any, fsdp_mesh: Any, group: Group) -> None:
+    """Only FSDP may spread a parameter over different data, and then over all of it."""
+    data_ranks = group.data_ranks if isinstance(group, DataGroup) else range(group.size)
+    averaging = frozenset() if fsdp_mesh is None else members_of(fsdp_mesh)
+    for axis in range(mesh.ndim):
+        along = dist.get_process_group_ranks(mesh.get_group(axis))
+        # It is not inferred: experts on such a mesh look the same, and do get different data.
+        if not averaging.issuperset(along) and len({data_ranks[each] for each in along}) > 1:
             raise UsageError(
-                f"{name} is spread over a mesh by something other than fully_shard over all "
-                "processes. Tensor and pipeline parallelism are not supported, because every "
-                "process gets micro-batches of its own. Use only fully_shard(model), with no "
-                "mesh or with one of all processes."
+                f"Tensor parallelism has spread {name} over the processes {along}, which would "
+                "get different data. Name the part of the mesh that sees different data: "
+                f"{WITH_DATA_MESH}. If none does, give it the size 1, as in "
+                "init_device_mesh(device.type, (1, 4), mesh_dim_names=('dp', 'tp'))."
             )
+    if len({data_ranks[each] for each in averaging}) not in (0, 1, group.size):
+        raise UsageError(
+            f"fully_shard averages the gradient of {name} over the processes {sorted(averaging)} "
+            f"only, and {group.size} see different data. Give it their whole mesh, which may have "
+            "two dimensions, as in fully_shard(model, mesh=mesh['replicate', 'shard']). If the "
+            f"other processes are to share these ones' batches, write {WITH_DATA_MESH}."
+        )

@@ -95,7 +95,7 @@ def refusals():
     for shard in (lambda m: fully_shard(m, mesh=mesh["dp"]), lambda m: fully_shard(m[1]), id):
         model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2))
         shard(parallelize_module(model, mesh["tp"], {"0": ColwiseParallel()}))
-        with pytest.raises(treadle.UsageError, match=r"0\.weight .* parallelism"):
+        with pytest.raises(treadle.UsageError, match=r"spread 0\.weight .* data_mesh="):
             run_of(model, loss_fn).train(1)
 
 

@@ -1,0 +1,92 @@
+"""Which processes see different data, when a `DeviceMesh` says that some share their batches."""
+
+import functools
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from treadle.core.distributed import Group, JoinedGroup
+from treadle.errors import UsageError
+from treadle.torch import _compat
+from treadle.torch.sharding import is_sharded
+
+T = TypeVar("T")
+
+WITH_DATA_MESH = "treadle.torch.Learner(..., data_mesh=mesh['dp'])"
+
+
+class DataGroup(Group):
+    """The run's processes, with those that share a batch counted as one.
+
+    All of them make its calls, and the values are those of process 0's data mesh.
+    """
+
+    def __init__(self, world: Group, meshes: Sequence[Sequence[int]], channel: Any) -> None:
+        """`meshes` has the members of each process's data mesh."""
+        self._world, self._reporters = world, meshes[0]
+        self.data_ranks = [members.index(process) for process, members in enumerate(meshes)]
+        self.rank, self.size = self.data_ranks[world.rank], len(meshes[0])
+        self.reports = world.rank in self._reporters
+        self.members = frozenset(meshes[world.rank])
+        self.channel = channel
+        """The `members`, as a process group."""
+
+    def gather(self, value: T) -> list[T]:
+        everyone: list[Any] = self._world.gather(value if self.reports else None)
+        return [everyone[process] for process in self._reporters]
+
+    def add_up(self, numbers: list[float]) -> list[float]:
+        return self._world.add_up(numbers if self.reports else [0.0] * len(numbers))
+
+
+def shares_batches(mesh: Any) -> bool:
+    """Whether this `data_mesh` leaves out any process."""
+    if mesh is None:
+        return False
+    if not isinstance(mesh, DeviceMesh):
+        raise UsageError(
+            f"data_mesh must be a DeviceMesh, not a {type(mesh).__name__}. Write {WITH_DATA_MESH}."
+        )
+    return dist.is_initialized() and mesh.size() < dist.get_world_size()
+
+
+def data_group(world: Group, mesh: Any) -> Group:
+    """The processes that see different data. All processes must make the call."""
+    if not shares_batches(mesh):
+        return world
+    meshes = world.gather(tuple(mesh.mesh.flatten().tolist()))
+    distinct = sorted(set(meshes))
+    listed = sorted(process for members in distinct for process in members)
+    inside = all(process in members for process, members in enumerate(meshes))
+    if not inside or listed != [*range(world.size)] or len(set(map(len, distinct))) > 1:
+        raise UsageError(
+            f"data_mesh must be a slice of a mesh of all {world.size} processes, and its members "
+            f"are {', '.join(str([*each]) for each in distinct)}. Write {WITH_DATA_MESH}."
+        )
+    if mesh.ndim == 1:
+        return DataGroup(world, meshes, mesh.get_group())
+    seconds = world.watchdog.timeout if isinstance(world, JoinedGroup) else None
+    limit = timedelta(seconds=seconds) if seconds else _compat.group_timeout(dist.group.WORLD)
+    channel, _ = dist.new_subgroups_by_enumeration([[*each] for each in distinct], limit)
+    return DataGroup(world, meshes, channel)
+
+
+def channel_of(group: Group) -> Any:
+    """The process group over which to add up tensors. None stands for the default one."""
+    return group.channel if isinstance(group, DataGroup) else None
+
+
+def spans_data(tensor: Any, group: Group) -> bool:
+    """Whether it is spread over processes that see different data. FSDP then has its gradient."""
+    if not is_sharded(tensor):
+        return False
+    spread = members_of(tensor.device_mesh)
+    return len(spread & group.members if isinstance(group, DataGroup) else spread) > 1
+
+
+@functools.lru_cache(maxsize=64)
+def members_of(mesh: DeviceMesh) -> frozenset[int]:
+    return frozenset(mesh.mesh.flatten().tolist())
