@@ -47,6 +47,17 @@ class Warming(nn.Module):
         return x * self.calls
 
 
+class Lazy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ready, self.table = False, None
+
+    def forward(self, x):
+        if not self.ready:
+            self.ready, self.table = True, torch.arange(x.shape[1])
+        return x + self.table
+
+
 def test_dropout_buffers_counters_and_what_is_logged_count_once():
     seeds, teacher = [], nn.BatchNorm1d(4, affine=False)
 
@@ -60,7 +71,7 @@ def test_dropout_buffers_counters_and_what_is_logged_count_once():
         torch.manual_seed(seeds.pop(0))
         return model(batch[0] * 2, nn.functional.batch_norm(batch[1], None, None, training=True))
 
-    model = Towers(nn.Dropout(0.5), nn.BatchNorm1d(6), Warming())
+    model = Towers(nn.Dropout(0.5), nn.BatchNorm1d(6), Warming(), Lazy())
     expected = copy.deepcopy(model)
     with treadle.aggregate() as seen:
         metrics = run_of(model, 5, encode=logging).train(1).metrics

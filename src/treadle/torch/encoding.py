@@ -337,8 +337,11 @@ class _Snapshot:
 
     def restore(self) -> None:
         self._buffers.restore()
-        # A cache stays, and so must what says how long it is. A flag may say that a hook is set.
+        # A cache stays, and so must what says how long it is.
         caching = {saved.buffer.slot.module for saved in self._buffers if saved.buffer.is_cache}
         for module, attributes in self._attributes.items():
-            if module not in caching:
-                vars(module).update({k: v for k, v in attributes.items() if type(v) is not bool})
+            now = vars(module)
+            # A new attribute or a flag says that it has set itself up, perhaps with a hook.
+            flags = (now.get(key) is v for key, v in attributes.items() if type(v) is bool)
+            if module not in caching and len(now) == len(attributes) and all(flags):
+                now.update(attributes)
