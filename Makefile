@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-jax lint bench compare gpu-check soak outage
+.PHONY: demo test test-jax lint bench compare gpu-check gpu-wheels soak outage
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/treadle demo
@@ -45,10 +45,16 @@ bench: $(VENV)/bench.stamp
 compare: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks.correctness $(ARGS)
 
-# This one installs nothing: it uses the frameworks that $(PYTHON) has.
+# This one uses the frameworks that $(PYTHON) has, and puts what else it lacks in .gpu-check.
 DEVICE ?= cuda
 gpu-check:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu --device $(DEVICE) $(ARGS)
+
+# Wheels to carry to a machine that has Python $(FOR) and reaches no package index.
+FOR ?= 3.12
+MACHINE ?= x86_64
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu.packages --python-version $(FOR) --machine $(MACHINE) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

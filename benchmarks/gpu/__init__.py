@@ -1,4 +1,4 @@
-"""What `make gpu-check` runs. It needs PyTorch and Treadle's own dependencies, and nothing else."""
+"""What `make gpu-check` runs. It needs PyTorch, and brings the smaller packages itself."""
 
 
 class NotRun(Exception):

@@ -18,14 +18,9 @@ from benchmarks.timing import scratch
 _SPAWN = multiprocessing.get_context("spawn")
 
 
-def _be_deterministic():
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    torch.use_deterministic_algorithms(True)
-
-
 def _in_a_new_process(function, *arguments):
-    """So that the deterministic kernels do not slow the benchmark down."""
-    with ProcessPoolExecutor(1, _SPAWN, _be_deterministic) as pool:
+    """So that nothing is left on the card, or in its libraries, for the benchmark."""
+    with ProcessPoolExecutor(1, _SPAWN) as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -49,13 +44,12 @@ def _expect_the_same(whole, resumed):
 
 def _fit(device, directory, kill_at=None):
     """Ten steps an epoch, with dropout and accumulation. Returns the step that it began at."""
-    _be_deterministic()
     model, optimizer = build(TINY, device)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
     options = {"scheduler": scheduler, "clip_norm": 1.0, "precision": "bf16", "ema": 0.9}
     data = treadle.Batches(sequences(TINY, 78), 8, micro_batch_size=4)
     learner = treadle.torch.Learner(model, optimizer, loss_fn, **options)
-    run = treadle.Run(learner, data, data, directory=directory, sinks=[])
+    run = treadle.Run(learner, data, data, directory=directory, deterministic=True, sinks=[])
     if kill_at:
         run.on("step", once=kill_at)(lambda run: os.kill(os.getpid(), signal.SIGKILL))
     begun = run.step
@@ -86,7 +80,7 @@ def _overflowing(device, directory, fused):
         return loss_fn(model, batch[0]) * batch[1].mean()
 
     learner = treadle.torch.Learner(model, optimizer, scaled_loss, precision="fp16")
-    return treadle.Run(learner, data, directory=directory, sinks=[]), model
+    return treadle.Run(learner, data, directory=directory, deterministic=True, sinks=[]), model
 
 
 def _overflow(device, fused):

@@ -7,6 +7,8 @@ from torch.nn.functional import cross_entropy, normalize
 import treadle
 import treadle.torch
 
+from tests.conformance.contract import DEVICE
+
 _drawn = torch.Generator().manual_seed(0)
 X, Y = (torch.randn(12, 4, generator=_drawn) for _ in range(2))
 
@@ -20,6 +22,7 @@ class Towers(nn.Module):
         self.left = nn.Sequential(nn.Linear(4, 6), *middle, nn.Tanh(), nn.Linear(6, 3))
         self.right, self.head = nn.Linear(4, 3), nn.Linear(3, 3)
         self.scale, self.shift = nn.Parameter(torch.ones(1)), nn.Parameter(torch.rand(3))
+        self.to(DEVICE)
 
     def forward(self, x, y):
         return {"left": self.left(x) + self.shift, "right": self.right(y)}
@@ -32,11 +35,15 @@ def encode(model, batch):
 def contrastive(model, encoded):
     right = encoded["right"] * model.shift
     scores = normalize(encoded["left"]) @ normalize(right).T * model.scale.exp()
-    return cross_entropy(scores, torch.arange(len(scores)))
+    return cross_entropy(scores, torch.arange(len(scores)).to(DEVICE))
 
 
 def joined(parts):
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+
+def _batches(size):
+    return zip(X.to(DEVICE).split(size), Y.to(DEVICE).split(size), strict=True)
 
 
 def plain_loop(model, micro, steps=2, loss_fn=contrastive, encode=encode):
@@ -44,7 +51,7 @@ def plain_loop(model, micro, steps=2, loss_fn=contrastive, encode=encode):
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
     for _ in range(steps):
         optimizer.zero_grad()
-        parts = [encode(model, part) for part in zip(X.split(micro), Y.split(micro), strict=True)]
+        parts = [encode(model, part) for part in _batches(micro)]
         (loss := loss_fn(model, joined(parts))).backward()
         optimizer.step()
         losses.append(loss.item())
@@ -62,7 +69,7 @@ def run_of(model, micro, loss_fn=contrastive, encode=encode, *, exact=False, eve
 def valid_loss(model, loss_fn=contrastive):
     """Over batches of 7 and 5."""
     with torch.no_grad():
-        batches = zip(X.split(7), Y.split(7), strict=True)
+        batches = _batches(7)
         return sum(len(x) * loss_fn(model.eval(), model(x, y)).item() for x, y in batches) / 12
 
 
