@@ -75,7 +75,9 @@ class ScriptState:
         places = self._devices.get(name) or [[]]
         if (state := self._stored(name)) is not None:
             own = places[self._group.rank if len(places) == self._group.size else 0]
-            stateful.load_state_dict(_placed(state, own))
+            if _takes_as_given(stateful):
+                state = _beside(_placed(state, own), stateful.state_dict())
+            stateful.load_state_dict(state)
         self._devices.pop(name, None)
         self._unclaimed.pop(name, None)
         self._unclaimed_by_process.pop(name, None)
@@ -254,6 +256,21 @@ def _placed(state: Any, devices: list[str]) -> Any:
         return inspector.placed(leaf, next(places, None)) if inspector else leaf
 
     return trees.map_leaves(place, state) if devices else state
+
+
+def _beside(state: Any, own: Any) -> Any:
+    """`state`, with each array on the accelerator that has its counterpart in `own`."""
+    if _moves_by_hand(state):
+        return state.to(own.device) if _moves_by_hand(own) and _is_on_accelerator(own) else state
+    if not any(_moves_by_hand(x) and _is_on_accelerator(x) for x in trees.leaves(own)):
+        return state
+    inside, counterparts = trees.children(state), dict(trees.children(own) or ())
+    moved = [_beside(value, counterparts.get(key)) for key, value in inside or ()]
+    return state if inside is None else trees.with_children(state, moved)
+
+
+def _is_on_accelerator(array: Any) -> bool:
+    return array.device.type not in ("cpu", "meta")
 
 
 def _moves_by_hand(leaf: Any) -> bool:

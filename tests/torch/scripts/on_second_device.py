@@ -116,6 +116,9 @@ def resume():
             assert sum("deterministic=True" in note for note in sink.notes) == (name == "parts")
     assert_same_run(Path("whole"), Path("parts"))
     assert len(step_rows(Path("parts"))) == 6
+    # Where the script now keeps a tensor counts for more than where it was.
+    pool = make(model=Split(), directory="parts").track("pool", Counter([torch.zeros(2).to(FIRST)]))
+    assert [str(x.device) for x in pool.value] == ["second:0", "cpu", "second:0"]
 
 
 class Scaled:
