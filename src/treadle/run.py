@@ -155,14 +155,14 @@ class Run:
 
         session = Session(stored, outputs, state, group, learner.working, self._status)
         flags, writer = session.flags, session.writer
-        recorder = self._recorder = Recorder(state, group, session.write_rows)
+        recorder = self._recorder = Recorder(state, group, session.write_rows, exact=exact)
         events = self._events = Events(self, state, seeds, recorder, group)
         script = self._script = ScriptState(
             learner, sources, events.handlers, group, allowed, will_be_saved=stored is not None
         )
         unseen = replace(context, seeds=seeds.child("validation"), training=False)
         validator = self._validator = Validator(
-            sets, unseen, state, learner, events, recorder, script, group
+            sets, unseen, state, learner, events, recorder, script, group, exact
         )
         description = self._description = Description(
             setup, data, learner, sources, unseen, settings, group, length

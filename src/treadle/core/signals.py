@@ -12,9 +12,9 @@ SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
 )
 
-STOP, PAUSE, TIME_UP, MAIL, SAVE = 1, 2, 4, 8, 16
-_IN_PASSING = MAIL | SAVE
-_SIGNAL_BITS = {number: 32 << place for place, number in enumerate(SIGNALS)}
+STOP, PAUSE, TIME_UP, MAIL, SAVE, ROWS = 1, 2, 4, 8, 16, 32
+_IN_PASSING = MAIL | SAVE | ROWS
+_SIGNAL_BITS = {number: 64 << place for place, number in enumerate(SIGNALS)}
 
 
 class StopFlags:
@@ -22,7 +22,7 @@ class StopFlags:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._asked = 0
+        self._asked = self._asked_once = 0
         self._agreed = 0
         self._posted: Callable[[], int] | None = None
         self.forced = False
@@ -30,6 +30,16 @@ class StopFlags:
 
     def ask(self, request: int) -> None:
         self._asked |= request
+
+    def ask_once(self, request: int) -> None:
+        """A request that goes with the next exchange only, and so needs none to withdraw it."""
+        self._asked_once |= request
+
+    def heard(self, request: int) -> bool:
+        """Whether any process has made an `ask_once`, in the exchanges since the last call."""
+        self._collect()
+        was_asked, self._agreed = self._agreed & request, self._agreed & ~request
+        return bool(was_asked)
 
     def announce(self, request: int) -> None:
         """As `ask`, but a process that is alone need not wait for the next `poll`."""
@@ -50,14 +60,18 @@ class StopFlags:
             self._agreed = self._asked
         else:
             self._collect()
-            self._posted = post_flags(self._group, self._asked)
+            self._posted = self._post()
         return self.interrupted
 
     def agree(self) -> bool:
         """Whether the work is asked to end, by any process, up to now."""
         self._collect()
-        self._agreed |= post_flags(self._group, self._asked)()
+        self._agreed |= self._post()()
         return self.interrupted
+
+    def _post(self) -> Callable[[], int]:
+        once, self._asked_once = self._asked_once, 0
+        return post_flags(self._group, self._asked | once)
 
     def _collect(self) -> None:
         if self._posted is not None:

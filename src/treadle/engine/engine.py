@@ -16,7 +16,7 @@ from typing import Any
 
 from treadle.core.distributed import explaining
 from treadle.core.seeds import generators_kept
-from treadle.core.signals import PAUSE, TIME_UP
+from treadle.core.signals import PAUSE, ROWS, TIME_UP
 from treadle.core.waiting import calling
 from treadle.data.loading import keeping_workers
 from treadle.data.source import Source
@@ -116,7 +116,7 @@ class Engine:
                 met = self._end_step(step.ends_epoch)
                 self.script.check_after_first_step()
                 now = time.monotonic()
-                recorder.flush_if_due(now)
+                recorder.flush_if_due(now, flags)
                 if now >= deadline:
                     flags.ask(TIME_UP)
                 (flags.agree if met else flags.poll)()
@@ -163,6 +163,8 @@ class Engine:
     def _in_loop(self, workload: Train, summary: Summary) -> Iterator[tuple[float, float]]:
         """Around the loop. It gives the last step and the deadline."""
         self._check_can_work()
+        if self.state.step == self._first_step:
+            self.flags.ask_once(ROWS)  # Nothing is known yet of how long a step takes.
         self.flags.agree()
         self._trains_after_stop += self.flags.stop
         if self._trains_after_stop > 1:

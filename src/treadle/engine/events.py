@@ -12,7 +12,7 @@ from typing import Any
 
 from treadle.core.arguments import check_callable, optional_whole_number
 from treadle.core.bytecode import closure
-from treadle.core.distributed import Group
+from treadle.core.distributed import Group, post_flags
 from treadle.core.seeds import Seeds, generators_kept
 from treadle.engine.callback import (
     BUILT_IN,
@@ -85,6 +85,7 @@ class Events:
         self._captures: dict[str, Callable[[], AbstractContextManager[None]]] = {}
         self._synchronous: dict[str, list[Filter]] = {}
         """For each event of the loop, the filters for which all processes must meet."""
+        self._shared: dict[str, list[Filter]] | None = None
         self._have_met = self._in_rows = False
         recorder.on_flush = self._fire_rows
 
@@ -298,8 +299,11 @@ class Events:
             name: [each.filter for each in self._subscriptions.get(name, ()) if each.synchronous]
             for name in _IN_LOOP
         }
-        everyone = self._group.gather(own) if self._group.size > 1 else []
-        self._synchronous = {name: [f for each in everyone for f in each[name]] for name in own}
+        if self._group.size == 1:
+            self._synchronous = {name: [] for name in own}
+        elif post_flags(self._group, int(own != self._shared))():
+            everyone, self._shared = self._group.gather(own), own
+            self._synchronous = {n: [*{f for each in everyone for f in each[n]}] for n in own}
 
     def note_meeting(self) -> None:
         """A handler has begun work in which all processes take part."""

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 from treadle.core import frameworks
 from treadle.core.distributed import Group
+from treadle.core.signals import ROWS, StopFlags
 from treadle.engine.callback import BUILT_IN
+from treadle.engine.merging import steps_over_processes
 from treadle.engine.state import Row, RunState
 from treadle.engine.step_metrics import (
     PendingStep,
@@ -29,9 +31,11 @@ from treadle.storage.rundir.history import AFTER_CHECKPOINT
 
 MOST_SKIPPED_IN_A_ROW = 25
 
-# Values wait on the device for this many steps or, on one process, this long.
+# Values wait on the device for this many steps or this long. Several processes must meet to merge
+# them, and so do it less often.
 _MOST_STEPS = 128
 _MOST_SECONDS = 0.25
+_MOST_SECONDS_TOGETHER = 1.0
 
 _BEFORE_A_STEP = ("epoch_start", "before_step")
 
@@ -55,16 +59,22 @@ class Recorder:
     """
 
     def __init__(
-        self, state: RunState, group: Group, write: Callable[[Sequence[tuple[str, Row]]], None]
+        self,
+        state: RunState,
+        group: Group,
+        write: Callable[[Sequence[tuple[str, Row]]], None],
+        *,
+        exact: bool,
     ) -> None:
         self.on_flush: Callable[[Sequence[Row]], None] = lambda rows: None
         """It gets the history's rows once they are written."""
         self.lost_rows = False
         """Whether a metric raised an error, so that some steps have no row."""
         self._state, self._metrics, self._group, self._write = state, state.metrics, group, write
+        self._exact = exact
         self._pending: list[PendingStep] = []
         self._steps_since_flush = 0
-        self._flushed_at = time.monotonic()
+        self._flushed_at = self._stepped_at = time.monotonic()
         self._has_skipped = False
         self._failure: StepError | None = None
         self._summary: Summary | None = None
@@ -141,10 +151,18 @@ class Recorder:
             # Work still in flight would otherwise look as if it had taken no time.
             frameworks.synchronize()
         now = self._watch.read()
-        everyone = self._group.gather((now - self._seconds_counted, mine))
-        self._seconds_counted = now
-        seconds = everyone[0][0] / len(steps)
-        for alike in merge_steps(steps, [reports for _, reports in everyone], seconds):
+        seconds, self._seconds_counted = now - self._seconds_counted, now
+        if self._group.size > 1:
+            seconds, mine = steps_over_processes(
+                self._group,
+                steps,
+                mine,
+                seconds,
+                exact=self._exact,
+                in_reply=self._summary is not None,
+            )
+        seconds /= len(steps)
+        for alike in merge_steps(steps, mine, seconds):
             self._add_to_totals(alike, seconds)
             self._add_rows(alike)
             self._add_to_summaries(alike)
@@ -309,12 +327,20 @@ class Recorder:
     def has_rows(self) -> bool:
         return bool(self._metrics.rows)
 
-    def flush_if_due(self, now: float) -> None:
-        """`now` is the `monotonic` time. All processes decide alike."""
-        is_late = now - self._flushed_at >= _MOST_SECONDS and self._group.size == 1
+    def flush_if_due(self, now: float, flags: StopFlags) -> None:
+        """After each step. `now` is the `monotonic` time. All processes decide alike."""
+        if self._group.size == 1:
+            is_late = now - self._flushed_at >= _MOST_SECONDS
+        else:
+            is_late = flags.heard(ROWS)
         is_urgent = self._has_skipped or self._failure is not None
         if is_late or is_urgent or self._steps_since_flush >= _MOST_STEPS:
             self.flush(wait=False)
+        if self._group.size > 1:
+            # The others hear of it after the next step, which is taken to last as long as this one.
+            if now + (now - self._stepped_at) - self._flushed_at >= _MOST_SECONDS_TOGETHER:
+                flags.ask_once(ROWS)
+            self._stepped_at = now
 
     def flush(self, *, wait: bool = True) -> None:
         self.sync(wait=wait)

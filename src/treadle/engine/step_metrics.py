@@ -101,30 +101,29 @@ class _FlatStep:
 
 
 def merge_steps(
-    steps: Sequence[PendingStep], shares: Sequence[Sequence[ProcessReport]], seconds: float
+    steps: Sequence[PendingStep], reports: Sequence[ProcessReport], seconds: float
 ) -> Iterator[StepGroup]:
-    """Merge steps that took `seconds` each. `shares` holds what each process fetched."""
-    listed = map(_flattened, steps, zip(*shares, strict=True))
+    """Merge steps that took `seconds` each. `reports` are those of all processes together."""
+    listed = map(_flattened, steps, reports)
     for _, alike in itertools.groupby(listed, lambda step: step.form):
         yield _merged_group([*alike], seconds)
 
 
-def _flattened(pending: PendingStep, shares: Sequence[ProcessReport]) -> _FlatStep:
+def _flattened(pending: PendingStep, reported: ProcessReport) -> _FlatStep:
+    samples, reports = reported
     metrics: list[Metric] = []
     updates = []
     for place, update in enumerate(pending.updates):
         names = []
-        for _, reports in shares:
-            for name, metric in reports[place]:
-                names.append(name)
-                metrics.append(metric)
+        for name, metric in reports[place]:
+            names.append(name)
+            metrics.append(metric)
         metrics += update.metrics.values()
         updates.append((update.prefix, bool(update.skipped), names, [*update.metrics]))
     logged = []
     for name, metric in pending.logged:
         logged.append(name)
         metrics.append(metric)
-    samples = sum([count for count, _ in shares])
     return _FlatStep(
         pending, metrics, (updates, logged, pending.epoch - pending.ends_epoch, samples)
     )

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from treadle.core import frameworks
-from treadle.core.distributed import Group
+from treadle.core.distributed import Group, advance
 from treadle.data.source import Position, ReadContext, Source, as_source
 from treadle.engine.events import Events
+from treadle.engine.merging import add_over_processes
 from treadle.engine.recorder import Recorder
 from treadle.engine.script_state import ScriptState
 from treadle.engine.state import Row, RunState
@@ -83,6 +84,7 @@ class Validator:
     recorder: Recorder
     script: ScriptState
     group: Group
+    exact: bool
 
     def __post_init__(self) -> None:
         for name, source in self.sets.items():
@@ -244,9 +246,7 @@ class Validator:
         return named.compute(sum(count for _, count in everyone))
 
     def _merge(self, waiting: list[tuple[int, Report]], merged: MetricAccumulator) -> None:
+        advance(self.group)
         mine = [(at, [(key, fetched(metric)) for key, metric in report]) for at, report in waiting]
         waiting.clear()
-        everyone = [pair for share in self.group.gather(mine) for pair in share]
-        for _, report in sorted(everyone, key=lambda pair: pair[0]):
-            for key, metric in report:
-                merged.add(key, metric)
+        add_over_processes(self.group, mine, merged, exact=self.exact)

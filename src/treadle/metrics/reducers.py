@@ -285,6 +285,21 @@ class Unreduced(_Collector):
         return {full: mean for full, mean in means.items() if full not in others}
 
 
+def without_predictions(metric: Metric) -> Metric:
+    """A metric that gives the same numbers as this fetched one, and is cheap to send."""
+
+    def emptied(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: emptied(item) for key, item in value.items()}
+        return value if is_scalar(value) or is_boxed(value) else []
+
+    if type(metric) is Collect:
+        return metric._with_values([*map(emptied, metric._values())])
+    if type(metric) is Unreduced:
+        return metric._with_values([(emptied(value), weight) for value, weight in metric._values()])
+    return metric
+
+
 def _concatenated(values: list[Any]) -> Any:
     first = values[0]
     if isinstance(first, Mapping):

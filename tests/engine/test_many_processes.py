@@ -1,0 +1,165 @@
+"""What a step costs on a simulated group, and that merging in a tree changes no result."""
+
+import functools
+import itertools
+import math
+import pickle
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import treadle
+import treadle.torch
+from benchmarks.many_processes import SimulatedGroup
+from treadle.core.distributed import pickled
+from treadle.engine import merging, recorder
+from treadle.metrics.accumulator import MetricAccumulator
+from treadle.metrics.metric import fetched
+
+
+class Spelt(treadle.Metric):
+    """Its merge changes it, and it shows both the order and the grouping."""
+
+    merges = 0
+
+    def __init__(self, text):
+        self.text = text
+
+    def merge(self, other):
+        Spelt.merges += 1
+        self.text = f"({self.text} {other.text})"
+        return self
+
+    def compute(self):
+        return self.text
+
+
+@pytest.fixture
+def group(monkeypatch):
+    monkeypatch.setattr("treadle.core.frameworks.group", lambda: simulated)
+    monkeypatch.setattr(recorder, "_MOST_SECONDS_TOGETHER", math.inf)
+    return (simulated := SimulatedGroup(1024))
+
+
+def samples(steps):
+    return treadle.Batches(np.ones((1024 * steps, 2), np.float32), 1024, micro_batch_size=1)
+
+
+def test_a_plain_step_makes_one_exchange_besides_the_gradients_and_reads_it_a_step_later(
+    group, monkeypatch
+):
+    def all_reduce(tensor, **options):
+        group.log.append("gradient")
+        return SimpleNamespace(wait=lambda: None)
+
+    def loss_fn(model, batch):
+        group.log.append("step")
+        return model(batch).mean()
+
+    monkeypatch.setattr("torch.distributed.all_reduce", all_reduce)
+    monkeypatch.setattr("treadle.torch.distributed.replicas.broadcast", lambda *_, **__: None)
+    model = torch.nn.Linear(2, 1)
+    learner = treadle.torch.Learner(model, torch.optim.SGD(model.parameters()), loss_fn)
+    data = treadle.Batches(torch.ones(1024 * 8, 2), 1024)
+    treadle.Run(learner, data, sinks=[]).fit(steps=6)
+    steps = " ".join(group.log).split("step")
+    assert steps[2:6] == [" gradient wait post "] * 4
+
+
+def test_merging_a_step_of_1024_processes_takes_10_messages_and_10_merges(group):
+    run = treadle.Run(
+        lambda batch: {"own": Spelt("a"), "sum": treadle.Sum(3)}, samples(1), sinks=[]
+    )
+    Spelt.merges = 0
+    (values,) = run.train(1).per_step
+    assert (values["train/sum"], values["train/own"].count("a")) == (3072, 1024)
+    assert group.log.count("receive") == 10
+    assert Spelt.merges <= 10 + 1  # The epoch's summary is the other.
+
+
+def test_predictions_that_nobody_can_read_are_not_sent(group, monkeypatch):
+    def step(batch):
+        return {"errors": np.full(100, run.step), "both": {"mean": 0.5, "all": np.zeros(100)}}
+
+    def noted(label, value):
+        sizes.append(len(pickled(value)))
+        return value
+
+    run, sizes, rows = treadle.Run(step, samples(20), sinks=[]), [], []
+    monkeypatch.setattr(group, "_broadcast", noted)
+    run.on("rows")(lambda run, new: rows.extend(new))
+    run.fit(steps=10)
+    one_step = 1024 * 2 * 100 * 8
+    assert one_step < sizes[-1] < 2 * one_step
+    assert np.array_equal(run.metrics["train/errors"], np.full(1024 * 100, 9))
+    assert [row["train/both/mean"] for row in rows] == [0.5] * 10
+    assert not any("train/errors" in row for row in rows)
+    assert len(run.train(3).metrics["train/errors"]) == 3 * 1024 * 100
+
+
+@pytest.mark.parametrize(
+    ("seconds", "written_after"), [(5, [1, 2, 3, 4, 5, 6, 7, 8]), (0.3, [1, 5, 8])]
+)
+def test_rows_are_written_about_every_second_and_the_first_at_once(
+    group, monkeypatch, seconds, written_after
+):
+    steps, seen = [], []
+    clock = SimpleNamespace(monotonic=lambda: len(steps) * seconds, perf_counter=lambda: 0.0)
+    monkeypatch.setattr(recorder, "_MOST_SECONDS_TOGETHER", 1.0)
+    monkeypatch.setattr("treadle.engine.recorder.time", clock)
+    monkeypatch.setattr("treadle.engine.engine.time", clock)
+    run = treadle.Run(lambda batch: steps.append(0) or {}, samples(9), sinks=[])
+    run.on("rows")(lambda run, rows: seen.append(run.step))
+    run.train(8)
+    assert seen == written_after
+
+
+def report(generator, position):
+    number = generator.uniform(-1, 1) * 10 ** generator.randint(-8, 8)
+    metrics = {
+        "mean": treadle.Mean(number, generator.choice([0, 1, 3])),
+        "mapped": treadle.Mean(number, 7).map(abs),
+        "sum": treadle.Sum(generator.choice([number, position])),
+        "array": treadle.Sum(np.array([number, 1]), elementwise=True).map(np.ndarray.tolist),
+        "max": treadle.Max(number),
+        "last": treadle.Last(number),
+        "collected": treadle.Collect([position]),
+        "own": Spelt(str(position)),
+    }
+    return [(name, fetched(m)) for name, m in metrics.items() if generator.random() < 0.9]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("size", [2, 7, 64])
+def test_the_tree_keeps_the_datas_order_and_if_exact_the_bits_of_one_process(
+    monkeypatch, size, exact
+):
+    generator = random.Random(size)
+    # A collate has dropped every eleventh micro-batch.
+    reports = [(at, report(generator, at)) for at in range(200) if at % 11]
+    alone, together = MetricAccumulator(), MetricAccumulator()
+    for name, metric in itertools.chain(*(each for _, each in reports)):
+        alone.add(name, metric)
+
+    def tree(shares, group, own, join):
+        """Notes each process's value, and joins them all once the last has come."""
+        shares.append(pickle.loads(pickled(own)))
+        values = shares if len(shares) == size else [[]]
+        while len(values) > 1:
+            values = [functools.reduce(join, values[n : n + 2]) for n in range(0, len(values), 2)]
+        return values[0]
+
+    for block in (reports[:90], reports[90:]):
+        monkeypatch.setattr(merging, "reduce", functools.partial(tree, []))
+        for rank in range(size):
+            mine = [(at, each) for at, each in block if at % size == rank]
+            merging.add_over_processes(SimulatedGroup(size), mine, together, exact=exact)
+    found, expected = together.compute(), alone.compute()
+    if not exact:
+        for values in (found, expected):
+            values["own"] = values["own"].replace("(", "").replace(")", "")
+        expected |= {n: pytest.approx(expected[n]) for n in ("mean", "mapped", "sum", "array")}
+    assert found == expected
