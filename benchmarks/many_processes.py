@@ -74,9 +74,8 @@ def merge_seconds(size, *, exact):
 
 
 def main():
-    print(
-        f"| Processes | {' | '.join(f'{size:,}' for size in SIZES)} |\n|---{'|---' * len(SIZES)}|"
-    )
+    print(f"| Processes | {' | '.join(f'{size:,}' for size in SIZES)} |")
+    print("|---" * (len(SIZES) + 1) + "|")
     for name, exact in (("By default", False), ("`exact=True`", True)):
         cells = (f"{merge_seconds(size, exact=exact) * 1000:.1f} ms" for size in SIZES)
         print(f"| {name} | {' | '.join(cells)} |")

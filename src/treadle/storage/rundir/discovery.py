@@ -92,10 +92,12 @@ def _verify_share(
 def _dealt(stored: StoredCheckpoint, names: list[str], group: Group) -> list[str]:
     """This process's files. Shards go in order, so that most stay with one that will read them."""
     writers = stored.fields["environment"].get("processes")
-    sharded = {part.file for parts in stored.header.shards.values() for part in parts}
+    # An array's parts are listed by the rank that wrote them.
+    arrays = sorted(stored.header.shards.values(), key=len, reverse=True)
+    sharded = dict.fromkeys(part.file for parts in arrays for part in parts)
     owners = {name: n % group.size for n, name in enumerate(names) if name not in sharded}
     for is_frozen in (False, True):
-        kin = [n for n in names if n in sharded and n.startswith(manifest.FROZEN) == is_frozen]
+        kin = [name for name in sharded if name.startswith(manifest.FROZEN) == is_frozen]
         count = max(len(kin), writers if isinstance(writers, int) else 0)
         owners |= {name: n * group.size // count for n, name in enumerate(kin)}
     return [name for name in names if owners[name] == group.rank]
