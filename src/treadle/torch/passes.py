@@ -329,7 +329,8 @@ class Passes:
         if self._group.size > 1:
             failed = [float(result.out_of_memory is not None)]
             parts = [failed, result.weights, replicas.buffer_summary(start), numbers, used]
-            totals = iter(self._group.add_up([number for part in parts for number in part]))
+            own = [number for part in parts for number in part]
+            totals = iter(self._reducer.add_up(own, self._group))
             failed, result.weights, buffers, numbers, used = (
                 [next(totals) for _ in part] for part in parts
             )

@@ -5,6 +5,8 @@ import ast
 import pytest
 import torch
 
+from treadle.torch.distributed import reducer
+
 from tests.support import compare
 
 
@@ -43,9 +45,10 @@ def test_the_weights_are_those_of_a_ddp_loop_whether_or_not_ddp_wraps_the_model(
 
 
 def test_gradients_are_reduced_once_a_step_beginning_during_the_backward_pass(launch):
-    assert set(launch.job(2, "watch_reductions.py")) == {
-        "['first layer', 360000, 'first layer', 1200]\n"
-    }
+    (printed,) = set(launch.job(2, "watch_reductions.py"))
+    *earlier, last = ast.literal_eval(printed)
+    assert earlier == ["first layer", 360000, "first layer"]
+    assert 1200 < last < 1400  # The step's weights and counts go with it.
 
 
 def test_alternating_learners_and_fp16_stay_the_same_on_every_process(tmp_path, launch):
@@ -57,3 +60,11 @@ def test_alternating_learners_and_fp16_stay_the_same_on_every_process(tmp_path, 
 @pytest.mark.parametrize("way", ["plain", "exact", "sharded"])
 def test_weights_sums_buffers_and_unused_parameters_are_those_of_one_pass(launch, way):
     launch.job(2, "against_one_pass.py", way)
+
+
+def test_numbers_that_go_with_a_float32_gradient_are_added_without_rounding():
+    whole, single = [1.0, 65521.0**2, 255.0], [1 / 3, 1e-9, 12345678.123456789, 2.0**50 + 1]
+    total = reducer._as_digits([0.0] * 3 + single)
+    for _ in range(1024):
+        total += reducer._as_digits(whole + [0.0] * 4)
+    assert reducer._from_digits(total) == [1024 * each for each in whole] + single

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import nn
 
 from treadle.core.distributed import Group, PairwiseSum, share_of, subtrees
@@ -21,12 +23,16 @@ _GradientList = list[torch.Tensor | None]
 _FIRST_BYTES, _LATER_BYTES = 1 << 20, 25 << 20
 _ALIGNMENT_BYTES = 64
 
+_CARRIERS = (torch.float32, torch.float64)
+_DIGITS = 5
+_UNITS = (*(256.0**place for place in reversed(range(_DIGITS))), 1.0, 1.0, 1.0)
+
 
 class GradientReducer:
     """On one process autograd does the adding. Subclasses add over processes, or in a fixed order.
 
     The calls in a step are `begin`, then `before_backward` and `after_backward` around each
-    backward pass, then `send`, and `finish` or `abandon`.
+    backward pass, then `send`, on several processes `add_up`, and `finish` or `abandon`.
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
@@ -44,6 +50,10 @@ class GradientReducer:
     def send(self) -> list[float]:
         """Start what is left to send. Returns numbers that are to be added over processes."""
         return []
+
+    def add_up(self, numbers: list[float], group: Group) -> list[float]:
+        """The sums over all processes. Each number is whole, or is 0 on all processes but one."""
+        return group.add_up(numbers)
 
     def finish(self, totals: Sequence[float]) -> None:
         """Leave the sum in each parameter's `grad`, given the totals of those numbers."""
@@ -73,8 +83,13 @@ class OverlappedReducer(GradientReducer):
         buckets = in_buckets(backwards, _FIRST_BYTES, _LATER_BYTES)
         self._flats = [_FlatBuffer([backwards[place] for place in bucket]) for bucket in buckets]
         super().__init__([parameter for flat in self._flats for parameter in flat.parameters])
+        is_wide = bool(self._flats) and self._flats[-1].buffer.dtype in _CARRIERS
+        self._carries = is_wide and channel is None
+        """Whether the last bucket waits for `add_up`, to take its numbers along."""
         self._hooks = ExitStack()
-        for number, flat in enumerate(self._flats if overlap else ()):
+        for number, flat in enumerate(
+            self._flats[: len(self._flats) - self._carries] if overlap else ()
+        ):
             ready = functools.partial(self._ready, number)
             for parameter in flat.parameters:
                 self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(ready))
@@ -98,9 +113,9 @@ class OverlappedReducer(GradientReducer):
         self._ready_in[number].add(id(parameter))
         self._send_buckets()
 
-    def _send_buckets(self) -> None:
+    def _send_buckets(self, *, last_too: bool = False) -> None:
         """Those not yet sent. During a backward pass, only as far as they are ready."""
-        for number in range(len(self._sent), len(self._flats)):
+        for number in range(len(self._sent), len(self._flats) - (self._carries and not last_too)):
             flat = self._flats[number]
             if self._listening and len(self._ready_in[number]) < len(flat.parameters):
                 break
@@ -115,12 +130,27 @@ class OverlappedReducer(GradientReducer):
         sparse = [g is not None and g.is_sparse for g in gradients]
         return [*dense, *sparse, self._sent_too_soon]
 
+    def add_up(self, numbers: list[float], group: Group) -> list[float]:
+        """Behind the gradient, so that a step waits for no other collective."""
+        if not self._carries:
+            return group.add_up(numbers)
+        digits = torch.from_numpy(_as_digits(numbers))
+        if (flat := self._flats[-1]).spare < len(digits):
+            flat = self._flats[-1] = _FlatBuffer(flat.parameters, spare=len(digits))
+        flat.fill([parameter.grad for parameter in flat.parameters])
+        # No more than is used, since the length decides the order in which gradients are added.
+        used = flat.whole[: len(flat.buffer) + len(digits)]
+        behind = used[len(flat.buffer) :].copy_(digits, non_blocking=True)
+        self._sent.append(dist.all_reduce(used, async_op=True))
+        self._sent[-1].wait()
+        return _from_digits(behind.cpu().numpy())
+
     def finish(self, totals: Sequence[float]) -> None:
         self._wait()
         if totals[-1]:
             # The parameters still hold this process's own gradients, which are whole by now.
             self.close()
-            self._send_buckets()
+            self._send_buckets(last_too=True)
             self._wait()
         _assign(self.parameters, [view for flat in self._flats for view in flat.views], totals)
 
@@ -220,15 +250,22 @@ class _FlatBuffer:
     """A buffer with a place for each parameter's gradient, padded to a `multiple` of elements."""
 
     def __init__(
-        self, parameters: list[nn.Parameter], multiple: int = 1, dtype: torch.dtype | None = None
+        self,
+        parameters: list[nn.Parameter],
+        multiple: int = 1,
+        dtype: torch.dtype | None = None,
+        spare: int = 0,
     ) -> None:
-        self.parameters = parameters
+        """`whole` is the buffer with `spare` more elements behind it."""
+        self.parameters, self.spare = parameters, spare
         parts = [*map(local, parameters)]
         # Each place is aligned as a tensor of its own is. Otherwise a GPU takes other kernels,
         # which add in another order, and a norm's bits depend on the number of processes.
         unit = _ALIGNMENT_BYTES // (dtype or parts[0].dtype).itemsize
         sizes = [_rounded_up(part.numel(), unit) for part in parts]
-        self.buffer = parts[0].new_zeros(_rounded_up(sum(sizes), multiple), dtype=dtype)
+        length = _rounded_up(sum(sizes), multiple)
+        self.whole = parts[0].new_zeros(length + spare, dtype=dtype)
+        self.buffer = self.whole[:length]
         # Fused optimizers need a gradient laid out as its parameter is.
         self.views = [
             place.as_strided(part.shape, torch.empty_like(part, device="meta").stride())
@@ -245,6 +282,25 @@ class _FlatBuffer:
 
 def _rounded_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+def _as_digits(numbers: list[float]) -> NDArray[np.float32]:
+    """Each number as its whole part's digits and three pieces of its fraction.
+
+    In float32 the digits of 65,536 processes add up without rounding.
+    """
+    rest = np.array(numbers, np.float64)
+    rows: list[NDArray[Any]] = []
+    for unit in _UNITS:
+        rows.append(np.floor(rest / unit) if len(rows) < _DIGITS else rest.astype(np.float32))
+        rest = rest - rows[-1].astype(np.float64) * unit
+    return np.concatenate(rows, dtype=np.float32)
+
+
+def _from_digits(digits: NDArray[Any]) -> list[float]:
+    rows = digits.astype(np.float64).reshape(len(_UNITS), -1)
+    numbers: list[float] = sum(map(np.multiply, rows, _UNITS), np.zeros(1)).tolist()
+    return numbers
 
 
 def in_buckets(tensors: Sequence[torch.Tensor], first: float, later: float) -> list[list[int]]:
