@@ -44,8 +44,8 @@ def group(monkeypatch):
     return (simulated := SimulatedGroup(1024))
 
 
-def samples(steps):
-    return treadle.Batches(np.ones((1024 * steps, 2), np.float32), 1024, micro_batch_size=1)
+def samples(steps, size=1024):
+    return treadle.Batches(np.ones((size * steps, 2), np.float32), size, micro_batch_size=1)
 
 
 def test_a_plain_step_makes_one_exchange_besides_the_gradients_and_reads_it_a_step_later(
@@ -82,22 +82,23 @@ def test_merging_a_step_of_1024_processes_takes_10_messages_and_10_merges(group)
 
 def test_predictions_that_nobody_can_read_are_not_sent(group, monkeypatch):
     def step(batch):
-        return {"errors": np.full(100, run.step), "both": {"mean": 0.5, "all": np.zeros(100)}}
+        return {"errors": np.full(1000, run.step), "both": {"mean": 0.5, "all": np.zeros(1000)}}
 
     def noted(label, value):
         sizes.append(len(pickled(value)))
         return value
 
-    run, sizes, rows = treadle.Run(step, samples(20), sinks=[]), [], []
+    group.size = 8
+    run, sizes, rows = treadle.Run(step, samples(20, 8), sinks=[]), [], []
     monkeypatch.setattr(group, "_broadcast", noted)
     run.on("rows")(lambda run, new: rows.extend(new))
     run.fit(steps=10)
-    one_step = 1024 * 2 * 100 * 8
+    one_step = group.size * 2 * 1000 * 8
     assert one_step < sizes[-1] < 2 * one_step
-    assert np.array_equal(run.metrics["train/errors"], np.full(1024 * 100, 9))
+    assert np.array_equal(run.metrics["train/errors"], np.full(group.size * 1000, 9))
     assert [row["train/both/mean"] for row in rows] == [0.5] * 10
     assert not any("train/errors" in row for row in rows)
-    assert len(run.train(3).metrics["train/errors"]) == 3 * 1024 * 100
+    assert len(run.train(3).metrics["train/errors"]) == 3 * group.size * 1000
 
 
 @pytest.mark.parametrize(
