@@ -59,7 +59,9 @@ def plain_loop(model, micro, steps=2, loss_fn=contrastive, encode=encode):
 
 
 def run_of(model, micro, loss_fn=contrastive, encode=encode, *, exact=False, even=False, **options):
-    optimizer = options.pop("optimizer", None) or torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = options.pop("optimizer", None) or torch.optim.SGD(
+        model.parameters(), 0.1, foreach=False
+    )
     learner = treadle.torch.Learner(model, optimizer, loss_fn, encode=encode, **options)
     train = treadle.Batches((X, Y), 12, micro_batch_size=micro, shuffle=False, even=even)
     valid = treadle.Batches((X, Y), 7, micro_batch_size=3)

@@ -119,8 +119,12 @@ class EncodedPasses(Passes):
         # A copy, since `encode` may change its batch in place.
         batch = trees.map_leaves(copied, to_device(micro_batch, self._model.device))
         seeds.apply("forward", micro_batch.position)
-        with self._precision.autocast():
-            outputs = self._encode(self._model_for(batch), batch)
+        token = sharding.in_pass.set(True)
+        try:
+            with self._precision.autocast():
+                outputs = self._encode(self._model_for(batch), batch)
+        finally:
+            sharding.in_pass.reset(token)
         return trees.map_leaves(sharding.whole, outputs, torch.Tensor)
 
     def _first_passes(
@@ -191,7 +195,7 @@ class EncodedPasses(Passes):
         self._check_may_call_backward(left)
         self._scale_own(left, 1.0)
         # FSDP adds up all processes' gradients unasked, so there each gives its part of the loss's.
-        parts = self._group.size if self._model.sharded else 1
+        parts = self._group.size if self._model.fsdp else 1
         with self._fsdp.backward():
             self._backward(differentiable(loss), [], 1 / parts)
         if parts > 1:

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from treadle.core import trees
 from treadle.core.distributed import Group
 from treadle.errors import UsageError, counted
-from treadle.torch.distributed.mesh import channel_of
+from treadle.torch.distributed.mesh import all_gather
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 _CONSTANTS = (type(None), str, bytes, int, float, np.generic)
@@ -65,7 +64,7 @@ def gathered(
     rows = torch.empty(group.size, max(map(sum, sizes)), dtype=torch.uint8, device=device)
     if rows.numel():
         padding = rows.new_zeros(rows.shape[1] - sum(sizes[group.rank]))
-        dist.all_gather(list(rows), torch.cat([*sent, padding]), channel_of(group))
+        all_gather(rows, torch.cat([*sent, padding]), group)
     found: dict[int, Encoding] = {}
     for rank, (share, row, lengths) in enumerate(zip(shares, rows, sizes, strict=True)):
         if rank != group.rank:

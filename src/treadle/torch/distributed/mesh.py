@@ -79,6 +79,14 @@ def channel_of(group: Group) -> Any:
     return group.channel if isinstance(group, DataGroup) else None
 
 
+def all_gather(rows: Any, own: Any, group: Group) -> None:
+    """Fill a row from each data rank. A process group may have its members in another order."""
+    places: Sequence[int] = range(group.size)
+    if isinstance(group, DataGroup):
+        places = [group.data_ranks[each] for each in dist.get_process_group_ranks(group.channel)]
+    dist.all_gather([rows[place] for place in places], own, channel_of(group))
+
+
 def spans_data(tensor: Any, group: Group) -> bool:
     """Whether it is spread over processes that see different data. FSDP then has its gradient."""
     if not is_sharded(tensor):
