@@ -44,7 +44,7 @@ def to_the_end(train, device):
 def benchmark(device):
     if device == "cuda":
         card = torch.cuda.get_device_properties(0)
-        shape, where, steps, rounds = GPT2, card.name, 25, 9
+        shape, where, steps, rounds = GPT2, card.name, 100, 5
         batch = 8 if card.total_memory > 30e9 else 2
     else:
         shape, where, steps, rounds, batch = TINY, "the CPU, at a tiny size", 5, 3, 4

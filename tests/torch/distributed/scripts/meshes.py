@@ -27,6 +27,7 @@ import treadle
 import treadle.torch
 from treadle.torch.distributed import fsdp
 
+from tests.conformance.contract import DEVICE
 from tests.support import compare
 
 FOLDER = Path(sys.argv[1])
@@ -69,6 +70,7 @@ def shard(model, mesh, **options):
 
 def lay_out(model, layout):
     """Returns the data mesh."""
+    model.to(DEVICE)
     square, line = MESHES["square"], MESHES["line"]
     match layout:
         case "tensor":
@@ -115,7 +117,7 @@ def run_of(layout, directory=None, *, train=None, seed=0, dropout=0.0, **options
 
 def whole(model):
     weights = model.state_dict().items()
-    return {k: v.full_tensor() if hasattr(v, "full_tensor") else v.clone() for k, v in weights}
+    return {k: getattr(v, "full_tensor", v.clone)().cpu() for k, v in weights}
 
 
 def plain_loop(steps):
@@ -253,7 +255,7 @@ def a_loss_over_the_whole_batch_sees_each_sample_once():
         return model(batch[0]).flatten(1)
 
     def contrastive(model, codes):
-        return cross_entropy(codes @ codes.roll(1, 1).T, torch.arange(len(codes)))
+        return cross_entropy(codes @ codes.roll(1, 1).T, torch.arange(len(codes)).to(codes.device))
 
     torch.manual_seed(0)
     model = Net()
@@ -286,9 +288,9 @@ def a_mesh_that_does_not_fit_the_data_is_refused():
 
 treadle.torch.setup()
 MESHES = {
-    "square": init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")),
-    "line": init_device_mesh("cpu", (1, 4), mesh_dim_names=("dp", "tp")),
-    "cube": init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("copy", "shard", "tp")),
+    "square": init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp")),
+    "line": init_device_mesh(DEVICE, (1, 4), mesh_dim_names=("dp", "tp")),
+    "cube": init_device_mesh(DEVICE, (2, 1, 2), mesh_dim_names=("copy", "shard", "tp")),
 }
 for check in (
     each_layout_is_a_plain_loop_and_goes_on_from_the_last_ones_checkpoint,
