@@ -199,7 +199,7 @@ class Validator:
     def _pass(
         self, source: Source, name: str, fn: Any, is_interrupted: Callable[[], bool]
     ) -> MetricValues:
-        merged, watch, samples = MetricAccumulator(), Stopwatch(), 0
+        merged, watch, samples, size = MetricAccumulator(), Stopwatch(), 0, 0
         waiting: list[tuple[int, Report]] = []
         context = self._context_for(source, name)
         watch.start()
@@ -208,6 +208,7 @@ class Validator:
             context = replace(context, whole_batches=isinstance(measure, BatchEvaluator))
             steps = stack.enter_context(closing(source.read(Position(), context)))
             for number, loaded in enumerate(steps, start=1):
+                size += sum(map(len, loaded.indices))
                 own, fillers = (
                     [each for each in listed if context.lockstep or not is_dropped(each)]
                     for listed in context.own_and_fillers(loaded)
@@ -236,14 +237,21 @@ class Validator:
                     raise Interrupted
             self._merge(waiting, merged)
         frameworks.synchronize()
-        everyone = self.group.gather((watch.read(), samples))
+        everyone = self.group.gather((watch.read(), samples, size))
+        for rank, (*_, other) in enumerate(everyone):
+            if other != everyone[0][2]:
+                raise UsageError(
+                    f"The data set {name!r} has {everyone[0][2]:,} samples on process 0 and "
+                    f"{other:,} on process {rank}. Give all processes the whole set, and call "
+                    "evaluate on all of them, not under `if run.is_main:`."
+                )
         named = MetricAccumulator()
         for key, metric in merged.metrics.items():
             if (with_time := timed(metric, everyone[0][0])) is None:
                 named.metrics[f"{name}/{key}"] = metric
             elif not key.endswith(TOKEN_RATE):
                 named.metrics[f"time/{name}/{key}"] = with_time
-        return named.compute(sum(count for _, count in everyone))
+        return named.compute(sum(count for _, count, _ in everyone))
 
     def _merge(self, waiting: list[tuple[int, Report]], merged: MetricAccumulator) -> None:
         advance(self.group)

@@ -61,6 +61,7 @@ def test_processes_that_meet_in_different_calls_all_get_an_error(launch):
         "Process 0 is in evaluate on 'own', and process 1 is in evaluate on 'test'",
         "Process 0 is in checkpoint, and process 1 is in evaluate on 'test'",
         "Process 0 is in the script, and process 1 is at another point of it",
+        "The data set 'test' has 4 samples on process 0 and 8 on process 1",
         "8",
         "Process 0 is in checkpoint, and process 1 is in fit",
     ]

@@ -191,6 +191,8 @@ class _Board:
         self("", False)  # An earlier attempt may have left a status.
 
     def __call__(self, text: str, read: bool) -> list[str | None]:
+        if not dist.is_initialized():
+            raise EOFError  # The store may have gone with the group.
         store, keys = self._store, self._keys
         store.set(keys[self._rank], text)
         if not read:

@@ -47,6 +47,7 @@ elif case == "other calls":
         lambda: run.evaluate(data, name="own" if run.is_main else "test"),
         lambda: run.checkpoint() if run.is_main else run.evaluate(data),
         lambda: run.group.add_up([1.0]) if run.is_main else run.group.gather(1.0),
+        lambda: run.evaluate(treadle.Batches(torch.ones(4, 2), 4) if run.is_main else data),
         lambda: print(run.evaluate(data)["test/samples"]),
         lambda: run.fit(steps=3),
     ]
