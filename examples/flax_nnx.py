@@ -20,35 +20,18 @@ class Network(nnx.Module):
     def __init__(self, rngs):
         self.hidden = nnx.Linear(64, 128, rngs=rngs)
         self.norm = nnx.BatchNorm(128, momentum=0.9, rngs=rngs)
-        # It gets a key with each call. One of its own would give every process the same masks.
-        self.dropout = nnx.Dropout(0.2)
+        self.dropout = nnx.Dropout(0.2, rngs=rngs)
         self.out = nnx.Linear(128, 10, rngs=rngs)
 
-    def __call__(self, x, key):
-        x = nnx.relu(self.norm(self.hidden(x)))
-        return self.out(self.dropout(x, rngs=nnx.Rngs(dropout=key)))
+    def __call__(self, x):
+        return self.out(self.dropout(nnx.relu(self.norm(self.hidden(x)))))
 
 
-def scored(logits, labels):
+def loss_fn(model, batch, key):
+    images, labels = batch
+    logits = model(images)
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
     return treadle.Loss(loss, metrics={"accuracy": (logits.argmax(-1) == labels).mean()})
-
-
-def make_learner():
-    graph, params, state = nnx.split(Network(nnx.Rngs(0)), nnx.Param, nnx.BatchStat)
-
-    def loss_fn(params, state, batch, key):
-        images, labels = batch
-        model = nnx.merge(graph, params, state)
-        return scored(model(images, key), labels), nnx.state(model, nnx.BatchStat)
-
-    def eval_fn(params, state, batch, key):
-        images, labels = batch
-        model = nnx.merge(graph, params, state)
-        model.eval()
-        return scored(model(images, key), labels)
-
-    return treadle.jax.Learner(params, optax.adamw(3e-3), loss_fn, eval_fn=eval_fn, state=state)
 
 
 def main():
@@ -61,7 +44,7 @@ def main():
     images, labels = load_digits(return_X_y=True)
     images = images.astype("float32") / 16
     run = treadle.Run(
-        make_learner(),
+        treadle.jax.Learner(Network(nnx.Rngs(0)), optax.adamw(3e-3), loss_fn),
         train=treadle.Batches((images[:1472], labels[:1472]), batch_size=64),
         valid=treadle.Batches((images[1472:], labels[1472:]), batch_size=325),
         directory=arguments.directory,

@@ -14,7 +14,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ("name", "kernel", "mean"),
     [
         ("flax_linen.py", "Dense_0.kernel", "state.batch_stats.BatchNorm_0.mean"),
-        ("flax_nnx.py", "hidden.kernel", "state.norm.mean"),
+        ("flax_nnx.py", "hidden.kernel", "norm.mean"),
     ],
 )
 def test_it_learns_and_resumes_to_the_same_bits(launch, tmp_path, name, kernel, mean):

@@ -146,3 +146,56 @@ def test_the_rate_that_is_reported_is_how_far_a_gradient_of_one_moves_a_weight(o
     for _ in range(4):
         before, rate = learner.params["w"], run.train(1).metrics["train/lr"]
         assert rate == pytest.approx(float(before - learner.params["w"]), rel=1e-5)
+
+
+def test_a_plateau_gets_the_loss_through_wrappers_that_drop_it():
+    accumulating = optax.MultiSteps(optax.chain(optax.sgd(0.1), PLATEAU), 2)
+    run, learner = launch(optax.apply_if_finite(optax.chain(accumulating), 1))
+    run.train(8)
+    params, state = plain_loop(accumulating, 8, takes_loss=True)
+    assert state.inner_opt_state[1].scale < 1
+    assert_close(learner.params, params)
+
+
+def test_a_scheduler_on_a_metric_lowers_the_rate_until_min_lr_ends_the_fit():
+    scheduler = {"scheduler": treadle.on_metric(PLATEAU, "valid/loss")}
+    run, learner = launch(INJECTED, loss=lambda p, x, k: p["b"][0] + 100, learner=scheduler)
+    result = run.fit(min_lr=0.1)
+    assert (result.reason, result.step, result.metrics["train/lr"]) == ("min_lr", 4, 0.125)
+    assert learner.params["b"][0] == 1 - 0.5 - 0.5 - 0.25 - 0.125
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "scheduler", "message"),
+    [
+        (INJECTED, PLATEAU, "a scheduler follows a metric"),
+        (INJECTED, treadle.on_metric(optax.scale(0.5), "valid/loss"), "take the metric as value="),
+        (INJECTED, treadle.on_metric(PLATEAU, "loss"), "no validation reports"),
+        (optax.chain(INJECTED, PLATEAU), treadle.on_metric(PLATEAU, "valid/loss"), "also a part"),
+    ],
+)
+def test_a_scheduler_that_cannot_follow_its_metric_is_refused(optimizer, scheduler, message):
+    with pytest.raises(treadle.UsageError, match=message):
+        launch(optimizer, learner={"scheduler": scheduler})
+
+
+def test_a_handlers_change_to_the_optimizers_state_counts_and_resumes(tmp_path):
+    def start():
+        run, learner = launch(INJECTED, loss=lambda p, x, k: p["b"][0], directory=tmp_path)
+
+        @run.on("step")
+        def change(run):
+            if run.step == 1:
+                learner.opt_state = optax.tree.set(learner.opt_state, learning_rate=0.25)
+            elif run.step == 2:
+                learner.opt_state.hyperparams["learning_rate"] /= 2
+
+        return run, learner
+
+    run, learner = start()
+    first = learner.opt_state
+    run.fit(steps=2, validate=None)
+    run, learner = start()
+    run.fit(steps=4, validate=None)
+    assert learner.params["b"][0] == 1 - 0.5 - 0.25 - 0.125 - 0.125
+    assert (first.count, learner.opt_state.count) == (0, 4)

@@ -3,6 +3,7 @@
 If a version of Optax keeps something elsewhere, less is found and nothing fails.
 """
 
+import contextlib
 import inspect
 import math
 import sys
@@ -75,13 +76,13 @@ def parts(update: Any, before: Any, after: Any) -> Iterator[tuple[Any, Any, Any]
 
 
 def scale(update: Any, state: Any) -> Any:
-    """What `optax.scale` or `optax.scale_by_schedule` multiplies by in this state, else 1."""
+    """What `optax.scale` or `optax.scale_by_schedule` multiplies by in this state, else None."""
     maker, variables = _unwrapped(update)
     if maker == "scale" and "step_size" in variables:
         return jnp.max(jnp.abs(variables["step_size"]))
     if maker == "scale_by_schedule" and "step_size_fn" in variables:
         return jnp.max(jnp.abs(variables["step_size_fn"](state.count)))
-    return 1
+    return None
 
 
 def steps_per_update(maker: str, variables: Mapping[str, Any]) -> float:
@@ -101,6 +102,40 @@ def injected_into(variables: Mapping[str, Any]) -> Any:
     factory, fixed = variables[FACTORY], variables["other_hps"]
     free = [name for name in inspect.signature(factory).parameters if name not in fixed]
     return factory(**fixed, **{name: np.array(0.5, np.float32) for name in free})
+
+
+@contextlib.contextmanager
+def handing(optimizer: Any, value: Any) -> Iterator[None]:
+    """In the block, each of Optax's parts that asks for `value` has this one, unless it gets any.
+
+    Some wrappers hand on no arguments, and Optax drops them around a `MultiSteps` in a `chain`.
+    """
+    with contextlib.ExitStack() as stack:
+        for fn in functions_in(optimizer):
+            asked = inspect.signature(fn, follow_wrapped=False).parameters.get("value")
+            if closure_of(fn)[0] and asked is not None and asked.kind is asked.KEYWORD_ONLY:
+                stack.callback(setattr, fn, "__kwdefaults__", fn.__kwdefaults__)
+                fn.__kwdefaults__ = {**(fn.__kwdefaults__ or {}), "value": value}
+        yield
+
+
+def functions_in(optimizer: Any) -> list[Any]:
+    """The functions of an optimizer and of all that it wraps."""
+    found: dict[int, Any] = {}
+    waiting = [optimizer.update]
+    while waiting:
+        if id(value := waiting.pop()) in found:
+            continue
+        found[id(value)] = value
+        if inspect.isfunction(value):
+            waiting += [each for _, each, _ in bytecode.closure(value)]
+        elif isinstance(value, tuple | list | dict):
+            waiting += value.values() if isinstance(value, dict) else value
+        else:
+            waiting += closure_of(value)[1].values()
+            if type(value).__name__ == "MultiSteps":
+                waiting.append(value.update)
+    return [*filter(inspect.isfunction, found.values())]
 
 
 def _unwrapped(update: Any) -> tuple[str, dict[str, Any]]:

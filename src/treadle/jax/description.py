@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import math
 import numbers
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.core.seeds import Seeds, generators_kept
-from treadle.jax import _compat
+from treadle.jax import _compat, modes
 from treadle.jax.optimizer import has_injected
 from treadle.jax.pytrees import is_key, path_name
 from treadle.jax.recompiling import FunctionWalk
@@ -207,6 +208,29 @@ def layer_settings(loss_fn: Any, params: Any, state: Any) -> dict[str, Any]:
                 for names, layer in nnx.iter_modules(model):
                     found |= _arguments(".".join(map(str, (path, *names))), layer)
     return found
+
+
+def module_settings(layers: Mapping[modes.Path, Any]) -> dict[str, Any]:
+    """The types of a module's layers, and the plain values that they were made with."""
+    found: dict[str, Any] = {}
+    for path, layer in layers.items():
+        found[f"type of {modes.label(path)}"] = type(layer).__name__
+        for name in inspect.signature(type(layer).__init__).parameters.keys() - modes.FLAGS:
+            if (value := _setting(name, vars(layer).get(name))) is not None:
+                found[modes.label((*path, name))] = value
+    return found
+
+
+def _setting(name: str, value: Any) -> Any:
+    """Other texts and functions may be paths, or a library's defaults that an upgrade renames."""
+    if isinstance(value, numbers.Real):
+        return _plain(value)
+    if isinstance(value, tuple | list):
+        items = [_setting(name, item) for item in value]
+        return items if items and None not in items else None
+    if re.search("(^|_)act(ivation)?(_|$)", name) and callable(value):
+        return getattr(value, "__name__", None)
+    return value if isinstance(value, str) and name in ("padding", "mode") else None
 
 
 def _fields(path: str, value: Any, read: set[str]) -> Iterator[tuple[str, Any]]:

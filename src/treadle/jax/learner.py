@@ -1,19 +1,26 @@
 """The JAX learner."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import jax
 import jaxlib.version
+from jax.extend.core import get_opaque_trace_state
 
 from treadle.core.arguments import check_callable, number
 from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics, checked
 from treadle.errors import UsageError
-from treadle.jax import adapter, distributed, recompiling
-from treadle.jax.description import OptimizerDescription, layer_settings
+from treadle.jax import adapter, distributed, nnx, recompiling
+from treadle.jax.description import OptimizerDescription, layer_settings, module_settings
+from treadle.jax.model import Model
+from treadle.jax.modes import label
 from treadle.jax.optimizer import OptaxRule
+from treadle.jax.precision import checked_precision, in_bfloat16
+from treadle.jax.pytrees import JaxArrays
+from treadle.jax.scheduler import ScheduledRule, ScheduledState
 from treadle.jax.sharding import cores
 from treadle.jax.state import DeviceState, ModelArrays
 from treadle.jax.step import JittedStep
@@ -27,6 +34,8 @@ from treadle.learners.checks import (
     weights_of_main,
 )
 from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
+from treadle.learners.schedules import check_watched, watched_value
+from treadle.learners.tracing import refuse_if_tracing
 
 _LOG_OUTSIDE = (
     "treadle.log cannot reach out of a jit, scan, vmap or checkpoint inside the loss function. "
@@ -35,14 +44,26 @@ _LOG_OUTSIDE = (
 
 
 class Learner(core.Learner):
-    """Trains a copy of the pytree `params` with an Optax `optimizer`.
+    """Trains a copy of a Flax NNX module, an Equinox module or a pytree of arrays.
 
-    `loss_fn(params, batch, key)` returns a scalar or a `treadle.Loss`, and is compiled. With
-    `state`, it is `loss_fn(params, state, batch, key)` and returns `(loss, new_state)`. `eval_fn`,
-    or a dict with one per validation set, takes its place when validating, and need not return a
-    state. `ema` is the decay of an average of the parameters and the state, which is then what is
-    validated and saved as the model. With `skip=()`, a gradient that is not finite is an error, and
-    every step waits for the device to find out.
+    Args:
+        params: The module or the pytree. `model` is the trained one.
+        optimizer: One of Optax's, or an `nnx.Optimizer`, whose `wrt` says what is trained.
+        loss_fn: `loss_fn(model, batch, key)` returns a scalar or a `treadle.Loss`. It is compiled.
+        eval_fn: Takes the place of `loss_fn` when validating. A dict gives one for each set.
+        state: A pytree that the loss changes. The functions are then called as
+            `loss_fn(model, state, batch, key)`, and `loss_fn` returns `(loss, new_state)`.
+        scheduler: `treadle.on_metric(optax.contrib.reduce_on_plateau(), "valid/loss")`.
+        clip_norm: The largest global norm of a gradient.
+        keep_modes: Switch no layer of a module to training mode.
+        precision: `"bf16"` for passes in bfloat16 over float32 parameters.
+        ema: The decay of an average of the parameters and the state, which is then what is
+            validated and saved as the model.
+        skip: With `()`, a gradient that is not finite is an error, and every step waits for the
+            device to find out.
+        diagnostics: What to measure inside the step.
+        mesh: The devices of all processes, if the parameters' sharding does not name them.
+        batch_spec: How a batch is split over the mesh.
     """
 
     def __init__(
@@ -53,7 +74,10 @@ class Learner(core.Learner):
         *,
         eval_fn: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
         state: Any = None,
+        scheduler: Any = None,
         clip_norm: float | None = None,
+        keep_modes: bool = False,
+        precision: Any = None,
         ema: float | None = None,
         skip: Sequence[str] = ("nonfinite",),
         diagnostics: Diagnostics | None = None,
@@ -74,12 +98,25 @@ class Learner(core.Learner):
         self._eval_fns = list(given)
         for fn in self._eval_fns:
             self._check_function("eval_fn", fn)
-        self._optimizer, rule = optimizer, OptaxRule(optimizer)
+        self._precision = checked_precision(precision)
+        wrapper = optimizer if nnx.is_a(optimizer, "Optimizer") else None
+        self._optimizer = optimizer = optimizer if wrapper is None else wrapper.tx
+        model = self._model = _model_for(params, wrapper, stateful=self._stateful)
+        params, state = model.split(params, state)
+        self._scheduled = None
+        if scheduler is not None:
+            self._scheduled = ScheduledRule(optimizer, model.trained, scheduler)
+        rule = self._scheduled or OptaxRule(optimizer, model.trained)
         ema, diagnostics = checked_ema(ema), checked(diagnostics)
         own = self._state = DeviceState(
-            params, state, rule, ema, diagnostics, "state.", mesh, batch_spec
+            params, state, rule, ema, diagnostics, model.prefix, mesh, batch_spec
         )
-        self._description = OptimizerDescription(optimizer, own.opt_state, params)
+        if not keep_modes:
+            model.choose_modes(params, state, own.frozen)
+        self._description = OptimizerDescription(optimizer, own.opt_state, model.trained(params))
+        module = model.merge(params, state)
+        layers = model.layers(module)
+        self._classes = [*dict.fromkeys(map(type, layers.values()))]
         spec = own.params_spec
         self._settings = {
             "learner": "JAX",
@@ -88,11 +125,42 @@ class Learner(core.Learner):
             "ema": own.ema,
             "dtype": sorted({dtype.name for dtype in spec.dtypes}),
             **{f"shape of {name}": list(shape) for name, shape in spec.named(spec.shapes).items()},
+            "precision": self._precision,
+            "scheduler": self._scheduled and self._scheduled.metric,
             **layer_settings(loss_fn, params, state),
+            **module_settings(layers),
         }
+        if modes := model.modes(module):
+            kept = [label(path) for path, mode in modes.items() if mode.evaluating]
+            self._settings["layers in evaluation mode"] = kept
+        if self._scheduled is not None:
+            described = OptimizerDescription(self._scheduled.scheduler, (), None).settings
+            self._settings |= {f"the scheduler's {name}": v for name, v in described.items()}
         self._swapped: ModelArrays | None = None
         self._traced: ModelArrays | None = None
+        self._pass_key: jax.Array | None = None
+        self._training = True
+        self._lent_model: tuple[Any, Any, Any] | None = None
+        self._lent_opt_state: tuple[Any, list[Any]] | None = None
+        if wrapper is not None and nnx.raw_value(wrapper.step):
+            structure = jax.tree.structure(self.opt_state)
+            self.opt_state = jax.tree.unflatten(structure, jax.tree.leaves(wrapper.opt_state))
         self._compile_for(core.ALONE)
+
+    @property
+    def model(self) -> Any:
+        """A copy of the module with `params` and `state` in it, or for a pytree `params`.
+
+        It is the same object until the weights change, so `learner.model.eval()` has an effect.
+        """
+        shown, trace = self._shown(), get_opaque_trace_state()
+        source = self._traced or self._swapped or self._state.current
+        lent = self._lent_model
+        if lent is None or lent[0] is not source or lent[1] != trace:
+            trees = self._trees(jax.tree.map(adapter.hold, shown))
+            model = self._model.merge(*trees, self._pass_key, training=self._training)
+            lent = self._lent_model = source, trace, model
+        return lent[2]
 
     @property
     def params(self) -> Any:
@@ -102,7 +170,37 @@ class Learner(core.Learner):
     @property
     def state(self) -> Any:
         """A copy of the state that goes with `params`."""
-        return self._state.state_spec.unflatten([*map(adapter.hold, self._shown().state)])
+        state = self._state.state_spec.unflatten([*map(adapter.hold, self._shown().state)])
+        return self._model.visible(state)
+
+    @property
+    def opt_state(self) -> Any:
+        """A copy of the optimizer's state. Assign to it to change what the next step uses.
+
+        Optax's `learner.opt_state.hyperparams["learning_rate"] = rate` counts as an assignment.
+        """
+        self._state.check_consistent()
+        refuse_if_tracing("learner.opt_state")
+        self._take_back_opt_state()
+        own = self._state.opt_state
+        own = own if self._scheduled is None else own.optimizer
+        copy = jax.tree.map(lambda a: a.copy() if isinstance(a, jax.Array) else a, own)
+        self._lent_opt_state = copy, jax.tree.leaves(copy)
+        return copy
+
+    @opt_state.setter
+    def opt_state(self, tree: Any) -> None:
+        self._lent_opt_state = None
+        if self._scheduled is not None:
+            tree = ScheduledState(tree, *self._state.opt_state[1:])
+        self._state.opt_state = tree
+
+    def _take_back_opt_state(self) -> None:
+        """Before the optimizer's state is used, take up what was changed in place in its copy."""
+        if self._lent_opt_state is not None:
+            (tree, leaves), self._lent_opt_state = self._lent_opt_state, None
+            if [*map(id, jax.tree.leaves(tree))] != [*map(id, leaves)]:
+                self.opt_state = tree
 
     @property
     def sharded(self) -> bool:
@@ -124,6 +222,8 @@ class Learner(core.Learner):
         return {name: array for name, array in own.items() if array.is_fully_replicated}
 
     def step(self, step: Step) -> Sequence[Update]:
+        self._lent_model = None
+        self._take_back_opt_state()
         peers = [peer._state.training() for peer in self._peers]
         try:
             update = self._compiled.step(step, peers)
@@ -145,16 +245,28 @@ class Learner(core.Learner):
         weights, *peers = (each._swapped or each._state.averaged() for each in (self, *self._peers))
 
         def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
+            self._training = False  # A trace reads it.
             try:
                 return compiled(weights, peers, micro_batch, seeds)
             except jax.errors.UnexpectedTracerError as error:
                 error.add_note(_LOG_OUTSIDE)
                 raise
+            finally:
+                self._training = True
 
         yield evaluate
 
+    def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
+        if (rule := self._scheduled) is None:
+            return
+        if (value := watched_value(rule.metric, metrics, names, "on_metric")) is not None:
+            self._take_back_opt_state()
+            self._state.opt_state = rule.observed(self._state.opt_state, value)
+
     def join(self, setup: Setup) -> None:
         check_eval_names(self._eval_fn, setup.validation_sets)
+        if self._scheduled is not None:
+            check_watched(self._scheduled.metric, setup.validation_sets, "on_metric")
         distributed.check_group(setup.group)
         # A loss may read a peer's weights, so all must be on one mesh.
         meshes = (peer._state.placement.mesh for peer in setup.peers if isinstance(peer, Learner))
@@ -169,6 +281,7 @@ class Learner(core.Learner):
         self._compile_for(setup)
 
     def learning_rate(self) -> float | None:
+        self._take_back_opt_state()
         return self._compiled.learning_rate()
 
     def objects(self) -> dict[str, Any]:
@@ -192,16 +305,18 @@ class Learner(core.Learner):
         }
 
     def snapshot(self) -> State:
+        self._take_back_opt_state()
         return self._state.snapshot()
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
         check_same_kind(settings, self._settings)
-        own = self._state
+        own, self._lent_opt_state = self._state, None
         own.restore(state)
         if settings != self._settings:
             own.opt_state = self._description.with_own_settings(own.opt_state, settings)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
+        self._lent_opt_state = None
         self._state.start(self._state.read(weights))
 
     def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[None]:
@@ -241,20 +356,62 @@ class Learner(core.Learner):
         key: jax.Array,
     ) -> tuple[Any, Any]:
         """Traced: a user's function's result, and the new state if it gave one."""
-        params = self._state.params_spec.unflatten(own.params)
+        recompiling.depend_on_code(fn, *(c for one in (self, *self._peers) for c in one._classes))
+        spec = self._state.state_spec
+
+        def call(params: JaxArrays, batch: Any) -> tuple[Any, JaxArrays | None]:
+            trees = self._trees(own._replace(params=params))
+            result, state = self._model.call(fn, *trees, batch, key, training=self._training)
+            for learner in (self, *self._peers):
+                learner._lent_model = None
+            return result, None if state is None else spec.flatten(state)
+
         with ExitStack() as stack:
             # A loss may read a peer's `params`, which must not be compiled in as constants.
             for learner, weights in zip((self, *self._peers), (own, *peers), strict=True):
-                stack.callback(setattr, learner, "_traced", None)
-                learner._traced = weights
-            if not self._stateful:
-                return fn(params, batch, key), None
-            result = fn(params, self._state.state_spec.unflatten(own.state), batch, key)
-        paired = isinstance(result, tuple) and len(result) == 2
-        return (result[0], result[1]) if paired else (result, None)
+                stack.enter_context(learner._in_pass(weights, key, training=self._training))
+            if self._precision is None:
+                result, state = call(own.params, batch)
+            else:
+                result, state = in_bfloat16(call, own.params, batch)
+        return result, None if state is None else spec.unflatten(state)
+
+    @contextmanager
+    def _in_pass(self, weights: ModelArrays, key: jax.Array, *, training: bool) -> Iterator[None]:
+        before = self._traced, self._pass_key, self._training
+        self._traced, self._pass_key, self._training = weights, key, training
+        try:
+            yield
+        finally:
+            self._traced, self._pass_key, self._training = before
+
+    def _trees(self, weights: ModelArrays) -> tuple[Any, Any]:
+        own = self._state
+        return own.params_spec.unflatten(weights.params), own.state_spec.unflatten(weights.state)
 
     def _check_function(self, name: str, fn: Any) -> None:
         arguments = "params, state, batch, key" if self._stateful else "params, batch, key"
         when = "With state=, " if self._stateful else ""
         problem = f"{when}{name} must be a function: def {name}({arguments}): ..."
         check_callable(fn, 4 if self._stateful else 3, problem)
+
+
+def _model_for(given: Any, nnx_optimizer: Any, *, stateful: bool) -> Model:
+    """A module may also be in a container, such as a dict of several."""
+
+    def holds(library: str) -> bool:
+        kind = getattr(sys.modules.get(library), "Module", ())
+        nodes = jax.tree.leaves(given, lambda node: isinstance(node, kind))
+        return any(isinstance(node, kind) for node in nodes)
+
+    if holds("flax.nnx"):
+        from treadle.jax.nnx_model import NNXModel
+
+        return NNXModel(stateful=stateful, wrt=getattr(nnx_optimizer, "wrt", None))
+    if nnx_optimizer is not None:
+        raise UsageError("An nnx.Optimizer needs an NNX module. Pass that, or optimizer.tx.")
+    if holds("equinox"):
+        from treadle.jax.equinox_model import EquinoxModel
+
+        return EquinoxModel(stateful=stateful)
+    return Model(stateful=stateful)

@@ -1,6 +1,7 @@
 """How a gradient moves the parameters: what a step asks of an optimizer, and Optax's answers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -56,7 +57,9 @@ _ONE_GRADIENT = "An optimizer gets one gradient for each step, the parameters an
 
 
 class OptaxRule(UpdateRule):
-    def __init__(self, optimizer: Any) -> None:
+    """The optimizer sees and moves only the part of the parameters that `trained` picks."""
+
+    def __init__(self, optimizer: Any, trained: Callable[[Any], Any]) -> None:
         # Imported here, because a program that only has JAX loaded need not have Optax.
         import optax
 
@@ -65,11 +68,11 @@ class OptaxRule(UpdateRule):
                 f"The optimizer must be one of Optax's, as in optax.adam(1e-3), not a "
                 f"{type(optimizer).__name__}. Write Learner(params, optimizer, loss_fn)."
             )
-        self.given, self._optax = optimizer, optax
+        self.given, self._optax, self._trained = optimizer, optax, trained
         self._takes_loss = True
 
     def init(self, params: Any) -> Any:
-        state, optax = self.given.init(params), self._optax
+        state, optax = self.given.init(self._trained(params)), self._optax
         if _states_of(state, optax.contrib.DifferentiallyPrivateAggregateState):
             raise UsageError(
                 f"{_ONE_GRADIENT}, and dpsgd needs a gradient for each sample. Write the step as "
@@ -133,13 +136,20 @@ class OptaxRule(UpdateRule):
     def _update(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
         extra = {"value": loss} if self._takes_loss else {}
         fast = gradient.fast if _states_of(state, self._optax.LookaheadState) else gradient
+        own = self._trained(params)
         try:
-            updates, state = self.given.update(fast, state, params, **extra)
+            with _compat.handing(self.given, loss):
+                updates, state = self.given.update(self._trained(fast), state, own, **extra)
         except (TypeError, ValueError) as error:
             # A chain takes any argument and hands it on, so only a call shows what it accepts.
             if extra and "unexpected keyword argument 'value'" in str(error):
                 self._takes_loss = False
-                return self._update(gradient, state, params, loss)
+                return OptaxRule._update(self, gradient, state, params, loss)
+            if "argument: 'value'" in str(error):
+                raise UsageError(
+                    f"A part of the optimizer does not hand the loss on: {error}. Move what "
+                    "needs it to the outermost optax.chain."
+                ) from error
             if not any(sign in str(error) for sign in ("keyword-only", "grad_fn", "obj_fn")):
                 raise
             raise UsageError(
@@ -147,6 +157,9 @@ class OptaxRule(UpdateRule):
                 f"supported: {error} For L-BFGS pass linesearch=None, and for SAM "
                 "opaque_mode=False. Or write the step as a plain function, and pass that to Run."
             ) from error
+        if own is not params:
+            given = dict(jax.tree.leaves_with_path(updates))
+            updates = jax.tree.map_with_path(lambda at, p: given.get(at, jnp.zeros_like(p)), params)
         return updates, state
 
     def rate(self, before: Any, after: Any) -> Any:
@@ -165,9 +178,9 @@ class OptaxRule(UpdateRule):
             own, scale = self._rate(part, old, new)
             if side_by_side:
                 own, scale = None if own is None else own * scale, 1
-            elif rate is not None:
+            elif rate is not None and (later := _compat.scale(part, old)) is not None:
                 # Before the rate, the same transformation would scale the gradient instead.
-                scale *= _compat.scale(part, old)
+                scale *= later
             if own is not None:
                 rate = own if rate is None else jnp.maximum(rate, own)
             factor *= scale

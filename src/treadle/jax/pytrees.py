@@ -21,6 +21,7 @@ def is_key(value: Any) -> bool:
 
 def path_name(path: Sequence[Any]) -> str:
     """`Dense_0.kernel`. The attribute in which Flax boxes an array is left out."""
+    path = [key for key in path if key != GetAttrKey("")]
     boxed = len(path) > 1 and path[-1] == GetAttrKey("value")
     return keystr(tuple(path[:-1] if boxed else path), simple=True, separator=".")
 

@@ -27,6 +27,13 @@ def depend_on(name: str, read: Callable[[], Any]) -> None:
         values.append(CapturedValue(name, read, read()))
 
 
+def depend_on_code(fn: Any, *classes: type) -> None:
+    """The same for the values that `fn` reads through the methods of these classes."""
+    if classes and (values := _being_traced.get()) is not None:
+        known = {each.name for each in values}
+        values += [each for each in FunctionWalk(fn, *classes).values if each.name not in known]
+
+
 class WatchedFunction:
     """`fn`, with the values that it, or the `others` that are compiled with it, can read.
 

@@ -212,7 +212,7 @@ def _check_params(params: TreeSpec, state: TreeSpec, given: Any) -> None:
     if not params.names or len(params.names) != len(jax.tree.leaves(given)):
         raise UsageError(
             f"params must be a pytree of arrays only, and this {type(given).__name__} is not. "
-            "Split them from the model, as model.init(key, x)['params'] or nnx.split(model) does."
+            "Pass a Flax NNX or Equinox module, or arrays as model.init(key, x)['params'] gives."
         )
     for name, dtype in zip(params.names, params.dtypes, strict=True):
         if not jnp.issubdtype(dtype, jnp.inexact):

@@ -85,6 +85,14 @@ def traced(
     seeds = Seeds(0) if compiled else _AlreadySeeded(0)
     with divert_logs() as logged, freezing(compiled):
         loss, report = measure(call, MicroBatch(None, samples, 0, 0), seeds)
+    gaps, leaves = with_gaps(report, varies)
+    heard = {id(metric) for _, metric in logged}
+    places = [place for place, (_, metric) in enumerate(report) if id(metric) in heard]
+    return loss, Pattern(gaps, places), leaves
+
+
+def with_gaps(tree: Any, varies: Callable[[Any], bool]) -> tuple[Any, list[Any]]:
+    """The tree without the leaves that vary, and those leaves. `filled` puts them back."""
     leaves: list[Any] = []
     placeholders: dict[int, _Placeholder] = {}
 
@@ -94,9 +102,7 @@ def traced(
             leaves.append(leaf)
         return placeholders.get(id(leaf), leaf)
 
-    heard = {id(metric) for _, metric in logged}
-    places = [place for place, (_, metric) in enumerate(report) if id(metric) in heard]
-    return loss, Pattern([(name, _mapped(take, metric)) for name, metric in report], places), leaves
+    return _mapped(take, tree), leaves
 
 
 def _mapped(fn: Callable[[Any], Any], value: Any) -> Any:
@@ -108,7 +114,7 @@ def _mapped(fn: Callable[[Any], Any], value: Any) -> Any:
     )
 
 
-def _filled(pattern: Any, values: Sequence[Any]) -> Any:
+def filled(pattern: Any, values: Sequence[Any]) -> Any:
     return _mapped(lambda leaf: values[leaf.place] if type(leaf) is _Placeholder else leaf, pattern)
 
 
@@ -117,7 +123,7 @@ def _filler(metric: Metric) -> Callable[[Sequence[Any]], Metric]:
     kind, attributes = type(metric), vars(metric)
     flat = all(isinstance(each, _Placeholder | int | float | None) for each in attributes.values())
     if not (flat and isinstance(metric, BuiltinMetric)):
-        return functools.partial(_filled, metric)
+        return functools.partial(filled, metric)
     gaps = [(name, each.place) for name, each in attributes.items() if type(each) is _Placeholder]
 
     def fill(values: Sequence[Any]) -> Metric:

@@ -122,6 +122,13 @@ def forward_logs(logged: list[tuple[str, Metric]]) -> None:
         _forward(name, metric, _listeners.get())
 
 
+def log_again(logged: list[tuple[str, Metric]]) -> None:
+    """Log what a `LogCapture` took and did not release."""
+    for name, metric in logged:
+        for listener in _listeners.get():
+            listener(name, metric)
+
+
 def _forward(name: str, metric: Metric, listeners: tuple[_Listener, ...]) -> None:
     for listener in listeners:
         if isinstance(listener, LogCapture):

@@ -1,0 +1,141 @@
+"""Passes in bfloat16, over parameters, statistics and labels that stay in float32."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
+
+from treadle.errors import UsageError
+from treadle.jax import jaxprs
+from treadle.jax.pytrees import JaxArrays
+
+_REARRANGING = {
+    "broadcast_in_dim", "concatenate", "convert_element_type", "copy", "pad", "reshape", "rev",
+    "sharding_constraint", "slice", "squeeze", "transpose",
+}  # fmt: skip
+
+
+def checked_precision(given: Any) -> str | None:
+    """It is "bf16", or None for the types as they are."""
+    name = given if isinstance(given, str | None) else None
+    with contextlib.suppress(TypeError):
+        name = name or (None if given is None else jnp.dtype(given).name)
+    if name in ("bf16", "bfloat16"):
+        return "bf16"
+    if given is None or name in ("fp32", "float32"):
+        return None
+    raise UsageError(
+        f"precision must be 'bf16' or None, not {given!r}. On JAX there is no loss scaling, which "
+        "float16 would need."
+    )
+
+
+def in_bfloat16(fn: Callable[[JaxArrays, Any], Any], params: JaxArrays, batch: Any) -> Any:
+    """Traced: `fn(params, batch)`, with its matrix products and convolutions in bfloat16.
+
+    `fn` gets rounded parameters, so that activations are in bfloat16 too. Of the batch, only arrays
+    that go straight into products are rounded, which loses nothing more.
+    """
+    leaves, structure = jax.tree.flatten(batch)
+
+    def attempt(own: JaxArrays, places: Sequence[int]) -> tuple[jaxprs.Trace, JaxArrays]:
+        def call(inputs: JaxArrays) -> Any:
+            given = dict(enumerate(leaves)) | dict(zip(places, inputs, strict=True))
+            return fn(own, jax.tree.unflatten(structure, given.values()))
+
+        inputs = [leaves[place].astype(jnp.bfloat16) for place in places]
+        return jaxprs.trace(call, inputs), inputs
+
+    rounded = [each.astype(jnp.bfloat16) if _is_single(each) else each for each in params]
+    # One number for each sample is a label, a weight or a time.
+    places = [n for n, a in enumerate(leaves) if _is_single(a) and max(a.shape[1:], default=1) > 1]
+    try:
+        traced, inputs = attempt(rounded, places)
+        jaxpr = traced.jaxpr.jaxpr
+        safe = [n for n, v in zip(places, jaxpr.invars, strict=True) if _only_multiplied(jaxpr, v)]
+        if safe != places:
+            traced, inputs = attempt(rounded, safe)
+    except (TypeError, ValueError):
+        # Some code cannot mix types, such as a scan's carry or Equinox's BatchNorm. Any other
+        # error comes again.
+        traced = None
+    if traced is None:
+        traced, inputs = attempt(params, ())
+    return traced.result(jaxpr_as_fun(_rewritten(traced.jaxpr))(*inputs))
+
+
+def _is_single(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.dtype == jnp.float32
+
+
+def _is_product(equation: Any) -> bool:
+    """Not one that asks for the highest precision, nor an outer one, as of positions and rates."""
+    if equation.primitive.name == "dot_general":
+        (summed, _), _ = equation.params["dimension_numbers"]
+        if all(equation.invars[0].aval.shape[axis] == 1 for axis in summed):
+            return False
+    elif equation.primitive.name != "conv_general_dilated":
+        return False
+    asked = equation.params["precision"]
+    usual = asked is None or (isinstance(asked, tuple) and jax.lax.Precision.HIGHEST not in asked)
+    return usual and all(v.aval.dtype in (jnp.float32, jnp.bfloat16) for v in equation.invars)
+
+
+def _has_single(equation: Any) -> bool:
+    return any(each.aval.dtype == jnp.float32 for each in equation.invars)
+
+
+def _only_multiplied(jaxpr: Jaxpr, variable: Any) -> bool:
+    same = [variable]
+    for equation in jaxpr.eqns:
+        uses = [n for n, given in enumerate(equation.invars) if any(given is v for v in same)]
+        if not uses or _is_product(equation):
+            continue
+        bodies = [b for b in jaxprs.inner(equation) if len(b.invars) == len(equation.invars)]
+        if equation.primitive.name in _REARRANGING:
+            same += equation.outvars
+        elif not bodies or not all(_only_multiplied(b, b.invars[n]) for b in bodies for n in uses):
+            return False
+    return not any(result is v for result in jaxpr.outvars for v in same)
+
+
+def _rewritten(value: Any) -> Any:
+    """A program whose products take bfloat16, and whose values all keep their types."""
+    if type(value) is tuple:
+        return tuple(map(_rewritten, value))
+    if isinstance(value, ClosedJaxpr) and value.jaxpr is not value:
+        return value.replace(jaxpr=_rewritten(value.jaxpr))
+    if not isinstance(value, Jaxpr):
+        return value
+    equations = []
+    for each in value.eqns:
+        if _is_product(each) and _has_single(each):
+            equations += _rounded_product(each)
+        else:
+            equations.append(
+                each.replace(params={n: _rewritten(v) for n, v in each.params.items()})
+            )
+    return value.replace(eqns=equations)
+
+
+def _rounded_product(product: Any) -> list[Any]:
+    def conversion(source: Any, target: Any) -> Any:
+        (sample,) = jax.make_jaxpr(lambda x: x.astype(target.aval.dtype))(0).eqns
+        return product.replace(
+            primitive=sample.primitive, params=sample.params, invars=[source], outvars=[target]
+        )
+
+    half = jnp.dtype(jnp.bfloat16)
+    *operands, result = (
+        Var(each.aval.update(dtype=half, weak_type=False))
+        for each in (*product.invars, *product.outvars)
+    )
+    settings = product.params | {"preferred_element_type": half}
+    return [
+        *map(conversion, product.invars, operands),
+        product.replace(invars=operands, outvars=[result], params=settings),
+        conversion(result, product.outvars[0]),
+    ]
