@@ -13,6 +13,7 @@ from treadle.learners.protocol import (
     State,
     Step,
     Update,
+    Work,
     measure,
 )
 from treadle.sinks.sink import Stretch
@@ -35,5 +36,6 @@ __all__ = [
     "Trained",
     "Update",
     "Validated",
+    "Work",
     "measure",
 ]

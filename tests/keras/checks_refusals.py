@@ -102,20 +102,17 @@ def test_a_batch_of_the_wrong_form_is_refused():
         start(classifier(), predictions=3)
 
 
-def test_a_new_schedule_or_compiling_within_a_run_is_refused_and_a_new_learner_takes_it_up():
+def test_a_new_schedule_within_a_run_is_refused_and_compiling_again_takes_it_up():
     model = classifier()
     run = start(model)
     run.train(1)
     model.optimizer.learning_rate = optimizers.schedules.CosineDecay(0.1, 9)
     with pytest.raises(treadle.UsageError, match="a new schedule"):
         run.train(1)
-    model.compile("sgd", "mse")
-    for work in (lambda: run.train(1), lambda: run.evaluate(in_order((X, Y)))):
-        with pytest.raises(treadle.UsageError, match="Compiling the model again"):
-            work()
+    model.compile(optimizers.SGD(optimizers.schedules.CosineDecay(0.1, 9)), "mse")
     model.layers[0].trainable = False
     before = model.get_weights()
-    start(model).train(1)
+    run.train(1)
     assert_weights(model.get_weights()[:2], before[:2])
     assert not np.array_equal(model.get_weights()[2], before[2])
 

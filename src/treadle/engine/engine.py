@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.core.seeds import generators_kept
-from treadle.core.signals import PAUSE, TIME_UP
+from treadle.core.signals import PAUSE, STOP, TIME_UP
 from treadle.data.loading import keeping_workers
 from treadle.data.source import Source
 from treadle.engine.checkpointer import Checkpointer
@@ -41,7 +41,7 @@ from treadle.engine.workloads import (
     next_workload,
 )
 from treadle.errors import UsageError, inconsistent_state
-from treadle.learners.protocol import Learner
+from treadle.learners.protocol import Learner, Work
 from treadle.storage.fs.drivers import Unreachable
 
 
@@ -400,6 +400,7 @@ class Engine:
             self._trains_after_stop, self.session.outcome = 0, "idle"
             self.writer.clean_up()
             with generators_kept():
+                self.learner.begin(self._work())
                 self.events.emit("start")
                 # What was pending when a handler saved the checkpoint that this launch resumed.
                 self.events.call_pending()
@@ -417,6 +418,33 @@ class Engine:
             else:
                 self.events.notify("end")
             self.recorder.flush()
+
+    def _work(self) -> Work:
+        state, plan = self.state, self.plan
+        sets = [name for name in self.validator.sets if plan is None or plan.validates(name)]
+
+        def validates(step: int, epoch: int) -> list[str]:
+            return [name for name in sets if plan is None or plan.validates(name, (step, epoch))]
+
+        def stop() -> None:
+            self.flags.ask(STOP)
+            self.flags.agree()
+
+        def steps_left() -> int | None:
+            last = self.stepper.last_step(None, state.epoch + 1)
+            return None if last is None else last - state.step
+
+        return Work(
+            name=plan.name if plan else None,
+            epoch=lambda: state.epoch,
+            epochs=plan.epochs if plan else None,
+            steps_left=steps_left,
+            validation_sets=sets,
+            validates=validates,
+            stop=stop,
+            seeds=self.stepper.data.context.seeds,
+            is_saved=self.session.directory is not None,
+        )
 
     def _user_code(self) -> dict[str, Any]:
         return self.inventory.user_code() | ({"plan": self.plan} if self.plan else {})

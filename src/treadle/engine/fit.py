@@ -110,6 +110,10 @@ class FitPlan(Plan):
                 text += f" Best {best[0]}: {rounded(best[2])} at step {best[1]:,}."
             run.note(text)
 
+    def validates(self, name: str, after: tuple[int, int] | None = None) -> bool:
+        cadence = self._options.validate.get(name)
+        return cadence is not None and (after is None or cadence.is_due(*after))
+
     def _until_the_end(self) -> Generator[Workload, Any, Reason | None]:
         run, state = self._run, self._state
         self._take_up_state()

@@ -16,10 +16,13 @@ from treadle.errors import UsageError
 
 _GLOBALS = "keras.src.backend.common.global_state"
 _LOSSES = "keras.src.losses.loss"
+_FILES = "keras.src.utils.file_utils"
 
 IS_KERAS_3 = _GLOBALS in sys.modules
 TRAINABLE = "_trainable"
 """The attribute behind a layer's `trainable`."""
+CALLBACK_MODEL = "_model"
+"""The attribute behind a callback's `model`."""
 SEED_STATE = "seed_generator_state"
 """The name of a seed generator's variable."""
 
@@ -77,6 +80,7 @@ drop_variable = _method("_untrack_variable")
 call_symbolically = _function("keras.src.backend", "compute_output_spec")  # Builds, and no more.
 torch_device = _function("keras.src.backend.torch.ops.core", "get_device")
 same_rank = _function(_LOSSES, "squeeze_or_expand_to_same_rank")  # As a loss lines two arrays up.
+open_file = _function(_FILES, "File")  # On a disk or in a store, as Keras's callbacks do.
 _get_global = _function(_GLOBALS, "get_global_attribute")
 _set_global = _function(_GLOBALS, "set_global_attribute")
 
@@ -132,6 +136,12 @@ def own_variables(layer: Any) -> list[Any]:
 def local_metrics_result(model: Any) -> Any:
     """`get_metrics_result` without a back end's sum over processes."""
     return _internal("keras.src.trainers.trainer", "BaseTrainer").get_metrics_result(model)
+
+
+def compile_arguments(model: Any) -> dict[str, Any]:
+    """What the latest `compile` was given."""
+    arguments: dict[str, Any] = _private(_private(model, "_compile_config"), "config")
+    return arguments
 
 
 def loss_weights(model: Any) -> Any:

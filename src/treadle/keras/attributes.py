@@ -142,6 +142,17 @@ class ModelAttributes:
             self._read_by_update = _CapturedValues(updating)
             self._read_by_passes = _CapturedValues([*layers, *keras.tree.flatten(self.model.loss)])
 
+    def follow_compile(self) -> None:
+        """A new optimizer or loss starts from the values that it has now."""
+        before = self._holders
+        self._find_holders()
+        paths = before.keys() | self._holders.keys()
+        replaced = {path for path in paths if before.get(path) is not self._holders.get(path)}
+        now, self._objects, self._mutable = self.read(), [], []
+        for values in (self._given, self._first, self._seen):
+            for key in [key for key in (*values, *now) if key[0] in replaced]:
+                _copy(key, now, values)
+
     def read(self) -> AttributeValues:
         keys = ((path, name) for path, holder in self._holders.items() for name in _names(holder))
         return {key: self._value(key) for key in keys}

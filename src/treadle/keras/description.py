@@ -16,6 +16,7 @@ import numpy as np
 
 from treadle.keras import _compat
 from treadle.keras.model import is_built, named_layers, sublayers
+from treadle.keras.optimizer import rate_holder, settings_of
 
 _Labelled = Iterator[tuple[str, Any]]
 
@@ -40,6 +41,20 @@ def describe(model: Any) -> dict[str, Any]:
         if label.startswith(("type of", "loss", "activation"))
         or not (isinstance(value, str) and value in names)
     }
+
+
+def describe_compiled(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """What tells one call of `compile`, which had these `arguments`, from another."""
+    metrics = keras.tree.flatten([arguments["metrics"], arguments["weighted_metrics"]])
+    parts = {f"metric {index}": metric for index, metric in enumerate(metrics)}
+    if not isinstance(rate := rate_holder(model.optimizer), keras.Variable):
+        parts["schedule"] = rate
+    found = settings_of(model.optimizer, {})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for label, part in parts.items():
+            found |= dict(_flat(label, part, layers=True))
+        return found | dict(_of_losses(model))
 
 
 def _of_layer(layer: Any, number: str) -> _Labelled:

@@ -15,10 +15,13 @@ from treadle.errors import UsageError
 from treadle.keras import _compat, batches
 from treadle.keras.attributes import ModelAttributes
 from treadle.keras.backend import backend_class
+from treadle.keras.callbacks import KerasCallbacks
+from treadle.keras.compilation import Compilations
 from treadle.keras.description import describe
 from treadle.keras.metrics import ModelMetrics
 from treadle.keras.model import (
     ModelWeights,
+    assign,
     check_model,
     check_trainable,
     copied,
@@ -42,8 +45,20 @@ from treadle.keras.optimizer import (
 from treadle.keras.runner import ModelRunner
 from treadle.learners import protocol as core
 from treadle.learners.checks import check_same_kind, fingerprint
-from treadle.learners.protocol import Evaluator, MicroBatch, Report, Setup, State, Step, Update
+from treadle.learners.protocol import (
+    Evaluator,
+    MicroBatch,
+    Report,
+    Setup,
+    State,
+    Step,
+    Update,
+    Work,
+)
 from treadle.metrics.aggregation import divert_logs
+
+_OF_A_STAGE = ("compiled", "optimizer", "optimized", "scaling", "diagnostics", "outside")
+"""The parts of the state that only fit the `compile` under which they were saved."""
 
 
 class Learner(core.Learner):
@@ -53,13 +68,15 @@ class Learner(core.Learner):
     replies, as `<set>/predictions`: True for all data, or the names of some, such as `["test"]`.
     `class_weight` is `fit`'s: it weights the samples of training by their targets.
     With the optimizer's `use_ema`, the averages are what is validated and saved as the model,
-    and what the model holds after a `fit` that finished.
+    and what the model holds after a `fit` that finished. `callbacks` are Keras's own, which act as
+    under `model.fit` and are saved with the run.
     """
 
     def __init__(
         self,
         model: Any,
         *,
+        callbacks: Sequence[Any] | None = None,
         class_weight: Mapping[int, float] | None = None,
         diagnostics: Diagnostics | None = None,
         predictions: bool | Collection[str] = False,
@@ -67,13 +84,15 @@ class Learner(core.Learner):
         check_model(model)
         check_optimizer(model.optimizer)
         self.model = model
-        self._optimizer, self._loss_tracker = model.optimizer, _compat.loss_tracker(model)
-        self._rate_holder = rate_holder(model.optimizer)
+        self._callbacks = None if callbacks is None else KerasCallbacks(callbacks, self)
+        self._batch: Any = None
+        """With callbacks, the outline of a training batch, from which the metrics are built."""
         self._predictions = _checked_predictions(predictions)
         self._class_weight = batches.checked_class_weight(class_weight)
         self._diagnostics = checked(diagnostics)
         self._backend = backend_class()
-        self._metrics = ModelMetrics(model, self._backend.compiled, self._build)
+        self._every_metrics: list[ModelMetrics] = []
+        """One for each `compile`. Values that are not yet computed need the earlier ones."""
         self._setup = core.ALONE
         self._random = random.getstate()
         self._runner: ModelRunner | None = None
@@ -81,9 +100,40 @@ class Learner(core.Learner):
         """The outline of the first batch's inputs, from which a later launch builds the model."""
         self._pending_weights: Mapping[str, Any] = {}
         """For a model that is not built yet."""
-        self._working = False
+        self._working = self._is_saved = False
         self._steps = 0
+        self._start_from_script()
+
+    def _start_from_script(self) -> None:
+        self._compilations = Compilations(self.model)
+        self._waiting: dict[str, Any] = {}
+        """The stored state of training, until the script has come to the `compile` it is for."""
+        self._adopt_compiled()
         self._describe()
+
+    def _adopt_compiled(self) -> None:
+        check_optimizer(self.model.optimizer)
+        self._optimizer, self._rate_holder = self.model.optimizer, rate_holder(self.model.optimizer)
+        self._metrics = ModelMetrics(self.model, self._backend.compiled, self._build)
+        self._every_metrics.append(self._metrics)
+
+    def _follow_compile(self, *, by_callback: bool = False) -> None:
+        """Take up the optimizer, the loss and the metrics, if the model was compiled again."""
+        if self._compilations.changed():
+            check_model(self.model)
+            self._compilations.take_note(by_script=not (self._working or by_callback))
+            if self._is_saved:
+                self._compilations.check_repeatable()
+            self._begin_stage()
+
+    def _begin_stage(self) -> None:
+        self._backend.check(self.model, self._setup)
+        self._adopt_compiled()
+        self._metrics.join()
+        self._attributes.follow_compile()
+        earlier, self._runner, self._waiting = self._runner, None, {}
+        if earlier is not None:
+            self._build(self._inputs).take_over(earlier)
 
     def _describe(self) -> None:
         """Note what the script has handed over, before any handler changes it."""
@@ -101,18 +151,26 @@ class Learner(core.Learner):
     def _remember(self) -> None:
         """A notebook may hand the model to a new learner, which must tell these from edits."""
         self._attributes.remember()
-        if RATE in self._settings:
+        if RATE in self._settings and not self._compilations.count:
             remember_rate(self._optimizer, self._settings[RATE])
 
     def join(self, setup: Setup) -> None:
+        check_model(self.model)
         self._backend.check(self.model, setup)
+        self._start_from_script()
         self._metrics.join()
-        self._describe()
         built = self._runner is not None or is_built(self.model)
         self._setup, self._runner = setup, None
         if built:
             check_trainable(self.model)
             self._build(self._inputs).weights.agree(setup.group)
+        if self._callbacks is not None:
+            self._callbacks.join(setup.group, setup.validation_sets)
+
+    def begin(self, work: Work) -> None:
+        self._is_saved = work.is_saved
+        if self._callbacks is not None:
+            self._callbacks.begin(work)
 
     def _build(self, inputs: Any) -> ModelRunner:
         """The runner. If the model has no weights yet, they are made for inputs of this outline."""
@@ -152,12 +210,16 @@ class Learner(core.Learner):
         if self._working:
             yield
             return
+        self._follow_compile()
         self._working = True
         exactly = self._backend.deterministic() if self._setup.exact else nullcontext()
         try:
             with exactly, self._unaveraged():
                 try:
                     yield
+                    self._follow_compile()
+                    if self._callbacks is not None:
+                        self._callbacks.pause()
                 finally:
                     if self._runner is not None:
                         self._runner.pause()
@@ -166,8 +228,27 @@ class Learner(core.Learner):
             self._remember()
 
     def finished(self) -> None:
-        if (runner := self._runner) is not None:
-            show_averages(self._optimizer, runner.weights.all, runner.averages())
+        if (runner := self._runner) is None:
+            return
+        show_averages(self._optimizer, runner.weights.all, averages := runner.averages())
+        if self._callbacks is not None:
+            self._build_metrics()
+            self._callbacks.finished()
+            # What `on_train_end` has assigned, such as the best weights, is what counts now.
+            assign(averages, {name: runner.weights.all[name].value for name in averages})
+            self._follow_compile(by_callback=True)
+            self._callbacks.pause()
+            self._remember()
+
+    def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
+        if self._callbacks is not None:
+            self._build_metrics()
+            self._callbacks.validated(names)
+
+    def _build_metrics(self) -> None:
+        """Callbacks look there for which way is better, though this launch has had no batch."""
+        if self._batch is not None and self._runner is not None and not self._waiting:
+            self._runner.build_metrics_for(self._batch)
 
     @contextmanager
     def _unaveraged(self) -> Iterator[None]:
@@ -185,6 +266,29 @@ class Learner(core.Learner):
     def step(self, step: Step) -> Sequence[Update]:
         self._steps += 1
         step = batches.class_weighted(step, self._class_weight)
+        self._ready_for(step)
+        if (callbacks := self._callbacks) is not None:
+            self._batch = self._build(self._inputs).batch
+            self._build_metrics()
+            callbacks.before_step(step, self._compilations.count)
+            if self._compilations.changed():
+                self._ready_for(step)
+        if rate_holder(self._optimizer) is not self._rate_holder:
+            raise UsageError(
+                "Giving the optimizer a new schedule is not supported within a run. Compile the "
+                "model with a new optimizer that has it."
+            )
+        update = self._build(self._inputs).step(step)
+        if callbacks is not None:
+            callbacks.after_step(step, update, self._metrics.names)
+        return [update]
+
+    def _ready_for(self, step: Step) -> None:
+        self._follow_compile()
+        if waiting := self._waiting:
+            self._setup.note("The model is compiled as the stored run had last compiled it.")
+            self._compile_as(waiting["compiled"])
+            self._restore_training(waiting, waiting["optimizer"])
         first = step.micro_batches[0] if step.micro_batches else None
         if first is not None:
             self._built_for(first).build_metrics(first)
@@ -195,20 +299,12 @@ class Learner(core.Learner):
             runner = self._build(inputs)
             runner.batch = batch
             runner.weights.agree(self._setup.group)
-        self._check_compiled_once()
-        if rate_holder(self._optimizer) is not self._rate_holder:
-            raise _next_phase("Giving the optimizer a new schedule")
-        return [runner.step(step)]
-
-    def _check_compiled_once(self) -> None:
-        now = self.model.optimizer, _compat.loss_tracker(self.model)
-        if now != (self._optimizer, self._loss_tracker):
-            raise _next_phase("Compiling the model again")
 
     @contextmanager
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
         if fn is not None:
             check_callable(fn, 2, "fn must be a function: def fn(model, batch): ...")
+        self._follow_compile()
         entered = self._runner
 
         def evaluate(micro_batch: MicroBatch, seeds: Seeds) -> Report:
@@ -219,10 +315,14 @@ class Learner(core.Learner):
                 stack.enter_context(runner.evaluating(stateless=fn is None))
             if fn is not None:
                 return runner.call(fn, micro_batch, seeds)
-            self._check_compiled_once()
-            return runner.measure(micro_batch, seeds, predict=self._predicts(name))
+            report = runner.measure(micro_batch, seeds, predict=self._predicts(name))
+            if heard is not None:
+                heard.append((micro_batch.position, micro_batch.samples, report))
+            return report
 
         with ExitStack() as stack:
+            callbacks = self._callbacks if fn is None else None
+            heard = stack.enter_context(callbacks.validating(name)) if callbacks else None
             # At once, because a peer that measures first may call this model.
             stack.enter_context(self.averaged())
             if entered:
@@ -230,6 +330,7 @@ class Learner(core.Learner):
             yield evaluate
 
     def averaged(self) -> AbstractContextManager[None]:
+        self._follow_compile()
         if (runner := self._runner) is not None and (shown := runner.averages()):
             return runner.holding(copied(runner.weights.all | dict(shown)))
         return nullcontext()
@@ -242,7 +343,8 @@ class Learner(core.Learner):
         return float(to_numpy(keras.ops.convert_to_tensor(self.model.optimizer.learning_rate)))
 
     def objects(self) -> dict[str, Any]:
-        return {"model": self.model}
+        callbacks = {"callbacks": self._callbacks.objects()} if self._callbacks else {}
+        return {"model": self.model, **callbacks}
 
     def schedule(self, steps: Sequence[int]) -> dict[int, list[float]]:
         if RATE in self._settings:
@@ -270,6 +372,7 @@ class Learner(core.Learner):
         }
 
     def snapshot(self) -> State:
+        self._follow_compile()
         if (runner := self._runner) is None:
             return State({name: to_numpy(value) for name, value in self._pending_weights.items()})
         training, own, shown = runner.state(), runner.weights.all, runner.averages()
@@ -278,23 +381,50 @@ class Learner(core.Learner):
             unaveraged = (on_host if self._working else copied)({name: own[name] for name in shown})
         frozen = {name: fingerprint(weights[name]) for name in runner.weights.frozen}
         rest = {"inputs": self._inputs, "unaveraged": unaveraged, **training}
-        return State(weights, rest, frozen)
+        if (record := self._compilations.record) is not None:
+            rest["compiled"] = record
+        if self._callbacks is not None:
+            # On several processes, all have been here for `replicas` before the main one saves.
+            rest["callbacks"] = self._callbacks.state() | {"batch": self._batch}
+        return State(weights, rest | self._waiting, frozen)
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
         check_same_kind(settings, self._settings, ["learner"])
         rest = state.rest or {}
+        self._follow_compile()
+        record, self._waiting = rest.get("compiled"), {}
+        if record and not record["by_script"]:
+            self._compile_as(record)
+        self._compilations.record = record
         if self._inputs is None:
             self._inputs = rest.get("inputs")
         if self._runner is None:
             # A layer that is frozen makes frozen weights.
             self._attributes.restore(rest.get("attributes", []))
-        runner = self._runner if self._inputs is None else self._build(self._inputs)
+        if self._inputs is not None:
+            self._build(self._inputs)
         self._attributes.restore(rest.get("attributes", []))
         if state.weights:
             self.load_weights({**state.weights, **rest.get("unaveraged", {})})
-        if runner is not None and rest.get("optimizer"):
-            runner.restore(rest, still_valid(rest["optimizer"], settings, self._settings))
+        if record and record["by_script"] and record["settings"] != self._compilations.settings():
+            self._waiting = {name: rest[name] for name in _OF_A_STAGE if name in rest}
+        elif variables := rest.get("optimizer"):
+            valid = variables if record else still_valid(variables, settings, self._settings)
+            self._restore_training(rest, valid)
+        if self._callbacks is not None and "callbacks" in rest:
+            self._batch = rest["callbacks"]["batch"]
+            self._callbacks.restore(rest["callbacks"])
         self._remember()
+
+    def _compile_as(self, record: dict[str, Any]) -> None:
+        with generators_kept():
+            self._compilations.repeat(record)
+        self._begin_stage()
+        self._compilations.record = record
+
+    def _restore_training(self, rest: Mapping[str, Any], optimizer: Mapping[str, Any]) -> None:
+        if self._runner is not None:
+            self._runner.restore(rest, optimizer)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         forget_averages(self._optimizer)
@@ -307,13 +437,6 @@ class Learner(core.Learner):
 
     def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[None]:
         return self._build(self._inputs).holding(weights)
-
-
-def _next_phase(what: str) -> UsageError:
-    return UsageError(
-        f"{what} is not supported within a run. Make a new Learner and a new Run, in a new "
-        "directory, for the next phase."
-    )
 
 
 def _checked_predictions(given: Any) -> bool | frozenset[str]:

@@ -43,8 +43,17 @@ class Totals(BuiltinMetric):
         self._address, self._sums = address, hold(list(sums))
 
     def merge(self, other: Self) -> Self:
+        if self._address.number != other._address.number:
+            return other  # The model was compiled again, and this name is another metric's now.
         pairs = zip(self._sums, other._sums, strict=True)
         return type(self)(self._address, [widened(a) + widened(b) for a, b in pairs])
+
+    @property
+    def sums(self) -> list[Any]:
+        return [widened(each) for each in self._sums]
+
+    def with_sums(self, sums: Sequence[Any]) -> Self:
+        return type(self)(self._address, sums)
 
     def compute(self) -> Any:
         return _joined[self._address.number].result(self._address, self._sums)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.core import trees
-from treadle.core.seeds import Seeds
+from treadle.core.seeds import Seeds, generators_kept
 from treadle.diagnostics import Diagnostics
 from treadle.keras.attributes import ModelAttributes
 from treadle.keras.backend import backend_class
@@ -46,8 +46,20 @@ class ModelRunner:
         self._started_for = (0, 0)
         """The attributes' versions when the passes, their survey and the update were last made."""
 
+    def take_over(self, earlier: "ModelRunner") -> None:
+        """Go on from the runner that the model had until it was compiled again."""
+        self.batch, self._stored_diagnostics = earlier.batch, earlier._diagnostics_state()
+        earlier.pause()
+        if earlier._objective.surveyed:
+            self._refresh(survey=True)
+
     def build_metrics(self, micro_batch: MicroBatch) -> None:
         self._objective.prepare(micro_batch.data)
+
+    def build_metrics_for(self, outlined: Any) -> None:
+        if not self._objective.metrics.built:
+            with generators_kept(), self._attributes.kept():
+                self._objective.metrics.build(outlined)
 
     def step(self, step: Step) -> Update:
         objective, attributes, group = self._objective, self._attributes, self._setup.group

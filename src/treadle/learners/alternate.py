@@ -18,6 +18,7 @@ from treadle.learners.protocol import (
     State,
     Step,
     Update,
+    Work,
 )
 
 
@@ -103,6 +104,10 @@ class Alternate(Learner):
                 f"A learner computes each batch on a mesh of all processes, and {alone[0]!r} does "
                 "not. Make it a treadle.jax.Learner on the same mesh."
             )
+
+    def begin(self, work: Work) -> None:
+        for learner in self._learners.values():
+            learner.begin(work)
 
     def working(self) -> AbstractContextManager[None]:
         return _all_entered(learner.working() for learner in self._learners.values())

@@ -121,6 +121,30 @@ class Setup:
 ALONE = Setup(Group(), False, (), lambda text: None)
 """A learner's setup until a run joins it."""
 
+
+@dataclass(frozen=True)
+class Work:
+    """A `fit`, `execute` or `train` that begins, for a learner that has hooks of its own."""
+
+    name: str | None
+    """That of the plan, which tells one `fit` from another and is the same at every launch."""
+    epoch: Callable[[], int]
+    """Gives the epochs completed. A step counts once it has returned."""
+    epochs: int | None
+    """The total at which the work ends at the latest."""
+    steps_left: Callable[[], int | None]
+    """Gives those of the present epoch, if they are known."""
+    validation_sets: Sequence[str]
+    """Those that the work may validate."""
+    validates: Callable[[int, int], Sequence[str]]
+    """Given a step and the epoch that it ends, both from 1, the sets that may be validated next."""
+    stop: Callable[[], None]
+    """Ends the work as `run.stop()` does. Every process must call it."""
+    seeds: Seeds
+    is_saved: bool
+    """Whether the run has a directory."""
+
+
 Evaluator = Callable[[MicroBatch, Seeds], Report]
 
 
@@ -158,6 +182,9 @@ class Learner(ABC):
 
     def join(self, setup: Setup) -> None:  # noqa: B027
         """Called once by the run, before anything is restored."""
+
+    def begin(self, work: Work) -> None:  # noqa: B027
+        """Called ahead of work that may train, even if a resumed run has done it already."""
 
     def working(self) -> AbstractContextManager[object]:
         """Entered around every stretch of work, to change global settings and put them back."""

@@ -1,0 +1,432 @@
+"""Keras's callbacks, called as `model.fit` calls them, each hook once however a run is resumed."""
+
+import dis
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from types import FunctionType
+from typing import Any, Protocol
+
+import keras
+from keras import callbacks as stock
+
+from treadle.core.distributed import Group, on_every_process
+from treadle.core.seeds import generators_kept
+from treadle.core.walk import is_users, walk
+from treadle.errors import UsageError, choices, inconsistent_state
+from treadle.keras import callback_files
+from treadle.keras.callback_state import CallbackState
+from treadle.keras.logs import Logs, RunningLogs, without_predictions
+from treadle.learners.protocol import Report, Step, Update, Work
+from treadle.metrics.metric import fetched
+from treadle.metrics.values import hold
+
+# These only write, so the main process alone calls them.
+_WRITERS = (
+    stock.ModelCheckpoint,
+    stock.CSVLogger,
+    stock.TensorBoard,
+    stock.ProgbarLogger,
+    stock.RemoteMonitor,
+)
+_RESUMING = (stock.BackupAndRestore, stock.OrbaxCheckpoint)
+_OTHER_NAMES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
+_BATCH_HOOKS = tuple(f"on_{a}_batch_{b}" for a in ("train", "test") for b in ("begin", "end"))
+
+
+class Trainer(Protocol):
+    """What the callbacks need of their learner."""
+
+    model: Any
+
+    def averaged(self) -> AbstractContextManager[None]: ...
+
+
+@dataclass
+class _Progress:
+    """Where the present call of Keras's `fit` stands."""
+
+    name: str | None
+    compilations: int
+    """How often the model had been compiled again by its latest step."""
+    step: int = 0
+    epoch: int | None = None
+    """The one that has begun and not ended."""
+    batch: int = 0
+    awaited: list[str] | None = None
+    """Once the epoch's steps are made, the sets whose validation comes before its end."""
+    measured: dict[str, Logs] = field(default_factory=dict)
+    """By set, what has been measured since the latest step."""
+    validated: Logs = field(default_factory=dict)
+    logs: Logs = field(default_factory=dict)
+    """Those of the latest epoch that has ended."""
+    stopped: bool = False
+    ended: bool = False
+
+
+class KerasCallbacks:
+    """Every process makes the same calls.
+
+    A `fit` of the run is one of Keras's, unless it only extends the one that a launch resumed.
+    """
+
+    def __init__(self, given: Any, trainer: Trainer) -> None:
+        self._trainer, self._model = trainer, trainer.model
+        self._named = _checked(given)
+        self._work: Work | None = None
+
+    def join(self, group: Group, sets: Sequence[str]) -> None:
+        self._group, self._work = group, None
+        # Keras knows of one validation set, and calls it `val`.
+        first = "valid" if "valid" in sets else next(iter(sets), None)
+        self._prefixes = {name: "val_" if name == first else f"{name}_" for name in sets}
+        self._active = {
+            name: each
+            for name, each in self._named.items()
+            if group.rank == 0 or not isinstance(each, _WRITERS)
+        }
+        for each in self._active.values():
+            each.set_model(self._model)
+        self._states = {
+            name: CallbackState(each, self._model, lenient=isinstance(each, _WRITERS))
+            for name, each in self._active.items()
+        }
+        self._hears = {h for h in _BATCH_HOOKS if any(_has(e, h) for e in self._named.values())}
+        self._fit: _Progress | None = None
+        self._running = RunningLogs(group)
+        self._histories: list[tuple[str | None, Any]] = []
+        self._begun: set[str] = set()
+        """The callbacks that have heard `on_train_begin`."""
+        self._texts: dict[str, tuple[str, str]] = {}
+        """For each `CSVLogger`, the name of its file and what that holds."""
+        self._closed: set[str] = set()
+        """Those that were restored, and have not been called since."""
+        self._failed = False
+        self._earlier_works = 0
+
+    def objects(self) -> dict[str, Any]:
+        """Of Keras's own callbacks, only the functions that they were given are the script's."""
+        return {n: e if is_users(type(e)) else _functions(e) for n, e in self._named.items()}
+
+    def begin(self, work: Work) -> None:
+        self._work, self._checked_monitors = work, False
+        in_epoch = self._fit is not None and self._fit.epoch == work.epoch()
+        left, done = work.steps_left(), self._fit.batch if self._fit and in_epoch else 0
+        verbose = any(isinstance(each, stock.ProgbarLogger) for each in self._named.values())
+        steps = None if left is None else done + left
+        self._params = {"verbose": int(verbose), "epochs": work.epochs, "steps": steps}
+        for each in self._active.values():
+            unknown = work.epochs is None and isinstance(each, stock.ProgbarLogger)
+            each.set_params(self._params | {"epochs": 1} if unknown else self._params)
+        self._show_history(work.name)
+
+    def _show_history(self, work: str | None) -> None:
+        """Each `fit` has its own, unless the script has given one."""
+        given = [each for each in self._named.values() if isinstance(each, stock.History)]
+        for history in given or [each for name, each in self._histories if name == work]:
+            history.set_params(self._params)
+            self._model.history = history
+
+    # Training
+
+    def before_step(self, step: Step, compilations: int) -> None:
+        self._check_consistent()
+        work, fit = self._work, self._fit
+        if work is None or (fit is not None and fit.step == step.number):
+            return  # Under `Alternate`, a step may have several updates.
+        self._step = step.number
+        over = fit is not None and self._is_over(fit, work, compilations)
+        if fit is not None and fit.awaited is not None:
+            self._end_epoch(fit)  # No validation came.
+        if fit is not None and over:
+            self._end_fit(fit)
+        if fit is None or fit.ended:
+            fit = self._fit = _Progress(work.name, compilations)
+            self._histories.append((work.name, _history(self._model, [], {})))
+            self._begun = set()
+            self._show_history(work.name)
+        elif fit.name != work.name:
+            fit.name, self._histories[-1] = work.name, (work.name, self._histories[-1][1])
+            self._show_history(work.name)
+        fit.step, fit.compilations, fit.measured = step.number, compilations, {}
+        if late := [name for name in self._named if name not in self._begun]:
+            self._begun.update(late)
+            self._call("on_train_begin", {}, only=late)
+            if fit.epoch is not None:
+                self._call("on_epoch_begin", fit.epoch, {}, only=late)
+        if fit.epoch is None:
+            fit.epoch, fit.batch, self._running = work.epoch(), 0, RunningLogs(self._group)
+            self._call("on_epoch_begin", fit.epoch, {})
+        if "on_train_batch_begin" in self._hears:
+            self._call("on_train_batch_begin", fit.batch, {})
+
+    def _is_over(self, fit: _Progress, work: Work, compilations: int) -> bool:
+        """Whether a script has gone on to its next `fit`, without calling the stored one again."""
+        if fit.stopped or fit.name == work.name:
+            return fit.stopped
+        skipped = len(self._histories) > 1 and not self._earlier_works
+        return skipped or compilations != fit.compilations
+
+    def after_step(self, step: Step, update: Update, names: set[str]) -> None:
+        """`names` are those of the model's metrics."""
+        work, fit = self._work, self._fit
+        if work is None or fit is None:
+            return
+        self._running.add(step.size, update.reports)
+        if not step.last_turn:
+            return
+        if not self._checked_monitors:
+            self._check_monitors(work, names | self._running.logs().keys())
+        if "on_train_batch_end" in self._hears:
+            self._call("on_train_batch_end", fit.batch, self._running.logs())
+        fit.batch += 1
+        if step.ends_epoch:
+            fit.awaited = [*work.validates(step.number, work.epoch() + 1)]
+            if not fit.awaited:
+                self._end_epoch(fit)
+        if fit.stopped:
+            work.stop()
+
+    def _end_epoch(self, fit: _Progress) -> None:
+        logs = dict(sorted((self._running.logs() | fit.validated).items()))
+        epoch, fit.logs = fit.epoch, dict(logs)
+        fit.epoch, fit.awaited, fit.validated = None, None, {}
+        self._call("on_epoch_end", epoch, logs)
+        history = self._histories[-1][1]
+        history.epoch.append(epoch)
+        for name, value in logs.items():
+            history.history.setdefault(name, []).append(value)
+
+    def finished(self) -> None:
+        """It comes after the last save, so that a run can be extended as if it had never ended."""
+        self._earlier_works += 1
+        if self._work and self._fit and self._fit.name == self._work.name:
+            self._step = self._fit.step
+            with generators_kept():
+                self._end_fit(self._fit)
+
+    def _end_fit(self, fit: _Progress) -> None:
+        if fit.ended:
+            return
+        if fit.epoch is not None:
+            self._take_measured(fit, [*fit.measured])
+            self._end_epoch(fit)
+        self._call("on_train_end", dict(fit.logs))
+        fit.ended = True
+
+    # Validating
+
+    @contextmanager
+    def validating(self, name: str) -> Iterator[list[tuple[int, int, Report]] | None]:
+        """It may give a list, for each micro-batch's position, samples and report."""
+        fit, reports = self._fit, list[tuple[int, int, Report]]()
+        if not (self._work and fit and fit.epoch is not None and name in self._prefixes):
+            yield None
+            return
+        self._step = fit.step
+        hearing = [n for n, each in self._active.items() if _has(each, "on_test_begin")]
+        before = {n: hold(self._states[n].state(strict=False)) for n in hearing}
+        self._call("on_test_begin", {})
+        try:
+            yield reports
+        except BaseException:
+            for each, state in before.items():
+                self._states[each].restore(state)  # The validation will begin again.
+            raise
+        mine = [
+            (position, samples, [(key, fetched(m)) for key, m in without_predictions(report)])
+            for position, samples, report in reports
+        ]
+        everyone = sorted((e for own in self._group.gather(mine) for e in own), key=lambda e: e[0])
+        running = RunningLogs(Group())
+        for batch, (_, samples, report) in enumerate(everyone):
+            running.add(samples, [report])
+            if "on_test_batch_begin" in self._hears:
+                self._call("on_test_batch_begin", batch, {})
+            if "on_test_batch_end" in self._hears:
+                self._call("on_test_batch_end", batch, running.logs())
+        fit.measured[name] = running.logs()
+        self._call("on_test_end", running.logs())
+
+    def validated(self, names: Sequence[str]) -> None:
+        if (work := self._work) is None or (fit := self._fit) is None or fit.epoch is None:
+            return
+        self._step = fit.step
+        self._take_measured(fit, names)
+        if fit.awaited is not None:
+            fit.awaited = [name for name in fit.awaited if name not in names]
+            if not set(fit.awaited) & set(work.validation_sets):
+                self._end_epoch(fit)
+        if fit.stopped:
+            work.stop()
+
+    def _take_measured(self, fit: _Progress, names: Sequence[str]) -> None:
+        for name in filter(self._prefixes.__contains__, names):
+            logs = fit.measured.get(name, {}).items()
+            fit.validated |= {self._prefixes[name] + key: value for key, value in logs}
+
+    # Calling
+
+    def _call(self, hook: str, *arguments: Any, only: Sequence[str] | None = None) -> None:
+        work, fit, model = self._work, self._fit, self._model
+        assert work is not None
+        assert fit is not None
+
+        def call() -> bool:
+            self._reopen()
+            work.seeds.apply(f"keras/{hook}", self._step)
+            model.stop_training = fit.stopped
+            with callback_files.saving_atomically(model, self._group.rank), ExitStack() as stack:
+                for name, each in self._active.items():
+                    if isinstance(each, stock.SwapEMAWeights):
+                        # The learner validates the averages anyway.
+                        if each.swap_on_epoch and hook == "on_epoch_end":
+                            stack.enter_context(self._trainer.averaged())
+                    elif only is None or name in only:
+                        getattr(each, hook)(*arguments)
+            if "batch" not in hook:
+                self._note_files()
+                if work.is_saved:
+                    self._callback_states()
+            return bool(model.stop_training)
+
+        self._failed = True
+        fit.stopped |= any(on_every_process(self._group, call))
+        self._failed = False
+
+    def _loggers(self) -> dict[str, Any]:
+        return {n: each for n, each in self._active.items() if isinstance(each, stock.CSVLogger)}
+
+    def _note_files(self) -> None:
+        for name, logger in self._loggers().items():
+            self._texts[name] = (logger.filename, callback_files.text_of(logger))
+
+    def _reopen(self) -> None:
+        """Restored writers need again what their `on_train_begin` had opened."""
+        closed, self._closed = self._closed, set()
+        for name in closed & self._active.keys():
+            if isinstance(each := self._active[name], stock.CSVLogger):
+                file, text = self._texts.get(name, (None, None))
+                callback_files.reopen(each, text if file == each.filename else None)
+            elif isinstance(each, stock.TensorBoard):
+                state = hold(self._states[name].state(strict=False))
+                each.on_train_begin({})
+                self._states[name].restore(state)
+
+    def _check_consistent(self) -> None:
+        if self._failed:
+            raise inconsistent_state("a Keras callback raised an error")
+
+    def _check_monitors(self, work: Work, names: set[str]) -> None:
+        """Keras only warns at each epoch, and the callback then does nothing."""
+        self._checked_monitors = True
+        prefixes = ["", *(self._prefixes[name] for name in work.validation_sets)]
+        known = {prefix + name for prefix in prefixes for name in names}
+        for each in self._named.values():
+            saver = isinstance(each, stock.ModelCheckpoint)
+            keys = names if saver and each.save_freq != "epoch" else known
+            watching = isinstance(each, stock.EarlyStopping | stock.ReduceLROnPlateau)
+            if _may_add_logs(each):
+                return
+            if (watching or (saver and each.save_best_only)) and each.monitor not in keys:
+                unvalidated = each.monitor.removeprefix("val_") in names
+                raise UsageError(
+                    f"{type(each).__name__} monitors {each.monitor!r}, which its logs will never "
+                    f"have. {choices(each.monitor, sorted(keys))}"
+                    + unvalidated
+                    * " A val_ key needs Run(valid=), and comes at an epoch's end."
+                )
+            if isinstance(each, stock.ReduceLROnPlateau | stock.LearningRateScheduler):
+                known.add("learning_rate")
+
+    # Saving
+
+    def _callback_states(self) -> dict[str, Any]:
+        strict = self._work is not None and self._work.is_saved
+        return {name: each.state(strict=strict) for name, each in self._states.items()}
+
+    def pause(self) -> None:
+        """After a stretch of work, so that one process alone can then take the `state`."""
+        self._running.logs()
+        for each in self._states.values():
+            each.remember()
+
+    def state(self) -> dict[str, Any]:
+        self._check_consistent()
+        return {
+            "fit": self._fit and asdict(self._fit),
+            "running": self._running.state(),
+            "histories": [(name, each.epoch, each.history) for name, each in self._histories],
+            "begun": sorted(self._begun),
+            "texts": dict(self._texts),
+            "attributes": self._callback_states(),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._fit = state["fit"] and _Progress(**hold(state["fit"]))
+        self._running = RunningLogs(self._group, hold(state["running"]))
+        stored = hold(state["histories"])
+        self._histories = [(name, _history(self._model, *rest)) for name, *rest in stored]
+        self._begun, self._texts = set(state["begun"]) & self._named.keys(), dict(state["texts"])
+        self._closed = set(self._begun)
+        for name, each in self._states.items():
+            each.restore(state["attributes"].get(name, {}))
+
+
+def _history(model: Any, epochs: list[int], logs: dict[str, list[Any]]) -> Any:
+    history = stock.History()
+    history.set_model(model)
+    history.epoch, history.history = epochs, logs
+    return history
+
+
+def _checked(given: Any) -> dict[str, Any]:
+    """By names that stay when a callback of another class is added."""
+    listed = given.callbacks if isinstance(given, stock.CallbackList) else keras.tree.flatten(given)
+    counts, named = Counter[str](), {}
+    for each in listed:
+        kind = type(each).__name__
+        if not isinstance(each, stock.Callback):
+            raise UsageError(
+                f"callbacks takes instances of keras.callbacks.Callback, not {each!r}. Give a "
+                "treadle.Callback to run.add."
+            )
+        if isinstance(each, _RESUMING):
+            raise UsageError(
+                f"{kind} is not supported: the run saves and resumes itself. Leave it out, and "
+                "pass Run(directory=...)."
+            )
+        counts[kind] += 1
+        named[kind if counts[kind] == 1 else f"{kind} {counts[kind]}"] = each
+    return named
+
+
+def _has(callback: Any, hook: str) -> bool:
+    """Whether calling the hook does anything."""
+
+    def function(name: str) -> Any:
+        return getattr(method := getattr(callback, name), "__func__", method)
+
+    if function(hook) is stock.ModelCheckpoint.on_train_batch_end:
+        return bool(callback.save_freq != "epoch")
+    names = (hook, _OTHER_NAMES.get(hook, hook))
+    return any(function(name) is not getattr(stock.Callback, name) for name in names)
+
+
+def _may_add_logs(callback: Any) -> bool:
+    """Whether the script's code in it, or any library's but Keras's, may write to a dict."""
+    if not is_users(type(callback)) and not type(callback).__module__.startswith("keras."):
+        return True
+    reached = (found.value for found in walk({"": [type(callback), _functions(callback)]}))
+    codes = [each.__code__ for each in reached if isinstance(each, FunctionType) and is_users(each)]
+    return any(
+        {"update", "setdefault", "__setitem__"} & set(code.co_names)
+        or any(e.opname == "STORE_SUBSCR" or e.argrepr == "|=" for e in dis.get_instructions(code))
+        for code in codes
+    )
+
+
+def _functions(callback: Any) -> dict[str, Any]:
+    own = vars(callback).items()
+    return {n: v for n, v in own if callable(v) and n[0] != "_" and n != "monitor_op"}
