@@ -47,5 +47,7 @@ def outcomes(request, tmp_path_factory):
 def test_check(outcomes, name):
     cases = [case for case in outcomes if case.get("name").partition("[")[0] == name]
     assert cases
-    if failures := [each.text for case in cases for each in case if each.tag != "system-out"]:
+    if all(case.find("skipped") is not None for case in cases):
+        pytest.skip("It runs on another back end.")
+    if failures := [e.text for case in cases for e in case if e.tag in ("failure", "error")]:
         pytest.fail("\n".join(failures), pytrace=False)
