@@ -132,12 +132,14 @@ def test_a_gradient_whose_square_overflows_is_clipped_and_not_skipped():
     assert learner.params["w"] == pytest.approx(-2)
 
 
-def test_a_skipped_step_moves_neither_the_schedule_nor_the_average():
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_a_skipped_step_moves_neither_the_schedule_nor_the_average(accelerated):
     optimizer = optax.inject_hyperparams(optax.sgd)(lambda count: 1.0 + count)
     data = in_order([1, np.nan, 1])
     run, learner = one_variable(
         linear, optimizer=optimizer, learner={"ema": 0.75}, train=data, valid=in_order([1])
     )
+    learner._state.placement.accelerated = accelerated  # There, the step has no branch.
     rows = run.train(3).per_step
     assert [(row["train/skipped"], row["train/lr"]) for row in rows] == [(0, 1), (1, 2), (0, 2)]
     assert learner.learning_rate() == 3

@@ -1,8 +1,7 @@
-"""A learner's compiled passes and update, and the order in which a step calls them."""
+"""A learner's compiled passes, and the order in which a step calls them and the update."""
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 
 from treadle.core.distributed import PairwiseSum
 from treadle.core.seeds import Seeds
-from treadle.diagnostics import readings_of, report_readings, squared_norm
+from treadle.diagnostics import report_readings, squared_norm
 from treadle.errors import UsageError
 from treadle.jax import async_dispatch, packing, reducer
 from treadle.jax.adapter import to_host
@@ -19,18 +18,12 @@ from treadle.jax.packing import PackedBatch, PackedReport, compiling
 from treadle.jax.pytrees import JaxArrays
 from treadle.jax.recompiling import WatchedFunction
 from treadle.jax.reducer import CrossProcessSum, PartialSum
-from treadle.jax.sharding import Placement
 from treadle.jax.state import DeviceState, ModelArrays, TrainState
+from treadle.jax.update import UpdateStats, updated
 from treadle.learners import step_rule
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update
 from treadle.learners.step_rule import StepVerdict, widened
 from treadle.learners.tracing import freezing
-
-# A power of two that brings the square of any finite 32-bit number into range.
-_SHRINK = 2.0**-80
-
-# Up to this many numbers, a CPU copies them into one array faster than it starts a sum of each.
-_SMALL = 1 << 18
 
 CallUser = Callable[[Any, ModelArrays, Any, Any, jax.Array], tuple[Any, Any]]
 """(function, own weights, peers' weights, batch, key) -> (its result, the new state or None)."""
@@ -41,19 +34,6 @@ _MANY_SHAPES = 32
 _MOST_EVALUATORS = 16
 
 _EXACT = {"xla_gpu_deterministic_ops": True}
-
-
-@jax.tree_util.register_dataclass
-@dataclass(slots=True)
-class _UpdateStats:
-    """`numbers` is a vector of the arguments of `step_metrics` that `names` lists.
-
-    `readings` are the diagnostics', if they are due.
-    """
-
-    numbers: jax.Array
-    readings: jax.Array | None
-    names: tuple[str, ...] = field(metadata={"static": True})
 
 
 class JittedStep:
@@ -76,7 +56,7 @@ class JittedStep:
     ) -> None:
         self._state, self._call, self._setup = state, call, setup
         self._loss = WatchedFunction(loss_fn, state.rule.given)
-        self._update = functools.partial(_update, state, clip_norm)
+        self._update = functools.partial(updated, state, clip_norm)
         self._noise_scale = state.diagnostics is not None and state.diagnostics.noise_scale
         placement = self._placement = state.placement
         shardings = jax.tree.map(lambda array: array.sharding, state.current)
@@ -175,7 +155,7 @@ class JittedStep:
         total = self._others.total([sums for *_, sums in tree.nodes], step.count, empty)
         return reported, jax.device_put(total, placement.whole)
 
-    def _read(self, number: int, stats: _UpdateStats, reported: Sequence[_Reported]) -> Update:
+    def _read(self, number: int, stats: UpdateStats, reported: Sequence[_Reported]) -> Update:
         """Wait for a step, and bring what it found to the host."""
         try:
             numbers = dict(zip(stats.names, np.asarray(stats.numbers).tolist(), strict=True))
@@ -221,7 +201,7 @@ class JittedStep:
 
     def _trace_whole_step(
         self, old: TrainState, peers: Any, batch: PackedBatch, due: bool
-    ) -> tuple[TrainState, _UpdateStats, PackedReport]:
+    ) -> tuple[TrainState, UpdateStats, PackedReport]:
         one, packed = self._differentiate(ModelArrays(old.params, old.state), peers, batch)
         return *self._update(old, one, due), packed
 
@@ -302,95 +282,3 @@ def _checked_weight(weight: Any) -> jax.Array:
         step_rule.checked_weight(weight)
     weight = jnp.asarray(weight, float)
     return jnp.where(weight >= 0, weight, jnp.nan)
-
-
-def _update(
-    state: DeviceState, clip_norm: float | None, old: TrainState, step: PartialSum, due: bool
-) -> tuple[TrainState, _UpdateStats]:
-    """Traced: the arrays after a step with this mean gradient. Diagnostics measure if `due`."""
-    rule, spec = state.rule, state.params_spec
-    gradient, before = step.gradient, state.optimizer_spec.unflatten(old.optimizer)
-    norm, verdict = _norm_and_verdict(rule.repaired(gradient, before), step.weight, state.placement)
-    if clip_norm is not None:
-        factor = jnp.minimum(1, step_rule.clip_factor(norm, clip_norm))
-        gradient = [widened(jnp, each) * factor for each in gradient]
-    tree = spec.unflatten([g.astype(p.dtype) for g, p in zip(gradient, old.params, strict=True)])
-    clipped = rule.clipped(tree) if clip_norm is None else 100 * (norm > clip_norm)
-    with freezing(compiling()):
-        moved, after = rule.apply(tree, before, spec.unflatten(old.params), step.loss)
-    params, average = spec.flatten(moved), []
-    if (decay := state.ema) is not None:
-        latest = [*state.evaluation_point(params, after), *step.state]
-        average = [_averaged(*pair, decay) for pair in zip(old.average, latest, strict=True)]
-    for place in state.frozen:
-        # Even adding zero could change a bit, that of -0.0.
-        params[place] = old.params[place]
-        if average:
-            average[place] = old.average[place]
-    new = TrainState(params, step.state, state.optimizer_spec.flatten(after), average, None)
-    readings = None
-    if (diagnostics := state.diagnostics) is not None:
-        # Behind the barrier, measuring cannot change how the update is fused, and so its bits.
-        *arrays, optimizer = jax.lax.optimization_barrier(
-            (step.gradient, old.params, new.params, new.optimizer)
-        )
-        grads, start, end = map(spec.named, arrays)
-        measured = diagnostics.update(
-            old.diagnostics,
-            step.loss,
-            grads,
-            start,
-            end,
-            state.optimizer_spec.unflatten(optimizer),
-            measure=due,
-            micro_batches=None if step.sizes is None else (step.sizes[0], step.sizes[1]),
-        )
-        new = new._replace(diagnostics=measured)
-        readings = readings_of(diagnostics, measured) if due else None
-    applies = verdict == StepVerdict.APPLY
-    kept = jax.tree.map(lambda a, b: a if a is b else jnp.where(applies, a, b), new, old)
-    rate = rule.rate(before, after)
-    numbers = {"verdict": verdict, "grad_norm": norm, "lr": rate, "clipped": clipped}
-    given = {name: jnp.asarray(n, norm.dtype) for name, n in numbers.items() if n is not None}
-    return kept, _UpdateStats(jnp.stack([*given.values()]), readings, tuple(given))
-
-
-def _averaged(mean: jax.Array, latest: jax.Array, decay: float) -> jax.Array:
-    """Counts and keys have no average. Nor has an infinity, such as one in a mask."""
-    if not jnp.issubdtype(mean.dtype, jnp.inexact):
-        return latest
-    moved: jax.Array = mean + (1 - decay) * (widened(jnp, latest) - mean)
-    return jnp.where(jnp.isnan(moved), widened(jnp, latest), moved)
-
-
-def _norm_and_verdict(
-    gradient: JaxArrays, weight: jax.Array, where: Placement
-) -> tuple[jax.Array, jax.Array]:
-    """The L2 norm, which is finite if every element is though their squares are not, and a verdict.
-
-    A branch saves a pass over the gradient. On a GPU, it would wait for its condition.
-    """
-    branching = not where.accelerated
-    at_once = branching and len(where.whole.device_set) == 1
-    at_once &= sum(each.size for each in gradient) <= _SMALL
-
-    def scaled_by(factor: float) -> jax.Array:
-        parts = [widened(jnp, each) for each in gradient]
-        if at_once:
-            parts = [jnp.concatenate([each.ravel() for each in parts])]
-        norm: jax.Array = step_rule.norm(jnp, [jnp.abs(each * factor) for each in parts])
-        return norm
-
-    def with_verdict(norm: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return norm, step_rule.verdict(jnp, norm, weight)
-
-    plain = scaled_by(1)
-    if not branching:
-        return with_verdict(jnp.where(jnp.isfinite(plain), plain, scaled_by(_SHRINK) / _SHRINK))
-    # A verdict outside the branches would be worked out again in the kernel of every array.
-    judged: tuple[jax.Array, jax.Array] = jax.lax.cond(
-        jnp.isfinite(plain),
-        lambda: with_verdict(plain),
-        lambda: with_verdict(scaled_by(_SHRINK) / _SHRINK),
-    )
-    return judged
