@@ -212,6 +212,19 @@ def test_an_equinox_module_that_the_script_has_split_trains_as_a_pytree():
     assert learner.state is None
 
 
+def test_equinoxs_state_among_the_parameters_is_refused():
+    both = eqx.nn.make_with_state(eqx.nn.BatchNorm)(1, "batch", mode="batch")
+    with pytest.raises(treadle.UsageError, match="pass state=state"):
+        launch(both, draws)
+
+
+def test_variables_that_are_references_train_as_any_other():
+    model = Node(w=nnx.Param(jnp.zeros(()), ref=True))
+    run, learner = launch(model, lambda m, x, key: -m.w[...])
+    run.train(1)
+    assert (learner.model.w[...], model.w[...]) == (1, 0)
+
+
 def test_a_layers_changed_setting_is_refused_by_name(tmp_path):
     def start(rate):
         model = Node(w=param(), dropout=nnx.Dropout(rate))

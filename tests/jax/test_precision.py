@@ -65,3 +65,13 @@ def test_another_precision_is_refused_on_a_resume_and_float16_always(tmp_path):
         launch(loss_fn, None, directory=tmp_path)
     with pytest.raises(treadle.UsageError, match="no loss scaling"):
         launch(loss_fn, "fp16")
+
+
+def test_a_loss_is_worked_out_in_float32_from_rounded_logits():
+    def loss_fn(params, batch, key):
+        logits = batch["x"] @ params["w"]
+        entropy = optax.softmax_cross_entropy_with_integer_labels(logits, np.array([0])).mean()
+        return entropy - jax.nn.log_softmax(logits).mean() + jnp.mean(jax.nn.relu(logits) / 3)
+
+    run, _ = launch(loss_fn)
+    assert run.train(1).metrics["train/loss"] == pytest.approx(2 * np.log(2) + 2 / 3, rel=1e-6)

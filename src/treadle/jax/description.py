@@ -229,7 +229,8 @@ def _setting(name: str, value: Any) -> Any:
         items = [_setting(name, item) for item in value]
         return items if items and None not in items else None
     if re.search("(^|_)act(ivation)?(_|$)", name) and callable(value):
-        return getattr(value, "__name__", None)
+        own = str(getattr(value, "__name__", ""))
+        return own if own[:1].isalpha() else None
     return value if isinstance(value, str) and name in ("padding", "mode") else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from treadle.errors import UsageError
 from treadle.jax.model import ModuleModel, ModuleState, plain_path
 from treadle.jax.modes import Mode, Path
 
@@ -14,12 +15,21 @@ def is_module(value: Any) -> bool:
     return isinstance(value, eqx.Module)
 
 
+def _is_state(value: Any) -> bool:
+    return isinstance(value, eqx.nn.State)
+
+
 class EquinoxModel(ModuleModel):
     """Floating-point arrays are trained. Other arrays are stored, and all else is compiled in."""
 
     switch = "eqx.nn.inference_mode({0}, value=False) and eqx.tree_at"
 
     def split(self, model: Any, state: Any) -> tuple[Any, Any]:
+        if any(map(_is_state, jax.tree.leaves(model, _is_state))):
+            raise UsageError(
+                "An eqx.nn.State is among the parameters, where it would be trained. Write "
+                "model, state = eqx.nn.make_with_state(...)(...), and pass state=state."
+            )
         params, rest = eqx.partition(model, eqx.is_inexact_array)
         arrays, self._static = eqx.partition(rest, eqx.is_array)
         return params, ModuleState(arrays, state)

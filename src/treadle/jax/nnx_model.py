@@ -13,6 +13,7 @@ from treadle.errors import UsageError
 from treadle.jax import jaxprs
 from treadle.jax.model import ModuleModel, ModuleState
 from treadle.jax.modes import Mode, Path, label
+from treadle.jax.nnx import is_a
 from treadle.jax.pytrees import is_key
 
 _FLAGS = ("deterministic", "use_running_average")
@@ -33,6 +34,8 @@ class NNXModel(ModuleModel):
         self._graph: Any = None
 
     def split(self, model: Any, state: Any) -> tuple[Any, Any]:
+        if any(isinstance(leaf, jax.Ref) for leaf in jax.tree.leaves(nnx.state(model))):
+            model = nnx.with_vars(model, ref=False, allow_duplicates=True)
         modules = self.layers(model)
         chosen = nnx.filterlib.to_predicate(nnx.Any(nnx.Param, self._wrt))
 
@@ -133,8 +136,8 @@ class NNXModel(ModuleModel):
 
     def _check_parameters(self, model: Any, old: dict[Path, Any], again: Callable[[], Any]) -> None:
         # These two compute a weight from a parameter, and leave it in the parameter's place.
-        norms = nnx.WeightNorm | nnx.SpectralNorm
-        spared = [path for path, layer in self.layers(model).items() if isinstance(layer, norms)]
+        norms = "WeightNorm", "SpectralNorm"
+        spared = [path for path, layer in self.layers(model).items() if is_a(layer, *norms)]
         now = _by_path(nnx.state(model))
         replaced = [
             path

@@ -1,7 +1,11 @@
-"""Passes in bfloat16, over parameters, statistics and labels that stay in float32."""
+"""Passes in bfloat16, over parameters, statistics, labels and losses that stay in float32.
+
+JAX has no autocast, so the function is traced and its program is rewritten.
+"""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +20,13 @@ _REARRANGING = {
     "broadcast_in_dim", "concatenate", "convert_element_type", "copy", "pad", "reshape", "rev",
     "sharding_constraint", "slice", "squeeze", "transpose",
 }  # fmt: skip
+_ANY_TYPE = _REARRANGING | {
+    "abs", "add", "clamp", "cumsum", "div", "dynamic_slice", "eq", "exp", "expm1", "gather", "ge",
+    "gt", "integer_pow", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg",
+    "pow", "reduce_max", "reduce_min", "reduce_sum", "rsqrt", "select_n", "sqrt", "square",
+    "stop_gradient", "sub", "tanh",
+}  # fmt: skip
+_HALF, _SINGLE = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
 
 
 def checked_precision(given: Any) -> str | None:
@@ -37,7 +48,8 @@ def in_bfloat16(fn: Callable[[JaxArrays, Any], Any], params: JaxArrays, batch: A
     """Traced: `fn(params, batch)`, with its matrix products and convolutions in bfloat16.
 
     `fn` gets rounded parameters, so that activations are in bfloat16 too. Of the batch, only arrays
-    that go straight into products are rounded, which loses nothing more.
+    that go straight into products are rounded, which loses nothing more. What follows the last
+    products is in float32.
     """
     leaves, structure = jax.tree.flatten(batch)
 
@@ -64,7 +76,7 @@ def in_bfloat16(fn: Callable[[JaxArrays, Any], Any], params: JaxArrays, batch: A
         traced = None
     if traced is None:
         traced, inputs = attempt(params, ())
-    return traced.result(jaxpr_as_fun(_rewritten(traced.jaxpr))(*inputs))
+    return traced.result(jaxpr_as_fun(_rewritten(_with_wide_loss(traced.jaxpr)))(*inputs))
 
 
 def _is_single(value: Any) -> bool:
@@ -122,20 +134,94 @@ def _rewritten(value: Any) -> Any:
 
 
 def _rounded_product(product: Any) -> list[Any]:
-    def conversion(source: Any, target: Any) -> Any:
-        (sample,) = jax.make_jaxpr(lambda x: x.astype(target.aval.dtype))(0).eqns
-        return product.replace(
-            primitive=sample.primitive, params=sample.params, invars=[source], outvars=[target]
-        )
-
-    half = jnp.dtype(jnp.bfloat16)
-    *operands, result = (
-        Var(each.aval.update(dtype=half, weak_type=False))
-        for each in (*product.invars, *product.outvars)
-    )
-    settings = product.params | {"preferred_element_type": half}
+    *operands, result = (_like(each, _HALF) for each in (*product.invars, *product.outvars))
+    settings = product.params | {"preferred_element_type": _HALF}
     return [
-        *map(conversion, product.invars, operands),
+        *(_conversion(product, *pair) for pair in zip(product.invars, operands, strict=True)),
         product.replace(invars=operands, outvars=[result], params=settings),
-        conversion(result, product.outvars[0]),
+        _conversion(product, result, product.outvars[0]),
     ]
+
+
+def _with_wide_loss(closed: Any) -> Any:
+    """A program in which the arithmetic that leads to no product, as a loss's, is in float32."""
+    needed: set[int] = set()
+    late = set()
+    for each in reversed(closed.jaxpr.eqns):
+        if _has_product(each) or not needed.isdisjoint(map(id, each.outvars)):
+            needed.update(map(id, each.invars))
+        else:
+            late.add(id(each))
+    return _widened(closed, late)
+
+
+def _has_product(equation: Any) -> bool:
+    inside = (each for body in jaxprs.inner(equation) for each in body.eqns)
+    return _is_product(equation) or any(map(_has_product, inside))
+
+
+def _widened(closed: Any, late: Container[int] | None = None) -> Any:
+    """The `late` equations and the results in float32. With None, all and the arguments too.
+
+    Each value also stays in its old type, for what cannot be widened. The compiler drops the rest.
+    """
+    jaxpr, equations = closed.jaxpr, list[Any]()
+    if not jaxpr.eqns:
+        return closed
+    twins: dict[int, Any] = {}
+
+    def read(old: Any) -> Any:
+        if _is_half(old.aval) and id(old) not in twins:
+            twins[id(old)] = _like(old, _SINGLE)
+            equations.append(_conversion(jaxpr.eqns[0], old, twins[id(old)]))
+        return twins.get(id(old), old)
+
+    def made(variables: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        halves = [old for old in variables if _is_half(old.aval)]
+        twins.update({id(old): _like(old, _SINGLE) for old in halves})
+        back = [_conversion(jaxpr.eqns[0], twins[id(old)], old) for old in halves]
+        return [twins.get(id(old), old) for old in variables], back
+
+    arguments, equations = made(jaxpr.invars) if late is None else (jaxpr.invars, [])
+    for each in jaxpr.eqns:
+        is_call = each.primitive.name == "jit" and each.params["jaxpr"].jaxpr.eqns
+        if (late is not None and id(each) not in late) or not (
+            is_call or each.primitive.name in _ANY_TYPE
+        ):
+            equations.append(each)
+            continue
+        settings = {name: _SINGLE if v is _HALF else v for name, v in each.params.items()}
+        if is_call:
+            settings["jaxpr"] = _widened(settings["jaxpr"])
+        operands = [*map(read, each.invars)]
+        results, back = made(each.outvars)
+        equations += [each.replace(invars=operands, outvars=results, params=settings), *back]
+    results = [*map(read, jaxpr.outvars)]
+    return ClosedJaxpr(
+        jaxpr.replace(invars=arguments, eqns=equations, outvars=results), closed.consts
+    )
+
+
+def _is_half(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and aval.dtype == _HALF
+
+
+def _like(variable: Any, dtype: Any) -> Var:
+    return Var(variable.aval.update(dtype=dtype, weak_type=False))
+
+
+def _conversion(beside: Any, source: Any, target: Any) -> Any:
+    """An equation that converts, with the context and the source line of the one `beside` it."""
+    sample = _converting(target.aval.dtype)
+    return beside.replace(
+        primitive=sample.primitive,
+        params=sample.params,
+        effects=sample.effects,
+        invars=[source],
+        outvars=[target],
+    )
+
+
+@functools.cache
+def _converting(dtype: Any) -> Any:
+    return jax.make_jaxpr(lambda x: x.astype(dtype))(0).eqns[0]
