@@ -48,7 +48,7 @@ def placed_like(saved: Any, own: jax.Array) -> jax.Array:
         box = saved.region([each.start for each in ranges], [len(each) for each in ranges])
         return np.array(frameworks.to_numpy(box), own.dtype)
 
-    return copied(jax.make_array_from_callback(own.shape, own.sharding, part))
+    return copied(jax.make_array_from_callback(own.shape, own.sharding, part)).block_until_ready()
 
 
 def cores() -> int:

@@ -71,6 +71,7 @@ class DeviceState:
         self._fingerprints: dict[str, str] | None = None
         params, state = self.placement.adopt(weights)
         tree = self.params_spec.unflatten(params)
+        held = {id(array): array for array in jax.live_arrays()}
         with self.placement.computing():
             first = self.rule.init(tree)
         self.optimizer_spec: TreeSpec = TreeSpec("The optimizer's state", first)
@@ -80,8 +81,12 @@ class DeviceState:
         if self._evaluates_apart:  # What it cannot do is refused now, and not at the first save.
             self._evaluation_point.trace(params, optimizer)
         del first
-        for place in range(len(optimizer)):  # One at a time, so that it is never held twice.
-            optimizer[place] = self.placement.adopt(optimizer[place])
+        for place in range(len(optimizer)):
+            # A shard that `init` has just made is ours. Copies are made in turn, to save memory.
+            if id(array := optimizer[place]) in held or array.is_fully_replicated:
+                optimizer[place] = self.placement.adopt(array).block_until_ready()
+            else:
+                held[id(array)] = array
         average = self._first_average([*params, *state])
         self.current = TrainState(params, state, optimizer, average, None)
         self.start_diagnostics(None)
@@ -174,13 +179,15 @@ class DeviceState:
         params, state = self._split(_overlaid(weights, rest["training"]))
         for place in self.frozen if average else ():
             (average[place],) = self._first_average([params[place]])
-        own = self.optimizer_spec.named(self.current.optimizer)
-        if problems := differences(rest["optimizer"], own):
+        spec, optimizer = self.optimizer_spec, self.current.optimizer
+        if problems := differences(rest["optimizer"], spec.named(optimizer)):
             raise UsageError(
                 f"The stored state is of another optimizer: {problems[0]}. Put the optimizer "
                 "back, or use a new directory with start_from=treadle.weights(path)."
             )
-        self.current = TrainState(params, state, _overlaid(own, rest["optimizer"]), average, None)
+        for place, name in enumerate(spec.names):  # In turn, so that it is never held twice.
+            optimizer[place] = placed_like(rest["optimizer"][name], optimizer[place])
+        self.current = TrainState(params, state, optimizer, average, None)
         self.start_diagnostics(rest["diagnostics"])
 
     def _frozen_fingerprints(self) -> dict[str, str]:
