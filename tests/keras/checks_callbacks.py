@@ -122,19 +122,20 @@ def test_the_usual_callbacks_act_as_under_fit_and_resume_to_the_bit(tmp_path):
     assert_weights(model, expected, 1e-5)
 
 
-def transfer_program(fit, listed=None):
+def transfer_program(fit):
     """A frozen base gets a new head. Then all is trained, slowly, with another loss."""
     treadle.seed(0)
     base = keras.Sequential([keras.Input((4,)), layers.Dense(3), layers.BatchNormalization()])
     base.trainable = False
     model = keras.Sequential([keras.Input((4,)), base, layers.Dense(1, "sigmoid")])
     model.compile(optimizers.Adam(0.1), "binary_crossentropy", metrics=["accuracy"])
-    fit = fit(model, [callbacks.EarlyStopping(patience=9, restore_best_weights=True)])
+    stopping = callbacks.EarlyStopping(patience=9, restore_best_weights=True)
+    fit = fit(model, [stopping, callbacks.ReduceLROnPlateau(patience=0, min_delta=1, factor=0.5)])
     fit(0, 2)
     first = model.history
     base.trainable = True
     model.compile(optimizers.RMSprop(0.01, epsilon=1e-3), "mse", metrics=["mae"])
-    fit(2, 4)
+    fit(2, 5)
     return model, first.history, model.history.history
 
 
@@ -155,7 +156,7 @@ def test_fine_tuning_in_two_stages_gives_what_two_fits_give_and_resumes_to_the_b
     assert_weights(whole[0], expected[0], 1e-5)
     assert_logs(whole[1], expected[1])
     assert_logs(whole[2], expected[2])
-    kills = [("step", 1), ("validation", 2), ("before_step", 5), ("step", 5), ("epoch", 4)]
+    kills = [("step", 1), ("validation", 2), ("before_step", 5), ("step", 5), ("validation", 4)]
     for kill in kills if BACKEND == "torch" else kills[3:4]:
         with pytest.raises(Killed):
             by_run("killed", kill)
@@ -269,6 +270,9 @@ class Keeper(callbacks.Callback):
         self.shared.append((self.began.day, self.random.random(), np.random.rand()))
         self.layer.set_weights([self.layer.get_weights()[0] / 2])
         logs["extra"] = float(self.total.numpy())
+
+    def on_train_end(self, logs=None):
+        self.figure = object()
 
 
 @on_one_back_end

@@ -400,12 +400,14 @@ class Engine:
             self._trains_after_stop, self.session.outcome = 0, "idle"
             self.writer.clean_up()
             with generators_kept():
-                self.learner.begin(self._work())
+                self.learner.begin(work := self._work())
                 self.events.emit("start")
                 # What was pending when a handler saved the checkpoint that this launch resumed.
-                self.events.call_pending()
-                self.recorder.flush()
-                self.validator.tell_learner()
+                # It waits for its own plan, since what the script does until then is undone.
+                if not work.is_over or work.name == self.edits.fits[-1]:
+                    self.events.call_pending()
+                    self.recorder.flush()
+                    self.validator.tell_learner()
             with workers:
                 yield
             self._save_if_leaving()
@@ -436,6 +438,7 @@ class Engine:
 
         return Work(
             name=plan.name if plan else None,
+            is_over=plan is not None and plan.is_over(),
             epoch=lambda: state.epoch,
             epochs=plan.epochs if plan else None,
             steps_left=steps_left,

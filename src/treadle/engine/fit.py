@@ -110,6 +110,9 @@ class FitPlan(Plan):
                 text += f" Best {best[0]}: {rounded(best[2])} at step {best[1]:,}."
             run.note(text)
 
+    def is_over(self) -> bool:
+        return self._ended_earlier() is not None
+
     def validates(self, name: str, after: tuple[int, int] | None = None) -> bool:
         cadence = self._options.validate.get(name)
         return cadence is not None and (after is None or cadence.is_due(*after))

@@ -135,6 +135,10 @@ class Plan(ABC):
         """Entered around the work, before the run changes anything. It may refuse to begin."""
         return nullcontext()
 
+    def is_over(self) -> bool:
+        """Whether the run has finished it already, or has gone past it."""
+        return False
+
     def validates(self, name: str, after: tuple[int, int] | None = None) -> bool:
         """Whether it may validate this set: ever, or right `after` a step that ends an epoch."""
         return True

@@ -121,6 +121,14 @@ class CallbackState:
                     ) from None
         return found
 
+    def overlook_unstorable(self) -> None:
+        """Take what a checkpoint cannot hold for the script's own, such as a final figure."""
+        stored = self.state(strict=False)
+        for name, value in self._attributes().items():
+            given = self._given.get(name)
+            if name not in stored and (given is None or given.value is not value):
+                self._given[name] = _Given(value, self._mark(value), self._copy(value))
+
     def _stored(self, leaf: Any) -> Any:
         if frameworks.is_array(leaf):
             # Such as the bfloat16 of `get_weights`.

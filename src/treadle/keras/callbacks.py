@@ -48,8 +48,8 @@ class _Progress:
     """Where the present call of Keras's `fit` stands."""
 
     name: str | None
-    compilations: int
-    """How often the model had been compiled again by its latest step."""
+    stage: int
+    """How often the script had compiled the model again, by its latest step."""
     step: int = 0
     epoch: int | None = None
     """The one that has begun and not ended."""
@@ -130,26 +130,26 @@ class KerasCallbacks:
 
     # Training
 
-    def before_step(self, step: Step, compilations: int) -> None:
+    def before_step(self, step: Step, stage: int) -> None:
         self._check_consistent()
         work, fit = self._work, self._fit
         if work is None or (fit is not None and fit.step == step.number):
             return  # Under `Alternate`, a step may have several updates.
         self._step = step.number
-        over = fit is not None and self._is_over(fit, work, compilations)
+        over = fit is not None and self._is_over(fit, work, stage)
         if fit is not None and fit.awaited is not None:
             self._end_epoch(fit)  # No validation came.
         if fit is not None and over:
             self._end_fit(fit)
         if fit is None or fit.ended:
-            fit = self._fit = _Progress(work.name, compilations)
+            fit = self._fit = _Progress(work.name, stage)
             self._histories.append((work.name, _history(self._model, [], {})))
             self._begun = set()
             self._show_history(work.name)
         elif fit.name != work.name:
             fit.name, self._histories[-1] = work.name, (work.name, self._histories[-1][1])
             self._show_history(work.name)
-        fit.step, fit.compilations, fit.measured = step.number, compilations, {}
+        fit.step, fit.stage, fit.measured = step.number, stage, {}
         if late := [name for name in self._named if name not in self._begun]:
             self._begun.update(late)
             self._call("on_train_begin", {}, only=late)
@@ -161,12 +161,12 @@ class KerasCallbacks:
         if "on_train_batch_begin" in self._hears:
             self._call("on_train_batch_begin", fit.batch, {})
 
-    def _is_over(self, fit: _Progress, work: Work, compilations: int) -> bool:
+    def _is_over(self, fit: _Progress, work: Work, stage: int) -> bool:
         """Whether a script has gone on to its next `fit`, without calling the stored one again."""
         if fit.stopped or fit.name == work.name:
             return fit.stopped
         skipped = len(self._histories) > 1 and not self._earlier_works
-        return skipped or compilations != fit.compilations
+        return skipped or stage != fit.stage
 
     def after_step(self, step: Step, update: Update, names: set[str]) -> None:
         """`names` are those of the model's metrics."""
@@ -194,6 +194,8 @@ class KerasCallbacks:
         fit.epoch, fit.awaited, fit.validated = None, None, {}
         self._call("on_epoch_end", epoch, logs)
         history = self._histories[-1][1]
+        if not history.epoch:
+            self._callback_states()  # To refuse them now, and not at a save hours later.
         history.epoch.append(epoch)
         for name, value in logs.items():
             history.history.setdefault(name, []).append(value)
@@ -214,6 +216,8 @@ class KerasCallbacks:
             self._end_epoch(fit)
         self._call("on_train_end", dict(fit.logs))
         fit.ended = True
+        for each in self._states.values():
+            each.overlook_unstorable()
 
     # Validating
 
@@ -274,7 +278,7 @@ class KerasCallbacks:
         assert fit is not None
 
         def call() -> bool:
-            self._reopen()
+            self._reopen(hook)
             work.seeds.apply(f"keras/{hook}", self._step)
             model.stop_training = fit.stopped
             with callback_files.saving_atomically(model, self._group.rank), ExitStack() as stack:
@@ -285,10 +289,8 @@ class KerasCallbacks:
                             stack.enter_context(self._trainer.averaged())
                     elif only is None or name in only:
                         getattr(each, hook)(*arguments)
-            if "batch" not in hook:
+            if hook in ("on_train_begin", "on_epoch_end"):
                 self._note_files()
-                if work.is_saved:
-                    self._callback_states()
             return bool(model.stop_training)
 
         self._failed = True
@@ -302,9 +304,11 @@ class KerasCallbacks:
         for name, logger in self._loggers().items():
             self._texts[name] = (logger.filename, callback_files.text_of(logger))
 
-    def _reopen(self) -> None:
+    def _reopen(self, hook: str) -> None:
         """Restored writers need again what their `on_train_begin` had opened."""
-        closed, self._closed = self._closed, set()
+        # A launch that finds the run finished leaves a file alone, to which others may have added.
+        spared = set(self._loggers()) if hook == "on_train_end" else set()
+        closed, self._closed = self._closed - spared, self._closed & spared
         for name in closed & self._active.keys():
             if isinstance(each := self._active[name], stock.CSVLogger):
                 file, text = self._texts.get(name, (None, None))

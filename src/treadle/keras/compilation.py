@@ -45,6 +45,11 @@ class Compilations:
         """How many have followed the first."""
         return self.record["count"] if self.record else 0
 
+    @property
+    def stage(self) -> int:
+        """How many of those were the script's own, and not a handler's or a callback's."""
+        return self.record["stage"] if self.record else 0
+
     def _present(self) -> tuple[Any, Any]:
         return self._model.optimizer, _compat.loss_tracker(self._model)
 
@@ -58,7 +63,8 @@ class Compilations:
             if all(given[name] is None for name in deciding):
                 given |= {name: self._arguments[name] for name in names}
         self._arguments, self._objects = given, self._present()
-        record = {"count": self.count + 1, "by_script": by_script, "settings": self.settings()}
+        record: dict[str, Any] = {"count": self.count + 1, "stage": self.stage + by_script}
+        record |= {"by_script": by_script, "settings": self.settings()}
         try:
             record["arguments"] = trees.map_leaves(self._stored, given)
         except UsageError as error:

@@ -169,6 +169,10 @@ class Learner(core.Learner):
 
     def begin(self, work: Work) -> None:
         self._is_saved = work.is_saved
+        if (waiting := self._waiting) and not work.is_over:
+            self._setup.note("The model is compiled as the stored run had last compiled it.")
+            self._compile_as(waiting["compiled"])
+            self._restore_training(waiting, waiting["optimizer"])
         if self._callbacks is not None:
             self._callbacks.begin(work)
 
@@ -270,7 +274,7 @@ class Learner(core.Learner):
         if (callbacks := self._callbacks) is not None:
             self._batch = self._build(self._inputs).batch
             self._build_metrics()
-            callbacks.before_step(step, self._compilations.count)
+            callbacks.before_step(step, self._compilations.stage)
             if self._compilations.changed():
                 self._ready_for(step)
         if rate_holder(self._optimizer) is not self._rate_holder:
@@ -285,10 +289,6 @@ class Learner(core.Learner):
 
     def _ready_for(self, step: Step) -> None:
         self._follow_compile()
-        if waiting := self._waiting:
-            self._setup.note("The model is compiled as the stored run had last compiled it.")
-            self._compile_as(waiting["compiled"])
-            self._restore_training(waiting, waiting["optimizer"])
         first = step.micro_batches[0] if step.micro_batches else None
         if first is not None:
             self._built_for(first).build_metrics(first)

@@ -128,6 +128,8 @@ class Work:
 
     name: str | None
     """That of the plan, which tells one `fit` from another and is the same at every launch."""
+    is_over: bool
+    """Whether the run has done it already, so that no step will come."""
     epoch: Callable[[], int]
     """Gives the epochs completed. A step counts once it has returned."""
     epochs: int | None

@@ -22,8 +22,13 @@ def train(name, steps, folder):
     model = keras.Sequential([first, norm, layers.Dropout(0.3), layers.Dense(1, "sigmoid")])
     metrics = ["accuracy", keras.metrics.AUC(name="auc")]
     model.compile(keras.optimizers.Adam(0.01, epsilon=1e-3), "binary_crossentropy", metrics=metrics)
+    callbacks = [
+        keras.callbacks.ReduceLROnPlateau("val_auc", 0.5, patience=1, min_delta=1),
+        keras.callbacks.ModelCheckpoint(f"{folder}/{name}.weights.h5", save_weights_only=True),
+    ]
+    diagnostics = treadle.Diagnostics(ema=0.5) if exact else None
     learner = treadle.keras.Learner(
-        model, predictions=["test"], diagnostics=treadle.Diagnostics(ema=0.5) if exact else None
+        model, callbacks=callbacks, predictions=["test"], diagnostics=diagnostics
     )
     # An epoch's last step, and the validation, leave a process without a micro-batch.
     data = treadle.Batches((x, y), 16, micro_batch_size=4)
@@ -33,6 +38,9 @@ def train(name, steps, folder):
     if run.resumed:
         assert 0 <= run.evaluate(valid)["test/auc"] <= 1
     run.fit(steps=steps)
+    assert (
+        model.history.history["learning_rate"] == [*np.float32([0.01, 0.01, 0.005])][: steps // 2]
+    )
     if exact:
         found = run.evaluate(treadle.Batches(x, 4))["test/predictions"]
         np.testing.assert_allclose(found, keras.ops.convert_to_numpy(model(x)), atol=1e-6)
@@ -54,7 +62,12 @@ def count():
     model.compile("sgd", "mse")
     layer.calls = 0
     data = treadle.Batches((np.ones((5, 1)),) * 2, 4, micro_batch_size=1)
-    treadle.Run(treadle.keras.Learner(model), data, sinks=[]).train(2)
+
+    def stop_on_one_process(batch, logs):
+        model.stop_training = batch == 1 and os.environ["RANK"] == "1"
+
+    stopping = keras.callbacks.LambdaCallback(on_train_batch_begin=stop_on_one_process)
+    treadle.Run(treadle.keras.Learner(model, callbacks=[stopping]), data, sinks=[]).fit(steps=9)
     assert layer.calls == layer.count.numpy() == 2 + 1
 
 
