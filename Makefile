@@ -24,7 +24,7 @@ test-jax:
 	$(JAX_VENV)/bin/pip install --quiet "jax==$(JAX).*" equinox flax hypothesis pytest \
 		pytest-timeout scipy -e ".[jax,keras]"
 	$(JAX_VENV)/bin/pytest tests/jax tests/conformance tests/keras/test_each_back_end.py \
-		-k jax $(ARGS)
+		-k "jax and not torch-test and not tensorflow-test" $(ARGS)
 
 soak: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.soak

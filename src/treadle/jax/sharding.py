@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from treadle.core import frameworks
 from treadle.core.frameworks import LazyArray
@@ -28,7 +28,7 @@ def spans_processes(array: jax.Array) -> bool:
 
 def copied(array: jax.Array) -> jax.Array:
     """A copy in JAX's own memory, which it can give to a step. Unlike `copy`, it is local."""
-    if isinstance(array.sharding, SingleDeviceSharding):
+    if not isinstance(array.sharding, NamedSharding):
         return cast(jax.Array, jax.device_put(array, may_alias=False))
     with jax.ensure_compile_time_eval():
         parts = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
@@ -131,7 +131,7 @@ class Placement:
     def _alone(self, device: Any) -> Sharding:
         """With a mesh, its axes are still there for a loss that names them."""
         if (mesh := self.mesh) is None:
-            return SingleDeviceSharding(device)
+            return jax.sharding.make_single_device_sharding(device)
         one = np.full((1,) * mesh.devices.ndim, device)
         return NamedSharding(Mesh(one, mesh.axis_names, mesh.axis_types), PartitionSpec())
 
