@@ -1,5 +1,7 @@
 """The host goes on while the device works, and nothing but the time may show it."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.experimental
 import jax.numpy as jnp
@@ -45,6 +47,28 @@ def test_nothing_is_read_from_the_device_between_settlings(monkeypatch, micro_ba
     assert so_far == [0] * 100
     # The update's numbers, and each micro-batch's loss.
     assert len(reads) == (200 if micro_batch_size is None else 300)
+
+
+def test_the_host_is_two_long_steps_ahead_and_waits_for_short_ones_together(monkeypatch):
+    device = SimpleNamespace(now=0.0, free_at=0.0, finished=0, sleeps=0)
+    monkeypatch.setattr(async_dispatch, "time", SimpleNamespace(monotonic=lambda: device.now))
+    monkeypatch.setattr(async_dispatch, "_in_flight", async_dispatch._InFlight())
+
+    def steps_ahead(step, seconds):
+        ends = device.free_at = max(device.now, device.free_at) + seconds
+
+        def wait():
+            if ends > device.now:
+                device.now, device.finished, device.sleeps = ends, step, device.sleeps + 1
+
+        async_dispatch.dispatched(SimpleNamespace(block_until_ready=wait, is_ready=None), None)
+        return step - device.finished
+
+    assert max(steps_ahead(step, 1) for step in range(1, 21)) == 2
+    device.sleeps = 0
+    assert max(steps_ahead(step, 1e-4) for step in range(21, 341)) == 17
+    assert device.sleeps < 320 / 16 + 8
+    assert [steps_ahead(step, 1) for step in range(341, 381)][20:] == [2] * 20
 
 
 def test_a_batch_is_read_before_its_loader_writes_to_it_again():
