@@ -131,7 +131,7 @@ class Placement:
     def _alone(self, device: Any) -> Sharding:
         """With a mesh, its axes are still there for a loss that names them."""
         if (mesh := self.mesh) is None:
-            return jax.sharding.make_single_device_sharding(device)
+            return cast(Sharding, jax.sharding.make_single_device_sharding(device))
         one = np.full((1,) * mesh.devices.ndim, device)
         return NamedSharding(Mesh(one, mesh.axis_names, mesh.axis_types), PartitionSpec())
 
