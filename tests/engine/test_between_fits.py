@@ -161,3 +161,29 @@ def test_printing_the_step_does_not_make_an_initialisation_count_twice(tmp_path)
 
     launch(tmp_path, 4)
     assert_same_weights(launch(tmp_path, 8), launch(None, 8))
+
+
+def test_a_call_that_was_pending_in_the_second_fit_is_not_undone_with_the_edit_before_it(tmp_path):
+    def launch(*, interrupted):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        run = run_for(model, tmp_path, squared_error, optimizer=optimizer)
+
+        def halve(run):
+            optimizer.param_groups[0]["lr"] /= 2
+
+        @run.on("step", once=2)
+        def save(run):
+            run.checkpoint()
+            if interrupted:
+                raise KeyboardInterrupt
+
+        run.on("step", once=2)(halve)
+        run.fit(steps=1)
+        halve(run)
+        run.fit(steps=3)
+        return optimizer.param_groups[0]["lr"]
+
+    with pytest.raises(KeyboardInterrupt):
+        launch(interrupted=True)
+    assert launch(interrupted=False) == 0.125

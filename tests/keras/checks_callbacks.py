@@ -259,17 +259,20 @@ def test_a_script_that_skips_its_finished_stage_gets_the_stored_optimizer(tmp_pa
 class Keeper(callbacks.Callback):
     def __init__(self, shared):
         super().__init__()
-        self.shared, self.total = shared, keras.Variable(0.0)
+        self.shared, self.sums = shared, {"loss": keras.metrics.Sum()}
         self.random = np.random.default_rng(0)
 
     def on_train_begin(self, logs=None):
         self.began, self.layer = datetime.datetime(2020, 1, 2), self.model.layers[0]
+        self.counts = [keras.Variable(0.0)]
 
     def on_epoch_end(self, epoch, logs=None):
-        self.total.assign_add(logs["loss"])
+        self.sums["loss"].update_state(logs["loss"])
+        self.counts[0].assign_add(1)
         self.shared.append((self.began.day, self.random.random(), np.random.rand()))
+        self.shared.append(self.counts[0].numpy().item())
         self.layer.set_weights([self.layer.get_weights()[0] / 2])
-        logs["extra"] = float(self.total.numpy())
+        logs["extra"] = float(self.sums["loss"].result())
 
     def on_train_end(self, logs=None):
         self.figure = object()

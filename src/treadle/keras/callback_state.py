@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import functools
 import weakref
 from collections import deque
 from collections.abc import Hashable, Mapping
@@ -35,7 +36,9 @@ class _Given(NamedTuple):
     value: Any
     mark: Hashable
     copy: Any
-    """Of what can change in place."""
+    """Of its containers."""
+    kept: list[tuple[Any, Any]]
+    """Each of Keras's objects in it, with its state."""
 
 
 # By callback: what the script gave, and the marks of what a run left.
@@ -49,10 +52,7 @@ class CallbackState:
     def __init__(self, callback: Any, model: Any, *, lenient: bool) -> None:
         self._callback, self._model, self._lenient = callback, model, lenient
         self._own = all(hasattr(callback, n) for n in ("state_dict", "load_state_dict"))
-        self._given = {
-            name: _Given(value, self._mark(value), self._copy(value))
-            for name, value in self._attributes().items()
-        }
+        self._given = {name: self._noted(value) for name, value in self._attributes().items()}
         with suppress(TypeError, KeyError):
             # What an earlier run did to this very callback is no setting of the script's.
             given, left = _earlier[callback]
@@ -78,15 +78,16 @@ class CallbackState:
     def _name_of(value: Any, named: Mapping[str, Any]) -> str | None:
         return next((name for name, each in named.items() if each is value), None)
 
-    def _mark(self, value: Any) -> Hashable:
-        if (keeper := self._keeper(value)) is not None:
-            return id(value), fingerprint(keeper.state_dict(), whole=True)
-        return fingerprint(value, whole=True)
+    def _kept(self, value: Any) -> list[tuple[Any, Any]]:
+        keepers = ((leaf, self._keeper(leaf)) for leaf in trees.leaves(value))
+        return [(leaf, keeper.state_dict()) for leaf, keeper in keepers if keeper is not None]
 
-    def _copy(self, value: Any) -> Any:
-        if (keeper := self._keeper(value)) is not None:
-            return hold(keeper.state_dict())
-        return _copied(value)
+    def _mark(self, value: Any) -> Hashable:
+        return fingerprint([value, *(state for _, state in self._kept(value))], whole=True)
+
+    def _noted(self, value: Any) -> _Given:
+        kept = [(leaf, hold(state)) for leaf, state in self._kept(value)]
+        return _Given(value, self._mark(value), _copied(value), kept)
 
     def remember(self) -> None:
         """Leave word for a later learner. No value may keep the callback or the model alive."""
@@ -105,11 +106,9 @@ class CallbackState:
             given = self._given.get(name)
             if given is not None and given.mark == self._mark(value):
                 continue
-            if given is not None and given.value is value and (keeper := self._keeper(value)):
-                found[name] = {_TAG: "state", "value": keeper.state_dict()}
-                continue
+            store = functools.partial(self._stored, given.kept if given else [])
             try:
-                found[name] = stored = trees.map_leaves(self._stored, value)
+                found[name] = stored = trees.map_leaves(store, value)
                 check_storable(stored, f"{type(self._callback).__name__}.{name}")
             except UsageError as error:
                 del found[name]
@@ -127,9 +126,16 @@ class CallbackState:
         for name, value in self._attributes().items():
             given = self._given.get(name)
             if name not in stored and (given is None or given.value is not value):
-                self._given[name] = _Given(value, self._mark(value), self._copy(value))
+                self._given[name] = self._noted(value)
 
-    def _stored(self, leaf: Any) -> Any:
+    def _stored(self, kept: list[tuple[Any, Any]], leaf: Any) -> Any:
+        if (keeper := self._keeper(leaf)) is not None:
+            for place, (each, _) in enumerate(kept):
+                if each is leaf:
+                    return {_TAG: "state", "value": [place, keeper.state_dict()]}
+            if isinstance(leaf, keras.Variable):
+                made = [to_numpy(leaf.value), str(leaf.dtype), leaf.trainable]
+                return {_TAG: "variable", "value": made}
         if frameworks.is_array(leaf):
             # Such as the bfloat16 of `get_weights`.
             return to_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf
@@ -142,16 +148,21 @@ class CallbackState:
             return leaf if name is None else {_TAG: "object", "value": name}
         return _copied(leaf)
 
-    def _loaded(self, stored: Any) -> Any:
+    def _loaded(self, kept: list[tuple[Any, Any]], stored: Any) -> Any:
         if isinstance(stored, dict) and _TAG in stored:
             kind, value = stored[_TAG], stored["value"]
             if kind == "object":
                 return (_COMPARISONS | self._parts())[value]
+            if kind == "state":
+                self._keeper(found := kept[value[0]][0]).load_state_dict(value[1])
+                return found
+            if kind == "variable":
+                return keras.Variable(value[0].copy(), dtype=value[1], trainable=value[2])
             is_time = kind == "time"
             return datetime.datetime.fromisoformat(value) if is_time else datetime.timedelta(*value)
         if (inside := trees.children(stored)) is None:
             return _copied(hold(stored))
-        return trees.with_children(stored, [self._loaded(part) for _, part in inside])
+        return trees.with_children(stored, [self._loaded(kept, part) for _, part in inside])
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go back to the script's values, but for those that are stored."""
@@ -162,20 +173,24 @@ class CallbackState:
         for name in self.state(strict=False).keys() - state.keys():
             if (given := self._given.get(name)) is None:
                 delattr(self._callback, name)
-            elif (keeper := self._keeper(given.value)) is not None:
-                keeper.load_state_dict(given.copy)
-            else:
-                self._set(name, _copied(given.copy))
+                continue
+            self._set(name, _copied(given.copy))
+            for leaf, held in given.kept:
+                self._keeper(leaf).load_state_dict(held)
         for name, stored in state.items():
-            if not (isinstance(stored, dict) and stored.get(_TAG) == "state"):
-                self._set(name, self._loaded(stored))
-            elif (keeper := self._keeper(getattr(self._callback, name, None))) is not None:
-                keeper.load_state_dict(stored["value"])
+            kept = self._given[name].kept if name in self._given else []
+            # What the script's callback no longer has, it has no use for.
+            with suppress(LookupError):
+                self._set(name, self._loaded(kept, stored))
 
     def _set(self, name: str, value: Any) -> None:
         """A container of the script's is filled, since the script may read it by another name."""
         given: Any = self._given[name].value if name in self._given else None
-        if type(given) is type(value) and isinstance(given, list | deque | dict | set):
+        if (
+            type(given) is type(value)
+            and given is not value
+            and isinstance(given, list | deque | dict | set)
+        ):
             given.clear()
             fill: Any = given.extend if isinstance(given, list | deque) else given.update
             fill(value)

@@ -1,21 +1,18 @@
 """Keras's callbacks, called as `model.fit` calls them, each hook once however a run is resumed."""
 
-import dis
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
-from types import FunctionType
 from typing import Any, Protocol
 
-import keras
 from keras import callbacks as stock
 
 from treadle.core.distributed import Group, on_every_process
 from treadle.core.seeds import generators_kept
-from treadle.core.walk import is_users, walk
-from treadle.errors import UsageError, choices, inconsistent_state
+from treadle.core.walk import is_users
+from treadle.errors import inconsistent_state
 from treadle.keras import callback_files
+from treadle.keras.callback_checks import check_monitors, checked, functions_of, has_hook
 from treadle.keras.callback_state import CallbackState
 from treadle.keras.logs import Logs, RunningLogs, without_predictions
 from treadle.learners.protocol import Report, Step, Update, Work
@@ -30,8 +27,6 @@ _WRITERS = (
     stock.ProgbarLogger,
     stock.RemoteMonitor,
 )
-_RESUMING = (stock.BackupAndRestore, stock.OrbaxCheckpoint)
-_OTHER_NAMES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
 _BATCH_HOOKS = tuple(f"on_{a}_batch_{b}" for a in ("train", "test") for b in ("begin", "end"))
 
 
@@ -73,7 +68,7 @@ class KerasCallbacks:
 
     def __init__(self, given: Any, trainer: Trainer) -> None:
         self._trainer, self._model = trainer, trainer.model
-        self._named = _checked(given)
+        self._named = checked(given)
         self._work: Work | None = None
 
     def join(self, group: Group, sets: Sequence[str]) -> None:
@@ -92,7 +87,7 @@ class KerasCallbacks:
             name: CallbackState(each, self._model, lenient=isinstance(each, _WRITERS))
             for name, each in self._active.items()
         }
-        self._hears = {h for h in _BATCH_HOOKS if any(_has(e, h) for e in self._named.values())}
+        self._hears = {h for h in _BATCH_HOOKS if any(has_hook(e, h) for e in self._named.values())}
         self._fit: _Progress | None = None
         self._running = RunningLogs(group)
         self._histories: list[tuple[str | None, Any]] = []
@@ -107,7 +102,7 @@ class KerasCallbacks:
 
     def objects(self) -> dict[str, Any]:
         """Of Keras's own callbacks, only the functions that they were given are the script's."""
-        return {n: e if is_users(type(e)) else _functions(e) for n, e in self._named.items()}
+        return {n: e if is_users(type(e)) else functions_of(e) for n, e in self._named.items()}
 
     def begin(self, work: Work) -> None:
         self._work, self._checked_monitors = work, False
@@ -177,7 +172,9 @@ class KerasCallbacks:
         if not step.last_turn:
             return
         if not self._checked_monitors:
-            self._check_monitors(work, names | self._running.logs().keys())
+            self._checked_monitors = True
+            prefixes = map(self._prefixes.__getitem__, work.validation_sets)
+            check_monitors(self._named.values(), names | self._running.logs().keys(), prefixes)
         if "on_train_batch_end" in self._hears:
             self._call("on_train_batch_end", fit.batch, self._running.logs())
         fit.batch += 1
@@ -229,7 +226,7 @@ class KerasCallbacks:
             yield None
             return
         self._step = fit.step
-        hearing = [n for n, each in self._active.items() if _has(each, "on_test_begin")]
+        hearing = [n for n, each in self._active.items() if has_hook(each, "on_test_begin")]
         before = {n: hold(self._states[n].state(strict=False)) for n in hearing}
         self._call("on_test_begin", {})
         try:
@@ -322,28 +319,6 @@ class KerasCallbacks:
         if self._failed:
             raise inconsistent_state("a Keras callback raised an error")
 
-    def _check_monitors(self, work: Work, names: set[str]) -> None:
-        """Keras only warns at each epoch, and the callback then does nothing."""
-        self._checked_monitors = True
-        prefixes = ["", *(self._prefixes[name] for name in work.validation_sets)]
-        known = {prefix + name for prefix in prefixes for name in names}
-        for each in self._named.values():
-            saver = isinstance(each, stock.ModelCheckpoint)
-            keys = names if saver and each.save_freq != "epoch" else known
-            watching = isinstance(each, stock.EarlyStopping | stock.ReduceLROnPlateau)
-            if _may_add_logs(each):
-                return
-            if (watching or (saver and each.save_best_only)) and each.monitor not in keys:
-                unvalidated = each.monitor.removeprefix("val_") in names
-                raise UsageError(
-                    f"{type(each).__name__} monitors {each.monitor!r}, which its logs will never "
-                    f"have. {choices(each.monitor, sorted(keys))}"
-                    + unvalidated
-                    * " A val_ key needs Run(valid=), and comes at an epoch's end."
-                )
-            if isinstance(each, stock.ReduceLROnPlateau | stock.LearningRateScheduler):
-                known.add("learning_rate")
-
     # Saving
 
     def _callback_states(self) -> dict[str, Any]:
@@ -383,54 +358,3 @@ def _history(model: Any, epochs: list[int], logs: dict[str, list[Any]]) -> Any:
     history.set_model(model)
     history.epoch, history.history = epochs, logs
     return history
-
-
-def _checked(given: Any) -> dict[str, Any]:
-    """By names that stay when a callback of another class is added."""
-    listed = given.callbacks if isinstance(given, stock.CallbackList) else keras.tree.flatten(given)
-    counts, named = Counter[str](), {}
-    for each in listed:
-        kind = type(each).__name__
-        if not isinstance(each, stock.Callback):
-            raise UsageError(
-                f"callbacks takes instances of keras.callbacks.Callback, not {each!r}. Give a "
-                "treadle.Callback to run.add."
-            )
-        if isinstance(each, _RESUMING):
-            raise UsageError(
-                f"{kind} is not supported: the run saves and resumes itself. Leave it out, and "
-                "pass Run(directory=...)."
-            )
-        counts[kind] += 1
-        named[kind if counts[kind] == 1 else f"{kind} {counts[kind]}"] = each
-    return named
-
-
-def _has(callback: Any, hook: str) -> bool:
-    """Whether calling the hook does anything."""
-
-    def function(name: str) -> Any:
-        return getattr(method := getattr(callback, name), "__func__", method)
-
-    if function(hook) is stock.ModelCheckpoint.on_train_batch_end:
-        return bool(callback.save_freq != "epoch")
-    names = (hook, _OTHER_NAMES.get(hook, hook))
-    return any(function(name) is not getattr(stock.Callback, name) for name in names)
-
-
-def _may_add_logs(callback: Any) -> bool:
-    """Whether the script's code in it, or any library's but Keras's, may write to a dict."""
-    if not is_users(type(callback)) and not type(callback).__module__.startswith("keras."):
-        return True
-    reached = (found.value for found in walk({"": [type(callback), _functions(callback)]}))
-    codes = [each.__code__ for each in reached if isinstance(each, FunctionType) and is_users(each)]
-    return any(
-        {"update", "setdefault", "__setitem__"} & set(code.co_names)
-        or any(e.opname == "STORE_SUBSCR" or e.argrepr == "|=" for e in dis.get_instructions(code))
-        for code in codes
-    )
-
-
-def _functions(callback: Any) -> dict[str, Any]:
-    own = vars(callback).items()
-    return {n: v for n, v in own if callable(v) and n[0] != "_" and n != "monitor_op"}
