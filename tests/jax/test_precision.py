@@ -73,5 +73,6 @@ def test_a_loss_is_worked_out_in_float32_from_rounded_logits():
         entropy = optax.softmax_cross_entropy_with_integer_labels(logits, np.array([0])).mean()
         return entropy - jax.nn.log_softmax(logits).mean() + jnp.mean(jax.nn.relu(logits) / 3)
 
-    run, _ = launch(loss_fn)
-    assert run.train(1).metrics["train/loss"] == pytest.approx(2 * np.log(2) + 2 / 3, rel=1e-6)
+    metrics = launch(loss_fn)[0].train(1).metrics
+    assert metrics["train/loss"] == pytest.approx(2 * np.log(2) + 2 / 3, rel=1e-6)
+    assert metrics["train/grad_norm"] == pytest.approx(np.sqrt(2 * (1 + 4) / 9), rel=1e-2)

@@ -184,10 +184,10 @@ def _widened(closed: Any, late: Container[int] | None = None) -> Any:
 
     arguments, equations = made(jaxpr.invars) if late is None else (jaxpr.invars, [])
     for each in jaxpr.eqns:
+        is_late = late is None or id(each) in late
+        each = _without_own_derivative(each) if is_late else each
         is_call = each.primitive.name == "jit" and each.params["jaxpr"].jaxpr.eqns
-        if (late is not None and id(each) not in late) or not (
-            is_call or each.primitive.name in _ANY_TYPE
-        ):
+        if not (is_late and (is_call or each.primitive.name in _ANY_TYPE)):
             equations.append(each)
             continue
         settings = {name: _SINGLE if v is _HALF else v for name, v in each.params.items()}
@@ -200,6 +200,16 @@ def _widened(closed: Any, late: Container[int] | None = None) -> Any:
     return ClosedJaxpr(
         jaxpr.replace(invars=arguments, eqns=equations, outvars=results), closed.consts
     )
+
+
+def _without_own_derivative(equation: Any) -> Any:
+    """A derivative's rule has fixed types. That of `logsumexp`, in JAX 0.12, can be spared."""
+    body: Any = equation.params.get("call_jaxpr")
+    is_custom = equation.primitive.name == "custom_jvp_call"
+    if not is_custom or "logsumexp" not in body.jaxpr.debug_info.func_name:
+        return equation
+    (call,) = jax.make_jaxpr(jax.jit(jaxpr_as_fun(body)))(*body.in_avals).eqns
+    return equation.replace(primitive=call.primitive, params=call.params)
 
 
 def _is_half(aval: Any) -> bool:
