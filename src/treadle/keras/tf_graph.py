@@ -270,7 +270,6 @@ def _graph_of(dataset: Any) -> Any:
         written = tf.raw_ops.DatasetToGraphV2(
             input_dataset=tf.data.experimental.to_variant(dataset),
             external_state_policy=_IGNORE_EXTERNAL_STATE,
-            strip_device_assignment=True,
         ).numpy()
     except tf.errors.OpError as error:
         raise UsageError(
