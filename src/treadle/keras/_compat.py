@@ -174,7 +174,7 @@ def reductions_seen(see: Callable[..., None]) -> Iterator[None]:
 
     Only there does a mask show that the loss itself adds, as `ignore_class` does.
     """
-    losses: Any = importlib.import_module(_LOSSES)
+    losses: Any = sys.modules.get(_LOSSES)
     reduce = _private(losses, "reduce_weighted_values")
 
     def watched(values: Any, *, dtype: Any = None, **how: Any) -> Any:

@@ -42,6 +42,7 @@ class SeedGenerators:
         own = {id(g): g for layer in layers for g in _compat.seed_generators(layer)}.values()
         self.unseeded = keras.random.SeedGenerator(0)
         self.variables = {str(place): g.state for place, g in enumerate([*own, self.unseeded])}
+        self.places = {id(state): place for place, state in enumerate(self.variables.values())}
         # Layers that were given the same seed draw the same numbers, as in Keras: that is how an
         # image and its mask get the same flip.
         seeds = enumerate(map(_compat.given_seed, own))
@@ -64,13 +65,15 @@ class SeedGenerators:
 class _PassScope(keras.StatelessScope):  # type: ignore[misc]
     """Starts from arrays by their variables' identities, and notes what is done with variables.
 
-    `own` are the identities of the model's. `seed` is the state from which those of other seed
-    generators are derived.
+    `own` are the identities of the model's. `seeds` has the states of its seed generators, at
+    `places` by their variables' identities. Those of other generators are derived from the last.
     """
 
-    def __init__(self, arrays: dict[int, Any], own: Collection[int], seed: Any) -> None:
+    def __init__(
+        self, arrays: dict[int, Any], own: Collection[int], seeds: Any, places: Mapping[int, int]
+    ) -> None:
         super().__init__(collect_losses=True)
-        self.state_mapping, self._own, self._seed = arrays, own, seed
+        self.state_mapping, self._own, self._seeds, self._places = arrays, own, seeds, places
         self._streams: dict[bytes, int] = {}
         self.outside: dict[int, Any] = {}
         """In the order of their first use."""
@@ -87,6 +90,8 @@ class _PassScope(keras.StatelessScope):  # type: ignore[misc]
         if id(variable) not in self.assigned:
             self.read.add(id(variable))
         value = super().get_current_value(variable)
+        if value is None and id(variable) in self._places:
+            return self._seeds[self._places[id(variable)]]
         if not self._note(variable) or value is not None:
             return value
         if variable.name == _compat.SEED_STATE:
@@ -107,7 +112,7 @@ class _PassScope(keras.StatelessScope):  # type: ignore[misc]
         with eagerly():
             state = to_numpy(_compat.raw_value(variable))
         stream = self._streams.setdefault(state.tobytes(), len(self._streams) + 1)
-        return self._seed + ops.convert_to_tensor(np.array([0, stream * _STRIDE], state.dtype))
+        return self._seeds[-1] + ops.convert_to_tensor(np.array([0, stream * _STRIDE], state.dtype))
 
 
 @dataclass(eq=False)
@@ -246,7 +251,7 @@ class Objective:
         return Loss(value, loss.weight, loss.metrics), changed
 
     def _check_assigned(self, scope: _PassScope, buffers: Mapping[str, Any]) -> None:
-        for name, variable in (self.weights.all | self._outside).items():
+        for name, variable in (self.weights.all | self._outside).items() if scope.assigned else ():
             if id(variable) not in scope.assigned:
                 continue
             if name in self._outside and name not in buffers:
@@ -287,14 +292,12 @@ class Objective:
         seeds = ops.convert_to_tensor(self.generators.states(0)) if seeds is None else seeds
         variables = self.weights.all | self._outside
         arrays = {id(variables[name]): array for name, array in weights.items()}
-        for place, variable in enumerate(self.generators.variables.values()):
-            arrays[id(variable)] = seeds[place]
         for place, variable in enumerate(self.metrics.variables):
             start = ops.zeros(variable.shape, variable.dtype) if sums is None else sums[place]
             arrays[id(variable)] = start
         with (
             unseeded_from(self.generators.unseeded),
-            _PassScope(arrays, self._own, seeds[-1]) as scope,
+            _PassScope(arrays, self._own, seeds, self.generators.places) as scope,
         ):
             yield scope
         known = set(map(id, self._outside.values()))

@@ -16,6 +16,7 @@ from treadle.keras import _compat
 from treadle.keras.backend import KerasBackend
 from treadle.keras.batches import unpack, unpacked
 from treadle.keras.model import values
+from treadle.keras.objective import SeedGenerators
 from treadle.keras.optimizer import ModelOptimizer
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.reducers import Mean
@@ -34,12 +35,26 @@ class _TorchOptimizer(torch.optim.Optimizer):
         for field, variables in optimizer.fields.items():
             for name in variables.keys() & parameters.keys():
                 self.state[parameters[name]][field] = variables[name].value
+        # PyTorch wraps a class's `step` for hooks that nobody can put on this optimizer.
+        vars(self)["step"] = self._update
 
-    def step(self, closure: Any = None) -> Any:
+    def _update(self) -> None:
         gradients = [parameter.grad for parameter in self.param_groups[0]["params"]]
         with torch.no_grad():
             self.clipped = self._optimizer.clipped(gradients)
             self._optimizer.apply(gradients)
+
+
+class _SeedStates:
+    """A micro-batch's states of the seed generators. Each becomes a tensor only if it is used."""
+
+    def __init__(self, generators: SeedGenerators) -> None:
+        # PyTorch's generator has just been given this micro-batch's seed.
+        self._generators, self._word = generators, torch.initial_seed()
+
+    def __getitem__(self, place: int) -> torch.Tensor:
+        state = self._generators.states(self._word)[place]
+        return torch.from_numpy(state).to(_compat.torch_device())
 
 
 class OnTorch(KerasBackend):
@@ -89,10 +104,8 @@ class OnTorch(KerasBackend):
         # A bare tensor is the quickest for the learner to read.
         return loss.value if loss.weight is None and not loss.metrics else loss
 
-    def _seeds(self) -> torch.Tensor:
-        # PyTorch's generator has just been given this micro-batch's seed.
-        states = self.objective.generators.states(torch.initial_seed())
-        return torch.from_numpy(states).to(_compat.torch_device())
+    def _seeds(self) -> _SeedStates:
+        return _SeedStates(self.objective.generators)
 
     def step(self, step: Step) -> Update:
         if self._work is None:

@@ -116,6 +116,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
             return leaf
         if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
             leaf = _from_numpy(np.asarray(leaf))
+            if device.type == "cpu":
+                return leaf
         if not isinstance(leaf, torch.Tensor | PackedSequence):
             moved = cast(Any, leaf).to(device) if isinstance(leaf, _SelfMoving) else None
             return leaf if moved is None else moved
