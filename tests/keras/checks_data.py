@@ -83,12 +83,12 @@ class Shuffled(keras.utils.PyDataset):
 
 
 class Files(keras.utils.PyDataset):
-    """No checkpoint holds paths or a generator, so its hooks are called again."""
+    """No checkpoint holds its generator, so its hooks are called again."""
 
     num_batches = 3
 
-    def __init__(self):
-        self.paths, self.rng = [f"data/{n}" for n in range(12)], None
+    def __init__(self, folder="data", step=1):
+        self.paths, self.rng = [f"{folder}/{n}" for n in range(12)][::step], None
 
     def __getitem__(self, index):
         paths = self.paths[4 * index : 4 * index + 4]
@@ -137,10 +137,13 @@ def test_a_py_dataset_resumes_to_the_same_batches_whatever_it_keeps(tmp_path):
     launches = [(first(), 2), (Shuffled(workers=2), 6), (Shuffled(), 7), (Shuffled(), 9)]
     assert [b for d, n in launches for b in batches_seen(d, n, directory=tmp_path / "s")] == whole
 
-    for make, options in [(Files, {}), (Endless, {"steps_per_epoch": 3})]:
-        whole = batches_seen(make(), 8, **options)
-        options["directory"] = tmp_path / make.__name__
-        assert [b for n in (3, 7, 8) for b in batches_seen(make(), n, **options)] == whole
+    launches = [(Files(), 2), (Files("else", -1), 6), (Files(), 8)]
+    parts = [b for d, n in launches for b in batches_seen(d, n, directory=tmp_path / "f")]
+    assert parts == batches_seen(Files(), 8)
+
+    whole = batches_seen(Endless(), 8, steps_per_epoch=3)
+    options = {"steps_per_epoch": 3, "directory": tmp_path / "e"}
+    assert [b for n in (3, 7, 8) for b in batches_seen(Endless(), n, **options)] == whole
     assert np.floor(whole)[:, 0].tolist() == [0, 4, 8, 112, 116, 120, 224, 228]
     with pytest.raises(treadle.UsageError, match="Endless never ends"):
         batches_seen(Files(), 1, Endless())

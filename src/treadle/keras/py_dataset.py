@@ -9,12 +9,13 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any
 
 import keras
 import numpy as np
 
-from treadle.core import frameworks, trees
+from treadle.core import bytecode, frameworks, trees
 from treadle.core.changes import copy_of
 from treadle.core.fingerprints import READS, Sketch, differing, sketch
 from treadle.core.generators import as_generator
@@ -34,6 +35,7 @@ from treadle.storage.checkpoint.encoding import check_storable
 
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 _MOST_STORED_NUMBERS = 1 << 20
+_RANKS = "ranks of "
 
 
 @dataclass
@@ -99,7 +101,8 @@ class PyDatasetSource(Source):
     The cursor is a part of the stored format. It has:
 
     - `loaded`: the number of the run's batches so far, from which their seeds are made.
-    - `now`: the attributes that the two hooks change, as far as a checkpoint can hold them.
+    - `now`: the attributes that the two hooks change, as far as a checkpoint can hold them. Of a
+      list that they only shuffle it has each item's rank, so that the files it names can move.
     - `replay`: "hooks" if they change more than that, and "batches" if `__getitem__` changes the
       dataset. A resume then calls those again from the run's start, where the attributes were as
       in `first`. `proof` has sketches of the attributes that are not stored.
@@ -115,7 +118,13 @@ class PyDatasetSource(Source):
         self._loads_safely = self._only_reorders = False
         self._try_in_a_fork()
         self._loading = Loading(self._workers() if self._loads_safely else 0)
+        held = attributes(dataset).items()
+        self._listed = {
+            k: rows for k, v in held if k in self._hooked.names and (rows := _ranked(v))
+        }
+        """The lists of files and the like that the hooks may shuffle, sorted."""
         self._first = self._state()
+        self._begun: tuple[int, dict[str, Any]] | None = None
         self._replay: str | None = None
         self._at: tuple[int, int] | None = None
         """The epoch and the batch that the dataset stands at, once training has begun."""
@@ -146,6 +155,11 @@ class PyDatasetSource(Source):
 
         if found := isolated(hooks):
             self._hooked, self._only_reorders = found[0]
+        else:
+            codes = (getattr(getattr(dataset, hook), "__code__", None) for hook in _HOOKS)
+            named = {name for code in codes if code for name in bytecode.names_in(code)}
+            held = attributes(dataset).items()
+            self._hooked.names = {k for k, v in held if k in named and (_is_order(v) or _ranked(v))}
         if read := isolated(batches):
             self._read = read[0]
             self._loads_safely = not self._reading_changes_it()
@@ -162,15 +176,26 @@ class PyDatasetSource(Source):
         return {k: held[k] for k in sorted(self._hooked.names | self._read.names) if k in held}
 
     def _state(self) -> dict[str, Any]:
-        return {k: copy_of(v) for k, v in self._changed().items() if _is_storable(v)}
+        state: dict[str, Any] = {}
+        for name, value in self._changed().items():
+            if name in self._listed and _ranked(value) == self._listed[name]:
+                state[_RANKS + name] = np.argsort(sorted(range(len(value)), key=value.__getitem__))
+            elif _is_storable(value):
+                state[name] = copy_of(value)
+        return state
 
-    def _proof(self) -> dict[str, Sketch]:
-        return {k: sketch(v) for k, v in self._changed().items() if not _is_storable(v)}
+    def _proof(self, state: dict[str, Any]) -> dict[str, Sketch]:
+        stored = {name.removeprefix(_RANKS) for name in state}
+        return {k: _sketch(v) for k, v in self._changed().items() if k not in stored}
 
     def _put(self, state: dict[str, Any]) -> None:
         held = attributes(self._dataset)
-        for name, value in state.items():
-            if not fill_in_place(held.get(name), own := copy_of(value)):
+        for key, value in state.items():
+            if (name := key.removeprefix(_RANKS)) != key:
+                rows = self._listed.get(name) or _ranked(held.get(name))
+                if len(rows) == len(value):
+                    held[name][:] = [rows[rank] for rank in value]
+            elif not fill_in_place(held.get(name), own := copy_of(value)):
                 object.__setattr__(self._dataset, name, own)
 
     def _in_order(self) -> None:
@@ -187,13 +212,13 @@ class PyDatasetSource(Source):
 
     def _entries(self) -> dict[str, Any]:
         """The cursor, between two calls of the hooks."""
-        proof = self._proof()
+        proof = self._proof(state := self._state())
         if self._reading_changes_it():
             self._replay = "batches"
         elif self._replay is None and (proof or self._hooked.others):
             self._replay = "hooks"
         replay = {"replay": self._replay, "first": self._first, "proof": proof}
-        return {"now": self._state()} | (replay if self._replay else {})
+        return {"now": state} | (replay if self._replay else {})
 
     def _go_to(self, start: Position, context: ReadContext) -> None:
         """Bring the dataset to where an earlier launch had it."""
@@ -201,7 +226,8 @@ class PyDatasetSource(Source):
         if not cursor and context.processes > 1:
             self._first = frameworks.group().gather(self._first)[0]
         self._first, self._replay = cursor.get("first", self._first), cursor.get("replay")
-        self._hooked.names |= {*cursor.get("now", ()), *cursor.get("proof", ())}
+        self._begun, stored = None, (*cursor.get("now", ()), *cursor.get("proof", ()))
+        self._hooked.names |= {name.removeprefix(_RANKS) for name in stored}
         if self._replay or not cursor:
             self._put(self._first)
         if self._replay:
@@ -229,7 +255,7 @@ class PyDatasetSource(Source):
                 self._call("on_epoch_end", epoch, context.seeds)
 
     def _check_proof(self, cursor: dict[str, Any], context: ReadContext) -> None:
-        now = self._proof()
+        now = self._proof({})
         for name, before in () if context.may_change else cursor.get("proof", {}).items():
             if differing(before, now.get(name, {})):
                 raise UsageError(
@@ -294,10 +320,14 @@ class PyDatasetSource(Source):
         epoch, cursor, seeds = start.epoch, start.cursor or {}, context.seeds
         if self._at != (epoch, start.offset):
             self._go_to(start, context)
-        self._at, entries = None, cursor
-        if not start.offset:
-            self._call("on_epoch_begin", epoch, seeds)
-            entries = self._entries()
+        self._at = None
+        if self._begun is None or self._begun[0] != epoch:
+            if not start.offset:
+                self._call("on_epoch_begin", epoch, seeds)
+            self._begun = epoch, cursor if start.offset else self._entries()
+        # After an error in loading, the dataset still stands here, unless loading moves it.
+        self._at = None if self._replay == "batches" else (epoch, start.offset)
+        entries = cursor if start.offset else self._begun[1]
         loaded, length = cursor.get("loaded", 0), self._steps_in_epoch(context)
         with closing(self._loaded(start, loaded, context)) as batches:
             for batch, samples in batches:
@@ -305,6 +335,7 @@ class PyDatasetSource(Source):
                 if length is not None and at[1] >= length:
                     # It may be a view of what the hook is about to shuffle.
                     batch = trees.map_leaves(_copied, batch)
+                    self._at = None
                     self._call("on_epoch_end", epoch, seeds)
                     entries, at = self._entries(), (epoch + 1, 0)
                 elif not self._loads_safely and self._replay != "batches":
@@ -395,12 +426,31 @@ def _sorted(order: Any) -> bytes:
     return np.sort(order).tobytes()
 
 
+def _ranked(value: Any) -> list[Any]:
+    """The sorted items of a list of names, of paths or of tuples, and else none."""
+    is_row = type(value) is list or (type(value) is np.ndarray and value.ndim == 1)
+    if is_row and len(value) and isinstance(value[0], str | PurePath | tuple):
+        with suppress(TypeError, ValueError):
+            return sorted(value)
+    return []
+
+
+def _sketch(value: Any) -> Sketch:
+    """With the names of the files in its first rows, which a sketch leaves out."""
+    rows = value.to_numpy() if hasattr(value, "iloc") else value
+    first = rows[:READS] if isinstance(rows, list) else []
+    if isinstance(rows, np.ndarray) and rows.dtype.kind in "OU":
+        first = rows.flat[: READS * READS].tolist()
+    names = (PurePath(x).name for x in trees.leaves(first) if isinstance(x, str | PurePath))
+    return sketch(rows) | {"names": " ".join(names)}
+
+
 def _is_storable(value: Any) -> bool:
     if type(value) is list and len(value) <= _MOST_STORED_NUMBERS and _is_order(value):
         return True
     with suppress(Exception):
         # A list of files must follow the data when that is moved.
-        paths = any(isinstance(leaf, str) and "/" in leaf for leaf in trees.leaves(value))
+        paths = any(isinstance(x, str | PurePath) and "/" in str(x) for x in trees.leaves(value))
         return not paths and can_be_stored(value, check_storable)
     return False
 
