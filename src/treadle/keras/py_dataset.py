@@ -23,7 +23,7 @@ from treadle.core.holders import fill_in_place
 from treadle.core.isolation import isolated
 from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds, generators_kept
-from treadle.core.walk import SCALARS, attributes, walk
+from treadle.core.walk import SCALARS, FoundObject, attributes, walk
 from treadle.data import _compat as data_compat
 from treadle.data.indexed import can_be_stored
 from treadle.data.loading import Loading, PlannedStep, load
@@ -44,13 +44,13 @@ class _Changes:
 
     names: set[str] = field(default_factory=set)
     """The attributes that it sets, or changes in place."""
-    others: bool = False
-    """Whether it changes anything else."""
+    others: set[str] = field(default_factory=set)
+    """The paths of all else that it changes."""
 
     def note(self, dataset: Any, work: Callable[[], Any]) -> Any:
         """Do the work, and add what it changes. A list of the script's that grows is a record."""
         roots = {"": dataset}
-        found = walk(roots, streams=True, most=1000)
+        found = [*_parts(dataset)]
         lists = [(f.value, len(f.value)) for f in found if f.loose and type(f.value) is list]
         old, before = attributes(dataset), DeepFingerprint(roots)
         result = work()
@@ -58,7 +58,8 @@ class _Changes:
         changed -= {id(dataset), *(id(each) for each, length in lists if len(each) > length)}
         new = attributes(dataset)
         self.names |= {k for k, v in new.items() if id(v) in changed or not _same(old, k, v)}
-        self.others |= bool(changed - {id(each[k]) for each in (old, new) for k in each})
+        changed -= {id(value) for each in (old, new) for value in each.values()}
+        self.others |= {each.path for each in found if id(each.value) in changed}
         return result
 
 
@@ -107,6 +108,8 @@ class PyDatasetSource(Source):
       dataset. A resume then calls those again from the run's start, where the attributes were as
       in `first`. `proof` has sketches of the attributes that are not stored.
     """
+
+    micro_batching = 1  # With `exact`, a batch stays whole.
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._name = dataset, type(dataset).__name__
@@ -186,7 +189,10 @@ class PyDatasetSource(Source):
 
     def _proof(self, state: dict[str, Any]) -> dict[str, Sketch]:
         stored = {name.removeprefix(_RANKS) for name in state}
-        return {k: _sketch(v) for k, v in self._changed().items() if k not in stored}
+        paths = self._hooked.others
+        found = (each for each in _parts(self._dataset) if each.path in paths and not each.loose)
+        inner = {each.path[1:]: each.value for each in found}
+        return {k: _sketch(v) for k, v in (self._changed() | inner).items() if k not in stored}
 
     def _put(self, state: dict[str, Any]) -> None:
         held = attributes(self._dataset)
@@ -226,6 +232,7 @@ class PyDatasetSource(Source):
         if not cursor and context.processes > 1:
             self._first = frameworks.group().gather(self._first)[0]
         self._first, self._replay = cursor.get("first", self._first), cursor.get("replay")
+        self._hooked.others |= {f".{name}" for name in cursor.get("proof", ()) if "." in name}
         self._begun, stored = None, (*cursor.get("now", ()), *cursor.get("proof", ()))
         self._hooked.names |= {name.removeprefix(_RANKS) for name in stored}
         if self._replay or not cursor:
@@ -407,6 +414,10 @@ class PyDatasetSource(Source):
                 yield sketch(load(self._samples, seeds, [key], place)[0])
 
         return isolated(read) if self._only_reorders and self._loads_safely else []
+
+
+def _parts(dataset: Any) -> Iterator[FoundObject]:
+    return walk({"": dataset}, streams=True, most=1000)
 
 
 def _same(old: dict[str, Any], name: str, value: Any) -> bool:

@@ -34,6 +34,8 @@ class TFDataSource(Source):
     The cursor has the `Replay`'s under `pipeline`.
     """
 
+    micro_batching = 1  # With `exact`, a batch stays whole.
+
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._length = dataset, int(dataset.cardinality())
         self.endless = self._length == tf.data.INFINITE_CARDINALITY
