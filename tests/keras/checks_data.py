@@ -9,7 +9,9 @@ import pytest
 import treadle
 import treadle.keras
 
-from tests.keras.models import W, X, Y, assert_weights, classifier, in_order, start
+from tests.keras.models import BACKEND, W, X, Y, assert_weights, classifier, in_order, start
+
+pytestmark = pytest.mark.skipif(BACKEND != "torch", reason="It is the same on every back end.")
 
 
 def weighted_run(model, data, class_weight, **options):
@@ -121,7 +123,6 @@ def batches_seen(dataset, steps, valid=None, **options):
     return seen if valid is None else (seen, validated)
 
 
-@pytest.mark.skipif(keras.config.backend() != "torch", reason="No back end takes part.")
 def test_a_py_dataset_resumes_to_the_same_batches_whatever_it_keeps(tmp_path):
     def first():
         dataset = Shuffled()
