@@ -15,9 +15,8 @@ test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The tests of JAX on another release, as in: make test-jax JAX=0.11 PYTHON=python3.13
-# The default is the newest on which Flax NNX can be imported. Keras needs SciPy, which JAX 0.12
-# no longer brings.
-JAX ?= 0.12.1
+# Keras needs SciPy, which JAX 0.12 no longer brings.
+JAX ?= 0.11
 JAX_VENV ?= .venv-jax-$(JAX)
 test-jax:
 	test -x $(JAX_VENV)/bin/python || $(PYTHON) -m venv $(JAX_VENV)
