@@ -76,3 +76,20 @@ def test_a_loss_is_worked_out_in_float32_from_rounded_logits():
     metrics = launch(loss_fn)[0].train(1).metrics
     assert metrics["train/loss"] == pytest.approx(2 * np.log(2) + 2 / 3, rel=1e-6)
     assert metrics["train/grad_norm"] == pytest.approx(np.sqrt(2 * (1 + 4) / 9), rel=1e-2)
+
+
+def test_the_gradients_of_a_frequent_token_and_of_a_long_loop_are_added_in_float32():
+    def loss_fn(params, batch, key):
+        rows = jnp.take(params["w"], np.zeros(1024, int), axis=0)
+        inputs = jnp.tile(jnp.bfloat16([0, 1]), (1024, 1))
+        _, outputs = jax.lax.scan(lambda _, x: (None, x @ params["w"]), None, inputs)
+        return rows.sum() + outputs.sum()
+
+    run, learner = launch(loss_fn)
+    run.train(1)
+    assert (learner.params["w"] == FINE - 1024 * 2**-12).all()
+
+
+def test_a_factorization_gets_float32():
+    run, _ = launch(lambda params, batch, key: jnp.linalg.cholesky(params["w"][:1, :1]).sum())
+    assert run.train(1).metrics["train/loss"] == pytest.approx(FINE**0.5, rel=1e-6)

@@ -26,6 +26,7 @@ _ANY_TYPE = _REARRANGING | {
     "pow", "reduce_max", "reduce_min", "reduce_sum", "rsqrt", "select_n", "sqrt", "square",
     "stop_gradient", "sub", "tanh",
 }  # fmt: skip
+_FACTORIZING = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd"}
 _HALF, _SINGLE = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
 
 
@@ -74,7 +75,7 @@ def in_bfloat16(fn: Callable[[JaxArrays, Any], Any], params: JaxArrays, batch: A
         # Some code cannot mix types, such as a scan's carry or Equinox's BatchNorm. Any other
         # error comes again.
         traced = None
-    if traced is None:
+    if traced is None or any(map(_lacks_kernel, traced.jaxpr.eqns)):
         traced, inputs = attempt(params, ())
     return traced.result(jaxpr_as_fun(_rewritten(_with_wide_loss(traced.jaxpr)))(*inputs))
 
@@ -98,6 +99,13 @@ def _is_product(equation: Any) -> bool:
 
 def _has_single(equation: Any) -> bool:
     return any(each.aval.dtype == jnp.float32 for each in equation.invars)
+
+
+def _lacks_kernel(equation: Any) -> bool:
+    """A matrix in bfloat16 can be traced through a factorization, which then does not compile."""
+    if equation.primitive.name in _FACTORIZING:
+        return _is_half(equation.invars[0].aval)
+    return any(_lacks_kernel(each) for body in jaxprs.inner(equation) for each in body.eqns)
 
 
 def _only_multiplied(jaxpr: Jaxpr, variable: Any) -> bool:
@@ -127,9 +135,8 @@ def _rewritten(value: Any) -> Any:
         if _is_product(each) and _has_single(each):
             equations += _rounded_product(each)
         else:
-            equations.append(
-                each.replace(params={n: _rewritten(v) for n, v in each.params.items()})
-            )
+            settings = {name: _rewritten(v) for name, v in each.params.items()}
+            equations += _with_wide_sums(each.replace(params=settings))
     return value.replace(eqns=equations)
 
 
@@ -141,6 +148,41 @@ def _rounded_product(product: Any) -> list[Any]:
         product.replace(invars=operands, outvars=[result], params=settings),
         _conversion(product, result, product.outvars[0]),
     ]
+
+
+def _with_wide_sums(equation: Any) -> list[Any]:
+    """It reads in float32 what it reads many times: a table's rows, or a loop's weights.
+
+    The gradient is then added up in float32. In bfloat16, a sum stops growing at 256 terms.
+    """
+    name, operands = equation.primitive.name, list(equation.invars)
+    shared = range(_constants(equation) if name == "scan" else name == "gather")
+    if not (places := [n for n in shared if _is_half(operands[n].aval)]):
+        return [equation]
+    for n in places:
+        operands[n] = _like(operands[n], _SINGLE)
+    before = [_conversion(equation, equation.invars[n], operands[n]) for n in places]
+    if name == "gather":
+        result = _like(equation.outvars[0], _SINGLE)
+        wide = equation.replace(invars=operands, outvars=[result])
+        return [*before, wide, _conversion(equation, result, equation.outvars[0])]
+    closed = equation.params["jaxpr"]
+    old = closed.jaxpr.invars
+    arguments = [_like(each, _SINGLE) if n in places else each for n, each in enumerate(old)]
+    back = [_conversion(equation, arguments[n], old[n]) for n in places]
+    body = closed.jaxpr.replace(invars=arguments, eqns=[*back, *closed.jaxpr.eqns])
+    settings = equation.params | {"jaxpr": ClosedJaxpr(body, closed.consts)}
+    return [*before, equation.replace(invars=operands, params=settings)]
+
+
+def _constants(scan: Any) -> int:
+    """How many of the first operands are neither carried nor scanned over."""
+    body = scan.params["jaxpr"].jaxpr
+    whole, carried = (
+        sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, own, strict=True))
+        for outer, own in ((scan.invars, body.invars), (scan.outvars, body.outvars))
+    )
+    return int(whole - carried)
 
 
 def _with_wide_loss(closed: Any) -> Any:
