@@ -169,8 +169,31 @@ def test_modes_are_switched_kept_or_refused_as_on_pytorch(library):
     assert trains_in(1, 1, 0, 0, optimizer=only_head) == (1, 1, 0, 0)
     assert trains_in(1, 0, 0, 0) == (1, 0, 0, 0)
     assert trains_in(1, 1, 0, 0, keep_modes=True) == (1, 1, 0, 0)
+
+    def loss_fn(model, x, key):
+        return (model["body"] if library == "equinox" else model.body).w * 2
+
     with pytest.raises(treadle.UsageError, match=r"model.body is trained.*keep_modes=True"):
-        trains_in(1, 1, 0, 0)
+        launch(two_blocks(library, 1, 1, 0, 0), loss_fn)[0].train(1)
+
+
+def test_a_backbone_with_all_layers_that_have_a_mode_keeps_it_unless_a_gradient_reaches_it():
+    def start(cut):
+        def loss_fn(model, x, key):
+            return model.head * cut(model.backbone.dropout(model.backbone.w[...]))
+
+        backbone = Node(w=param(3), dropout=nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+        backbone.eval()
+        return launch(Node(backbone=backbone, head=param()), loss_fn)
+
+    run, learner = start(jax.jit(jax.lax.stop_gradient))
+    run.train(1)
+    assert learner.model.head[...] == -3
+    with pytest.raises(treadle.UsageError, match=r"model\.backbone\.train\(\).*keep_modes=True"):
+        start(jnp.asarray)[0].train(1)
+    listed = Node(blocks=nnx.List([Node(w=param(), dropout=nnx.Dropout(0.5))]), head=param())
+    listed.eval()
+    assert not launch(listed, draws)[1].model.blocks[0].dropout.deterministic
 
 
 def test_peers_read_each_others_latest_model_in_the_mode_of_the_pass():

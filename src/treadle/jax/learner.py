@@ -358,6 +358,8 @@ class Learner(core.Learner):
         """Traced: a user's function's result, and the new state if it gave one."""
         recompiling.depend_on_code(fn, *(c for one in (self, *self._peers) for c in one._classes))
         spec = self._state.state_spec
+        if self._training:
+            own = own._replace(params=self._model.guarded(own.params))
 
         def call(params: JaxArrays, batch: Any) -> tuple[Any, JaxArrays | None]:
             trees = self._trees(own._replace(params=params))

@@ -7,6 +7,7 @@ import jax
 
 from treadle.jax import modes
 from treadle.jax.modes import Mode, Path
+from treadle.jax.pytrees import JaxArrays
 
 
 class Model:
@@ -24,6 +25,7 @@ class Model:
         self.stateful = stateful
         """Whether the script has a `state=` of its own."""
         self._switched: set[Path] = set()
+        self._refusals: dict[int, str] = {}
 
     def split(self, model: Any, state: Any) -> tuple[Any, Any]:
         """The parameters, and all other arrays. Called once, first."""
@@ -55,7 +57,17 @@ class Model:
             leaves = enumerate(jax.tree.leaves_with_path(params))
             trained = {plain_path(path): place not in frozen for place, (path, _) in leaves}
             parts = self.layers(model).keys() - {()}
-            self._switched = modes.switched(found, parts, trained, self.switch)
+            self._switched, unclear = modes.chosen(found, parts, trained)
+            for part in reversed(unclear):
+                own, problem = modes.inside(part, trained), modes.refusal(part, found, self.switch)
+                self._refusals |= {n: problem for n, path in enumerate(trained) if own.get(path)}
+
+    def guarded(self, params: JaxArrays) -> JaxArrays:
+        """Traced: a part whose mode is unclear may go on in it only if the loss freezes it."""
+        return [
+            modes.without_gradient(array, self._refusals[n]) if n in self._refusals else array
+            for n, array in enumerate(params)
+        ]
 
     def modes(self, model: Any) -> dict[Path, Mode]:
         found = ((path, self.mode_of(layer)) for path, layer in self.layers(model).items())
