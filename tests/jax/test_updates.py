@@ -220,3 +220,20 @@ def test_mistakes_are_named(arguments, message):
     data = in_order([1, 2], 2)
     with pytest.raises(treadle.UsageError, match=message):
         treadle.Run(treadle.jax.Learner(**given), data, data, sinks=[]).train(1)
+
+
+def test_a_micro_batch_that_a_collate_drops_whole_is_passed_over():
+    def loss_fn(w, passes, x, key):
+        return treadle.Loss(-w * x.mean(), metrics={"x": x.mean()}), passes + 1
+
+    learner = treadle.jax.Learner(jnp.zeros(()), optax.sgd(1.0), loss_fn, state=0)
+    data = treadle.Batches(
+        [0.0, 3.0, 0.0],
+        2,
+        micro_batch_size=1,
+        shuffle=False,
+        collate=lambda rows: np.float32(rows) if any(rows) else None,
+    )
+    metrics = treadle.Run(learner, data, sinks=[]).train(2).metrics
+    assert (learner.params, learner.state) == (3, 1)
+    assert (metrics["train/loss"], metrics["train/x"], metrics["train/samples"]) == (0, 3, 1)

@@ -51,10 +51,12 @@ def collated(
     batch = collate(items)
     if isinstance(batch, Counted):
         return _as_told(batch)
+    if batch is None:
+        return None, 0
     count = len(items) if asked is None else asked
     if given is None:
         return batch, count
-    rows = 0 if batch is None else _rows(batch)
+    rows = _rows(batch)
     if rows is not None and rows >= count:
         return batch, count
     kept = [item for item in given if item is not None]

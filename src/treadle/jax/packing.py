@@ -16,7 +16,7 @@ from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
 from treadle.jax.sharding import Placement
 from treadle.learners import tracing
-from treadle.learners.protocol import Loss, MicroBatch, Report
+from treadle.learners.protocol import Loss, MicroBatch, Report, is_dropped
 
 _WORD = 0xFFFFFFFF
 
@@ -30,6 +30,7 @@ class PackedBatch:
     arrays: list[Any]
     words: Any
     structure: Hashable = field(metadata={"static": True})
+    """None if a collate has dropped every sample."""
 
     def data(self) -> Any:
         """The batch as it was loaded."""
@@ -65,7 +66,7 @@ def pack(
     position, samples = micro_batch.position, micro_batch.samples
     arrays: list[Any] = []
     on_host: list[Any] = [samples]
-    structure = _flatten(micro_batch.data, arrays, on_host)
+    structure = None if is_dropped(micro_batch) else _flatten(micro_batch.data, arrays, on_host)
     words = np.array((*_seed(seeds, position >> 32), position & _WORD, samples), np.uint32)
     if not compiling():
         seeds.apply("forward", position)
@@ -76,7 +77,7 @@ def pack(
 
 def _specs(data: Any, count: int, placement: Placement) -> list[Any]:
     """The `PartitionSpec` of each of a batch's `count` arrays."""
-    if len(placement.specs) == 1:
+    if len(placement.specs) == 1 or not count:
         return placement.specs * count
     try:
         parts = placement.spec_tree.flatten_up_to(dict(data) if isinstance(data, Mapping) else data)

@@ -251,6 +251,9 @@ class JittedStep:
 
         def call() -> Any:
             nonlocal state
+            if batch.structure is None:
+                state = self._state.state_spec.unflatten(weights.state)
+                return jnp.zeros(())
             result, state = self._call(watched.fn, weights, peers, batch.data(), batch.key())
             return result
 
