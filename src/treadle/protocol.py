@@ -14,6 +14,7 @@ from treadle.learners.protocol import (
     State,
     Step,
     Update,
+    Work,
     measure,
 )
 from treadle.sinks.sink import Stretch
@@ -37,5 +38,6 @@ __all__ = [
     "Trained",
     "Update",
     "Validated",
+    "Work",
     "measure",
 ]

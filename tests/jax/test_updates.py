@@ -132,12 +132,14 @@ def test_a_gradient_whose_square_overflows_is_clipped_and_not_skipped():
     assert learner.params["w"] == pytest.approx(-2)
 
 
-def test_a_skipped_step_moves_neither_the_schedule_nor_the_average():
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_a_skipped_step_moves_neither_the_schedule_nor_the_average(accelerated):
     optimizer = optax.inject_hyperparams(optax.sgd)(lambda count: 1.0 + count)
     data = in_order([1, np.nan, 1])
     run, learner = one_variable(
         linear, optimizer=optimizer, learner={"ema": 0.75}, train=data, valid=in_order([1])
     )
+    learner._state.placement.accelerated = accelerated  # There, the step has no branch.
     rows = run.train(3).per_step
     assert [(row["train/skipped"], row["train/lr"]) for row in rows] == [(0, 1), (1, 2), (0, 2)]
     assert learner.learning_rate() == 3
@@ -218,3 +220,20 @@ def test_mistakes_are_named(arguments, message):
     data = in_order([1, 2], 2)
     with pytest.raises(treadle.UsageError, match=message):
         treadle.Run(treadle.jax.Learner(**given), data, data, sinks=[]).train(1)
+
+
+def test_a_micro_batch_that_a_collate_drops_whole_is_passed_over():
+    def loss_fn(w, passes, x, key):
+        return treadle.Loss(-w * x.mean(), metrics={"x": x.mean()}), passes + 1
+
+    learner = treadle.jax.Learner(jnp.zeros(()), optax.sgd(1.0), loss_fn, state=0)
+    data = treadle.Batches(
+        [0.0, 3.0, 0.0],
+        2,
+        micro_batch_size=1,
+        shuffle=False,
+        collate=lambda rows: np.float32(rows) if any(rows) else None,
+    )
+    metrics = treadle.Run(learner, data, sinks=[]).train(2).metrics
+    assert (learner.params, learner.state) == (3, 1)
+    assert (metrics["train/loss"], metrics["train/x"], metrics["train/samples"]) == (0, 3, 1)

@@ -22,6 +22,7 @@ from treadle.learners.protocol import (
     Step,
     Update,
     Uploader,
+    Work,
 )
 
 
@@ -129,6 +130,10 @@ class Alternate(Learner):
                 f"The learners {first!r} and {second!r} deal a step's data to the processes in "
                 "different ways. Give both the same data_mesh= on PyTorch, or mesh= on JAX."
             )
+
+    def begin(self, work: Work) -> None:
+        for learner in self._learners.values():
+            learner.begin(work)
 
     def working(self) -> AbstractContextManager[None]:
         return all_entered(learner.working() for learner in self._learners.values())
