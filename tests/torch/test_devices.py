@@ -67,7 +67,7 @@ def test_a_resume_names_the_kernel_settings_that_differ(tmp_path, monkeypatch):
 def test_a_process_gets_a_device_that_it_can_use(monkeypatch, kind, count, world, expected):
     chosen = [0]
     monkeypatch.setattr(devices, "_BUILT_FOR", torch.device(kind))
-    monkeypatch.setattr(devices, "processes", lambda: None)
+    monkeypatch.setattr(devices, "processes", lambda *timeout: None)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
     monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
