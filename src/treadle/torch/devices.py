@@ -154,6 +154,16 @@ def one_thread() -> Iterator[None]:
 
 
 @contextmanager
+def unless_set(variable: str, value: str) -> Iterator[None]:
+    """Inside the block an environment variable has this value, if the script gave it none."""
+    with ExitStack() as stack:
+        if variable not in os.environ:
+            os.environ[variable] = value
+            stack.callback(os.environ.pop, variable, None)
+        yield
+
+
+@contextmanager
 def deterministic() -> Iterator[None]:
     """Deterministic kernels, with everything put back afterwards."""
     with ExitStack() as stack:
@@ -166,9 +176,7 @@ def deterministic() -> Iterator[None]:
         stack.enter_context(patched(torch.backends.cudnn, "benchmark", False))
         # Filling every new tensor costs time, and helps only code that reads what it never wrote.
         stack.enter_context(patched(torch.utils.deterministic, "fill_uninitialized_memory", False))
-        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
-            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-            stack.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+        stack.enter_context(unless_set("CUBLAS_WORKSPACE_CONFIG", ":4096:8"))
         yield
 
 

@@ -20,6 +20,7 @@ from treadle.learners.protocol import Step
 from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.throughput import Rate
 from treadle.torch import _compat
+from treadle.torch.devices import unless_set
 
 # A watched step is slower, which must not show in a short run. Later counts follow unfreezing.
 _FIRST_SECONDS, _LEAST_STEPS, _LATER_SECONDS = 30.0, 20, 600.0
@@ -52,7 +53,8 @@ class FlopCounter:
     @contextmanager
     def _watching(self, step: Step) -> Iterator[None]:
         profiler: Any = torch.autograd.profiler
-        with profiler.profile(record_shapes=True) as profile:
+        # At any lower level, it prints a line as it starts and as it stops.
+        with unless_set("KINETO_LOG_LEVEL", "6"), profiler.profile(record_shapes=True) as profile:
             yield
         self._per_element = _total(_compat.raw_events(profile)) / max(_elements(step), 1)
 
