@@ -16,7 +16,7 @@ ROUNDING = 1e-5
 @pytest.fixture(scope="module")
 def found(compiled, tmp_path_factory):
     """What each of the two processes found."""
-    calls = ("layouts", "resumed", "sources", "explicit", "specs")
+    calls = ("layouts", "resumed", "sources", "explicit", "specs", "frozen")
     folder, settings = tmp_path_factory.mktemp("meshes"), compiled | QUICK_ENVIRONMENT
     findings, errors = run_job("meshes.py", settings, 2, folder, *calls, devices=2)
     assert all(isinstance(each, dict) for each in findings), "\n".join(errors)
@@ -43,6 +43,10 @@ def test_a_run_resumes_to_the_bit_and_goes_on_under_another_mesh(found):
 @pytest.mark.parametrize("source", ["rows", "named", "workers", "stream", "accumulated"])
 def test_any_source_gives_a_plain_loops_result(found, source):
     assert max(each["sources"][source] for each in found) < ROUNDING
+
+
+def test_each_process_stores_its_part_of_a_frozen_parameter_once(found):
+    assert found[0]["frozen"] == [["frozen", "frozen"], (1 << 15) - 1]
 
 
 def test_a_process_reads_only_its_own_rows_and_texts_stay_whole(found):

@@ -1,7 +1,8 @@
 """Kill runs with SIGKILL at random moments, and check that they end as unbroken ones do.
 
 Two thirds of the kills are of runs with exact=True, which are relaunched on 1 to 3 processes. The
-rest are of runs with the defaults.
+rest are of runs with the defaults. So are all those of `mesh`, which is PyTorch on four processes,
+with tensor parallelism and FSDP2.
 """
 
 import argparse
@@ -19,7 +20,14 @@ from pathlib import Path
 from tests.soak.moments import PHASES
 
 # The back ends that must trace or compile at every launch get fewer.
-KILLS = {"torch": 740, "jax": 100, "keras-torch": 100, "keras-jax": 30, "keras-tensorflow": 30}
+KILLS = {
+    "torch": 740,
+    "mesh": 40,
+    "jax": 100,
+    "keras-torch": 100,
+    "keras-jax": 30,
+    "keras-tensorflow": 30,
+}
 COLUMNS = ("kills", *PHASES, "resizes", "runs", "CPU seconds")
 
 

@@ -49,7 +49,9 @@ def fit(framework, directory, *, exact, epochs, mark):
     valid = Augmented(8, 1, lambda: mark("validation"))
     run = treadle.Run(
         learner,
-        treadle.Batches(train, 12, micro_batch_size=4 if exact else None),
+        treadle.Batches(
+            train, 12, micro_batch_size=3 if framework == "mesh" else 4 if exact else None
+        ),
         treadle.Batches(valid, 8, micro_batch_size=4),
         directory=directory,
         exact=exact,
@@ -67,7 +69,7 @@ def fit(framework, directory, *, exact, epochs, mark):
     )
 
 
-def on_pytorch():
+def on_pytorch(*, mesh=False):
     import torch
     from torch import nn
 
@@ -80,6 +82,7 @@ def on_pytorch():
     treadle.seed(0)
     hidden = [nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh(), nn.Dropout(0.2)]
     model = nn.Sequential(*hidden, nn.Linear(6, 1))
+    data_mesh = spread_over_four(model) if mesh else None
     optimizer = torch.optim.AdamW(model.parameters(), 0.02)
     schedulers = [
         torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99),
@@ -88,7 +91,27 @@ def on_pytorch():
             "valid/loss",
         ),
     ]
-    return treadle.torch.Learner(model, optimizer, loss_fn, scheduler=schedulers, clip_norm=1)
+    return treadle.torch.Learner(
+        model, optimizer, loss_fn, scheduler=schedulers, clip_norm=1, data_mesh=data_mesh
+    )
+
+
+def spread_over_four(model):
+    """Tensor parallelism and FSDP2, with a large frozen weight. Returns the data mesh."""
+    from torch import nn
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model.insert(0, nn.Sequential(nn.Linear(4, 4096).requires_grad_(False), nn.Linear(4096, 4)))
+    parallelize_module(model[0], mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    fully_shard(model, mesh=mesh["dp"])
+    return mesh["dp"]
 
 
 def on_jax():
@@ -133,4 +156,9 @@ def on_keras():
     return treadle.keras.Learner(model)
 
 
-LEARNERS = {"torch": on_pytorch, "jax": on_jax, "keras": on_keras}
+LEARNERS = {
+    "torch": on_pytorch,
+    "jax": on_jax,
+    "keras": on_keras,
+    "mesh": lambda: on_pytorch(mesh=True),
+}

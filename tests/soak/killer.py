@@ -28,6 +28,12 @@ from tests.support.processes import TIMEOUT, free_port
 
 _IMPORTS = {
     "torch": ["torch._dynamo", "treadle.torch"],
+    "mesh": [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
+        "treadle.torch",
+    ],
     "jax": ["optax", "treadle.jax"],
     "keras-torch": ["torch._dynamo", "treadle.keras.on_torch"],
     "keras-jax": ["treadle.keras.on_jax"],
@@ -43,6 +49,7 @@ class Killer:
     def __init__(self, back_end, seed, epochs, folder):
         self.framework = back_end.partition("-")[0]
         self.sizes = [1] if back_end == "keras-tensorflow" else [1, 1, 2, 2, 3]
+        self.plain_size = 4 if back_end == "mesh" else 1
         self.random = random.Random(f"{seed}:{back_end}")
         self.epochs, self.folder = epochs, folder
         self.landed, self.counts = Counter(), Counter()
@@ -50,13 +57,13 @@ class Killer:
     def soak(self, kills, *, exact):
         """Kill run after run, `kills` times in all, and compare each with an unbroken one."""
         unbroken = self.folder / f"unbroken-{'exact' if exact else 'plain'}"
-        self.launch(unbroken, exact, 1, None)
+        self.launch(unbroken, exact, self.plain_size, None)
         wanted = self.landed.total() + kills
         while self.landed.total() < wanted:
             directory = self.folder / f"killed-{self.counts['runs']}"
             finished, before = False, None
             while not finished:
-                size = self.random.choice(self.sizes) if exact else 1
+                size = self.random.choice(self.sizes) if exact else self.plain_size
                 self.counts["resizes"] += before not in (None, size)
                 moment = self.next_moment() if self.landed.total() < wanted else None
                 finished, before = self.launch(directory, exact, size, moment), size
@@ -157,8 +164,9 @@ def main(back_end, kills, seed, epochs, folder):
     # The collector would otherwise copy every page of this process into each launch.
     gc.freeze()
     killer = Killer(back_end, seed, int(epochs), Path(folder))
-    plain = int(kills) // 3
-    killer.soak(int(kills) - plain, exact=True)
+    plain = int(kills) if back_end == "mesh" else int(kills) // 3
+    if exact := int(kills) - plain:
+        killer.soak(exact, exact=True)
     killer.soak(plain, exact=False)
     seconds = round(sum(os.times()[:4]))
     print(json.dumps({**killer.landed, **killer.counts, "CPU seconds": seconds}))

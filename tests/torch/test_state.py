@@ -190,6 +190,38 @@ def test_a_layer_that_saves_more_than_it_loads_gets_that_back_too(tmp_path):
     assert (run.step, model[0].scale.item()) == (2, 2)
 
 
+def test_a_quantized_base_is_stored_once_with_its_scales(tmp_path):
+    class Packed(nn.Parameter):
+        pass
+
+    class Quantized(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.scale = Packed(torch.ones(1 << 16).byte(), False), torch.ones(9)
+
+        def forward(self, x):
+            return x
+
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination[f"{prefix}weight.absmax"] = self.scale
+
+    noisy(tmp_path, model=network().insert(0, Quantized()))[0].fit(steps=1)
+    (frozen,) = (tmp_path / "frozen").iterdir()
+    assert load_file(frozen).keys() == {"0.weight", "0.weight.absmax"}
+
+
+def test_a_frozen_weight_that_is_changed_among_the_best_weights_is_put_back(tmp_path):
+    model = network().insert(0, nn.Linear(4, 4).requires_grad_(False))
+    run, _ = noisy(tmp_path, model=model)
+    run.fit(steps=1, best=treadle.minimize("valid/loss"))
+    run.train(1)
+    before = copy.deepcopy(model)
+    with run.best_weights():
+        model[0].weight.add_(1)  # As merging an adapter does.
+    compare.assert_same_weights(model, before)
+
+
 def test_weights_tied_through_their_data_resume(tmp_path):
     def build():
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))

@@ -118,6 +118,21 @@ def resumed(folder):
     }
 
 
+def frozen(folder):
+    """Where the parts of a frozen parameter are stored, after two saves and a resume."""
+    mesh = mesh_of({"data": 4})
+    base = jax.device_put(np.arange(1 << 15, dtype="f"), NamedSharding(mesh, P("data")))
+    optimizer = optax.chain(optax.sgd(0.1), optax.freeze({"w": False, "base": True}))
+    for steps, given in ((1, base), (2, base * 0)):
+        params = {"w": jnp.zeros(()), "base": given}
+        learner = treadle.jax.Learner(params, optimizer, lambda p, *_: p["w"], mesh=mesh)
+        run = treadle.Run(learner, treadle.Batches(X, 8), directory=folder / "frozen", sinks=[])
+        run.fit(steps=steps)
+    files = (folder / "frozen").rglob("*.safetensors")
+    large = [path.parent.name for path in files if path.stat().st_size > base.nbytes / 4]
+    return [large, float(whole(learner.params["base"])[-1])]
+
+
 class Counting:
     def __init__(self, named):
         self.named, self.read = named, []

@@ -80,6 +80,8 @@ def only_used_parameters_decay(way):
     model = built(way, Branches())
     optimizer = torch.optim.SGD(model.parameters(), 1.0, weight_decay=0.5)
     run_of(model, lambda m, b: m(b[0]).mean(), optimizer=optimizer, exact=way == "exact").train(1)
+    if way != "sharded":  # A GPU's kernels, and so the bits of a norm, go by the address.
+        assert not any(p.grad.data_ptr() % 64 for p in model.parameters() if p.grad is not None)
     found = [whole(p)[0].item() for p in (model.never, model.late, model.flat)]
     assert found == pytest.approx([1, 0.5 - 0.2, 0.5])
 
