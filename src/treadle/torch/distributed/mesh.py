@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from treadle.core.distributed import Group, JoinedGroup
+from treadle.core.seeds import generators_kept
 from treadle.errors import UsageError
 from treadle.torch import _compat
 from treadle.torch.sharding import is_sharded
@@ -66,12 +67,25 @@ def data_group(world: Group, mesh: Any) -> Group:
             f"data_mesh must be a slice of a mesh of all {world.size} processes, and its members "
             f"are {', '.join(str([*each]) for each in distinct)}. Write {WITH_DATA_MESH}."
         )
+    _make_first_draw(mesh)
     if mesh.ndim == 1:
         return DataGroup(world, meshes, mesh.get_group())
     seconds = world.watchdog.timeout if isinstance(world, JoinedGroup) else None
     limit = timedelta(seconds=seconds) if seconds else _compat.group_timeout(dist.group.WORLD)
     channel, _ = dist.new_subgroups_by_enumeration([[*each] for each in distinct], limit)
     return DataGroup(world, meshes, channel)
+
+
+def _make_first_draw(mesh: DeviceMesh) -> None:
+    """On an accelerator, a launch's first draw on a DTensor copies process 0's generator to all.
+
+    Left to a pass's dropout, that would give the first step after a resume other numbers.
+    """
+    if mesh.device_type != "cpu":
+        from torch.distributed.tensor import zeros
+
+        with generators_kept():
+            zeros(1, device_mesh=mesh).uniform_()
 
 
 def channel_of(group: Group) -> Any:
