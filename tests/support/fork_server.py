@@ -9,7 +9,8 @@ import treadle
 
 if find_spec("torch"):
     import torch._dynamo
-    import torch.distributed.fsdp  # noqa: F401
+    import torch.distributed.fsdp
+    import torch.distributed.tensor.parallel  # noqa: F401
 
     import treadle.torch
 

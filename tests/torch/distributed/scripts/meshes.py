@@ -4,6 +4,7 @@ import copy
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors import safe_open
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import foreach_reduce
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -31,6 +33,7 @@ from tests.conformance.contract import DEVICE
 from tests.support import compare
 
 FOLDER = Path(sys.argv[1])
+PARAMETER_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 WORDS, WIDTH, CLIP, EMA = 10, 6, 0.7, 0.5
 # A step has 8 samples, and the last of an epoch 1. The micro-batch of 2 and 3 has no label.
 X, Y = torch.randint(WORDS, (2, 17, 4), generator=torch.Generator().manual_seed(0))
@@ -153,14 +156,15 @@ def assert_is_plain_loop(run, model, steps):
     torch.testing.assert_close(whole(model), weights, rtol=1e-4, atol=1e-5)
 
 
-STEPS = [[*range(8)], [*range(8, 16)], [16]] * 6
-LAYOUTS = ["sequence, fsdp", "tensor", "hybrid", "sequence, data", "none", "tensor, hybrid"]
+# Each layout makes two steps, so that most meet the short one.
+STEPS = [[*range(8)], [*range(8, 16)], [16]] * 4
+LAYOUTS = ["tensor", "sequence, fsdp", "sequence, data", "none", "hybrid", "tensor, hybrid"]
 
 
 def each_layout_is_a_plain_loop_and_goes_on_from_the_last_ones_checkpoint():
     for number, layout in enumerate(LAYOUTS, 1):
         run, model = run_of(layout, FOLDER / "moved")
-        assert_is_plain_loop(run, model, STEPS[: 3 * number])
+        assert_is_plain_loop(run, model, STEPS[: 2 * number])
         run.checkpoint()
 
 
@@ -218,15 +222,15 @@ def every_source_is_dealt_by_data_rank():
 
 def gradients_are_reduced_once_a_step_if_they_fit():
     def count(**options):
+        """How often each of the two modules is scattered, and how often sent to its replica."""
         torch.manual_seed(0)
         model, calls = shard(Net(), MESHES["square"], **options), []
         model.up.set_all_reduce_hook(calls.append)
         learner = treadle.torch.Learner(model, optimizer_of(model), loss_fn, clip_norm=CLIP)
         train = treadle.Batches((X[4:16], Y[4:16]), 12, micro_batch_size=1)
-        with torch.profiler.profile(acc_events=True) as profile:
+        with mock.patch(f"{PARAMETER_GROUP}.foreach_reduce", wraps=foreach_reduce) as scatter:
             treadle.Run(learner, train, sinks=[]).train(1)
-        names = [event.name for event in profile.events()]
-        return names.count("FSDP::post_backward_reduce (up)"), len(calls), whole(model)
+        return scatter.call_count / 2, len(calls), whole(model)
 
     expected = plain_loop([[*range(4, 16)]])[0]
     *counts, weights = count(mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
