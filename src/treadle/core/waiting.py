@@ -84,12 +84,12 @@ class Watchdog:
         self._passed, self._waiting = 0, False
         self._thread = 0 if side else threading.get_ident()
         self._board: Board | None = None
-        self._collectives: str | None = None
+        self._collectives: tuple[str, ...] = ()
         self._asking: threading.Thread | None = None
         self._stopped = threading.Event()
 
-    def start(self, board: Board, collectives: str | None = None) -> None:
-        """A thread whose innermost frame is in the folder `collectives` counts as waiting."""
+    def start(self, board: Board, collectives: tuple[str, ...] = ()) -> None:
+        """A thread whose innermost frame is in the folders `collectives` counts as waiting."""
         self._board, self._collectives = board, collectives
         thread = threading.Thread(target=self._watch, name="treadle-watchdog", daemon=True)
         thread.start()
@@ -155,7 +155,7 @@ class Watchdog:
     def _collective(self) -> tuple[int, int] | None:
         """What tells one wait inside the framework from the next."""
         frame = sys._current_frames().get(self._thread)
-        if frame and self._collectives and self._collectives in frame.f_code.co_filename:
+        if frame and frame.f_code.co_filename.startswith(self._collectives):
             return id(frame), frame.f_lasti
         return None
 

@@ -39,8 +39,7 @@ T = TypeVar("T")
 
 _FLAG_BITS = np.arange(16)
 _CALL_BYTES = 96
-# Both PyTorch's folder and this one.
-_COLLECTIVES = os.path.join("torch", "distributed", "")
+_COLLECTIVES = (os.path.dirname(dist.__file__), os.path.dirname(__file__))
 
 _current: tuple[Any, "TorchGroup"] | None = None
 _own_worlds: weakref.WeakSet[Any] = weakref.WeakSet()
