@@ -67,13 +67,14 @@ def test_another_precision_is_refused_on_a_resume_and_float16_always(tmp_path):
         launch(loss_fn, "fp16")
 
 
-def test_a_loss_is_worked_out_in_float32_from_rounded_logits():
+@pytest.mark.parametrize("wrapped", [lambda fn: fn, jax.jit], ids=["plain", "jitted"])
+def test_a_loss_is_worked_out_in_float32_from_rounded_logits(wrapped):
     def loss_fn(params, batch, key):
         logits = batch["x"] @ params["w"]
         entropy = optax.softmax_cross_entropy_with_integer_labels(logits, np.array([0])).mean()
         return entropy - jax.nn.log_softmax(logits).mean() + jnp.mean(jax.nn.relu(logits) / 3)
 
-    metrics = launch(loss_fn)[0].train(1).metrics
+    metrics = launch(wrapped(loss_fn))[0].train(1).metrics
     assert metrics["train/loss"] == pytest.approx(2 * np.log(2) + 2 / 3, rel=1e-6)
     assert metrics["train/grad_norm"] == pytest.approx(np.sqrt(2 * (1 + 4) / 9), rel=1e-2)
 
@@ -93,3 +94,13 @@ def test_the_gradients_of_a_frequent_token_and_of_a_long_loop_are_added_in_float
 def test_a_factorization_gets_float32():
     run, _ = launch(lambda params, batch, key: jnp.linalg.cholesky(params["w"][:1, :1]).sum())
     assert run.train(1).metrics["train/loss"] == pytest.approx(FINE**0.5, rel=1e-6)
+
+
+def test_rows_may_be_looked_up_under_explicit_axes():
+    def loss_fn(params, batch, key):
+        rows = params["w"].at[batch["y"].astype(int) % 2].get(out_sharding=jax.P("data"))
+        return (rows @ params["w"]).sum()
+
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((1,), ("data",), explicit, devices=jax.devices()[:1])):
+        assert launch(jax.jit(loss_fn))[0].train(1).metrics["train/loss"] == 4

@@ -5,7 +5,7 @@ JAX has no autocast, so the function is traced and its program is rewritten.
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -185,16 +185,22 @@ def _constants(scan: Any) -> int:
     return int(whole - carried)
 
 
-def _with_wide_loss(closed: Any) -> Any:
-    """A program in which the arithmetic that leads to no product, as a loss's, is in float32."""
-    needed: set[int] = set()
-    late = set()
+def _with_wide_loss(closed: Any, multiplied: Sequence[int] = ()) -> Any:
+    """A program in which the arithmetic that leads to no product, as a loss's, is in float32.
+
+    `multiplied` are the places of the results that lead to a product outside it.
+    """
+    needed = {id(closed.jaxpr.outvars[place]) for place in multiplied}
+    late, bodies = set(), {}
     for each in reversed(closed.jaxpr.eqns):
-        if _has_product(each) or not needed.isdisjoint(map(id, each.outvars)):
-            needed.update(map(id, each.invars))
-        else:
+        places = [place for place, result in enumerate(each.outvars) if id(result) in needed]
+        if not (places or _has_product(each)):
             late.add(id(each))
-    return _widened(closed, late)
+            continue
+        needed.update(map(id, each.invars))
+        if each.primitive.name == "jit" and len(places) < len(each.outvars) and _has_product(each):
+            bodies[id(each)] = _with_wide_loss(each.params["jaxpr"], places)
+    return _widened(closed, late, bodies)
 
 
 def _has_product(equation: Any) -> bool:
@@ -202,10 +208,11 @@ def _has_product(equation: Any) -> bool:
     return _is_product(equation) or any(map(_has_product, inside))
 
 
-def _widened(closed: Any, late: Container[int] | None = None) -> Any:
+def _widened(closed: Any, late: Container[int] | None, bodies: Mapping[int, Any]) -> Any:
     """The `late` equations and the results in float32. With None, all and the arguments too.
 
     Each value also stays in its old type, for what cannot be widened. The compiler drops the rest.
+    `bodies` has, for some earlier calls, a program whose results are widened already.
     """
     jaxpr, equations = closed.jaxpr, list[Any]()
     if not jaxpr.eqns:
@@ -226,6 +233,11 @@ def _widened(closed: Any, late: Container[int] | None = None) -> Any:
 
     arguments, equations = made(jaxpr.invars) if late is None else (jaxpr.invars, [])
     for each in jaxpr.eqns:
+        if id(each) in bodies:
+            results, back = made(each.outvars)
+            settings = each.params | {"jaxpr": bodies[id(each)]}
+            equations += [each.replace(outvars=results, params=settings), *back]
+            continue
         is_late = late is None or id(each) in late
         each = _without_own_derivative(each) if is_late else each
         is_call = each.primitive.name == "jit" and each.params["jaxpr"].jaxpr.eqns
@@ -234,7 +246,7 @@ def _widened(closed: Any, late: Container[int] | None = None) -> Any:
             continue
         settings = {name: _SINGLE if v is _HALF else v for name, v in each.params.items()}
         if is_call:
-            settings["jaxpr"] = _widened(settings["jaxpr"])
+            settings["jaxpr"] = _widened(settings["jaxpr"], None, {})
         operands = [*map(read, each.invars)]
         results, back = made(each.outvars)
         equations += [each.replace(invars=operands, outvars=results, params=settings), *back]
@@ -263,17 +275,23 @@ def _like(variable: Any, dtype: Any) -> Var:
 
 
 def _conversion(beside: Any, source: Any, target: Any) -> Any:
-    """An equation that converts, with the context and the source line of the one `beside` it."""
-    sample = _converting(target.aval.dtype)
+    """An equation that converts, with the source line of the one `beside` it.
+
+    It is in the context of the value's own mesh, since JAX makes explicit axes automatic in places.
+    """
+    mesh = target.aval.sharding.mesh
+    sample = _converting(target.aval.dtype, None if mesh.empty else mesh)
     return beside.replace(
         primitive=sample.primitive,
         params=sample.params,
         effects=sample.effects,
+        ctx=beside.ctx if mesh.empty else sample.ctx,
         invars=[source],
         outvars=[target],
     )
 
 
 @functools.cache
-def _converting(dtype: Any) -> Any:
-    return jax.make_jaxpr(lambda x: x.astype(dtype))(0).eqns[0]
+def _converting(dtype: Any, mesh: Any) -> Any:
+    with contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh):
+        return jax.make_jaxpr(lambda x: x.astype(dtype))(0).eqns[0]
