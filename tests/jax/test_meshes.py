@@ -40,7 +40,9 @@ def test_a_run_resumes_to_the_bit_and_goes_on_under_another_mesh(found):
         assert own["validated"] == [19, LABELS]
 
 
-@pytest.mark.parametrize("source", ["rows", "named", "workers", "stream", "accumulated"])
+@pytest.mark.parametrize(
+    "source", ["rows", "named", "together", "workers", "stream", "accumulated"]
+)
 def test_any_source_gives_a_plain_loops_result(found, source):
     assert max(each["sources"][source] for each in found) < ROUNDING
 

@@ -158,8 +158,8 @@ def _collect(step: PlannedStep, futures: dict[int, Future]) -> LoadedStep:
 
 
 def _wanted_rows(samples: Samples, keys: Keys, context: ReadContext) -> range | None:
-    """The rows of a shared micro-batch that may be loaded alone. A collate must see them all."""
-    if context.held_rows is None or samples.collates or samples.batched:
+    """The rows of a shared micro-batch that may be loaded alone."""
+    if context.held_rows is None or samples.sees_batches:
         return None
     rows = context.held_rows(len(keys))
     return rows if len(rows) < len(keys) else None

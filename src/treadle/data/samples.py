@@ -61,6 +61,8 @@ class Samples:
         inert = self._columnar and all(map(_is_inert, _columns(self._data)))
         self.runs_user_code = collate is not None or not inert
         self.collates = collate is not None
+        self.sees_batches = self.collates or batched or hasattr(type(data), "__getitems__")
+        """Whether the script's code sees a batch's samples together, and so may pad or mix them."""
         self.is_plain = not self.runs_user_code or (type(data) is list and collate is None)
         """Whether taking an item runs no code of the script's."""
         self._searched_by: object = None

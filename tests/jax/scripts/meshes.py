@@ -130,6 +130,13 @@ class Counting:
         return {"x": X[index], "y": Y[index]} | ({"name": f"n{index}"} if self.named else {})
 
 
+class Together(Counting):
+    """Its samples depend on the others in their batch, as when a tokenizer pads them."""
+
+    def __getitems__(self, indices):
+        return [{"x": X[index] * len(indices) / 8, "y": Y[index]} for index in indices]
+
+
 def sources(folder):
     found, expected = {}, plain_loop(2)
     rows, named = Counting(named=False), Counting(named=True)
@@ -137,6 +144,7 @@ def sources(folder):
     for name, data in {
         "rows": treadle.Batches(rows, 8, shuffle=False),
         "named": treadle.Batches(named, 8, shuffle=False),
+        "together": treadle.Batches(Together(named=False), 8, shuffle=False),
         "workers": treadle.Batches(items, 8, shuffle=False, workers=1),
         "stream": treadle.Stream(items, batch_size=8),
     }.items():
