@@ -118,6 +118,13 @@ def test_a_change_to_the_model_that_would_be_lost_is_refused(change, message):
         run.train(1)
 
 
+def test_a_loss_that_draws_from_the_scripts_rngs_is_told_to_use_the_key():
+    rngs = nnx.Rngs(0)
+    run, _ = launch(Node(w=param()), lambda m, x, key: m.w * rngs.uniform())
+    with pytest.raises(Exception, match=r"Draw from nnx.Rngs\(key\)"):
+        run.train(1)
+
+
 def test_parameters_may_pass_through_flaxs_transforms():
     def loss_fn(model, x, key):
         model.rows = len(x)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import errors, nnx
 
 from treadle.errors import UsageError
 from treadle.jax import jaxprs
@@ -125,6 +125,16 @@ class NNXModel(ModuleModel):
             _check_new(path, now[path])
         own = {path: _next(value, now.get(path)) for path, value in old.items()}
         return result, self._kept(nnx.from_flat_state(own), given)
+
+    def _apply(self, *arguments: Any) -> tuple[Any, Any]:
+        try:
+            return super()._apply(*arguments)
+        except errors.TraceContextError as error:
+            error.add_note(
+                "loss_fn is compiled, and can change only the module that it is given. Draw from "
+                "nnx.Rngs(key), and report in treadle.Loss(loss, metrics={...})."
+            )
+            raise
 
     def _numbers(self, model: Any) -> dict[Path, Any]:
         return {
