@@ -12,7 +12,7 @@ from treadle.errors import UsageError
 from treadle.torch import _compat
 from treadle.torch.model import BufferSlot, buffer_slots, is_writable
 
-# A buffer of this size is copied by itself, and perhaps only if it changes.
+# A buffer of this size is copied by itself and, outside the state dict, only if it changes.
 _LARGE_BYTES = 1 << 16
 # On an accelerator, sending less than this costs less than waiting to learn whether it changed.
 _WORTH_A_WAIT_BYTES = 1 << 20
@@ -32,26 +32,26 @@ class TrackedBuffer:
     """Whether its values have been seen to change."""
     shared: torch.Tensor | None = None
     """Unless it `varies`, the values that all processes are known to have."""
-    on_host: torch.Tensor | None = None
-    """The values of a constant of the state dict, in case a pass changes it after all."""
 
     def plan(self) -> tuple[torch.Tensor | None, bool, int | None]:
-        """Its tensor, whether to copy that, and its version if that is relied on."""
+        """Its tensor, whether its values are to be kept, and its version if that is relied on.
+
+        The version misses a write through `.data`, so it is never relied on in the state dict.
+        """
         tensor = self.slot.get()
         if tensor is None or self.is_cache or tensor.is_inference() or not is_writable(tensor):
             return tensor, False, None
-        if tensor.nbytes < _LARGE_BYTES:
+        if self.slot.persistent or tensor.nbytes < _LARGE_BYTES:
             return tensor, True, None
         now = (id(tensor), _compat.version(tensor))
-        if not self.slot.persistent:
-            needs_copy, self.first_version = now != self.first_version, self.first_version or now
-            return tensor, needs_copy, now[1]
-        if self.varies or now != self.first_version:
-            self.on_host = None
-            return tensor, True, None
-        if self.on_host is None:
-            self.on_host = tensor.to("cpu", copy=True)
-        return tensor, False, now[1]
+        needs_copy, self.first_version = now != self.first_version, self.first_version or now
+        return tensor, needs_copy, now[1]
+
+    def earlier_copy(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """One that still holds, so that large quantized weights are not kept three times."""
+        if self.shared is None or tensor.nbytes < _LARGE_BYTES or tensor.dtype != self.shared.dtype:
+            return None
+        return self.shared if _equal(tensor, self.shared) else None
 
 
 def track_buffers(*models: nn.Module) -> list[TrackedBuffer]:
@@ -121,26 +121,13 @@ class BufferSnapshot(list[SavedBuffer]):
         planned = [(buffer, *buffer.plan()) for buffer in buffers]
         if not planned:
             return
-        copies = _copies([tensor for _, tensor, wanted, _ in planned if wanted])
+        kept = [(b, t) for b, t, wanted, _ in planned if wanted and t is not None]
+        copies = {id(t): found for b, t in kept if (found := b.earlier_copy(t)) is not None}
+        copies |= _copies([tensor for _, tensor in kept if id(tensor) not in copies])
         for buffer, tensor, wanted, version in planned:
             attributes = None if buffer.slot.persistent else vars(buffer.slot.module).copy()
             values = copies[id(tensor)] if wanted else None
             self.append(SavedBuffer(buffer, tensor, values, attributes, version))
-
-    def find_constants(self) -> None:
-        """After a step's passes, stop copying the masks and quantized weights that they spared.
-
-        Buffers of floats are always copied. Codebooks and queues are written through `.data`,
-        which the version misses.
-        """
-        for place, (buffer, tensor, values, attributes, _) in enumerate(self):
-            if tensor is None or values is None or attributes is not None or buffer.first_version:
-                continue
-            if values.nbytes >= _LARGE_BYTES and not (values.is_floating_point() or buffer.varies):
-                buffer.varies = not _equal(buffer.slot.get(), values)
-                buffer.first_version = (id(tensor), version := _compat.version(tensor))
-                if not buffer.varies:  # Putting it back would count as a write.
-                    self[place] = self[place]._replace(version=version)
 
     def retaken(self) -> "BufferSnapshot":
         """The same buffers as they are now."""
@@ -153,7 +140,6 @@ class BufferSnapshot(list[SavedBuffer]):
         pairs = []
         for buffer, tensor, values, _, _ in self._changing():
             buffer.slot.put(tensor)
-            values = buffer.on_host if values is None else values
             if tensor is not None and values is not None:
                 if tensor.shape != values.shape:
                     tensor.resize_(values.shape)
@@ -166,7 +152,6 @@ class BufferSnapshot(list[SavedBuffer]):
         """Whether only values have changed since, so that the device can put them back."""
         return all(
             buffer.slot.get() is tensor
-            and (values is not None or buffer.on_host is None)
             and (tensor is None or values is None or tensor.shape == values.shape)
             for buffer, tensor, values, _, _ in self._changing()
         )

@@ -176,7 +176,6 @@ class Learner(core.Learner):
             metrics |= self._flops.metrics(step, sharers)
             if has_gradient := result.weight and result.out_of_memory is None:
                 self._modes.check(parameters)
-                start.find_constants()
                 self._optimizers.check_none_replaced(of_peers, first_step=step.number == 1)
             skipped = self._check.skips(result, parameters, metrics, not start or start.in_place())
         except BaseException:

@@ -67,26 +67,22 @@ def calls():
     assert extra(12) == extra(2), (extra(12), extra(2))
 
 
-def constants():
-    """A large mask is not copied at each step, and yet a skip undoes a late change to it."""
-    model, seen = network().to(FIRST), []
-    model.register_buffer("mask", torch.ones(1 << 16, dtype=torch.int32).to(FIRST))
+def late_writes():
+    """A skip undoes a write that no version counts, to buffers that had stayed as they were."""
+    model = network().to(FIRST)
+    model.register_buffer("counts", torch.ones(1 << 16, dtype=torch.int32).to(FIRST))
     model.register_buffer("queue", torch.zeros(1 << 16).to(FIRST))
 
     def loss_fn(model, batch):
-        seen.append(device.calls["aten.clone.default"])
-        loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
-        if len(seen) == 5:
-            model.mask.zero_()
+        if run.step == 4:
+            model.counts.data.zero_()
             model.queue.data.add_(1)
-        return loss * (math.nan if len(seen) == 5 else 1)
+        loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
+        return loss * (math.nan if run.step == 4 else 1)
 
-    assert make(model=model, loss_fn=loss_fn, fused=True).train(5).metrics["train/skipped"] == 1
-    assert model.mask.cpu().all() and not model.queue.cpu().any()
-    with_mask, seen[:] = seen[3] - seen[2], []
-    del model.mask
-    make(model=model, loss_fn=loss_fn, fused=True).train(4)
-    assert seen[3] - seen[2] == with_mask
+    run = make(model=model, loss_fn=loss_fn, fused=True)
+    assert run.train(5).metrics["train/skipped"] == 1
+    assert model.counts.cpu().all() and not model.queue.cpu().any()
 
 
 class Split(nn.Module):
