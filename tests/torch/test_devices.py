@@ -20,7 +20,7 @@ from tests.support.compare import assert_same_weights
 from tests.support.models import Recorder, classify, noisy, one_variable, squared_error
 
 
-@pytest.mark.parametrize("check", ["waits", "calls", "constants", "resume", "uploads"])
+@pytest.mark.parametrize("check", ["waits", "calls", "late_writes", "resume", "uploads"])
 def test_on_a_second_device(launch, check):
     launch("on_second_device.py", check).succeeds()
 
@@ -44,6 +44,26 @@ def test_deterministic_kernels_are_on_during_the_work_only(as_function, monkeypa
     run.train(2)
     assert seen == {(True, False)}
     assert torch.backends.cudnn.benchmark and not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.filterwarnings("ignore:.*does not have a deterministic implementation")
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_an_operation_with_no_deterministic_kernel_runs_on_a_cpu_or_if_the_script_allows(
+    accelerator, monkeypatch
+):
+    def put(batch):
+        return {"sum": torch.zeros(2).put_(torch.tensor([1]), torch.ones(1)).sum()}
+
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: accelerator)
+    run = treadle.Run(put, treadle.Batches(np.ones(4), 2), exact=True, sinks=[])
+    try:
+        if accelerator:
+            with pytest.raises(RuntimeError, match="deterministic"):
+                run.train(1)
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        assert run.train(1).metrics["train/sum"] == 1
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_a_resume_names_the_kernel_settings_that_differ(tmp_path, monkeypatch):

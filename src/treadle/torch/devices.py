@@ -165,14 +165,17 @@ def unless_set(variable: str, value: str) -> Iterator[None]:
 
 @contextmanager
 def deterministic() -> Iterator[None]:
-    """Deterministic kernels, with everything put back afterwards."""
+    """Deterministic kernels, with everything put back afterwards.
+
+    An operation that has none is an error on an accelerator, unless the script has asked for a
+    warning. On a CPU those few only choose among writes to one place, so they get a warning too.
+    """
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    lenient = warned or not (was_on or torch.accelerator.is_available())
     with ExitStack() as stack:
-        stack.callback(
-            torch.use_deterministic_algorithms,
-            torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
-        torch.use_deterministic_algorithms(True)
+        stack.callback(torch.use_deterministic_algorithms, was_on, warn_only=warned)
+        torch.use_deterministic_algorithms(True, warn_only=lenient)
         stack.enter_context(patched(torch.backends.cudnn, "benchmark", False))
         # Filling every new tensor costs time, and helps only code that reads what it never wrote.
         stack.enter_context(patched(torch.utils.deterministic, "fill_uninitialized_memory", False))

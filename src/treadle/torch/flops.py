@@ -9,7 +9,7 @@ import math
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,11 @@ class FlopCounter:
         # At any lower level, it prints a line as it starts and as it stops.
         with unless_set("KINETO_LOG_LEVEL", "6"), profiler.profile(record_shapes=True) as profile:
             yield
-        self._per_element = _total(_compat.raw_events(profile)) / max(_elements(step), 1)
+        self._per_element = 0.0
+        # Nested tensors have no shapes, and a profiler in the loss function takes our events.
+        # Nobody asked for this figure, so no such thing may end a run.
+        with suppress(Exception):
+            self._per_element = _total(_compat.raw_events(profile)) / max(_elements(step), 1)
 
     def metrics(self, step: Step, sharers: int) -> NamedMetrics:
         """For the whole step, judging by this process's share, on which `sharers` work alike."""
@@ -79,11 +83,7 @@ def _total(events: Iterable[Any]) -> int:
     for event in sorted(events, key=lambda e: (e.start_thread_id(), e.start_ns(), -e.end_ns())):
         if _HIDES_PRODUCTS.search(name := event.name()):
             return 0
-        try:
-            count = _operations(name, event)
-        except (IndexError, TypeError, ValueError):  # Nested tensors have no shapes.
-            return 0
-        if not count:
+        if not (count := _operations(name, event)):
             continue
         outer = counted[-1][0] if counted else None
         same_thread = outer and outer.start_thread_id() == event.start_thread_id()
