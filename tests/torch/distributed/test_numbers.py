@@ -52,8 +52,8 @@ def test_gradients_are_reduced_once_a_step_beginning_during_the_backward_pass(la
 
 
 def test_a_buffer_is_broadcast_only_once_something_has_changed_it(launch):
-    sent = [65536 + 40 + 8, 0, 0, 8, 8, 40 + 8]
-    assert set(launch.job(2, "watch_buffers.py")) == {f"{sent} 1.0 7.0\n"}
+    sent = [65536 + 40 + 8, 0, 0, 8, 8, 65536 + 40 + 8]
+    assert set(launch.job(2, "watch_buffers.py")) == {f"{sent} 1.0 7.0 False\n"}
 
 
 def test_alternating_learners_and_fp16_stay_the_same_on_every_process(tmp_path, launch):

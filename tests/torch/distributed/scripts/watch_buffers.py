@@ -6,6 +6,7 @@ from torch import nn
 
 import treadle
 import treadle.torch
+from treadle.torch.distributed import replicas
 
 model = nn.Linear(1, 1)
 model.register_buffer("mask", torch.ones(1 << 16, dtype=torch.bool))
@@ -16,17 +17,19 @@ model.register_buffer("late", torch.zeros(2))
 def loss_fn(model, x):
     if run.step == 3:
         model.late.data.add_(dist.get_rank() + 1)
+    if run.step == 5 and run.is_main:
+        model.mask.data.zero_()
     return model(x).mean()
 
 
-def broadcast(tensor, *arguments, plain=dist.broadcast, **options):
-    sent[run.step] += tensor.nbytes
-    return plain(tensor, *arguments, **options)
+def broadcast(tensors, source, plain=replicas.broadcast):
+    sent[run.step] += sum(tensor.nbytes for tensor in tensors)
+    return plain(tensors, source)
 
 
 learner = treadle.torch.Learner(model, torch.optim.SGD(model.parameters()), loss_fn)
 run = treadle.Run(learner, treadle.Batches(torch.ones(4, 1), 4), sinks=[])
 run.on("step", once=5)(lambda run: run.is_main and model.table.data.fill_(7))
-sent, dist.broadcast = [0] * 6, broadcast
+sent, replicas.broadcast = [0] * 6, broadcast
 run.train(6)
-print(sent, model.late[0].item(), model.table[0].item())
+print(sent, model.late[0].item(), model.table[0].item(), model.mask.any().item())
