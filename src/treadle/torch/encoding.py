@@ -107,10 +107,7 @@ class EncodedPasses(Passes):
         finally:
             after.restore()
         if name := state.first_changed(weights):
-            self._problem = (
-                f"changes {name} both times. Change it in a step handler, or in loss_fn, which "
-                "runs once."
-            )
+            self._problem = f"changes {name} both times. Change it in a step handler."
 
     def _encoded(self, micro_batch: MicroBatch, seeds: Seeds) -> Any:
         def copied(leaf: Any) -> Any:
