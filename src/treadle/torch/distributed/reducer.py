@@ -24,6 +24,8 @@ _FIRST_BYTES, _LATER_BYTES = 1 << 20, 25 << 20
 _ALIGNMENT_BYTES = 64
 
 _CARRIERS = (torch.float32, torch.float64)
+# Room for BatchNorm, which has three buffers to two parameters.
+_NUMBERS_PER_PARAMETER, _FURTHER_NUMBERS = 8, 256
 _DIGITS = 5
 _UNITS = (*(256.0**place for place in reversed(range(_DIGITS))), 1.0, 1.0, 1.0)
 
@@ -95,6 +97,7 @@ class OverlappedReducer(GradientReducer):
                 self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(ready))
 
     def begin(self, count: int) -> None:
+        self._count = count
         self._listening = self._sent_too_soon = False
         self._ready_in: list[set[int]] = [set() for _ in self._flats]
         self._sent: list[Any] = []
@@ -134,16 +137,21 @@ class OverlappedReducer(GradientReducer):
         """Behind the gradient, so that a step waits for no other collective."""
         if not self._carries:
             return group.add_up(numbers)
-        digits = torch.from_numpy(_as_digits(numbers))
+        # The length decides the order in which gradients are added. So it must not follow the
+        # number of buffers, which a resume changes if a pass has registered one.
+        room = self._count + _NUMBERS_PER_PARAMETER * len(self.parameters) + _FURTHER_NUMBERS
+        carried = numbers if len(numbers) <= room else []
+        digits = torch.from_numpy(_as_digits(carried + [0.0] * (room - len(carried))))
         if (flat := self._flats[-1]).spare < len(digits):
             flat = self._flats[-1] = _FlatBuffer(flat.parameters, spare=len(digits))
         flat.fill([parameter.grad for parameter in flat.parameters])
-        # No more than is used, since the length decides the order in which gradients are added.
         used = flat.whole[: len(flat.buffer) + len(digits)]
         behind = used[len(flat.buffer) :].copy_(digits, non_blocking=True)
         self._sent.append(dist.all_reduce(used, async_op=True))
         self._sent[-1].wait()
-        return _from_digits(behind.cpu().numpy())
+        if not carried:
+            return group.add_up(numbers)
+        return _from_digits(behind.cpu().numpy())[: len(numbers)]
 
     def finish(self, totals: Sequence[float]) -> None:
         self._wait()
