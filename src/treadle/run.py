@@ -299,7 +299,7 @@ class Run:
         self._events.check_met(name)
         if self._group.size == 1:
             self._recorder.sync()
-        return self._state.metrics
+        return self._recorder.visible
 
     @property
     def best(self) -> Best | None:

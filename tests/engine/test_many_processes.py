@@ -14,6 +14,7 @@ import torch
 import treadle
 import treadle.torch
 from benchmarks.many_processes import SimulatedGroup
+from treadle.core import waiting
 from treadle.core.distributed import pickled
 from treadle.engine import merging, recorder
 from treadle.metrics.accumulator import MetricAccumulator
@@ -116,6 +117,65 @@ def test_rows_are_written_about_every_second_and_the_first_at_once(
     run.on("rows")(lambda run, rows: seen.append(run.step))
     run.train(8)
     assert seen == written_after
+
+
+def test_what_a_script_reads_between_merges_does_not_follow_the_clock(group, monkeypatch):
+    def seen(seconds):
+        monkeypatch.setattr(recorder, "_MOST_SECONDS_TOGETHER", seconds)
+
+        def note(run):
+            values.append((run.metrics.get("train/n"), run.totals["samples"]))
+
+        def plan():
+            yield treadle.Train(2)
+            yield treadle.Train(6, when=note, metrics=False)
+
+        run, values = treadle.Run(lambda batch: {"n": run.step}, samples(9, 2), sinks=[]), []
+        run.execute(plan())
+        return values, run.metrics["train/n"]
+
+    group.size = 2
+    monkeypatch.setattr(recorder, "_MOST_STEPS", 4)
+    assert seen(0.0) == seen(math.inf) == ([(1, 4)] * 3 + [(5, 12)] * 3, 7)
+
+
+def test_the_length_of_a_gradient_bucket_does_not_follow_the_number_of_buffers(group, monkeypatch):
+    def all_reduce(tensor, **options):
+        lengths.append(len(tensor))
+        return SimpleNamespace(wait=lambda: None)
+
+    monkeypatch.setattr("torch.distributed.all_reduce", all_reduce)
+    monkeypatch.setattr("treadle.torch.distributed.replicas.broadcast", lambda *_, **__: None)
+    monkeypatch.setattr("treadle.torch.distributed.replicas.share_buffers", lambda *_: None)
+    lengths, group.size = [], 2
+    for buffers in (0, 1, 100):
+        model = torch.nn.Linear(2, 1)
+        for number in range(buffers):
+            model.register_buffer(f"table{number}", torch.ones(1))
+        optimizer = torch.optim.SGD(model.parameters())
+        learner = treadle.torch.Learner(model, optimizer, lambda model, x: model(x).mean())
+        run = treadle.Run(learner, treadle.Batches(torch.ones(2, 2), 2), sinks=[])
+        assert run.train(1).metrics["train/skipped"] == 0
+    assert lengths == [lengths[0]] * 3
+
+
+def test_a_process_that_has_just_met_the_others_waits_for_none_that_has_ended(monkeypatch):
+    def watch(*, in_a_step):
+        """A sink is slow to close, and process 1 has left an old status behind."""
+        dog, said, ticks = waiting.Watchdog(0, None), [], iter([False] * 40 + [True])
+        monkeypatch.setattr(waiting, "_say", lambda *words: said.append(words))
+        dog._stopped = SimpleNamespace(wait=lambda seconds: next(ticks))
+        dog.advance()
+        with dog.waiting():
+            pass
+        if in_a_step:
+            dog.advance()
+        with waiting.calling("fit"):
+            dog._watch()
+        return len(said)
+
+    monkeypatch.setattr(waiting.Watchdog, "_ask", lambda self, mine, read: [mine, waiting.Status()])
+    assert (watch(in_a_step=False), watch(in_a_step=True)) == (0, 1)
 
 
 def report(generator, position):

@@ -4,6 +4,7 @@ import json
 import operator
 import re
 import socket
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
@@ -64,6 +65,9 @@ def test_values_are_joined_in_order_of_rank_and_an_error_in_that_reaches_all(on_
     def exchange(group):
         with pytest.raises(ZeroDivisionError):
             group.reduce(group.rank - 2, operator.truediv)
+        for rank in (0, 1):
+            with pytest.raises(treadle.UsageError, match="cannot be sent"):
+                group.reduce([threading.Lock()] if group.rank == rank else [], operator.add)
         return group.reduce([group.rank], operator.add)
 
     assert on_all(exchange) == [[0, 1, 2]] * 3

@@ -93,10 +93,10 @@ class JoinedGroup(Group, ABC):
 
     def post_flags(self, flags: int) -> Callable[[], int]:
         """Start to OR the bits of all processes. The result is a function that waits for them."""
-        receive = self._post_flags(self._begin("flags"), flags)
+        receive, point = self._post_flags(self._begin("flags"), flags), self.watchdog.passed
 
         def wait() -> int:
-            with self.watchdog.waiting():
+            with self.watchdog.waiting(point):
                 return receive()
 
         return wait
@@ -152,6 +152,14 @@ class JoinedGroup(Group, ABC):
     @abstractmethod
     def _broadcast(self, label: Label, value: T) -> T:
         """The main process's value."""
+
+
+def pickled_or_error(value: Any) -> bytes:
+    """For the tree. A value that cannot be sent goes as its error, or the others would wait."""
+    try:
+        return pickled(value)
+    except UsageError as error:
+        return pickled(error)
 
 
 def _joined(left: T | Exception, right: T | Exception, join: Callable[[T, T], T]) -> T | Exception:

@@ -81,7 +81,9 @@ class Watchdog:
 
     def __init__(self, rank: int, timeout: float | None, *, side: bool = False) -> None:
         self.rank, self.timeout, self._side = rank, timeout, side
-        self._passed, self._waiting = 0, False
+        self.passed, self._waiting = 0, False
+        self._met = -1
+        """The last point that all processes are known to have passed."""
         self._thread = 0 if side else threading.get_ident()
         self._board: Board | None = None
         self._collectives: tuple[str, ...] = ()
@@ -102,7 +104,7 @@ class Watchdog:
 
     def advance(self) -> None:
         """Count a point that every process passes, and after which it may wait for the others."""
-        self._passed += 1
+        self.passed += 1
         if not self._side:
             self._thread = threading.get_ident()
 
@@ -111,11 +113,13 @@ class Watchdog:
         return _calls.get(self._thread, "a checkpoint's writer" if self._side else "the script")
 
     @contextmanager
-    def waiting(self) -> Iterator[None]:
+    def waiting(self, point: int | None = None) -> Iterator[None]:
+        """Around the wait for an exchange that began at `point`, or else at the latest one."""
         self._waiting = True
         try:
             with self.explaining():
                 yield
+            self._met = point or self.passed
         finally:
             self._waiting = False
 
@@ -150,7 +154,7 @@ class Watchdog:
     def _status(self) -> Status:
         frame = sys._current_frames().get(self._thread)
         waiting = self._waiting or self._collective() is not None
-        return Status(self._passed, waiting, self.call, _script_line(frame))
+        return Status(self.passed, waiting, self.call, _script_line(frame))
 
     def _collective(self) -> tuple[int, int] | None:
         """What tells one wait inside the framework from the next."""
@@ -164,14 +168,16 @@ class Watchdog:
         while not self._stopped.wait(tick := min(PATIENCE_SECONDS, self.timeout or math.inf) / 30):
             # Not by the clock, which goes on while no thread can run, here or on the others.
             seconds += tick
-            if seen != (now := (self._passed, self._waiting, self._collective())):
+            if seen != (now := (self.passed, self._waiting, self._collective())):
                 seen, seconds, due = now, 0.0, 0.0
             if seconds < 5 * tick:
                 continue
             mine, in_call = self._status(), self._thread in _calls
+            # Where all have just met, none is behind, whatever one that has ended last posted.
+            may_wait = mine.waiting or (in_call and self._met != mine.passed)
             limit = self.timeout + _GRACE_SECONDS if self.timeout and in_call else math.inf
             due = due or min(PATIENCE_SECONDS, limit)
-            if seconds >= due and (in_call or mine.waiting):
+            if seconds >= due and may_wait:
                 self._report(posted := mine, seconds, overdue=seconds >= limit)
                 due = min(2 * seconds, limit if seconds < limit else seconds + limit)
             elif mine != posted:
@@ -180,7 +186,7 @@ class Watchdog:
     def _report(self, mine: Status, seconds: float, *, overdue: bool) -> None:
         everyone = self._ask(mine, read=True)
         missing = _missing(mine, everyone, self.rank)
-        if self._passed != mine.passed or not (missing or (mine.waiting and not everyone)):
+        if self.passed != mine.passed or not (missing or (mine.waiting and not everyone)):
             return
         if overdue:
             # Nothing can be raised in a thread that is inside XLA, or a group that is not ours.

@@ -11,7 +11,7 @@ from treadle.core.distributed import Group
 from treadle.core.signals import ROWS, StopFlags
 from treadle.engine.callback import BUILT_IN
 from treadle.engine.merging import steps_over_processes
-from treadle.engine.state import Row, RunState
+from treadle.engine.state import MetricState, Row, RunState
 from treadle.engine.step_metrics import (
     PendingStep,
     StepGroup,
@@ -84,6 +84,12 @@ class Recorder:
         self._captures: list[tuple[str, LogCapture]] = []
         self._holding = False
         self._after_save: Row = {}
+        self._held_back: MetricState | None = None
+
+    @property
+    def visible(self) -> MetricState:
+        """What the script reads. It leaves out steps that only the clock has had merged."""
+        return self._held_back or self._metrics
 
     @contextmanager
     def training(self, summary: Summary | None) -> Iterator[None]:
@@ -138,6 +144,7 @@ class Recorder:
 
     def sync(self, *, wait: bool = True) -> None:
         """Without `wait`, steps still on the device may be left, so that it does not run dry."""
+        self._held_back = None
         everything = wait or self._has_skipped or self._group.size > 1
         count = len(self._pending) if everything else count_finished(self._pending)
         steps, self._pending = self._pending[:count], self._pending[count:]
@@ -295,6 +302,7 @@ class Recorder:
         """Add logged values to a row. With none that is still open, they get one of their own."""
         metrics = self._metrics
         metrics.latest.update(values)
+        self.visible.latest.update(values)
         open_rows = [metrics.for_next_step, *(each for _, each in metrics.rows)]
         if row is not None and any(row is each for each in reversed(open_rows)):
             row |= scalars(values)
@@ -329,18 +337,27 @@ class Recorder:
 
     def flush_if_due(self, now: float, flags: StopFlags) -> None:
         """After each step. `now` is the `monotonic` time. All processes decide alike."""
-        if self._group.size == 1:
-            is_late = now - self._flushed_at >= _MOST_SECONDS
-        else:
-            is_late = flags.heard(ROWS)
+        alone = self._group.size == 1
+        is_late = now - self._flushed_at >= _MOST_SECONDS if alone else flags.heard(ROWS)
         is_urgent = self._has_skipped or self._failure is not None
-        if is_late or is_urgent or self._steps_since_flush >= _MOST_STEPS:
+        if (is_late and alone) or is_urgent or self._steps_since_flush >= _MOST_STEPS:
             self.flush(wait=False)
-        if self._group.size > 1:
+        elif is_late:
+            self._flush_unseen()
+        if not alone:
             # The others hear of it after the next step, which is taken to last as long as this one.
             if now + (now - self._stepped_at) - self._flushed_at >= _MOST_SECONDS_TOGETHER:
                 flags.ask_once(ROWS)
             self._stepped_at = now
+
+    def _flush_unseen(self) -> None:
+        """Several processes cannot merge when one reads, and what it finds must not vary."""
+        seen, steps = self.visible, self._steps_since_flush
+        kept = MetricState(
+            MetricValues(seen.latest), MetricValues(seen.last_epoch), MetricValues(seen.totals)
+        )
+        self.flush()
+        self._held_back, self._steps_since_flush = kept, steps
 
     def flush(self, *, wait: bool = True) -> None:
         self.sync(wait=wait)

@@ -16,9 +16,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from treadle.core.distributed import Group, JoinedGroup, Label, pickled
+from treadle.core.distributed import Group, JoinedGroup, Label, pickled, pickled_or_error
 from treadle.core.waiting import Watchdog, different_calls
 from treadle.errors import UsageError
 
@@ -71,12 +71,12 @@ class SocketGroup(JoinedGroup):
         return lambda: functools.reduce(operator.or_, map(int.from_bytes, receive().values()), 0)
 
     def _pass_on(self, label: Label, value: Any, target: int | None, source: int | None) -> Any:
-        bodies = self._send(label, target, None if target is None else pickled(value))()
+        bodies = self._send(label, target, None if target is None else pickled_or_error(value))()
         return None if source is None else pickle.loads(bodies[source])
 
     def _broadcast(self, label: Label, value: T) -> T:
-        bodies = self._send(label, None, None if self.rank else pickled(value))()
-        return pickle.loads(bodies[0]) if self.rank else value
+        bodies = self._send(label, None, None if self.rank else pickled_or_error(value))()
+        return cast(T, pickle.loads(bodies[0]))
 
     def _send(self, *message: Any) -> Callable[[], dict[int, bytes]]:
         """Begin a round. The function that ends it may be called after later ones, or never."""

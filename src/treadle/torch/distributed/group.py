@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from treadle.core.distributed import (
     Label,
     launched_size,
     pickled,
+    pickled_or_error,
     rendezvous,
     under_torchrun,
 )
@@ -116,11 +117,7 @@ class TorchGroup(JoinedGroup):
 
     def _broadcast(self, label: Label, value: T) -> T:
         spread = functools.partial(dist.broadcast, src=0, group=self._channel)
-        if self.rank:
-            value = _receive(spread)
-        else:
-            _send(value, spread)
-        return value
+        return cast(T, _receive(spread) if self.rank else _loaded(_send(value, spread)))
 
     def _post_header(self, label: Label, numbers: Any) -> Callable[[], NDArray[np.int64]]:
         """Start to find the greatest of each of 16 numbers, and to compare the labels."""
@@ -166,10 +163,11 @@ def _loaded(body: torch.Tensor) -> Any:
     return pickle.loads(body.numpy().data)
 
 
-def _send(value: Any, move: Callable[[torch.Tensor], object]) -> None:
-    body = _as_tensor(pickled(value))
+def _send(value: Any, move: Callable[[torch.Tensor], object]) -> torch.Tensor:
+    body = _as_tensor(pickled_or_error(value))
     move(torch.tensor([len(body)], device="cpu"))
     move(body)
+    return body
 
 
 def _receive(move: Callable[[torch.Tensor], object]) -> Any:
