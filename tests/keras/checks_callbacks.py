@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import callbacks, layers, optimizers
+from safetensors.numpy import load_file
 
 import treadle
 import treadle.keras
@@ -376,3 +377,106 @@ def test_hooks_come_once_a_step_under_alternate_and_outside_fit():
     start(line(), [expected], train=ONES, valid=ONES).fit(epochs=2)
     names = [[head[:-1] for head, _ in each.entries] for each in (diary, expected)]
     assert [*names[0], ("on_train_end",)] == names[1]
+
+
+@on_one_back_end
+@pytest.mark.parametrize("ema", [False, True])
+def test_the_last_checkpoint_has_the_restored_weights_and_can_still_be_extended(tmp_path, ema):
+    def launch(directory, steps):
+        model = line(optimizers.SGD(1.0, use_ema=ema, ema_momentum=0.5))
+        stopping = callbacks.EarlyStopping(mode="max", patience=2, restore_best_weights=True)
+        slowing = callbacks.ReduceLROnPlateau(factor=0.5, patience=0, mode="max")
+        listed = [callbacks.SwapEMAWeights(True)] * ema + [stopping, slowing]
+        run = start(model, listed, directory, ONES, ONES)
+        run.fit(steps=steps, best=treadle.minimize("valid/loss"))
+        newest = max((directory / "checkpoints").glob("step*"))
+        (stored,) = load_file(newest / "model.safetensors").values()
+        losses = model.history.history["val_loss"]
+        assert stored.item() == value(model) == losses[0]
+        with run.best_weights():
+            assert value(model) == losses[-1]
+        return losses
+
+    for steps in (6, 8, 8, 99):
+        found = launch(tmp_path / "extended", steps)
+    assert found == launch(tmp_path / "whole", 99)
+
+
+@on_one_back_end
+def test_an_edited_callback_is_refused_and_one_that_monitors_anew_starts_afresh(tmp_path):
+    def launch(epochs, stopping, **options):
+        return start(line(), [stopping], tmp_path, ONES, ONES, **options).fit(epochs=epochs).step
+
+    launch(1, used := callbacks.EarlyStopping(min_delta=0.5, patience=1))
+    assert launch(2, used) == 8
+    other = callbacks.EarlyStopping("loss", mode="max", min_delta=0.5, patience=1)
+    with pytest.raises(treadle.UsageError, match="monitor of EarlyStopping was 'val_loss' and"):
+        launch(9, other)
+    assert launch(9, other, allow_changes=["EarlyStopping"]) == 16
+
+
+class Wrapping(callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.inner = callbacks.ReduceLROnPlateau(factor=0.5, patience=1, min_delta=9)
+        self.inner.outer, self.results = self, []
+
+    def set_model(self, model):
+        super().set_model(model)
+        self.inner.set_model(model)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.results += map(float, self.model.get_metrics_result().values())
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.on_train_batch_end(None)
+        self.inner.on_epoch_end(epoch, logs)
+
+
+@on_one_back_end
+def test_a_callback_that_wraps_another_and_reads_the_models_metrics_resumes(tmp_path):
+    def launch(kill):
+        model, _ = usual_program(tmp_path)
+        run = start(model, [wrapping := Wrapping()], tmp_path / "run", valid=in_order(VALID, 4))
+        kill_after_save(run, *kill)
+        run.fit(epochs=3)
+        return model, wrapping
+
+    expected, _ = usual_program(tmp_path)
+    keras_fit(expected, [own := Wrapping()], epochs=3)
+    with pytest.raises(Killed):
+        launch(("validation", 2))
+    model, wrapping = launch(("step", 99))
+    assert_weights(model, expected, 1e-5)
+    np.testing.assert_allclose(wrapping.results, own.results, atol=1e-5)
+
+
+@on_one_back_end
+def test_a_stage_or_a_callback_that_would_do_nothing_is_refused():
+    run = start(model := line(), [callbacks.EarlyStopping("loss", mode="max")], train=ONES)
+    assert run.fit(epochs=9).step == 8
+    model.compile("sgd", doubled)
+    with pytest.raises(treadle.UsageError, match=r"would make no step.*higher limit"):
+        run.fit(epochs=9)
+    assert run.fit(epochs=10).step == 16
+
+    class Endless(keras.utils.PyDataset):
+        num_batches = None
+
+        def __getitem__(self, index):
+            return (X[:1, :1],) * 2
+
+    with pytest.raises(treadle.UsageError, match=r"EarlyStopping would never.*steps_per_epoch"):
+        start(line(), [callbacks.EarlyStopping("loss")], train=Endless()).fit(steps=9)
+
+
+@on_one_back_end
+def test_a_run_says_that_it_is_past_an_edited_compile(tmp_path, capsys):
+    for rate in (0.5, 0.5, 0.25):
+        assert "learning rate was" not in str(capsys.readouterr())
+        run = treadle.Run(treadle.keras.Learner(model := line()), ONES, directory=tmp_path)
+        run.fit(steps=1)
+        model.compile(optimizers.SGD(rate), doubled)
+        run.fit(steps=2)
+        assert value(model) == -1
+    assert "learning rate was 0.5 and is now 0.25" in str(capsys.readouterr())

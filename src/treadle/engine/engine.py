@@ -358,7 +358,8 @@ class Engine:
                 if self.session.directory is not None:
                     self.inventory.record_final_settings()
         if plan and plan.finished:
-            self.learner.finished()
+            if self.learner.finished() and plan.saves and self.session.directory is not None:
+                self.checkpoint(Checkpoint())
             self.edits.begin(plan.name)
         elif outermost and not plan:
             self.edits.begin("execute")
@@ -441,6 +442,7 @@ class Engine:
             is_over=plan is not None and plan.is_over(),
             epoch=lambda: state.epoch,
             epochs=plan.epochs if plan else None,
+            endless=bool(self.stepper.data.source.endless and not state.steps_per_epoch),
             steps_left=steps_left,
             validation_sets=sets,
             validates=validates,

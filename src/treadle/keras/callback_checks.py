@@ -2,17 +2,33 @@
 
 import dis
 from collections import Counter
-from collections.abc import Iterable
-from types import FunctionType
+from collections.abc import Iterable, Mapping
+from types import CodeType, FunctionType
 from typing import Any
 
 import keras
+import numpy as np
 from keras import callbacks as stock
 
 from treadle.core.walk import is_users, walk
 from treadle.errors import UsageError, choices
 
+# These only write, so the main process alone calls them.
+WRITERS = (
+    stock.ModelCheckpoint,
+    stock.CSVLogger,
+    stock.TensorBoard,
+    stock.ProgbarLogger,
+    stock.RemoteMonitor,
+)
 _RESUMING = (stock.BackupAndRestore, stock.OrbaxCheckpoint)
+_WATCHING = ("monitor", "mode")
+_SETTINGS = {
+    stock.EarlyStopping: (*_WATCHING, "min_delta", "patience", "baseline", "start_from_epoch"),
+    stock.ReduceLROnPlateau: (*_WATCHING, "min_delta", "patience", "factor", "cooldown", "min_lr"),
+    stock.ModelCheckpoint: _WATCHING,
+}
+_BY_EPOCH = (stock.EarlyStopping, stock.ReduceLROnPlateau, stock.LearningRateScheduler)
 _OTHER_NAMES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
 
 
@@ -37,6 +53,34 @@ def checked(given: Any) -> dict[str, Any]:
     return named
 
 
+def settings_of(callback: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the attributes that the script has `given` it, those on which its decisions rest."""
+    names = [n for kind, own in _SETTINGS.items() if isinstance(callback, kind) for n in own]
+    found = {n: v.item() if isinstance(v := given.get(n), np.generic) else v for n in names}
+    if isinstance(delta := found.get("min_delta"), int | float):
+        found["min_delta"] = abs(delta)  # Keras gives it a sign at its first use.
+    return {n: v for n, v in found.items() if isinstance(v, int | float | str | None)}
+
+
+def still_valid(state: Mapping[str, Any], edited: set[str]) -> Mapping[str, Any] | None:
+    """Of a callback's stored attributes, those that outlast an edit, or None to start afresh."""
+    if edited.intersection(_WATCHING):
+        return None
+    # Keras derives these two together.
+    stale = edited | {"monitor_op", "min_delta"} if edited else edited
+    return {name: value for name, value in state.items() if name not in stale}
+
+
+def check_need_no_epoch(callbacks: Iterable[Any]) -> None:
+    for each in callbacks:
+        saver = isinstance(each, stock.ModelCheckpoint) and each.save_freq == "epoch"
+        if saver or isinstance(each, _BY_EPOCH):
+            raise UsageError(
+                f"The training data never ends an epoch, so {type(each).__name__} would never "
+                "act. Give epochs a length with Run(steps_per_epoch=...)."
+            )
+
+
 def has_hook(callback: Any, hook: str) -> bool:
     """Whether calling the hook does anything."""
 
@@ -53,13 +97,21 @@ def _may_add_logs(callback: Any) -> bool:
     """Whether the script's code in it, or any library's but Keras's, may write to a dict."""
     if not is_users(type(callback)) and not type(callback).__module__.startswith("keras."):
         return True
-    reached = (found.value for found in walk({"": [type(callback), functions_of(callback)]}))
-    codes = [each.__code__ for each in reached if isinstance(each, FunctionType) and is_users(each)]
     return any(
         {"update", "setdefault", "__setitem__"} & set(code.co_names)
         or any(e.opname == "STORE_SUBSCR" or e.argrepr == "|=" for e in dis.get_instructions(code))
-        for code in codes
+        for code in _codes(callback)
     )
+
+
+def may_read_metrics(callback: Any) -> bool:
+    return any({"result", "get_metrics_result"} & set(code.co_names) for code in _codes(callback))
+
+
+def _codes(callback: Any) -> list[CodeType]:
+    """Of the script's functions that it can reach."""
+    reached = (found.value for found in walk({"": [type(callback), functions_of(callback)]}))
+    return [each.__code__ for each in reached if isinstance(each, FunctionType) and is_users(each)]
 
 
 def functions_of(callback: Any) -> dict[str, Any]:

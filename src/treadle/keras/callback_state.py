@@ -17,6 +17,7 @@ from treadle.core.fingerprints import fingerprint
 from treadle.core.walk import CONTAINERS, SCALARS, attributes
 from treadle.errors import UsageError
 from treadle.keras import _compat
+from treadle.keras.callback_checks import WRITERS
 from treadle.keras.inventory import INSPECTOR
 from treadle.keras.model import named_layers, named_weights, to_numpy
 from treadle.metrics.values import hold
@@ -47,10 +48,15 @@ _earlier = weakref.WeakKeyDictionary()
 
 
 class CallbackState:
-    """With `lenient`, what no checkpoint can hold is left out, since the callback remakes it."""
+    """`claimed` has the ids of the callbacks that have a state, and gains those it wraps."""
 
-    def __init__(self, callback: Any, model: Any, *, lenient: bool) -> None:
-        self._callback, self._model, self._lenient = callback, model, lenient
+    def __init__(self, callback: Any, model: Any, claimed: set[int]) -> None:
+        self._callback, self._model = callback, model
+        self._wrapped: dict[int, CallbackState] = {}
+        for leaf in trees.leaves(list(attributes(callback).values())):
+            if isinstance(leaf, keras.callbacks.Callback) and id(leaf) not in claimed:
+                claimed.add(id(leaf))
+                self._wrapped[id(leaf)] = CallbackState(leaf, model, claimed)
         self._own = all(hasattr(callback, n) for n in ("state_dict", "load_state_dict"))
         self._given = {name: self._noted(value) for name, value in self._attributes().items()}
         with suppress(TypeError, KeyError):
@@ -59,6 +65,10 @@ class CallbackState:
             for name in [name for name, now in self._given.items() if left.get(name) == now.mark]:
                 del self._given[name]
                 self._given |= {name: given[name]} if name in given else {}
+
+    def given(self) -> dict[str, Any]:
+        """The attributes as the script made them."""
+        return {name: each.value for name, each in self._given.items()}
 
     def _attributes(self) -> dict[str, Any]:
         found = {} if self._own else attributes(self._callback)
@@ -70,8 +80,8 @@ class CallbackState:
         return layers | named_weights(self._model) | {"optimizer": self._model.optimizer}
 
     def _keeper(self, value: Any) -> Any:
-        """What has the state of a variable, a metric or a network of the callback's own."""
-        keeper = INSPECTOR.stateful(value)
+        """What has the state of a variable, a metric, a network or a callback of its own."""
+        keeper = self._wrapped.get(id(value)) or INSPECTOR.stateful(value)
         return None if keeper is None or self._name_of(value, self._parts()) else keeper
 
     @staticmethod
@@ -96,11 +106,18 @@ class CallbackState:
         left = {n: self._mark(v) for n, v in now if n in given or n not in self._given}
         with suppress(TypeError):
             _earlier[self._callback] = given, left
+        for each in self._wrapped.values():
+            each.remember()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state(strict=False)
 
     def state(self, *, strict: bool) -> dict[str, Any]:
-        """With `strict`, what a checkpoint cannot hold is refused."""
+        """With `strict`, what a checkpoint cannot hold is refused. A writer makes that again."""
         if self._own:
             return {"state_dict": self._callback.state_dict()}
+        for each in self._wrapped.values() if strict else ():
+            each.state(strict=True)
         found = {}
         for name, value in self._attributes().items():
             given = self._given.get(name)
@@ -112,7 +129,7 @@ class CallbackState:
                 check_storable(stored, f"{type(self._callback).__name__}.{name}")
             except UsageError as error:
                 del found[name]
-                if strict and not self._lenient:
+                if strict and not isinstance(self._callback, WRITERS):
                     raise UsageError(
                         f"{error} A resumed run would lack it. Make it in the callback's __init__ "
                         "or set_model, which every launch calls, or give the callback "
@@ -122,7 +139,9 @@ class CallbackState:
 
     def overlook_unstorable(self) -> None:
         """Take what a checkpoint cannot hold for the script's own, such as a final figure."""
-        stored = self.state(strict=False)
+        for each in self._wrapped.values():
+            each.overlook_unstorable()
+        stored = self.state_dict()
         for name, value in self._attributes().items():
             given = self._given.get(name)
             if name not in stored and (given is None or given.value is not value):
@@ -164,13 +183,13 @@ class CallbackState:
             return _copied(hold(stored))
         return trees.with_children(stored, [self._loaded(kept, part) for _, part in inside])
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to the script's values, but for those that are stored."""
         if self._own:
             if "state_dict" in state:
                 self._callback.load_state_dict(hold(state["state_dict"]))
             return
-        for name in self.state(strict=False).keys() - state.keys():
+        for name in self.state_dict().keys() - state.keys():
             if (given := self._given.get(name)) is None:
                 delattr(self._callback, name)
                 continue

@@ -1,41 +1,26 @@
 """Keras's callbacks, called as `model.fit` calls them, each hook once however a run is resumed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from keras import callbacks as stock
 
 from treadle.core.distributed import Group, on_every_process
 from treadle.core.seeds import generators_kept
+from treadle.core.settings import changes
 from treadle.core.walk import is_users
 from treadle.errors import inconsistent_state
-from treadle.keras import callback_files
-from treadle.keras.callback_checks import check_monitors, checked, functions_of, has_hook
+from treadle.keras import callback_checks, callback_files
+from treadle.keras.callback_checks import WRITERS, check_monitors, checked, functions_of, has_hook
 from treadle.keras.callback_state import CallbackState
 from treadle.keras.logs import Logs, RunningLogs, without_predictions
 from treadle.learners.protocol import Report, Step, Update, Work
 from treadle.metrics.metric import fetched
 from treadle.metrics.values import hold
 
-# These only write, so the main process alone calls them.
-_WRITERS = (
-    stock.ModelCheckpoint,
-    stock.CSVLogger,
-    stock.TensorBoard,
-    stock.ProgbarLogger,
-    stock.RemoteMonitor,
-)
 _BATCH_HOOKS = tuple(f"on_{a}_batch_{b}" for a in ("train", "test") for b in ("begin", "end"))
-
-
-class Trainer(Protocol):
-    """What the callbacks need of their learner."""
-
-    model: Any
-
-    def averaged(self) -> AbstractContextManager[None]: ...
 
 
 @dataclass
@@ -53,6 +38,8 @@ class _Progress:
     """Once the epoch's steps are made, the sets whose validation comes before its end."""
     measured: dict[str, Logs] = field(default_factory=dict)
     """By set, what has been measured since the latest step."""
+    sums: dict[str, list[Any]] = field(default_factory=dict)
+    """The metrics' variables after a validation, until the next step."""
     validated: Logs = field(default_factory=dict)
     logs: Logs = field(default_factory=dict)
     """Those of the latest epoch that has ended."""
@@ -66,8 +53,14 @@ class KerasCallbacks:
     A `fit` of the run is one of Keras's, unless it only extends the one that a launch resumed.
     """
 
-    def __init__(self, given: Any, trainer: Trainer) -> None:
-        self._trainer, self._model = trainer, trainer.model
+    def __init__(
+        self,
+        given: Any,
+        model: Any,
+        averaged: Callable[[], AbstractContextManager[None]],
+        show_metrics: Callable[[Mapping[str, Sequence[Any]]], None],
+    ) -> None:
+        self._model, self._averaged, self._show_metrics = model, averaged, show_metrics
         self._named = checked(given)
         self._work: Work | None = None
 
@@ -79,15 +72,19 @@ class KerasCallbacks:
         self._active = {
             name: each
             for name, each in self._named.items()
-            if group.rank == 0 or not isinstance(each, _WRITERS)
+            if group.rank == 0 or not isinstance(each, WRITERS)
         }
         for each in self._active.values():
             each.set_model(self._model)
-        self._states = {
-            name: CallbackState(each, self._model, lenient=isinstance(each, _WRITERS))
+        claimed = set(map(id, self._named.values()))
+        self._states = {n: CallbackState(e, self._model, claimed) for n, e in self._active.items()}
+        self.settings = {
+            f"{key} of {name}": value
             for name, each in self._active.items()
+            for key, value in callback_checks.settings_of(each, self._states[name].given()).items()
         }
         self._hears = {h for h in _BATCH_HOOKS if any(has_hook(e, h) for e in self._named.values())}
+        self._reads_metrics = any(map(callback_checks.may_read_metrics, self._named.values()))
         self._fit: _Progress | None = None
         self._running = RunningLogs(group)
         self._histories: list[tuple[str | None, Any]] = []
@@ -98,13 +95,16 @@ class KerasCallbacks:
         self._closed: set[str] = set()
         """Those that were restored, and have not been called since."""
         self._failed = False
-        self._earlier_works = 0
+        self._finished: list[str | None] = []
+        """The names of the fits that have returned in this launch."""
 
     def objects(self) -> dict[str, Any]:
         """Of Keras's own callbacks, only the functions that they were given are the script's."""
         return {n: e if is_users(type(e)) else functions_of(e) for n, e in self._named.items()}
 
     def begin(self, work: Work) -> None:
+        if work.endless:
+            callback_checks.check_need_no_epoch(self._named.values())
         self._work, self._checked_monitors = work, False
         in_epoch = self._fit is not None and self._fit.epoch == work.epoch()
         left, done = work.steps_left(), self._fit.batch if self._fit and in_epoch else 0
@@ -142,9 +142,8 @@ class KerasCallbacks:
             self._begun = set()
             self._show_history(work.name)
         elif fit.name != work.name:
-            fit.name, self._histories[-1] = work.name, (work.name, self._histories[-1][1])
-            self._show_history(work.name)
-        fit.step, fit.stage, fit.measured = step.number, stage, {}
+            self._rename(fit, work.name)
+        fit.step, fit.stage, fit.measured, fit.sums = step.number, stage, {}, {}
         if late := [name for name in self._named if name not in self._begun]:
             self._begun.update(late)
             self._call("on_train_begin", {}, only=late)
@@ -160,7 +159,7 @@ class KerasCallbacks:
         """Whether a script has gone on to its next `fit`, without calling the stored one again."""
         if fit.stopped or fit.name == work.name:
             return fit.stopped
-        skipped = len(self._histories) > 1 and not self._earlier_works
+        skipped = len(self._histories) > 1 and not self._finished
         return skipped or stage != fit.stage
 
     def after_step(self, step: Step, update: Update, names: set[str]) -> None:
@@ -176,6 +175,8 @@ class KerasCallbacks:
             prefixes = map(self._prefixes.__getitem__, work.validation_sets)
             check_monitors(self._named.values(), names | self._running.logs().keys(), prefixes)
         if "on_train_batch_end" in self._hears:
+            if self._reads_metrics:
+                self._show_metrics(self._running.sums())
             self._call("on_train_batch_end", fit.batch, self._running.logs())
         fit.batch += 1
         if step.ends_epoch:
@@ -188,7 +189,8 @@ class KerasCallbacks:
     def _end_epoch(self, fit: _Progress) -> None:
         logs = dict(sorted((self._running.logs() | fit.validated).items()))
         epoch, fit.logs = fit.epoch, dict(logs)
-        fit.epoch, fit.awaited, fit.validated = None, None, {}
+        self._show_metrics(fit.sums or self._running.sums())
+        fit.epoch, fit.awaited, fit.validated, fit.sums = None, None, {}, {}
         self._call("on_epoch_end", epoch, logs)
         history = self._histories[-1][1]
         if not history.epoch:
@@ -197,13 +199,33 @@ class KerasCallbacks:
         for name, value in logs.items():
             history.history.setdefault(name, []).append(value)
 
-    def finished(self) -> None:
+    def extends(self, work: Work, stage: int) -> bool:
+        """Whether the work is the stored `fit`, with other limits."""
+        fit = self._fit
+        if fit is None or work.is_over or fit.name in (work.name, *self._finished):
+            return False
+        return not self._is_over(fit, work, stage)
+
+    def finish(self) -> bool:
+        """Note that the work has finished, and say whether the callbacks have yet to hear `end`."""
+        work, fit = self._work, self._fit
+        if work is None or fit is None:
+            return False
+        if not (work.is_over or fit.ended):
+            self._rename(fit, work.name)  # Other limits may have come to the same step.
+        self._finished.append(work.name)
+        return fit.name == work.name and not fit.ended
+
+    def end(self) -> None:
         """It comes after the last save, so that a run can be extended as if it had never ended."""
-        self._earlier_works += 1
-        if self._work and self._fit and self._fit.name == self._work.name:
-            self._step = self._fit.step
-            with generators_kept():
-                self._end_fit(self._fit)
+        assert self._fit is not None
+        self._step = self._fit.step
+        with generators_kept():
+            self._end_fit(self._fit)
+
+    def _rename(self, fit: _Progress, name: str | None) -> None:
+        fit.name, self._histories[-1] = name, (name, self._histories[-1][1])
+        self._show_history(name)
 
     def _end_fit(self, fit: _Progress) -> None:
         if fit.ended:
@@ -227,13 +249,13 @@ class KerasCallbacks:
             return
         self._step = fit.step
         hearing = [n for n, each in self._active.items() if has_hook(each, "on_test_begin")]
-        before = {n: hold(self._states[n].state(strict=False)) for n in hearing}
+        before = {n: hold(self._states[n].state_dict()) for n in hearing}
         self._call("on_test_begin", {})
         try:
             yield reports
         except BaseException:
             for each, state in before.items():
-                self._states[each].restore(state)  # The validation will begin again.
+                self._states[each].load_state_dict(state)  # The validation will begin again.
             raise
         mine = [
             (position, samples, [(key, fetched(m)) for key, m in without_predictions(report)])
@@ -247,7 +269,8 @@ class KerasCallbacks:
                 self._call("on_test_batch_begin", batch, {})
             if "on_test_batch_end" in self._hears:
                 self._call("on_test_batch_end", batch, running.logs())
-        fit.measured[name] = running.logs()
+        fit.measured[name], fit.sums = running.logs(), running.sums()
+        self._show_metrics(fit.sums)
         self._call("on_test_end", running.logs())
 
     def validated(self, names: Sequence[str]) -> None:
@@ -283,7 +306,7 @@ class KerasCallbacks:
                     if isinstance(each, stock.SwapEMAWeights):
                         # The learner validates the averages anyway.
                         if each.swap_on_epoch and hook == "on_epoch_end":
-                            stack.enter_context(self._trainer.averaged())
+                            stack.enter_context(self._averaged())
                     elif only is None or name in only:
                         getattr(each, hook)(*arguments)
             if hook in ("on_train_begin", "on_epoch_end"):
@@ -311,9 +334,9 @@ class KerasCallbacks:
                 file, text = self._texts.get(name, (None, None))
                 callback_files.reopen(each, text if file == each.filename else None)
             elif isinstance(each, stock.TensorBoard):
-                state = hold(self._states[name].state(strict=False))
+                state = hold(self._states[name].state_dict())
                 each.on_train_begin({})
-                self._states[name].restore(state)
+                self._states[name].load_state_dict(state)
 
     def _check_consistent(self) -> None:
         if self._failed:
@@ -342,15 +365,23 @@ class KerasCallbacks:
             "attributes": self._callback_states(),
         }
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+        """`settings` are those under which it was saved."""
         self._fit = state["fit"] and _Progress(**hold(state["fit"]))
         self._running = RunningLogs(self._group, hold(state["running"]))
         stored = hold(state["histories"])
         self._histories = [(name, _history(self._model, *rest)) for name, *rest in stored]
+        if self._work is None and self._histories:
+            self._model.history = self._histories[-1][1]  # For a script that skips what is done.
         self._begun, self._texts = set(state["begun"]) & self._named.keys(), dict(state["texts"])
-        self._closed = set(self._begun)
+        edits = [each.name.partition(" of ") for each in changes(settings, self.settings, "")]
         for name, each in self._states.items():
-            each.restore(state["attributes"].get(name, {}))
+            edited = {key for key, _, owner in edits if owner == name}
+            valid = callback_checks.still_valid(state["attributes"].get(name, {}), edited)
+            each.load_state_dict(valid or {})
+            if valid is None and not isinstance(self._named[name], WRITERS):
+                self._begun.discard(name)
+        self._closed = set(self._begun)
 
 
 def _history(model: Any, epochs: list[int], logs: dict[str, list[Any]]) -> Any:

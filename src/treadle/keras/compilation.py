@@ -9,10 +9,13 @@ from typing import Any
 import keras
 
 from treadle.core import trees
+from treadle.core.settings import changes, listed
 from treadle.core.walk import is_users, is_users_module
 from treadle.errors import UsageError
 from treadle.keras import _compat
 from treadle.keras.description import describe_compiled
+from treadle.keras.optimizer import RATE, given_rate
+from treadle.learners.protocol import Work
 
 _BASES = (
     keras.optimizers.Optimizer,
@@ -39,6 +42,10 @@ class Compilations:
         self._first = trees.leaves(self._arguments)
         self._objects = self._present()
         self.record: dict[str, Any] | None = None
+        self._scripted: list[dict[str, Any]] = []
+        """The settings of each that the script has made in this launch."""
+        self._at_last_work: tuple[int, int] | None = None
+        """The launch's steps, and the stage, when the latest work began."""
 
     @property
     def count(self) -> int:
@@ -65,6 +72,9 @@ class Compilations:
         self._arguments, self._objects = given, self._present()
         record: dict[str, Any] = {"count": self.count + 1, "stage": self.stage + by_script}
         record |= {"by_script": by_script, "settings": self.settings()}
+        if by_script:
+            self._scripted.append(record["settings"] | {RATE: given_rate(self._model.optimizer)})
+            record["given"] = self._scripted[-1]
         try:
             record["arguments"] = trees.map_leaves(self._stored, given)
         except UsageError as error:
@@ -81,6 +91,23 @@ class Compilations:
                 "resumed run could not make again. Use a function at the top of its module or a "
                 "class with get_config, or call compile between two calls of fit."
             )
+
+    def check_used(self, work: Work, steps: int) -> None:
+        """Each `model.fit` counts epochs from 0, so a script may give two stages the same limit."""
+        before, self._at_last_work = self._at_last_work, (steps, self.stage)
+        if work.is_over and before and before[0] < steps and before[1] < self.stage:
+            raise UsageError(
+                f"The model was compiled again, but this fit would make no step: epochs and steps "
+                f"are totals for the run, which is at epoch {work.epoch():,}, and a fit that was "
+                "stopped stays so under the same limits. Give this one a higher limit."
+            )
+
+    def edits(self) -> str:
+        """How the script's latest differs from what it was in the launch that counted."""
+        record = self.record or {}
+        if "given" not in record or self.stage != len(self._scripted):
+            return ""
+        return listed(changes(record["given"], self._scripted[-1], ""))
 
     def repeat(self, record: Mapping[str, Any]) -> None:
         """Compile the model as it was then."""

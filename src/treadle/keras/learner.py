@@ -56,6 +56,7 @@ from treadle.learners.protocol import (
     Work,
 )
 from treadle.metrics.aggregation import divert_logs
+from treadle.metrics.values import hold
 
 _OF_A_STAGE = ("compiled", "optimizer", "optimized", "scaling", "diagnostics", "outside")
 """The parts of the state that only fit the `compile` under which they were saved."""
@@ -84,7 +85,9 @@ class Learner(core.Learner):
         check_model(model)
         check_optimizer(model.optimizer)
         self.model = model
-        self._callbacks = None if callbacks is None else KerasCallbacks(callbacks, self)
+        self._callbacks: KerasCallbacks | None = None
+        if callbacks is not None:
+            self._callbacks = KerasCallbacks(callbacks, model, self.averaged, self._show_metrics)
         self._batch: Any = None
         """With callbacks, the outline of a training batch, from which the metrics are built."""
         self._predictions = _checked_predictions(predictions)
@@ -101,11 +104,14 @@ class Learner(core.Learner):
         self._pending_weights: Mapping[str, Any] = {}
         """For a model that is not built yet."""
         self._working = self._is_saved = False
+        self._before_end: dict[str, Any] = {}
+        """What `on_train_end` has changed, as it was. Only the save that follows holds it."""
         self._steps = 0
         self._start_from_script()
 
     def _start_from_script(self) -> None:
         self._compilations = Compilations(self.model)
+        self._stored_before_end: Mapping[str, Any] = {}
         self._waiting: dict[str, Any] = {}
         """The stored state of training, until the script has come to the `compile` it is for."""
         self._adopt_compiled()
@@ -166,15 +172,42 @@ class Learner(core.Learner):
             self._build(self._inputs).weights.agree(setup.group)
         if self._callbacks is not None:
             self._callbacks.join(setup.group, setup.validation_sets)
+            self._settings |= self._callbacks.settings
 
     def begin(self, work: Work) -> None:
         self._is_saved = work.is_saved
+        self._compilations.check_used(work, self._steps)
+        # No refusal: an unchanged script may compute these from the rate that it finds.
+        edits = "" if work.is_over else self._compilations.edits()
+        if edits or (self._waiting and not work.is_over):
+            ignored = f" Changes to that compile need a new directory: {edits}." * bool(edits)
+            self._setup.note(f"The model is compiled as the stored run had compiled it.{ignored}")
         if (waiting := self._waiting) and not work.is_over:
-            self._setup.note("The model is compiled as the stored run had last compiled it.")
             self._compile_as(waiting["compiled"])
             self._restore_training(waiting, waiting["optimizer"])
+        self._before_end = {}
         if self._callbacks is not None:
+            self._take_back_end(self._callbacks, work)
             self._callbacks.begin(work)
+
+    def _take_back_end(self, callbacks: KerasCallbacks, work: Work) -> None:
+        """A launch with a higher limit goes on as if the stored `fit` had never ended."""
+        before = self._stored_before_end
+        if before and callbacks.extends(work, self._compilations.stage):
+            variables, old = self._final_variables(), before["variables"]
+            now = _fingerprints({name: variables[name] for name in old.keys() & variables.keys()})
+            assign(variables, {n: old[n] for n in now if now[n] == before["left"][n]})
+            if before["attributes"] is not None:
+                self._attributes.restore(before["attributes"])
+            callbacks.restore(before["callbacks"], before["settings"])
+
+    def _final_variables(self) -> dict[str, Any]:
+        """Those that the last hooks may assign. They end an epoch too, if `steps` has cut it."""
+        runner = self._build(self._inputs)
+        own = runner.optimizer.variables.items()
+        return runner.weights.all | {
+            name: v for name, v in own if name == "learning_rate" or name.startswith("average/")
+        }
 
     def _build(self, inputs: Any) -> ModelRunner:
         """The runner. If the model has no weights yet, they are made for inputs of this outline."""
@@ -228,26 +261,45 @@ class Learner(core.Learner):
                     if self._runner is not None:
                         self._runner.pause()
         finally:
-            self._working = False
+            self._working, self._before_end = False, {}
             self._remember()
 
-    def finished(self) -> None:
+    def finished(self) -> bool:
         if (runner := self._runner) is None:
-            return
-        show_averages(self._optimizer, runner.weights.all, averages := runner.averages())
-        if self._callbacks is not None:
-            self._build_metrics()
-            self._callbacks.finished()
-            # What `on_train_end` has assigned, such as the best weights, is what counts now.
-            assign(averages, {name: runner.weights.all[name].value for name in averages})
-            self._follow_compile(by_callback=True)
-            self._callbacks.pause()
-            self._remember()
+            return False
+        callbacks, weights, averages = self._callbacks, runner.weights.all, runner.averages()
+        if callbacks is None or not callbacks.finish():
+            show_averages(self._optimizer, weights, averages)
+            return False
+        variables = self._final_variables() if self._is_saved else {}
+        old = copied(variables)
+        before = hold({"callbacks": callbacks.state(), "attributes": self._attributes.state()})
+        attributes = self._attributes.read()
+        show_averages(self._optimizer, weights, averages)
+        shown = _fingerprints(variables)
+        self._build_metrics()
+        callbacks.end()
+        # What `on_train_end` has assigned, such as the best weights, is what counts now.
+        assign(averages, {name: weights[name].value for name in averages})
+        self._follow_compile(by_callback=True)
+        callbacks.pause()
+        self._remember()
+        left = {n: now for n, now in _fingerprints(variables).items() if now != shown[n]}
+        changed = any(self._setup.group.gather(bool(left.keys() & weights.keys())))
+        if changed and not before["callbacks"]["fit"]["stopped"]:
+            old = {name: old[name] for name in left}
+            if not self._attributes.changed_since(attributes):
+                before["attributes"] = None
+            self._before_end = before | {"variables": old, "left": left}
+        return changed
 
     def validated(self, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
         if self._callbacks is not None:
             self._build_metrics()
             self._callbacks.validated(names)
+
+    def _show_metrics(self, sums: Mapping[str, Sequence[Any]]) -> None:
+        self._metrics.show(sums)
 
     def _build_metrics(self) -> None:
         """Callbacks look there for which way is better, though this launch has had no batch."""
@@ -268,7 +320,7 @@ class Learner(core.Learner):
                 show_averages(self._optimizer, weights, again)
 
     def step(self, step: Step) -> Sequence[Update]:
-        self._steps += 1
+        self._steps, self._stored_before_end = self._steps + 1, {}
         step = batches.class_weighted(step, self._class_weight)
         self._ready_for(step)
         if (callbacks := self._callbacks) is not None:
@@ -386,6 +438,8 @@ class Learner(core.Learner):
         if self._callbacks is not None:
             # On several processes, all have been here for `replicas` before the main one saves.
             rest["callbacks"] = self._callbacks.state() | {"batch": self._batch}
+        if self._before_end:
+            rest["before end"] = self._before_end
         return State(weights, rest | self._waiting, frozen)
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
@@ -413,7 +467,9 @@ class Learner(core.Learner):
             self._restore_training(rest, valid)
         if self._callbacks is not None and "callbacks" in rest:
             self._batch = rest["callbacks"]["batch"]
-            self._callbacks.restore(rest["callbacks"])
+            self._callbacks.restore(rest["callbacks"], settings)
+            if "before end" in rest:
+                self._stored_before_end = rest["before end"] | {"settings": settings}
         self._remember()
 
     def _compile_as(self, record: dict[str, Any]) -> None:
@@ -437,6 +493,10 @@ class Learner(core.Learner):
 
     def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[None]:
         return self._build(self._inputs).holding(weights)
+
+
+def _fingerprints(variables: Mapping[str, Any]) -> dict[str, str]:
+    return {name: fingerprint(array) for name, array in on_host(variables).items()}
 
 
 def _checked_predictions(given: Any) -> bool | frozenset[str]:

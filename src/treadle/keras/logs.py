@@ -40,6 +40,13 @@ class RunningLogs:
         self._read(len(self._pending))
         return dict(self._logs)
 
+    def sums(self) -> dict[str, list[Any]]:
+        """By name, values for a metric's variables that give its running result."""
+        self.logs()
+        metrics = self._merged.metrics.items()
+        means = {n: [m.compute(), 1] for n, m in metrics if type(m) is Mean}
+        return means | self._sums | {n: m.sums for n, m in metrics if isinstance(m, Totals)}
+
     def _read(self, count: int) -> None:
         batches, self._pending = self._pending[:count], self._pending[count:]
         if not batches:

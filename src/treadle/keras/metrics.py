@@ -7,7 +7,7 @@ sums over the data, so adding them up gives the state that one pass over all of 
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -130,6 +130,15 @@ class ModelMetrics:
             else:
                 report[name] = Totals(address, [by_id[id(v)] for v in metric.variables])
         return report
+
+    def show(self, sums: Mapping[str, Sequence[Any]]) -> None:
+        """Give the metrics these values, by name, for a callback to read. No pass uses them."""
+        tracker = ("loss", _compat.loss_tracker(self._model), None)
+        for name, metric, address in (tracker, *self._reported):
+            variables = metric.variables if address else (metric.total, metric.count)
+            for variable, value in zip(variables, sums.get(name, ()), strict=False):
+                if (array := to_numpy(value)).shape == tuple(variable.shape):
+                    variable.assign(array.astype(variable.dtype))
 
     def result(self, address: _MetricAddress, sums: Sequence[Any]) -> Any:
         if not self.built:

@@ -137,9 +137,9 @@ class Alternate(Learner):
     def averaged(self) -> AbstractContextManager[None]:
         return _all_entered(learner.averaged() for learner in self._learners.values())
 
-    def finished(self) -> None:
-        for learner in self._learners.values():
-            learner.finished()
+    def finished(self) -> bool:
+        changed = [learner.finished() for learner in self._learners.values()]
+        return any(changed)
 
     def settings(self) -> dict[str, Any]:
         own = {name: learner.settings() for name, learner in self._learners.items()}

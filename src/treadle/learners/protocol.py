@@ -134,6 +134,8 @@ class Work:
     """Gives the epochs completed. A step counts once it has returned."""
     epochs: int | None
     """The total at which the work ends at the latest."""
+    endless: bool
+    """Whether no epoch will ever end."""
     steps_left: Callable[[], int | None]
     """Gives those of the present epoch, if they are known."""
     validation_sets: Sequence[str]
@@ -223,8 +225,8 @@ class Learner(ABC):
         """Inside the block, hold the weights that are validated, and evaluate them as they are."""
         return nullcontext()
 
-    def finished(self) -> None:  # noqa: B027
-        """Called after a `fit` that finished. Training, or a save, may still follow."""
+    def finished(self) -> bool | None:  # noqa: B027
+        """Called after a `fit` that finished. True, on every process, asks for another save."""
 
     def settings(self) -> dict[str, Any]:
         """Starting settings by name. A run refuses to resume if one has changed."""
