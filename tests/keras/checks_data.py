@@ -148,3 +148,51 @@ def test_a_py_dataset_resumes_to_the_same_batches_whatever_it_keeps(tmp_path):
     assert np.floor(whole)[:, 0].tolist() == [0, 4, 8, 112, 116, 120, 224, 228]
     with pytest.raises(treadle.UsageError, match="Endless never ends"):
         batches_seen(Files(), 1, Endless())
+
+
+class Labelled(keras.utils.PyDataset):
+    """Its files and labels are shuffled together, with no seed when it is made."""
+
+    num_batches, scale = 3, 1
+
+    def __init__(self):
+        self.paths, self.labels = [f"data/{n}" for n in range(120)], range(120)
+        random.seed()
+        self.on_epoch_end()
+
+    def __getitem__(self, index):
+        assert [int(path[5:]) for path in self.paths] == [*self.labels]
+        return np.array([index, self.scale])
+
+    def on_epoch_end(self):
+        pairs = random.sample([*zip(self.paths, self.labels, strict=True)], 120)
+        self.paths, self.labels = zip(*pairs, strict=True)
+        self.scale += 1
+
+
+@pytest.mark.parametrize(("event", "scales"), [("epoch", [2, 6, 14]), ("epoch_start", [4, 10, 22])])
+def test_a_handler_and_the_hooks_may_change_one_attribute(event, scales, tmp_path):
+    seen = []
+    for steps in (3, 4, 9):
+        dataset = Labelled()
+        data = treadle.keras.unshuffled(dataset)
+        run = treadle.Run(lambda b: seen.append(b.tolist()), data, directory=tmp_path, sinks=[])
+        run.on(event)(lambda run, own=dataset: setattr(own, "scale", own.scale * 2))
+        run.fit(steps=steps)
+    assert seen == [[index, scale] for scale in scales for index in range(3)]
+
+
+def test_a_py_dataset_that_shuffles_at_its_first_batch_resumes(tmp_path):
+    class AtFirst(keras.utils.PyDataset):
+        num_batches = 3
+
+        def __init__(self):
+            self.order = np.arange(60)
+
+        def __getitem__(self, index):
+            if index == 0:
+                np.random.shuffle(self.order)
+            return self.order[index::3].copy()
+
+    parts = [b for n in (4, 6) for b in batches_seen(AtFirst(), n, directory=tmp_path)]
+    assert parts == batches_seen(AtFirst(), 6)

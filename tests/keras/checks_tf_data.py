@@ -83,7 +83,16 @@ def endless():
     return numbers().shuffle(12).repeat().map(jitter).batch(4)
 
 
-@pytest.mark.parametrize("make", [augmented, cached, in_python, interleaved, endless])
+def eager():
+    traced = tf.function(jitter)
+
+    def noisy(x):
+        return tf.py_function(lambda x: traced(jitter(x)), [x], tf.float32)
+
+    return numbers().shuffle(12).batch(4).map(noisy)
+
+
+@pytest.mark.parametrize("make", [augmented, cached, in_python, eager, interleaved, endless])
 def test_an_unseeded_pipeline_has_a_new_order_in_each_epoch_and_resumes(make, tmp_path):
     epochs = resumed(make, tmp_path, steps_per_epoch=3 if make is endless else None)
     assert (np.sort(np.floor(epochs)) == np.arange(12)).all()
@@ -106,14 +115,29 @@ def test_a_directory_of_images_resumes_though_keras_draws_its_seed(tmp_path):
         (folder := tmp_path / "images" / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
         keras.utils.save_img(folder / f"{n}.png", np.full((1, 1, 1), n, np.uint8), scale=False)
 
-    def make():
+    def make(seed=None):
         np.random.seed(None)
-        options = {"color_mode": "grayscale", "batch_size": 2, "image_size": (1, 1)}
+        options = {"color_mode": "grayscale", "batch_size": 2, "image_size": (1, 1), "seed": seed}
         return keras.utils.image_dataset_from_directory(tmp_path / "images", **options)
 
-    images, labels = resumed(make, tmp_path / "run").reshape(9, 2, 2).swapaxes(0, 1)
-    assert (images % 2 == labels).all()
-    assert (np.sort(images.reshape(3, 6)) == np.arange(6)).all()
+    dataset = make(5)
+    expected = [[*np.ravel(x), *y.numpy()] for _ in range(2) for x, y in dataset]
+    assert seen(make(5), 2, directory=tmp_path / "run") == expected[:2]
+    assert seen(make(), 6, directory=tmp_path / "run") == expected[2:]
+
+
+@pytest.mark.parametrize("before", [jitter, abs])
+def test_the_lock_that_a_kill_leaves_on_a_cache_file_stops_nothing(before, tmp_path):
+    def make(name):
+        return numbers().map(before).cache(str(tmp_path / name)).batch(4).repeat()
+
+    (tmp_path / "locked_0.lockfile").touch()
+    assert seen(make("locked"), 7) == seen(make("free"), 7)
+
+
+def test_a_cached_part_of_a_shuffle_is_no_split(tmp_path):
+    epochs = resumed(lambda: numbers().shuffle(12).take(9).cache().batch(3), tmp_path)
+    assert (epochs == epochs[0]).all()
 
 
 def test_a_variable_that_a_pipeline_reads_may_change_between_epochs():
@@ -130,9 +154,11 @@ def test_a_pipeline_that_could_not_resume_is_refused_at_the_first_launch(tmp_pat
         yield from np.random.default_rng().random((3, 4))
 
     count, noisy = tf.Variable(0.0), numbers().map(jitter).batch(4)
+    fixed = numbers().shuffle(12, reshuffle_each_iteration=False)
     refused = {
         r"batch\(32\)": numbers(),
-        r"seed=0": numbers().shuffle(12, reshuffle_each_iteration=False).take(8).batch(4),
+        r"seed=0": fixed.take(8).batch(4),
+        "no seed": fixed.enumerate().filter(lambda n, x: n % 3 > 0).batch(4),
         "assigns to a variable": numbers().batch(4).map(lambda x: x + count.assign_add(1.0)),
         "Python code": Dataset.from_generator(drawn, output_signature=tf.TensorSpec((4,))),
         "dataset itself": treadle.Stream(lambda epoch: noisy.as_numpy_iterator(), batch_size=None),

@@ -11,7 +11,16 @@ from treadle.core.changes import HolderRecord, StorableCheck
 from treadle.core.fingerprints import fingerprint
 from treadle.core.holders import DataHolder, Holder, StateDictHolder, is_stateful
 from treadle.core.inspector import inspectors
-from treadle.core.walk import CONTAINERS, FoundObject, defines, is_leaf, is_ours, is_users, walk
+from treadle.core.walk import (
+    CONTAINERS,
+    FoundObject,
+    Transparent,
+    defines,
+    is_leaf,
+    is_ours,
+    is_users,
+    walk,
+)
 
 _MOST_DATA_HOLDERS = 16
 _MOST_ALIKE = 3
@@ -98,7 +107,8 @@ class Catalog:
         value, kind = found.value, type(found.value)
         if not _is_plain_object(value):
             return None
-        if found.root not in roots.data and is_stateful(value) and not defines(kind, "__iter__"):
+        is_data = found.root in roots.data and not issubclass(kind, Transparent)
+        if not is_data and is_stateful(value) and not defines(kind, "__iter__"):
             return StateDictHolder(value)
         own = is_users(kind) or kind is SimpleNamespace
         if own and found.root in roots.learner and not found.loose:

@@ -19,8 +19,9 @@ except ModuleNotFoundError as error:
 if TYPE_CHECKING:
     from treadle.keras.backend import setup
     from treadle.keras.learner import Learner
+    from treadle.keras.py_dataset import unshuffled
 
-__all__ = ["Learner", "setup"]
+__all__ = ["Learner", "setup", "unshuffled"]
 
 
 def __getattr__(name: str) -> Any:
@@ -32,5 +33,5 @@ def __getattr__(name: str) -> Any:
             f"treadle.keras needs Keras 3.16 or later, and this is {_version}. Install Treadle "
             "with its `keras` extra."
         )
-    module = "learner" if name == "Learner" else "backend"
+    module = {"Learner": "learner", "setup": "backend", "unshuffled": "py_dataset"}[name]
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -5,6 +5,7 @@ The adapter loads this under any version of Keras, so a name is looked up only w
 
 import functools
 import importlib
+import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -110,6 +111,26 @@ def tensorflow_determinism() -> Iterator[None]:
     finally:
         if not was_on:
             config("disable_op_determinism")()
+
+
+@contextmanager
+def tensorflow_seeded(seed: int, *, used_before: bool) -> Iterator[None]:
+    """`tf.random.set_seed` for a block.
+
+    That function drops every cached kernel, those of the training step too. This does so only
+    where a random kernel was made, or one of the same seed may be left from before.
+    """
+    context = _internal("tensorflow.python.eager.context", "context")()
+    before = _private(context, "_seed"), getattr(context, "_rng", None)
+    if used_before:
+        _private(context, "clear_kernel_cache")()
+    context._seed, context._rng = seed, random.Random(seed)
+    try:
+        yield
+    finally:
+        if context._rng.random() != random.Random(seed).random():
+            _private(context, "clear_kernel_cache")()
+        context._seed, context._rng = before
 
 
 def set_raw_values(variables: Sequence[Any], arrays: Sequence[Any]) -> None:

@@ -5,7 +5,6 @@ import functools
 import io
 import itertools
 import random
-import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -23,14 +22,14 @@ from treadle.core.holders import fill_in_place
 from treadle.core.isolation import isolated
 from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds, generators_kept
-from treadle.core.walk import SCALARS, FoundObject, attributes, walk
-from treadle.data import _compat as data_compat
+from treadle.core.walk import SCALARS, FoundObject, Transparent, attributes, walk
 from treadle.data.indexed import can_be_stored
 from treadle.data.loading import Loading, PlannedStep, load
 from treadle.data.samples import MapDataset, Samples
 from treadle.data.source import EmptyEpoch, LoadedStep, Position, ReadContext, Source, shared_step
 from treadle.errors import UsageError
 from treadle.keras import _compat
+from treadle.keras.loading_seeds import LoadingSeeds
 from treadle.storage.checkpoint.encoding import check_storable
 
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
@@ -68,14 +67,8 @@ class _Batches:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        found = [each.value for each in walk({"": dataset}, streams=True, most=2000)]
-        self._known = {id(each): each for each in found if as_generator(each)}
-        layers = [each for each in found if isinstance(each, keras.layers.Layer)]
-        own = [each for each in found if isinstance(each, keras.random.SeedGenerator)]
-        # A model that is being trained has its generators set for each pass anyway.
-        self._keras = [*own, *(g for layer in layers for g in _compat.seed_generators(layer))]
-        self._tensorflow = any(map(data_compat.uses_tensorflow, found))
-        self.forks = not (self._tensorflow or layers)
+        self._known = {id(v): v for v in attributes(dataset).values() if as_generator(v)}
+        self.seeds = LoadingSeeds(dataset)
 
     @property
     def __wrapped__(self) -> Any:
@@ -85,34 +78,47 @@ class _Batches:
         for value in attributes(self._dataset).values():
             if id(value) not in self._known and (made := as_generator(value)):
                 made.seed(random.getrandbits(32))
-        if self._keras or self._tensorflow:
-            word, streams = random.getrandbits(30), dict[object, int]()
-            for each in self._keras:
-                # Layers that were given the same seed draw the same numbers, as in Keras.
-                stream = streams.setdefault(_compat.given_seed(each), len(streams))
-                each.state.assign(np.array([word, stream << 20], each.state.dtype))
-            if self._tensorflow:
-                sys.modules["tensorflow"].random.set_seed(word)
-        return self._dataset[index]
+        with self.seeds.applied():
+            return self._dataset[index]
+
+
+@dataclass
+class _Attributes(Transparent):
+    """What the hooks change, for the inventory to save with all that a handler has made of it."""
+
+    source: "PyDatasetSource"
+    in_use: bool = False
+    """Whether training has begun, in any launch."""
+    restored: set[str] = field(default_factory=set)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.source.state() if self.in_use else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.in_use |= bool(state)
+        self.restored = {key.removeprefix(_RANKS) for key in state}
+        self.source.put(state)
 
 
 class PyDatasetSource(Source):
     """A step for each batch, in `fit`'s order, between `on_epoch_begin` and `on_epoch_end`.
 
+    The attributes that the two hooks change are saved as far as a checkpoint can hold them. Of a
+    list that they only shuffle it has each item's rank, so that the files it names can move.
+
     The cursor is a part of the stored format. It has:
 
     - `loaded`: the number of the run's batches so far, from which their seeds are made.
-    - `now`: the attributes that the two hooks change, as far as a checkpoint can hold them. Of a
-      list that they only shuffle it has each item's rank, so that the files it names can move.
     - `replay`: "hooks" if they change more than that, and "batches" if `__getitem__` changes the
       dataset. A resume then calls those again from the run's start, where the attributes were as
-      in `first`. `proof` has sketches of the attributes that are not stored.
+      in `first`. `proof` has sketches of the attributes that are not stored, and for "batches"
+      `begun` has the others as the epoch found them.
     """
 
     micro_batching = 1  # With `exact`, a batch stays whole.
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self._name = dataset, type(dataset).__name__
+    def __init__(self, dataset: Any, *, shuffle: bool = True) -> None:
+        self._dataset, self._name, self._shuffle = dataset, type(dataset).__name__, shuffle
         self._batches = _Batches(dataset)
         self._samples = Samples(MapDataset(self._batches), None, batched=True)
         self._length = dataset.num_batches
@@ -126,7 +132,8 @@ class PyDatasetSource(Source):
             k: rows for k, v in held if k in self._hooked.names and (rows := _ranked(v))
         }
         """The lists of files and the like that the hooks may shuffle, sorted."""
-        self._first = self._state()
+        self._last_ranks: dict[str, tuple[list[Any], Any]] = {}
+        self._first, self._saved = self.state(), _Attributes(self)
         self._begun: tuple[int, dict[str, Any]] | None = None
         self._replay: str | None = None
         self._at: tuple[int, int] | None = None
@@ -136,7 +143,7 @@ class PyDatasetSource(Source):
     def _workers(self) -> int:
         """Threads would race for the global generators, so they become processes too."""
         workers, processes = _compat.parallelism(self._dataset)
-        return workers if self._batches.forks and workers > (not processes) else 0
+        return workers if self._batches.seeds.forks and workers > (not processes) else 0
 
     def _try_in_a_fork(self) -> None:
         """Learn what the dataset changes before the first checkpoint needs it."""
@@ -153,8 +160,10 @@ class PyDatasetSource(Source):
         def batches() -> Iterator[_Changes]:
             dataset.on_epoch_begin()
             dataset[0]  # The first may open files.
-            self._read.note(dataset, lambda: dataset[int(self._length != 1)])
-            yield self._read
+            # Some shuffle at the first or the last batch.
+            for key in (int(self._length != 1), (self._length or 1) - 1, 0):
+                self._read.note(dataset, functools.partial(dataset.__getitem__, key))
+                yield self._read
 
         if found := isolated(hooks):
             self._hooked, self._only_reorders = found[0]
@@ -164,7 +173,7 @@ class PyDatasetSource(Source):
             held = attributes(dataset).items()
             self._hooked.names = {k for k, v in held if k in named and (_is_order(v) or _ranked(v))}
         if read := isolated(batches):
-            self._read = read[0]
+            self._read = read[-1]
             self._loads_safely = not self._reading_changes_it()
 
     def _reading_changes_it(self) -> bool:
@@ -178,14 +187,25 @@ class PyDatasetSource(Source):
         held = attributes(self._dataset)
         return {k: held[k] for k in sorted(self._hooked.names | self._read.names) if k in held}
 
-    def _state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {}
         for name, value in self._changed().items():
-            if name in self._listed and _ranked(value) == self._listed[name]:
-                state[_RANKS + name] = np.argsort(sorted(range(len(value)), key=value.__getitem__))
+            if name in self._listed and (ranks := self._ranks(name, value)) is not None:
+                state[_RANKS + name] = ranks
             elif _is_storable(value):
                 state[name] = copy_of(value)
         return state
+
+    def _ranks(self, name: str, value: Any) -> Any:
+        """None unless it has the items that it began with. A long list is slow to sort."""
+        items, (known, ranks) = _items(value), self._last_ranks.get(name, (None, None))
+        with suppress(TypeError, ValueError):
+            if items != known:
+                order = sorted(range(len(items)), key=items.__getitem__)
+                same = [items[place] for place in order] == self._listed[name]
+                self._last_ranks[name] = items, (ranks := np.argsort(order) if same else None)
+            return ranks
+        return None
 
     def _proof(self, state: dict[str, Any]) -> dict[str, Sketch]:
         stored = {name.removeprefix(_RANKS) for name in state}
@@ -194,12 +214,15 @@ class PyDatasetSource(Source):
         inner = {each.path[1:]: each.value for each in found}
         return {k: _sketch(v) for k, v in (self._changed() | inner).items() if k not in stored}
 
-    def _put(self, state: dict[str, Any]) -> None:
+    def put(self, state: dict[str, Any]) -> None:
         held = attributes(self._dataset)
+        self._hooked.names |= {key.removeprefix(_RANKS) for key in state}
         for key, value in state.items():
             if (name := key.removeprefix(_RANKS)) != key:
-                rows = self._listed.get(name) or _ranked(held.get(name))
-                if len(rows) == len(value):
+                rows = self._listed[name] = self._listed.get(name) or _ranked(held.get(name))
+                if len(rows) == len(value) and type(held[name]) is tuple:
+                    object.__setattr__(self._dataset, name, tuple(rows[rank] for rank in value))
+                elif len(rows) == len(value):
                     held[name][:] = [rows[rank] for rank in value]
             elif not fill_in_place(held.get(name), own := copy_of(value)):
                 object.__setattr__(self._dataset, name, own)
@@ -207,7 +230,7 @@ class PyDatasetSource(Source):
     def _in_order(self) -> None:
         """Undo a shuffle in the constructor, which may have had no seed."""
         orders = {k: v for k, v in self._changed().items() if self._only_reorders and _is_order(v)}
-        self._put({k: sorted(v) if type(v) is list else np.sort(v) for k, v in orders.items()})
+        self.put({k: sorted(v) if type(v) is list else np.sort(v) for k, v in orders.items()})
 
     def _call(self, hook: str, epoch: int, seeds: Seeds) -> None:
         if getattr(type(self._dataset), hook) is getattr(keras.utils.PyDataset, hook):
@@ -218,32 +241,38 @@ class PyDatasetSource(Source):
 
     def _entries(self) -> dict[str, Any]:
         """The cursor, between two calls of the hooks."""
-        proof = self._proof(state := self._state())
+        proof = self._proof(state := self.state())
         if self._reading_changes_it():
             self._replay = "batches"
         elif self._replay is None and (proof or self._hooked.others):
             self._replay = "hooks"
         replay = {"replay": self._replay, "first": self._first, "proof": proof}
-        return {"now": state} | (replay if self._replay else {})
+        begun = {"begun": state} if self._replay == "batches" else {}
+        return replay | begun if self._replay else {}
 
     def _go_to(self, start: Position, context: ReadContext) -> None:
         """Bring the dataset to where an earlier launch had it."""
-        cursor = start.cursor or {}
-        if not cursor and context.processes > 1:
-            self._first = frameworks.group().gather(self._first)[0]
-        self._first, self._replay = cursor.get("first", self._first), cursor.get("replay")
-        self._hooked.others |= {f".{name}" for name in cursor.get("proof", ()) if "." in name}
-        self._begun, stored = None, (*cursor.get("now", ()), *cursor.get("proof", ()))
-        self._hooked.names |= {name.removeprefix(_RANKS) for name in stored}
-        if self._replay or not cursor:
-            self._put(self._first)
-        if self._replay:
-            what = "Reading the batches" if self._replay == "batches" else "Calling the hooks"
-            context.note(f"{what} of the {self._name} again, as it keeps more than can be saved.")
-            self._run_up_to(start, context)
+        cursor, latest = start.cursor or {}, self.state()
+        if not cursor:
+            own = self._first if self._saved.in_use else latest
+            self._first = frameworks.group().gather(own)[0] if context.processes > 1 else own
+            self.put(self._first)
+        self._begun, self._replay = None, cursor.get("replay")
+        self._saved.in_use = True
+        if not self._replay:
+            return
+        self._hooked.others |= {f".{name}" for name in cursor["proof"] if "." in name}
+        self._hooked.names |= {*cursor["proof"]}
+        self._first = cursor["first"]
+        self.put(self._first)
+        what = "Reading the batches" if self._replay == "batches" else "Calling the hooks"
+        context.note(f"{what} of the {self._name} again, as it keeps more than can be saved.")
+        self._run_up_to(start, context)
         if not (start.offset and self._replay == "batches"):
-            self._put(cursor.get("now", {}))
             self._check_proof(cursor, context)
+        # A handler may have changed these. After an error, loading may be half a batch ahead.
+        kept = self._hooked.names - self._read.names if self._latest else self._saved.restored
+        self.put({k: v for k, v in latest.items() if k.removeprefix(_RANKS) in kept})
 
     def _run_up_to(self, start: Position, context: ReadContext) -> None:
         loaded = 0
@@ -252,7 +281,7 @@ class PyDatasetSource(Source):
             is_last = epoch == start.epoch
             if self._replay == "batches":
                 if is_last:
-                    self._put(start.cursor["now"])
+                    self.put(start.cursor["begun"])
                     self._check_proof(start.cursor, context)
                 keys = self._keys(epoch, 0, loaded, context)
                 for key in itertools.islice(keys, start.offset if is_last else None):
@@ -289,7 +318,7 @@ class PyDatasetSource(Source):
         if self.endless or length is None:
             return itertools.islice(itertools.count(loaded), length and max(length - offset, 1))
         order = [*range(length)]
-        if context.training:
+        if context.training and self._shuffle:
             random.Random(epoch + 1).shuffle(order)  # As `fit` does by default.
         return iter(order[min(offset, length - 1) :])
 
@@ -358,7 +387,7 @@ class PyDatasetSource(Source):
         try:
             self._in_order()
             if context.processes > 1:
-                self._put(frameworks.group().gather(self._state())[0])
+                self.put(frameworks.group().gather(self.state())[0])
             self._call("on_epoch_begin", 0, context.seeds)
             length = self._steps_in_epoch(context)
             with closing(self._loaded(start, 0, context)) as batches:
@@ -379,15 +408,15 @@ class PyDatasetSource(Source):
 
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         length = self._length if self._only_reorders else None
-        return {"data source": "PyDataset", "data length": length}
+        return {"data source": "PyDataset", "data length": length, "shuffle": self._shuffle}
 
     def adapt_position(self, position: Position, context: ReadContext) -> Position:
         """The stored attributes may not fit other data, unless it is as long as before."""
-        cursor = position.cursor or {}
-        states = cursor.get("now", {}), self._first
+        states = self.state(), self._first
         old, new = ([len(v) for v in each.values() if _is_order(v)] for each in states)
-        if "loaded" in cursor and (old == new or not context.may_change):
+        if "loaded" in (position.cursor or {}) and (old == new or not context.may_change):
             return position
+        self.put(self._first)
         return Position(position.epoch + bool(position.offset), 0, position.micro_batches)
 
     def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
@@ -403,7 +432,7 @@ class PyDatasetSource(Source):
         return max((epoch - start.epoch) * int(self._length) - start.offset, 0)
 
     def user_objects(self) -> dict[str, Any]:
-        return {"dataset": self._dataset}
+        return {"dataset": self._dataset, "attributes": self._saved}
 
     def fingerprint(self, context: ReadContext) -> list[Sketch]:
         def read() -> Iterator[Sketch]:
@@ -414,6 +443,16 @@ class PyDatasetSource(Source):
                 yield sketch(load(self._samples, seeds, [key], place)[0])
 
         return isolated(read) if self._only_reorders and self._loads_safely else []
+
+
+def unshuffled(dataset: Any) -> Source:
+    """A `PyDataset` whose batches are trained on in their order, as with `fit(shuffle=False)`."""
+    if not isinstance(dataset, keras.utils.PyDataset):
+        raise UsageError(
+            f"unshuffled takes a keras.utils.PyDataset, not a {type(dataset).__name__}. For "
+            "arrays write treadle.Batches(data, batch_size=32, shuffle=False)."
+        )
+    return PyDatasetSource(dataset, shuffle=False)
 
 
 def _parts(dataset: Any) -> Iterator[FoundObject]:
@@ -437,19 +476,24 @@ def _sorted(order: Any) -> bytes:
     return np.sort(order).tobytes()
 
 
+def _items(value: Any) -> list[Any]:
+    """Those of a row of names, of paths or of tuples, and else none."""
+    is_row = type(value) in (list, tuple) or (type(value) is np.ndarray and value.ndim == 1)
+    return (
+        [*value] if is_row and len(value) and isinstance(value[0], str | PurePath | tuple) else []
+    )
+
+
 def _ranked(value: Any) -> list[Any]:
-    """The sorted items of a list of names, of paths or of tuples, and else none."""
-    is_row = type(value) is list or (type(value) is np.ndarray and value.ndim == 1)
-    if is_row and len(value) and isinstance(value[0], str | PurePath | tuple):
-        with suppress(TypeError, ValueError):
-            return sorted(value)
+    with suppress(TypeError, ValueError):
+        return sorted(_items(value))
     return []
 
 
 def _sketch(value: Any) -> Sketch:
     """With the names of the files in its first rows, which a sketch leaves out."""
     rows = value.to_numpy() if hasattr(value, "iloc") else value
-    first = rows[:READS] if isinstance(rows, list) else []
+    first = rows[:READS] if isinstance(rows, list | tuple) else []
     if isinstance(rows, np.ndarray) and rows.dtype.kind in "OU":
         first = rows.flat[: READS * READS].tolist()
     names = (PurePath(x).name for x in trees.leaves(first) if isinstance(x, str | PurePath))
@@ -457,7 +501,7 @@ def _sketch(value: Any) -> Sketch:
 
 
 def _is_storable(value: Any) -> bool:
-    if type(value) is list and len(value) <= _MOST_STORED_NUMBERS and _is_order(value):
+    if type(value) in (list, tuple) and len(value) <= _MOST_STORED_NUMBERS and _is_order([*value]):
         return True
     with suppress(Exception):
         # A list of files must follow the data when that is moved.

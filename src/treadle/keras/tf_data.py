@@ -1,6 +1,7 @@
 """A `tf.data.Dataset` as a data source."""
 
 import io
+import itertools
 import types
 import weakref
 from collections.abc import Generator, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from treadle.core import bytecode
+from treadle.core import bytecode, frameworks
 from treadle.core.fingerprints import Sketch, differing, sketch
 from treadle.core.walk import is_users, walk
 from treadle.data import _compat
@@ -18,6 +19,7 @@ from treadle.data.counting import ready_made
 from treadle.data.replay import Replay
 from treadle.data.source import LoadedStep, Position, ReadContext, Source, shared_step
 from treadle.errors import UsageError
+from treadle.keras.loading_seeds import LoadingSeeds
 from treadle.keras.tf_graph import PipelineGraph
 
 _NAME = "tf.data.Dataset"
@@ -31,7 +33,8 @@ _Batch = tuple[Any, int, int]
 class TFDataSource(Source):
     """A step for each element. Every process reads them all, and a resume reads the epoch forward.
 
-    The cursor has the `Replay`'s under `pipeline`.
+    The cursor has the `Replay`'s under `pipeline`, and under `listing` the seed with which Keras
+    shuffled a directory's files at the first launch.
     """
 
     micro_batching = 1  # With `exact`, a batch stays whole.
@@ -40,7 +43,7 @@ class TFDataSource(Source):
         self._dataset, self._length = dataset, int(dataset.cardinality())
         self.endless = self._length == tf.data.INFINITE_CARDINALITY
         self.may_be_endless = self._length < 0
-        self._graph = self._read_graph()
+        self._graph = self._read_graph(None)
         specs = tf.nest.flatten(dataset.element_spec)
         shapes = [spec.shape for spec in specs if hasattr(spec, "shape")]
         sizes = {shape[0] if shape.rank else 0 for shape in shapes if shape.rank is not None} - {
@@ -54,14 +57,15 @@ class TFDataSource(Source):
         self._variables = [v for v in _compat.tf_variables(dataset) if not _may_be_a_seed(v)]
         self._values = self._read_variables()
         self._code = _compat.tf_functions(dataset) if self._graph.runs_python else []
+        self._seeds = LoadingSeeds(self._code)
         self._replay = Replay(self._code, _NAME, "pipeline", self._batches, _measure)
         # A cache holds what Python drew in the first epoch.
         self._replay.carries = self._graph.caches_python
         self._tried = False
 
-    def _read_graph(self) -> PipelineGraph:
+    def _read_graph(self, listing_seed: int | None) -> PipelineGraph:
         listed = any(hasattr(stage, "class_names") for stage in _compat.tf_stages(self._dataset))
-        return PipelineGraph(self._dataset, from_directory=listed)
+        return PipelineGraph(self._dataset, from_directory=listed, listing_seed=listing_seed)
 
     def _read_variables(self) -> list[bytes]:
         return [np.asarray(variable.numpy()).tobytes() for variable in self._variables]
@@ -69,25 +73,42 @@ class TFDataSource(Source):
     def read(self, start: Position, context: ReadContext) -> Generator[LoadedStep]:
         self._check(context)
         cursor, before = (start.cursor or {}).get("pipeline"), start.micro_batches
+        listing = self._follow_listing(start, context)
         with context.naming_errors():
             if not self._tried and context.training:
                 self._check_python(context)
             for item in self._replay.read(start.epoch, start.offset, cursor, context):
                 at = (start.epoch + 1, 0) if item.last else (start.epoch, item.stop)
-                after = Position(*at, before, {"pipeline": item.cursor})
+                after = Position(*at, before, {"pipeline": item.cursor} | listing)
                 loaded = shared_step(item.value[0], item.value[1], item.start, after, context)
                 before = loaded.after.micro_batches
                 yield loaded
                 self._replay.trained(after.offset if context.training else 0)
 
+    def _follow_listing(self, start: Position, context: ReadContext) -> dict[str, int]:
+        """Keras may have drawn the seed for its files. All launches and processes need one."""
+        if (own := self._graph.listing_seed) is None:
+            return {}
+        seed = (start.cursor or {}).get("listing") if context.training else 0
+        if seed is None:
+            seed = frameworks.group().gather(own)[0] if context.processes > 1 else own
+        if seed != own:
+            self._graph = self._read_graph(seed)
+        return {"listing": seed}
+
     def _batches(self, epoch: int, context: ReadContext) -> Iterator[_Batch]:
         if (values := self._read_variables()) != self._values:
-            earlier, self._graph, self._values = self._graph, self._read_graph(), values
+            earlier, self._values = self._graph, values
+            self._graph = self._read_graph(earlier.listing_seed)
             self._graph.keep_caches_of(earlier)
         elements = iter(self._graph.for_epoch(epoch, context.seeds))
         # An iterator calls the dataset's Python functions as it is freed, so they outlive it.
         weakref.finalize(elements, id, self._dataset)
-        for number, element in enumerate(elements):
+        for number in itertools.count():
+            with self._seeds.applied():
+                element = next(elements, None)
+            if element is None:
+                return
             if values and values != self._read_variables():
                 raise UsageError(
                     f"A variable that the {_NAME} reads has changed in the middle of a pass over "
@@ -137,8 +158,9 @@ class TFDataSource(Source):
         }
 
     def adapt_position(self, position: Position, context: ReadContext) -> Position:
-        own = (position.cursor or {}).get("pipeline")
-        return replace(position, cursor=own and {"pipeline": own | {"proof": None}})
+        if not (own := (position.cursor or {}).get("pipeline")):
+            return replace(position, cursor=None)
+        return replace(position, cursor=position.cursor | {"pipeline": own | {"proof": None}})
 
     def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
         raise UsageError(f"A {_NAME} does not tell which samples a batch has.")

@@ -7,6 +7,7 @@ its data service does. Here that graph is edited in between.
 """
 
 import itertools
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from treadle.core import frameworks
 from treadle.core.fingerprints import Sketch, sketch
 from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
@@ -50,9 +52,9 @@ _IGNORE_EXTERNAL_STATE = 1
 
 
 class PipelineGraph:
-    """`from_directory` says that Keras listed the files, with a seed that it may have drawn."""
+    """`from_directory` says that Keras listed the files. `listing_seed` replaces their seed."""
 
-    def __init__(self, dataset: Any, *, from_directory: bool) -> None:
+    def __init__(self, dataset: Any, *, from_directory: bool, listing_seed: int | None) -> None:
         self._dataset, self._graph = dataset, _graph_of(dataset)
         self._nodes = {node.name: node for node in self._graph.node}
         self._functions = {each.signature.name: each for each in self._graph.library.function}
@@ -61,7 +63,7 @@ class PipelineGraph:
         self._caches: list[Any] = []
         self._edited = False
         self._cached = self._before(n for n in self._graph.node if n.op.startswith("CacheDataset"))
-        self._split = self._before(n for n in self._graph.node if n.op in _SPLITS)
+        self._split = self._before(filter(self._takes_by_place, self._graph.node))
         python = {n.name for n in self._graph.node if _PYTHON & {e.op for e in self._called(n)}}
         self.runs_python, self.caches_python = bool(python), bool(python & self._cached)
         self.has_unseeded_split = False
@@ -73,9 +75,14 @@ class PipelineGraph:
             if "Batch" in node.op and "f" not in node.attr and len(node.input) > 1
             if self._constant(node.input[1]).ndim == 0
         ]
-        drawn = self._sort_files() if from_directory else None
-        self.sketches: list[Sketch] = [sketch(self._constant(n.name)) for n in self._arrays()]
-        random = python | self._seed_stages(drawn) | self._seed_functions()
+        self.listing_seed: int | None = None
+        """The seed with which Keras has shuffled a directory's files, and may have drawn."""
+        arrays = {node.name: self._constant(node.name) for node in self._arrays()}
+        if from_directory:
+            arrays |= self._shuffle_files(arrays, listing_seed)
+        self.sketches: list[Sketch] = [*map(sketch, arrays.values())]
+        random = python | self._seed_stages() | self._seed_functions()
+        self._avoid_locked_caches(random)
         self._replace_caches(random)
 
     def for_epoch(self, epoch: int, seeds: Seeds) -> Any:
@@ -105,6 +112,12 @@ class PipelineGraph:
                 found.add(name)
                 waiting += self._nodes[name].input
         return found
+
+    def _takes_by_place(self, node: Any) -> bool:
+        """A filter does so after `enumerate`, which is a zip with a range."""
+        if "FilterDataset" not in node.op:
+            return node.op in _SPLITS
+        return {"ZipDataset", "RangeDataset"} <= {self._nodes[n].op for n in self._before([node])}
 
     def _called(self, node: Any) -> Iterator[Any]:
         """The nodes of the functions that a node calls, at any depth."""
@@ -148,37 +161,47 @@ class PipelineGraph:
             for half in range(2)
         ]
 
-    def _sort_files(self) -> int | None:
-        """Put Keras's shuffled list of files in an order of ours, and give the seed that it had."""
+    def _shuffle_files(self, arrays: dict[str, Any], seed: int | None) -> dict[str, Any]:
+        """Order Keras's files and labels as it would have with `seed`, and give them sorted."""
         shuffle = next((node for node in self._graph.node if node.op.startswith("Shuffle")), None)
         if shuffle is None or shuffle.name in self._split:
-            return None
+            return {}
         sources = self._before([shuffle])
-        arrays = [(n, self._constant(n.name)) for n in self._arrays() if n.name in sources]
-        files = arrays[0][1] if arrays else np.zeros(0)
-        if files.dtype != object or files.ndim != 1 or any(len(a) != len(files) for _, a in arrays):
-            return None
-        order = np.argsort(files)[np.random.RandomState(0).permutation(len(files))]
-        for node, array in arrays:
-            _set(node, array[order])
-        return int(self._constant(shuffle.input[3]))
+        read = self._before(self._nodes[n] for n in sources if "f" in self._nodes[n].attr)
+        arrays = {name: array for name, array in arrays.items() if name in sources}
+        name, files = next(iter(arrays.items()), ("", np.zeros(0)))
+        alike = files.ndim == 1 and all(len(each) == len(files) for each in arrays.values())
+        if files.dtype != object or not alike or name in read:  # The shuffle is the script's.
+            return {}
+        self.listing_seed = own = int(self._constant(shuffle.input[3]))
+        if seed is not None:
+            old, new = (np.random.RandomState(s).permutation(len(files)) for s in (own, seed))
+            for name, array in arrays.items():
+                _set(self._nodes[name], array[np.argsort(old)[new]])
+            _set(self._nodes[shuffle.input[3]], seed)
+            self.listing_seed = seed
+        return {name: array[np.argsort(files)] for name, array in arrays.items()}
 
-    def _seed_stages(self, drawn: int | None) -> set[str]:
-        """Have shuffles follow the epoch. `drawn` is a seed that counts as none."""
+    def _seed_stages(self) -> set[str]:
+        """Have shuffles follow the epoch."""
         stages = [node for node in self._graph.node if node.op in _SEED_INPUT]
         captured = (name for n in self._graph.node if "f" in n.attr for name in n.input[1:])
         repeats = (node for node in self._graph.node if "Repeat" in node.op)
         repeated = self._before([*repeats, *map(self._nodes.get, captured)])
+        caches = (n for n in self._graph.node if n.op.startswith("CacheDataset"))
+        split_cache = self._before(node for node in caches if node.name in self._split)
         for node in stages:
             inputs = [self._nodes[name] for name in node.input[_SEED_INPUT[node.op] :]]
             given = [int(self._constant(each.name)) for each in inputs[:2]]
-            seeded = any(given) and given[1] != drawn
+            seeded = any(given)
             flag = next((a for name, a in node.attr.items() if "each_iteration" in name), None)
-            fixed = node.name in self._cached or (not flag.b if flag else seeded)
-            if fixed and not seeded and node.name in self._split and "Shuffle" in node.op:
+            once = not flag.b if flag else seeded
+            fixed = once or node.name in self._cached
+            split = node.name in (self._split if once else split_cache)
+            if split and not seeded and "Shuffle" in node.op:
                 self.has_unseeded_split = True
                 continue
-            self.given_seeds += given if seeded else []
+            self.given_seeds += given if seeded and given[1] != self.listing_seed else []
             handles = [
                 n for n in inputs[2:] if n.attr["dtype"].type == tf.resource.as_datatype_enum
             ]
@@ -253,6 +276,23 @@ class PipelineGraph:
             # Layers that were given the same seed draw the same numbers, as in Keras.
             pair = self._drawn(("state", int(value[0])), cached=node.name in self._cached)
             self._seeders.append(_writing_state(constant, len(value), pair))
+
+    # Caches.
+
+    def _avoid_locked_caches(self, random: set[str]) -> None:
+        """A cache file has one writer, whose lock outlives a kill. Others do without the file."""
+        for node in (each for each in self._graph.node if each.op.startswith("CacheDataset")):
+            path = os.fsdecode(self._constant(node.input[1]).item())
+            if not path or tf.io.gfile.exists(f"{path}.index"):
+                continue
+            if frameworks.group().rank or tf.io.gfile.exists(f"{path}_0.lockfile"):
+                self._edited = True
+                if random & self._before([node]):
+                    _set(self._nodes[node.input[1]], "")
+                else:
+                    node.op = "OptionsDataset"
+                    node.attr["serialized_options"].s = b""
+                    del node.input[1:]
 
     def _replace_caches(self, random: set[str]) -> None:
         """The script may have filled one with what was drawn from other seeds."""
