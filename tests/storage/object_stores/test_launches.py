@@ -148,6 +148,8 @@ def test_two_processes_that_share_no_disk_save_shards_and_resume(s3, launch, tmp
     assert compare.rows(s3.address) == compare.rows(tmp_path / "local")
     shards = s3.client().ls(f"{s3.address}/checkpoints/step-000000008")
     assert sum("shard-" in name for name in shards) == 2
+    assert len(s3.client().ls(f"{s3.address}/frozen")) == 2
     model = torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Linear(7, 2))
+    model.table = torch.nn.Parameter(torch.zeros(129, 128), requires_grad=False)
     assert noisy(s3.address, model=model)[0].step == 8
     torch.testing.assert_close(model.state_dict(), torch.load(tmp_path / "local0"), rtol=0, atol=0)
