@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-jax lint bench compare gpu-check gpu-wheels soak outage
+.PHONY: demo test test-jax test-versions test-oldest test-newest lint bench compare gpu-check gpu-wheels soak outage
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/treadle demo
@@ -24,6 +24,28 @@ test-jax:
 		pytest-timeout scipy -e ".[jax,keras]"
 	$(JAX_VENV)/bin/pytest tests/jax tests/conformance tests/keras/test_each_back_end.py \
 		-k "jax and not torch-test and not tensorflow-test" $(ARGS)
+
+# The core tests at both ends of the declared ranges. micromamba brings Python and a CPU build of
+# PyTorch. For a release that conda-forge lacks: make test-newest PACKAGES="torch==2.16.*"
+CORE_TESTS := tests/conformance \
+	$(patsubst %,tests/engine/test_%.py,fitting resuming signals) \
+	$(patsubst %,tests/torch/test_%.py,against_a_plain_loop buffers devices encode losses \
+		optimizers schedules state updates) \
+	$(patsubst %,tests/torch/distributed/test_%.py,numbers sharding) \
+	$(patsubst %,tests/data/test_%.py,batches mix tokens workers) \
+	tests/storage/checkpoint/test_format.py tests/storage/rundir/test_faults.py
+CONDA_oldest := python=3.11 "pytorch=2.6.*=cpu*" numpy=1.26
+CONDA_newest := python=3.13 "pytorch=*=cpu*" numpy
+PIP_oldest := cloudpickle==3.0.0 filelock==3.18.0 fsspec==2024.12.0 msgspec==0.19.0 rich==13.9.4 \
+	safetensors==0.8.0 typer==0.16.0
+ENVS ?= $(CURDIR)/.venv-
+test-versions: test-oldest test-newest
+test-oldest test-newest: test-%:
+	test -x $(ENVS)$*/bin/python || micromamba create -y -q -p $(ENVS)$* -c conda-forge pip $(CONDA_$*)
+	$(ENVS)$*/bin/python -m pip install --quiet $(PIP_$*) $(PACKAGES) hypothesis pytest \
+		pytest-timeout -e ".[torch]"
+	$(ENVS)$*/bin/python -m pytest $(CORE_TESTS) \
+		-k "not (jax or keras or transformers_model or generates_while)" $(ARGS)
 
 soak: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.soak
@@ -62,10 +84,12 @@ $(VENV)/demo.stamp: pyproject.toml constraints-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -c constraints-dev.txt -e ".[demo]"
 	touch $@
 
+# All but `tensorflow`, whose smaller CPU build is in the requirements.
+DEV_EXTRAS := torch,jax,keras,demo,examples,tensorboard,mlflow,wandb,report,s3
 $(VENV)/dev.stamp: pyproject.toml constraints-dev.txt requirements-dev.txt | $(BIN)/python
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[all]"
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[$(DEV_EXTRAS)]"
 	touch $@
 
 $(VENV)/bench.stamp: pyproject.toml constraints-dev.txt benchmarks/requirements.txt | $(BIN)/python
-	$(BIN)/pip install --quiet -r benchmarks/requirements.txt -e ".[demo,jax,tensorflow]"
+	$(BIN)/pip install --quiet -r benchmarks/requirements.txt -e ".[demo,jax,keras]"
 	touch $@

@@ -1,5 +1,7 @@
 import gc
+import importlib.metadata
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -47,7 +49,16 @@ LAST = (
 )
 
 
+def has_pinned_torch():
+    pins = (Path(__file__).parents[1] / "constraints-dev.txt").read_text().split()
+    found = importlib.metadata.distributions(name="torch")
+    return any(f"torch=={each.version.partition('+')[0]}" in pins for each in found)
+
+
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if re.search("second.device", item.name) and not has_pinned_torch():
+            item.add_marker(pytest.mark.skip("The second device needs the pinned PyTorch."))
     places = [*enumerate(FIRST, -len(FIRST)), *enumerate(LAST, 1)]
     items.sort(key=lambda item: next((n for n, path in places if item.nodeid.startswith(path)), 0))
 

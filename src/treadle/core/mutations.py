@@ -9,7 +9,7 @@ import itertools
 import math
 import types
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -249,7 +249,8 @@ def _is_fixed(value: Any) -> bool:
 
 def _span(value: Any) -> tuple[int, int] | None:
     if isinstance(value, np.ndarray):
-        return np.lib.array_utils.byte_bounds(value)
+        # NumPy 2 moved the function.
+        return cast(tuple[int, int], getattr(np.lib, "array_utils", np).byte_bounds(value))
     if frameworks.owner(value) is not None:
         with contextlib.suppress(AttributeError, RuntimeError, NotImplementedError):
             storage = value.untyped_storage()

@@ -49,8 +49,10 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def _refusing_work() -> Iterator[None]:
     """A forked process lacks JAX's threads, and would wait for them for ever."""
+    # A library may have imported a JAX that is too old to have these.
+    tracing, execution = (getattr(jax, f"no_{x}", nullcontext) for x in ("tracing", "execution"))
     try:
-        with jax.no_tracing(True), jax.no_execution(True), jax.transfer_guard("disallow_explicit"):
+        with tracing(True), execution(True), jax.transfer_guard("disallow_explicit"):
             yield
     except Exception as error:
         if not any(sign in str(error) for sign in ("no_tracing", "no_execution", "Disallowed")):

@@ -78,7 +78,9 @@ def check_group(group: Group, package: str = "treadle.jax") -> None:
 
 def processes() -> SocketGroup | None:
     """The group, if the program has joined several processes. All must make the first call."""
-    return _group() if jax.distributed.is_initialized() and jax.process_count() > 1 else None
+    # A library may have imported a JAX that is too old to have this function.
+    has_joined = getattr(jax.distributed, "is_initialized", bool)()
+    return _group() if has_joined and jax.process_count() > 1 else None
 
 
 @functools.cache

@@ -187,8 +187,9 @@ def around_compiler(wrapper: Callable[[Any, Any, Callable[[], Any]], Any]) -> No
     plain = _private(output, "call_user_compiler")
 
     @functools.wraps(plain)
-    def call_user_compiler(self: Any, graph: Any, inputs: Any) -> Any:
-        compile = functools.partial(plain, self, graph, inputs)
+    def call_user_compiler(self: Any, graph: Any, *given: Any) -> Any:
+        compile = functools.partial(plain, self, graph, *given)
+        inputs = given[0] if given else self.example_inputs()  # PyTorch 2.6 passes none.
         # A graph that is to be written to a file must stay as it is.
         leaves = self.export or getattr(self, "package", None) is not None
         return compile() if leaves else wrapper(graph, inputs, compile)

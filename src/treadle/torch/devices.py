@@ -16,7 +16,10 @@ from treadle.torch._compat import patched
 from treadle.torch.distributed.group import processes
 
 _PID = os.getpid()
-_BUILT_FOR = torch.accelerator.current_accelerator()
+try:
+    _BUILT_FOR = torch.accelerator.current_accelerator()
+except RuntimeError:  # How PyTorch 2.6 says that there is none.
+    _BUILT_FOR = None
 
 _of_models: dict[torch.device, None] = {}
 """The accelerators that learners' models have been found on."""
