@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
-from treadle.storage.fs import files, lease, objects
+from treadle.storage.fs import files, heartbeat, lease, objects
 from treadle.storage.fs.locations import Address, Location, is_plain_name
 
 LOCK = ".lock"
@@ -150,8 +150,7 @@ def locked(folder: Location, busy: str) -> Iterator[None]:
             stack.enter_context(lease.Lease(folder / LEASE, busy))
         else:
             with files.explained(f"use {folder} as a run directory"):
-                # A reader that tests the lock holds it briefly, which must not turn a launch away.
-                stack.callback(files.take_lock(folder / LOCK, busy, timeout=0.25))
+                stack.enter_context(heartbeat.locked(folder / LOCK, busy))
         yield
 
 
@@ -159,4 +158,4 @@ def is_locked(folder: Location) -> bool | None:
     """None if there is no telling. It changes nothing."""
     if isinstance(folder, Address):
         return lease.is_held(folder / LEASE)
-    return files.is_locked(files.plain_file(folder / LOCK))
+    return heartbeat.is_recent(folder) or files.is_locked(files.plain_file(folder / LOCK))

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -115,7 +116,11 @@ def unshare(path: Path) -> None:
 
 def sync(path: Path) -> None:
     """Put a file's content, or a directory's entries, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    # Windows opens no directory, and syncs only what is open for writing.
+    on_windows = sys.platform == "win32"
+    if on_windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if on_windows else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -133,21 +138,28 @@ def describe(path: Path) -> tuple[int, str]:
         return file.tell(), checksum
 
 
-def take_lock(path: Path, busy: str, *, timeout: float = 0) -> Callable[[], None]:
-    """Take the lock at `path`, or raise `busy`. Returns the function that releases it."""
+def take_lock(
+    path: Path, busy: str, *, timeout: float = 0, keep_trying: Callable[[], bool] = lambda: False
+) -> Callable[[], None]:
+    """Take the lock at `path`, or raise `busy`. Returns the function that releases it.
+
+    `keep_trying` is asked after each `timeout`.
+    """
     import filelock  # Slow to import, and whoever only reads never needs it.
 
     make_folder(path.parent)
     refuse_link(path)
     lock = filelock.FileLock(path, timeout=timeout, thread_local=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        # Without `flock`, the library takes the file's existence for the lock.
-        if is_locked(path) is None:
-            busy += f" Here a lock can outlast a kill, so if nothing is running, delete {path}."
-        raise StorageError(busy) from None
-    return lock.release
+    while True:
+        with suppress(filelock.Timeout):
+            lock.acquire()
+            return lock.release
+        if not keep_trying():
+            break
+    # Without `flock`, the library takes the file's existence for the lock.
+    if is_locked(path) is None:
+        busy += f" Here a lock can outlast a kill, so if nothing is running, delete {path}."
+    raise StorageError(busy)
 
 
 def is_locked(path: Path) -> bool | None:
