@@ -47,6 +47,10 @@ def test_a_submodule_that_was_not_imported_says_how_to(launch):
     assert "Write `import treadle.text`" in launch.fresh("unimported_submodule.py")
 
 
+def test_one_process_trains_saves_and_resumes_without_the_calls_that_windows_lacks(launch):
+    assert "resumed" in launch.fresh("without_posix.py").splitlines()
+
+
 def test_the_core_loads_no_framework_and_works_without_one(launch):
     assert launch.fresh("no_framework.py") == "1 set()\n"
 

@@ -54,7 +54,8 @@ class DryRun(BuiltinCallback):
         # A launcher may start the script again by itself, and that launch must go on.
         if step == options.kill_at and not run.resumed:
             self._write_notes(run, "killed")
-            os.kill(os.getpid(), signal.SIGKILL)
+            # On Windows, SIGTERM sent this way cannot be caught either.
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
     def on_last_workload(self, run: Any) -> None:
         if run.step:

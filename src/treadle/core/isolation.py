@@ -1,7 +1,6 @@
 """Running users' code in a process that is thrown away, so that it can have no effect."""
 
 import contextlib
-import fcntl
 import gc
 import os
 import pickle
@@ -17,6 +16,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.core import frameworks
+
+if sys.platform == "linux":
+    import fcntl
 
 T = TypeVar("T")
 

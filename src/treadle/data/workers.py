@@ -1,7 +1,6 @@
 """Worker processes that load data ahead of the loop."""
 
 import contextlib
-import fcntl
 import multiprocessing
 import os
 import pickle
@@ -26,6 +25,9 @@ from treadle.core.isolation import frozen_in_child
 from treadle.core.signals import SIGNALS
 from treadle.data.transport import Receiver, Sender
 from treadle.errors import StepError
+
+if sys.platform == "linux":
+    import fcntl
 
 PREFETCH = 2
 """The tasks that each worker is given ahead."""

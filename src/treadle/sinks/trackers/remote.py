@@ -40,6 +40,11 @@ class RemoteTracker(Tracker):
         self, tracker: str, connection: type[Connection], options: dict[str, Any], timeout: float
     ) -> None:
         super().__init__()
+        if sys.platform == "win32":
+            raise UsageError(
+                f"{type(self).__name__} hands open files to a second process, which Windows does "
+                "not allow. Use TensorBoard(), or run under WSL."
+            )
         try:
             self._options = json.loads(json.dumps(options, default=str))
         except (TypeError, ValueError) as error:
