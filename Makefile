@@ -27,11 +27,13 @@ test-jax:
 
 # The core tests at both ends of the declared ranges. micromamba brings Python and a CPU build of
 # PyTorch. For a release that conda-forge lacks: make test-newest PACKAGES="torch==2.16.*"
+# Left out are the tests that need other libraries, and those of compile="step", which 2.6 refuses.
 CORE_TESTS := tests/conformance \
 	$(patsubst %,tests/engine/test_%.py,fitting resuming signals) \
 	$(patsubst %,tests/torch/test_%.py,against_a_plain_loop buffers devices encode losses \
 		optimizers schedules state updates) \
-	$(patsubst %,tests/torch/distributed/test_%.py,numbers sharding) \
+	tests/torch/distributed/test_numbers.py \
+	tests/torch/distributed/test_sharding.py::test_every_mesh_trains_as_a_plain_loop_does_and_resumes_under_any_other \
 	$(patsubst %,tests/data/test_%.py,batches mix tokens workers) \
 	tests/storage/checkpoint/test_format.py tests/storage/rundir/test_faults.py
 CONDA_oldest := python=3.11 "pytorch=2.6.*=cpu*" numpy=1.26
@@ -45,7 +47,7 @@ test-oldest test-newest: test-%:
 	$(ENVS)$*/bin/python -m pip install --quiet $(PIP_$*) $(PACKAGES) hypothesis pytest \
 		pytest-timeout -e ".[torch]"
 	$(ENVS)$*/bin/python -m pytest $(CORE_TESTS) \
-		-k "not (jax or keras or transformers_model or generates_while)" $(ARGS)
+		-k "not (jax or keras or transformers_model or generates_while or one_graph)" $(ARGS)
 
 soak: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.soak

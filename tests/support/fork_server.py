@@ -10,9 +10,17 @@ import treadle
 if find_spec("torch"):
     import torch._dynamo
     import torch.distributed.fsdp
-    import torch.distributed.tensor.parallel  # noqa: F401
+    import torch.distributed.tensor.parallel
 
     import treadle.torch
+
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        # PyTorch 2.6's FSDP2 runs only on GPUs: it needs events, and an average that gloo lacks.
+        from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
+
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+        factors = collectives._get_gradient_divide_factors
+        collectives._get_gradient_divide_factors = lambda *given: factors(*given[:2], torch.float16)
 
 # The core loads at the first use of a name. The back end is left to each child, because it must
 # be imported by the process that trains.

@@ -34,7 +34,9 @@ from tests.support import compare
 
 FOLDER = Path(sys.argv[1])
 PARAMETER_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
-WORDS, WIDTH, CLIP, EMA = 10, 6, 0.7, 0.5
+# PyTorch 2.6 cannot shard unevenly in two dimensions, and has no hook for the all-reduce.
+IS_OLDEST = torch.__version__ < "2.7"
+WORDS, WIDTH, CLIP, EMA = 12 if IS_OLDEST else 10, 6, 0.7, 0.5
 # A step has 8 samples, and the last of an epoch 1. The micro-batch of 2 and 3 has no label.
 X, Y = torch.randint(WORDS, (2, 17, 4), generator=torch.Generator().manual_seed(0))
 Y[2:4], Y[5, 1:], Y[9, :2] = -100, -100, -100
@@ -63,7 +65,8 @@ def split(model, mesh, *, sequence=False):
             "down": RowwiseParallel(output_layouts=Shard(1)),
             "head": ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
         }
-    return parallelize_module(model, mesh, plan)
+    parallelize_module(model, mesh, plan).frozen.requires_grad_(False)  # PyTorch 2.6 unfreezes it.
+    return model
 
 
 def shard(model, mesh, **options):
@@ -302,7 +305,7 @@ for check in (
     frozen_parts_are_stored_once,
     copies_start_alike_and_must_stay_so,
     every_source_is_dealt_by_data_rank,
-    gradients_are_reduced_once_a_step_if_they_fit,
+    *[gradients_are_reduced_once_a_step_if_they_fit] * (not IS_OLDEST),
     a_module_that_the_last_pass_leaves_out_keeps_its_gradient,
     a_loss_over_the_whole_batch_sees_each_sample_once,
     a_mesh_that_does_not_fit_the_data_is_refused,
