@@ -1,10 +1,12 @@
 """What a step costs on a simulated group, and that merging in a tree changes no result."""
 
 import functools
+import gc
 import itertools
 import math
 import pickle
 import random
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -176,6 +178,15 @@ def test_a_process_that_has_just_met_the_others_waits_for_none_that_has_ended(mo
 
     monkeypatch.setattr(waiting.Watchdog, "_ask", lambda self, mine, read: [mine, waiting.Status()])
     assert (watch(in_a_step=False), watch(in_a_step=True)) == (0, 1)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="An allocation collects no garbage there.")
+def test_the_watchdog_reads_frames_with_no_collection_which_could_deadlock(monkeypatch):
+    enabled = []
+    monkeypatch.setattr(sys, "_current_frames", lambda: enabled.append(gc.isenabled()) or {})
+    monkeypatch.setattr(waiting.Watchdog, "_ask", lambda self, mine, read: [])
+    waiting.Watchdog(0, 1.0).timed_out()
+    assert set(enabled) == {False} and gc.isenabled()
 
 
 def report(generator, position):

@@ -6,6 +6,7 @@ no help from the call that waits, which may be a framework's own collective.
 """
 
 import atexit
+import gc
 import json
 import math
 import os
@@ -41,6 +42,7 @@ Board = Callable[[str, bool], Sequence[str | None]]
 
 _calls: dict[int, str] = {}
 """By thread, the innermost public call."""
+_reading_frames = threading.Lock()
 
 
 class Status(NamedTuple):
@@ -152,13 +154,13 @@ class Watchdog:
         )
 
     def _status(self) -> Status:
-        frame = sys._current_frames().get(self._thread)
+        frame = _frame_of(self._thread)
         waiting = self._waiting or self._collective() is not None
         return Status(self.passed, waiting, self.call, _script_line(frame))
 
     def _collective(self) -> tuple[int, int] | None:
         """What tells one wait inside the framework from the next."""
-        frame = sys._current_frames().get(self._thread)
+        frame = _frame_of(self._thread)
         if frame and frame.f_code.co_filename.startswith(self._collectives):
             return id(frame), frame.f_lasti
         return None
@@ -266,6 +268,21 @@ def _say(rank: int, seconds: float, place: str, missing: dict[int, Status]) -> N
         warn("waiting", f"{text} {_described(missing)} {_RULE}")
     except TreadleWarning as warning:
         print(warning, file=sys.stderr)  # A filter made it an error, and nobody would catch it.
+
+
+def _frame_of(thread: int) -> FrameType | None:
+    """Its innermost frame. On Python 3.11, collecting garbage meanwhile can deadlock."""
+    if not thread:
+        return None
+    with _reading_frames:
+        pauses = sys.version_info < (3, 12) and gc.isenabled()
+        if pauses:
+            gc.disable()
+        try:
+            return sys._current_frames().get(thread)
+        finally:
+            if pauses:
+                gc.enable()
 
 
 def _script_line(frame: FrameType | None) -> str:
