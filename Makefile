@@ -27,7 +27,7 @@ test-jax:
 
 # The core tests at both ends of the declared ranges. micromamba brings Python and a CPU build of
 # PyTorch. For a release that conda-forge lacks: make test-newest PACKAGES="torch==2.16.*"
-# Left out are the tests that need other libraries, and those of compile="step", which 2.6 refuses.
+# Left out are the tests that need other libraries, and those of what the oldest releases cannot do.
 CORE_TESTS := tests/conformance \
 	$(patsubst %,tests/engine/test_%.py,fitting resuming signals) \
 	$(patsubst %,tests/torch/test_%.py,against_a_plain_loop buffers devices encode losses \
@@ -38,8 +38,9 @@ CORE_TESTS := tests/conformance \
 	tests/storage/checkpoint/test_format.py tests/storage/rundir/test_faults.py
 CONDA_oldest := python=3.11 "pytorch=2.6.*=cpu*" numpy=1.26
 CONDA_newest := python=3.13 "pytorch=*=cpu*" numpy
-PIP_oldest := cloudpickle==3.0.0 filelock==3.18.0 fsspec==2024.12.0 msgspec==0.19.0 rich==13.9.4 \
+PIP_oldest := cloudpickle==3.0.0 filelock==3.18.0 fsspec==2024.12.0 msgspec==0.23.0 rich==13.9.4 \
 	safetensors==0.8.0 typer==0.16.0
+BEYOND_oldest := or one_graph or SWALR or a_compiled_function or without_flock
 ENVS ?= $(CURDIR)/.venv-
 test-versions: test-oldest test-newest
 test-oldest test-newest: test-%:
@@ -47,7 +48,7 @@ test-oldest test-newest: test-%:
 	$(ENVS)$*/bin/python -m pip install --quiet $(PIP_$*) $(PACKAGES) hypothesis pytest \
 		pytest-timeout -e ".[torch]"
 	$(ENVS)$*/bin/python -m pytest $(CORE_TESTS) \
-		-k "not (jax or keras or transformers_model or generates_while or one_graph)" $(ARGS)
+		-k "not (jax or keras or transformers_model or generates_while $(BEYOND_$*))" $(ARGS)
 
 soak: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.soak

@@ -18,9 +18,12 @@ if find_spec("torch"):
         # PyTorch 2.6's FSDP2 runs only on GPUs: it needs events, and an average that gloo lacks.
         from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 
-        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
         factors = collectives._get_gradient_divide_factors
         collectives._get_gradient_divide_factors = lambda *given: factors(*given[:2], torch.float16)
+        # On a CPU, gathering a parameter again would count as changing it.
+        copy = torch.split_with_sizes_copy
+        torch.split_with_sizes_copy = lambda *x, dim, out: copy(*x, dim, out=[t.data for t in out])
 
 # The core loads at the first use of a name. The back end is left to each child, because it must
 # be imported by the process that trains.

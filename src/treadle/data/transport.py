@@ -12,6 +12,7 @@ import pickle
 import queue
 import socket
 import sys
+import tempfile
 import threading
 import weakref
 from collections import deque
@@ -28,6 +29,15 @@ _MOST_SEGMENTS = 48
 """For each worker. A segment keeps a file open."""
 _MOST_LENT = 16
 """If the script holds on to more batches than this, further ones are copied out."""
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a new file without a path, for processes to map."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    # Conda builds Python for a C library that lacks that call.
+    with tempfile.TemporaryFile(prefix=name) as file:
+        return os.dup(file.fileno())
 
 
 class Sender:
@@ -70,7 +80,7 @@ class Sender:
             return number, None
         if sys.platform != "linux" or (len(self._segments) == _MOST_SEGMENTS and not self.free):
             return None, None
-        descriptor = os.memfd_create("treadle-batch")
+        descriptor = memory_file("treadle-batch")
         # Batches vary in size, and pages that are never written cost nothing.
         os.ftruncate(descriptor, 2 * size)
         number = self.free.pop() if self.free else len(self._segments)

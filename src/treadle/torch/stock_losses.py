@@ -276,7 +276,12 @@ def _compile(module: Any, examples: Sequence[Any], compile: Callable[[], Any]) -
     origins = _origins_in(module, {c.target: c.as_origin() for c in incoming})
     count = len(module.graph.output_node().args[0] or ()) if origins else 0
     found, extras = _expose(module, origins, incoming) if count else ({}, [])
-    compiled = compile()
+    # PyTorch 2.6 does not say `is_compiling` while its back end traces the graph.
+    token = _tracker.set(None)
+    try:
+        compiled = compile()
+    finally:
+        _tracker.reset(token)
     changed = [i for c, i in incoming.items() if origins[c.target] != c.as_origin()]
     if not (found or changed):
         return compiled

@@ -24,7 +24,7 @@ from treadle.data.counting import collated, ready_made
 from treadle.data.samples import Collate
 from treadle.data.streaming.blocks import Bookmark, ShardBlock, ShardRequest
 from treadle.data.streaming.readers import read_blocks
-from treadle.data.transport import lay_out, pickle_apart
+from treadle.data.transport import lay_out, memory_file, pickle_apart
 from treadle.data.workers import PREFETCH, Future, Workers, seen_as_worker
 
 CountedBatch = tuple[Any, int]
@@ -185,7 +185,7 @@ class _SharedItems:
 
     def __init__(self, workers: int) -> None:
         count = workers if sys.platform == "linux" else 0
-        self._files = [os.memfd_create("treadle-items") for _ in range(count)]
+        self._files = [memory_file("treadle-items") for _ in range(count)]
         self._maps: dict[int, memoryview] = {}
         self._free: dict[int, list[int]] = defaultdict(list)
         self._end = 0

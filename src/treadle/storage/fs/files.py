@@ -151,11 +151,17 @@ def take_lock(
     refuse_link(path)
     lock = filelock.FileLock(path, timeout=timeout, thread_local=False)
     while True:
-        with suppress(filelock.Timeout):
+        try:
             lock.acquire()
             return lock.release
-        if not keep_trying():
-            break
+        except filelock.Timeout:
+            if not keep_trying():
+                break
+        except NotImplementedError:
+            raise StorageError(
+                f"The file system of {path} has no flock, which filelock {filelock.__version__} "
+                "needs. Run `pip install --upgrade filelock`, or use another directory."
+            ) from None
     # Without `flock`, the library takes the file's existence for the lock.
     if is_locked(path) is None:
         busy += f" Here a lock can outlast a kill, so if nothing is running, delete {path}."
