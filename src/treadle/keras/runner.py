@@ -63,13 +63,14 @@ class ModelRunner:
 
     def step(self, step: Step) -> Update:
         objective, attributes, group = self._objective, self._attributes, self._setup.group
-        self._catch_up()
+        began = self._catch_up()
         objective.summed_losses.begin(step)
         objective.ran = False
         try:
             update = self._backend.step(step)
         finally:
-            if objective.ran:
+            # A process with no micro-batch must not take the optimizer's building for an edit.
+            if objective.ran or began:
                 attributes.note_passes()
         if attributes.moving and group.size > 1:
             attributes.share_moving(group)
@@ -78,8 +79,8 @@ class ModelRunner:
             update = replace(update, metrics={**update.metrics, "loss_scale": Last(scale)})
         return update
 
-    def _catch_up(self) -> None:
-        """Start the back end, or start it again if handlers have changed what an update reads."""
+    def _catch_up(self) -> bool:
+        """Start the back end, again if handlers have changed what an update reads, and say so."""
         self.weights.check_complete()
         self._refresh(survey=not (self.started and self._objective.eager))
         attributes, before = self._attributes, self._started_for
@@ -93,6 +94,8 @@ class ModelRunner:
             self.optimizer.build(self.weights.trainable)
             self._backend.start(self._stored_diagnostics)
             self.started = True
+            return True
+        return False
 
     def _refresh(self, *, survey: bool) -> None:
         """Have the passes see the attributes' present values, those of the peers' layers too."""

@@ -71,6 +71,15 @@ def count():
     assert layer.calls == layer.count.numpy() == 2 + 1
 
 
+def idle():
+    """The second process has no micro-batch at any step."""
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
+    model.compile(keras.optimizers.SGD(0.25), "mse")
+    data = treadle.Batches((np.ones((2, 1)),) * 2, 1)
+    treadle.Run(treadle.keras.Learner(model), data, sinks=[]).fit(steps=2)
+    assert model.get_weights()[0].item() == 0.5 + 0.25
+
+
 if __name__ == "__main__":
     os.environ.update(QUICK_ENVIRONMENT, KERAS_BACKEND=sys.argv[1])
     import tests.support.lean_keras  # noqa: F401  # isort: skip
@@ -85,3 +94,4 @@ if __name__ == "__main__":
         train(name, int(steps), sys.argv[2])
     if "RANK" in os.environ:
         count()
+        idle()
