@@ -168,6 +168,16 @@ def test_a_pipeline_that_could_not_resume_is_refused_at_the_first_launch(tmp_pat
             seen(dataset, 1, directory=tmp_path / str(place))
 
 
+def test_ragged_batches_train():
+    mean = keras.layers.Lambda(lambda x: tf.reduce_mean(x, 1, keepdims=True), (1,))
+    last = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((None,), ragged=True), mean, last])
+    model.compile(keras.optimizers.SGD(0.25), "mse")
+    dataset = Dataset.range(1, 3).map(lambda n: (tf.ones([n]), [1.0])).ragged_batch(2)
+    treadle.Run(treadle.keras.Learner(model), dataset, sinks=[]).train(1)
+    assert last.kernel.numpy().item() == 0.5
+
+
 def test_imbalanced_classification_from_tf_data_resumes_and_matches_fit(tmp_path):
     """Rare fraud among payments, which have numbers and a country."""
     features = {"amounts": X, "country": np.array(["de", "fr", "it"] * 8)}

@@ -1,6 +1,7 @@
 """Reading a batch as Keras does."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -47,6 +48,9 @@ def _arrays(part: Any) -> Any:
         return {key: _arrays(value) for key, value in part.items()}
     if part is None or keras.ops.is_tensor(part):
         return part
+    if type(part).__name__ == "SparseTensor":  # TensorFlow's, on another back end.
+        sparse = sys.modules["tensorflow"].sparse
+        return _arrays(sparse.to_dense(sparse.reorder(part)).numpy())
     return _arrays(frameworks.to_numpy(part))
 
 
@@ -118,6 +122,7 @@ def symbolic(outlined: Any) -> Any:
         if text is None:
             return None
         dtype, *shape = text.split()
-        return keras.KerasTensor(tuple(map(int, shape)), dtype)
+        sizes = tuple(None if size == "None" else int(size) for size in shape)
+        return keras.KerasTensor(sizes, dtype, ragged=None in sizes)
 
     return trees.map_leaves(tensor, outlined)
