@@ -39,8 +39,12 @@ def uses_tensorflow(value: Any) -> bool:
     return any(str(name).startswith("tensorflow") for name in names)
 
 
+def is_tf_dataset(value: Any) -> bool:
+    return inherits(value, "DatasetV2")
+
+
 def tf_datasets(found: Sequence[FoundObject]) -> list[FoundObject]:
-    return [each for each in found if inherits(each.value, "DatasetV2")]
+    return [each for each in found if is_tf_dataset(each.value)]
 
 
 def webdataset_seeds(

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from treadle.core import frameworks
 from treadle.core.frameworks import Framework, RawArray
+from treadle.data._compat import is_tf_dataset
 from treadle.diagnostics.arithmetic import Arithmetic
 from treadle.keras import _compat
 
@@ -83,7 +84,7 @@ class KerasFramework(Framework):
         # Late, because few programs need them, and the second imports TensorFlow.
         if isinstance(data, keras.utils.Sequence) and _compat.IS_KERAS_3:
             return importlib.import_module("treadle.keras.py_dataset").PyDatasetSource(data)
-        if any(kind.__name__ == "DatasetV2" for kind in type(data).__mro__):
+        if is_tf_dataset(data):
             return importlib.import_module("treadle.keras.tf_data").TFDataSource(data)
         return None
 
