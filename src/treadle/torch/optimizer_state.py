@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from treadle.core import trees
 from treadle.errors import UsageError
-from treadle.torch.sharding import is_sharded
+from treadle.torch.sharding import is_sharded, local
 
 _Named = Mapping[str, nn.Parameter]
 
@@ -43,7 +43,25 @@ def _label(place: int, index: int, key: str) -> str:
 
 def save(optimizers: Sequence[Optimizer], named: _Named) -> dict[str, Any]:
     names = {parameter: name for name, parameter in named.items()}
+    for optimizer in optimizers:
+        _mend_placements(optimizer)
     return {"optimizers": [_state_of(optimizer, names) for optimizer in optimizers]}
+
+
+def _mend_placements(optimizer: Optimizer) -> None:
+    """Under FSDP2 with tensor parallelism, PyTorch 2.6 forgets that a sum's shards are strided.
+
+    It takes the two placements for equal, but a moment's rows would be stored in the wrong places.
+    """
+    for parameter, moments in optimizer.state.items():
+        if not (is_sharded(parameter) and isinstance(moments, dict)):
+            continue
+        own = getattr(parameter, "placements", ())
+        for key, value in moments.items():
+            alike = is_sharded(value) and value.shape == parameter.shape and value.placements == own
+            if alike and [*map(type, value.placements)] != [*map(type, own)]:
+                moments[key] = torch.empty_like(parameter, dtype=value.dtype)
+                local(moments[key]).copy_(local(value))
 
 
 def restore(
