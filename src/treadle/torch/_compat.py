@@ -245,6 +245,9 @@ def before_fsdp_reduces(group: Any, first: Callable[[], None]) -> AbstractContex
 
 def finish_fsdp_backward(module: Any) -> None:
     """Reduce the gradients of all groups under the module's root, as a backward pass ends."""
+    if torch.__version__ < "2.7":  # There the callback passes by a group that is not gathered.
+        for group in fsdp_groups(module):
+            group.post_backward()
     _private(_private(module, "_get_fsdp_state")(), "_root_post_backward_final_callback")()
 
 
