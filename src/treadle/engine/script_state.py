@@ -244,7 +244,10 @@ def _takes_as_given(stateful: Any) -> bool:
 
 def _devices_in(state: Any) -> list[str]:
     """Where each array is, unless all are on the host."""
-    found = [str(getattr(x, "device", "")) for x in trees.leaves(state) if _moves_by_hand(x)]
+    try:
+        found = [str(getattr(x, "device", "")) for x in trees.leaves(state) if _moves_by_hand(x)]
+    except RecursionError:
+        return []  # It contains itself, which the save goes on to refuse by name.
     return found if set(found) - {"cpu"} else []
 
 
