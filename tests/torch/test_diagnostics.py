@@ -230,7 +230,7 @@ def test_sharded_parameters_give_the_same_values_and_say_that_there_is_no_noise_
     children = [
         child.succeeds() for child in launch.group(2, "diagnostics.py", resized, 2, "sharded")
     ]
-    assert "no diagnostics/noise_scale under FSDP2" in children[0].stderr
+    assert "no diagnostics/noise_scale on a sharded model" in children[0].stderr
     for size, steps in ((1, 4), (2, 6), (3, 8)):
         launch.job(size, "diagnostics.py", resized, steps, "sharded")
     launch.job(1, "diagnostics.py", whole, 8, "sharded")
