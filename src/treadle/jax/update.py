@@ -130,7 +130,7 @@ def _norm_and_verdict(
     at_once = branching and len(where.whole.device_set) == 1
     at_once &= sum(each.size for each in gradient) <= _SMALL
 
-    def scaled_by(factor: float) -> jax.Array:
+    def scaled_by(factor: float | jax.Array) -> jax.Array:
         parts = [widened(jnp, each) for each in gradient]
         if at_once:
             parts = [jnp.concatenate([each.ravel() for each in parts])]
@@ -141,12 +141,14 @@ def _norm_and_verdict(
         return norm, step_rule.verdict(jnp, norm, weight)
 
     plain = scaled_by(1)
+    # Were it a constant, XLA might multiply by it only after squaring.
+    shrink = jnp.where(jnp.isfinite(plain), 1.0, _SHRINK)
     if not branching:
-        return with_verdict(jnp.where(jnp.isfinite(plain), plain, scaled_by(_SHRINK) / _SHRINK))
+        return with_verdict(jnp.where(jnp.isfinite(plain), plain, scaled_by(shrink) / shrink))
     # A verdict outside the branches would be worked out again in the kernel of every array.
     judged: tuple[jax.Array, jax.Array] = jax.lax.cond(
         jnp.isfinite(plain),
         lambda: with_verdict(plain),
-        lambda: with_verdict(scaled_by(_SHRINK) / _SHRINK),
+        lambda: with_verdict(scaled_by(shrink) / shrink),
     )
     return judged
