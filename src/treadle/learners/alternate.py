@@ -1,6 +1,6 @@
 """Several learners that take turns on each batch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -51,6 +51,7 @@ class Alternate(Learner):
                 raise UsageError(f"repeat names no learner {name!r}. {choices(name, learners)}")
             self._repeat[name] = whole_number(f"repeat[{name!r}]", count)
         self._inconsistent = False
+        self._lr_scale = 1.0
 
     @property
     def sharded(self) -> bool:
@@ -76,17 +77,36 @@ class Alternate(Learner):
         return next(iter(self._learners.values())).uploader()
 
     def step(self, step: Step) -> Sequence[Update]:
+        return [
+            replace(update, prefix=f"{name}/{update.prefix}")
+            for name, learner, own in self._turns(step)
+            for update in learner.step(own)
+        ]
+
+    def skip(self, step: Step) -> None:
+        for _, learner, own in self._turns(step):
+            learner.skip(own)
+
+    def _turns(self, step: Step) -> Iterator[tuple[str, Learner, Step]]:
+        """The state is consistent only before the first turn has ended, and after the last."""
         self._check_consistent()
-        updates = []
         for name, learner in self._learners.items():
             turns = self._repeat[name]
             for turn in range(turns):
-                last = step.last_turn and turn == turns - 1
-                own = replace(step, seeds=step.seeds.child(f"{name}/{turn}"), last_turn=last)
-                updates += [replace(u, prefix=f"{name}/{u.prefix}") for u in learner.step(own)]
+                seeds, last = step.seeds.child(f"{name}/{turn}"), turn == turns - 1
+                yield name, learner, replace(step, seeds=seeds, last_turn=step.last_turn and last)
                 self._inconsistent = True
         self._inconsistent = False
-        return updates
+
+    def set_lr_scale(self, scale: float) -> None:
+        for place, (name, learner) in enumerate(self._learners.items()):
+            try:
+                learner.set_lr_scale(scale)
+            except UsageError as error:
+                for each in [*self._learners.values()][:place]:
+                    each.set_lr_scale(self._lr_scale)
+                raise UsageError(f"In the learner {name!r}: {error}") from None
+        self._lr_scale = scale
 
     @contextmanager
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
@@ -172,6 +192,14 @@ class Alternate(Learner):
         turns = [[*pair] for pair in self._repeat.items()]
         return {"learner": "Alternate", "learners": turns, **_joined(own)}
 
+    def changeable(self) -> Collection[str]:
+        return [f"{name}.{k}" for name, each in self._learners.items() for k in each.changeable()]
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        for name, learner in self._learners.items():
+            if own := _part(values, name):
+                learner.change(own)
+
     def environment(self) -> dict[str, Any]:
         return _joined({name: each.environment() for name, each in self._learners.items()})
 
@@ -193,6 +221,7 @@ class Alternate(Learner):
         for name, learner in self._learners.items():
             own = State(_part(state.weights, name), state.rest[name])
             learner.restore(own, _part(settings, name))
+        self._inconsistent = False
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         for name, learner in self._with_weights().items():

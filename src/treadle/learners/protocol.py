@@ -1,7 +1,7 @@
 """The learner protocol: all that the loop asks of a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -230,6 +230,26 @@ class Learner(ABC):
         On leaving, the state must be as it was.
         """
 
+    def skip(self, step: Step) -> None:  # noqa: B027
+        """Called in place of `step` for a step that is skipped, and has no micro-batches.
+
+        The schedule moves on as after any step. Nothing else may change.
+        """
+
+    def set_lr_scale(self, scale: float) -> None:
+        """From the next update on, use `scale` times the rate that the schedule gives.
+
+        It replaces any earlier scale. It is no part of the state, and `restore` leaves it alone.
+
+        Raises:
+            UsageError: If the rate cannot be scaled. Nothing has then changed.
+        """
+        if scale != 1:
+            raise UsageError(
+                f"The learning rate of a {type(self).__name__} cannot be scaled. Give the class a "
+                "set_lr_scale method, or leave the scale at 1."
+            )
+
     def join(self, setup: Setup) -> None:  # noqa: B027
         """Called once by the run, before anything is restored."""
 
@@ -278,6 +298,16 @@ class Learner(ABC):
         """Starting settings by name. A run refuses to resume if one has changed."""
         return {}
 
+    def changeable(self) -> Collection[str]:
+        """The names among `settings` that `change` can set."""
+        return ()
+
+    def change(self, values: Mapping[str, Any]) -> None:  # noqa: B027
+        """Go on as a launch would whose script had these settings, and which resumed here.
+
+        Before any step or `restore`, that is as if the script had had them.
+        """
+
     def environment(self) -> dict[str, Any]:
         """Settings that may change between launches, though the bits then differ."""
         return {}
@@ -287,7 +317,10 @@ class Learner(ABC):
         return State()
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:  # noqa: B027
-        """Take up a state that was saved under `settings`. Where they differ, one's own win."""
+        """Take up a state that was saved under `settings`. Where they differ, one's own win.
+
+        It may be an earlier state, in the middle of work. Nothing of the later steps may remain.
+        """
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Start from these weights."""

@@ -17,7 +17,7 @@ from treadle.learners.checks import check_eval_names, checked_ema, checked_skip
 from treadle.learners.protocol import Evaluator, Setup, State, Step, Update
 from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last
-from treadle.torch import _compat, devices, transfers
+from treadle.torch import _compat, devices, lr_scale, transfers
 from treadle.torch.buffers import BufferSnapshot, track_buffers
 from treadle.torch.diagnostics import Probe
 from treadle.torch.distributed import mesh, replicas
@@ -204,6 +204,19 @@ class Learner(core.Learner):
             self._schedulers.after_step(ends_epoch=step.ends_epoch)
         self._inconsistency = None
         return [Update(result.reports, metrics, skipped)]
+
+    def skip(self, step: Step) -> None:
+        self._check_consistent()
+        if step.last_turn:
+            self._inconsistency = "its scheduler failed part-way through a step"
+            step.seeds.apply("update", step.number)
+            self._schedulers.after_step(ends_epoch=step.ends_epoch)
+            self._inconsistency = None
+
+    def set_lr_scale(self, scale: float) -> None:
+        if scale != 1:
+            lr_scale.check_scalable(self._optimizers.all)
+        self._optimizers.lr_scale = scale
 
     def _step_with_closure(
         self, step: Step, parameters: list[nn.Parameter], start: BufferSnapshot, first: PassResult

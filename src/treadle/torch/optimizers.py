@@ -14,7 +14,7 @@ from treadle.core.distributed import Group
 from treadle.core.seeds import generators_kept
 from treadle.errors import UsageError
 from treadle.metrics.aggregation import aggregate
-from treadle.torch import _compat
+from treadle.torch import _compat, lr_scale
 from treadle.torch.model import Model, assign
 from treadle.torch.optimizer_state import parameters_of
 from treadle.torch.sharding import local
@@ -44,6 +44,7 @@ class Optimizers:
         self._parameters: list[nn.Parameter] = []
         self._examined: set[int] = set()
         """The parameters without a gradient that `check_none_replaced` has looked at."""
+        self.lr_scale = 1.0
         self.small = False
         """Whether the parameters are so few, on a CPU, that calls cost more than arithmetic."""
         held = self._all_held()
@@ -78,7 +79,8 @@ class Optimizers:
         return {f"#{i}": p for i, p in enumerate(p for p in self._all_held() if p not in inside)}
 
     def learning_rate(self) -> Any:
-        return self.all[0].param_groups[0].get("lr")
+        rate = self.all[0].param_groups[0].get("lr")
+        return rate if rate is None or self.lr_scale == 1 else rate * self.lr_scale
 
     def check_none_replaced(self, of_peers: Iterable[nn.Parameter], *, first_step: bool) -> None:
         """Refuse a layer that took the place of one which the optimizer still holds.
@@ -118,19 +120,25 @@ class Optimizers:
 
     def step(self, skip: torch.Tensor | None = None, closure: "Closure | None" = None) -> None:
         """`skip` is 0 or 1 on the device."""
-        optimizer: Any
         for optimizer in self.all:
-            if optimizer in self.with_closure:
-                optimizer.step(closure)
-            elif skip is None:
-                _step_without_closure(optimizer)
+            if self.lr_scale == 1:
+                self._step_one(optimizer, skip, closure)
             else:
-                # This is how PyTorch's own GradScaler tells a fused optimizer.
-                optimizer.found_inf = skip
-                try:
-                    optimizer.step()
-                finally:
-                    del optimizer.found_inf
+                with lr_scale.scaled(optimizer, self.lr_scale):
+                    self._step_one(optimizer, skip, closure)
+
+    def _step_one(self, optimizer: Any, skip: torch.Tensor | None, closure: Any) -> None:
+        if optimizer in self.with_closure:
+            optimizer.step(closure)
+        elif skip is None:
+            _step_without_closure(optimizer)
+        else:
+            # This is how PyTorch's own GradScaler tells a fused optimizer.
+            optimizer.found_inf = skip
+            try:
+                optimizer.step()
+            finally:
+                del optimizer.found_inf
 
     def train(self, mode: bool = True) -> None:
         """Set the mode of the optimizers that have one, as schedule-free ones do."""
