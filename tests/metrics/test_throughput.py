@@ -67,3 +67,23 @@ def test_a_replys_rate_is_over_its_whole_workload(clock):
 
 def test_there_are_tokens_only_where_the_loss_has_its_own_weight():
     assert "time/tokens_per_second" not in one_variable()[0].train(1).metrics
+
+
+def test_a_handlers_time_leaves_out_the_validation_that_it_calls(tmp_path, clock):
+    def wait(seconds):
+        return lambda run: setattr(clock, "now", clock.now + seconds)
+
+    def seconds(name):
+        rows = treadle.history(tmp_path)
+        return [(row["step"], row[f"time/{name}"]) for row in rows if f"time/{name}" in row]
+
+    run = timed_run(clock, tmp_path)
+    run.on("start")(wait(1))
+    run.on("before_step", once=2)(wait(2))
+    run.on("step", once=3)(lambda run: (wait(3)(run), run.validate()))
+    run.on("step", once=5)(wait(4))
+    run.on("validation")(wait(5))
+    run.train(5)
+    assert [taken for _, taken in seconds("handler_seconds")] == [2, 3, 4]
+    assert seconds("handler_seconds")[::2] == [(2, 2), (5, 4)]
+    assert seconds("other_handler_seconds") == [(1, 1), (3, 5)]

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import astuple, dataclass
 from pathlib import PurePath
@@ -268,8 +268,9 @@ class Events:
         # own event belongs to whatever emits it, and launches are no part of the result.
         if name in BUILT_IN:
             self._seeds.apply(f"event/{name}", 0 if name in ("start", "end") else count)
-        if subscription.when is None or subscription.when(self._run):
-            subscription.handler(self._run, *more)
+        with self._recorder.timing_handler(name) if name in BUILT_IN else nullcontext():
+            if subscription.when is None or subscription.when(self._run):
+                subscription.handler(self._run, *more)
 
     def fire_in_loop(self, occurrences: Sequence[Occurrence]) -> bool:
         """Say whether the processes met, so that what the handlers ask can hold from this step.

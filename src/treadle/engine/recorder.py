@@ -80,6 +80,8 @@ class Recorder:
         self._summary: Summary | None = None
         self._watch = Stopwatch()
         self._seconds_counted = 0.0
+        self._seconds_elsewhere = 0.0
+        """Of handlers, validations, saves and waits for the device. A handler may hold them all."""
         self._times: Row = {}
         self._captures: list[tuple[str, LogCapture]] = []
         self._holding = False
@@ -110,10 +112,31 @@ class Recorder:
         running = self._watch.running
         self._watch.stop()
         try:
-            yield
+            with self._timed_apart():
+                yield
         finally:
             if running:
                 self._watch.start()
+
+    @contextmanager
+    def _timed_apart(self) -> Iterator[Callable[[], float]]:
+        """It gives a function for the seconds so far, without those of such blocks inside."""
+        started, before = time.perf_counter(), self._seconds_elsewhere
+        yield lambda: max(0.0, time.perf_counter() - started - (self._seconds_elsewhere - before))
+        self._seconds_elsewhere = before + time.perf_counter() - started
+
+    @contextmanager
+    def timing_handler(self, event: str) -> Iterator[None]:
+        """Add a handler's time to the latest row that is still open, or else to the next step's."""
+        name = "time/handler_seconds" if self._watch.running else "time/other_handler_seconds"
+        with self._timed_apart() as seconds:
+            yield
+            row = self.open_row("validation" if event == "validation" else "step")
+            if self._pending and event != "validation":
+                row = self._pending[-1].extra
+            if row is None or event in _BEFORE_A_STEP:
+                row = self._times
+            row[name] = row.get(name, 0) + seconds()
 
     def add_time(self, name: str, amount: float) -> None:
         """Add to `time/<name>` in the next step's row."""
@@ -152,11 +175,11 @@ class Recorder:
             return
         self.lost_rows, self._has_skipped = True, False
         # Reading behind the steps that are left would wait for those too.
-        with frameworks.reading_finished() if self._pending else nullcontext():
+        with self._timed_apart(), frameworks.reading_finished() if self._pending else nullcontext():
             mine = fetch(steps)
-        if not self._pending:
-            # Work still in flight would otherwise look as if it had taken no time.
-            frameworks.synchronize()
+            if not self._pending:
+                # Work still in flight would otherwise look as if it had taken no time.
+                frameworks.synchronize()
         now = self._watch.read()
         seconds, self._seconds_counted = now - self._seconds_counted, now
         if self._group.size > 1:

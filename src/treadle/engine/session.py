@@ -43,6 +43,9 @@ class Session:
     """What `run.json` will say once the work has ended well."""
     _dropped_rows: list[Any] = field(default_factory=list)
     _stretch: dict[str, Any] = field(default_factory=dict)
+    _reruns: int = 0
+    """Earlier launches that found the work done, and made no step."""
+    _found_done_at: int | None = None
 
     def __post_init__(self) -> None:
         self.flags = StopFlags(self.group)
@@ -181,6 +184,7 @@ class Session:
             "step": state.step,
             "epoch": state.epoch,
             "restarts": state.restarts,
+            "reruns": self._reruns + (state.step == self._found_done_at),
             **self._stretch,
             "saved": saved,
             "events": {name: state.event_counts[name] for name in _COUNTED},
@@ -196,6 +200,9 @@ class Session:
             state.event_counts[name] = max(state.event_counts[name], as_count(counts.get(name)))
         # A launch that was killed before it could save is counted only here.
         state.restarts = max(state.restarts, as_count(status.get("restarts"))) + 1
+        self._reruns = as_count(status.get("reruns"))
+        if status.get("status") in ("finished", "idle") and status.get("step") == state.step:
+            self._found_done_at = state.step
         if status.get("status") == "finished":
             self.outcome = "finished"
 
