@@ -16,6 +16,8 @@ from treadle.engine.fit_options import every as every
 from treadle.engine.fit_options import maximize as maximize
 from treadle.engine.fit_options import minimize as minimize
 from treadle.engine.restore import weights as weights
+from treadle.engine.task import Fit as Fit
+from treadle.engine.task import Task as Task
 from treadle.engine.workloads import Checkpoint as Checkpoint
 from treadle.engine.workloads import Stop as Stop
 from treadle.engine.workloads import Train as Train

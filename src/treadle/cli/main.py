@@ -67,6 +67,21 @@ def _on_a_disk(path: Path | None) -> Path | None:
     return path
 
 
+TaskFile = Annotated[Path, typer.Argument(help="A YAML file.", callback=_on_a_disk)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Replace its values, as in optimizer.lr=3e-4."),
+]
+
+
+@app.command()
+def train(file: TaskFile, overrides: Overrides = None) -> None:
+    """Start or resume the run that a YAML file describes."""
+    from treadle.cli.train import train
+
+    train(file, overrides or [])
+
+
 class Command(enum.StrEnum):
     VALIDATE = "validate"
     CHECKPOINT = "checkpoint"

@@ -1,0 +1,44 @@
+"""`treadle train`. It ends as a script would, but that Treadle's own errors have no traceback."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from treadle.cli.output import remark
+from treadle.errors import StepError, TreadleError
+from treadle.errors.redaction import redact_error
+from treadle.tasks.job import Job
+from treadle.tasks.yaml_file import overridden, parse_override, read_file
+
+
+def train(file: Path, overrides: list[str]) -> None:
+    with _as_a_script():
+        Job(_read(file, overrides)).train()
+
+
+def _read(file: Path, overrides: list[str]) -> dict[str, Any]:
+    return overridden(read_file(file), [*map(parse_override, overrides)])
+
+
+@contextmanager
+def _as_a_script() -> Iterator[None]:
+    # The program puts collections off to start quickly, and tensors in cycles would pile up.
+    gc.set_threshold(2_000)
+    try:
+        yield
+    except Exception as error:
+        # By this the back ends know at exit not to wait for the other processes.
+        sys.last_value = error
+        if isinstance(error, TreadleError) and not isinstance(error, StepError):
+            raise
+        redact_error(error)
+        if isinstance(error, StepError) and error.__cause__ is None:
+            remark(str(error))
+        else:
+            sys.excepthook(type(error), error, error.__traceback__)
+        raise typer.Exit(1) from None

@@ -1,0 +1,335 @@
+"""A YAML file's values, checked, and the `Run` that they describe."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from treadle.callbacks.dry_run import DryRunOptions
+from treadle.core import frameworks
+from treadle.core.distributed import launched_size
+from treadle.core.seeds import seed
+from treadle.core.settings import Allowed, Change, listed
+from treadle.engine.fit_options import FitOptions
+from treadle.engine.restore import weights
+from treadle.engine.task import Fit, Task, fit_arguments
+from treadle.engine.validation import validation_sets
+from treadle.errors import StorageError, UsageError, choices
+from treadle.run import Run
+from treadle.sinks.console import Console
+from treadle.sinks.trackers.mlflow import MLflow
+from treadle.sinks.trackers.tensorboard import TensorBoard
+from treadle.sinks.trackers.wandb import WandB
+from treadle.storage.fs.locations import Location, as_location
+from treadle.storage.rundir.retention import STORED, Keep, as_keep
+from treadle.tasks import stored
+from treadle.tasks.checking import arguments, checked, is_section, parameters
+
+BUILT_IN = {
+    name: f"treadle.tasks.{name}:{name}" for name in ("classification", "causal_lm", "seq2seq")
+}
+_MAY_CHANGE = re.compile(r"config\.(fit\..*|(.*[._])?workers)")
+# A task that has a parameter of such a name keeps the key for itself.
+_OPTIONAL_KEYS = ("deterministic", "steps_per_epoch")
+
+
+@dataclass(frozen=True)
+class _Weights:
+    weights: str
+
+
+@dataclass(frozen=True)
+class RunSection:
+    """The top-level keys that are not the task's."""
+
+    task: str
+    directory: str | None = None
+    seed: Annotated[int, Meta(ge=0, lt=1 << 32)] | None = None
+    exact: bool = False
+    deterministic: bool = False
+    steps_per_epoch: Annotated[int, Meta(ge=1)] | None = None
+    keep: int | Keep | None = STORED  # type: ignore[assignment]
+    start_from: str | _Weights | None = None
+    sinks: list[Any] | dict[str, Any] | str | None = None
+    allow_changes: bool | list[str] | str = False
+    fit: Fit = field(default_factory=Fit)
+    search: Any = None
+
+
+def _console(
+    format: Literal["auto", "bar", "lines", "json", "none"] = "auto", every: int | None = None
+) -> Console:
+    return Console(format, every=every)
+
+
+def _tensorboard(directory: str | None = None) -> TensorBoard:
+    return TensorBoard(directory)
+
+
+def _wandb(
+    project: str | None = None,
+    name: str | None = None,
+    entity: str | None = None,
+    group: str | None = None,
+    tags: list[str] | None = None,
+    mode: Literal["online", "offline", "disabled"] | None = None,
+    timeout: float = 30,
+) -> WandB:
+    """Not all of `wandb.init`'s options: its `settings` can name a program."""
+    options: dict[str, Any] = {"entity": entity, "group": group, "tags": tags, "mode": mode}
+    return WandB(project, name=name, timeout=timeout, **{k: v for k, v in options.items() if v})
+
+
+_SINKS: dict[str, Callable[..., Any]] = {
+    "console": _console,
+    "tensorboard": _tensorboard,
+    "mlflow": MLflow,
+    "wandb": _wandb,
+}
+
+
+class Job:
+    """A file's values. Making one checks them all, and only imports the task's module."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        if "task" not in values:
+            near = "".join(f", and {key} is none" for key in get_close_matches("task", values, 1))
+            raise UsageError(
+                f"The setting task is missing{near}. Write `task:` and one of "
+                f"{', '.join(BUILT_IN)}, or package.module:function."
+            )
+        self._function = _find_task(checked(values["task"], str, "task"))
+        wanted = parameters(self._function)
+        own = [k for k in parameters(RunSection) if not (k in _OPTIONAL_KEYS and k in wanted)]
+        self.section: RunSection = RunSection(
+            **arguments({k: v for k, v in values.items() if k in own}, RunSection, "")
+        )
+        self._given_sinks = values.get("sinks") if self.section.sinks is not None else None
+        self._shared = {
+            name: self._share(name, wanted[name], values) for name in own if name in wanted
+        }
+        rest = {key: value for key, value in values.items() if key not in own}
+        found = arguments(rest, self._function, "", self._shared, own)
+        self._arguments = {name: value for name, value in found.items() if name not in own}
+        directory = self.section.directory
+        self.directory: Location | None = (
+            None if directory is None else as_location("directory", directory)
+        )
+        as_keep(self.section.keep)
+        self._sinks()
+        self.fit = self._checked_fit(None)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """What is stored as the run's `config`: all that decides its weights."""
+        section = self.section
+        own = {"task": section.task, "seed": section.seed or 0, "exact": section.exact}
+        return (
+            own | {"deterministic": section.deterministic} | self._arguments | {"fit": section.fit}
+        )
+
+    def _share(self, name: str, parameter: inspect.Parameter, values: Mapping[str, Any]) -> Any:
+        """What a task gets that has a parameter named as one of the run's own keys."""
+        kind, value = parameter.annotation, getattr(self.section, name)
+        if name != "fit":
+            return value or 0 if name == "seed" else value
+        given = values["fit"] if isinstance(values.get("fit"), dict) else {}
+        for option in (kind, *typing.get_args(kind)):
+            if is_section(option) and option is not Fit:
+                known = parameters(option)
+                return checked({k: v for k, v in given.items() if k in known}, option, "fit")
+            origin = typing.get_origin(option) or option
+            if isinstance(origin, type) and issubclass(origin, Mapping):
+                return {
+                    key: item for key, item in dataclasses.asdict(value).items() if key in given
+                }
+        return value
+
+    def _sinks(self) -> list[Any] | None:
+        if (given := self._given_sinks) is None:
+            return None
+        made = []
+        for each in given if isinstance(given, list) else [given]:
+            named = each if isinstance(each, dict) else {checked(each, str, "A sink"): None}
+            for name, options in named.items():
+                if (make := _SINKS.get(name.lower())) is None:
+                    raise UsageError(f"sinks has no sink {str(name)!r}. {choices(name, _SINKS)}")
+                checked(options, dict[str, Any] | None, path := f"sinks.{name}")
+                made.append(
+                    make(**arguments(options if isinstance(options, dict) else {}, make, path))
+                )
+        return made
+
+    def _checked_fit(self, sets: list[str] | None) -> dict[str, Any]:
+        """The arguments of `Run.fit`. Until the task has made the sets, any name is taken."""
+        try:
+            given = fit_arguments(self.section.fit)
+            if sets is None:
+                sets = [*given["validate"]] if isinstance(given["validate"], dict) else []
+                sets += [given["best"].name.partition("/")[0] if given["best"] else "valid"]
+                sets = [name if name not in ("train", "") else "valid" for name in sets]
+            FitOptions.checked(sets, None, **given)
+        except UsageError as error:
+            raise UsageError(f"In the section fit: {_in_yaml(str(error))}") from None
+        return given
+
+    def refused(self, old: Mapping[str, Any]) -> list[Change]:
+        """How it differs from stored settings, other than as it may."""
+        allowed = Allowed(self.section.allow_changes)
+        return [
+            each
+            for each in stored.differences(old, self.values)
+            if not (_MAY_CHANGE.fullmatch(each.name) or allowed(each.name, each.group))
+        ]
+
+    def _check_same_as_stored(self) -> None:
+        """Before the model is loaded. What is wrong with the directory is for `Run` to say."""
+        old = None
+        if self.directory is not None and DryRunOptions.from_environment() is None:
+            with contextlib.suppress(StorageError):
+                old = stored.stored_settings(self.directory)
+        if old and (refused := self.refused(old)):
+            names = ",".join(each.name.removeprefix("config.") for each in refused)
+            raise UsageError(
+                f"The run in {self.directory} cannot resume with other settings: "
+                f"{listed(refused)}. Put them back, or use a new directory. To go on in this one "
+                f"with the new values, add allow_changes=true, or 'allow_changes=[{names}]'."
+            )
+
+    def task(self) -> Task:
+        """Call the task's function, seeded, and with the processes joined."""
+        while True:
+            before = frameworks.loaded()
+            _join_processes([each.NAME for each in before])
+            seed(self.section.seed or 0)
+            task = self._function(**self._arguments, **self._shared)
+            # A framework that the function itself imported has drawn from no seed.
+            if all(each in before or each.NAME == "jax" for each in frameworks.loaded()):
+                break
+            del task
+        if not isinstance(task, Task):
+            raise UsageError(
+                f"{self.section.task} returned a {type(task).__name__}. "
+                "Return treadle.Task(learner, train, valid)."
+            )
+        return task
+
+    def run(self, default_sinks: list[Any] | None = None) -> Run:
+        """Make the task and its run, which is restored if its directory has a checkpoint."""
+        self._check_same_as_stored()
+        task, section, sinks = self.task(), self.section, self._sinks()
+        self._checked_fit([*validation_sets(task.valid)])
+        allowed, start = section.allow_changes, section.start_from
+        if allowed is not True:
+            names = (f"config.{name}" for name in stored.settings_of(self.values))
+            allowed = [allowed] if isinstance(allowed, str) else [*(allowed or ())]
+            allowed += filter(_MAY_CHANGE.fullmatch, names)
+        with _speaking_yaml():
+            return Run(
+                task.learner,
+                task.train,
+                task.valid,
+                directory=self.directory,
+                seed=section.seed,
+                exact=section.exact,
+                deterministic=section.deterministic,
+                start_from=weights(start.weights) if isinstance(start, _Weights) else start,
+                keep=section.keep,
+                sinks=default_sinks if sinks is None else sinks,
+                config=stored.as_config(self.values),
+                allow_changes=allowed,
+                steps_per_epoch=section.steps_per_epoch,
+            )
+
+    def train(self) -> None:
+        run = self.run()
+        if self.directory is None:
+            run.note("The file names no directory, so nothing is saved.")
+        with _speaking_yaml():
+            run.fit(**self.fit)
+
+
+def _find_task(name: str) -> Callable[..., Any]:
+    module_name, _, function_name = BUILT_IN.get(name, name).partition(":")
+    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not (function_name and all(module_name.split("."))):
+        raise UsageError(
+            f"There is no task {name!r}. {choices(name, BUILT_IN)} "
+            "For one of your own, write package.module:function."
+        )
+    if name not in BUILT_IN and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    _refuse_standard_library(module_name, name)
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if name in BUILT_IN:
+            raise UsageError(
+                f"The task {name} needs {error.name}. Install Treadle with its `tasks` extra."
+            ) from None
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(
+            f"task is {name!r}, and there is no module {error.name!r} in {os.getcwd()} or among "
+            "the installed packages. Start from the folder that holds it."
+        ) from None
+    if not callable(function := getattr(module, function_name, None)):
+        known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise UsageError(
+            f"task: {module_name} has no function {function_name!r}. "
+            f"{choices(function_name, known)}"
+        )
+    if inspect.isroutine(function) or inspect.isclass(function):
+        _refuse_standard_library(function.__module__ or "builtins", name)
+    return typing.cast(Callable[..., Any], function)
+
+
+def _refuse_standard_library(module: str, task: str) -> None:
+    """Or `task: os:system` would make a shell script of the file."""
+    top = module.partition(".")[0]
+    spec = importlib.util.find_spec(top) if top in sys.stdlib_module_names else None
+    own = (os.path.abspath(f"{top}.py"), os.path.abspath(f"{top}/__init__.py"))
+    if spec is not None and spec.origin not in own:
+        raise UsageError(
+            f"task is {task!r}, which is in Python's standard library. Name a function of your "
+            "own that returns a treadle.Task, in a module with another name."
+        )
+
+
+def _join_processes(loaded: list[str]) -> None:
+    """A task that has imported both PyTorch and JAX must call the right `setup` itself."""
+    if launched_size() > 1 and ("keras" in loaded or len(loaded) == 1):
+        importlib.import_module(f"treadle.{loaded[-1]}").setup()
+
+
+@contextlib.contextmanager
+def _speaking_yaml() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        error.args = (_in_yaml(str(error)),)
+        raise
+
+
+def _in_yaml(message: str) -> str:
+    """An error's advice, which is written for Python, as the file would put it."""
+    for pattern, replacement in (
+        (r"(?:treadle\.)?\bevery\((\w+)=([^)]*)\)", r"{\1: \2}"),
+        (r"(?:treadle\.)?\b(minimize|maximize)\('([^']*)'\)", r"{\1: \2}"),
+        (r"treadle\.weights\(path\)", "{weights: PATH}"),
+        (r"(?:pass )?Run\(allow_changes=(.*)\)", r'add "allow_changes=\1"'),
+        (r"\bRun\((\w+)=([^)]*)\)", r"\1=\2"),
+        (r"\bfit\((\w+)=([^)]*)\)", r"fit.\1=\2"),
+    ):
+        message = re.sub(pattern, replacement, message)
+    return message
