@@ -165,7 +165,7 @@ class Run:
             sets, unseen, state, learner, events, recorder, script, group, exact
         )
         description = self._description = Description(
-            setup, data, learner, sources, unseen, settings, group, length
+            setup, data, learner, sources, unseen, settings, group, length, allowed
         )
         edits = self._edits = ScriptEdits(learner, script, state, group, enabled=bool(stored))
         saver = self._checkpointer = Checkpointer(
@@ -176,7 +176,7 @@ class Run:
             stored, state, learner, data, script, edits, description, group, allowed
         )
         self._go_on_from(restorer.restore(start_from, seed_given=seed is not None))
-        description.watch_streams(allowed, self._validate_afresh)
+        description.watch_streams(self._validate_afresh)
         stepper = self._stepper = Stepper(state, learner, data, script.inventory, group)
         self._engine = Engine(
             self,

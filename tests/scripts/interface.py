@@ -15,7 +15,7 @@ import typer.main
 from treadle.cli.main import app
 from treadle.data.source import Source
 
-MODULES = ("", ".torch", ".jax", ".keras", ".text", ".diagnostics", ".protocol")
+MODULES = ("", ".torch", ".jax", ".keras", ".hf", ".text", ".diagnostics", ".protocol")
 # Other special methods are Python's business, or a dataclass's.
 SPECIAL = ("__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__")
 

@@ -44,6 +44,9 @@ class Description:
     config: dict[str, Any]
     group: Group
     steps_per_epoch: int | None
+    allowed: Callable[[str, str], bool]
+    carried_on_at: int | None = None
+    """The step of another run's checkpoint that this launch started from."""
     _launch: dict[str, Any] = field(default_factory=dict)
 
     def settings(self, position: Position) -> dict[str, dict[str, Any]]:
@@ -199,14 +202,21 @@ class Description:
         now["first_items"] = old.get("first_items", {})
         now["changes"] = [*old.get("changes", []), *([step, each.text] for each in allowed)]
 
-    def watch_streams(
-        self, allowed: Callable[[str, str], bool], changed: Callable[[str], None]
-    ) -> None:
+    def may_change(self, name: str, text: str, step: int) -> bool:
+        """For a setting of the learner's that is known only when work begins."""
+        if not self.allowed(name, "learner"):
+            return step == self.carried_on_at
+        self._launch.setdefault("changes", []).append([step, text])
+        self.setup.note(f"From here on, as allow_changes permits: {text}.")
+        return True
+
+    def watch_streams(self, changed: Callable[[str], None]) -> None:
         """A stream is never sampled, so a validation set's first items are compared when read."""
         stored = self._launch.setdefault("first_items", {})
         for name, source in self.sources.items():
             if name != TRAINING:
-                on_change = functools.partial(changed, name) if allowed(name, "valid") else None
+                allowed = self.allowed(name, "valid")
+                on_change = functools.partial(changed, name) if allowed else None
                 source.watch_first_items(stored, name, on_change)
 
     def record(self, name: str, value: Any) -> None:

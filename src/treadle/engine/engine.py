@@ -415,7 +415,7 @@ class Engine:
             self._trains_after_stop, self.session.outcome = 0, "idle"
             self.writer.clean_up()
             with generators_kept():
-                self.learner.begin(work := self._work())
+                self.learner.begin(work := self._work(last_step))
                 self.events.emit("start")
                 # What was pending when a handler saved the checkpoint that this launch resumed.
                 # It waits for its own plan, since what the script does until then is undone.
@@ -436,7 +436,7 @@ class Engine:
                 self.events.notify("end")
             self.recorder.flush()
 
-    def _work(self) -> Work:
+    def _work(self, last_step: int | None) -> Work:
         state, plan = self.state, self.plan
         sets = [name for name in self.validator.sets if plan is None or plan.validates(name)]
 
@@ -463,6 +463,10 @@ class Engine:
             stop=stop,
             seeds=self.stepper.data.context.seeds,
             is_saved=self.session.directory is not None,
+            last_step=last_step if plan else None,
+            may_change=lambda name, text: self.checkpointer.description.may_change(
+                name, text, state.step
+            ),
         )
 
     def _user_code(self) -> dict[str, Any]:

@@ -180,6 +180,7 @@ class Restorer:
             self.edits.load(stored.read("launch"), None, own=False)
         # A stream is not sampled, so it may be another though nothing is found.
         self._adapt_position(is_other_data=any(each.group == DATA for each in found))
+        self.description.carried_on_at = self.state.step
         self._note(f"Carrying on from {stored.path} at step {self.state.step:,}.")
         return Restored(carried_on=True, changes=found)
 

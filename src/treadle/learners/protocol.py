@@ -172,6 +172,10 @@ class Work:
     seeds: Seeds
     is_saved: bool
     """Whether the run has a directory."""
+    last_step: int | None = None
+    """The step at which a plan ends at the latest, if its limits and the data say."""
+    may_change: Callable[[str, str], bool] = lambda name, text: False
+    """Whether `allow_changes` covers the learner's setting `name`. If so, `text` is recorded."""
 
 
 Evaluator = Callable[[MicroBatch, Seeds], Report]

@@ -9,15 +9,16 @@ if importlib.util.find_spec("torch") is None:
     )
 
 if TYPE_CHECKING:
+    from treadle.torch.decay import decay_groups
     from treadle.torch.devices import setup
     from treadle.torch.learner import Learner
 
-__all__ = ["Learner", "setup"]
+__all__ = ["Learner", "decay_groups", "setup"]
+_MODULES = {"Learner": "learner", "decay_groups": "decay", "setup": "devices"}
 
 
 def __getattr__(name: str) -> Any:
     # Late, because the core loads `adapter` in any program that has imported PyTorch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "learner" if name == "Learner" else "devices"
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
