@@ -38,7 +38,7 @@ CORE_TESTS := tests/conformance \
 	tests/storage/checkpoint/test_format.py tests/storage/rundir/test_faults.py
 CONDA_oldest := python=3.11 "pytorch=2.6.*=cpu*" numpy=1.26
 CONDA_newest := python=3.13 "pytorch=*=cpu*" numpy
-PIP_oldest := cloudpickle==3.0.0 filelock==3.18.0 fsspec==2024.12.0 msgspec==0.23.0 rich==13.9.4 \
+PIP_oldest := cloudpickle==3.0.0 filelock==3.18.0 fsspec==2024.12.0 msgspec==0.23.0 pillow==10.1.0 rich==13.9.4 \
 	safetensors==0.8.0 typer==0.16.0
 BEYOND_oldest := or one_graph or SWALR or a_compiled_function or without_flock
 ENVS ?= $(CURDIR)/.venv-

@@ -34,6 +34,8 @@ from treadle.learners.schedules import on_metric as on_metric
 from treadle.learners.schedules import per_epoch as per_epoch
 from treadle.metrics.aggregation import aggregate as aggregate
 from treadle.metrics.aggregation import log as log
+from treadle.metrics.media import Image as Image
+from treadle.metrics.media import Text as Text
 from treadle.metrics.metric import Metric as Metric
 from treadle.metrics.reducers import Collect as Collect
 from treadle.metrics.reducers import Last as Last

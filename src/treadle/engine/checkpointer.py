@@ -10,7 +10,7 @@ from treadle.core.distributed import Group
 from treadle.engine.description import Description
 from treadle.engine.script_edits import ScriptEdits
 from treadle.engine.script_state import ScriptState
-from treadle.engine.state import RunState
+from treadle.engine.state import RunState, storable
 from treadle.engine.workloads import Best, Saved
 from treadle.errors import StorageError, UsageError
 from treadle.learners.protocol import Learner
@@ -69,6 +69,9 @@ class Checkpointer:
         self.writer.make_way(path)
         if path is None:
             self._rescue_if_lost()
+        if path is None and self.directory is not None and self.group.rank == 0:
+            # The checkpoint will hold these rows, and only the names of their files.
+            self.directory.history.store_media(self.state.metrics.open_rows())
         self.script.prepare_save()
         step = self.state.step
         stored_at, save_id = self.writer.start(
@@ -104,7 +107,7 @@ class Checkpointer:
             "learner": learnt.rest,
         }
         if self.directory is not None and self.directory.lost:
-            rows = [["logged", dict(row)] for row in self.directory.unwritten_rows]
+            rows = [["logged", storable(row)] for row in self.directory.unwritten_rows]
             fields["metrics"]["rows"] = rows + fields["metrics"].get("rows", [])
         return fields, learnt.weights, learnt.frozen
 

@@ -23,6 +23,7 @@ from treadle.engine.step_metrics import (
 from treadle.errors import StepError, UsageError
 from treadle.metrics.accumulator import MetricAccumulator
 from treadle.metrics.aggregation import LogCapture, has_listeners
+from treadle.metrics.media import Media, as_files, without_files
 from treadle.metrics.metric import fetched, is_storable
 from treadle.metrics.reducers import Last
 from treadle.metrics.throughput import Stopwatch
@@ -49,6 +50,10 @@ class Summary:
 
     def compute(self) -> MetricValues:
         return self.merged.compute(sum(row["train/samples"] for row in self.per_step))
+
+
+def _for_row(values: Row) -> Row:
+    return scalars(values) | as_files(values)
 
 
 class Recorder:
@@ -157,7 +162,7 @@ class Recorder:
     def add_validation(self, values: Row, seconds: float) -> None:
         self.flush()
         self._metrics.latest.update(values)
-        row = self._head() | scalars(values) | {"time/validation_seconds": seconds}
+        row = self._head() | _for_row(values) | {"time/validation_seconds": seconds}
         self._metrics.rows.append(("validation", row))
 
     def _head(self) -> Row:
@@ -207,11 +212,12 @@ class Recorder:
                 numbers = self._without_predictions(numbers, values)
                 for name in filter(means.__contains__, numbers):
                     metrics.epoch.add(name, means[name])
+                numbers = numbers | as_files(values)
             row = {"step": step.step, "epoch": step.epoch, **numbers, **step.extra, **readings}
             row |= numbers  # The step's own values win over what was logged before it.
             values |= readings
             if step.added:
-                row |= scalars(step.added)
+                row |= _for_row(step.added)
                 values |= step.added
             metrics.rows.append(("step", row))
             metrics.latest.update(values)
@@ -253,7 +259,8 @@ class Recorder:
             if summary is not None:
                 summary.merged.add_all(name, column)
             # Only what a checkpoint can hold, so that the epoch's summary survives a resume.
-            metrics.epoch.add_all(name, [*filter(is_storable, column)])
+            numbers = [each for each in column if type(each) is not Media and is_storable(each)]
+            metrics.epoch.add_all(name, numbers)
         if summary is not None:
             summary.per_step += map(MetricValues, alike.values)
             latest = {name: v for readings in alike.readings for name, v in readings.items()}
@@ -326,10 +333,9 @@ class Recorder:
         metrics = self._metrics
         metrics.latest.update(values)
         self.visible.latest.update(values)
-        open_rows = [metrics.for_next_step, *(each for _, each in metrics.rows)]
-        if row is not None and any(row is each for each in reversed(open_rows)):
-            row |= scalars(values)
-        elif numbers := scalars(values):
+        if row is not None and any(row is each for each in reversed(metrics.open_rows())):
+            row |= _for_row(values)
+        elif numbers := _for_row(values):
             own = self._head() | numbers | (self._after_save if after_save else {})
             metrics.rows.append(("logged", own))
 
@@ -392,7 +398,8 @@ class Recorder:
         if count:
             self._write(rows[:count])
             self._metrics.rows = rows[count:]
-            self.on_flush([row for kind, row in rows[:count] if kind != "epoch"])
+            written = (without_files(row) for kind, row in rows[:count] if kind != "epoch")
+            self.on_flush([row for row in written if row])
         if self._failure is not None:
             failure, self._failure = self._failure, None
             raise failure

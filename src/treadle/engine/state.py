@@ -1,13 +1,14 @@
 """`RunState`: where a run stands, as a checkpoint stores it. It holds values, and no service."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Any, Protocol
 
 from treadle.data.source import Position
 from treadle.metrics.accumulator import MetricAccumulator
-from treadle.metrics.values import MetricValues, scalars
+from treadle.metrics.media import files_in
+from treadle.metrics.values import NUMBER, MetricValues, scalars
 
 Row = dict[str, Any]
 HandlerKey = list[str]
@@ -33,6 +34,12 @@ class PendingEvent:
     """Those that it had when its turn came, of which the first `done` have been called."""
 
 
+def storable(row: Mapping[str, Any]) -> Row:
+    """A row's numbers, and the names of its files without their content."""
+    files = {name: [*map(str, each)] for name, each in files_in(row).items()}
+    return {k: files.get(k, v) for k, v in row.items() if k in files or isinstance(v, NUMBER)}
+
+
 @dataclass
 class MetricState:
     """What the `Recorder` carries from step to step."""
@@ -50,11 +57,15 @@ class MetricState:
     """By event, what its handlers have logged since the latest step."""
     for_next_step: Row = field(default_factory=dict)
 
+    def open_rows(self) -> list[Row]:
+        """Those that handlers may still add to."""
+        return [self.for_next_step, *(row for _, row in self.rows)]
+
     def state_dict(self) -> dict[str, Any]:
         unfinished = {
-            "rows": [[kind, dict(row)] for kind, row in self.rows],
+            "rows": [[kind, storable(row)] for kind, row in self.rows],
             "logged": {event: tally.stored() for event, tally in self.logged.items()},
-            "for_next_step": dict(self.for_next_step),
+            "for_next_step": storable(self.for_next_step),
         }
         return {
             "latest": dict(scalars(self.latest)),
@@ -75,9 +86,9 @@ class MetricState:
             MetricAccumulator.restored(state["epoch"]),
         )
         self.skipped_in_a_row = state["skipped_in_a_row"]
-        self.rows = [(kind, scalars(row)) for kind, row in state.get("rows", ())]
+        self.rows = [(kind, storable(row)) for kind, row in state.get("rows", ())]
         self.logged = {k: MetricAccumulator.restored(v) for k, v in state.get("logged", {}).items()}
-        self.for_next_step = scalars(state.get("for_next_step", {}))
+        self.for_next_step = storable(state.get("for_next_step", {}))
 
 
 @dataclass

@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.core import frameworks
 from treadle.errors import UsageError
+from treadle.metrics.media import Media, is_media
 from treadle.metrics.metric import Metric, merged
 from treadle.metrics.reducers import Mean, Unreduced, rebuilt
 from treadle.metrics.values import NUMBER, MetricValues, entries, is_scalar, plain
@@ -17,7 +18,8 @@ Columns = dict[str, list[Metric]]
 def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
     """The metrics that a reported value stands for.
 
-    A number is a mean, a dict of numbers is one mean each, and anything else is `Unreduced`.
+    A number is a mean, a dict of numbers is one mean each, images and texts are `Media`, and
+    anything else is `Unreduced`.
     """
     if not isinstance(name, str) or not name:
         raise UsageError(f"A metric's name must be a string such as 'accuracy', not {name!r}.")
@@ -25,6 +27,8 @@ def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
         yield name, value._reported()
     elif is_scalar(value):
         yield name, Mean(value)
+    elif is_media(value):
+        yield name, Media.of(name, value)
     elif framework := _framework_of_metric(value):
         yield from framework.take_metrics(name, value)
     elif isinstance(value, Mapping) and _holds_metrics(value):
@@ -35,9 +39,11 @@ def as_metrics(name: Any, value: Any) -> Iterator[tuple[str, Metric]]:
 
 
 def _holds_metrics(value: Mapping[Any, Any]) -> bool:
-    """Whether a dict has a reducer in it, or nothing but numbers."""
+    """Whether a dict has a reducer, an image or a text in it, or nothing but numbers."""
     leaves = [leaf for _, leaf in entries("", value)]
-    if any(isinstance(leaf, Metric) or _framework_of_metric(leaf) for leaf in leaves):
+    if any(
+        isinstance(leaf, Metric) or is_media(leaf) or _framework_of_metric(leaf) for leaf in leaves
+    ):
         return True
     return all(leaf is None or is_scalar(leaf) for leaf in leaves)
 

@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from treadle.metrics.accumulator import merged_as
+from treadle.metrics.media import Media
 from treadle.metrics.metric import Mapped, Metric
 from treadle.metrics.reducers import Collect, Last, Max, Mean, Min, Reduce, Sum, Unreduced
 from treadle.metrics.throughput import Rate, rate_over
 from treadle.metrics.values import NUMBER
 
-_ANY_GROUPING = (Min, Max, Last, Collect, Unreduced, Reduce)
+_ANY_GROUPING = (Min, Max, Last, Collect, Unreduced, Reduce, Media)
 
 
 class _Terms(NamedTuple):

@@ -57,6 +57,10 @@ class Metric(ABC):
     def _timed(self, seconds: float) -> Self | None:
         return None
 
+    def _is_empty(self) -> bool:
+        """Whether only empty lists were reported, which could be lists of anything."""
+        return False
+
     def _stored(self) -> list[Any] | None:
         """Plain values from which a built-in scalar metric can be rebuilt, or None."""
         return None
@@ -177,6 +181,8 @@ def merged(first: Metric, second: Metric) -> Metric:
     """`first.merge(second)`, for two metrics that must be of one kind."""
     # By name: a class defined inside a loss function is a new class at each call.
     if type(first) is not type(second) and type(first).__name__ != type(second).__name__:
+        if first._is_empty() or second._is_empty():
+            return second._unshared() if first._is_empty() else first
         raise UsageError(
             f"A {type(first).__name__} cannot be merged with a {type(second).__name__}. "
             "Report a name with the same reducer every time."

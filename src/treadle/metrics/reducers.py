@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.core import frameworks, trees
 from treadle.errors import UsageError
+from treadle.metrics.media import Media
 from treadle.metrics.metric import BuiltinMetric, Mapped, Metric
 from treadle.metrics.values import (
     NUMBER,
@@ -261,6 +262,9 @@ class Unreduced(_Collector):
     def compute(self) -> Any:
         return _concatenated([value for value, _ in self._values()])
 
+    def _is_empty(self) -> bool:
+        return all(isinstance(value, list | tuple) and not value for value, _ in self._values())
+
     def _weighted(self, weight: Any) -> Self:
         twin = type(self).__new__(type(self))
         twin._kept = [(value, weight if own is None else own) for value, own in self._kept]
@@ -333,5 +337,6 @@ def rebuilt(stored: list[Any]) -> Metric:
         return Mapped(rebuilt(values[0]), None)
     makers: dict[str, Callable[..., Metric]] = {
         "mean": Mean._from_parts, "sum": Sum, "min": Min, "max": Max, "last": Last,
+        "media": Media.rebuilt,
     }  # fmt: skip
     return makers[kind](*values)

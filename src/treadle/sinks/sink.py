@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from treadle.errors import UsageError, warn
 from treadle.errors.redaction import clean_line
+from treadle.metrics.media import without_files
 from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.directory import RunDirectory
 
@@ -24,6 +25,9 @@ class Sink:
 
     Rows come in order, a few at a time. A sink that raises gets a warning, and training goes on.
     """
+
+    _takes_media = False
+    """Whether `write` also gets the lists of files that stand for images and texts."""
 
     def start(self, stretch: Stretch) -> None:
         """Work begins. Rows after `stretch.step` from an earlier launch are about to be redone."""
@@ -61,12 +65,14 @@ class Sinks:
 
     def call(self, method: _Method, *arguments: Any) -> None:
         lost = self._directory is not None and self._directory.lost
+        numbers = (without_files(*arguments),) if method == "write" else arguments
         for sink in self._sinks:
+            given = arguments if isinstance(sink, Sink) and sink._takes_media else numbers
             try:
                 if lost and isinstance(sink, Sink) and sink._on_directory_lost():
                     continue
-                if (call := getattr(sink, method, None)) is not None:
-                    call(*arguments)
+                if (call := getattr(sink, method, None)) is not None and None not in given:
+                    call(*given)
             except Exception as error:
                 if id(sink) not in self._failed:
                     self._failed.add(id(sink))

@@ -101,7 +101,8 @@ class Curves:
         if row["step"] != self._step:
             self._step, self._rows, self._names = row["step"], 0, {"step"}
         # `float` also reads the strings that stand for NaN and infinity in JSON.
-        values = {name: float(value) for name, value in row.items() if name not in self._names}
+        new = {name: value for name, value in row.items() if name not in self._names}
+        values = {name: float(value) for name, value in new.items() if type(value) is not list}
         if not values:
             return None
         self._names.update(values)

@@ -34,6 +34,10 @@ def plain_file(file: Location) -> Location:
     return file if isinstance(file, Address) else files.plain_file(file)
 
 
+def is_link(location: Location) -> bool:
+    return isinstance(location, Path) and location.is_symlink()
+
+
 def resolve(location: Location) -> Location:
     """With all symbolic links followed."""
     return location if isinstance(location, Address) else location.resolve()

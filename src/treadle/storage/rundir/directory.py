@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -180,7 +180,7 @@ class RunDirectory:
                 self._backend.claim()
             return [] if self.check_lost() else self.history.begin()
 
-    def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
+    def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
         if self.check_lost():
             self.unwritten_rows += rows
         else:

@@ -8,13 +8,14 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Annotated, Any, cast
 
 import msgspec
 from msgspec import Meta, Struct
 
 from treadle.errors import StorageError, UsageError, warn
+from treadle.metrics.media import MediaFile, is_files, without_files
 from treadle.metrics.values import MetricValues
 from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.fs import file_io, untrusted
@@ -59,12 +60,13 @@ def read_rows(
     """The rows in what `opened` gives for `run`, in constant memory.
 
     A line with no row raises `StorageError`, unless `on_damage` takes its number. If `strict`, a
-    row is what `parse_numbers` takes for one.
+    row is what `parse_numbers` takes for one, and one that had only images and texts is left out.
     """
     parse = parse_numbers if strict else parse_row
     for number, line in enumerate(_lines(file, run), start=1):
         if (row := parse(line)) is not None:
-            yield row
+            if not strict or b"[" not in line or without_files(parse_row(line) or {}):
+                yield row
         # A line with no end is still being written, or was cut by a kill.
         elif line.endswith(b"\n") and not _is_blank(line):
             if on_damage is None:
@@ -72,6 +74,13 @@ def read_rows(
                     f"Line {number} of {_name(run)} is not a row of history. Repair or delete it."
                 )
             on_damage(number)
+
+
+def rows_with(text: bytes, file: IO[bytes], run: Location) -> Iterator[dict[str, Any]]:
+    """The rows whose lines have this text. It is quick, since it parses no other."""
+    for line in _lines(file, run):
+        if text in line and (row := parse_row(line)) and type(row.get("step")) is int:
+            yield row
 
 
 def _lines(file: IO[bytes], run: Location, last: int | None = None) -> Iterator[bytes]:
@@ -102,9 +111,12 @@ def parse_row(line: bytes) -> dict[str, Any] | None:
 
 
 def parse_numbers(line: bytes) -> dict[str, Any] | None:
-    """As `parse_row`, but None unless it has a step, and only numbers that fit a float."""
+    """As `parse_row`, but None unless it has a step, and only numbers that fit a float.
+
+    The files of images and texts are left out.
+    """
     if (row := _plain_row(line)) is None:
-        row = _any_row(line) or {}
+        row = {name: v for name, v in (_any_row(line) or {}).items() if not is_files(v)}
         numbers = (
             type(v) is float or (isinstance(v, int) and abs(v) < 1e308) for v in row.values()
         )
@@ -322,7 +334,15 @@ class History:
         rows = self._rows if step == self._step else 0
         return {"history_bytes": self._log.length, "history_rows": rows}
 
-    def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
+    def store_media(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Store the images and texts of rows, which is done before anything refers to them."""
+        for row in rows:
+            for value in row.values() if list in map(type, row.values()) else ():
+                for file in value if type(value) is list else ():
+                    if isinstance(file, MediaFile) and file.content is not None:
+                        self._log.attach(str(file), file.content)
+
+    def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
         if self._log.is_disturbed():
             self._cut(HistoryPosition(self._step, self._rows, self._log.length))
         step, count, lines = self._step, self._rows, []
@@ -334,6 +354,7 @@ class History:
                 f"A row of the history would be longer than the limit of {_MOST_LINE_BYTES >> 20} "
                 "MiB. Report fewer metrics, or shorten their names."
             )
+        self.store_media(rows)
         self._log.append(b"".join(lines))
         self._step, self._rows = step, count
 

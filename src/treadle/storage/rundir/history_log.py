@@ -110,6 +110,7 @@ class FileLog:
     def __init__(self, run: Path) -> None:
         self.path = run / FILE
         self.length = 0
+        self._unsynced: deque[Path] = deque()
 
     def open(self) -> None:
         """Find the end of what is stored, to append there."""
@@ -158,12 +159,30 @@ class FileLog:
             raise
         self.length += len(content)
 
+    def attach(self, name: str, content: bytes) -> None:
+        """Store a file that rows will name. It is as safe from a power cut as they are."""
+        path = self.path.parent / name
+        with files.explained(f"write {path}"):
+            files.refuse_link(path.parent)
+            if file_io.read(path) != content:
+                files.make_folder(path.parent)
+                partial = path.with_name(".partial")
+                partial.unlink(missing_ok=True)
+                partial.write_bytes(content)
+                os.replace(partial, path)
+        self._unsynced.append(path)
+
     def sync(self) -> None:
+        attached = {self._unsynced.popleft() for _ in range(len(self._unsynced))}
+        for path in (*attached, *{each.parent for each in attached}):
+            # The user may have deleted some, to make room.
+            with contextlib.suppress(FileNotFoundError):
+                files.sync(path)
         if self.path.exists():
             files.sync(self.path)
 
     def unsent(self) -> dict[str, bytes]:
-        """The object that a store lacks, if any, by its path in the run."""
+        """The objects that a store lacks, by their paths in the run."""
         return {}
 
 
@@ -179,6 +198,7 @@ class SegmentedLog:
         self._fence = fence
         self._check = check
         self._appended: deque[bytes] = deque()
+        self._attached: dict[str, bytes] = {}
         self._sending = threading.Lock()
         self._unjoined = bytearray()
         self._small: list[Segment] = []
@@ -214,9 +234,16 @@ class SegmentedLog:
         self._appended.append(content)
         self.length += len(content)
 
+    def attach(self, name: str, content: bytes) -> None:
+        self._attached[name] = content
+
     def sync(self) -> None:
         with self._sending:
             start, content = self._next()
+            for name, attached in self._attached.copy().items():
+                self._fence()
+                objects.write(self._run / name, attached)
+                del self._attached[name]
             if self.sent == start + len(content):
                 return
             self.sent = (written := self._write(start, content)).end
@@ -231,7 +258,8 @@ class SegmentedLog:
         with self._sending:
             start, content = self._next()
             end = start + len(content)
-            return {f"{FOLDER}/{_name(start, end)}": content} if end > self.sent else {}
+            rows = {f"{FOLDER}/{_name(start, end)}": content} if end > self.sent else {}
+            return self._attached | rows
 
     def _next(self) -> tuple[int, bytes]:
         """The object to write. It covers any earlier try, which may have landed unconfirmed."""
