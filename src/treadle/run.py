@@ -11,6 +11,7 @@ from treadle.callbacks.autosave import Autosave
 from treadle.callbacks.dry_run import DryRun, DryRunOptions
 from treadle.callbacks.remote_control import RemoteControl
 from treadle.callbacks.resume_check import ResumeCheck
+from treadle.callbacks.stall import StallGuard, checked_timeout
 from treadle.core import frameworks
 from treadle.core.arguments import flag, optional_whole_number, whole_number
 from treadle.core.distributed import Group
@@ -92,6 +93,8 @@ class Run:
     settings, to be stored and compared too. `allow_changes` is True, or lists what may change.
 
     With `steps_per_epoch`, an epoch ends after that many steps, and the data goes on where it is.
+    After `stall_timeout` seconds with no progress, the run shows every stack, saves if it can, and
+    ends the program with a status other than 0.
     """
 
     @calling("Run")
@@ -111,11 +114,13 @@ class Run:
         config: Mapping[str, Any] | None = None,
         allow_changes: bool | Sequence[str] = False,
         steps_per_epoch: int | None = None,
+        stall_timeout: float | None = None,
     ) -> None:
         learner = self._learner = as_learner(learner)
         path = None if directory is None else as_location("directory", directory)
         if (dry_run := DryRunOptions.from_environment()) is not None:
             path, sinks = dry_run.new_directory(), []
+        stall_timeout = checked_timeout(stall_timeout)
         policy, allowed = as_keep(keep), Allowed(allow_changes)
         group = self._group = frameworks.group()
         stored = self._directory = None if path is None else RunDirectory(path, policy)
@@ -192,6 +197,8 @@ class Run:
             edits,
         )
 
+        if stall_timeout is not None:
+            self.add(StallGuard(stall_timeout, session))
         if dry_run is not None:
             self.add(DryRun(dry_run, script.inventory))
         if stored is not None:

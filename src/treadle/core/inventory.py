@@ -217,6 +217,16 @@ class Inventory:
         changed = {path: each.saved(each.changed()) for path, each in self._catalog.records.items()}
         return {path: slots for path, slots in changed.items() if slots}
 
+    def steps_change_state(self) -> bool:
+        """Whether a step that was cut short may have left a mark on the script's own state."""
+        self.refresh(generators=False)
+        roots = self._roots()
+        tracked = {*map(id, roots.tracked.values())}
+        if any(id(each.value) in tracked for each in walk(roots.of_training())):
+            return True
+        records = (each for each in self._catalog.records.values() if each.trains)
+        return any(each.saved(each.changed()).keys() - {"training"} for each in records)
+
     def user_code(self) -> dict[str, Any]:
         """What the script handed over, but for the data."""
         roots = self._roots()

@@ -11,6 +11,7 @@ from treadle.core import frameworks
 from treadle.core.arguments import whole_number
 from treadle.core.generators import active_generators
 from treadle.core.inspector import inspectors
+from treadle.core.progress import made_progress
 from treadle.errors import UsageError
 
 _WORD = 0xFFFFFFFF
@@ -87,6 +88,7 @@ class Seeds:
 
     def apply(self, purpose: str, position: int) -> None:
         """Seed the global generators of Python, NumPy and the frameworks, and the script's own."""
+        made_progress()  # Every pass, load and handler begins here.
         value = self.derive(purpose, position)
         random.seed(value)
         np.random.seed(value ^ _NUMPY_MASK)

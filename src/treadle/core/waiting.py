@@ -46,12 +46,17 @@ _reading_frames = threading.Lock()
 
 
 class Status(NamedTuple):
-    """A process has `passed` so many points, and may be `waiting` in a collective."""
+    """A process has `passed` so many points, and may be `waiting` in a collective.
+
+    Under a `stall_timeout` it also has a count of its `progress`, and may have `stalled`.
+    """
 
     passed: int = -1
     waiting: bool = False
     call: str = ""
     line: str = ""
+    progress: int = 0
+    stalled: bool = False
 
     @property
     def place(self) -> str:
@@ -91,6 +96,10 @@ class Watchdog:
         self._collectives: tuple[str, ...] = ()
         self._asking: threading.Thread | None = None
         self._stopped = threading.Event()
+        self._shared = (0, False)
+        self._shared_at = -1
+        self._heard: list[Status] = []
+        self._turn = threading.Lock()
 
     def start(self, board: Board, collectives: tuple[str, ...] = ()) -> None:
         """A thread whose innermost frame is in the folders `collectives` counts as waiting."""
@@ -156,7 +165,20 @@ class Watchdog:
     def _status(self) -> Status:
         frame = _frame_of(self._thread)
         waiting = self._waiting or self._collective() is not None
-        return Status(self.passed, waiting, self.call, _script_line(frame))
+        return Status(self.passed, waiting, self.call, _script_line(frame), *self._shared)
+
+    def share(self, progress: int, stalled: bool, *, read: bool) -> list[Status]:
+        """Post these, and return what was last read of all processes. It never waits."""
+        self._shared = (progress, stalled)
+        # While points are passed, none waits for long, and the board is spared.
+        is_due = self._shared_at == self.passed or read
+        self._shared_at = self.passed
+        if is_due and self._turn.acquire(blocking=False):
+            try:
+                self._begin_asking(self._status(), read, [])
+            finally:
+                self._turn.release()
+        return self._heard
 
     def _collective(self) -> tuple[int, int] | None:
         """What tells one wait inside the framework from the next."""
@@ -200,7 +222,16 @@ class Watchdog:
     def _ask(self, mine: Status, *, read: bool) -> list[Status]:
         """Every process's status, or none if the board is silent, as its machine may be."""
         answer: list[Status] = []
+        with self._turn:
+            if self._asking is not None:
+                self._asking.join(_GRACE_SECONDS / 2)
+            if asking := self._begin_asking(mine, read, answer):
+                asking.join(_GRACE_SECONDS / 2)
+        return [*answer]
 
+    def _begin_asking(
+        self, mine: Status, read: bool, answer: list[Status]
+    ) -> threading.Thread | None:
         def ask(board: Board) -> None:
             try:
                 texts = board(json.dumps(mine), read)
@@ -208,16 +239,15 @@ class Watchdog:
                 self._board = None
             else:
                 answer.extend([Status(*json.loads(text)) if text else Status() for text in texts])
+                self._heard = answer or self._heard
 
-        if self._asking is not None:
-            self._asking.join(_GRACE_SECONDS / 2)
         if self._board is not None and not (self._asking and self._asking.is_alive()):
             asking = threading.Thread(target=ask, args=[self._board], daemon=True)
             with suppress(RuntimeError):  # The interpreter is shutting down.
                 asking.start()
                 self._asking = asking
-                asking.join(_GRACE_SECONDS / 2)
-        return [*answer]
+                return asking
+        return None
 
 
 @contextmanager
@@ -271,15 +301,17 @@ def _say(rank: int, seconds: float, place: str, missing: dict[int, Status]) -> N
 
 
 def _frame_of(thread: int) -> FrameType | None:
-    """Its innermost frame. On Python 3.11, collecting garbage meanwhile can deadlock."""
-    if not thread:
-        return None
+    return innermost_frames().get(thread) if thread else None
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    """By thread. On Python 3.11, collecting garbage meanwhile can deadlock."""
     with _reading_frames:
         pauses = sys.version_info < (3, 12) and gc.isenabled()
         if pauses:
             gc.disable()
         try:
-            return sys._current_frames().get(thread)
+            return sys._current_frames()
         finally:
             if pauses:
                 gc.enable()

@@ -22,6 +22,8 @@ from typing import Any
 from treadle.core import frameworks
 from treadle.core.generators import ScriptGenerators, active_generators
 from treadle.core.isolation import frozen_in_child
+from treadle.core.monitor import show_stacks_on_signal
+from treadle.core.progress import made_progress, watched
 from treadle.core.signals import SIGNALS
 from treadle.data.transport import Receiver, Sender
 from treadle.errors import StepError
@@ -73,7 +75,7 @@ class Workers:
         self.close = Finalize(self, _shut_down, (self._children,), exitpriority=10)
         for _ in range(count):
             ours, theirs = context.Pipe()
-            arguments = (theirs, fn, _role.get(), offsets)
+            arguments = (theirs, fn, _role.get(), offsets, watched.get() is not None)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             with warnings.catch_warnings(), frozen_in_child():
                 # JAX warns of every fork. Its adapter keeps a worker from needing its threads.
@@ -126,6 +128,7 @@ class _Child:
 
     def take_reply(self) -> None:
         outcome = self._receive()
+        made_progress()
         self.pending.popleft().outcome = outcome
 
     def _receive(self) -> tuple[Any, Exception | None]:
@@ -183,11 +186,17 @@ def _open_again(descriptor: int, offset: int) -> None:
 
 
 def _serve(
-    pipe: Connection, fn: Callable[[Any], Any], role: _Role, offsets: dict[int, int]
+    pipe: Connection,
+    fn: Callable[[Any], Any],
+    role: _Role,
+    offsets: dict[int, int],
+    is_watched: bool,
 ) -> None:
     # Signals often go to the whole process group, and the loop needs its workers to end the step.
     for each in SIGNALS:
         signal.signal(each, signal.SIG_IGN)
+    if is_watched:
+        show_stacks_on_signal()
     for descriptor, offset in offsets.items():
         with contextlib.suppress(OSError):  # Another thread closed it before the fork.
             _open_again(descriptor, offset)

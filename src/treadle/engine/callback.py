@@ -88,6 +88,12 @@ class BuiltinCallback(Callback):
     of `epoch_start`, on the state that the last step left; `end`, after a signal too; and these:
     """
 
+    def on_call(self, run: Any) -> None:
+        """Any call that trains, validates, evaluates or saves begins, perhaps inside another."""
+
+    def on_return(self, run: Any) -> None:
+        """That call is over, for whatever reason."""
+
     def on_last_workload(self, run: Any) -> None:
         """A `fit` or an `execute` has no more to do."""
 

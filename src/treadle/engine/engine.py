@@ -305,7 +305,7 @@ class Engine:
         kept = "Run the same command to go on" if stored else "With no directory, nothing is saved"
         self.session.sinks.note(f"{why} at step {self.state.step:,}. {kept}.")
 
-    def _save_on_error(self, error: Exception) -> None:
+    def _save_on_error(self, error: BaseException) -> None:
         """For an error that has left the last step whole."""
         # After a refusal the script is corrected, and a checkpoint would hold it to what it was.
         if isinstance(error, UsageError | Interrupted):
@@ -353,7 +353,11 @@ class Engine:
         """Around a public call. Only processes that make the same one can meet inside it."""
         on = f" on {', '.join(map(repr, sets))}" if sets else ""
         with calling(method + on), explaining(self.group):
-            yield
+            try:
+                self.events.notify("call")
+                yield
+            finally:
+                self.events.notify("return")
 
     @contextmanager
     def _executing(self, workloads: Any) -> Iterator[Workloads]:

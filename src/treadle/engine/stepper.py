@@ -9,6 +9,7 @@ from treadle.core import frameworks
 from treadle.core.arguments import whole_number
 from treadle.core.distributed import Group, advance
 from treadle.core.inventory import Inventory
+from treadle.core.progress import Stalled
 from treadle.data.source import DataIterator, LoadedStep
 from treadle.engine.state import RunState
 from treadle.engine.step_metrics import PendingStep
@@ -34,14 +35,14 @@ class Stepper:
     _memory: dict[str, float] = field(default_factory=dict)
     _memory_read_at: float = -math.inf
 
-    def step(self, on_load_error: Callable[[Exception], None]) -> PendingStep:
+    def step(self, on_load_error: Callable[[BaseException], None]) -> PendingStep:
         """The position moves only after the update, so a step that raises can be done again."""
         state, context = self.state, self.data.context
         started = time.perf_counter()
         self.inventory.roll_back_validation()  # A handler may have validated just now.
         try:
             loaded = self.inventory.load_data(lambda: self.data.next(state.position))
-        except Exception as error:
+        except (Exception, Stalled) as error:
             on_load_error(error)
             raise
         times = {"time/data_seconds": time.perf_counter() - started}
@@ -59,6 +60,11 @@ class Stepper:
         try:
             with LogCapture() as capture:
                 updates = self.learner.step(step)
+        except Stalled as error:
+            if self.learner.undid_step and not self.inventory.steps_change_state():
+                state.inconsistent = None
+                on_load_error(error)
+            raise
         except StepError as error:
             raise StepError(f"Step {number} failed on {_samples(loaded)}. {error}") from error
         except Exception as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from treadle.core import frameworks
 from treadle.core.distributed import Group, advance
+from treadle.core.progress import Stalled, made_progress
 from treadle.data.source import Position, ReadContext, Source, as_source
 from treadle.engine.events import Events
 from treadle.engine.merging import add_over_processes
@@ -97,7 +98,7 @@ class Validator:
         self,
         workload: Validate,
         is_interrupted: Callable[[], bool],
-        on_error: Callable[[Exception], None] | None,
+        on_error: Callable[[BaseException], None] | None,
     ) -> Validated:
         """`on_error` hears of an error in measuring, which has left the state as it was."""
         state, names = self.state, self._names(workload)
@@ -110,7 +111,7 @@ class Validator:
             started = time.perf_counter()
             try:
                 metrics = self.measure(workload, is_interrupted)
-            except Exception as error:
+            except (Exception, Stalled) as error:
                 if on_error is not None:
                     on_error(error)
                 raise
@@ -215,6 +216,7 @@ class Validator:
                 )
                 for micro_batch in own:
                     report = measure(micro_batch, context.seeds)
+                    made_progress()
                     if not context.reports:
                         continue
                     if all(key != "samples" for key, _ in report):

@@ -73,6 +73,10 @@ class Alternate(Learner):
     def nondeterministic(self) -> bool:
         return any(learner.nondeterministic for learner in self._learners.values())
 
+    @property
+    def undid_step(self) -> bool:
+        return not self._inconsistent and next(iter(self._learners.values())).undid_step
+
     def uploader(self) -> Uploader | None:
         return next(iter(self._learners.values())).uploader()
 

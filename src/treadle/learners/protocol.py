@@ -219,6 +219,11 @@ class Learner(ABC):
         """Whether it runs on a GPU, whose fastest kernels give other bits from call to call."""
         return False
 
+    @property
+    def undid_step(self) -> bool:
+        """After `step` has raised: whether it did so on all processes, and each put all back."""
+        return False
+
     def uploader(self) -> Uploader | None:
         """A function that starts moving a later step's micro-batches, which may never be used."""
         return None

@@ -124,7 +124,7 @@ class Learner(core.Learner):
         self._setup = core.ALONE
         self._data_group = self._setup.group
         self._peers: list[Learner] = []
-        self._swapped = self._working = False
+        self._swapped = self._working = self._undid_step = False
         self._inconsistency: str | None = None
         """What has left the state unfit to go on from."""
 
@@ -143,6 +143,10 @@ class Learner(core.Learner):
     def nondeterministic(self) -> bool:
         return bool(self._accelerators()) and not torch.are_deterministic_algorithms_enabled()
 
+    @property
+    def undid_step(self) -> bool:
+        return self._undid_step
+
     def _accelerators(self) -> list[torch.device]:
         module = self._model.module
         tensors = (*module.parameters(), *module.buffers(), *self._optimizers.parameters())
@@ -157,6 +161,7 @@ class Learner(core.Learner):
         return begin if devices.has_streams(self._model.device) else None
 
     def step(self, step: Step) -> Sequence[Update]:
+        self._undid_step = False
         self._check_consistent()
         self._model.reshard()
         parameters, of_peers = self._optimizers.parameters(), self._parameters_of_peers()
@@ -180,6 +185,7 @@ class Learner(core.Learner):
             skipped = self._check.skips(result, parameters, metrics, not start or start.in_place())
         except BaseException:
             start.restore()
+            self._undid_step = self._setup.group.size == 1 and not self.sharded
             raise
         self._inconsistency = "its optimizer or scheduler failed part-way through a step"
         step.seeds.apply("update", step.number)

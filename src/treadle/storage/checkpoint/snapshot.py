@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from treadle.core import frameworks
 from treadle.core.distributed import Group
 from treadle.core.frameworks import RawArray
+from treadle.core.progress import made_progress
 from treadle.errors import UsageError
 from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.encoding import encode
@@ -186,6 +187,7 @@ class _Copier:
 
     def _put(self, file: str, key: str, array: Any) -> None:
         framework = frameworks.owner(array)
+        made_progress()
         to_raw = framework.to_raw if framework else _to_raw
         self.files[file][key] = to_raw(array, self._buffers.pop((file, key), None))
 

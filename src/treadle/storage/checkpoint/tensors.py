@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 
 from treadle.core.frameworks import RawArray
+from treadle.core.progress import measured_by
 
 # PyTorch counts these in pairs, a byte each, and the file counts them singly.
 _PAIRS = "float4_e2m1fn_x2"
@@ -46,8 +47,9 @@ def write(path: Path, arrays: Mapping[str, RawArray]) -> None:
     path.touch()
     mode = path.stat().st_mode
     try:
-        # Transformers refuses a file without this entry.
-        safetensors.serialize_file(specs, path, metadata={"format": "pt"})
+        with measured_by(lambda: max(each.stat().st_mtime_ns for each in path.parent.iterdir())):
+            # Transformers refuses a file without this entry.
+            safetensors.serialize_file(specs, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
         code = re.search(r"os error (\d+)", str(error))
         if code is None:

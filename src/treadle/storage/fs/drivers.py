@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from treadle.core.progress import made_progress
 from treadle.errors import StorageError, UsageError, warn
 from treadle.storage.fs import connections, files
 from treadle.storage.fs.background import BackgroundJob
@@ -237,6 +238,7 @@ def pause_unless(pause: float, give_up: Callable[[], bool]) -> bool:
     """Say whether it paused to the end."""
     end = time.monotonic() + pause
     while not give_up():
+        made_progress()
         if (left := end - time.monotonic()) <= 0:
             return True
         time.sleep(min(left, _SECONDS_BETWEEN_CHECKS))
@@ -269,7 +271,8 @@ def _call_until(deadline: float, fn: Callable[[], T], give_up: Callable[[], bool
     job = BackgroundJob("treadle-store")
     job.start(lambda: results.append(fn()))
     while job.is_busy() and (left := deadline - time.monotonic()) > 0:
-        job.join(min(left, _BRIEF_SECONDS / 5))
+        job.join(min(left, _BRIEF_SECONDS / 20))
+        made_progress()  # The wait for a store has limits of its own, and is no stall.
         if give_up():
             break
     with suppress(TimeoutError):

@@ -1,6 +1,7 @@
 """Operations on a local disk, which survive a kill or a power cut."""
 
 import errno
+import functools
 import hashlib
 import os
 import shutil
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from treadle.core.progress import measured_by
 from treadle.errors import StorageError, UsageError
 from treadle.storage.fs import liveness
 from treadle.storage.fs.locations import as_location
@@ -134,7 +136,8 @@ def sync(path: Path) -> None:
 def describe(path: Path) -> tuple[int, str]:
     """A file's size and SHA-256."""
     with path.open("rb") as file:
-        checksum = hashlib.file_digest(file, "sha256").hexdigest()
+        with measured_by(functools.partial(os.lseek, file.fileno(), 0, os.SEEK_CUR)):
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()
         return file.tell(), checksum
 
 
