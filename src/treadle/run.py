@@ -16,7 +16,7 @@ from treadle.core import frameworks
 from treadle.core.arguments import flag, optional_whole_number, whole_number
 from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds, script_seed
-from treadle.core.settings import Allowed, read_config
+from treadle.core.settings import Allowed, as_given, read_config
 from treadle.core.signals import PAUSE, STOP
 from treadle.core.waiting import calling
 from treadle.data.source import DataIterator, Position, ReadContext, Source, as_source
@@ -131,6 +131,7 @@ class Run:
         seeds, exact = Seeds(whole_number("seed", chosen, least=0)), flag("exact", exact)
         length = optional_whole_number("steps_per_epoch", steps_per_epoch)
         settings, sources = read_config(config), {TRAINING: source, **sets}
+        self._config = as_given(config or {}, settings)
 
         self._fit_state = FitState()
         state = self._state = RunState(length, {"fit": self._fit_state})
@@ -240,8 +241,12 @@ class Run:
         named = (
             best and math.isfinite(best[2]) and zip(("name", "step", "value"), best, strict=True)
         )
-        settings = self._description.summary(self._state.position)
-        return {"best": dict(named) if named else None, "settings": settings}
+        return {
+            "goal": self._fit_state.goal,
+            "best": dict(named) if named else None,
+            "config": self._config,
+            **self._description.summary(self._state.position),
+        }
 
     def __repr__(self) -> str:
         return f"<Run at step {self._state.step}, epoch {self._state.epoch}, in {self.directory}>"

@@ -10,6 +10,8 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from treadle.cli import output, weights
+from treadle.cli.comparison import differing_settings
+from treadle.cli.overview import summary
 from treadle.cli.runs import HistoryRow, open_run
 from treadle.cli.weights import StoredTensor
 from treadle.errors import counted
@@ -121,9 +123,20 @@ def _same_weight(one: Any, other: Any) -> bool:
 def show(a: Location, b: Location, *, as_json: bool) -> bool:
     """Print how the runs differ, and say whether they are the same."""
     found = compare(a, b)
-    data = {"same": found.same, "metric": found.metric, **asdict(found)}
-    output.result(data, [*_history_lines(found, a, b), _weights_line(found, a, b)], as_json)
+    tables, names = differing_settings([summary(open_run(path)) for path in (a, b)])
+    settings = {name: [table.get(name) for table in tables] for name in names}
+    data = {"same": found.same, "metric": found.metric, **asdict(found), "settings": settings}
+    lines = [*_history_lines(found, a, b), _weights_line(found, a, b), *_settings_lines(settings)]
+    output.result(data, lines, as_json)
     return found.same
+
+
+def _settings_lines(settings: dict[str, list[str | None]]) -> Iterator[str]:
+    if settings:
+        yield f"Settings: {counted(len(settings), 'difference')}."
+    for name, values in settings.items():
+        first, second = ("not set" if each is None else each for each in values)
+        yield f"  {name}: {first}  ->  {second}"
 
 
 def _history_lines(found: RunDiff, a: Location, b: Location) -> Iterator[str]:

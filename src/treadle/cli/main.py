@@ -160,6 +160,24 @@ def report(
 
 
 @app.command()
+def table(
+    paths: Annotated[list[str], typer.Argument(help="Runs, or folders with runs under them.")],
+    sort: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="Rank by this, not by the runs' goal.")
+    ] = None,
+    reverse: Annotated[
+        bool, typer.Option("--reverse", help="Take the other direction for the better one.")
+    ] = False,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for spreadsheets.")] = False,
+) -> None:
+    """List runs, best first, with the settings that differ."""
+    from treadle.cli.table import show
+
+    show([*map(_location, paths)], sort, reverse=reverse, as_json=as_json, as_csv=as_csv)
+
+
+@app.command()
 def diff(
     a: Annotated[str, typer.Argument(help="A run directory.")],
     b: Annotated[str, typer.Argument(help="Another run directory.")],

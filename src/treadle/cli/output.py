@@ -46,6 +46,12 @@ def to_json(data: Any) -> str:
     return json.dumps(map_leaves(as_strict, data, (str, int, float)), allow_nan=False)
 
 
+def as_cell(text: str) -> str:
+    """Text for a CSV file. A spreadsheet never takes a cell after an apostrophe for a formula."""
+    line = clean_line(text)
+    return f"'{line}" if line.lstrip().startswith(("=", "+", "-", "@")) else line
+
+
 def listed(names: Iterable[str], most: int = 8) -> str:
     """The first few names, and how many more there are."""
     every = list(names)

@@ -1,6 +1,7 @@
 """How a run stands, from `run.json`, the newest manifest and the end of the history."""
 
 import itertools
+import json
 import math
 import time
 from typing import Any
@@ -9,12 +10,15 @@ from msgspec import Struct
 
 from treadle.cli.runs import HistoryRow, last_lines, newest_state
 from treadle.storage.fs import file_io
+from treadle.storage.fs.locations import Location
 from treadle.storage.rundir import history, status_file
 from treadle.storage.rundir.directory import RunDirectory
 
 _TAIL_BYTES = 1 << 23
 _DOWNLOADED_BYTES = 1 << 18
 _RECENT_ROWS = 100
+_GLANCED_BYTES = 1 << 18
+_GLANCED_ROWS = 10
 _NUMBER = (int, float)
 _LOCK_UNTESTABLE = (
     "It is running or was killed: its lock cannot be tested from here. See the last write."
@@ -40,6 +44,11 @@ class Overview(Struct, frozen=True):
     best: dict[str, Any] | None
     checkpoints: list[int]
     problems: list[str]
+    error: str | None
+    """Why it failed."""
+    config: dict[str, Any]
+    """The user's own settings, as they were given."""
+    parameters: int | None
 
     @property
     def is_healthy(self) -> bool:
@@ -63,10 +72,8 @@ def overview(run: RunDirectory) -> Overview:
     step, last_step = _field(furthest, "step", int) or 0, _field(reported, "last_step", int)
     metrics, measured_at = _latest(recent, saved)
     updated, speed = _updated(run), _speed(recent)
-    pace = _pace(_field(reported, "started", dict) or {}, step, updated) or speed
+    pace = _pace(_dict(reported, "started"), step, updated) or speed
     timed = state == "running" and last_step is not None and pace
-    # A kill can come between a checkpoint and its status, and a best may have no checkpoint.
-    bests = _best(reported.get("best")), _best(saved.get("fit", {}).get("standing"))
     return Overview(
         status=state,
         step=step,
@@ -78,9 +85,60 @@ def overview(run: RunDirectory) -> Overview:
         updated=updated,
         metrics=metrics,
         measured_at=measured_at,
-        best=max(filter(None, bests), key=lambda best: best["step"], default=None),
+        best=_newest_best(reported, saved),
         checkpoints=run.steps(),
         problems=problems,
+        error=_field(reported, "error", str),
+        config=_dict(reported, "config"),
+        parameters=_field(status_file.settings(reported), "parameters", int),
+    )
+
+
+class RunSummary(Struct, frozen=True):
+    """What runs are compared by."""
+
+    path: Location
+    status: str
+    step: int
+    error: str | None
+    aim: str | None
+    """The metric of its goal, or of its best."""
+    sign: int | None
+    """1 if it maximizes that, and -1 if it minimizes it."""
+    best: dict[str, Any] | None
+    metrics: dict[str, float]
+    """The best value of its aim, and the latest of every other."""
+    nested_config: dict[str, Any]
+    config: dict[str, Any] | None
+    """The same under dotted names. None if the run records none, not even an empty one."""
+    settings: dict[str, Any]
+    """Treadle's own, with the model's `parameters` and the environment."""
+
+
+def summary(run: RunDirectory) -> RunSummary:
+    """As a rule it reads `run.json` and a few rows, so that thousands of runs open quickly."""
+    state, reported = _live_status(run)
+    is_whole = state not in ("running", "dead", "unknown") and "metrics" in reported
+    saved = {} if is_whole else newest_state(run, "step", "metrics", "fit")
+    recent = [] if is_whole else _recent_rows(run, _GLANCED_BYTES, _GLANCED_ROWS)[0]
+    said = history.parse_numbers(json.dumps(_dict(reported, "metrics") | {"step": 0}).encode())
+    metrics = (said or {}) | _latest(recent, saved)[0]
+    goal = _dict(reported, "goal") or _dict(saved.get("fit", {}), "standing")
+    if best := _newest_best(reported, saved):
+        metrics[best["name"]] = best["value"]
+    aim = best["name"] if best else _field(goal, "name", str)
+    return RunSummary(
+        path=run.path,
+        status=state,
+        step=max(_field(each, "step", int) or 0 for each in (*recent[:1], reported, saved)),
+        error=_field(reported, "error", str),
+        aim=aim,
+        sign=_field(goal, "sign", int) if goal.get("name") == aim else None,
+        best=best,
+        metrics=status_file.for_comparing(metrics),
+        nested_config=_dict(reported, "config"),
+        config=status_file.config(reported),
+        settings=status_file.settings(reported) | status_file.settings(reported, "environment"),
     )
 
 
@@ -97,12 +155,14 @@ def _live_status(run: RunDirectory) -> tuple[str, dict[str, Any]]:
     return state, reported
 
 
-def _recent_rows(run: RunDirectory) -> tuple[list[HistoryRow], bool]:
+def _recent_rows(
+    run: RunDirectory, size: int = _TAIL_BYTES, count: int = _RECENT_ROWS
+) -> tuple[list[HistoryRow], bool]:
     """The last rows and the validations before them, newest first, and whether any is damaged."""
     with history.opened(run.path, last=_DOWNLOADED_BYTES) as file:
-        lines = last_lines(file, _TAIL_BYTES)
-    validations = (line for line in lines[_RECENT_ROWS:] if b'"train/samples"' not in line)
-    wanted = [*lines[:_RECENT_ROWS], *itertools.islice(validations, _RECENT_ROWS)]
+        lines = last_lines(file, size)
+    validations = (line for line in lines[count:] if b'"train/samples"' not in line)
+    wanted = [*lines[:count], *itertools.islice(validations, count)]
     parsed = [history.parse_numbers(line) for line in wanted if line.strip()]
     return [row for row in parsed if row is not None], None in parsed
 
@@ -140,6 +200,12 @@ def _updated(run: RunDirectory) -> float | None:
     return written and min(written, time.time())
 
 
+def _newest_best(reported: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any] | None:
+    """A kill can come between a checkpoint and its status, and a best may have no checkpoint."""
+    bests = _best(reported.get("best")), _best(saved.get("fit", {}).get("standing"))
+    return max(filter(None, bests), key=lambda best: best["step"], default=None)
+
+
 def _best(found: Any) -> dict[str, Any] | None:
     if not isinstance(found, dict):
         return None
@@ -149,6 +215,10 @@ def _best(found: Any) -> dict[str, Any] | None:
     except (KeyError, OverflowError, TypeError, ValueError):
         return None
     return None if None in (name, step) else best
+
+
+def _dict(source: dict[str, Any], name: str) -> dict[str, Any]:
+    return _field(source, name, dict) or {}
 
 
 def _field(source: dict[str, Any], name: str, kind: Any) -> Any:

@@ -2,20 +2,26 @@
 
 import contextlib
 import os
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, TypeVar
 
-from treadle.errors import StorageError
+from treadle.errors import StorageError, TreadleError
+from treadle.metrics import media
 from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.encoding import outline
 from treadle.storage.checkpoint.manifest import Damaged
 from treadle.storage.checkpoint.reader import StoredCheckpoint, manifest_path
-from treadle.storage.fs import file_io
+from treadle.storage.fs import drivers, file_io
 from treadle.storage.fs.locations import Location, is_remote
-from treadle.storage.rundir import backend, history, status_file
+from treadle.storage.rundir import backend, history, history_log, status_file
 from treadle.storage.rundir.directory import RunDirectory
 
 HistoryRow = dict[str, Any]
+T = TypeVar("T")
 
+_READERS = 16
+_OWN_FOLDERS = (manifest.CHECKPOINTS, manifest.FROZEN, history_log.FOLDER, media.FOLDER, "wandb")
 _MANIFEST_START = b'{\n "format": '
 
 
@@ -33,6 +39,57 @@ def open_run(path: Location) -> RunDirectory:
     else:
         problem = "holds no run" if file_io.names(path) else "is empty"
     raise StorageError(f"{path} {problem}. Pass the path that was given as Run(directory=).")
+
+
+def find_runs(paths: Iterable[Location], on_problem: Callable[[str], None]) -> list[RunDirectory]:
+    """Every run at or under the paths, once each, in the order of their names."""
+    found: list[RunDirectory] = []
+    seen: set[Location] = set()
+    for path in paths:
+        if not file_io.exists(path):
+            raise StorageError(f"{path} does not exist. Name a run, or a folder that holds runs.")
+        level = [path]
+        while level:
+            places = {file_io.resolve(each): each for each in reversed(level)}
+            fresh = [each for real, each in reversed(places.items()) if real not in seen]
+            seen.update(places)
+            level = []
+            for run, folders in each_of(_look_in, fresh, on_problem):
+                found += [run] if run else []
+                level += folders
+    return sorted(found, key=lambda run: str(run.path))
+
+
+def _look_in(folder: Location) -> tuple[RunDirectory | None, list[Location]]:
+    """The run that it is, and the folders in it that may hold others."""
+    inside = file_io.entries(folder)
+    run = None
+    if status_file.NAME in inside or manifest.CHECKPOINTS in inside:
+        run = RunDirectory(folder)
+        if not run.status() and not any(map(is_checkpoint, map(run.checkpoint_path, run.steps()))):
+            run = None
+    below = (name for name, is_folder in inside.items() if is_folder and not name.startswith("."))
+    return run, [folder / name for name in sorted(below) if not (run and name in _OWN_FOLDERS)]
+
+
+def each_of(
+    read: Callable[[Location], T], paths: Sequence[Location], on_problem: Callable[[str], None]
+) -> list[T]:
+    """What `read` gives for each path that can be read. Those in a store are read side by side."""
+
+    def attempt(path: Location) -> list[T]:
+        try:
+            return [read(path)]
+        except (OSError, TreadleError) as error:
+            # An outage must not pass for a folder with fewer runs.
+            if isinstance(error, drivers.Unreachable):
+                raise
+            on_problem(f"Left out {path}: {error}")
+            return []
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        results = (pool.map if any(map(is_remote, paths)) else map)(attempt, paths)
+        return [each for result in results for each in result]
 
 
 def is_checkpoint(path: Location) -> bool:

@@ -9,9 +9,10 @@ from msgspec.structs import asdict
 from treadle.cli import output
 from treadle.cli.overview import Overview, overview
 from treadle.cli.runs import open_run
+from treadle.core.settings import flattened
 from treadle.errors import UsageError
 from treadle.errors.redaction import clean_line
-from treadle.sinks.display import columns, duration, rounded
+from treadle.sinks.display import columns, duration, in_words, rounded
 from treadle.storage.fs.locations import Location
 
 _MEANINGS = {
@@ -73,12 +74,17 @@ def _lines(found: Overview, directory: Location) -> list[str]:
     pairs = [("Run", str(directory)), *_facts(found), *(("Problem", p) for p in found.problems)]
     if metrics := list(_metrics(found)):
         pairs += [("", ""), *metrics]
+    if config := flattened(found.config):
+        named = ((f"config.{clean_line(k)}", in_words(v)) for k, v in config.items())
+        pairs += [("", ""), *named]
     width = max(len(name) for name, _ in pairs)
     return [f"{name:<{width}}  {value}".rstrip() for name, value in pairs]
 
 
 def _facts(found: Overview) -> Iterator[tuple[str, str]]:
     yield "Status", _MEANINGS.get(found.status, found.status)
+    if found.error:
+        yield "Error", " ".join(found.error.split())
     of = f" of {found.last_step:,} ({found.step / found.last_step:.0%})" if found.last_step else ""
     yield "Step", f"{found.step:,}{of}"
     yield "Epochs done", f"{found.epoch:,}"
@@ -89,6 +95,8 @@ def _facts(found: Overview) -> Iterator[tuple[str, str]]:
     if found.updated is not None:
         yield "Last write", f"{duration(max(0, time.time() - found.updated))} ago"
     yield "Restarts", f"{found.restarts:,}"
+    if found.parameters is not None:
+        yield "Parameters", f"{found.parameters:,}"
     newest_first = (str(step) for step in reversed(found.checkpoints))
     yield "Checkpoints", output.listed(newest_first) or "none"
     if best := found.best:

@@ -91,17 +91,34 @@ def read_config(config: Any) -> dict[str, Any]:
             "config=vars(args), or config=dataclasses.asdict(settings)."
         )
     found = {}
-    for name, value in _flattened("config", config or {}, _MOST_DEPTH):
+    for name, value in _plain_items("config", config or {}, _MOST_DEPTH):
         found[name] = redacted_setting(name, value)
         if len(found) > _MOST_SETTINGS:
             raise UsageError(f"config has over {_MOST_SETTINGS:,} settings. Leave the data out.")
     return found
 
 
-def _flattened(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+def as_given(config: Mapping[Any, Any], read: Mapping[str, Any], name: str = "config") -> Any:
+    """What `read_config` has `read` of a `config`, in the dicts that it came in."""
+    return {
+        str(key): read[full] if (full := f"{name}.{key}") in read else as_given(item, read, full)
+        for key, item in config.items()
+    }
+
+
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Plain values in nested dicts, under dotted names."""
+    found: dict[str, Any] = {}
+    for name, value in config.items():
+        inner = flattened(value) if isinstance(value, dict) else None
+        found |= {name: value} if inner is None else {f"{name}.{k}": v for k, v in inner.items()}
+    return found
+
+
+def _plain_items(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping) and depth:
         for key, item in value.items():
-            yield from _flattened(f"{name}.{key}", item, depth - 1)
+            yield from _plain_items(f"{name}.{key}", item, depth - 1)
     else:
         yield name, _plain(name, value, depth)
 

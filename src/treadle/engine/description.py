@@ -1,9 +1,11 @@
 """What a launch was handed, and how that differs from what the run's first launch was."""
 
 import functools
+import math
 import platform
 import re
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +28,7 @@ TRAINING = "train"
 DATA = "data"
 """What `allow_changes` calls it."""
 
+_IMPLIED = re.compile("number of layers|in_features|in_channels")
 _RATE_STEPS = sorted({*range(1, 65), *(round(64 * 1.1**power) for power in range(174))})
 
 
@@ -48,6 +51,7 @@ class Description:
     carried_on_at: int | None = None
     """The step of another run's checkpoint that this launch started from."""
     _launch: dict[str, Any] = field(default_factory=dict)
+    _layer_summary: dict[str, Any] = field(default_factory=dict)
 
     def settings(self, position: Position) -> dict[str, dict[str, Any]]:
         return {
@@ -59,11 +63,19 @@ class Description:
         own = {"steps_per_epoch": self.steps_per_epoch}
         return self.data.source.settings(position, self.data.context) | own
 
-    def summary(self, position: Position) -> dict[str, str]:
-        """The settings as text, for people, without the shape of every weight."""
+    def summary(self, position: Position) -> dict[str, dict[str, str]]:
+        """The settings and the environment as text, with the model in a few lines."""
         settings = self.settings(position)
-        both = settings["data"] | settings["learner"] | self.config
-        return {k: redacted(repr(value)) for k, value in both.items() if "shape of " not in k}
+        both = settings["data"] | settings["learner"]
+        shapes = [both.pop(name) for name in [*both] if "shape of " in name]
+        if shapes:
+            widths = {"widths": sorted({length for shape in shapes for length in shape})}
+            both |= self._layer_summary or widths
+            both["parameters"] = sum(map(math.prod, shapes))
+        return {
+            part: {name: redacted(repr(value)) for name, value in values.items()}
+            for part, values in (("settings", both), ("environment", self.environment()))
+        }
 
     def environment(self) -> dict[str, Any]:
         found: dict[str, Any] = {
@@ -82,7 +94,8 @@ class Description:
     def describe(self, *, wanted: bool) -> None:
         """Describe this launch. Unless it is `wanted`, what takes time is left out."""
         self._launch = {"id": self.group.gather(uuid.uuid4().hex)[0], "config": self.config}
-        layers = self._layers()
+        layers = [*self._layers()]
+        self._layer_summary = _by_kind([own for _, own in layers])
         self._launch["layers"] = {
             f"{found.path}:{name}": value for found, own in layers for name, value in own.items()
         }
@@ -224,6 +237,22 @@ class Description:
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part for name, part in self._launch.items() if part}
+
+
+def _by_kind(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """How many layers each type has, and the values that each of its arguments takes in them."""
+    kinds: Counter[str] = Counter()
+    values: dict[str, list[Any]] = {}
+    for layer in layers:
+        own = {name.partition("@")[0]: value for name, value in layer.items()}
+        kinds[kind := own.pop("type", "layer")] += 1
+        for name, value in own.items():
+            # Many layers of a Transformers model share its config.
+            label = name.replace("config", "model", 1) if "config." in name else f"{kind}.{name}"
+            if not _IMPLIED.fullmatch(name) and value not in values.setdefault(label, []):
+                values[label].append(value)
+    counts = {"layers": [f"{count} {kind}" for kind, count in kinds.items()]} if kinds else {}
+    return counts | {name: each[0] if len(each) == 1 else each for name, each in values.items()}
 
 
 def _title(name: str) -> str:

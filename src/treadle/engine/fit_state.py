@@ -132,6 +132,12 @@ class FitState:
         return {step for each in goals if each for step in each.steps(count)}
 
     @property
+    def goal(self) -> dict[str, Any] | None:
+        """The one that was last asked for, as `run.json` has it."""
+        found = self._goal or self.current
+        return None if found is None else {"name": found.name, "sign": found.sign}
+
+    @property
     def best(self) -> tuple[str, int, float] | None:
         """The metric's name, the step and the value, by the goal that was last asked for."""
         goal = self._goal and (self._goal.name, self._goal.sign)

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,17 +14,19 @@ from treadle.core.signals import StopFlags
 from treadle.engine.state import Row, RunState
 from treadle.engine.workloads import Checkpoint
 from treadle.errors import warn
-from treadle.errors.redaction import redact_error
+from treadle.errors.redaction import redact_error, redacted
+from treadle.metrics.values import scalars
 from treadle.sinks.sink import Sinks, Stretch
 from treadle.storage.checkpoint import manifest
 from treadle.storage.fs import drivers
 from treadle.storage.rundir.backend import DirectoryLost
 from treadle.storage.rundir.directory import RunDirectory
-from treadle.storage.rundir.status_file import as_count
+from treadle.storage.rundir.status_file import as_count, for_comparing
 from treadle.storage.rundir.writer import CheckpointWriter
 
 # These come after the last checkpoint of a launch, so the status keeps their counts.
 _COUNTED = ("start", "end")
+_LONGEST_REASON = 2000
 
 
 @dataclass
@@ -144,7 +147,7 @@ class Session:
                 self.writer.abandon()
                 # The store may be what failed, and has then been waited for already.
                 with suppress(OSError), drivers.single_attempt():
-                    self._report("failed")
+                    self._report("failed", error=_reason(error))
             raise
 
     def give_up_on_store(self, error: drivers.Unreachable) -> bool:
@@ -171,9 +174,10 @@ class Session:
         directory, status = self.directory, self._status("running", saved=True)
         return lambda: directory.write_status(status) if directory else None
 
-    def _report(self, status: str) -> None:
+    def _report(self, status: str, **more: str) -> None:
         if self.directory is not None and self.group.rank == 0:
-            self.directory.write_status(self._status(status, saved=bool(self.directory.steps())))
+            saved = bool(self.directory.steps())
+            self.directory.write_status(self._status(status, saved=saved) | more)
 
     def _status(self, status: str, *, saved: bool) -> dict[str, Any]:
         state = self.state
@@ -188,6 +192,7 @@ class Session:
             **self._stretch,
             "saved": saved,
             "events": {name: state.event_counts[name] for name in _COUNTED},
+            "metrics": for_comparing(scalars(state.metrics.latest)),
             **self.summary(),
         }
 
@@ -205,6 +210,10 @@ class Session:
             self._found_done_at = state.step
         if status.get("status") == "finished":
             self.outcome = "finished"
+
+
+def _reason(error: BaseException) -> str:
+    return redacted("".join(traceback.format_exception_only(error)).strip())[:_LONGEST_REASON]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Metrics as text for people. Rounding and column order live here and nowhere else."""
+"""Metrics and settings as text for people. Rounding and column order live here and nowhere else."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,22 @@ def rounded(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
     return f"{value:,}"
+
+
+def in_words(setting: Any) -> str:
+    """A setting without Python's quotes and brackets, or the noise of 32-bit floats."""
+
+    def inner(value: Any) -> str:
+        is_long = isinstance(value, list | tuple | dict) and len(value) > 1
+        return f"({in_words(value)})" if is_long else in_words(value)
+
+    if isinstance(setting, dict):
+        return ", ".join(f"{key}: {inner(value)}" for key, value in setting.items()) or "none"
+    if isinstance(setting, list | tuple):
+        return ", ".join(map(inner, setting)) or "none"
+    if isinstance(setting, float):
+        return f"{setting:.7g}"
+    return "none" if setting is None else str(setting)
 
 
 def columns(row: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -96,6 +96,16 @@ def names(folder: Location) -> list[str]:
     return sorted(os.listdir(folder)) if folder.is_dir() else []
 
 
+def entries(folder: Location) -> dict[str, bool]:
+    """What lies directly in the folder, and whether each is a folder or a link to one."""
+    if isinstance(folder, Address):
+        return {name: size is None for name, size in objects.entries(folder).items()}
+    if not folder.is_dir():
+        return {}
+    with os.scandir(folder) as found:
+        return {each.name: os.path.isdir(each) for each in found}
+
+
 def folders(folder: Location) -> list[Location]:
     """The folders directly in it, without those behind a link."""
     if isinstance(folder, Address):

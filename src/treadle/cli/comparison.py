@@ -1,0 +1,152 @@
+"""Which of several runs is best, and in which settings they differ."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from treadle.cli.overview import RunSummary
+from treadle.errors import UsageError, choices
+from treadle.sinks.display import columns, in_words
+from treadle.storage.rundir.status_file import OWN_PREFIX
+
+_LOWER = re.compile(r"loss|err|miss|false|dist|perplexity")
+_HIGHER = re.compile(
+    r"accura|precision|recall|reward|score|bleu|rouge|chrf|meteor|psnr|ssim|dice|jaccard|ndcg|corr"
+    r"|pearson|spearman|match|success|likelihood|fbeta|sensitivity|specificity|kappa|return"
+    r"|(?<![a-z])(acc|(roc|pr)?auc|auroc|auprc|f1|r2|m?iou|m?ap|mrr|mcc|em|top_?\d|hits?|pass|elbo"
+    r"|wins?)(?![a-z])"
+)
+_NOT_ENDED = ("running", "dead", "failed", "unknown")
+# They show that something differs, and not what.
+_DIGEST = re.compile("checksum|optimized parameters")
+
+
+class Goal(Struct, frozen=True):
+    """What runs are ranked by."""
+
+    metric: str
+    higher: bool
+    """Whether more is better."""
+    stated: bool = False
+    """Whether a run says so. Otherwise it is a guess from the name."""
+
+
+class Entry(Struct, frozen=True):
+    """A run in its place."""
+
+    run: RunSummary
+    score: float | None
+    """Its value of the goal's metric, if it has a finite one."""
+    best_at: int | None
+    """The step of the score if that is the run's best. Otherwise it is the latest."""
+    settings: dict[str, str]
+    """All that it records, in words, with the user's `config` first."""
+
+    @property
+    def can_win(self) -> bool:
+        return self.score is not None and self.run.status not in _NOT_ENDED
+
+
+class Comparison(Struct, frozen=True):
+    goal: Goal | None
+    """None if no run has a metric."""
+    entries: list[Entry]
+    """Best first: those that can win, then the others with a score, then the rest."""
+    differing: list[str]
+    """The names of the settings that differ, the most telling first."""
+
+    @property
+    def winner(self) -> Entry | None:
+        return next((each for each in self.entries if each.can_win), None)
+
+
+def compare(
+    runs: Sequence[RunSummary], metric: str | None = None, *, reverse: bool = False
+) -> Comparison:
+    """Rank runs by `metric`, or by what most of them aim for. Ties stay in the given order."""
+    goal = _goal(runs, metric)
+    if goal and reverse:
+        goal = Goal(goal.metric, not goal.higher, stated=True)
+    settings, differing = differing_settings(runs)
+    entries = [Entry(run, *_score(run, goal), own) for run, own in zip(runs, settings, strict=True)]
+
+    def place(entry: Entry) -> tuple[object, ...]:
+        # Runs of another kind are still in order among themselves.
+        own = goal if entry.score is not None else _goal([entry.run], None)
+        score = _score(entry.run, own)[0]
+        if own is None or score is None:
+            return (True, True)
+        unended = entry.run.status in _NOT_ENDED
+        return entry.score is None, False, own.metric, unended, -score if own.higher else score
+
+    return Comparison(goal, sorted(entries, key=place), differing)
+
+
+def _score(run: RunSummary, goal: Goal | None) -> tuple[float | None, int | None]:
+    if goal is None or not math.isfinite(value := run.metrics.get(goal.metric, math.nan)):
+        return None, None
+    return value, run.best["step"] if run.best and run.best["name"] == goal.metric else None
+
+
+def _goal(runs: Sequence[RunSummary], metric: str | None) -> Goal | None:
+    known = Counter(name for run in runs for name in run.metrics)
+    if metric is None:
+        aims = Counter(run.aim for run in runs if run.aim in run.metrics)
+        metric = max(aims, key=aims.__getitem__, default=None) or _usual_metric(known)
+    elif metric not in known:
+        raise UsageError(f"No run has the metric {metric!r}. {choices(metric, known)}")
+    if metric is None:
+        return None
+    if signs := [run.sign for run in runs if run.aim == metric and run.sign]:
+        return Goal(metric, Counter(signs).most_common(1)[0][0] > 0, stated=True)
+    return Goal(metric, _sounds_higher(metric))
+
+
+def _sounds_higher(metric: str) -> bool:
+    name = metric.partition("/")[2].lower()
+    return bool(_HIGHER.search(name)) and not _LOWER.search(name)
+
+
+def _usual_metric(known: Counter[str]) -> str | None:
+    """A validation's before training's, and a loss before what only its name tells about."""
+
+    def merit(name: str) -> tuple[object, ...]:
+        is_clear = _sounds_higher(name) or bool(_LOWER.search(name))
+        kind = not name.startswith("train/"), name.endswith("/loss"), is_clear
+        return *kind, known[name], name.startswith("val"), -name.count("/")
+
+    shown = {name for name, _ in columns(dict.fromkeys(known, 0))}
+    return max((name for name in known if name in shown), key=merit, default=None)
+
+
+def differing_settings(runs: Sequence[RunSummary]) -> tuple[list[dict[str, str]], list[str]]:
+    """Each run's settings in words, and the names of those that differ.
+
+    A setting that a run does not record is no difference, unless it is a key of the user's own
+    `config`. One of Treadle's that only repeats such a key is left out.
+    """
+    users = _names(run.config or {} for run in runs)
+    tables = [
+        {name: in_words(value) for name, value in (run.config or {}).items()}
+        | {OWN_PREFIX * (k in users) + k: in_words(v) for k, v in run.settings.items()}
+        for run in runs
+    ]
+    differing: list[str] = []
+    said: set[tuple[str | None, ...]] = set()
+    for name in sorted(_names(tables), key=lambda n: (n not in users, bool(_DIGEST.search(n)))):
+        values = tuple(table.get(name) for table in tables)
+        if name in users:
+            counted = {v for v, run in zip(values, runs, strict=True) if run.config is not None}
+            said.add(values)
+        else:
+            counted = set() if values in said else set(values) - {None}
+        if len(counted) > 1:
+            differing.append(name)
+    return tables, differing
+
+
+def _names(tables: Iterable[Iterable[str]]) -> dict[str, None]:
+    return dict.fromkeys(name for table in tables for name in table)
