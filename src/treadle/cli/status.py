@@ -88,6 +88,8 @@ def _facts(found: Overview) -> Iterator[tuple[str, str]]:
     of = f" of {found.last_step:,} ({found.step / found.last_step:.0%})" if found.last_step else ""
     yield "Step", f"{found.step:,}{of}"
     yield "Epochs done", f"{found.epoch:,}"
+    if found.parameters is not None:
+        yield "Parameters", f"{found.parameters:,}"
     if found.steps_per_second is not None:
         yield "Speed", f"{rounded(found.steps_per_second)} steps/s"
     if found.status == "running":
@@ -95,8 +97,6 @@ def _facts(found: Overview) -> Iterator[tuple[str, str]]:
     if found.updated is not None:
         yield "Last write", f"{duration(max(0, time.time() - found.updated))} ago"
     yield "Restarts", f"{found.restarts:,}"
-    if found.parameters is not None:
-        yield "Parameters", f"{found.parameters:,}"
     newest_first = (str(step) for step in reversed(found.checkpoints))
     yield "Checkpoints", output.listed(newest_first) or "none"
     if best := found.best:
