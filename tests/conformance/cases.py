@@ -14,10 +14,12 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import treadle
+from treadle.core import frameworks, trees
 
 from tests.conformance import reference
 from tests.conformance.contract import Problem
 from tests.conformance.reference import flat, network, points
+from tests.support.stepping import go_back, make_steps
 
 CASES = {}
 
@@ -267,6 +269,38 @@ def a_killed_run_resumes_to_the_same_bits(adapter, folder):
     assert_equal(*(as_text(without("time/", treadle.history(each))) for each in (killed, whole)))
     for file in newest(whole).glob("*.safetensors"):
         assert file.read_bytes() == (newest(killed) / file.name).read_bytes(), file.name
+
+
+@case
+def going_back_to_step_0_gives_the_bits_of_the_first_time(adapter, folder):
+    problem = replace(ONE_WEIGHT, optimizer="adam", diagnostics=treadle.Diagnostics(ema=0.5))
+    run, built = start(adapter, problem, treadle.Batches(ONES, 4), directory=folder)
+    learner, path = built.learner, run.checkpoint().path
+
+    def outcome():
+        make_steps(learner, ONES, [1, 2])
+        state = learner.snapshot()
+        found = trees.leaves([state.weights, state.rest])
+        return [frameworks.to_numpy(v).tobytes() if frameworks.is_array(v) else v for v in found]
+
+    with learner.working():
+        expected = outcome()
+        make_steps(learner, (ONES[0], -ONES[1]), [3, 4])
+        go_back(learner, path)
+        assert_equal(outcome(), expected)
+
+
+@case
+def a_scale_multiplies_the_rate_and_a_skipped_step_changes_nothing(adapter, folder):
+    run, built = start(adapter, ONE_WEIGHT, treadle.Batches(ONES, 4), directory=folder)
+    learner, path = built.learner, run.checkpoint().path
+    learner.set_lr_scale(50.0)
+    go_back(learner, path)
+    row = run.train(1).per_step[0]
+    assert_allclose(row.get("train/lr", 0.05), 0.05, rtol=1e-6)
+    learner.set_lr_scale(100.0)
+    make_steps(learner, [each[:4] for each in ONES], [2, 3], skipped=[2])
+    assert_allclose(built.layers()[0][0], 1 - 0.9 * 0.8, rtol=0, atol=1e-6)
 
 
 @case

@@ -95,6 +95,12 @@ class Framework(ABC):
         """Use only kernels that give the same bits every time, where that is a global setting."""
         return nullcontext()
 
+    def lr_scaler(
+        self, objects: Sequence[Any], scale: float
+    ) -> Callable[[], AbstractContextManager[None]] | None:
+        """Gives blocks in which its optimizers among the objects step with scaled rates, if any."""
+        return None
+
     @abstractmethod
     def profile(self, folder: Path) -> AbstractContextManager[object]:
         """Trace the block with the framework's profiler, into a folder that exists."""

@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -21,6 +21,11 @@ SCHEDULES = {"step_size_fn", "learning_rate", "weight_decay"}
 MASKS = {"mask", "param_labels"}
 FACTORY = "inner_factory"
 _INNER_STATES = ("inner_state", "inner_opt_state", "base_optimizer_state", "fast_state")
+_SCHEDULE_STATES = {
+    "ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState", "InjectHyperparamsState",
+}  # fmt: skip
+# These keep a second set of parameters, which only the optimizer under this name moves rightly.
+_ANCHORED = {"schedule_free": "base_optimizer", "lookahead": "fast_optimizer", "sam": "optimizer"}
 
 
 def _internal(module: str, name: str) -> Any:
@@ -95,6 +100,47 @@ def steps_per_update(maker: str, variables: Mapping[str, Any]) -> float:
     elif maker.startswith("conditionally_"):
         steps = None
     return steps if isinstance(steps, int) else math.inf
+
+
+def schedule_counts(update: Any, state: Any, pace: float = 1) -> Iterator[tuple[Any, float]]:
+    """Each count in a state that a schedule reads, and in how many steps it goes up by one."""
+    maker, variables = _unwrapped(update)
+    reads = any(callable(variables.get(name)) for name in SCHEDULES)
+    if reads or type(state).__name__ in _SCHEDULE_STATES:
+        for name in {"count", "step_count"}.intersection(getattr(state, "_fields", ())):
+            yield getattr(state, name), pace
+    pace *= steps_per_update(maker, variables)
+    for own, part, _ in parts(update, state, state):
+        yield from schedule_counts(own, part, pace)
+
+
+def is_anchored(optimizer: Any) -> bool:
+    """Whether it has a part that `scaled_inside` is for."""
+    found = map(closure_of, functions_in(optimizer))
+    return any(_ANCHORED.get(maker) in variables for maker, variables in found)
+
+
+@contextlib.contextmanager
+def scaled_inside(optimizer: Any, scaled: Callable[[Any], Any]) -> Iterator[None]:
+    """In the block, `scaled(part)` stands for what is inside the anchored parts, or beside them."""
+
+    def replaced(part: Any) -> Any:
+        return part if is_anchored(part) else scaled(part)
+
+    changes = {}
+    for fn in functions_in(optimizer):
+        maker = closure_of(fn)[0]
+        for name, value, cell in bytecode.closure(fn):
+            groups = value if (maker, name) == ("partition", "transforms") else {}
+            if name == _ANCHORED.get(maker):
+                changes[id(cell)] = cell, replaced(value)
+            elif any(map(is_anchored, groups.values())):
+                changes[id(cell)] = cell, {group: replaced(part) for group, part in groups.items()}
+    with contextlib.ExitStack() as stack:
+        for cell, value in changes.values():
+            stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+            cell.cell_contents = value
+        yield
 
 
 def injected_into(variables: Mapping[str, Any]) -> Any:

@@ -51,6 +51,12 @@ class OptimizerDescription:
         self.settings[f"optimizer in Optax {optax.__version__}"] = ", ".join(self._parts)
         self._hyperparams: dict[str, Any] = {}
         _map_hyperparams(lambda label, v: self._hyperparams.setdefault(label, np.array(v)), state)
+        self._scheduled = {
+            label
+            for label in self._hyperparams
+            for node in jax.tree.leaves(state, has_injected)
+            if label.partition(" of ")[0] in getattr(node, "hyperparams_states", ())
+        }
         for label, value in self._hyperparams.items():
             if label in self.settings:
                 self._note(label, self.settings[label])
@@ -66,6 +72,15 @@ class OptimizerDescription:
                 columns.append(np.abs(values).reshape(len(steps), -1).max(1))
         rows = zip(steps, np.transpose(columns), strict=False)
         return {step: row.astype(float).tolist() for step, row in rows if np.isfinite(row).all()}
+
+    def changeable(self) -> list[str]:
+        """The settings that are in the state, but for those that a schedule sets there."""
+        return [label for label in self._hyperparams if label not in self._scheduled]
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        for label, value in values.items():
+            self._hyperparams[label] = np.array(value, self._hyperparams[label].dtype)
+            self.settings[label] = _number(self._hyperparams[label])
 
     def with_own_settings(self, state: Any, settings: Mapping[str, Any]) -> Any:
         """A state that was saved under other `settings`, with the script's values in it."""

@@ -1,7 +1,7 @@
 """The JAX learner."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -106,7 +106,7 @@ class Learner(core.Learner):
         self._scheduled = None
         if scheduler is not None:
             self._scheduled = ScheduledRule(optimizer, model.trained, scheduler)
-        rule = self._scheduled or OptaxRule(optimizer, model.trained)
+        rule = self._rule = self._scheduled or OptaxRule(optimizer, model.trained)
         ema, diagnostics = checked_ema(ema), checked(diagnostics)
         own = self._state = DeviceState(
             params, state, rule, ema, diagnostics, model.prefix, mesh, batch_spec
@@ -136,6 +136,9 @@ class Learner(core.Learner):
         if self._scheduled is not None:
             described = OptimizerDescription(self._scheduled.scheduler, (), None).settings
             self._settings |= {f"the scheduler's {name}": v for name, v in described.items()}
+        self._scripts_settings = self._settings
+        self._lr_scale: float | None = None
+        """An argument of the compiled step. With None, that has no trace of it."""
         self._swapped: ModelArrays | None = None
         self._traced: ModelArrays | None = None
         self._pass_key: jax.Array | None = None
@@ -225,7 +228,7 @@ class Learner(core.Learner):
         self._take_back_opt_state()
         peers = [peer._state.training() for peer in self._peers]
         try:
-            update = self._compiled.step(step, peers)
+            update = self._compiled.step(step, peers, self._lr_scale)
         except jax.errors.UnexpectedTracerError as error:
             error.add_note(_LOG_OUTSIDE)
             raise
@@ -233,6 +236,21 @@ class Learner(core.Learner):
         if "nonfinite" not in self._skip and update.skipped and "grad_norm" in update.metrics:
             raise not_finite()
         return [update]
+
+    def skip(self, step: Step) -> None:
+        own = self._state
+        own.check_consistent()
+        self._take_back_opt_state()
+        arrays = own.current.optimizer
+        places = own.optimizer_spec.unflatten([*range(len(arrays))])
+        for place, pace in self._rule.schedule_counts(places):
+            if step.number % pace == 0:
+                arrays[place] = own.placement.adopt(arrays[place] + 1)
+
+    def set_lr_scale(self, scale: float) -> None:
+        if scale != 1:
+            self._rule.check_scalable(self._state.opt_state)
+        self._lr_scale = None if scale == 1 else float(scale)
 
     @contextmanager
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:
@@ -285,7 +303,7 @@ class Learner(core.Learner):
 
     def learning_rate(self) -> float | None:
         self._take_back_opt_state()
-        return self._compiled.learning_rate()
+        return self._compiled.learning_rate(self._lr_scale)
 
     def objects(self) -> dict[str, Any]:
         given = {"loss_fn": self._loss_fn, "eval_fn": self._eval_fn, "optimizer": self._optimizer}
@@ -296,6 +314,22 @@ class Learner(core.Learner):
 
     def settings(self) -> dict[str, Any]:
         return self._settings
+
+    def changeable(self) -> Collection[str]:
+        return self._description.changeable()
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        self._take_back_opt_state()
+        self._description.change(values)
+        before = self._settings
+        self._settings = before | {name: self._description.settings[name] for name in values}
+        self._impose_settings(before)
+
+    def _impose_settings(self, others: Mapping[str, Any]) -> None:
+        """On an optimizer's state that was made under the `others`."""
+        if others != self._settings:
+            own = self._state
+            own.opt_state = self._description.with_own_settings(own.opt_state, others)
 
     def environment(self) -> dict[str, Any]:
         placement = self._state.placement
@@ -313,14 +347,14 @@ class Learner(core.Learner):
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:
         check_same_kind(settings, self._settings)
-        own, self._lent_opt_state = self._state, None
-        own.restore(state)
-        if settings != self._settings:
-            own.opt_state = self._description.with_own_settings(own.opt_state, settings)
+        self._lent_opt_state = None
+        self._state.restore(state)
+        self._impose_settings(settings)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         self._lent_opt_state = None
         self._state.start(self._state.read(weights))
+        self._impose_settings(self._scripts_settings)
 
     def holding(self, weights: Mapping[str, Any]) -> AbstractContextManager[None]:
         return self._holding(self._state.read(weights))

@@ -1,7 +1,8 @@
 """How a gradient moves the parameters: what a step asks of an optimizer, and Optax's answers."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,7 +16,10 @@ from treadle.jax.pytrees import JaxArrays, TreeSpec
 
 
 class UpdateRule(ABC):
-    """An optimizer as pure functions of pytrees. `apply`, `clipped` and `rate` are traced."""
+    """An optimizer as pure functions of pytrees. `apply`, `clipped` and `rate` are traced.
+
+    A `tuning` is a pytree of numbers by which the rule adjusts its rate, or None for no change.
+    """
 
     given: Any = None
     """The script's own object, if its functions may read Python values that change."""
@@ -25,7 +29,9 @@ class UpdateRule(ABC):
         """The state before the first update."""
 
     @abstractmethod
-    def apply(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
+    def apply(
+        self, gradient: Any, state: Any, params: Any, loss: Any, tuning: Any
+    ) -> tuple[Any, Any]:
         """The new parameters and the new state."""
 
     def repaired(self, gradient: Any, state: Any) -> Any:
@@ -49,15 +55,20 @@ class UpdateRule(ABC):
         return set()
 
     @abstractmethod
-    def rate(self, before: Any, after: Any) -> Any:
+    def rate(self, before: Any, after: Any, tuning: Any) -> Any:
         """The learning rate of the update between these two states, or None if none is shown."""
 
 
 _ONE_GRADIENT = "An optimizer gets one gradient for each step, the parameters and the loss's value"
+_WITHOUT_RATE: tuple[str, ...] = ("COCOBState", "MechanicState", "MadgradState")
+_WITH_ANCHOR = ("ScheduleFreeState", "LookaheadState", "SAMState")
 
 
 class OptaxRule(UpdateRule):
-    """The optimizer sees and moves only the part of the parameters that `trained` picks."""
+    """The optimizer sees and moves only the part of the parameters that `trained` picks.
+
+    Its tuning is a factor for the rate.
+    """
 
     def __init__(self, optimizer: Any, trained: Callable[[Any], Any]) -> None:
         # Imported here, because a program that only has JAX loaded need not have Optax.
@@ -87,9 +98,44 @@ class OptaxRule(UpdateRule):
             )
         return state
 
-    def apply(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
-        updates, state = self._update(gradient, state, params, loss)
+    def apply(
+        self, gradient: Any, state: Any, params: Any, loss: Any, tuning: Any
+    ) -> tuple[Any, Any]:
+        updates, state = self._scaled_update(gradient, state, params, loss, tuning)
         return self._optax.apply_updates(params, updates), state
+
+    def _scaled_update(
+        self, gradient: Any, state: Any, params: Any, loss: Any, scale: Any
+    ) -> tuple[Any, Any]:
+        def scaled(update: Callable[..., Any], *arguments: Any, **extra: Any) -> tuple[Any, Any]:
+            updates, after = update(*arguments, **extra)
+            return jax.tree.map(lambda each: each * scale, updates), after
+
+        def wrapped(part: Any) -> Any:
+            update = functools.partial(scaled, part.update)
+            return self._optax.GradientTransformationExtraArgs(part.init, update)
+
+        if scale is None:
+            return self._update(gradient, state, params, loss)
+        if not _compat.is_anchored(self.given):
+            return scaled(self._update, gradient, state, params, loss)
+        with _compat.scaled_inside(self.given, wrapped):
+            return self._update(gradient, state, params, loss)
+
+    def check_scalable(self, state: Any) -> None:
+        """Refuse an optimizer whose update is not in proportion to any rate that we can reach."""
+        kinds = _WITHOUT_RATE + (() if _compat.is_anchored(self.given) else _WITH_ANCHOR)
+        for node in jax.tree.leaves(state, lambda node: type(node).__name__ in kinds):
+            if (name := type(node).__name__) in kinds:
+                way = "Use another" if name in _WITHOUT_RATE else "Leave out inject_hyperparams"
+                raise UsageError(
+                    f"The learning rate of this {name.removesuffix('State')} optimizer cannot be "
+                    f"scaled. {way}, or leave the scale at 1."
+                )
+
+    def schedule_counts(self, state: Any) -> Iterator[tuple[Any, float]]:
+        """The leaves that schedules read, and in how many steps each goes up by one."""
+        return _compat.schedule_counts(self.given.update, state)
 
     def repaired(self, gradient: Any, state: Any) -> Any:
         if not _states_of(state, self._optax.ZeroNansState):
@@ -162,7 +208,11 @@ class OptaxRule(UpdateRule):
             updates = jax.tree.map_with_path(lambda at, p: given.get(at, jnp.zeros_like(p)), params)
         return updates, state
 
-    def rate(self, before: Any, after: Any) -> Any:
+    def rate(self, before: Any, after: Any, tuning: Any) -> Any:
+        rate = self._unscaled_rate(before, after)
+        return rate if rate is None or tuning is None else rate * tuning
+
+    def _unscaled_rate(self, before: Any, after: Any) -> Any:
         rate, factor = self._rate(self.given.update, before, after)
         return None if rate is None else rate * factor
 

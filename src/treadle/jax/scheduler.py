@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -63,14 +63,19 @@ class ScheduledRule(OptaxRule):
         updates, own = super()._update(gradient, state.optimizer, params, loss)
         return updates, state._replace(optimizer=own)
 
-    def apply(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
-        updates, state = self._update(gradient, state, params, loss)
+    def schedule_counts(self, state: Any) -> Iterator[tuple[Any, float]]:
+        return super().schedule_counts(state.optimizer)
+
+    def apply(
+        self, gradient: Any, state: Any, params: Any, loss: Any, tuning: Any
+    ) -> tuple[Any, Any]:
+        updates, state = self._scaled_update(gradient, state, params, loss, tuning)
         scaled = jax.tree.map(lambda update: state.factor * update, updates)
         return self._optax.apply_updates(params, scaled), state
 
-    def rate(self, before: Any, after: Any) -> Any:
+    def _unscaled_rate(self, before: Any, after: Any) -> Any:
         states = before.optimizer, after.optimizer
-        if (rate := super().rate(*states)) is None:
+        if (rate := super()._unscaled_rate(*states)) is None:
             rate = self._scaling(self.given.update, *states)
         return None if rate is None else rate * after.factor
 

@@ -77,7 +77,7 @@ class JittedStep:
             self._trace_term, out_shardings=None if setup.exact else (term, self._reported)
         )
         self._finish = jit(
-            lambda old, total, due: self._update(old, reducer.mean(total), due),
+            lambda old, total, due, tuning: self._update(old, reducer.mean(total), due, tuning),
             static_argnums=2,
             donate_argnums=0,
             out_shardings=(shardings, placement.whole),
@@ -89,7 +89,7 @@ class JittedStep:
             with placement.computing():
                 self._others = CrossProcessSum(setup.group, placement.devices[0], exact=setup.exact)
 
-    def step(self, step: Step, peers: Any) -> Update:
+    def step(self, step: Step, peers: Any, tuning: Any) -> Update:
         """Move the state on. Nothing waits for the device until the update is looked at."""
         state = self._state
         due = state.diagnostics is not None and state.diagnostics.due(step.number)
@@ -98,11 +98,13 @@ class JittedStep:
         with self._loss:
             if step.count == 1 and self._others is None and not self._setup.exact:
                 batch, on_host = packing.pack(passes[0], step.seeds, self._placement)
-                state.current, stats, packed = self._whole_step(state.current, peers, batch, due)
+                state.current, stats, packed = self._whole_step(
+                    state.current, peers, batch, due, tuning
+                )
                 reported = [(packed, on_host)]
             else:
                 reported, total = self._accumulate(step, passes, peers)
-                state.current, stats = self._finish(state.current, total, due)
+                state.current, stats = self._finish(state.current, total, due, tuning)
         if self._placement.accelerated:
             for array in jax.tree.leaves([stats, *(packed for packed, _ in reported)]):
                 array.copy_to_host_async()
@@ -191,16 +193,16 @@ class JittedStep:
 
         return evaluate
 
-    def learning_rate(self) -> float | None:
+    def learning_rate(self, tuning: Any) -> float | None:
         with self._loss:
-            rate = self._rate(self._state.current)
+            rate = self._rate(self._state.current, tuning)
         return None if rate is None else float(rate)
 
     def _trace_whole_step(
-        self, old: TrainState, peers: Any, batch: PackedBatch, due: bool
+        self, old: TrainState, peers: Any, batch: PackedBatch, due: bool, tuning: Any
     ) -> tuple[TrainState, UpdateStats, PackedReport]:
         one, packed = self._differentiate(ModelArrays(old.params, old.state), peers, batch)
-        return *self._update(old, one, due), packed
+        return *self._update(old, one, due, tuning), packed
 
     def _trace_term(
         self, weights: ModelArrays, peers: Any, batch: PackedBatch, step_size: jax.Array
@@ -257,14 +259,14 @@ class JittedStep:
         with watched.tracing(), self._placement.tracing():
             return *packing.measure(call, batch), state
 
-    def _trace_rate(self, current: TrainState) -> Any:
+    def _trace_rate(self, current: TrainState, tuning: Any) -> Any:
         # A schedule shows its rate only by making an update. The compiler drops the rest of it.
         state, rule = self._state, self._state.rule
         params = state.params_spec.unflatten(current.params)
         before = state.optimizer_spec.unflatten(current.optimizer)
         with self._loss.tracing(), freezing(compiling()):
-            _, after = rule.apply(params, before, params, jnp.zeros(()))
-        return rule.rate(before, after)
+            _, after = rule.apply(params, before, params, jnp.zeros(()), tuning)
+        return rule.rate(before, after, tuning)
 
     def _count_trace(self) -> None:
         self._loss.traces += 1

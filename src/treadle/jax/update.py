@@ -37,7 +37,12 @@ class UpdateStats:
 
 
 def updated(
-    state: DeviceState, clip_norm: float | None, old: TrainState, step: PartialSum, due: bool
+    state: DeviceState,
+    clip_norm: float | None,
+    old: TrainState,
+    step: PartialSum,
+    due: bool,
+    tuning: Any,
 ) -> tuple[TrainState, UpdateStats]:
     """Traced: the arrays after a step with this mean gradient. Diagnostics measure if `due`."""
     rule, spec = state.rule, state.params_spec
@@ -58,12 +63,12 @@ def updated(
 
     if state.placement.accelerated:
         # A branch would wait for its condition.
-        moved, rate = _applied(state, old, gradient(), step)
+        moved, rate = _applied(state, old, gradient(), step, tuning)
         new = where_applied(moved, unmoved)
     else:
         # To choose element by element, the CPU's compiler would copy the optimizer's state. A
         # skipped step has a rate too, and the `jit` spares it a second trace.
-        apply = jax.jit(lambda: _applied(state, old, gradient(), step))
+        apply = jax.jit(lambda: _applied(state, old, gradient(), step, tuning))
         new, rate = jax.lax.cond(applies, apply, lambda: (unmoved, apply()[1]))
     readings = None
     if (diagnostics := state.diagnostics) is not None:
@@ -91,13 +96,13 @@ def updated(
 
 
 def _applied(
-    state: DeviceState, old: TrainState, gradient: Any, step: PartialSum
+    state: DeviceState, old: TrainState, gradient: Any, step: PartialSum, tuning: Any
 ) -> tuple[TrainState, Any]:
     """The arrays after the optimizer's update, and the rate that it used."""
     rule, spec = state.rule, state.params_spec
     before = state.optimizer_spec.unflatten(old.optimizer)
     with freezing(compiling()):
-        moved, after = rule.apply(gradient, before, spec.unflatten(old.params), step.loss)
+        moved, after = rule.apply(gradient, before, spec.unflatten(old.params), step.loss, tuning)
     params, average = spec.flatten(moved), []
     if (decay := state.ema) is not None:
         latest = [*state.evaluation_point(params, after), *step.state]
@@ -108,7 +113,7 @@ def _applied(
         if average:
             average[place] = old.average[place]
     new = TrainState(params, step.state, state.optimizer_spec.flatten(after), average, None)
-    return new, rule.rate(before, after)
+    return new, rule.rate(before, after, tuning)
 
 
 def _averaged(mean: jax.Array, latest: jax.Array, decay: float) -> jax.Array:

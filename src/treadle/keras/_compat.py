@@ -178,6 +178,17 @@ def compiled_losses(model: Any) -> list[Any]:
 
 
 @contextmanager
+def rate_replaced(optimizer: Any, rate: Any) -> Iterator[None]:
+    """Inside, an array stands for the optimizer's variable or schedule. Keras tracks none of it."""
+    own = rate_holder(optimizer)
+    vars(optimizer)["_learning_rate"] = rate
+    try:
+        yield
+    finally:
+        vars(optimizer)["_learning_rate"] = own
+
+
+@contextmanager
 def losses_replaced(model: Any, losses: Sequence[Any]) -> Iterator[None]:
     """Inside, these functions stand for the `compiled_losses`."""
     compiled = _private(model, "_compile_loss")

@@ -12,7 +12,7 @@ from treadle.core.seeds import Seeds
 from treadle.diagnostics import Diagnostics
 from treadle.errors import UsageError
 from treadle.keras.objective import Objective
-from treadle.keras.optimizer import ModelOptimizer
+from treadle.keras.optimizer import ModelOptimizer, Tuning
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update
 
 
@@ -54,7 +54,7 @@ class KerasBackend(ABC):
         """
 
     @abstractmethod
-    def step(self, step: Step) -> Update:
+    def step(self, step: Step, tuning: Tuning | None) -> Update:
         """Learn from the step's micro-batches, or change nothing."""
 
     @abstractmethod

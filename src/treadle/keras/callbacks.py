@@ -1,5 +1,6 @@
 """Keras's callbacks, called as `model.fit` calls them, each hook once however a run is resumed."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
@@ -59,9 +60,10 @@ class KerasCallbacks:
         model: Any,
         averaged: Callable[[], AbstractContextManager[None]],
         show_metrics: Callable[[Mapping[str, Sequence[Any]]], None],
+        metric_names: Callable[[], set[str]],
     ) -> None:
         self._model, self._averaged, self._show_metrics = model, averaged, show_metrics
-        self._named = checked(given)
+        self._named, self._metric_names = checked(given), metric_names
         self._work: Work | None = None
 
     def join(self, group: Group, sets: Sequence[str]) -> None:
@@ -162,22 +164,25 @@ class KerasCallbacks:
         skipped = len(self._histories) > 1 and not self._finished
         return skipped or stage != fit.stage
 
-    def after_step(self, step: Step, update: Update, names: set[str]) -> None:
-        """`names` are those of the model's metrics."""
+    def after_step(self, step: Step, update: Update | None) -> None:
+        """A step that was skipped has no `update`."""
         work, fit = self._work, self._fit
         if work is None or fit is None:
             return
-        self._running.add(step.size, update.reports)
+        if update is not None:
+            self._running.add(step.size, update.reports)
         if not step.last_turn:
             return
-        if not self._checked_monitors:
+        if update is not None and not self._checked_monitors:
             self._checked_monitors = True
             prefixes = map(self._prefixes.__getitem__, work.validation_sets)
-            check_monitors(self._named.values(), names | self._running.logs().keys(), prefixes)
+            names = self._metric_names() | self._running.logs().keys()
+            check_monitors(self._named.values(), names, prefixes)
         if "on_train_batch_end" in self._hears:
             if self._reads_metrics:
                 self._show_metrics(self._running.sums())
-            self._call("on_train_batch_end", fit.batch, self._running.logs())
+            # As Keras's metrics do after a reset. NaN would set off `TerminateOnNaN`.
+            self._call("on_train_batch_end", fit.batch, self._logs_or(0.0))
         fit.batch += 1
         if step.ends_epoch:
             fit.awaited = [*work.validates(step.number, work.epoch() + 1)]
@@ -186,8 +191,12 @@ class KerasCallbacks:
         if fit.stopped:
             work.stop()
 
+    def _logs_or(self, value: float) -> Logs:
+        """The epoch's logs. While all its steps were skipped, each metric has `value`."""
+        return self._running.logs() or dict.fromkeys(sorted(self._metric_names()), value)
+
     def _end_epoch(self, fit: _Progress) -> None:
-        logs = dict(sorted((self._running.logs() | fit.validated).items()))
+        logs = dict(sorted((self._logs_or(math.nan) | fit.validated).items()))
         epoch, fit.logs = fit.epoch, dict(logs)
         self._show_metrics(fit.sums or self._running.sums())
         fit.epoch, fit.awaited, fit.validated, fit.sums = None, None, {}, {}
@@ -373,6 +382,8 @@ class KerasCallbacks:
         self._histories = [(name, _history(self._model, *rest)) for name, *rest in stored]
         if self._work is None and self._histories:
             self._model.history = self._histories[-1][1]  # For a script that skips what is done.
+        elif self._work is not None:
+            self._show_history(self._work.name)
         self._begun, self._texts = set(state["begun"]) & self._named.keys(), dict(state["texts"])
         edits = [each.name.partition(" of ") for each in changes(settings, self.settings, "")]
         for name, each in self._states.items():
@@ -381,7 +392,7 @@ class KerasCallbacks:
             each.load_state_dict(valid or {})
             if valid is None and not isinstance(self._named[name], WRITERS):
                 self._begun.discard(name)
-        self._closed = set(self._begun)
+        self._closed, self._failed = set(self._begun), False
 
 
 def _history(model: Any, epochs: list[int], logs: dict[str, list[Any]]) -> Any:

@@ -40,6 +40,7 @@ class Compilations:
         self._model = model
         self._arguments = dict(_compat.compile_arguments(model))
         self._first = trees.leaves(self._arguments)
+        self._first_arguments = self._arguments | {"optimizer": model.optimizer}
         self._objects = self._present()
         self.record: dict[str, Any] | None = None
         self._scripted: list[dict[str, Any]] = []
@@ -109,14 +110,15 @@ class Compilations:
             return ""
         return listed(changes(record["given"], self._scripted[-1], ""))
 
-    def repeat(self, record: Mapping[str, Any]) -> None:
+    def repeat(self, record: Mapping[str, Any] | None) -> None:
         """Compile the model as it was then."""
-        if "obstacle" in record:
+        if record and "obstacle" in record:
             raise UsageError(
                 f"The stored run had compiled the model again, with {record['obstacle']}, and "
                 "this launch has not. Call model.compile as before, ahead of this fit."
             )
-        self._model.compile(**self._loaded(record["arguments"]))
+        arguments = self._loaded(record["arguments"]) if record else self._first_arguments
+        self._model.compile(**arguments)
         self.take_note(by_script=False)
 
     def _stored(self, value: Any) -> Any:

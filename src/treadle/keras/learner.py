@@ -34,14 +34,18 @@ from treadle.keras.objective import Objective
 from treadle.keras.optimizer import (
     RATE,
     check_optimizer,
+    first_variables,
     forget_averages,
     given_rate,
     hide_averages,
+    next_rate,
     rate_holder,
     remember_rate,
     settings_of,
     show_averages,
+    skipped_steps,
     still_valid,
+    tuning_of,
 )
 from treadle.keras.runner import ModelRunner
 from treadle.learners import protocol as core
@@ -59,7 +63,7 @@ from treadle.learners.protocol import (
 from treadle.metrics.aggregation import divert_logs
 from treadle.metrics.values import hold
 
-_OF_A_STAGE = ("compiled", "optimizer", "optimized", "scaling", "diagnostics", "outside")
+_OF_A_STAGE = ("compiled", "optimizer", "optimized", "skipped", "scaling", "diagnostics", "outside")
 """The parts of the state that only fit the `compile` under which they were saved."""
 
 
@@ -88,7 +92,9 @@ class Learner(core.Learner):
         self.model = model
         self._callbacks: KerasCallbacks | None = None
         if callbacks is not None:
-            self._callbacks = KerasCallbacks(callbacks, model, self.averaged, self._show_metrics)
+            self._callbacks = KerasCallbacks(
+                callbacks, model, self.averaged, self._show_metrics, lambda: self._metrics.names
+            )
         self._batch: Any = None
         """With callbacks, the outline of a training batch, from which the metrics are built."""
         self._predictions = _checked_predictions(predictions)
@@ -104,6 +110,9 @@ class Learner(core.Learner):
         """The outline of the first batch's inputs, from which a later launch builds the model."""
         self._pending_weights: Mapping[str, Any] = {}
         """For a model that is not built yet."""
+        self._first_weights: Mapping[str, Any] = {}
+        """Those with which the run has built the model, for going back to before that."""
+        self._lr_scale = 1.0
         self._working = self._is_saved = False
         self._before_end: dict[str, Any] = {}
         """What `on_train_end` has changed, as it was. Only the save that follows holds it."""
@@ -112,6 +121,8 @@ class Learner(core.Learner):
 
     def _start_from_script(self) -> None:
         self._compilations = Compilations(self.model)
+        self._used = False
+        """Whether the run has stepped or restored, so that a state may be an earlier one."""
         self._stored_before_end: Mapping[str, Any] = {}
         self._waiting: dict[str, Any] = {}
         """The stored state of training, until the script has come to the `compile` it is for."""
@@ -224,7 +235,7 @@ class Learner(core.Learner):
                     _compat.call_symbolically(model, batches.symbolic(inputs), training=True)
                 check_model(model)
                 self._backend.check(model, setup)
-                self._inputs = inputs
+                self._inputs, self._first_weights = inputs, copied(ModelWeights(model).all)
         weights = ModelWeights(model)
         if self._pending_weights:
             weights.load(self._pending_weights)
@@ -321,7 +332,7 @@ class Learner(core.Learner):
                 show_averages(self._optimizer, weights, again)
 
     def step(self, step: Step) -> Sequence[Update]:
-        self._steps, self._stored_before_end = self._steps + 1, {}
+        self._steps, self._stored_before_end, self._used = self._steps + 1, {}, True
         step = batches.class_weighted(step, self._class_weight)
         self._ready_for(step)
         if (callbacks := self._callbacks) is not None:
@@ -335,10 +346,25 @@ class Learner(core.Learner):
                 "Giving the optimizer a new schedule is not supported within a run. Compile the "
                 "model with a new optimizer that has it."
             )
-        update = self._build(self._inputs).step(step)
+        update = self._build(self._inputs).step(step, tuning_of(self._optimizer, self._lr_scale))
         if callbacks is not None:
-            callbacks.after_step(step, update, self._metrics.names)
+            callbacks.after_step(step, update)
         return [update]
+
+    def skip(self, step: Step) -> None:
+        self._steps, self._stored_before_end, self._used = self._steps + 1, {}, True
+        self._follow_compile()
+        if (callbacks := self._callbacks) is not None:
+            self._build_metrics()
+            callbacks.before_step(step, self._compilations.stage)
+            self._follow_compile()
+        if not isinstance(self._rate_holder, keras.Variable):
+            skipped_steps[self._optimizer] = skipped_steps.get(self._optimizer, 0) + 1
+        if callbacks is not None:
+            callbacks.after_step(step, None)
+
+    def set_lr_scale(self, scale: float) -> None:
+        self._lr_scale = scale
 
     def _ready_for(self, step: Step) -> None:
         self._follow_compile()
@@ -393,7 +419,8 @@ class Learner(core.Learner):
         return wanted if isinstance(wanted, bool) else name in wanted
 
     def learning_rate(self) -> float | None:
-        return float(to_numpy(keras.ops.convert_to_tensor(self.model.optimizer.learning_rate)))
+        optimizer = self.model.optimizer
+        return float(to_numpy(next_rate(optimizer, tuning_of(optimizer, self._lr_scale))))
 
     def objects(self) -> dict[str, Any]:
         callbacks = {"callbacks": self._callbacks.objects()} if self._callbacks else {}
@@ -415,6 +442,16 @@ class Learner(core.Learner):
     def settings(self) -> dict[str, Any]:
         return self._settings
 
+    def changeable(self) -> Collection[str]:
+        return self._settings.keys() & {RATE}
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        if RATE in values and values[RATE] != self._settings[RATE]:
+            self._settings = self._settings | {RATE: values[RATE]}
+            if not self._compilations.count:  # A later `compile` has a rate of its own.
+                self._rate_holder.assign(values[RATE])
+                self._remember()
+
     @property
     def nondeterministic(self) -> bool:
         return self._backend.on_gpu()
@@ -430,14 +467,20 @@ class Learner(core.Learner):
 
     def snapshot(self) -> State:
         self._follow_compile()
+        rest: dict[str, Any]
         if (runner := self._runner) is None:
-            return State({name: to_numpy(value) for name, value in self._pending_weights.items()})
-        training, own, shown = runner.state(), runner.weights.all, runner.averages()
-        with self._unaveraged():
-            weights = on_host(own | dict(shown))
-            unaveraged = (on_host if self._working else copied)({name: own[name] for name in shown})
-        frozen = {name: fingerprint(weights[name]) for name in runner.weights.frozen}
-        rest = {"inputs": self._inputs, "unaveraged": unaveraged, **training}
+            weights, frozen = {k: to_numpy(v) for k, v in self._pending_weights.items()}, {}
+            rest = {"optimizer": on_host(first_variables(self._optimizer)), "scaling": {}}
+            rest |= {"diagnostics": None, "attributes": self._attributes.state()}
+        else:
+            training, own, shown = runner.state(), runner.weights.all, runner.averages()
+            with self._unaveraged():
+                weights = on_host(own | dict(shown))
+                unaveraged = (on_host if self._working else copied)({n: own[n] for n in shown})
+            frozen = {name: fingerprint(weights[name]) for name in runner.weights.frozen}
+            rest = {"inputs": self._inputs, "unaveraged": unaveraged, **training}
+        if skipped := skipped_steps.get(self._optimizer):
+            rest["skipped"] = skipped
         if (record := self._compilations.record) is not None:
             rest["compiled"] = record
         if self._callbacks is not None:
@@ -452,7 +495,14 @@ class Learner(core.Learner):
         rest = state.rest or {}
         self._follow_compile()
         record, self._waiting = rest.get("compiled"), {}
-        if record and not record["by_script"]:
+        stage, count = (record["stage"], record["count"]) if record else (0, 0)
+        if self._working and stage < self._compilations.stage:
+            raise UsageError(
+                "The run cannot go back to a checkpoint from before the script compiled the model "
+                "again. Go back with `treadle rewind`, and start the script again."
+            )
+        undoes = self._used and count < self._compilations.count
+        if undoes or (record and not record["by_script"]):
             self._compile_as(record)
         self._compilations.record = record
         if self._inputs is None:
@@ -463,8 +513,8 @@ class Learner(core.Learner):
         if self._inputs is not None:
             self._build(self._inputs)
         self._attributes.restore(rest.get("attributes", []))
-        if state.weights:
-            self.load_weights({**state.weights, **rest.get("unaveraged", {})})
+        if weights := state.weights or (self._first_weights if self._used else {}):
+            self.load_weights({**weights, **rest.get("unaveraged", {})})
         if record and record["by_script"] and record["settings"] != self._compilations.settings():
             self._waiting = {name: rest[name] for name in _OF_A_STAGE if name in rest}
         elif variables := rest.get("optimizer"):
@@ -475,17 +525,21 @@ class Learner(core.Learner):
             self._callbacks.restore(rest["callbacks"], settings)
             if "before end" in rest:
                 self._stored_before_end = rest["before end"] | {"settings": settings}
+        self._used = True
         self._remember()
 
-    def _compile_as(self, record: dict[str, Any]) -> None:
+    def _compile_as(self, record: dict[str, Any] | None) -> None:
         with generators_kept():
             self._compilations.repeat(record)
         self._begin_stage()
         self._compilations.record = record
 
     def _restore_training(self, rest: Mapping[str, Any], optimizer: Mapping[str, Any]) -> None:
-        if self._runner is not None:
-            self._runner.restore(rest, optimizer)
+        skipped_steps[self._optimizer] = rest.get("skipped", 0)
+        if self._runner is None:
+            assign(first_variables(self._optimizer), optimizer)
+        else:
+            self._runner.restore(rest, optimizer, used=self._used)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         forget_averages(self._optimizer)

@@ -24,7 +24,7 @@ from treadle.keras import _compat
 from treadle.keras.backend import KerasBackend
 from treadle.keras.batches import unpack, unpacked
 from treadle.keras.model import values
-from treadle.keras.optimizer import ModelOptimizer
+from treadle.keras.optimizer import ModelOptimizer, Tuning
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 
 
@@ -39,17 +39,19 @@ class _KerasRule(UpdateRule):
     def init(self, params: Any) -> Any:
         return jax.tree.map(lambda variable: variable.value, self.variables)
 
-    def apply(self, gradient: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
+    def apply(
+        self, gradient: Any, state: Any, params: Any, loss: Any, tuning: Any
+    ) -> tuple[Any, Any]:
         with _holding((self._trainable, self.variables), (params, state)):
-            self._optimizer.apply([gradient[name] for name in self._trainable])
+            self._optimizer.apply([gradient[name] for name in self._trainable], tuning)
             return values(self._trainable), self.init(params)
 
     def clipped(self, gradient: Any) -> Any:
         return self._optimizer.clipped([gradient[name] for name in self._trainable])
 
-    def rate(self, before: Any, after: Any) -> Any:
+    def rate(self, before: Any, after: Any, tuning: Any) -> Any:
         with _holding(self.variables, before):
-            return self._optimizer.rate()
+            return self._optimizer.rate(tuning)
 
 
 def _holding(variables: Any, arrays: Any) -> Any:
@@ -116,12 +118,12 @@ class OnJax(KerasBackend):
         self._compiled = JittedStep(self._state, self._call, self._train, None, setup)
         return self._compiled
 
-    def step(self, step: Step) -> Update:
+    def step(self, step: Step, tuning: Tuning | None) -> Update:
         assert self._compiled is not None
         self._read_variables()
         try:
             with self._compiling():
-                return self._compiled.step(unpacked(step), self._constants())
+                return self._compiled.step(unpacked(step), self._constants(), tuning)
         finally:
             self._write_variables()
 

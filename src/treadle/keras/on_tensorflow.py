@@ -21,6 +21,7 @@ from treadle.keras.adapter import to_numpy
 from treadle.keras.backend import KerasBackend
 from treadle.keras.batches import unpack
 from treadle.keras.model import values
+from treadle.keras.optimizer import Tuning
 from treadle.learners import step_rule, tracing
 from treadle.learners.protocol import Loss, MicroBatch, Report, Setup, Step, Update, measure
 from treadle.learners.step_rule import StepVerdict, step_metrics
@@ -92,10 +93,10 @@ class OnTensorFlow(KerasBackend):
     def forget_passes(self) -> None:
         self._graphs = {}
 
-    def step(self, step: Step) -> Update:
+    def step(self, step: Step, tuning: Tuning | None) -> Update:
         summed = self._accumulate(step)
         if not any(summed.weights):
-            rate = float(self.optimizer.rate().numpy())
+            rate = float(self.optimizer.rate(tuning).numpy())
             return Update(summed.reports, step_metrics(StepVerdict.NO_WEIGHT, 0.0, rate), True)
         if not summed.gradient:
             raise UsageError("The loss depends on none of the model's trainable weights.")
@@ -103,7 +104,9 @@ class OnTensorFlow(KerasBackend):
         old = {name: tf.identity(variable.value) for name, variable in trainable.items()}
         factor = np.float32(summed.factor)
         scaling = None if factor == 1 else tf.constant(factor)
-        numbers = self._update(summed.gradient, scaling, summed.buffers)
+        # For each new Python number, TensorFlow would make a new graph.
+        tuning = tuning and Tuning(*map(tf.constant, tuning))
+        numbers = self._update(summed.gradient, scaling, summed.buffers, tuning)
         rate, norm, *clipped = numbers.numpy().tolist()
         verdict = int(step_rule.verdict(np, norm, math.fsum(summed.weights)))
         metrics = step_metrics(verdict, norm, rate, *clipped)
@@ -196,19 +199,21 @@ class OnTensorFlow(KerasBackend):
         gradient = {name: tf.convert_to_tensor(g) for name, g in found.items() if g is not None}
         return gradient, buffers, tf.cast(loss.weight, tf.float32)
 
-    def _trace_update(self, gradient: _NamedTensors, factor: Any, buffers: _NamedTensors) -> Any:
+    def _trace_update(
+        self, gradient: _NamedTensors, factor: Any, buffers: _NamedTensors, tuning: Tuning | None
+    ) -> Any:
         gradient = gradient if factor is None else _scaled(gradient, factor)
         trainable = self.weights.trainable
         ordered = [
             tf.cast(gradient[name], variable.dtype) if name in gradient else None
             for name, variable in trainable.items()
         ]
-        rate, norm = tf.identity(self.optimizer.rate()), _norm(gradient)
+        rate, norm = tf.identity(self.optimizer.rate(tuning)), _norm(gradient)
         numbers = [rate, norm, self.optimizer.clipped(ordered)]
         stacked = tf.stack([tf.cast(each, tf.float64) for each in numbers if each is not None])
 
         def apply() -> None:
-            self.optimizer.apply(ordered)
+            self.optimizer.apply(ordered, tuning)
             for name, value in buffers.items():
                 self.objective.buffers[name].assign(value)
 

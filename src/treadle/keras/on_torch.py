@@ -17,7 +17,7 @@ from treadle.keras.backend import KerasBackend
 from treadle.keras.batches import unpack, unpacked
 from treadle.keras.model import values
 from treadle.keras.objective import SeedGenerators
-from treadle.keras.optimizer import ModelOptimizer
+from treadle.keras.optimizer import ModelOptimizer, Tuning
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
 from treadle.metrics.reducers import Mean
 from treadle.torch import devices
@@ -32,6 +32,7 @@ class _TorchOptimizer(torch.optim.Optimizer):
         super().__init__(parameters.values(), {"lr": 0.0})
         self._optimizer = optimizer
         self.clipped: Any = None
+        self.tuning: Tuning | None = None
         for field, variables in optimizer.fields.items():
             for name in variables.keys() & parameters.keys():
                 self.state[parameters[name]][field] = variables[name].value
@@ -42,7 +43,7 @@ class _TorchOptimizer(torch.optim.Optimizer):
         gradients = [parameter.grad for parameter in self.param_groups[0]["params"]]
         with torch.no_grad():
             self.clipped = self._optimizer.clipped(gradients)
-            self._optimizer.apply(gradients)
+            self._optimizer.apply(gradients, self.tuning)
 
 
 class _SeedStates:
@@ -111,11 +112,11 @@ class OnTorch(KerasBackend):
     def _seeds(self) -> _SeedStates:
         return _SeedStates(self.objective.generators)
 
-    def step(self, step: Step) -> Update:
+    def step(self, step: Step, tuning: Tuning | None) -> Update:
         if self._work is None:
             self._work = ExitStack()
             self._work.enter_context(self._learner.working())
-        rate = self.optimizer.rate()
+        rate, self._wrapped.tuning = self.optimizer.rate(tuning), tuning
         # A number is cheaper to report, but would have to wait for a device.
         self._wrapped.param_groups[0]["lr"] = rate.item() if rate.is_cpu else rate.detach()
         (update,) = self._learner.step(unpacked(step))

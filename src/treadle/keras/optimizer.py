@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -23,6 +24,39 @@ _rates: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 """The rate that the script gave, and the one that a run left."""
 _unaveraged: WeakKeyDictionary[Any, dict[int, "_Unaveraged"]] = WeakKeyDictionary()
 """While a model holds its averages after a `fit`, the weights from which training goes on."""
+skipped_steps: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+"""How far its schedule is ahead of its `iterations`, which also correct Adam's bias."""
+
+
+class Tuning(NamedTuple):
+    """What the rate has beyond Keras's own. Where there is nothing, None stands for it."""
+
+    scale: Any
+    skipped: Any
+
+
+def tuning_of(compiled: Any, scale: float) -> Tuning | None:
+    skipped = skipped_steps.get(compiled, 0)
+    return Tuning(float(scale), skipped) if skipped or scale != 1 else None
+
+
+def next_rate(compiled: Any, tuning: Tuning | None) -> Any:
+    """The learning rate of the next update, as an array."""
+    inner, holder = inner_of(compiled), rate_holder(compiled)
+    if isinstance(holder, keras.Variable):
+        rate = holder.value
+    elif tuning is None:
+        rate = ops.convert_to_tensor(inner.learning_rate)
+    else:
+        count = inner.iterations.value
+        rate = ops.convert_to_tensor(holder(count + ops.cast(tuning.skipped, count.dtype)))
+    return rate if tuning is None else rate * ops.cast(tuning.scale, rate.dtype)
+
+
+def first_variables(compiled: Any) -> dict[str, Any]:
+    """Those that an optimizer has before it is built, when a script may already set them."""
+    variables = inner_of(compiled).variables
+    return {v.name: v for v in variables if v.name in ("iteration", "learning_rate")}
 
 
 class ModelOptimizer:
@@ -40,8 +74,7 @@ class ModelOptimizer:
         if compiled.built:
             self._name_variables()
         else:
-            # A script may set the rate before the first step, which the run must be able to see.
-            self.variables = {v.name: v for v in self._inner.variables if v.name == "learning_rate"}
+            self.variables = first_variables(compiled)
 
     def optimized(self) -> list[str]:
         """The names of the weights that it has state for, some of which may be frozen by now."""
@@ -58,11 +91,17 @@ class ModelOptimizer:
             self._build_again(weights)
         self._name_variables()
 
-    def _build_again(self, weights: list[Any]) -> None:
+    def clear(self, names: Collection[str]) -> None:
+        """Make the state as `build` first makes it for these weights, but for count and rate."""
+        self._build_again([v for name, v in self._weights.all.items() if name in names], keep=False)
+        self._name_variables()
+        assign(self.scaling, {"scale": getattr(self._compiled, "initial_scale", 1), "steps": 0})
+
+    def _build_again(self, weights: list[Any], *, keep: bool = True) -> None:
         """Keras cannot add a weight to an optimizer, so the state moves to new variables."""
         self._name_variables()
-        inner, old = self._inner, self.variables
-        others = [v for v in _compat.learnable_variables(inner) if all(v is not w for w in weights)]
+        inner, old, own = self._inner, self.variables, set(map(id, self._weights.all.values()))
+        others = [v for v in _compat.learnable_variables(inner) if id(v) not in own]
         owned = {name: v for name, v in old.items() if "/" in name}
         for variable in owned.values():
             _compat.drop_variable(inner, variable)
@@ -76,14 +115,19 @@ class ModelOptimizer:
         before = sum(name.startswith("#") for name in old)
         replaced = loose[2 * before - len(loose) : before]
         for variable, successor in zip(replaced, loose[before:], strict=True):
-            successor.assign(variable.value)
+            if keep:
+                successor.assign(variable.value)
             _compat.drop_variable(inner, variable)
-        self.restore(copied(owned), {})
+        self.restore(copied(owned) if keep else {}, {})
 
     def _name_variables(self) -> None:
         self.variables, self.fields = {}, defaultdict(dict)
         if (outer := self._compiled) is not self._inner:
             self.scaling = {"scale": outer.dynamic_scale, "steps": outer.step_counter}
+            # Built from in there, it lists none that it has only assigned, as Nadam does one.
+            for name, value in list(vars(self._inner).items()):
+                if isinstance(value, keras.Variable):
+                    setattr(self._inner, name, value)
         # Keras calls such a variable by its weight's path and its kind.
         names = {id(variable): name for name, variable in self._weights.all.items()}
         owners = defaultdict(list)
@@ -105,16 +149,15 @@ class ModelOptimizer:
                 own = variable.name in ("iteration", "learning_rate")
                 self.variables[variable.name if own else f"#{place}"] = variable
 
-    def apply(self, gradients: Sequence[Any]) -> None:
+    def apply(self, gradients: Sequence[Any], tuning: Tuning | None) -> None:
         """Update the trainable weights, whose order the gradients have."""
         if (factor := self._inner.loss_scale_factor) is not None:
             gradients = [None if g is None else g * factor for g in gradients]
-        self._inner.apply(list(gradients), list(self._weights.trainable.values()))
+        with _compat.rate_replaced(self._inner, self.rate(tuning)) if tuning else nullcontext():
+            self._inner.apply(list(gradients), list(self._weights.trainable.values()))
 
-    def rate(self) -> Any:
-        """The learning rate of the next update, as an array."""
-        rate = self._inner.learning_rate
-        return rate.value if isinstance(rate, keras.Variable) else ops.convert_to_tensor(rate)
+    def rate(self, tuning: Tuning | None) -> Any:
+        return next_rate(self._compiled, tuning)
 
     def clipped(self, gradients: Sequence[Any]) -> Any:
         """100 if `apply` will clip these gradients and 0 if not, or None if it never does."""

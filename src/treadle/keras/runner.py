@@ -12,7 +12,7 @@ from treadle.keras.attributes import ModelAttributes
 from treadle.keras.backend import backend_class
 from treadle.keras.model import ModelWeights, assign, check_trainable, copied, on_host, to_numpy
 from treadle.keras.objective import Objective
-from treadle.keras.optimizer import ModelOptimizer
+from treadle.keras.optimizer import ModelOptimizer, Tuning
 from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update
 from treadle.metrics.reducers import Last
 
@@ -61,13 +61,13 @@ class ModelRunner:
             with generators_kept(), self._attributes.kept():
                 self._objective.metrics.build(outlined)
 
-    def step(self, step: Step) -> Update:
+    def step(self, step: Step, tuning: Tuning | None) -> Update:
         objective, attributes, group = self._objective, self._attributes, self._setup.group
         began = self._catch_up()
         objective.summed_losses.begin(step)
         objective.ran = False
         try:
-            update = self._backend.step(step)
+            update = self._backend.step(step, tuning)
         finally:
             # A process with no micro-batch must not take the optimizer's building for an edit.
             if objective.ran or began:
@@ -182,9 +182,17 @@ class ModelRunner:
             state["outside"] = {"batch": self.batch, "variables": on_host(outside)}
         return state
 
-    def restore(self, state: Mapping[str, Any], optimizer: Mapping[str, Any]) -> None:
-        """Take up a `state`, with these values of the optimizer's variables."""
-        self.optimizer.build(state.get("optimized") or ModelWeights(self._model).trainable)
+    def restore(
+        self, state: Mapping[str, Any], optimizer: Mapping[str, Any], *, used: bool
+    ) -> None:
+        """Take up a `state`, with these values of the optimizer's variables.
+
+        An optimizer that the run has `used` may hold more than it did then, which is dropped.
+        """
+        names = state.get("optimized") or ModelWeights(self._model).trainable
+        self.optimizer.build(names)
+        if used and self.optimizer.variables.keys() != optimizer.keys():
+            self.optimizer.clear(names)
         self.optimizer.restore(optimizer, state["scaling"])
         self._stored_diagnostics, self.started = state["diagnostics"], False
         if "outside" in state:

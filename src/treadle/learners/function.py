@@ -46,6 +46,7 @@ class Function(Learner):
         self._fn = fn
         self._eval_fn = eval_fn
         self._deterministic = False
+        self._scaled: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def working(self) -> AbstractContextManager[object]:
         return frameworks.deterministic() if self._deterministic else nullcontext()
@@ -64,7 +65,23 @@ class Function(Learner):
         return {"learner": "function"}
 
     def step(self, step: Step) -> Sequence[Update]:
-        return [Update([_report(self._fn, each, step.seeds) for each in step.micro_batches])]
+        with self._scaled():
+            return [Update([_report(self._fn, each, step.seeds) for each in step.micro_batches])]
+
+    def set_lr_scale(self, scale: float) -> None:
+        if scale == 1:
+            self._scaled = nullcontext
+            return
+        objects = [each.value for each in walk({"fn": self._fn})]
+        scalers = (framework.lr_scaler(objects, scale) for framework in frameworks.loaded())
+        if (scaler := next(filter(None, scalers), None)) is None:
+            name = getattr(self._fn, "__name__", type(self._fn).__name__)
+            raise UsageError(
+                f"The learning rate of the function {name} cannot be scaled: no PyTorch optimizer "
+                "is found in what it uses. Train with the Learner of your framework, or keep the "
+                "rate in a tracked object and change it there."
+            )
+        self._scaled = scaler
 
     @contextmanager
     def evaluating(self, name: str, fn: Any = None) -> Iterator[Evaluator]:

@@ -97,7 +97,9 @@ MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_bac
 OPTIMIZER_INTERNALS = ("_optimizer_", "_opt_called", "_warned", "_zero_grad", "_step_supports")
 """How the names of an optimizer's own bookkeeping begin."""
 SCHEDULER_COUNTERS = ("_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial")
-INNER_SCHEDULERS = "_schedulers"
+INNER_SCHEDULERS, LAST_RATES = "_schedulers", "_last_lr"
+IN_FIRST_STEP = {"_is_initial": True, "_get_lr_called_within_step": True}
+"""A scheduler's attributes while its constructor asks it for the first rates."""
 milestones = _getter("_milestones")
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from treadle.core.frameworks import Framework, RawArray
 from treadle.diagnostics.arithmetic import Arithmetic, ArrayList
 from treadle.errors import UsageError
-from treadle.torch import _compat, devices, sharding, transfers
+from treadle.torch import _compat, devices, lr_scale, sharding, transfers
 from treadle.torch.distributed.group import processes
 from treadle.torch.loader import read_loader
 
@@ -123,6 +123,13 @@ class TorchFramework(Framework):
         if (kind := torch.get_default_dtype()) == torch.float64:
             return values
         return None if kind == torch.float32 else torch.from_numpy(values).to(kind)
+
+    def lr_scaler(
+        self, objects: Sequence[Any], scale: float
+    ) -> Callable[[], AbstractContextManager[None]] | None:
+        found = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+        lr_scale.check_scalable(found)
+        return partial(lr_scale.scaled_in_steps, found, scale) if found else None
 
     def profile(self, folder: Path) -> AbstractContextManager[object]:
         if _compat.is_profiling():  # A second one would crash the process.

@@ -1,6 +1,6 @@
 """The PyTorch learner."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Literal
@@ -353,6 +353,17 @@ class Learner(core.Learner):
 
     def settings(self) -> dict[str, Any]:
         return self._state.settings
+
+    def changeable(self) -> Collection[str]:
+        return self._state.changeable()
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        self._state.change(values)
+        settings = self._state.settings
+        self._check.clip_norm, self._check.clip_value = (
+            settings["clip_norm"],
+            settings["clip_value"],
+        )
 
     def environment(self) -> dict[str, Any]:
         device = self._model.device

@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from treadle.errors import UsageError
 
@@ -46,3 +50,28 @@ def scaled(optimizer: Optimizer, scale: float) -> Iterator[None]:
         for group, before, given in zip(groups, own, placed, strict=True):
             # An optimizer that adapts its rate has adapted the scaled one.
             group["lr"] = before if group["lr"] is given or not scale else group["lr"] / scale
+
+
+@contextmanager
+def scaled_in_steps(optimizers: Sequence[Optimizer], scale: float) -> Iterator[None]:
+    """Inside the block, these optimizers are `scaled` whenever the script steps them."""
+    stepping: list[Optimizer] = []
+
+    def before(optimizer: Optimizer, *_: Any) -> None:
+        # A wrapper has already scaled the optimizer inside it, and a class its base class.
+        if stepping or optimizer in optimizers:
+            if not stepping:
+                update.enter_context(scaled(optimizer, scale))
+            stepping.append(optimizer)
+
+    def after(*_: Any) -> None:
+        del stepping[-1:]
+        if not stepping:
+            update.close()
+
+    with (
+        ExitStack() as update,
+        register_optimizer_step_pre_hook(before),
+        register_optimizer_step_post_hook(after),
+    ):
+        yield

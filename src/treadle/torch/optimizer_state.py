@@ -10,13 +10,17 @@ from torch.optim import Optimizer
 
 from treadle.core import trees
 from treadle.errors import UsageError
+from treadle.metrics.values import hold
 from treadle.torch.sharding import is_sharded, local
 
 _Named = Mapping[str, nn.Parameter]
+GroupValues = list[list[dict[str, Any]]]
+"""For each optimizer, its groups without their parameters."""
 
 # These choose how an update is computed, not what it is, and so belong to the launch.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _NOT_SETTINGS = {"params", "param_names", "initial_lr", "train_mode", *_IMPLEMENTATION}
+_NUMBERS = ({int}, {float}, {int, float})
 
 
 def settings(optimizers: Sequence[Optimizer], named: _Named) -> dict[str, Any]:
@@ -39,6 +43,31 @@ def _label(place: int, index: int, key: str) -> str:
     name = "learning rate (lr)" if key == "lr" else key
     optimizer = f" of optimizer {place}" if place else ""
     return f"{name} of group {index}{optimizer}" if index else f"{name}{optimizer}"
+
+
+def group_values(optimizers: Sequence[Optimizer]) -> GroupValues:
+    return [
+        [{k: hold(v) for k, v in group.items() if k != "params"} for group in each.param_groups]
+        for each in optimizers
+    ]
+
+
+def hyperparameters(given: GroupValues) -> dict[str, tuple[int, int, str]]:
+    """For each numeric setting that an update reads, its optimizer's place, its group and key."""
+    return {
+        _label(place, index, key): (place, index, key)
+        for place, groups in enumerate(given)
+        for index, group in enumerate(groups)
+        for key in group.keys() - _NOT_SETTINGS - {"initial_accumulator_value"}
+        if {type(leaf) for leaf in trees.leaves(as_setting(group[key]))} in _NUMBERS
+    }
+
+
+def from_setting(setting: Any, like: Any) -> Any:
+    """The opposite of `as_setting`, for a value of the same form as `like`."""
+    if isinstance(like, tuple | list):
+        return type(like)(map(from_setting, setting, like))
+    return like.new_tensor(setting) if isinstance(like, torch.Tensor) else setting
 
 
 def save(optimizers: Sequence[Optimizer], named: _Named) -> dict[str, Any]:
@@ -65,22 +94,31 @@ def _mend_placements(optimizer: Optimizer) -> None:
 
 
 def restore(
-    optimizers: Sequence[Optimizer], named: _Named, state: Mapping[str, Any], changed: set[str]
+    optimizers: Sequence[Optimizer],
+    named: _Named,
+    state: Mapping[str, Any],
+    given: GroupValues,
+    changed: set[str],
 ) -> None:
-    """Take up a state. Of the settings, those in `changed` keep their present values."""
+    """Take up a state. Of the settings, those in `changed` get the values that were `given`."""
     if "optimizer" in changed:
         return  # One optimizer's state means nothing to another.
     for place, (optimizer, stored) in enumerate(zip(optimizers, state["optimizers"], strict=True)):
         earlier = optimizer.param_groups
         own = [dict(group) for group in earlier]
+        # Not the present values, to which later steps may have added.
+        scripts = [
+            hold(values) | {key: group[key] for key in _IMPLEMENTATION if key in group}
+            for values, group in zip(given[place], own, strict=False)
+        ]
         if "whole" in stored:
             _load_keeping_groups(optimizer, stored["whole"])
-            _merge_groups(optimizer.param_groups, own, place, changed)
+            _merge_groups(optimizer.param_groups, scripts, place, changed)
             continue
         groups = own
         if "optimized parameters" not in changed:
             groups = [_resolved(group, named) for group in stored["param_groups"]]
-            _merge_groups(groups, own, place, changed)
+            _merge_groups(groups, scripts, place, changed)
         moments = {named.get(name, name): value for name, value in stored["state"].items()}
         spare = [] if groups is own else _spare_group(moments, groups)
         load_state(optimizer, {**stored, "param_groups": groups + spare, "state": moments})
@@ -165,7 +203,7 @@ def _merge_groups(stored: list[Any], own: list[Any], place: int, changed: set[st
     for index, (group, mine) in enumerate(zip(stored, own, strict=False)):
         for key, value in mine.items():
             wins = _label(place, index, key) in changed or key in _IMPLEMENTATION
-            if key != "params" and (wins or key not in group):
+            if wins or key not in group:
                 group[key] = value
             elif isinstance(value, torch.Tensor) and isinstance(group[key], torch.Tensor):
                 group[key] = group[key].to(value.device)

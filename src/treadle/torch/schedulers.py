@@ -21,7 +21,7 @@ from treadle.core.isolation import isolated
 from treadle.errors import UsageError
 from treadle.learners.schedules import Schedule, check_watched, watched_value
 from treadle.storage.checkpoint.encoding import check_storable
-from treadle.torch import _compat
+from treadle.torch import _compat, first_rates
 from treadle.torch.optimizer_state import as_setting
 
 _NOT_ARGUMENTS = (*_compat.SCHEDULER_COUNTERS, "base_lrs")
@@ -244,6 +244,34 @@ class Schedulers:
                 self._set_groups(groups)
         for each, start in zip(self._all, self.start.states, strict=True):
             _follow_new_functions(each.scheduler, start)
+
+    def follow_optimizers(self) -> bool:
+        """Whether `change_start` knows what they would make of other values in a group."""
+        pairs = zip(self._all, self.start.states, strict=True)
+        return all(first_rates.follows_optimizer(each.scheduler, state) for each, state in pairs)
+
+    def change_start(self, place: int, index: int, key: str, value: Any) -> None:
+        """As if the script had given this value to a group of the optimizer at `place`."""
+        self.start = copy.deepcopy(self.start)
+        values, group = self.start.groups[place][index], self._optimizers[place].param_groups[index]
+        if key in values:
+            values[key] = value
+        if key == "lr" and "initial_lr" in values:
+            values["initial_lr"] = copy.deepcopy(value)
+        for each, state in zip(self._all, self.start.states, strict=True) if key == "lr" else ():
+            if any(group is other for other in each.scheduler.optimizer.param_groups):
+                first_rates.rebase(each.scheduler, state, index, values)
+
+    def start_again(self) -> None:
+        """Come from `start` to the present step."""
+        self._stored_functions = None
+        self._replay(copy.deepcopy(self._states()))
+
+    def drop_spare_functions(self) -> None:
+        """Those of the groups that an earlier state has taken out of the optimizers."""
+        for part in (part for each in self._all for part in _nested(each.scheduler)):
+            if hasattr(part, "lr_lambdas"):
+                del part.lr_lambdas[len(part.optimizer.param_groups) :]
 
     def _present_rates(self) -> list[Any]:
         schedulers = [each.scheduler for each in self._clocked]

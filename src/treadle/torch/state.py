@@ -21,7 +21,7 @@ from treadle.torch.ema import WeightAverage
 from treadle.torch.forward import Precision
 from treadle.torch.model import Model, fingerprint, is_dense
 from treadle.torch.modes import Modes
-from treadle.torch.optimizer_state import summarized
+from treadle.torch.optimizer_state import as_setting, from_setting, summarized
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.schedulers import Schedulers, SchedulerSnapshot
 
@@ -33,6 +33,7 @@ _final_settings: "weakref.WeakKeyDictionary[Any, tuple[Any, SchedulerSnapshot, A
 
 # A change to one of these starts the schedule again, from the script's rates.
 _BASE_RATES = ("learning rate", "max_lr", "min_lr", "swa_lr", "optimized parameters", "optimizer")
+_SCHEDULERS_OWN = (*_BASE_RATES, "betas", "momentum", "base_momentum", "max_momentum")
 _LAYOUT = {"optimized parameters", "frozen parameters", "modules in evaluation mode", "keep_modes"}
 
 
@@ -51,7 +52,9 @@ class LearnerState:
     """The learner's own arguments that move a weight."""
 
     def __post_init__(self) -> None:
-        check_storable(self.model.weights(), "The model's state")
+        check_storable(weights := self.model.weights(), "The model's state")
+        self._first_names = set(weights)
+        self._given = optimizer_state.group_values(self.optimizers.all)
         named = self.optimizers.named()
         check_storable(optimizer_state.save(self.optimizers.all, named), "The optimizer's state")
         self.settings = self._settings_now()
@@ -63,6 +66,37 @@ class LearnerState:
     def record_final_settings(self) -> None:
         left = self._settings_now() | self.schedulers.arguments()
         _final_settings[self.optimizers.all[0]] = (self.settings, self.schedulers.start, left)
+
+    def changeable(self) -> list[str]:
+        names = [*optimizer_state.hyperparameters(self._given)]
+        if not self.schedulers.follow_optimizers():
+            names = [name for name in names if not name.startswith(_SCHEDULERS_OWN)]
+        return [name for name in ("clip_norm", "clip_value", *names) if name in self.settings]
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        """The learner itself must take up those that are its `arguments`."""
+        places, new_base = optimizer_state.hyperparameters(self._given), False
+        self.settings = self.settings | {k: v for k, v in values.items() if k in self.arguments}
+        for name in sorted(values.keys() - self.arguments.keys()):
+            place, index, key = places[name]
+            optimizer, given = self.optimizers.all[place], self._given[place]
+            old, new = self.settings[name], from_setting(values[name], given[index][key])
+            if as_setting(new) == old:
+                continue
+            self.settings[name], given[index][key] = as_setting(new), new
+            optimizer.param_groups[index][key] = hold(new)
+            self.schedulers.change_start(place, index, key, hold(new))
+            new_base |= key == "lr"
+            # A group that is added later takes the default, which the script has then changed.
+            defaults = getattr(optimizer, "defaults", {})
+            same = (
+                self.settings.get(n) == old for n, at in places.items() if at[::2] == (place, key)
+            )
+            if as_setting(defaults.get(key)) == old and not any(same):
+                defaults[key] = hold(new)
+        if new_base:
+            self.schedulers.start_again()
+        self.record_final_settings()
 
     def _settings_now(self) -> dict[str, Any]:
         parameters, named = self.model.parameters(), self.optimizers.named()
@@ -130,6 +164,9 @@ class LearnerState:
         state = State(state.weights, self._read({**state.rest, "diagnostics": None}))
         # First, since it moves the weights, and a wrapper keeps its mode outside its state.
         self.optimizers.train(not state.rest["optimizers"].get("evaluating"))
+        for name, slot in self.model.buffer_slots().items():
+            if slot.persistent and name not in state.weights and name not in self._first_names:
+                slot.put(None)  # A later step has filled it.
         self.load_weights(state.weights)
         named, frozen = self.optimizers.named(), set(state.rest["model"]["frozen"])
         if changed.isdisjoint(_LAYOUT):
@@ -137,7 +174,13 @@ class LearnerState:
                 parameter.requires_grad_(name not in frozen)
             self.modes.restore(state.rest["model"])
         self.average.restore(state.rest["average"])
-        optimizer_state.restore(self.optimizers.all, named, state.rest["optimizers"], changed)
+        for parameter in named.values():
+            parameter.grad = None
+        optimizers = self.optimizers.all
+        groups = sum(len(each.param_groups) for each in optimizers)
+        optimizer_state.restore(optimizers, named, state.rest["optimizers"], self._given, changed)
+        if sum(len(each.param_groups) for each in optimizers) < groups:
+            self.schedulers.drop_spare_functions()
         new_base = any(name.startswith(_BASE_RATES) for name in changed)
         self.schedulers.restore(state.rest["schedulers"], settings, new_base=new_base)
         self.precision.restore(state.rest["precision"])
