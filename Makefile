@@ -88,7 +88,7 @@ $(VENV)/demo.stamp: pyproject.toml constraints-dev.txt | $(BIN)/python
 	touch $@
 
 # All but `tensorflow`, whose smaller CPU build is in the requirements.
-DEV_EXTRAS := torch,jax,keras,demo,examples,tensorboard,mlflow,wandb,report,s3
+DEV_EXTRAS := torch,jax,keras,demo,examples,tensorboard,mlflow,wandb,report,sweep,s3
 $(VENV)/dev.stamp: pyproject.toml constraints-dev.txt requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[$(DEV_EXTRAS)]"
 	touch $@

@@ -82,6 +82,20 @@ def train(file: TaskFile, overrides: Overrides = None) -> None:
     train(file, overrides or [])
 
 
+@app.command()
+def sweep(
+    file: TaskFile,
+    overrides: Overrides = None,
+    jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Run N trials at once.")] = 1,
+) -> None:
+    """Search a YAML file's `search.space` for `fit.best`, and stop poor trials early."""
+    if importlib.util.find_spec("optuna") is None:
+        raise UsageError("A sweep needs Optuna. Install Treadle with its `sweep` extra.")
+    from treadle.cli.train import sweep
+
+    sweep(file, overrides or [], jobs)
+
+
 class Command(enum.StrEnum):
     VALIDATE = "validate"
     CHECKPOINT = "checkpoint"

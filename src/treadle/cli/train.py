@@ -1,4 +1,4 @@
-"""`treadle train`. It ends as a script would, but that Treadle's own errors have no traceback."""
+"""`treadle train` and `sweep`. They end as a script would, but our errors have no traceback."""
 
 import gc
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from treadle.cli.output import remark
+from treadle.cli.output import remark, say
 from treadle.errors import StepError, TreadleError
 from treadle.errors.redaction import redact_error
 from treadle.tasks.job import Job
@@ -19,6 +19,14 @@ from treadle.tasks.yaml_file import overridden, parse_override, read_file
 def train(file: Path, overrides: list[str]) -> None:
     with _as_a_script():
         Job(_read(file, overrides)).train()
+
+
+def sweep(file: Path, overrides: list[str], jobs: int) -> None:
+    from treadle.tasks.sweep import Sweep
+
+    with _as_a_script():
+        pinned = [each.partition("=")[0] for each in overrides]
+        Sweep(_read(file, overrides), pinned, lambda line: say([line]), remark).run(jobs)
 
 
 def _read(file: Path, overrides: list[str]) -> dict[str, Any]:

@@ -43,6 +43,10 @@ class _Mismatch(UsageError):
     """The value itself is of another kind, as opposed to something inside it."""
 
 
+class Rejected(UsageError):
+    """A section's values are of the right types, and its own check refuses them."""
+
+
 def checked(value: Any, kind: Any, path: str, default: Any = None) -> Any:
     """`value` as the annotation `kind` asks. A section takes what it lacks from a `default` one."""
     origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
@@ -125,7 +129,7 @@ def _readings(value: Any, kind: Any) -> Iterator[Any]:
     if isinstance(first, float) and first.is_integer():
         yield int(first)
     if isinstance(kind, enum.EnumType) and isinstance(value, str) and value in kind.__members__:
-        yield kind[value]
+        yield kind[value].value
 
 
 def _as_path(kind: type, value: Any) -> Any:
@@ -157,7 +161,7 @@ def _section(values: dict[str, Any], kind: Any, path: str, default: Any) -> Any:
     try:
         return kind(**given)
     except ValueError as error:
-        raise UsageError(f"{path}: {error}") from None
+        raise Rejected(f"{path}: {error}") from None
 
 
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

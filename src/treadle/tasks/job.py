@@ -20,6 +20,7 @@ from treadle.core import frameworks
 from treadle.core.distributed import launched_size
 from treadle.core.seeds import seed
 from treadle.core.settings import Allowed, Change, listed
+from treadle.engine.fit import Fitted
 from treadle.engine.fit_options import FitOptions
 from treadle.engine.restore import weights
 from treadle.engine.task import Fit, Task, fit_arguments
@@ -34,6 +35,8 @@ from treadle.storage.fs.locations import Location, as_location
 from treadle.storage.rundir.retention import STORED, Keep, as_keep
 from treadle.tasks import stored
 from treadle.tasks.checking import arguments, checked, is_section, parameters
+
+AnyRun = typing.TypeVar("AnyRun", bound=Run)
 
 BUILT_IN = {
     name: f"treadle.tasks.{name}:{name}" for name in ("classification", "causal_lm", "seq2seq")
@@ -101,7 +104,8 @@ _SINKS: dict[str, Callable[..., Any]] = {
 class Job:
     """A file's values. Making one checks them all, and only imports the task's module."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], trial: str | None = None) -> None:
+        """A sweep's `trial` has a run of that name, inside the file's directory."""
         if "task" not in values:
             near = "".join(f", and {key} is none" for key in get_close_matches("task", values, 1))
             raise UsageError(
@@ -114,19 +118,20 @@ class Job:
         self.section: RunSection = RunSection(
             **arguments({k: v for k, v in values.items() if k in own}, RunSection, "")
         )
-        self._given_sinks = values.get("sinks") if self.section.sinks is not None else None
+        self._trial = trial
+        self.directory: Location | None = None
+        if self.section.directory is not None:
+            whole = as_location("directory", self.section.directory)
+            self.directory = whole if trial is None else whole / trial
+        self._given_sinks = "console" if self.section.sinks is None else values["sinks"]
         self._shared = {
             name: self._share(name, wanted[name], values) for name in own if name in wanted
         }
         rest = {key: value for key, value in values.items() if key not in own}
         found = arguments(rest, self._function, "", self._shared, own)
         self._arguments = {name: value for name, value in found.items() if name not in own}
-        directory = self.section.directory
-        self.directory: Location | None = (
-            None if directory is None else as_location("directory", directory)
-        )
         as_keep(self.section.keep)
-        self._sinks()
+        self.sinks()
         self.fit = self._checked_fit(None)
 
     @property
@@ -141,6 +146,8 @@ class Job:
     def _share(self, name: str, parameter: inspect.Parameter, values: Mapping[str, Any]) -> Any:
         """What a task gets that has a parameter named as one of the run's own keys."""
         kind, value = parameter.annotation, getattr(self.section, name)
+        if name == "directory" and self.directory is not None:
+            return checked(str(self.directory), kind, name)
         if name != "fit":
             return value or 0 if name == "seed" else value
         given = values["fit"] if isinstance(values.get("fit"), dict) else {}
@@ -155,19 +162,19 @@ class Job:
                 }
         return value
 
-    def _sinks(self) -> list[Any] | None:
-        if (given := self._given_sinks) is None:
-            return None
-        made = []
+    def sinks(self) -> list[Any]:
+        made, given = [], self._given_sinks
         for each in given if isinstance(given, list) else [given]:
             named = each if isinstance(each, dict) else {checked(each, str, "A sink"): None}
             for name, options in named.items():
                 if (make := _SINKS.get(name.lower())) is None:
                     raise UsageError(f"sinks has no sink {str(name)!r}. {choices(name, _SINKS)}")
                 checked(options, dict[str, Any] | None, path := f"sinks.{name}")
-                made.append(
-                    make(**arguments(options if isinstance(options, dict) else {}, make, path))
-                )
+                found = arguments(options if isinstance(options, dict) else {}, make, path)
+                for key in ("directory", "name"):
+                    if self._trial and found.get(key):
+                        found[key] += f"/{self._trial}"
+                made.append(make(**found))
         return made
 
     def _checked_fit(self, sets: list[str] | None) -> dict[str, Any]:
@@ -208,6 +215,7 @@ class Job:
 
     def task(self) -> Task:
         """Call the task's function, seeded, and with the processes joined."""
+        self._check_same_as_stored()
         while True:
             before = frameworks.loaded()
             _join_processes([each.NAME for each in before])
@@ -222,20 +230,19 @@ class Job:
                 f"{self.section.task} returned a {type(task).__name__}. "
                 "Return treadle.Task(learner, train, valid)."
             )
+        self._checked_fit([*validation_sets(task.valid)])
         return task
 
-    def run(self, default_sinks: list[Any] | None = None) -> Run:
-        """Make the task and its run, which is restored if its directory has a checkpoint."""
-        self._check_same_as_stored()
-        task, section, sinks = self.task(), self.section, self._sinks()
-        self._checked_fit([*validation_sets(task.valid)])
+    def run(self, task: Task, sinks: list[Any], kind: type[AnyRun]) -> AnyRun:
+        """The task's run, which is restored if its directory has a checkpoint."""
+        section = self.section
         allowed, start = section.allow_changes, section.start_from
         if allowed is not True:
             names = (f"config.{name}" for name in stored.settings_of(self.values))
             allowed = [allowed] if isinstance(allowed, str) else [*(allowed or ())]
             allowed += filter(_MAY_CHANGE.fullmatch, names)
         with _speaking_yaml():
-            return Run(
+            return kind(
                 task.learner,
                 task.train,
                 task.valid,
@@ -245,18 +252,21 @@ class Job:
                 deterministic=section.deterministic,
                 start_from=weights(start.weights) if isinstance(start, _Weights) else start,
                 keep=section.keep,
-                sinks=default_sinks if sinks is None else sinks,
+                sinks=sinks,
                 config=stored.as_config(self.values),
                 allow_changes=allowed,
                 steps_per_epoch=section.steps_per_epoch,
             )
 
+    def fitted(self, run: Run, **other: Any) -> Fitted:
+        with _speaking_yaml():
+            return run.fit(**self.fit | other)
+
     def train(self) -> None:
-        run = self.run()
+        run = self.run(self.task(), self.sinks(), Run)
         if self.directory is None:
             run.note("The file names no directory, so nothing is saved.")
-        with _speaking_yaml():
-            run.fit(**self.fit)
+        self.fitted(run)
 
 
 def _find_task(name: str) -> Callable[..., Any]:

@@ -5,6 +5,8 @@ else, so what an unquoted value means is left to the annotation that it is check
 """
 
 import copy
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -143,6 +145,16 @@ def parse_override(argument: str) -> tuple[str, Any]:
         return key, parse(text.encode(errors="surrogateescape"), f"The value of {key}")
     # The shell has taken the quotes off, so a `#` or a `: ` is a part of the text.
     return key, Unquoted(text) if text else ""
+
+
+def as_text(value: Any) -> str:
+    """The reverse: what to write after `KEY=`."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_text(k)}: {as_text(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_text, value))}]"
+    is_bare = isinstance(value, Unquoted) and re.fullmatch(r"[\w.+/~-]*", value)
+    return str(value or "null") if is_bare else json.dumps(value, ensure_ascii=False)
 
 
 def overridden(values: dict[str, Any], overrides: list[tuple[str, Any]]) -> dict[str, Any]:

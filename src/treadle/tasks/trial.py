@@ -1,0 +1,191 @@
+"""One trial of a sweep: the file's own `fit`, in a process of its own, which asks at each rung
+whether to go on."""
+
+import math
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from treadle.engine.workloads import Stop, Train, Validated, Workloads, next_workload
+from treadle.errors import StepError, StorageError, TreadleError, choices
+from treadle.errors.redaction import clean
+from treadle.run import Run
+from treadle.sinks.console import Console
+from treadle.sinks.sink import Sink, Stretch
+from treadle.tasks.job import Job
+
+_DIVERGED = re.compile(r"not finite|diverge|spike")
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a trial's process is to do."""
+
+    values: dict[str, Any]
+    name: str
+    rungs: int
+    divisor: int
+    passed: int
+    """How many of the rungs an earlier launch has passed."""
+    deadline: float | None
+    shows_progress: bool
+
+
+@dataclass(frozen=True)
+class Score:
+    """It is answered with whether to stop."""
+
+    rung: int
+    value: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A trial's last message. One that is `running` has paused, or was `refused`."""
+
+    state: Any
+    step: int = 0
+    value: float | None = None
+    error: str | None = None
+    details: str = ""
+    """The traceback of an error in the user's code."""
+    is_fatal: bool = False
+    """Whether the error surely has nothing to do with the trial's values."""
+
+
+class _NoSuchMetric(TreadleError):
+    pass
+
+
+class _Halving(Sink):
+    """Stands between `fit` and the engine, and passes their workloads and replies on.
+
+    It ends a `Train` at each rung. A rung that has no validation of `fit`'s gets one that leaves no
+    trace, so a trial that runs to its end has the weights and the history of `treadle train`.
+    """
+
+    def __init__(self, order: Order, job: Job, valid: Any, pipe: Connection) -> None:
+        self._order, self._pipe, self._rung = order, pipe, order.passed
+        self._goal, cadence = job.fit["best"], job.fit["validate"]
+        self._set = self._goal.name.partition("/")[0]
+        self._data = valid.get(self._set) if isinstance(valid, dict) else valid
+        self._cadence = cadence.get(self._set) if isinstance(cadence, dict) else cadence
+        self._last_step: int | None = None
+
+    def start(self, stretch: Stretch) -> None:
+        self._last_step = stretch.last_step
+
+    def steer(self, run: Run, workloads: Workloads) -> Workloads:
+        reply, validated = None, None
+        while not isinstance(workload := next_workload(workloads, reply), Stop):
+            if isinstance(workload, Train) and self._is_poor(run, validated):
+                run.stop()
+                workload = Train(0)
+            elif isinstance(workload, Train) and (step := self._next_rung()[0]) is not None:
+                workload = replace(workload, until=min(step, workload.until or step))
+            reply = yield workload
+            if isinstance(reply, Validated) and self._goal.name in reply.metrics:
+                validated = reply
+                self._value(run, reply.metrics)
+
+    def _next_rung(self) -> tuple[int | None, int | None]:
+        """Its step or its epoch. With no known length, rungs go by the number of validations."""
+        order, cadence = self._order, self._cadence
+        if self._rung >= order.rungs:
+            return None, None
+        if self._last_step is not None:
+            return math.ceil(self._last_step / order.divisor ** (order.rungs - self._rung)), None
+        count = order.divisor ** (self._rung + 1)
+        if cadence and cadence.steps:
+            return count * cadence.steps, None
+        return None, count * (cadence.epochs if cadence else 1)
+
+    def _is_poor(self, run: Run, validated: Validated | None) -> bool:
+        while True:
+            step, epoch = self._next_rung()
+            if run.step < (step or math.inf) and run.epoch < (epoch or math.inf):
+                return False
+            if validated is None or validated.step != run.step:
+                validated = Validated(run.step, run.evaluate(self._data, name=self._set))
+            values = [self._value(run, validated.metrics), *([run.best.value] if run.best else [])]
+            self._pipe.send(Score(self._rung, max(values, key=lambda v: self._goal.sign * v)))
+            self._rung += 1
+            if self._pipe.recv():
+                return True
+
+    def _value(self, run: Run, metrics: dict[str, Any]) -> float:
+        if (name := self._goal.name) not in metrics:
+            raise _NoSuchMetric(f"fit.best names no metric {name!r}. {choices(name, metrics)}")
+        if not math.isfinite(value := float(metrics[name])):
+            raise StepError(f"{name} is not finite at step {run.step:,}.")
+        return value
+
+
+class _TrialRun(Run):
+    halving: _Halving
+
+    def execute(self, workloads: Any) -> None:
+        own = workloads.workloads
+        workloads.workloads = lambda: self.halving.steer(self, own())
+        super().execute(workloads)
+
+
+def serve(order: Order, pipe: Connection) -> None:
+    """The process's program."""
+    threading.Thread(target=_die_with_sweep, daemon=True).start()
+    # The sweep takes the end of the pipe for the trial's, and a loader's worker would hold it open.
+    os.register_at_fork(after_in_child=pipe.close)
+    try:
+        outcome = _train(order, pipe)
+    except KeyboardInterrupt:
+        outcome = Outcome("running")
+    except SystemExit as error:
+        if error.code not in (128 + signal.SIGTERM, 128 + signal.SIGUSR1):
+            raise
+        outcome = Outcome("running")
+    except Exception as error:
+        outcome = _failure(error)
+    sys.stdout.flush()
+    pipe.send(outcome)
+
+
+def _train(order: Order, pipe: Connection) -> Outcome:
+    job = Job(order.values, order.name)
+    task = job.task()
+    halving = _Halving(order, job, task.valid, pipe)
+    sinks = job.sinks() if job.section.sinks is not None else [Console()] * order.shows_progress
+    run = job.run(task, [*sinks, halving], _TrialRun)
+    run.halving = halving
+    left = None if order.deadline is None else max(order.deadline - time.time(), 0)
+    fitted = job.fitted(run, max_time=left)
+    if not fitted.finished:
+        return Outcome("running", fitted.step)
+    state = "stopped" if fitted.reason == "stopped" else "finished"
+    return Outcome(state, fitted.step, fitted.best and fitted.best.value)
+
+
+def _failure(error: Exception) -> Outcome:
+    if not isinstance(error, TreadleError):
+        text, details = f"{type(error).__name__}: {error}", traceback.format_exception(error)
+        return Outcome("failed", error=clean(text), details=clean("".join(details)))
+    text = str(error)
+    if isinstance(error, StepError) and _DIVERGED.search(text):
+        return Outcome("diverged", error=text)
+    if isinstance(error, StorageError) or "cannot resume with" in text:
+        return Outcome("running", error=text, is_fatal=True)
+    return Outcome("failed", error=text, is_fatal=isinstance(error, _NoSuchMetric))
+
+
+def _die_with_sweep() -> None:
+    """An orphan would go on training, beside the sweep that takes its trial over."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        wait([parent.sentinel])
+        os.kill(os.getpid(), signal.SIGKILL)

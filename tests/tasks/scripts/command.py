@@ -1,0 +1,5 @@
+"""ARGUMENTS: the `treadle` program."""
+
+from treadle.__main__ import main
+
+main()
