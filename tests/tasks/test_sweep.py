@@ -53,6 +53,7 @@ def test_a_sweep_halves_survives_a_kill_and_can_be_extended(sweep, launch, refus
     assert "stopped" in {each["state"] for each in whole}
     winner, value = f"trial-0{rates.index(max(rates))}", f"lr={max(rates)}"
     assert f"The best is {winner}" in printed and value in printed.splitlines()[-2]
+    assert Commands().json("table", "whole")[0]["run"].endswith(winner)
     launch("command.py", "train", "a.yaml", value, "directory=alone").succeeds()
     assert rows("alone") == rows(f"whole/{winner}")
 
@@ -102,6 +103,8 @@ def test_a_trial_that_diverges_crashes_or_fails_neither_ends_the_sweep_nor_wins(
     assert "6 trials: 1 diverged, 4 failed, 1 finished." in child.stdout
     assert child.stdout.splitlines()[-2].endswith("lr=0.01 fault=none")
     assert child.stderr.count("Traceback") == 1
+    first = Commands().json("table", "runs")[0]
+    assert (first["config"]["lr"], first["config"]["fault"]) == (0.01, "none")
 
 
 def test_an_error_of_every_trial_stops_the_sweep_and_uses_up_no_trial(sweep):

@@ -44,7 +44,13 @@ def test_a_file_gives_the_bits_of_the_script_on_any_number_of_processes(train, l
     run.fit(steps=8, validate=treadle.every(steps=4))
 
     train("exact=true", "fit.steps=4")
-    train("exact=true", "data.workers=2", "keep={last: 1}", "sinks=[{console: {every: 2}}]")
+    train(
+        "exact=true",
+        "data.workers=2",
+        "stall_timeout=600",
+        "keep={last: 1}",
+        "sinks=[{console: {every: 2}}]",
+    )
     assert_same_run("script", "run")
     launch.job(2, "command.py", "train", "a.yaml", "exact=true", "directory=two")
     assert_same_run("script", "two")

@@ -43,7 +43,7 @@ BUILT_IN = {
 }
 _MAY_CHANGE = re.compile(r"config\.(fit\..*|(.*[._])?workers)")
 # A task that has a parameter of such a name keeps the key for itself.
-_OPTIONAL_KEYS = ("deterministic", "steps_per_epoch")
+_OPTIONAL_KEYS = ("deterministic", "stall_timeout", "steps_per_epoch")
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class RunSection:
     seed: Annotated[int, Meta(ge=0, lt=1 << 32)] | None = None
     exact: bool = False
     deterministic: bool = False
+    stall_timeout: Annotated[float, Meta(gt=0)] | None = None
     steps_per_epoch: Annotated[int, Meta(ge=1)] | None = None
     keep: int | Keep | None = STORED  # type: ignore[assignment]
     start_from: str | _Weights | None = None
@@ -255,6 +256,7 @@ class Job:
                 sinks=sinks,
                 config=stored.as_config(self.values),
                 allow_changes=allowed,
+                stall_timeout=section.stall_timeout,
                 steps_per_epoch=section.steps_per_epoch,
             )
 

@@ -153,7 +153,7 @@ class Search:
 
 def _dotted(space: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """`optimizer: {lr: {log: ...}}` means `optimizer.lr: {log: ...}`."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, item in space.items():
         if isinstance(item, dict) and item and all(isinstance(v, dict) for v in item.values()):
             found |= _dotted(item, f"{prefix}{key}.")

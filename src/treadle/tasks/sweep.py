@@ -331,7 +331,7 @@ class Sweep:
         summary = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
         if not (ranked := [each for each in trials if each.value is not None]):
             raise StepError(f"No trial has a result: {summary}. The last said: {trials[-1].error}")
-        winner = max(ranked, key=lambda each: (self._goal.sign * each.value, each.step))
+        winner = min(ranked, key=lambda each: (-self._goal.sign * each.value, each.name))
         self._say(f"{counted(len(trials), 'trial')}: {summary}.")
         self._say(f"The best is {winner.name}{self._result(winner)}: {_arguments(winner)}")
         self._say(f"Its run is in {self._folder.path / winner.name}")

@@ -169,7 +169,7 @@ def _train(order: Order, pipe: Connection) -> Outcome:
     if not fitted.finished:
         return Outcome("running", fitted.step)
     state = "stopped" if fitted.reason == "stopped" else "finished"
-    return Outcome(state, fitted.step, fitted.best and fitted.best.value)
+    return Outcome(state, fitted.step, fitted.best.value if fitted.best else None)
 
 
 def _failure(error: Exception) -> Outcome:
