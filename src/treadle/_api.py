@@ -1,6 +1,7 @@
 """The names of the package `treadle`. Writing `as` tells type checkers that they are public."""
 
 from treadle.callbacks.profiling import Profile as Profile
+from treadle.callbacks.rollback import Rollback as Rollback
 from treadle.core.seeds import seed as seed
 from treadle.crossval.cross_validation import cross_validate as cross_validate
 from treadle.crossval.folds import Fold as Fold

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from treadle.callbacks.autosave import Autosave
 from treadle.callbacks.dry_run import DryRun, DryRunOptions
 from treadle.callbacks.remote_control import RemoteControl
 from treadle.callbacks.resume_check import ResumeCheck
+from treadle.callbacks.rollback import Rollback
 from treadle.callbacks.stall import StallGuard, checked_timeout
 from treadle.core import frameworks
 from treadle.core.arguments import flag, optional_whole_number, whole_number
@@ -40,6 +41,7 @@ from treadle.engine.fit_options import (
     no_epochs,
 )
 from treadle.engine.fit_state import FitState, Takeover
+from treadle.engine.journal import Journal
 from treadle.engine.recorder import Recorder
 from treadle.engine.restore import InitialWeights, Restored, Restorer
 from treadle.engine.script_edits import ScriptEdits
@@ -174,12 +176,25 @@ class Run:
             setup, data, learner, sources, unseen, settings, group, length, allowed
         )
         edits = self._edits = ScriptEdits(learner, script, state, group, enabled=bool(stored))
+        journal = self._journal = Journal(
+            stored, state, learner, group, flags, allowed, outputs.note, description.forget_rates
+        )
         saver = self._checkpointer = Checkpointer(
-            stored, writer, state, learner, script, edits, description, group, bool(dry_run)
+            stored,
+            writer,
+            state,
+            learner,
+            script,
+            edits,
+            description,
+            journal,
+            group,
+            self._fit_state.needed_step,
+            bool(dry_run),
         )
         self._session, self._flags, self._sinks = session, flags, outputs
         restorer = Restorer(
-            stored, state, learner, data, script, edits, description, group, allowed
+            stored, state, learner, data, script, edits, description, journal, group, allowed
         )
         self._go_on_from(restorer.restore(start_from, seed_given=seed is not None))
         description.watch_streams(self._validate_afresh)
@@ -196,6 +211,8 @@ class Run:
             session,
             script,
             edits,
+            journal,
+            restorer,
         )
 
         if stall_timeout is not None:
@@ -203,7 +220,7 @@ class Run:
         if dry_run is not None:
             self.add(DryRun(dry_run, script.inventory))
         if stored is not None:
-            self.add(RemoteControl(stored, flags, self.is_main))
+            self.add(RemoteControl(stored, flags, journal, state, self.is_main))
             self.add(Autosave(self._engine, stored, saver, writer, state, flags))
             self.add(ResumeCheck(session.take_dropped_rows))
         script.mark_stale()
@@ -219,6 +236,8 @@ class Run:
         if restored.resumed:
             for name in [each.name for each in restored.changes if each.group == "valid"]:
                 self._validate_afresh(name)
+            if restored.changes:
+                self._fit_state.watch_afresh(differs=True)
             self._checkpointer.mark_saved()
             self._session.resume()
             self._recorder.add_time("restarts", self._state.restarts)
@@ -449,6 +468,35 @@ class Run:
         """The same for `pause`, or a signal."""
         return self._flags.leaving
 
+    # Decisions
+
+    def skip(self, numbers: int | Iterable[int]) -> None:
+        """Have these steps make no pass and change no weight. The data and the schedule move on.
+
+        The decision goes into the run's journal, which a resume and a replay obey.
+
+        Args:
+            numbers: Steps that are still to come, counted from 1.
+
+        Example:
+            run.skip(range(1200, 1210))
+        """
+        self._engine.ask(lambda place: self._journal.ask_to_skip(numbers, place))
+
+    def scale_lr(self, factor: float) -> None:
+        """Multiply the learning rate from the next step on, whatever the scheduler.
+
+        The decision goes into the run's journal. A call that a resumed script makes again counts
+        once.
+
+        Args:
+            factor: A number above 0. Several calls multiply.
+
+        Example:
+            run.scale_lr(0.5)
+        """
+        self._engine.ask(lambda place: self._journal.ask_to_scale(factor, place))
+
     # Work
 
     def samples(self, step: int) -> list[list[int]]:
@@ -515,11 +563,13 @@ class Run:
         validate: Cadence | Mapping[str, Cadence | None] | None = EACH_EPOCH,
         checkpoint: Cadence | None = FIVE_MINUTES,
         best: Goal | None = None,
+        recover: Rollback | None = None,
     ) -> Fitted:
         """Train until the first of the limits, validating and saving on the way and at the end.
 
         `epochs` and `steps` are totals for the run, so a finished run does nothing. `max_time` is
-        seconds for this call, and pauses. A cadence of None turns that work off.
+        seconds for this call, and pauses. A cadence of None turns that work off. With
+        `recover=treadle.Rollback()` the run goes back after a loss spike, and skips its cause.
         """
         options = FitOptions.checked(
             self.validation_sets,
@@ -532,8 +582,27 @@ class Run:
             checkpoint=checkpoint,
             best=best,
         )
-        with self._edits.ignoring_reads():
-            return fit(self, options, self._fit_state)
+        with self._edits.ignoring_reads(), self._watched_by(recover, options):
+            return fit(self, options, self._fit_state, recover)
+
+    @contextmanager
+    def _watched_by(self, recover: Rollback | None, options: FitOptions) -> Iterator[None]:
+        if recover is None:
+            yield
+            return
+        if not isinstance(recover, Rollback):
+            raise UsageError(f"Write recover=treadle.Rollback(), not recover={recover!r}.")
+        if options.checkpoint is None:
+            raise UsageError(
+                "Rollback goes back to checkpoints, so it needs Run(directory=) and a fit that "
+                "saves. A replay needs no Rollback, as it obeys the journal: leave recover= out."
+            )
+        self.add(recover).attach(self._engine, self._fit_state)
+        try:
+            yield
+        finally:
+            self.off(recover)
+            recover.attach(None, FitState())
 
 
 def _join(

@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.core.signals import MAIL, StopFlags
+from treadle.core.signals import MAIL, STOP, StopFlags
 from treadle.engine.callback import BuiltinCallback
+from treadle.engine.journal import Journal
+from treadle.engine.state import RunState
+from treadle.errors import UsageError
 from treadle.metrics.values import scalars
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.history import as_json
@@ -17,11 +20,19 @@ class RemoteControl(BuiltinCallback):
 
     directory: RunDirectory
     flags: StopFlags
+    journal: Journal
+    state: RunState
     is_main: bool
     _answered_at_end: list[ControlRequest] = field(default_factory=list)
 
     def on_before_step(self, run: Any) -> None:
         mailbox = self.directory.mailbox
+        if self.state.on_trial:
+            return
+        # Going back withdraws a stop, since a handler's would come again.
+        if self._answered_at_end and any(r.command == "stop" for r in self._answered_at_end):
+            self.flags.ask(STOP)
+            self.flags.agree()
         if self.is_main and mailbox.has_mail() and not self.directory.check_lost():
             self.flags.announce(MAIL)
         if self.flags.take(MAIL):
@@ -38,9 +49,20 @@ class RemoteControl(BuiltinCallback):
                 self._answer(run, request, scalars(run.validate(schedulers=False).metrics))
             case "checkpoint":
                 self._answer(run, request, {"path": str(run.checkpoint().path)})
+            case "scale-lr":
+                self._answer(run, request, self._scale_lr(request.factor))
             case command:
                 (run.pause if command == "pause" else run.stop)()
                 self._answered_at_end.append(request)
+
+    def _scale_lr(self, factor: float) -> dict[str, Any]:
+        try:
+            self.journal.ask_to_scale(factor, "", by="command")
+        except UsageError as error:
+            return {"error": str(error)}
+        self.journal.take_up_asked()
+        rate = self.journal.learner.learning_rate()
+        return {} if rate is None else {"train/lr": rate}
 
     def on_end(self, run: Any) -> None:
         """Answer a pause or a stop, now that its checkpoint is stored."""

@@ -101,12 +101,16 @@ class Command(enum.StrEnum):
     CHECKPOINT = "checkpoint"
     PAUSE = "pause"
     STOP = "stop"
+    SCALE_LR = "scale-lr"
 
 
 @app.command()
 def send(
     directory: Annotated[str, typer.Argument(help="The directory of a live run.")],
     command: Annotated[Command, typer.Argument(help="What the run is to do.")],
+    factor: Annotated[
+        float | None, typer.Argument(help="For scale-lr: what to multiply the learning rate by.")
+    ] = None,
     timeout: Annotated[
         float, typer.Option(min=0, help="Seconds to wait for the run to take the command up.")
     ] = 600,
@@ -115,7 +119,25 @@ def send(
     """Have a live run do something at its next step. The status is 1 if it does not."""
     from treadle.cli.send import show
 
-    _exit(show(_location(directory), command.value, timeout, as_json=as_json))
+    _exit(show(_location(directory), command.value, factor, timeout, as_json=as_json))
+
+
+@app.command()
+def rewind(
+    directory: Annotated[str, typer.Argument(help="The directory of a run that is not working.")],
+    to: Annotated[
+        int | None, typer.Option(min=0, metavar="STEP", help="The latest step to go on from.")
+    ] = None,
+    skip: Annotated[
+        str | None, typer.Option(metavar="FIRST:LAST", help="Steps to skip, with both ends.")
+    ] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Undo the last rewind.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Take a run back to a checkpoint. What came after is set aside, not deleted."""
+    from treadle.cli.rewind import show
+
+    show(_location(directory), to, skip, undo=undo, as_json=as_json)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import math
 import time
 from typing import Any
 
 from treadle.cli.output import remark, result
-from treadle.errors import StorageError
+from treadle.errors import StorageError, UsageError
 from treadle.sinks.display import columns
 from treadle.storage.fs import untrusted
 from treadle.storage.fs.files import explained
@@ -20,15 +21,27 @@ _STORE_POLL_SECONDS = 0.25
 # A script that calls `run.train` in a loop lets go of the lock between the calls.
 _GRACE_SECONDS = 1.0
 
-_DONE = {"validate": "Validated", "checkpoint": "Saved", "pause": "Paused", "stop": "Stopped"}
+_DONE = {
+    "validate": "Validated",
+    "checkpoint": "Saved",
+    "pause": "Paused",
+    "stop": "Stopped",
+    "scale-lr": "Scaled the learning rate",
+}
 
 
-def show(path: Location, command: str, timeout: float, *, as_json: bool) -> bool:
+def show(
+    path: Location, command: str, factor: float | None, timeout: float, *, as_json: bool
+) -> bool:
     """Send the command, print the reply, and say whether there was one.
 
     `timeout` bounds the wait for the run to take the command up.
     """
-    directory, request = RunDirectory(path), ControlRequest.new(command)
+    if command == "scale-lr" and not 0 < (factor or 0) < math.inf:
+        raise UsageError("Give scale-lr a factor above 0, as in: treadle send DIR scale-lr 0.5")
+    if command != "scale-lr" and factor is not None:
+        raise UsageError(f"Only scale-lr takes a number. Write: treadle send DIR {command}")
+    directory, request = RunDirectory(path), ControlRequest.new(command, factor)
     if not directory.status():
         raise StorageError(f"{path} holds no run. Pass the path that was given as Run(directory=).")
     with explained(f"write to {path}"):

@@ -48,6 +48,8 @@ class HolderRecord:
     """These are saved again in any case: a notebook may hand over the object that was trained."""
     validated: dict[str, SlotSnapshot] = field(default_factory=dict)
     """The slots that a validation changed: as they were, with the fingerprint that it left."""
+    origin: dict[str, tuple[Any, Any]] | None = None
+    """Each slot's object and its contents as the script made them, if the run may go back."""
 
     def without_validation(self) -> dict[str, Any]:
         """The slots, as they would be with no validation."""
@@ -87,6 +89,27 @@ class HolderRecord:
         for name, slot in before.items():
             if not holder.is_trained(name) and fingerprint(now.get(name, ABSENT)) != slot.mark:
                 holder.put(name, copy_of(slot.contents), into=slot.original)
+
+    def keep_origin(self) -> None:
+        if self.origin is not None:
+            return
+        changed = self.changed()
+        self.restored |= changed.keys()
+        slots = self.saved(self.without_validation()).items()
+        weights = self.holder.weights()
+        self.origin = {
+            name: (value, _on_host(value) if name in weights else copy_of(value))
+            for name, value in slots
+            if name not in changed and value is not ABSENT
+        }
+
+    def revert_to_origin(self, path: str) -> None:
+        holder, origin = self.holder, self.origin or {}
+        for name in self.pack(path, self.saved(self.changed())):
+            if name in origin:
+                holder.put(name, copy_of(origin[name][1]), into=origin[name][0])
+            elif name not in self.restored and not holder.is_trained(name):
+                holder.put(name, holder.given.get(name, ABSENT))
 
     def after_validation(self, before: Mapping[str, SlotSnapshot]) -> list[str]:
         """Remember how to roll a validation back, and name the slots where that cannot be done."""
@@ -181,6 +204,12 @@ class HolderRecord:
             if repr(holder.values().get(name)) == final:
                 holder.put(name, given)
                 holder.given[name], self.initial[name] = given, fingerprint(given)
+
+
+def _on_host(weight: Any) -> Any:
+    """A copy that takes no room on the device, since it may be of a whole teacher."""
+    framework = frameworks.owner(weight)
+    return framework.to_host(framework.hold(weight)) if framework else copy_of(weight)
 
 
 def copy_of(value: Any, most: int = 1 << 16) -> Any:

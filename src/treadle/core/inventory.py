@@ -199,6 +199,19 @@ class Inventory:
 
         return go_back
 
+    def keep_origin(self) -> None:
+        """Copy what is still as the script made it. A checkpoint holds only what has changed."""
+        self.refresh(generators=False)
+        for record in self._catalog.records.values():
+            record.keep_origin()
+
+    def revert_to_origin(self) -> None:
+        """Before an earlier checkpoint is loaded, undo all that a checkpoint can bring back."""
+        self.roll_back_validation()
+        self.refresh(generators=False)
+        for path, record in self._catalog.records.items():
+            record.revert_to_origin(path)
+
     def record_final_settings(self) -> None:
         """A notebook may hand the same objects to a new run, which must not take this for edits."""
         for record in self._catalog.records.values():

@@ -12,9 +12,9 @@ SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
 )
 
-STOP, PAUSE, TIME_UP, MAIL, SAVE, ROWS = 1, 2, 4, 8, 16, 32
-_IN_PASSING = MAIL | SAVE | ROWS
-_SIGNAL_BITS = {number: 64 << place for place, number in enumerate(SIGNALS)}
+STOP, PAUSE, TIME_UP, MAIL, SAVE, ROWS, DECIDED = 1, 2, 4, 8, 16, 32, 64
+_IN_PASSING = MAIL | SAVE | ROWS | DECIDED
+_SIGNAL_BITS = {number: 128 << place for place, number in enumerate(SIGNALS)}
 
 
 class StopFlags:

@@ -149,6 +149,10 @@ class MapSource(Source):
         fixed = isinstance(self, PlannedSource)
         yield from self._loading.steps(samples, planned, start.epoch, context, fixed_plan=fixed)
 
+    def go_back(self) -> None:
+        if self._depends_on_run():
+            self._begun = None
+
     def _prepared_steps(self, start: Position, context: ReadContext) -> Iterator[PlannedStep]:
         if not context.training:
             if self._depends_on_run():
@@ -245,6 +249,10 @@ class PlannedSource(MapSource):
             done += len(indices)
             after = Position(epoch, offset, done) if left else Position(epoch + 1, 0, done)
             yield PlannedStep(indices, indices, after)
+
+    def position_after(self, start: Position, context: ReadContext) -> Position:
+        with context.naming_errors():
+            return next(self._prepared_steps(start, context)).after
 
     def sample_indices(self, start: Position, steps: int, context: ReadContext) -> list[list[int]]:
         epoch, offset, held = start.epoch, start.offset, self._data.latest

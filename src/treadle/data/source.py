@@ -170,6 +170,13 @@ class Source(ABC):
         """The steps from `start` to the beginning of `epoch`, if that is cheap to know."""
         return None
 
+    def position_after(self, start: Position, context: ReadContext) -> Position | None:
+        """Where the step at `start` leads, if that is known without loading a sample."""
+        return None
+
+    def go_back(self) -> None:  # noqa: B027
+        """The run has gone back. Forget what was made from its later state."""
+
     def check_even(self, context: ReadContext) -> None:  # noqa: B027
         """If it is `even`, refuse sizes that these processes cannot share equally."""
 
@@ -230,6 +237,10 @@ class DataIterator:
         if step.after.epoch != position.epoch:
             self.close()
         return step
+
+    def skip(self, position: Position) -> Position:
+        """Pass over a step. Its samples may be the very ones that cannot be loaded."""
+        return self.source.position_after(position, self.context) or self.next(position).after
 
     def close(self) -> None:
         """Stop the workers and drop what they have loaded ahead. `next` opens the data again."""

@@ -32,7 +32,16 @@ _FOREIGN_HOOK = re.compile(
     r"|(before|after|pre|post)_(step|epoch|batch|train|validation|checkpoint|save)"
 )
 
-_NEED_ALL_PROCESSES = {"metrics", "epoch_metrics", "totals", "stop", "pause", "emit"}
+_NEED_ALL_PROCESSES = {
+    "metrics",
+    "epoch_metrics",
+    "totals",
+    "stop",
+    "pause",
+    "emit",
+    "skip",
+    "scale_lr",
+}
 
 
 class Callback:

@@ -8,6 +8,7 @@ from typing import Any
 
 from treadle.core.distributed import Group
 from treadle.engine.description import Description
+from treadle.engine.journal import Journal
 from treadle.engine.script_edits import ScriptEdits
 from treadle.engine.script_state import ScriptState
 from treadle.engine.state import RunState, storable
@@ -19,6 +20,7 @@ from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.fs.locations import Location
 from treadle.storage.rundir.backend import DirectoryLost, step_name
 from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.journal import as_field
 from treadle.storage.rundir.writer import CheckpointWriter
 
 
@@ -33,7 +35,10 @@ class Checkpointer:
     script: ScriptState
     edits: ScriptEdits
     description: Description
+    journal: Journal
     group: Group
+    needed_step: Callable[[], int | None]
+    """Gives a step to which the run must be able to go back."""
     confined: bool = False
     """Whether every save goes to the run's directory, whatever path it was given."""
     last_step: int | None = None
@@ -74,6 +79,8 @@ class Checkpointer:
             self.directory.history.store_media(self.state.metrics.open_rows())
         self.script.prepare_save()
         step = self.state.step
+        if self.directory is not None:
+            self.directory.retention.needed = self.needed_step()
         stored_at, save_id = self.writer.start(
             step,
             path,
@@ -91,6 +98,12 @@ class Checkpointer:
             self._rescue_if_lost()
         return Saved(step, stored_at, save_id)
 
+    def pretend(self, path: Location | None) -> Saved:
+        """The reply to a save that is not made, as its steps will be undone."""
+        assert self.directory is not None
+        assert self.last_step is not None
+        return Saved(self.state.step, path or self.directory.checkpoint_path(self.last_step), "")
+
     def _collect(self, save_id: str) -> tuple[dict[str, Any], Mapping[str, Any], Mapping[str, str]]:
         """The manifest's fields, the weights, and which are frozen. The arrays are still live."""
         state, learnt = self.state, self.learner.snapshot()
@@ -102,6 +115,7 @@ class Checkpointer:
             "settings": self.description.settings(state.position),
             "environment": self.description.environment(),
             "launch": self.description.state_dict() | self.edits.state_dict(),
+            **as_field(self.journal.decisions),
             **state.fields(),
             **self.script.fields(),
             "learner": learnt.rest,

@@ -200,7 +200,7 @@ class Description:
             elif (leaf := changed_leaf(stored, sample, self._again(name))) is not None:
                 yield Change(label, group, f"{_title(name)} has other samples{leaf}")
 
-    def adopt(self, old: Mapping[str, Any], allowed: Sequence[Change], step: int) -> None:
+    def adopt(self, old: Mapping[str, Any], allowed: Sequence[Change]) -> None:
         """Go on with a stored description, which stands but for the changes that were allowed."""
         now, names = self._launch, {each.name for each in allowed}
         for part in ("samples", "lengths"):
@@ -213,7 +213,6 @@ class Description:
                 now["layers"][key] = value
         now |= {name: old[name] for name in ("id", "start_from") if name in old}
         now["first_items"] = old.get("first_items", {})
-        now["changes"] = [*old.get("changes", []), *([step, each.text] for each in allowed)]
 
     def may_change(self, name: str, text: str, step: int) -> bool:
         """For a setting of the learner's that is known only when work begins."""
@@ -231,6 +230,10 @@ class Description:
                 allowed = self.allowed(name, "valid")
                 on_change = functools.partial(changed, name) if allowed else None
                 source.watch_first_items(stored, name, on_change)
+
+    def forget_rates(self) -> None:
+        """They were foreseen from settings that have changed since."""
+        self._launch["rates"] = []
 
     def record(self, name: str, value: Any) -> None:
         self._launch[name] = value

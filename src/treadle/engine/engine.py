@@ -22,11 +22,13 @@ from treadle.data.loading import keeping_workers
 from treadle.data.source import Source
 from treadle.engine.checkpointer import Checkpointer
 from treadle.engine.events import Events, Occurrence
+from treadle.engine.journal import Journal
 from treadle.engine.recorder import Recorder, Summary
+from treadle.engine.restore import Restorer
 from treadle.engine.script_edits import ScriptEdits
 from treadle.engine.script_state import ScriptState
 from treadle.engine.session import Session
-from treadle.engine.state import RunState
+from treadle.engine.state import Row, RunState
 from treadle.engine.stepper import Stepper
 from treadle.engine.validation import Interrupted, Validator
 from treadle.engine.workloads import (
@@ -45,6 +47,7 @@ from treadle.engine.workloads import (
 from treadle.errors import UsageError, inconsistent_state
 from treadle.learners.protocol import Learner, Work
 from treadle.storage.fs.drivers import Unreachable
+from treadle.storage.rundir.journal import Decision, Skip
 
 
 @dataclass
@@ -63,6 +66,8 @@ class Engine:
     session: Session
     script: ScriptState
     edits: ScriptEdits
+    journal: Journal
+    restorer: Restorer
 
     def __post_init__(self) -> None:
         self.flags, self.writer = self.session.flags, self.session.writer
@@ -103,7 +108,7 @@ class Engine:
     def _train(self, workload: Train, *, whole: bool) -> Trained | None:
         """With `whole`, there is no reply if a pause or a signal cuts the work short."""
         state, events, recorder, flags = self.state, self.events, self.recorder, self.flags
-        summary, complete = Summary(), True
+        journal, summary, complete = self.journal, Summary(), True
         with self._in_loop(workload, summary) as (last_step, deadline):
             while state.step < last_step:
                 self.writer.check()
@@ -111,15 +116,22 @@ class Engine:
                 if flags.interrupted or not self._begin_step():
                     complete = False
                     break
-                step = self.stepper.step(on_load_error=self._save_on_error)
+                journal.settle_and_store()
+                if skipped := journal.skips(state.step + 1):
+                    step = self.stepper.skip()
+                else:
+                    step = self.stepper.step(on_load_error=self._save_on_error)
+                journal.after_step()
                 recorder.add(step)
                 met = self._end_step(step.ends_epoch)
-                self.script.check_after_first_step()
+                if not skipped:
+                    self.script.check_after_first_step()
                 now = time.monotonic()
                 recorder.flush_if_due(now, flags)
                 if now >= deadline:
                     flags.ask(TIME_UP)
                 (flags.agree if met else flags.poll)()
+                journal.settle_and_store()
                 if workload.when is not None and self._holds(workload, workload.when):
                     break
         flags.agree()
@@ -132,6 +144,7 @@ class Engine:
         """Fire the events that come before a step, and say whether to make it."""
         state, events = self.state, self.events
         self.inventory.roll_back_validation()
+        self.journal.before_step()
         if state.epochs_begun <= state.epoch:
             state.epochs_begun = state.epoch + 1
             if self._is_interrupted_by(("epoch_start", state.epochs_begun)):
@@ -195,6 +208,86 @@ class Engine:
         anew = [steps, state.step + steps]
         self._under_way = cut_short if cut_short and cut_short[0] == steps else anew
         return self._under_way[1]
+
+    # Deciding, and going back
+
+    def ask(self, ask: Callable[[str], None]) -> None:
+        """Have the script's call, which is told its place, reach the journal."""
+        if self.session.active:
+            ask("rows" if self.events.in_rows else "handler")
+            if self.group.size == 1:
+                self.journal.take_up_asked()
+            return
+        ask(self.journal.place)
+        # Several processes work only together, so there it waits for the next work.
+        if self.group.size == 1:
+            self.journal.settle()
+            if self.journal.is_unstored and not self._weights_swapped:
+                with self._in_session():
+                    pass
+
+    def decide(self, decision: Decision) -> None:
+        self.journal.record(decision)
+        self.note(f"{decision.describe()}.")
+
+    def note(self, text: str) -> None:
+        self.session.sinks.note(text)
+
+    def last_step(self) -> int | None:
+        """That of the plan, as far as it is known."""
+        return self.stepper.last_step(self.plan.steps, self.plan.epochs) if self.plan else None
+
+    def oldest_to_go_back_to(self, wanted: int) -> int:
+        """That step, unless every checkpoint is later."""
+        directory = self.session.directory
+        assert directory is not None
+        self.writer.wait()
+        return max(wanted, self.group.from_main(lambda: min(directory.steps(), default=0)))
+
+    def go_back(self, step: int) -> None:
+        """Take up the newest checkpoint at or before a step, and drop all that came after it."""
+        self.writer.wait()
+        with self.session.interrupted():
+            self._reload(step, dropping=True)
+
+    def try_step(self, skip: Skip) -> Row | None:
+        """From the saved present, skip these steps and make the next. Then undo it all.
+
+        It gives that step's row, which is empty if the journal skips it, or None after a signal.
+        """
+        step, last = self.state.step, skip.last + 1
+        self.writer.wait()
+        self.state.on_trial = True
+        try:
+            with self.journal.trying(skip):
+                reply = self._train(Train(until=last), whole=True)
+                is_skipped = self.journal.skips(last)
+        except BaseException:
+            self.state.inconsistent = "a step that Rollback tried has raised an error"
+            raise
+        finally:
+            self.state.on_trial = False
+        self._reload(step, dropping=False)
+        if reply is None:
+            return None
+        return reply.per_step[-1] if reply.step == last and not is_skipped else {}
+
+    def _reload(self, step: int, *, dropping: bool) -> None:
+        self.stepper.close()
+        self.journal.take_up_asked()
+        self.flags.agree()
+        self.flags.withdraw(STOP)  # A handler that asked for it will ask again.
+        self._trains_after_stop = 0
+        self.restorer.go_back(step, dropping=dropping)
+        self.checkpointer.mark_saved()
+        self._call_pending()
+
+    def _call_pending(self) -> None:
+        """What was pending when a handler saved the checkpoint that the run has taken up."""
+        with generators_kept():
+            self.events.call_pending()
+            self.recorder.flush()
+            self.validator.tell_learner()
 
     # Validating
 
@@ -264,6 +357,8 @@ class Engine:
                 "a handler, call run.stop()."
             )
         path, events = self.checkpointer.checked_path(workload.path), self.events
+        if self.state.on_trial:
+            return self.checkpointer.pretend(path)
         with self._aside():
             events.fire_before("checkpoint")
             self.validator.record_logged()
@@ -271,6 +366,7 @@ class Engine:
             self.recorder.before_save(None if path else number, hold=events.has_pending_calls())
             self._check_consistent()
             self.flags.agree()
+            self.journal.take_up_asked()
             events.count("checkpoint")
             # A handler can expect the files to be there.
             awaited = any(each.passes(number) for each in events.filters("checkpoint"))
@@ -336,6 +432,7 @@ class Engine:
         state = self.state
         wanted = self.session.directory is not None and (self.plan is None or self.plan.saves)
         whole = not (state.inconsistent or state.pending_events or self._weights_swapped)
+        whole = whole and not state.on_trial
         is_new = state.step not in (self._first_step, self.checkpointer.last_step)
         return wanted and whole and is_new and self.group.size == 1
 
@@ -379,6 +476,7 @@ class Engine:
             if self.learner.finished() and plan.saves and self.session.directory is not None:
                 self.checkpoint(Checkpoint())
             self.edits.begin(plan.name)
+            self.journal.place = f"after {plan.name}"
         elif outermost and not plan:
             self.edits.begin("execute")
 
@@ -417,16 +515,14 @@ class Engine:
         with self._in_session(last_step), ExitStack() as stack:
             stack.callback(self.events.notify, "exit")
             self._trains_after_stop, self.session.outcome = 0, "idle"
+            self.journal.place = ""
             self.writer.clean_up()
             with generators_kept():
                 self.learner.begin(work := self._work(last_step))
                 self.events.emit("start")
-                # What was pending when a handler saved the checkpoint that this launch resumed.
                 # It waits for its own plan, since what the script does until then is undone.
                 if not work.is_over or work.name == self.edits.fits[-1]:
-                    self.events.call_pending()
-                    self.recorder.flush()
-                    self.validator.tell_learner()
+                    self._call_pending()
             with workers:
                 yield
             self._save_if_leaving()
@@ -498,7 +594,9 @@ class Engine:
         )
         with self.inventory.generators.activated(), session:
             try:
+                self.journal.take_up_asked()
                 yield
+                self.journal.take_up_asked()
                 self.writer.wait()
             except BaseException:
                 if self.group.size == 1 and not self.flags.forced:

@@ -86,7 +86,7 @@ class Events:
         self._synchronous: dict[str, list[Filter]] = {}
         """For each event of the loop, the filters for which all processes must meet."""
         self._shared: dict[str, list[Filter]] | None = None
-        self._have_met = self._in_rows = False
+        self._have_met = self.in_rows = False
         recorder.on_flush = self._fire_rows
 
     def capture_with(self, name: str, capture: Callable[[], AbstractContextManager[None]]) -> None:
@@ -237,15 +237,15 @@ class Events:
             method(self._run, rows)
         for each in self._subscriptions.get("rows", ()):
             if wanted := [dict(row) for row in rows if each.filter.passes(row["step"])]:
-                self._in_rows = True
+                self.in_rows = True
                 try:
                     with generators_kept(), self._around("rows"):
                         self._call(each, "rows", wanted[-1]["step"], wanted)
                 finally:
-                    self._in_rows = False
+                    self.in_rows = False
 
     def check_outside_rows(self) -> None:
-        if self._in_rows:
+        if self.in_rows:
             raise UsageError(
                 "A handler of rows cannot train, validate or save, since when it is called depends "
                 "on the clock. Have it set a flag, and act on that in a handler of step."

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Collection, Generator, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, cast
@@ -62,6 +63,26 @@ class Fittable(Protocol):
     ) -> None: ...
 
 
+TrainTo = Callable[[int], Generator[Workload, Any, bool]]
+"""Goes on as `fit` does, up to a step. It gives False if the `fit` is to pause or end first."""
+
+
+class Recovery(ABC):
+    """What `fit` asks of its `recover=`."""
+
+    @abstractmethod
+    def begin(self, plan: str, step: int) -> Workloads:
+        """Get ready to watch the steps after this one."""
+
+    @abstractmethod
+    def is_alarmed(self, *, at_end: bool = False) -> bool:
+        """Whether the rows so far call for a repair. `at_end`, no more will come."""
+
+    @abstractmethod
+    def repair(self, train_to: TrainTo) -> Workloads:
+        """Leave the run at an earlier step, from which it can go on."""
+
+
 @dataclass(frozen=True)
 class Fitted:
     """How `fit` ended. `metrics` has the latest value of every metric that is a number."""
@@ -73,8 +94,8 @@ class Fitted:
     best: Best | None
 
 
-def fit(run: Fittable, options: FitOptions, state: FitState) -> Fitted:
-    plan = FitPlan(run, options, state)
+def fit(run: Fittable, options: FitOptions, state: FitState, recover: Recovery | None) -> Fitted:
+    plan = FitPlan(run, options, state, recover)
     run.execute(plan)
     return Fitted(run.step, plan.finished, plan.reason, scalars(run.metrics), run.best)
 
@@ -82,11 +103,14 @@ def fit(run: Fittable, options: FitOptions, state: FitState) -> Fitted:
 class FitPlan(Plan):
     """Each turn looks at what is due now, so a resumed run needs no path of its own."""
 
-    def __init__(self, run: Fittable, options: FitOptions, state: FitState) -> None:
+    def __init__(
+        self, run: Fittable, options: FitOptions, state: FitState, recover: Recovery | None = None
+    ) -> None:
         self.name, self.steps, self.epochs = f"fit {options.limits}", options.steps, options.epochs
         self.saves = options.checkpoint is not None
         self.reason: Reason = "paused"
         self._run, self._options, self._state = run, options, state
+        self._recover = recover
         self._cadences = [*options.validate.values(), *options.saves]
         self._first_step = run.step
         self._saved_for: tuple[int, Reason | None] | None = None
@@ -97,7 +121,12 @@ class FitPlan(Plan):
         run, state = self._run, self._state
         before = (run.step, dict(state.validated))
         if (reason := self._ended_earlier()) is None:
-            reason = yield from self._until_the_end()
+            self._take_up_state()
+            if self._recover is None:
+                state.watch = None
+            elif self._reason() is None:
+                yield from self._recover.begin(self.name, run.step)
+            reason = yield from self._go_on()
         elif self.saves and run.unsaved:
             # A script may call `fit` several times. One that is over must not disturb the next.
             yield Checkpoint()
@@ -117,12 +146,18 @@ class FitPlan(Plan):
         cadence = self._options.validate.get(name)
         return cadence is not None and (after is None or cadence.is_due(*after))
 
-    def _until_the_end(self) -> Generator[Workload, Any, Reason | None]:
-        run, state = self._run, self._state
-        self._take_up_state()
+    def _go_on(self, last: int | None = None) -> Generator[Workload, Any, Reason | None]:
+        """To the end, or to a `last` step."""
+        run, state, recover = self._run, self._state, self._recover
         while not run.pause_requested:
             state.note_stop()
             reason = self._reason()
+            # Ahead of all else, so that nothing is decided from weights that will be given up.
+            if recover is not None and recover.is_alarmed(at_end=reason is not None):
+                if last is not None:
+                    break
+                yield from recover.repair(self._train_to)
+                continue
             if reason is None and self._seconds_left() <= 0 < run.step - self._first_step:
                 break
             if due := self._unvalidated(on_cadence=True):
@@ -138,10 +173,18 @@ class FitPlan(Plan):
             elif reason is not None:
                 self._check_first_epoch(finished=True)
                 return reason
+            elif run.step == last:
+                break
             else:
-                yield self._train()
+                yield self._train(last)
         state.note_stop()
         return None
+
+    def _train_to(self, step: int) -> Generator[Workload, Any, bool]:
+        self._saved_for = None
+        self._mark_best()
+        reason = yield from self._go_on(step)
+        return reason is None and self._run.step == step and not self._run.pause_requested
 
     @contextmanager
     def executing(self) -> Iterator[None]:
@@ -260,13 +303,15 @@ class FitPlan(Plan):
         due = self._is_due(self._options.saves)
         return step > self._first_step and (due or self._seconds_to_checkpoint() <= 0)
 
-    def _train(self) -> Train:
+    def _train(self, last: int | None) -> Train:
         stops = [cadence.next_step(self._run.step) for cadence in self._cadences]
-        until = min((each for each in (*stops, self.steps) if each is not None), default=None)
+        until = min((each for each in (*stops, self.steps, last) if each is not None), default=None)
         seconds = max(0.0, min(self._seconds_left(), self._seconds_to_checkpoint()))
         return Train(until=until, when=self._is_anything_due, seconds=seconds, metrics=False)
 
     def _is_anything_due(self, run: Fittable) -> bool:
+        if self._recover is not None and self._recover.is_alarmed():
+            return True
         if self._waiting_for_epochs:
             self._check_first_epoch()
         if run.at_epoch_end:

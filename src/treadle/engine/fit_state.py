@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
+import msgspec
+
+from treadle.diagnostics.spikes import SpikeDetector
 from treadle.engine.fit_options import FitOptions, Goal
 
 
@@ -60,6 +63,18 @@ class Takeover(NamedTuple):
     """Whether its script was another."""
 
 
+@dataclass
+class Watch:
+    """What `fit(recover=)` knows of the run."""
+
+    plan: str
+    detector: SpikeDetector
+    since: int | None = None
+    """The step before which it cannot go back. None until that has been saved."""
+    needed: int | None = None
+    """It may have to go back this far, so a checkpoint at or before this step must stay."""
+
+
 class FitState:
     """The checkpoint's field `fit`."""
 
@@ -74,6 +89,7 @@ class FitState:
         self.validated: dict[str, int] = {}
         """By set, the step of its latest validation."""
         self.peak_rate: float | None = None
+        self.watch: Watch | None = None
         self.takeover: Takeover | None = None
         self._goal: Goal | None = None
         """That of this launch's latest `fit`, which the run may have left long ago."""
@@ -97,6 +113,17 @@ class FitState:
         self.takeover = takeover
         self.current = self.stopped_under = self.peak_rate = None
         self.ended, self.earlier = [], []
+        self.watch_afresh(differs=takeover.differs)
+
+    def needed_step(self) -> int | None:
+        return self.watch.needed if self.watch else None
+
+    def watch_afresh(self, *, differs: bool) -> None:
+        """The steps so far cannot be done again: another run, or another script, made them."""
+        if (watch := self.watch) is not None:
+            watch.since = watch.needed = None
+            if differs or watch.detector.alarm:
+                watch.detector.begin_again()
 
     def follow(self, goal: Goal, step: int) -> EarlyStoppingState | None:
         """Go on towards a goal from where it was left. Returns a best that is left for it."""
@@ -156,6 +183,7 @@ class FitState:
             "earlier": [[step, asdict(each)] for step, each in self.earlier],
             "validated": dict(self.validated),
             "peak_rate": self.peak_rate,
+            **({"watch": msgspec.to_builtins(self.watch)} if self.watch else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -163,3 +191,4 @@ class FitState:
         self.current = state["standing"] and EarlyStoppingState(**state["standing"])
         self.earlier = [(step, EarlyStoppingState(**each)) for step, each in state["earlier"]]
         self.validated, self.peak_rate = state["validated"], state["peak_rate"]
+        self.watch = msgspec.convert(state.get("watch"), Watch | None)

@@ -239,7 +239,7 @@ class Recorder:
             if isinstance(loss, NUMBER) and math.isfinite(loss):
                 totals["loss"] += loss
         for step in alike.steps if first["train/skipped"] else alike.steps[:1]:
-            for update in step.updates:
+            for update in () if step.in_journal else step.updates:
                 self._count_skipped(update.prefix, bool(update.skipped), step.step)
 
     def _count_skipped(self, prefix: str, skipped: bool, step: int) -> None:
@@ -396,10 +396,16 @@ class Recorder:
             sum(r["step"] < rows[-1][1]["step"] for _, r in rows) if self._holding else len(rows)
         )
         if count:
-            self._write(rows[:count])
+            if not self._state.on_trial:
+                self._write(rows[:count])
             self._metrics.rows = rows[count:]
-            written = (without_files(row) for kind, row in rows[:count] if kind != "epoch")
-            self.on_flush([row for row in written if row])
+            if not self._state.on_trial:
+                written = (without_files(row) for kind, row in rows[:count] if kind != "epoch")
+                self.on_flush([row for row in written if row])
         if self._failure is not None:
             failure, self._failure = self._failure, None
             raise failure
+
+    def drop_failure(self) -> None:
+        """The steps that were skipped too often will be done again."""
+        self._failure = None

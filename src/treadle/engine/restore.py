@@ -11,14 +11,18 @@ from treadle.core.distributed import Group
 from treadle.core.settings import Allowed, Change, changes, listed, names_to_allow
 from treadle.data.source import DataIterator, Position
 from treadle.engine.description import DATA, Description
+from treadle.engine.journal import Journal
 from treadle.engine.script_edits import ScriptEdits
 from treadle.engine.script_state import ScriptState
 from treadle.engine.state import RunState
 from treadle.errors import UsageError
 from treadle.learners.protocol import Learner, State
+from treadle.storage.checkpoint.manifest import CHECKPOINTS
 from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.fs import file_io
 from treadle.storage.fs.locations import Location, as_location
+from treadle.storage.rundir import rewind, status_file
+from treadle.storage.rundir.backend import STEP
 from treadle.storage.rundir.directory import Rejected, RunDirectory, Verify
 from treadle.storage.rundir.discovery import (
     choose_together,
@@ -71,6 +75,7 @@ class Restorer:
     script: ScriptState
     edits: ScriptEdits
     description: Description
+    journal: Journal
     group: Group
     allowed: Allowed
 
@@ -88,6 +93,7 @@ class Restorer:
 
         def newest(verify: Verify) -> StoredCheckpoint | None:
             stack.enter_context(directory.locked())
+            rewind.finish(directory)
             found, rejected[:] = directory.open(verify)
             return found
 
@@ -98,6 +104,7 @@ class Restorer:
 
         with ExitStack() as stack:
             if (stored := choose_together(newest, self.group)) is None:
+                self.journal.start(self.journal.read(directory.path, None))
                 restored = self._start(start_from)
             else:
                 if not seed_given:
@@ -114,6 +121,8 @@ class Restorer:
     def _resume(
         self, stored: StoredCheckpoint, directory: RunDirectory, start_from: StartFrom
     ) -> Restored:
+        decisions = self.journal.read(directory.path, stored)
+        self.journal.give_settings_of(decisions, stored.header.step, own=True)
         found, launch = self._compare(stored, own=True), stored.read("launch")
         other = self.group.from_main(lambda: _other_origin(launch, start_from))
         if other is not None:
@@ -132,9 +141,12 @@ class Restorer:
             assert path is not None
             return self._learner_state(StoredCheckpoint(path))
 
+        if "watch" in stored.read("fit"):
+            self.script.inventory.keep_origin()
         self._load(stored)
         with stored.explain_errors():
-            self.description.adopt(launch, found, self.state.step)
+            self.journal.resume(decisions, found, stored.read("settings")["learner"])
+            self.description.adopt(launch, found)
             self.edits.load(launch, None if found else read_again, own=True)
         self.script.inventory.allow_changes(self.allowed)
         if other is not None:
@@ -171,8 +183,11 @@ class Restorer:
 
     def _carry_on(self, stored: StoredCheckpoint) -> Restored:
         """Load another run's checkpoint, whose data may have been other."""
+        decisions = self.journal.read(self.group.from_main(lambda: _run_of(stored)), stored)
+        self.journal.give_settings_of(decisions, stored.header.step, own=False)
         found = self._compare(stored, own=False)
         self._load(stored)
+        self.journal.carry_on(decisions, {each.name for each in found})
         self.script.inventory.allow_changes(lambda path: True)
         # A validation that was under way there may have been of other data.
         self.state.cut_short = self.state.open_validation = None
@@ -183,6 +198,32 @@ class Restorer:
         self.description.carried_on_at = self.state.step
         self._note(f"Carrying on from {stored.path} at step {self.state.step:,}.")
         return Restored(carried_on=True, changes=found)
+
+    def go_back(self, step: int, *, dropping: bool) -> None:
+        """In the middle of work, take up the run's newest checkpoint at or before a step.
+
+        With `dropping`, the checkpoints and rows that came after it go.
+        """
+        directory, state = self.directory, self.state
+        assert directory is not None
+        stored = choose_together(lambda verify: directory.to_go_back_to(step, verify), self.group)
+        assert stored is not None
+        # These count launches, and going back is none.
+        restarts, counts = state.restarts, {k: state.event_counts[k] for k in ("start", "end")}
+        self.journal.give_settings_of(self.journal.decisions, stored.header.step, own=True)
+        learnt = self._learner_state(stored)
+        with stored.explain_errors():
+            self.learner.restore(learnt, stored.read("settings")["learner"])
+            state.load(stored.read)
+            self.script.go_back(stored.read)
+        self.data.source.go_back()
+        state.restarts = restarts
+        dict.update(state.event_counts, counts)
+        self.journal.refresh()
+        if dropping:
+            directory.adopt(stored, directory.identity)
+            self.group.gather(None)
+            self.group.from_main(lambda: directory.drop_after(stored))
 
     def _compare(self, stored: StoredCheckpoint, *, own: bool) -> list[Change]:
         """Describe this launch, and say how it differs from a stored one."""
@@ -223,6 +264,16 @@ class Restorer:
             # Endless data has no start of an epoch from which past steps could be found again.
             cursor = state.position.cursor if source.endless else None
             state.origin = (state.step, replace(state.position, cursor=cursor))
+
+
+def _run_of(stored: StoredCheckpoint) -> Location | None:
+    """The run whose journal holds for a checkpoint. One that was set aside has its own copy."""
+    for path in (stored.path, file_io.resolve(stored.path)):
+        run, name = path.parent.parent, path.name.removeprefix("best-")
+        is_inside = path.parent.name == CHECKPOINTS and STEP.fullmatch(name)
+        if is_inside and stored.belongs_to(status_file.read(run).get("id")):
+            return run
+    return None
 
 
 def _origin(start_from: InitialWeights | Location) -> dict[str, Any]:

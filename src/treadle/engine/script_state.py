@@ -72,6 +72,11 @@ class ScriptState:
                 "state_dict() and load_state_dict(state)."
             )
         check_storable(stateful.state_dict(), f"The state of {name!r}")
+        self._claim(name, stateful)
+        self._tracked[name], self._stateful[name] = obj, stateful
+
+    def _claim(self, name: str, stateful: Any) -> None:
+        """Give an object its stored state, if there is one."""
         places = self._devices.get(name) or [[]]
         if (state := self._stored(name)) is not None:
             own = places[self._group.rank if len(places) == self._group.size else 0]
@@ -81,7 +86,6 @@ class ScriptState:
         self._devices.pop(name, None)
         self._unclaimed.pop(name, None)
         self._unclaimed_by_process.pop(name, None)
-        self._tracked[name], self._stateful[name] = obj, stateful
 
     def _stored(self, name: str) -> Any:
         shares = self._unclaimed_by_process.get(name)
@@ -223,6 +227,13 @@ class ScriptState:
             "tracked": self._unclaimed | self._prepared_tracked,
             "inventory": {name: part for name, part in found.items() if part},
         }
+
+    def go_back(self, read: Callable[[str], Any]) -> None:
+        """Take up an earlier checkpoint, on objects that have been tracked and changed since."""
+        self.inventory.revert_to_origin()
+        self.load(read)
+        for name, stateful in self._stateful.items():
+            self._claim(name, stateful)
 
     def load(self, read: Callable[[str], Any]) -> None:
         """Take up a checkpoint, of which `read` gives a field."""

@@ -150,6 +150,16 @@ class Session:
                     self._report("failed", error=_reason(error))
             raise
 
+    @contextmanager
+    def interrupted(self) -> Iterator[None]:
+        """Around going back. To the sinks and in `run.json`, that is a resume."""
+        self.sinks.call("end")
+        yield
+        self._stretch["started"] = {"step": self.state.step, "time": time.time()}
+        self._report("running")
+        path = self.directory.path if self.directory else None
+        self.sinks.call("start", Stretch(self.state.step, self._stretch["last_step"], path))
+
     def give_up_on_store(self, error: drivers.Unreachable) -> bool:
         """If the wait is over, have the next save go straight to the local disk, and say so."""
         outage = self.writer.outage

@@ -112,6 +112,8 @@ class RunState:
     """The `steps` and the last step of a `Train` in whose middle the run saved by itself."""
     inconsistent: str | None = None
     """Why the state may lie between two steps. It is not saved until a further step is made."""
+    on_trial: bool = False
+    """Whether steps are only being tried, and will be undone. Nothing of them is stored."""
 
     # `Events`, the `Recorder` and the `Validator` each move their own.
     event_counts: Counter[str] = field(default_factory=Counter)

@@ -44,6 +44,8 @@ class PendingStep:
     added: Row | None = None
     marks: Sequence[Callable[[], bool]] = ()
     """Each says whether a device has finished the step."""
+    in_journal: bool = False
+    """Whether the journal had it skipped."""
 
 
 def count_finished(steps: Sequence[PendingStep]) -> int:

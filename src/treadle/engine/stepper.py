@@ -14,7 +14,7 @@ from treadle.data.source import DataIterator, LoadedStep
 from treadle.engine.state import RunState
 from treadle.engine.step_metrics import PendingStep
 from treadle.errors import StepError, UsageError, warn
-from treadle.learners.protocol import Learner, Step
+from treadle.learners.protocol import Learner, Step, Update
 from treadle.metrics.aggregation import LogCapture
 from treadle.metrics.reducers import Sum
 
@@ -82,6 +82,22 @@ class Stepper:
         pending = PendingStep(number, state.epoch, ends_epoch, samples, updates, logged, times)
         pending.marks = frameworks.marks()
         return pending
+
+    def skip(self) -> PendingStep:
+        """The data and the schedule move on, and nothing else does."""
+        state = self.state
+        self.inventory.roll_back_validation()
+        after = self.inventory.load_data(lambda: self.data.skip(state.position))
+        number, ends_epoch = state.step + 1, state.ends_epoch(after)
+        if ends_epoch:
+            self.data.close()
+        advance(self.group)
+        state.inconsistent = "a step is under way or has raised an error"
+        self.learner.skip(Step(number, (), 0, 0, ends_epoch, self.data.context.seeds))
+        state.advance(after)
+        state.inconsistent = None
+        updates = [Update((), skipped=True)]
+        return PendingStep(number, state.epoch, ends_epoch, 0, updates, [], {}, in_journal=True)
 
     def _peak_memory(self, now: float) -> dict[str, float]:
         """Asking the allocator would slow a small step down, so an answer serves for a while."""

@@ -69,6 +69,7 @@ class KeepEntry(Struct, frozen=True):
     shared_through: _Count | None
     best_steps: list[_Count]
     unasked_steps: list[_Count]
+    needed: _Count | None = None
 
 
 class Header(Struct, frozen=True):
@@ -118,7 +119,6 @@ class _LaunchRecord(Struct):
     samples: dict[str, list[_Digests]] = {}
     lengths: dict[str, _Count | None] = {}
     first_items: dict[str, list[_Digests]] = {}
-    changes: list[Any] = []
     fits: list[str] = []
     gaps: list[_GapRecord] = []
 
@@ -216,6 +216,7 @@ class _StateRecord(Struct):
     tracked: dict[str, Any]
     weights: dict[str, Any]
     learner: Any
+    journal: str = ""
 
 
 def check(fields: Mapping[str, Any]) -> Header:

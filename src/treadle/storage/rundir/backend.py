@@ -74,8 +74,8 @@ class StorageBackend(Protocol):
     def copy(self, step: int, name: str) -> None:
         """Copy a checkpoint, to a name that no clean-up deletes."""
 
-    def set_aside(self, step: int, name: str) -> None:
-        """Give a damaged checkpoint another name."""
+    def move(self, name: str, new_name: str) -> None:
+        """Give a checkpoint, which may be damaged, another name."""
 
     def write_status(self, status: dict[str, Any]) -> None: ...
 

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -19,7 +20,7 @@ from treadle.storage.checkpoint.snapshot import Snapshot, count_not_finite
 from treadle.storage.fs import file_io, files
 from treadle.storage.fs.background import check_cancelled
 from treadle.storage.fs.locations import Location, is_remote
-from treadle.storage.rundir import backend, history, status_file
+from treadle.storage.rundir import backend, history, journal, status_file
 from treadle.storage.rundir.history import History
 from treadle.storage.rundir.local import LocalBackend
 from treadle.storage.rundir.object_store import ObjectStoreBackend
@@ -101,10 +102,12 @@ class RunDirectory:
         """The steps that have a checkpoint, oldest first."""
         return self._backend.steps()
 
-    def newest_valid(self, verify: Verify) -> tuple[StoredCheckpoint | None, Rejected]:
+    def newest_valid(
+        self, verify: Verify, through: float = math.inf
+    ) -> tuple[StoredCheckpoint | None, Rejected]:
         """The newest checkpoint that verifies, and the newer ones that do not. Changes nothing."""
         rejected: Rejected = []
-        for step in reversed(self.steps()):
+        for step in reversed([each for each in self.steps() if each <= through]):
             try:
                 return verify(StoredCheckpoint(self.checkpoint_path(step))), rejected
             except Damaged as damage:
@@ -145,7 +148,7 @@ class RunDirectory:
             )
         return found, rejected
 
-    def adopt(self, found: StoredCheckpoint | None, identity: str) -> None:
+    def adopt(self, found: StoredCheckpoint | None, identity: str | None) -> None:
         """Go on from a checkpoint, or from nothing. Every process calls it. It changes nothing."""
         self.identity = identity
         if found is not None:
@@ -160,7 +163,7 @@ class RunDirectory:
         """Set aside the damaged checkpoints. The rows after `found` follow once work begins."""
         with files.explained(f"write to {self.path}"):
             for step, damage in rejected:
-                self._backend.set_aside(step, aside := self._free_name(step, "damaged"))
+                self._set_aside(step, aside := self._free_name(step, "damaged"))
                 warn(
                     "checkpoint-damaged",
                     f"The checkpoint {backend.step_name(step)} is damaged: {damage}. It was set "
@@ -231,7 +234,7 @@ class RunDirectory:
             return
         aside = self._free_name(step, "earlier")
         # The run's own may be its only one, which a kill must still find.
-        (self._backend.copy if is_own else self._backend.set_aside)(step, aside)
+        (self._backend.copy if is_own else self._set_aside)(step, aside)
         why = "has fewer weights that are not finite" if is_own else "is not this run's"
         warn(
             "checkpoint-set-aside",
@@ -269,14 +272,67 @@ class RunDirectory:
             return  # A new policy holds from the first save under it.
         steps = self.steps()
         steps = steps[: bisect.bisect_right(steps, self._newest)]
-        for step in self.retention.surplus(steps, self._is_own, self._diverged):
-            if step in self._undeletable or not self._is_own(step, afresh=True):
+        surplus = self.retention.surplus(steps, self._is_own, self._diverged)
+        needed = {*self.retention.to_go_back_to(steps)} if surplus else set()
+        needed |= {best for step in needed for best in self._bests_of(step)}
+        for step in surplus:
+            if step in needed or step in self._undeletable or not self._is_own(step, afresh=True):
                 continue
             self._backend.remove(step)
             del self._not_finite[step]
             if self._backend.has(step):
                 self._undeletable.add(step)
         self.frozen.remove_unused()
+
+    def _bests_of(self, step: int) -> list[int]:
+        """The steps of the checkpoints that were the best when this one was saved."""
+        with suppress(Damaged):
+            keep = StoredCheckpoint(self.checkpoint_path(step)).header.keep
+            return keep.best_steps if keep else []
+        return []
+
+    def to_go_back_to(self, step: int, verify: Verify) -> StoredCheckpoint:
+        """The newest sound checkpoint at or before a step, if possible one whose best is there."""
+        steps = [each for each in reversed(self.steps()) if each <= step and self._is_own(each)]
+        whole = (each for each in steps if all(map(self._backend.has, self._bests_of(each))))
+        for each in itertools.chain(whole, steps):
+            with suppress(Damaged):
+                return verify(StoredCheckpoint(self.checkpoint_path(each)))
+        raise StorageError(f"{self.path} has no sound checkpoint at or before step {step:,}.")
+
+    def drop_after(self, stored: StoredCheckpoint) -> None:
+        """Delete the later checkpoints, newest first, so that a kill leaves an earlier run."""
+        with files.explained(f"write to {self.path}"):
+            for step in reversed([each for each in self.steps() if each > stored.header.step]):
+                if self._is_own(step, afresh=True) and not self._backend.may_share_checkpoints():
+                    self._backend.remove(step)
+                if file_io.exists(self._best_copy(step)):
+                    self.move(self._best_copy(step).name, self._free_name(step, "earlier-best"))
+                if self._backend.has(step):
+                    self._set_aside(step, self._free_name(step, "earlier"))
+            self.history.cut(history.HistoryPosition.of(stored))
+
+    def _set_aside(self, step: int, name: str) -> None:
+        self.move(backend.step_name(step), name)
+
+    def checkpoint_names(self) -> list[str]:
+        """Those that were set aside too."""
+        return [each.name for each in file_io.folders(self._checkpoints)]
+
+    def move(self, name: str, new_name: str) -> None:
+        self._backend.move(name, new_name)
+
+    def claim(self) -> None:
+        self._backend.claim()
+
+    def write_decisions(self, decisions: list[journal.Decision]) -> None:
+        if not self.check_lost():
+            stored = journal.read(self.path) or journal.JournalFile([])
+            self.write_journal(replace(stored, decisions=decisions))
+
+    def write_journal(self, whole: journal.JournalFile) -> None:
+        self._backend.fence()
+        journal.write(self.path, whole)
 
     def status(self) -> dict[str, Any]:
         """What `run.json` says, or nothing if it is missing or damaged."""

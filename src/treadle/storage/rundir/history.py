@@ -358,6 +358,21 @@ class History:
         self._log.append(b"".join(lines))
         self._step, self._rows = step, count
 
+    def copy_after(self, position: HistoryPosition) -> str | None:
+        """Copy the rows that a cut would take out, and give the name of their file."""
+        tail, _ = _scan(self._run, position)
+        return self._set_aside(tail.size, position.step) if tail.size else None
+
+    def cut(self, position: HistoryPosition, then: str | None = None) -> None:
+        """Take out the later rows now. `then` names those that `copy_after` kept, to come back."""
+        self._log.open()
+        self._cut(position)
+        if then is not None and (content := file_io.read(self._run / _DROPPED / then)):
+            # Its first line is no longer the step's first row.
+            lines = msgspec.structs.replace(position, rows=0).classify(io.BytesIO(content))
+            self._log.append(b"".join(line for line, _, before in lines if not before))
+            self._log.sync()
+
     def _cut(self, position: HistoryPosition) -> list[MetricValues]:
         tail, coverage = _scan(self._run, position)
         if tail.size:
@@ -374,10 +389,12 @@ class History:
             )
         return tail.dropped
 
-    def _set_aside(self, count: int, step: int) -> None:
+    def _set_aside(self, count: int, step: int) -> str:
         """Named for its content, so that doing it again after a kill leaves one file."""
         with opened(self._run, count) as file:
             start = file.seek(-count, os.SEEK_END)
             digest = hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()[:8]
             file.seek(start)
-            file_io.write_from(self._run / _DROPPED / f"after-step-{step:09d}-{digest}.jsonl", file)
+            name = f"after-step-{step:09d}-{digest}.jsonl"
+            file_io.write_from(self._run / _DROPPED / name, file)
+        return name

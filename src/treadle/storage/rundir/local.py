@@ -163,11 +163,11 @@ class LocalBackend:
         os.rename(partial, self._checkpoints / name)
         files.sync(self._checkpoints)
 
-    def set_aside(self, step: int, name: str) -> None:
-        os.rename(self._checkpoint(step), self._checkpoints / name)
+    def move(self, name: str, new_name: str) -> None:
+        os.rename(self._checkpoints / name, self._checkpoints / new_name)
         # Before the history is cut back to an older one.
         files.sync(self._checkpoints)
-        self._forget_if_gone(step)
+        self._scan()
 
     def write_status(self, status: dict[str, Any]) -> None:
         path = self._path / status_file.NAME

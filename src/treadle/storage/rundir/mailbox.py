@@ -4,8 +4,10 @@ Either the run takes a request or its sender withdraws it, never both.
 """
 
 import contextlib
+import math
 import os
 import re
+import struct
 import time
 import uuid
 from collections.abc import Iterable
@@ -16,8 +18,9 @@ from treadle.storage.fs import drivers, file_io, files, objects
 from treadle.storage.fs.locations import Address
 
 _FOLDER = "requests"
-_COMMANDS = ("validate", "checkpoint", "pause", "stop")
-_OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join(_COMMANDS)}|partial|reply)")
+_COMMANDS = ("validate", "checkpoint", "pause", "stop", "scale-lr")
+# A request's name says it all, so that no request is ever half written. A factor follows the id.
+_OWN_FILE = re.compile(rf"[0-9a-f]{{32}}(-[0-9a-f]{{16}})?\.({'|'.join(_COMMANDS)}|partial|reply)")
 
 STORE_POLL_SECONDS = 2
 """At first. Then the pauses grow."""
@@ -29,8 +32,14 @@ class ControlRequest(NamedTuple):
     command: str
 
     @classmethod
-    def new(cls, command: str) -> "ControlRequest":
-        return cls(uuid.uuid4().hex, command)
+    def new(cls, command: str, factor: float | None = None) -> "ControlRequest":
+        suffix = "" if factor is None else f"-{struct.pack('>d', factor).hex()}"
+        return cls(uuid.uuid4().hex + suffix, command)
+
+    @property
+    def factor(self) -> float:
+        packed = bytes.fromhex(self.id.partition("-")[2])
+        return float(struct.unpack(">d", packed)[0]) if packed else math.nan
 
     @classmethod
     def among(cls, names: Iterable[str]) -> list["ControlRequest"]:

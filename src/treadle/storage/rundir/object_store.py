@@ -165,19 +165,30 @@ class ObjectStoreBackend:
             self._steps -= {step}
             self._delete(step, names)
 
-    def copy(self, step: int, name: str, pattern: re.Pattern[str] = manifest.OWN_FILE) -> None:
-        found = filter(pattern.fullmatch, uploads.own_objects(self._checkpoint(step)))
+    def copy(self, step: int, name: str) -> None:
+        self._copy(self._checkpoint(step), name, manifest.OWN_FILE)
+
+    def _copy(self, source: Address, name: str, pattern: re.Pattern[str]) -> list[str]:
+        found = [*filter(pattern.fullmatch, uploads.own_objects(source))]
         self.fence()
         # With the manifest last, as they are written.
         for each in sorted(found, key=lambda each: each.endswith(manifest.NAME)):
-            with file_io.on_disk(self._checkpoint(step) / each) as copy:
+            with file_io.on_disk(source / each) as copy:
                 objects.upload(copy, self._checkpoints / name / each)
+        return found
 
-    def set_aside(self, step: int, name: str) -> None:
-        self.copy(step, name, uploads.OWN_OBJECT)
-        names = [*uploads.own_objects(self._checkpoint(step))]
-        self._steps -= {step}
-        self._delete(step, names)
+    def move(self, name: str, new_name: str) -> None:
+        copied = self._copy(source := self._checkpoints / name, new_name, uploads.OWN_OBJECT)
+        if new := backend.STEP.fullmatch(new_name):
+            self._steps |= {int(new[1])}
+            self._leftovers.pop(int(new[1]), None)
+        if old := backend.STEP.fullmatch(name):
+            self._steps -= {int(old[1])}
+            self._delete(int(old[1]), copied)
+        else:
+            self.fence()
+            uploads.delete(source, copied)
+            objects.prune(source)
 
     def _delete(self, step: int, names: list[str]) -> None:
         self.fence()

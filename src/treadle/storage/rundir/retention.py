@@ -1,5 +1,6 @@
 """Which of a run's checkpoints stay."""
 
+import bisect
 import enum
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -62,6 +63,9 @@ class Retention:
         """Whether the newest checkpoint was saved under this very policy."""
         self.shared_through: int | None = None
         """A step up to which all stay under any policy, since a copy of the run may have them."""
+        self.needed: int | None = None
+        """A step to which the run may have to go back, for the next manifest."""
+        self._needed: int | None = None
         self._given = given
         self._through: int | None = None
         self._best: set[int] = set()
@@ -72,7 +76,7 @@ class Retention:
         if self._given is STORED:
             self.keep, self._through = keep, stored.through
         self._best, self._unasked = {*stored.best_steps}, {*stored.unasked_steps}
-        self.shared_through = stored.shared_through
+        self.shared_through, self._needed = stored.shared_through, stored.needed
         self.is_stored = self.keep == keep and self._through == stored.through
 
     def note_save(self, step: int, *, unasked: bool) -> None:
@@ -91,10 +95,17 @@ class Retention:
             "shared_through": self.shared_through,
             "best_steps": sorted(steps),
             "unasked_steps": sorted(self._unasked),
+            **({} if self.needed is None else {"needed": max(self.needed, 0)}),
         }
 
     def note_stored(self, entry: Mapping[str, Any]) -> None:
         self._best, self.is_stored = {*entry["best_steps"]}, True
+        self._needed = entry.get("needed")
+
+    def to_go_back_to(self, steps: Sequence[int]) -> Sequence[int]:
+        """Of the sorted `steps`, the last at or before the needed one, and the next to be that."""
+        after = 0 if self._needed is None else bisect.bisect_right(steps, self._needed)
+        return () if self._needed is None else steps[max(after - 1, 0) : after + 1]
 
     def is_permanent(self, step: int) -> bool:
         """Whether the step's checkpoint stays, however many follow."""

@@ -1,0 +1,36 @@
+"""`treadle rewind`: taking a run back to an earlier checkpoint."""
+
+import re
+
+from treadle.cli.output import result
+from treadle.errors import UsageError
+from treadle.storage.fs.locations import Location
+from treadle.storage.rundir import rewind
+from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.journal import named_steps
+
+
+def show(path: Location, to: int | None, skip: str | None, *, undo: bool, as_json: bool) -> None:
+    if undo != (to is None) or (undo and skip is not None):
+        raise UsageError("Give --to STEP, with --skip FIRST:LAST if need be, or else --undo alone.")
+    skipped, directory = None if skip is None else _range(skip), RunDirectory(path)
+    if to is None:
+        step = rewind.undo(directory)
+        lines = [f"Undone. The run goes on from step {step:,}."]
+    else:
+        step = rewind.rewind(directory, to, skipped)
+        skipping = f", and skips {named_steps(*skipped)}" if skipped else ""
+        lines = [f"Rewound. The run goes on from step {step:,}{skipping}."]
+    lines.append("What came after is set aside, and `treadle rewind --undo` brings it back.")
+    result({"step": step, "skip": skipped}, lines, as_json)
+
+
+def _range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,18})(?::([0-9]{1,18}))?", text.strip())
+    first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not 0 < first <= last:
+        raise UsageError(
+            f"--skip takes the first and the last step to skip, counted from 1, as in "
+            f"--skip 120:122, not {text!r:.40}."
+        )
+    return first, last
