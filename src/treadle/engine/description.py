@@ -67,7 +67,7 @@ class Description:
         """The settings and the environment as text, with the model in a few lines."""
         settings = self.settings(position)
         both = settings["data"] | settings["learner"]
-        shapes = [both.pop(name) for name in [*both] if "shape of " in name]
+        shapes = [both.pop(name) for name in [*both] if ".shape of " in f".{name}"]
         if shapes:
             widths = {"widths": sorted({length for shape in shapes for length in shape})}
             both |= self._layer_summary or widths

@@ -496,12 +496,13 @@ class Learner(core.Learner):
         self._follow_compile()
         record, self._waiting = rest.get("compiled"), {}
         stage, count = (record["stage"], record["count"]) if record else (0, 0)
-        if self._working and stage < self._compilations.stage:
+        present = self._compilations
+        if self._working and stage < present.stage:
             raise UsageError(
                 "The run cannot go back to a checkpoint from before the script compiled the model "
                 "again. Go back with `treadle rewind`, and start the script again."
             )
-        undoes = self._used and count < self._compilations.count
+        undoes = self._used and stage == present.stage and count < present.count
         if undoes or (record and not record["by_script"]):
             self._compile_as(record)
         self._compilations.record = record
