@@ -47,6 +47,7 @@ from treadle.metrics.reducers import Reduce as Reduce
 from treadle.metrics.reducers import Sum as Sum
 from treadle.metrics.throughput import Rate as Rate
 from treadle.metrics.throughput import Throughput as Throughput
+from treadle.prediction.api import predict as predict
 from treadle.run import Run as Run
 from treadle.sinks.console import Console as Console
 from treadle.sinks.sink import Sink as Sink

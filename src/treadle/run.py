@@ -68,6 +68,7 @@ from treadle.metrics.values import MetricValues
 from treadle.sinks.console import Console
 from treadle.sinks.sink import Sinks, checked_sinks
 from treadle.storage.checkpoint.encoding import check_storable
+from treadle.storage.fs.files import as_path
 from treadle.storage.fs.locations import Location, as_location
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.retention import STORED, Keep, Stored, as_keep
@@ -525,6 +526,18 @@ class Run:
         """
         source = as_source(data, "The data to evaluate")
         return self._engine.evaluate(source, check_set_name(name), fn)
+
+    def export(self, path: str | os.PathLike[str], *, best: bool = False) -> None:
+        """Write the weights that are validated, for use without Treadle. All processes call it.
+
+        Args:
+            path: A `.safetensors` file or, with `hf.Learner`, a folder for `from_pretrained`.
+            best: Whether to take the best validation's weights, and not the present ones.
+
+        Example:
+            run.export("model.safetensors", best=True)
+        """
+        self._engine.export(as_path("The path to export to", path), best=flag("best", best))
 
     def mark_best(
         self, best: tuple[str, int, float] | None, *, keep: Collection[int], in_memory: bool = False

@@ -68,6 +68,15 @@ def one_variable_follows_its_formula(adapter, folder):
 
 
 @case
+def an_export_holds_the_weights_of_the_checkpoint(adapter, folder):
+    run, _ = start(adapter, ONE_WEIGHT, treadle.Batches(ONES, 4), directory=folder / "run")
+    run.train(2)
+    run.export(folder / "out.safetensors")
+    stored = load_file(run.checkpoint().path / "model.safetensors")
+    assert_equal(load_file(folder / "out.safetensors"), stored)
+
+
+@case
 def xor_reaches_zero_error(adapter, folder):
     x, y = np.float32([[0, 0], [0, 1], [1, 0], [1, 1]]), np.float32([[0], [1], [1], [0]])
     data = treadle.Batches((x, y), 4)

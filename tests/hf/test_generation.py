@@ -1,7 +1,5 @@
 """Generating in validation gives each sample's text as if it were alone."""
 
-import json
-
 import pytest
 import torch
 
@@ -9,8 +7,6 @@ import treadle
 import treadle.hf
 
 from tests.support import hugging_face as tiny
-
-ANSWERS = [" ".join(tiny.WORDS[token] for token in answer) for _, answer in tiny.pairs()]
 
 
 def measured(model, data):
@@ -27,7 +23,7 @@ def test_a_metric_gets_every_text_and_reference_in_order(make, side):
     data = tiny.batches(model, micro_batch_size=3, side=side)
     found, expected = measured(model, data), tiny.texts_one_by_one(model)
     assert len(set(expected)) > 1
-    assert found["test/both"] == (expected, ANSWERS)
+    assert found["test/both"] == (expected, tiny.answers())
     assert found["test/loss"] == pytest.approx(tiny.run_of(model).evaluate(data)["test/loss"])
 
 
@@ -50,9 +46,3 @@ def test_a_sample_with_no_prompt_or_no_reference_is_refused():
         measured(tiny.llama(), treadle.Batches([{"input_ids": ids, "labels": ids}], 1))
     with pytest.raises(treadle.UsageError, match="nothing to compare"):
         measured(tiny.llama(), treadle.Batches([{"input_ids": ids}], 1))
-
-
-def test_two_processes_with_a_sharded_model_generate_each_text_once(launch):
-    expected = [[tiny.texts_one_by_one(make()), ANSWERS] for make in (tiny.t5, tiny.llama)]
-    for output in launch.job(2, "sharded.py"):
-        assert json.loads(output) == expected

@@ -56,6 +56,10 @@ def pairs(count=7):
     ]
 
 
+def answers():
+    return [" ".join(WORDS[token] for token in answer) for _, answer in pairs()]
+
+
 def collate(samples, *, joined=True, side="right"):
     inputs = [[*prompt, *answer, 2] if joined else prompt for prompt, answer in samples]
     labels = [[-100] * (len(prompt) * joined) + [*answer, 2] for prompt, answer in samples]

@@ -1,4 +1,4 @@
-"""`treadle export`: weights as one plain safetensors file, or the history as CSV."""
+"""`treadle export`: weights as a safetensors file or a model's folder, or the history as CSV."""
 
 import csv
 import itertools
@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.cli import output, output_file, weights
+from treadle.cli import output, weights
 from treadle.cli.overview import overview
-from treadle.cli.runs import is_checkpoint, newest_state, open_run
+from treadle.cli.runs import newest_state, open_run
 from treadle.cli.weights import StoredTensor, StoredWeights
 from treadle.core.frameworks import RawArray
 from treadle.errors import StorageError, UsageError, counted
 from treadle.errors.redaction import clean_line
-from treadle.storage.checkpoint import tensors
 from treadle.storage.fs.locations import Location
 from treadle.storage.fs.untrusted import as_strict
-from treadle.storage.rundir import history
+from treadle.storage.rundir import exporting, history, output_file
 from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.discovery import is_checkpoint
 
 _CHUNK_BYTES = 1 << 20
 _NATIVE = ("float16", "float32", "float64", "complex64", "complex128")
@@ -28,19 +28,18 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write(source: Location, file: Path, *, best: bool, average: int | None, as_json: bool) -> None:
-    """Export from a run or one checkpoint, in the format that the file's suffix names."""
+    """Export from a run or one checkpoint, in the format that the suffix names, or as a folder."""
     suffix = file.suffix.lower()
-    if suffix not in (".safetensors", ".csv"):
-        raise UsageError(f"{file} must end in .safetensors for weights, or .csv for the history.")
     if best and average:
         raise UsageError("Give --best or --average, not both.")
     if suffix == ".csv" and (best or average):
         raise UsageError(f"--best and --average choose weights, and {file} gets the history.")
-    real = output_file.checked(file, suffix)
+    real = output_file.checked(file, suffix) if suffix in (".csv", exporting.WEIGHTS) else file
     if suffix == ".csv":
         facts, what = _export_history(open_run(source).path, real)
     else:
-        facts, what = _export_weights(_choose(source, best, average), real)
+        entry = None if exporting.is_file(file) else exporting.PRETRAINED
+        facts, what = _export_weights(_choose(source, best, average, entry), file)
     output.result({"file": str(file), **facts}, [f"Wrote {what} to {file}."], as_json)
 
 
@@ -68,13 +67,15 @@ def _heading(name: str) -> str:
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
-def _choose(source: Location, best: bool, average: int | None) -> list[StoredWeights]:
+def _choose(
+    source: Location, best: bool, average: int | None, entry: str | None
+) -> list[StoredWeights]:
     if is_checkpoint(source) and not best and not average:
-        return weights.chosen(lambda: [source])
+        return weights.chosen(lambda: [source], entry)
     run = open_run(source)
     if best:
-        return weights.chosen(lambda: [_best_path(run)])
-    found = weights.newest(run, average or 1)
+        return weights.chosen(lambda: [_best_path(run)], entry)
+    found = weights.newest(run, average or 1, entry)
     if not found:
         raise StorageError(f"{source} has no checkpoint. Export it once it has saved one.")
     if average and len(found) < average:
@@ -106,18 +107,20 @@ def _best_path(run: RunDirectory) -> Location:
 
 
 def _export_weights(found: list[StoredWeights], file: Path) -> tuple[dict[str, Any], str]:
-    arrays = _combined(found)
+    plan = None if exporting.is_file(file) else exporting.checked_plan(file, found[-1].entry)
+    arrays, as_bytes = _combined(found), []
     if not arrays:
         raise UsageError("This run's learner has no weights. A .csv file gets its history.")
-    with output_file.writing(file) as partial:
-        tensors.write(partial, arrays)
-        written = tensors.read(partial)
+    if plan is None:
+        as_bytes = exporting.write_file(file, arrays)
+    else:
+        exporting.write_folder(file, arrays, plan)
     if left_out := [name for name in found[-1].named if name not in arrays]:
         output.remark(
             f"Left out, because safetensors holds only dense tensors: {output.listed(left_out)}. "
             "Load the file with strict=False."
         )
-    if as_bytes := [name for name, raw in arrays.items() if written[name].dtype != raw.dtype]:
+    if as_bytes:
         output.remark(f"Written as bytes, of types safetensors lacks: {output.listed(as_bytes)}.")
     steps = [each.step for each in found]
     origin = f"the mean of steps {', '.join(map(str, steps))}" if steps[1:] else f"step {steps[0]}"

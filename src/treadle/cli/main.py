@@ -241,7 +241,7 @@ def export(
         typer.Option(
             "--output",
             "-o",
-            help="A .safetensors file for weights, .csv for history.",
+            help="A .safetensors file, a folder for from_pretrained, or .csv for the history.",
             callback=_on_a_disk,
         ),
     ],
@@ -251,7 +251,7 @@ def export(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write the newest weights as plain safetensors, or the history as CSV."""
+    """Write the newest weights as plain safetensors or a Hugging Face folder, or the history."""
     from treadle.cli.export import write
 
     write(_location(directory), output, best=best, average=average, as_json=as_json)

@@ -1,6 +1,5 @@
 """Finding a run at a path that a user typed, and reading it while it may be at work."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,18 +10,18 @@ from treadle.metrics import media
 from treadle.storage.checkpoint import manifest
 from treadle.storage.checkpoint.encoding import outline
 from treadle.storage.checkpoint.manifest import Damaged
-from treadle.storage.checkpoint.reader import StoredCheckpoint, manifest_path
+from treadle.storage.checkpoint.reader import StoredCheckpoint
 from treadle.storage.fs import drivers, file_io
 from treadle.storage.fs.locations import Location, is_remote
-from treadle.storage.rundir import backend, history, history_log, status_file
+from treadle.storage.rundir import history, history_log, status_file
 from treadle.storage.rundir.directory import RunDirectory
+from treadle.storage.rundir.discovery import is_checkpoint
 
 HistoryRow = dict[str, Any]
 T = TypeVar("T")
 
 _READERS = 16
 _OWN_FOLDERS = (manifest.CHECKPOINTS, manifest.FROZEN, history_log.FOLDER, media.FOLDER, "wandb")
-_MANIFEST_START = b'{\n "format": '
 
 
 def open_run(path: Location) -> RunDirectory:
@@ -90,22 +89,6 @@ def each_of(
     with ThreadPoolExecutor(_READERS) as pool:
         results = (pool.map if any(map(is_remote, paths)) else map)(attempt, paths)
         return [each for result in results for each in result]
-
-
-def is_checkpoint(path: Location) -> bool:
-    """Whether `path` was written as a checkpoint, however damaged it is now."""
-    if _starts_as_a_manifest(manifest_path(path)):
-        return True
-    named = path.parent.name == manifest.CHECKPOINTS and backend.STEP.fullmatch(path.name)
-    return bool(named) and file_io.size(path / manifest.MODEL) is not None
-
-
-def _starts_as_a_manifest(file: Location) -> bool:
-    # A failure of a store is worth reporting. A file that cannot be read here is just not ours.
-    with contextlib.nullcontext() if is_remote(file) else contextlib.suppress(OSError):
-        if file_io.size(file):
-            return file_io.read(file, first=len(_MANIFEST_START)) == _MANIFEST_START
-    return False
 
 
 def newest_state(run: RunDirectory, *fields: str) -> dict[str, Any]:

@@ -43,10 +43,16 @@ class StoredWeights(Struct, frozen=True):
 
     step: int
     named: dict[str, Any]
+    entry: Any = None
+    """That of the learner's state which was asked for, if it is there."""
 
 
 def read(
-    path: Location, cache: FrozenCache | None = None, *, everything: bool = False
+    path: Location,
+    cache: FrozenCache | None = None,
+    *,
+    everything: bool = False,
+    entry: str | None = None,
 ) -> StoredWeights:
     """Check a checkpoint and map its weights. Raises `Damaged` or `CheckpointVanished`.
 
@@ -59,18 +65,19 @@ def read(
         seen: dict[Any, StoredTensor] = {}
         with stored.explain_errors():
             named = {name: _mapped(w, stored, seen) for name, w in stored.fields["weights"].items()}
+        found = None if entry is None else stored.read_entry("learner", entry)
     except OSError:
         _check_unmoved(path, version)
         raise
     _check_unmoved(path, version)
-    return StoredWeights(stored.header.step, named)
+    return StoredWeights(stored.header.step, named, found)
 
 
-def chosen(choose: Callable[[], list[Location]]) -> list[StoredWeights]:
+def chosen(choose: Callable[[], list[Location]], entry: str | None = None) -> list[StoredWeights]:
     """The weights of the checkpoints that `choose` names. It is asked again if one vanishes."""
     cache: FrozenCache = {}
     try:
-        return retrying(lambda: [read(path, cache) for path in choose()])
+        return retrying(lambda: [read(path, cache, entry=entry) for path in choose()])
     except Damaged as damage:
         raise StorageError(
             f"A checkpoint is damaged: {damage}. `treadle verify` lists those that are sound."
@@ -88,9 +95,9 @@ def retrying(attempt: Callable[[], T]) -> T:
     )
 
 
-def newest(run: RunDirectory, count: int = 1) -> list[StoredWeights]:
+def newest(run: RunDirectory, count: int = 1, entry: str | None = None) -> list[StoredWeights]:
     """The weights of the `count` newest checkpoints or of all there are, oldest first."""
-    return chosen(lambda: [run.checkpoint_path(step) for step in run.steps()[-count:]])
+    return chosen(lambda: [run.checkpoint_path(step) for step in run.steps()[-count:]], entry)
 
 
 def same_files(one: RunDirectory, other: RunDirectory) -> tuple[int, int] | None:

@@ -9,6 +9,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _MOST_ITEMS = 2048
 _MOST_DEPTH = 24
 _MOST_LEAVES = 16
 _MOST_ELEMENTS = 1 << 16
+_MOST_BYTES = 1 << 30  # Of a larger array, which may lie on a disk, blocks are left out.
 _ROUNDING = 1e-2  # bfloat16's, or one level of a decoded image.
 
 READS = 16
@@ -81,6 +83,48 @@ def _of_leaf(value: Any) -> Hashable:
     return repr(value) if storable or issubclass(kind, enum.Enum) else id(value)
 
 
+def digest(value: Any) -> str:
+    """Of all the numbers and texts in arrays, tables, containers and Keras's layers.
+
+    It is the same at every launch, and needs little memory. Other objects do not count, nor
+    does the folder in a path.
+    """
+    total = hashlib.sha256()
+
+    def add(value: Any, depth: int) -> None:
+        kind = type(value)
+        if issubclass(kind, SCALARS):
+            total.update(f"{PurePath(value).name if _is_path(value) else value!a},".encode())
+        elif not depth:
+            return
+        elif issubclass(kind, np.ndarray):
+            rows = np.atleast_1d(value)
+            step = max(_MOST_ELEMENTS * len(rows) // max(rows.size, 1), 1)
+            for start in range(0, len(rows), step * -(-rows.nbytes // _MOST_BYTES) or 1):
+                block = rows[start : start + step]
+                add(block.tolist() if rows.dtype.kind in "OUT" else checksum(block), depth - 1)
+        elif (framework := frameworks.owner(value)) is not None:
+            with contextlib.suppress(TypeError, RuntimeError, ValueError):  # Sparse or sharded.
+                add(framework.to_numpy(value), depth)
+        elif kind is list and set(map(type, value)) <= {int, float}:
+            for start in range(0, len(value), _MOST_ELEMENTS):
+                total.update(repr(value[start : start + _MOST_ELEMENTS]).encode())
+        elif kind in (dict, list, tuple):
+            for item in value.values() if kind is dict else value:
+                add(item, depth - 1)
+        elif defines(kind, "iloc") or defines(kind, "get_weights"):
+            add(value.to_numpy() if defines(kind, "iloc") else value.get_weights(), depth - 1)
+
+    add(value, _MOST_DEPTH)
+    return total.hexdigest()[:16]
+
+
+def _is_path(value: Any) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, PurePath)
+    return value.startswith("/") or ("/" in value.replace("\\", "/") and " " not in value)
+
+
 def sketch(value: Any) -> Sketch:
     """A few storable numbers that stand for a sample, whatever its size. Paths are left out."""
     found: Sketch = {}
@@ -92,8 +136,7 @@ def sketch(value: Any) -> Sketch:
 
 def _sketched(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, str | bytes):
-        is_path = isinstance(value, str) and "/" in value.replace("\\", "/") and " " not in value
-        if not (is_path or (isinstance(value, str) and value.startswith("/"))):
+        if not _is_path(value):
             yield path, _digest(value if isinstance(value, bytes) else ascii(str(value)).encode())
         return
     if type(value) is int and abs(value) < 1 << 63:  # The same digest as an array's, and quicker.

@@ -152,6 +152,10 @@ class Framework(ABC):
         """Arrays joined along a new first axis."""
         return np.stack([self.to_numpy(array) for array in arrays])
 
+    def predictor(self, model: Any) -> Any:
+        """For one of its models, the `Predictor` with which `predict` runs it."""
+        return None
+
     # Metrics and diagnostics.
 
     def hold(self, array: Any) -> Any:

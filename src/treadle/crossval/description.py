@@ -1,4 +1,4 @@
-"""The code, numbers and strings that `train_fold` uses, and how they differ between launches."""
+"""The code, numbers and strings that a function uses, and how they differ between launches."""
 
 import argparse
 import dataclasses
@@ -39,8 +39,8 @@ _NO_SETTING = re.compile(
 _DEVICE = re.compile(r"(cpu|gpu|cuda|mps|xpu|tpu)(:\d+)?")
 
 
-def describe_function(train_fold: Any) -> FunctionDescription:
-    return _Describer(train_fold).description()
+def describe_function(function: Any, name: str = "train_fold") -> FunctionDescription:
+    return _Describer(function, name).description()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +58,9 @@ class _Use:
 class _Describer:
     """Breadth first, so that each thing gets its shortest name."""
 
-    def __init__(self, train_fold: Any) -> None:
-        self._user_code = UserCode(train_fold)
-        self._waiting = deque([_Use("train_fold", train_fold)])
+    def __init__(self, function: Any, name: str) -> None:
+        self._user_code = UserCode(function)
+        self._waiting = deque([_Use(name, function)])
         self._found: list[tuple[_Use, dict[str, Any]]] = []
         self._seen: dict[Hashable, Any] = {}
         self._rebound: set[Hashable] = set()
@@ -105,7 +105,7 @@ class _Describer:
             self._found.append((use, {"library": getattr(value, "__name__", kind.__name__)}))
         else:
             settings = dataclasses.is_dataclass(kind) or issubclass(kind, argparse.Namespace)
-            self._visit_object(use, settings=settings or use.label == "train_fold")
+            self._visit_object(use, settings=settings or "." not in use.label)
 
     def _is_new(self, value: Any, role: str = "") -> bool:
         new = (id(value), role) not in self._seen

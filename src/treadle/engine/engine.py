@@ -12,6 +12,7 @@ from contextlib import (
     suppress,
 )
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from treadle.core.distributed import explaining
@@ -22,6 +23,7 @@ from treadle.data.loading import keeping_workers
 from treadle.data.source import Source
 from treadle.engine.checkpointer import Checkpointer
 from treadle.engine.events import Events, Occurrence
+from treadle.engine.exporting import export
 from treadle.engine.journal import Journal
 from treadle.engine.recorder import Recorder, Summary
 from treadle.engine.restore import Restorer
@@ -75,7 +77,7 @@ class Engine:
         self.plan: Plan | None = None
         """The one that is being executed."""
         self._first_step = self.state.step
-        self._training = self._weights_swapped = False
+        self._training = self._weights_swapped = self._holds_best = False
         self._trains_after_stop = 0
         self._under_way: list[int] | None = None
         """The present `Train`, as `RunState.cut_short` has it."""
@@ -320,6 +322,15 @@ class Engine:
             with self._aside(), self.learner.working():
                 return self.validator.evaluate(source, name, fn=fn)
 
+    def export(self, path: Path, *, best: bool) -> None:
+        best |= self._holds_best
+        self._check_can_work(any_weights=best)
+        with self._calling("export"):
+            self._undo_repeated_edits()
+            state = self.learner.snapshot()
+            weights = self.checkpointer.best_weights() if best else state.weights
+            export(path, weights, state.rest, self.group, self.session.sinks.note)
+
     def _undo_repeated_edits(self) -> None:
         if not (self.session.active or self._weights_swapped):
             self.edits.undo_repeated()
@@ -327,18 +338,18 @@ class Engine:
     @contextmanager
     def swapped_weights(self, *, best: bool) -> Iterator[None]:
         """The model holds the best weights, or else the averaged ones, inside the block."""
-        before = self._weights_swapped
+        before, held_best = self._weights_swapped, self._holds_best
         swap: AbstractContextManager[object]
         if best:
             swap = self.learner.holding(self.checkpointer.best_weights())
         else:
             swap = nullcontext() if before else self.learner.averaged()
         with swap:
-            self._weights_swapped = True
+            self._weights_swapped, self._holds_best = True, best or held_best
             try:
                 yield
             finally:
-                self._weights_swapped = before
+                self._weights_swapped, self._holds_best = before, held_best
 
     # Saving
 

@@ -9,8 +9,10 @@ from torch.optim import Optimizer
 
 from treadle.errors import UsageError
 from treadle.hf.models import base_of, own_loss
+from treadle.hf.pretrained import FolderPlanner
 from treadle.hf.schedule import NamedSchedule
 from treadle.learners.protocol import State, Work
+from treadle.storage.rundir.exporting import PRETRAINED
 from treadle.torch import learner
 from treadle.torch.forward import LossFn
 
@@ -75,6 +77,7 @@ class Learner(learner.Learner):
                 "scheduler='linear', or leave them out."
             )
         super().__init__(model, optimizer, loss_fn or own_loss, scheduler=scheduler, **options)
+        self._planner = FolderPlanner(model, tokenizer)
 
     def begin(self, work: Work) -> None:
         super().begin(work)
@@ -88,6 +91,7 @@ class Learner(learner.Learner):
     def snapshot(self) -> State:
         state = super().snapshot()
         own = {"named_schedule": self._named.state()} if self._named else {}
+        own[PRETRAINED] = vars(self._planner.plan(state.weights))
         return replace(state, rest=state.rest | own)
 
     def restore(self, state: State, settings: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ environment.
 """
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -23,6 +24,7 @@ from treadle.jax import _compat, async_dispatch
 from treadle.jax.distributed import processes
 from treadle.jax.pytrees import is_key
 from treadle.jax.sharding import copied, spans_processes
+from treadle.learners.predictor import Predictor
 
 _SETTINGS = (
     "jax_default_matmul_precision",
@@ -102,6 +104,15 @@ class JaxFramework(Framework):
 
     def profile(self, folder: Path) -> AbstractContextManager[object]:
         return jax.profiler.trace(folder)
+
+    def predictor(self, model: Any) -> Any:
+        nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox")
+        if nnx is not None and isinstance(model, nnx.Module):
+            (copy := nnx.clone(model)).eval()
+            return Predictor(copy, jax.tree.leaves(nnx.state(model, nnx.Not(nnx.RngState))))
+        if equinox is not None and isinstance(model, equinox.Module):
+            return Predictor(equinox.nn.inference_mode(model), jax.tree.leaves(model))
+        return None
 
     def to_numpy(self, array: jax.Array) -> NDArray[Any]:
         values = np.array(array)

@@ -148,6 +148,11 @@ class TorchFramework(Framework):
     def source(self, data: Any) -> Any:
         return read_loader(data) if isinstance(data, DataLoader) else None
 
+    def predictor(self, model: Any) -> Any:
+        from treadle.torch.predictor import TorchPredictor  # Most programs never need it.
+
+        return TorchPredictor(model) if isinstance(model, torch.nn.Module) else None
+
     def columns(self, data: Any) -> Any:
         return tuple(data.tensors) if type(data) is TensorDataset else None
 

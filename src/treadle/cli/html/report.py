@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
-from treadle.cli import output, output_file
+from treadle.cli import output
 from treadle.cli.html import curves
 from treadle.cli.html.curves import Curve
 from treadle.cli.overview import overview
@@ -21,6 +21,7 @@ from treadle.errors import UsageError, counted
 from treadle.errors.redaction import clean_line
 from treadle.storage.fs import file_io
 from treadle.storage.fs.locations import Location
+from treadle.storage.rundir import output_file
 from treadle.storage.rundir.directory import RunDirectory
 
 # At about 16 bytes a point, this keeps a page of many runs quick to open.

@@ -93,9 +93,17 @@ class StoredCheckpoint:
 
     def read(self, field: str, *, lazily: bool = False) -> Any:
         """A field of the manifest, with its arrays loaded or, `lazily`, left `LazyArray`."""
+        return self._decoded(self.fields[field], lazily)
+
+    def read_entry(self, field: str, name: str) -> Any:
+        """One entry of a field, or None. The rest may need a framework, and stays unread."""
+        tree = self.fields[field]
+        return self._decoded(tree.get(name), False) if isinstance(tree, dict) else None
+
+    def _decoded(self, tree: Any, lazily: bool) -> Any:
         try:
             with self.explain_errors():
-                return decode(self.fields[field], lambda reference: self._load(reference, lazily))
+                return decode(tree, lambda reference: self._load(reference, lazily))
         except ImportError as error:
             raise StorageError(
                 f"{self.path} holds arrays of a framework that is not installed: {error}."

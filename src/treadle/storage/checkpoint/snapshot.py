@@ -186,10 +186,14 @@ class _Copier:
         }
 
     def _put(self, file: str, key: str, array: Any) -> None:
-        framework = frameworks.owner(array)
-        made_progress()
-        to_raw = framework.to_raw if framework else _to_raw
-        self.files[file][key] = to_raw(array, self._buffers.pop((file, key), None))
+        self.files[file][key] = copied(array, self._buffers.pop((file, key), None))
+
+
+def copied(array: Any, reuse: NDArray[np.uint8] | None = None) -> RawArray:
+    """A copy of the bytes of any framework's array, or NumPy's."""
+    made_progress()
+    framework = frameworks.owner(array)
+    return (framework.to_raw if framework else _to_raw)(array, reuse)
 
 
 def _parts(array: Any) -> list[tuple[tuple[int, ...], Any]] | None:

@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from treadle.core import frameworks
@@ -13,9 +13,27 @@ from treadle.errors import StorageError, UsageError, warn
 from treadle.storage.checkpoint import manifest, tensors
 from treadle.storage.checkpoint.reader import StoredCheckpoint, from_raw, manifest_path
 from treadle.storage.fs import file_io, files
-from treadle.storage.fs.locations import Location
-from treadle.storage.rundir import status_file
+from treadle.storage.fs.locations import Location, is_remote
+from treadle.storage.rundir import backend, status_file
 from treadle.storage.rundir.directory import RunDirectory, Verify
+
+_MANIFEST_START = b'{\n "format": '
+
+
+def is_checkpoint(path: Location) -> bool:
+    """Whether `path` was written as a checkpoint, however damaged it is now."""
+    if _starts_as_a_manifest(manifest_path(path)):
+        return True
+    named = path.parent.name == manifest.CHECKPOINTS and backend.STEP.fullmatch(path.name)
+    return bool(named) and file_io.size(path / manifest.MODEL) is not None
+
+
+def _starts_as_a_manifest(file: Location) -> bool:
+    # A failure of a store is worth reporting. A file that cannot be read here is just not ours.
+    with nullcontext() if is_remote(file) else suppress(OSError):
+        if file_io.size(file):
+            return file_io.read(file, first=len(_MANIFEST_START)) == _MANIFEST_START
+    return False
 
 
 def find_checkpoint(

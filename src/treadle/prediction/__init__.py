@@ -1,0 +1,1 @@
+"""`predict`: a function's values for every sample, as Parquet."""
