@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from keras import optimizers
+from keras import callbacks, optimizers
 
 import treadle
 import treadle.keras
@@ -82,3 +82,36 @@ def test_a_changed_rate_holds_over_an_earlier_state(tmp_path):
     assert make_steps(learner, ONE, [1]) == [0.25]
     go_back(learner, path)
     assert learner.learning_rate() == 0.25
+
+
+@on_one_back_end
+def test_callbacks_hear_of_epochs_whose_first_last_or_every_step_is_skipped(tmp_path):
+    heard = callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: logs["loss"])
+    for steps in (1, 10, 16):
+        halving = callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        listed = [halving, heard, callbacks.TerminateOnNaN()]
+        run, _ = start(model := line(), ONES, listed, directory=tmp_path)
+        run.skip([1, *range(8, 13)])
+        run.fit(steps=steps)
+    assert value(model) == 1 - 3 / 2 - 3 / 4 - 4 / 16
+    np.testing.assert_equal(model.history.history["loss"], [0.5, -0.75, np.nan, -1.34375])
+
+
+@on_one_back_end
+def test_a_rollback_takes_the_callbacks_back_too(tmp_path):
+    y = np.ones((60, 1), np.float32)
+    y[37] = 1e4
+
+    def outcome(name, recover=None, skipped=()):
+        model = line(optimizers.SGD(0.01, momentum=0.5))
+        model.compile(model.optimizer, "mse", metrics=["mae"])
+        slowing = callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.99)
+        listed = [slowing, callbacks.CSVLogger(file := tmp_path / f"{name}.csv")]
+        noise = np.resize(np.float32([[0.5], [-0.5]]), y.shape)
+        data = in_order((np.ones_like(y), y + noise), 1)
+        run, _ = start(model, data, listed, directory=tmp_path / name, steps_per_epoch=4)
+        run.skip(skipped)
+        run.fit(steps=60, recover=recover, checkpoint=treadle.every(steps=7))
+        return value(model), model.history.history, file.read_text()
+
+    assert outcome("repaired", treadle.Rollback()) == outcome("skipping", skipped=[38])
