@@ -6,6 +6,7 @@ The history is a real run's first row, repeated with other steps and losses.
 import json
 import random
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from pathlib import Path
 import treadle
 
 STEPS = 1_000_000
+RUNS = 1_000
 
 
 def make(directory: Path, steps: int) -> Path:
@@ -28,6 +30,23 @@ def make(directory: Path, steps: int) -> Path:
             noisy = {"train/loss": step**-0.2 * random.uniform(1, 2), "step": step}
             print(json.dumps(row | noisy), file=file)
     return directory
+
+
+def make_many(folder: Path, history: Path) -> Path:
+    """Copies of a real run, each with a rate and a loss of its own, and the same long history."""
+    data, first = treadle.Batches([1], 1), folder.with_name("first")
+    learner = treadle.Function(lambda batch: {"loss": 1.0}, eval_fn=lambda batch: {"loss": 1.0})
+    treadle.Run(learner, data, data, directory=first, sinks=[]).fit(steps=1)
+    status = json.loads((first / "run.json").read_text())
+    for index in range(RUNS):
+        run = shutil.copytree(first, folder / f"group-{index % 10}" / f"run-{index}")
+        (run / "metrics.jsonl").unlink()
+        (run / "metrics.jsonl").hardlink_to(history)
+        own = {"config": {"lr": random.random()}, "metrics": {"valid/loss": random.random()}}
+        # A run that was killed has its latest values only in the history.
+        own["status"] = "finished" if index % 2 else "running"
+        (run / "run.json").write_text(json.dumps(status | own))
+    return folder
 
 
 def processor_seconds() -> float:
@@ -50,5 +69,7 @@ if __name__ == "__main__":
         measure("verify, one step", "verify", short)
         measure("diff, one step", "diff", short, short)
         measure("status, a million steps", "status", long)
+        many = make_many(Path(scratch, "many"), long / "metrics.jsonl")
+        measure("table, 1,000 such runs", "table", many)
         measure("report, a million steps", "report", long, "-o", page)
         print(f"The page has {page.stat().st_size / 1e6:.1f} MB.")

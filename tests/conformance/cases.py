@@ -9,6 +9,7 @@ import signal
 from dataclasses import replace
 
 import numpy as np
+import PIL.Image
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from safetensors import safe_open
 from safetensors.numpy import load_file
@@ -138,6 +139,23 @@ def reducers_see_batches_in_order(adapter, folder):
     tested = run.evaluate(treadle.Batches((labels, labels), 4))
     assert_array_equal(tested["test/labels"], labels)
     assert_equal(tested["test/class"], 0 * 6 + 1 * 22 + 2 * 38)
+
+
+@case
+def images_and_texts_are_stored_from_every_micro_batch(adapter, folder):
+    def report(y):
+        return {"seen": [treadle.Image(y), treadle.Text("targets")]}
+
+    shades = np.arange(8, dtype=np.float32)[:, None]
+    data = treadle.Batches((shades, shades / 255), 4, micro_batch_size=2, shuffle=False)
+    run, _ = start(adapter, replace(ONE_WEIGHT, report=report), data, data, directory=folder)
+    run.train(2)
+    run.validate()
+    rows = treadle.history(folder)
+    for files in (rows[0]["train/seen"] + rows[1]["train/seen"], rows[2]["valid/seen"]):
+        pictures = [np.asarray(PIL.Image.open(folder / file)) for file in files[::2]]
+        assert_array_equal(pictures, shades.reshape(4, 2, 1))
+        assert_equal([(folder / file).read_text() for file in files[1::2]], ["targets"] * 4)
 
 
 @case

@@ -197,3 +197,18 @@ def test_a_file_that_is_missing_or_leads_out_of_the_run_is_not_read(tmp_path):
     with (tmp_path / "run" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 2, "x": ["media/../../private"]}\n')
     assert media.samples(tmp_path / "run") == found
+
+
+def test_two_processes_store_what_one_does_through_a_kill(launch, tmp_path):
+    killed = launch.group(2, "samples.py", tmp_path / "run", 3)
+    assert all(child.wait() for child in killed)
+    launch.job(2, "samples.py", tmp_path / "run", 0)
+    assert shown(tmp_path / "run") == LOGGED
+
+
+def test_a_fold_may_return_its_samples(tmp_path):
+    def train_fold(fold):
+        return {"said": [Text("a")], "seen": grey(3)}
+
+    (first,) = treadle.cross_validate(train_fold, [([0], [1])], directory=tmp_path).folds
+    assert first["said"] == ["a"] and np.array_equal(first["seen"], np.full((2, 5), 3))

@@ -71,7 +71,22 @@ def test_the_scripts_own_run_gets_the_history_and_no_secret_and_stays_open(mlflo
     assert run.info.status == "RUNNING"
     assert curve(mlflow, run, "train/loss") == [(1, 0.5), (2, 2.5)]
     assert run.data.params["data"] == run.data.tags["data"] == "https://***@host/a"
-    assert "treadle.config.data" in run.data.params and "hunter2" not in str(run.data)
+    assert "treadle.data" in run.data.params and "hunter2" not in str(run.data)
+
+
+def test_a_run_with_no_directory_sends_its_config_and_its_samples(mlflow):
+    def step(batch):
+        return {"said": treadle.Text("see https://me:hunter2@host")}
+
+    sink = treadle.MLflow(experiment="bare", timeout=100)
+    config = {"batch_size": "auto", "model": {"depth": 2}}
+    treadle.Run(step, treadle.Batches([0], 1), sinks=[sink], config=config).fit(steps=1)
+    sink.close()
+    (run,) = mlflow.search_runs(experiment_names=["bare"], output_format="list")
+    expected = {"batch_size": "auto", "treadle.batch_size": "1", "model.depth": "2"}
+    assert expected.items() <= run.data.params.items()
+    file = f"{run.info.artifact_uri}/train/said/step-000000001-00.txt"
+    assert mlflow.artifacts.load_text(file) == "see https://***@host"
 
 
 def test_set_experiment_counts_unless_the_sink_names_one(mlflow):

@@ -1,5 +1,6 @@
 """Each tracker is read back with its own reader."""
 
+import io
 import json
 import math
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import filelock
 import numpy as np
+import PIL.Image
 import pytest
 
 import treadle
@@ -117,6 +119,36 @@ def test_mlflow_has_every_step_once_in_one_run_after_kills_and_a_move(survivor):
 
 def test_wandb_has_every_step_once_in_one_run_after_kills_and_a_move(survivor):
     assert wandb_curves(survivor) == curves(survivor)
+
+
+def shade(png):
+    return PIL.Image.open(io.BytesIO(png)).convert("L").getpixel((0, 0))
+
+
+def test_each_tracker_has_the_config_and_every_sample_once_after_kills_and_a_move(survivor):
+    from mlflow import MlflowClient
+    from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
+
+    steps = [*range(5, 31, 5)]
+    reader = tensorboard_reader(survivor / "tensorboard")
+    images = [(e.step, shade(e.encoded_image_string)) for e in reader.Images("valid/seen")]
+    assert images == [(step, step) for step in steps]
+    texts = [event.tensor_proto.string_val[0] for event in reader.Tensors("valid/seen/text")]
+    assert texts == [b"    <%d>" % step for step in steps]
+    (session,) = reader.PluginTagToContent("hparams").values()
+    assert parse_session_start_info_plugin_data(session).hparams["lr"].number_value == 0.5
+
+    client = MlflowClient(f"sqlite:///{survivor}/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("tests").experiment_id])
+    listed = [each.path for each in client.list_artifacts(run.info.run_id, "valid/seen/text")]
+    assert listed == [f"valid/seen/text/step-{step:09d}-00.txt" for step in steps]
+    assert [shade(f.read_bytes()) for f in sorted(survivor.glob("mlruns/**/*.png"))] == steps
+    assert run.data.params["lr"] == "0.5" and not survivor.with_name("run").exists()
+
+    (media,) = survivor.glob("wandb/offline-run-*/files/media")
+    assert sorted(shade(file.read_bytes()) for file in media.rglob("*.png")) == steps
+    pages = [file.read_text() for file in media.rglob("*.html")]
+    assert len(pages) == len(steps) and any("&lt;30&gt;" in page for page in pages)
 
 
 def test_wandb_online_gets_only_the_rows_that_the_server_lacks(monkeypatch):

@@ -21,7 +21,14 @@ HistoryRow = dict[str, Any]
 T = TypeVar("T")
 
 _READERS = 16
-_OWN_FOLDERS = (manifest.CHECKPOINTS, manifest.FROZEN, history_log.FOLDER, media.FOLDER, "wandb")
+_OWN_FOLDERS = (
+    manifest.CHECKPOINTS,
+    manifest.FROZEN,
+    history_log.FOLDER,
+    media.FOLDER,
+    "mlruns",
+    "wandb",
+)
 
 
 def open_run(path: Location) -> RunDirectory:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from treadle.core import frameworks
 from treadle.errors import UsageError
 from treadle.errors.redaction import clean_line
+from treadle.metrics.media import Image, Text
 from treadle.metrics.values import MetricValues, plain, scalars
 from treadle.sinks.display import rounded
 from treadle.storage.checkpoint.encoding import decode, encode
@@ -140,6 +141,8 @@ def _simple(value: Any) -> Any:
         return {_simple(key): _simple(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_simple, value))
+    if isinstance(value, Image | Text):
+        return _simple(value.array) if isinstance(value, Image) else value.string
     if not hasattr(value, "__array__"):
         return value
     array = frameworks.to_numpy(value)

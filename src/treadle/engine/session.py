@@ -3,7 +3,7 @@
 import functools
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,7 +39,7 @@ class Session:
     group: Group
     around_work: Callable[[], AbstractContextManager[object]]
     """Entered once signals are caught, and left while they still are."""
-    summary: Callable[[], Mapping[str, Any]]
+    summary: Callable[[], dict[str, Any]]
     """What `run.json` says beside the run's progress."""
     active: bool = False
     outcome: str = "idle"
@@ -111,7 +111,8 @@ class Session:
             self._stretch = {"last_step": last_step, "started": started}
             self._report("running")
         is_lost = directory is not None and directory.lost
-        self.sinks.call("start", Stretch(self.state.step, last_step, None if is_lost else path))
+        stretch = Stretch(self.state.step, last_step, None if is_lost else path, self.summary)
+        self.sinks.call("start", stretch)
         stack.callback(self.sinks.call, "end")
         return is_locked
 

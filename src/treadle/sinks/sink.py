@@ -1,13 +1,15 @@
 """The sink protocol, and the fan-out to several sinks."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from treadle.errors import UsageError, warn
 from treadle.errors.redaction import clean_line
 from treadle.metrics.media import without_files
+from treadle.sinks.display import in_words
 from treadle.storage.fs.locations import Location
+from treadle.storage.rundir import status_file
 from treadle.storage.rundir.directory import RunDirectory
 
 
@@ -18,6 +20,18 @@ class Stretch:
     step: int
     last_step: int | None
     directory: Location | None
+    _status: Callable[[], dict[str, Any]] = field(default=dict, repr=False, compare=False)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The user's `config` under dotted names, and then the settings that Treadle has found."""
+        status = self._status()
+        found = status_file.config(status) or {}
+        for name, value in status_file.settings(status).items():
+            own = in_words(value) if isinstance(value, list | dict) else value
+            if in_words(found.setdefault(name, own)) != in_words(own):
+                found[status_file.OWN_PREFIX + name] = own
+        return found
 
 
 class Sink:

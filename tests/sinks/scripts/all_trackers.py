@@ -34,7 +34,13 @@ sinks = [
     treadle.WandB("tests", config={"width": 8}, timeout=100),
 ]
 learner = treadle.Function(measure, eval_fn=measure)
-run = treadle.Run(learner, data, valid=data, directory=directory, sinks=sinks)
+run = treadle.Run(learner, data, valid=data, directory=directory, sinks=sinks, config={"lr": 0.5})
+
+
+@run.on("validation")
+def show(run):
+    picture = treadle.Image(np.full((2, 5), run.step, np.uint8))
+    treadle.log("seen", [picture, treadle.Text(f"<{run.step}>")])
 
 
 @run.on("step", when=lambda run: run.step == kill_at)

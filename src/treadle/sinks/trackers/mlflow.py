@@ -2,16 +2,19 @@
 
 import contextlib
 import hashlib
+import io
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import UsageError
 from treadle.errors.redaction import printable, redacted_setting
+from treadle.sinks.trackers._compat import move_mlflow_artifacts
 from treadle.sinks.trackers.remote import RemoteTracker
 from treadle.sinks.trackers.tracker import Points, require
 from treadle.sinks.trackers.uploader import TrackedRun
@@ -19,7 +22,9 @@ from treadle.storage.fs import files
 from treadle.storage.fs.locations import is_remote
 
 _DATABASE = "mlflow.db"
+_ARTIFACTS = "mlruns"
 _ID_TAG = "treadle.id"
+_SAMPLES_TAG = "treadle.samples_sent_to_step"
 _PARENT_TAG = "mlflow.parentRunId"
 _MOST_METRICS = 1000
 _LONGEST_NAME = 250
@@ -135,6 +140,9 @@ class MLflowConnection:
         self._id, self._status = run.info.run_id, run.info.status
         self._is_scripts = self._id == script["run_id"]
         self._names = _Names()
+        self._directory = target.directory
+        self._samples_from = int(run.data.tags.get(_SAMPLES_TAG, 0))
+        self._samples_error: Exception | None = None
         self._last = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         # The script may yet log a parameter of the same name, which would then fail.
         prefix = "treadle." if self._is_scripts else ""
@@ -201,7 +209,7 @@ class MLflowConnection:
 
         self._check_store()
         now, metrics, keys = int(time.time() * 1000), [], self._names.keys
-        if changed := [name for row in rows for name in self._names.add(row.values)]:
+        if changed := [name for row in rows for name in self._names.add([*row.values, *row.files])]:
             names = _as_text({f"treadle.name.{keys[name]}": printable(name) for name in changed})
             tags = [RunTag(*pair) for pair in names.items()]
             self._client.log_batch(self._id, tags=tags, synchronous=True)
@@ -216,12 +224,39 @@ class MLflowConnection:
         for start in range(0, len(metrics), _MOST_METRICS):
             batch = metrics[start : start + _MOST_METRICS]
             self._client.log_batch(self._id, metrics=batch, synchronous=True)
+        wanted = [row for row in rows if row.files and row.step >= self._samples_from]
+        # Artifacts have a store of their own, whose failure must not hold the curves up.
+        if wanted and self._samples_error is None:
+            try:
+                self._add_samples(wanted)
+            except Exception as error:
+                self._samples_error = error
+
+    def _add_samples(self, rows: Sequence[Points]) -> None:
+        """Each has its own path among the artifacts, so sending it again does no harm."""
+        import PIL.Image
+
+        for row in rows:
+            self._check_store()
+            keyed = replace(row, files={self._names.keys[k]: v for k, v in row.files.items()})
+            images, texts = keyed.samples(self._directory)
+            for key, samples in (images | texts).items():
+                for place, each in enumerate(samples):
+                    path = f"{key}/step-{row.step:09d}-{place:02d}"
+                    if isinstance(each, str):
+                        self._client.log_text(self._id, each, f"{path}.txt")
+                    else:
+                        picture = PIL.Image.open(io.BytesIO(each))
+                        self._client.log_image(self._id, picture, f"{path}.png")
+        self._client.set_tag(self._id, _SAMPLES_TAG, rows[-1].step, synchronous=True)
 
     def mark(self, status: str) -> None:
         if (wanted := _STATUSES.get(status, "KILLED")) != self._status and not self._is_scripts:
             self._check_store()
             self._client.set_terminated(self._id, wanted)
             self._status = wanted
+        if self._samples_error is not None:
+            raise self._samples_error
 
     def close(self) -> None:
         """Every call has waited for its answer, so nothing is left to send."""
@@ -240,6 +275,7 @@ def _own_store(directory: Path) -> str:
         partial = f".{_DATABASE}.{time.time_ns()}"
         MlflowClient(f"sqlite:///{partial}").search_experiments()
         os.replace(partial, _DATABASE)
+    move_mlflow_artifacts(Path(_DATABASE), directory / _ARTIFACTS)
     return f"sqlite:///{_DATABASE}"
 
 

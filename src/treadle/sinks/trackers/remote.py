@@ -19,7 +19,14 @@ from treadle.core.signals import SIGNALS
 from treadle.errors import TreadleError, UsageError, warn
 from treadle.errors.redaction import clean, redacted, secrets_of
 from treadle.sinks.trackers.tracker import Tracker
-from treadle.sinks.trackers.uploader import CLOSE, DIRECTORY_LOST, FINISHED, Connection, MessageFile
+from treadle.sinks.trackers.uploader import (
+    CLOSE,
+    DIRECTORY_LOST,
+    FINISHED,
+    Connection,
+    MessageFile,
+    as_message,
+)
 from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir.directory import RunDirectory
 
@@ -61,7 +68,7 @@ class RemoteTracker(Tracker):
         # No sooner, since a `start` handler may begin the script's own run.
         self._ensure_open()
         if self._uploader is not None:
-            self._uploader.rows.add(dict(row))
+            self._uploader.rows.add(as_message(row, self._directory))
             self._uploader.check()
 
     def end(self) -> None:
@@ -113,6 +120,7 @@ class RemoteTracker(Tracker):
             "tracker": self._tracker,
             "connection": self._connection,
             "options": self._options_now(),
+            "settings": self._stretch.settings,
             "directory": _with_credentials(self._directory),
             "history_length": self._history_bytes,
             "timeout": self._timeout,

@@ -1,4 +1,4 @@
-"""Curves in TensorBoard."""
+"""Curves, samples and settings in TensorBoard."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -46,7 +46,7 @@ class TensorBoard(Tracker):
         return self._events is not None and self._events.is_there()
 
     def _open(self) -> None:
-        from treadle.sinks.trackers.event_files import EventFile, EventObjects
+        from treadle.sinks.trackers.event_files import EventFile, EventObjects, as_hparams
 
         self._events, run = None, self._directory
         folder = self._folder or (run and run / "tensorboard")
@@ -56,10 +56,12 @@ class TensorBoard(Tracker):
             )
         # Files elsewhere may be another run's, and so may those behind a link.
         ours = run is not None and f"{folder}/".startswith(f"{run}/")
+        hparams = as_hparams(self._stretch.settings)
         if is_remote(folder):
-            self._events = EventObjects(folder, self._step, ours=ours)
+            self._events = EventObjects(folder, self._step, hparams, ours=ours)
         else:
-            self._events = EventFile(folder, self._step, ours=ours and not folder.is_symlink())
+            ours = ours and not folder.is_symlink()
+            self._events = EventFile(folder, self._step, hparams, ours=ours)
         self._curves = Curves()
         self._append(earlier_rows(run, self._history_bytes, self._events.since))
 
@@ -67,5 +69,5 @@ class TensorBoard(Tracker):
         # A failure may leave half an event, so nothing more is added until the next `start`.
         events, self._events = self._events, None
         if events is not None:
-            events.add(filter(None, map(self._curves.add, rows)))
+            events.add(filter(None, map(self._curves.add, rows)), self._directory)
             self._events = events

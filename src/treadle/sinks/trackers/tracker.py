@@ -9,14 +9,16 @@ import re
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from treadle.errors.redaction import clean
+from treadle.metrics.media import files_in
 from treadle.sinks.sink import Sink, Stretch
 from treadle.storage.fs import drivers, file_io, files, untrusted
 from treadle.storage.fs.locations import Location
-from treadle.storage.rundir import history
+from treadle.storage.rundir import history, media
 
 _STEP = re.compile(rb'\{"step": (\d+)')
 
@@ -37,7 +39,10 @@ class Tracker(Sink, ABC):
     A subclass keeps `_step` at the step of the last row that it was given.
     """
 
+    _takes_media = True
+
     def __init__(self) -> None:
+        self._stretch = Stretch(0, None, None)
         self._directory: Location | None = None
         self._step = 0
         self._ended_at: tuple[Location | None, int, int] | None = None
@@ -47,7 +52,7 @@ class Tracker(Sink, ABC):
 
     def start(self, stretch: Stretch) -> None:
         ended_at, self._ended_at = self._ended_at, None
-        self._directory, self._step = stretch.directory, stretch.step
+        self._stretch, self._directory, self._step = stretch, stretch.directory, stretch.step
         self._history_bytes = self._history_length()
         self._follows_on = ended_at == (self._directory, self._step, self._history_bytes)
         self._is_starting = True
@@ -81,11 +86,25 @@ class Tracker(Sink, ABC):
 
 @dataclass(frozen=True, slots=True)
 class Points:
-    """A row's numbers. `place` counts the rows of the same step that came before it."""
+    """A row's numbers and `files`. `place` counts the rows of the same step that came before it."""
 
     step: int
     place: int
     values: dict[str, float]
+    files: dict[str, list[str]] = field(default_factory=dict)
+
+    def samples(self, run: Location | None) -> tuple[dict[str, list[bytes]], dict[str, list[str]]]:
+        """The PNG images and the texts, by name. No tracker takes both under one name."""
+        images: dict[str, list[bytes]] = {}
+        texts: dict[str, list[str]] = {}
+        for name, listed in self.files.items():
+            read = [(each.endswith(".png"), media.read(run, each)) for each in listed]
+            if pictures := [content for is_png, content in read if is_png and content]:
+                images[name] = pictures
+            if written := [c for is_png, c in read if not is_png and c is not None]:
+                label = f"{name}/text" if pictures else name
+                texts[label] = [clean(each.decode(errors="replace")) for each in written]
+        return images, texts
 
 
 class Curves:
@@ -100,14 +119,14 @@ class Curves:
         """What is new in the next row, if anything is."""
         if row["step"] != self._step:
             self._step, self._rows, self._names = row["step"], 0, {"step"}
-        # `float` also reads the strings that stand for NaN and infinity in JSON.
         new = {name: value for name, value in row.items() if name not in self._names}
+        # `float` also reads the strings that stand for NaN and infinity in JSON.
         values = {name: float(value) for name, value in new.items() if type(value) is not list}
-        if not values:
+        if not new:
             return None
-        self._names.update(values)
+        self._names.update(new)
         self._rows += 1
-        return Points(self._step, self._rows - 1, values)
+        return Points(self._step, self._rows - 1, values, files_in(new))
 
 
 def earlier_rows(

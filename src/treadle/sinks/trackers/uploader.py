@@ -4,6 +4,7 @@ A thread would not do: MLflow's client draws from Python's global generator, whi
 the random numbers of whichever step was under way.
 """
 
+import base64
 import itertools
 import json
 import os
@@ -13,13 +14,14 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from treadle.errors import StorageError
+from treadle.metrics.media import MediaFile, files_in
 from treadle.sinks.trackers.tracker import Curves, Points, earlier_rows, run_id, store_run_id
 from treadle.storage.fs import files
 from treadle.storage.fs.locations import Address, BaseUrl, Location
@@ -33,6 +35,7 @@ CLOSE = "close"
 # In place of `CLOSE`, when the run has lost its directory.
 DIRECTORY_LOST = "directory lost"
 
+_CONTENTS = "contents"
 _IDLE = "idle"
 _POLL_SECONDS = 0.2
 _MOST_ROWS = 500
@@ -49,7 +52,7 @@ class TrackedRun:
 
     id: str
     directory: Location | None
-    settings: dict[str, str]
+    settings: dict[str, Any]
     options: dict[str, Any]
     is_old: bool = False
     check_directory: Callable[[], None] = lambda: None
@@ -70,6 +73,25 @@ class Connection(Protocol):
 
     def close(self) -> None:
         """Send what is waiting, and let go."""
+
+
+def as_message(row: Mapping[str, Any], run: Location | None) -> dict[str, Any]:
+    """A row, with the content of its files unless the uploader can find them on a disk."""
+    listed = () if isinstance(run, Path) else files_in(row).values()
+    held = [file for each in listed for file in each if isinstance(file, MediaFile)]
+    contents = {f: base64.b64encode(f.content).decode() for f in held if f.content is not None}
+    return {**row, _CONTENTS: contents} if contents else dict(row)
+
+
+def _received(message: Any) -> Any:
+    def with_content(name: str) -> MediaFile:
+        file = MediaFile(name)
+        file.content = base64.b64decode(contents[name]) if name in contents else None
+        return file
+
+    if isinstance(message, dict) and (contents := message.pop(_CONTENTS, None)):
+        message |= {name: [*map(with_content, each)] for name, each in files_in(message).items()}
+    return message
 
 
 class MessageFile:
@@ -180,7 +202,9 @@ class Uploader:
         self._inbox.rewind()
         while True:
             last_round = self._sender_left()
-            yield from (message for message in self._inbox.unread() if message != self._job)
+            # The first is the job, and a row has a step.
+            arrived = (m for m in self._inbox.unread() if not isinstance(m, dict) or "step" in m)
+            yield from map(_received, arrived)
             yield _IDLE
             if last_round:
                 return
@@ -199,7 +223,7 @@ class Uploader:
         if self._directory is not None:
             self._check_directory()
             identity, is_old = run_id(self._directory, tracker, first_row)
-        settings, options = self._status().get("settings", {}), self._job["options"]
+        settings, options = self._job["settings"], self._job["options"]
         connect = pkgutil.resolve_name(self._job["connection"])
         target = TrackedRun(
             identity, self._directory, settings, options, is_old, self._check_directory

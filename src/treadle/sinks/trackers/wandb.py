@@ -1,5 +1,7 @@
 """Runs in Weights & Biases."""
 
+import html
+import io
 import os
 import shutil
 import sys
@@ -15,7 +17,6 @@ from treadle.sinks.trackers.remote import RemoteTracker
 from treadle.sinks.trackers.tracker import Curves, Points, earlier_rows, require, run_id
 from treadle.sinks.trackers.uploader import RunGone, TrackedRun
 from treadle.storage.fs.locations import Location
-from treadle.storage.rundir.directory import RunDirectory
 
 # W&B cannot add to a row that it has stored, and a validation may come a launch later than its
 # step. So each row has a number of its own, from which a resume can tell where to go on.
@@ -89,7 +90,7 @@ class WandB(RemoteTracker):
             return
         super().close()
         self._joined = run
-        self._shared = _SharedRun(run, self._directory, self._options["config"])
+        self._shared = _SharedRun(run, self._stretch, self._options["config"])
         self._shared.add(earlier_rows(self._directory, self._history_bytes))
 
     def _start_agents_run(self) -> None:
@@ -121,36 +122,51 @@ class _SharedRun:
     The script's rows use up W&B's row numbers, so each of ours carries its own, under our id.
     """
 
-    def __init__(self, run: Any, directory: Location | None, config: dict[str, Any]) -> None:
-        self._run, self._directory = run, directory
+    def __init__(self, run: Any, stretch: Stretch, config: dict[str, Any]) -> None:
+        self._run, self._directory = run, stretch.directory
         self._curves = Curves()
         self._names: set[str] = set()
         self._counter: str | None = None
         self._next = 0
         run.config.setdefaults(config)
+        run.config.update({"treadle": stretch.settings}, allow_val_change=True)
 
     def add(self, rows: Iterable[Mapping[str, Any]]) -> None:
         for row in rows:
             counter = self._counter = self._counter or self._begin(row)
             if (points := self._curves.add(row)) and (number := _number(points)) >= self._next:
+                values = _values(points, self._directory)
                 # By name, since the script's own charts keep their axes.
-                for name in points.values.keys() - self._names:
+                for name in values.keys() - self._names:
                     if "*" not in name:  # W&B would take it for a pattern.
                         self._run.define_metric(name, step_metric="step")
-                self._names.update(points.values)
-                self._run.log({"step": points.step, counter: number, **points.values})
+                self._names.update(values)
+                self._run.log({"step": points.step, counter: number, **values})
                 self._next = number + 1
 
     def _begin(self, first_row: Mapping[str, Any]) -> str:
         identity = uuid.uuid4().hex
         if self._directory is not None:
             identity, _ = run_id(self._directory, "wandb", first_row)
-            settings = RunDirectory(self._directory).status().get("settings", {})
-            self._run.config.update({"treadle": settings}, allow_val_change=True)
         counter = f"treadle/{identity[:8]}"
         self._run.define_metric(counter, hidden=True)
         self._next = self._run.summary.get(counter, -1) + 1
         return counter
+
+
+def _values(row: Points, run: Location | None) -> dict[str, Any]:
+    """A text goes as a page, since W&B's tables would each become an artifact."""
+    import PIL.Image
+    import wandb
+
+    values: dict[str, Any] = dict(row.values)
+    images, texts = row.samples(run)
+    for name, pictures in images.items():
+        values[name] = [wandb.Image(PIL.Image.open(io.BytesIO(png))) for png in pictures]
+    for name, written in texts.items():
+        blocks = (f'<pre style="white-space: pre-wrap">{html.escape(t)}</pre>' for t in written)
+        values[name] = wandb.Html("<hr>".join(blocks), inject=False)
+    return values
 
 
 def _number(row: Points) -> int:
@@ -181,7 +197,7 @@ class WandBConnection:
             if target.is_old and (deleted or isinstance(error, wandb.errors.UsageError)):
                 raise RunGone from error
             raise
-        self._exit_code = 1
+        self._directory, self._exit_code = directory, 1
         self._next = self._run.step
         self._run.define_metric("step", hidden=True)
         self._run.define_metric("*", step_metric="step")
@@ -198,7 +214,9 @@ class WandBConnection:
     def add(self, rows: Sequence[Points]) -> None:
         for row in rows:
             if (number := _number(row)) >= self._next:
-                self._run.log({"step": row.step, **row.values}, step=number, commit=True)
+                self._run.log(
+                    {"step": row.step, **_values(row, self._directory)}, step=number, commit=True
+                )
 
     def mark(self, status: str) -> None:
         self._exit_code = int(status in ("failed", "running"))
