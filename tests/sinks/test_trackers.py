@@ -58,7 +58,7 @@ def curves(directory, kind=float):
 def tensorboard_reader(folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    return EventAccumulator(str(folder)).Reload()
+    return EventAccumulator(str(folder), {"images": 0}).Reload()
 
 
 def tensorboard_curves(reader):

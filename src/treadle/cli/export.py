@@ -15,7 +15,6 @@ from treadle.cli.runs import newest_state, open_run
 from treadle.cli.weights import StoredTensor, StoredWeights
 from treadle.core.frameworks import RawArray
 from treadle.errors import StorageError, UsageError, counted
-from treadle.errors.redaction import clean_line
 from treadle.storage.fs.locations import Location
 from treadle.storage.fs.untrusted import as_strict
 from treadle.storage.rundir import exporting, history, output_file
@@ -24,7 +23,6 @@ from treadle.storage.rundir.discovery import is_checkpoint
 
 _CHUNK_BYTES = 1 << 20
 _NATIVE = ("float16", "float32", "float64", "complex64", "complex128")
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write(source: Location, file: Path, *, best: bool, average: int | None, as_json: bool) -> None:
@@ -52,19 +50,13 @@ def _export_history(run: Location, target: Path) -> tuple[dict[str, Any], str]:
             count += 1
         with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             # Quoted, because some spreadsheets would start a new cell at a semicolon.
-            csv.writer(file, quoting=csv.QUOTE_ALL).writerow(map(_heading, names))
+            csv.writer(file, quoting=csv.QUOTE_ALL).writerow(map(output.as_cell, names))
             writer = csv.writer(file)
             # Rows that a live run has added since may have names that the heading lacks.
             for row in itertools.islice(history.read_rows(source, run), count):
                 writer.writerow([as_strict(row.get(name)) for name in names])
                 written += 1
     return {"rows": written, "columns": len(names)}, f"{counted(written, 'row')} of history"
-
-
-def _heading(name: str) -> str:
-    """A spreadsheet takes a cell that starts with an apostrophe for text."""
-    text = clean_line(name)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
 def _choose(

@@ -116,11 +116,12 @@ class RunSummary(Struct, frozen=True):
 
 
 def summary(run: RunDirectory) -> RunSummary:
-    """As a rule it reads `run.json` and a few rows, so that thousands of runs open quickly."""
+    """As a rule it reads only `run.json`, so that thousands of runs open quickly."""
     state, reported = _live_status(run)
-    is_whole = state not in ("running", "dead", "unknown") and "metrics" in reported
+    is_whole = "metrics" in reported
+    has_ended = state not in ("running", "dead", "unknown")
     saved = {} if is_whole else newest_state(run, "step", "metrics", "fit")
-    recent = [] if is_whole else _recent_rows(run, _GLANCED_BYTES, _GLANCED_ROWS)[0]
+    recent = [] if is_whole and has_ended else _recent_rows(run, _GLANCED_BYTES, _GLANCED_ROWS)[0]
     said = history.parse_numbers(json.dumps(_dict(reported, "metrics") | {"step": 0}).encode())
     metrics = (said or {}) | _latest(recent, saved)[0]
     goal = _dict(reported, "goal") or _dict(saved.get("fit", {}), "standing")

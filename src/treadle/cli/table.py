@@ -85,7 +85,10 @@ def _write_csv(ranked: Comparison) -> None:
 
 
 def _lines(ranked: Comparison) -> Iterator[str]:
-    entries, metrics = ranked.entries, _metrics(ranked)
+    entries = ranked.entries
+    # The rest of training's, such as the rate and the gradient's norm, are of one step only.
+    first = ranked.goal and ranked.goal.metric
+    metrics = [n for n in _metrics(ranked) if n == first or not re.match("train/(?!.*loss$)", n)]
     columns = [
         ["run", *(str(each.run.path) for each in entries)],
         ["status", *(each.run.status for each in entries)],

@@ -240,7 +240,8 @@ class MLflowConnection:
             self._check_store()
             keyed = replace(row, files={self._names.keys[k]: v for k, v in row.files.items()})
             images, texts = keyed.samples(self._directory)
-            for key, samples in (images | texts).items():
+            both: dict[str, Sequence[bytes | str]] = {**images, **texts}
+            for key, samples in both.items():
                 for place, each in enumerate(samples):
                     path = f"{key}/step-{row.step:09d}-{place:02d}"
                     if isinstance(each, str):

@@ -5,6 +5,7 @@ holds. Small ones are joined once, so no byte goes up more than twice.
 """
 
 import contextlib
+import contextvars
 import os
 import re
 import shutil
@@ -27,7 +28,7 @@ FOLDER = "history"
 _NAME = re.compile(r"\d{15}-\d{15}\.jsonl")
 _JOINED_COUNT = 32
 _JOINED_BYTES = 1 << 20
-_READERS = 8
+_THREADS = 8
 _ATTEMPTS = 5
 
 
@@ -87,9 +88,9 @@ def copy(run: Location, file: IO[bytes], last: int | None = None) -> None:
         file.seek(0)
         file.truncate()
         # A live run deletes segments once it has joined them.
-        with contextlib.suppress(FileNotFoundError), ThreadPoolExecutor(_READERS) as pool:
-            for first in range(0, len(wanted), _READERS):
-                file.writelines(pool.map(_read, wanted[first : first + _READERS]))
+        with contextlib.suppress(FileNotFoundError), ThreadPoolExecutor(_THREADS) as pool:
+            for first in range(0, len(wanted), _THREADS):
+                file.writelines(pool.map(_read, wanted[first : first + _THREADS]))
             return
     raise StorageError(f"The history in {run} keeps changing while it is read. Try again.")
 
@@ -240,10 +241,8 @@ class SegmentedLog:
     def sync(self) -> None:
         with self._sending:
             start, content = self._next()
-            for name, attached in self._attached.copy().items():
-                self._fence()
-                objects.write(self._run / name, attached)
-                del self._attached[name]
+            if self._attached:
+                self._upload_attached()
             if self.sent == start + len(content):
                 return
             self.sent = (written := self._write(start, content)).end
@@ -253,6 +252,18 @@ class SegmentedLog:
             joined, self._small, self._unjoined = self._small, [], bytearray()
             for segment in joined:
                 file_io.delete(segment.file)
+
+    def _upload_attached(self) -> None:
+        from concurrent.futures import ThreadPoolExecutor  # Slow to import, for a local run.
+
+        def upload(name: str) -> None:
+            context.copy().run(objects.write, self._run / name, self._attached[name])
+            del self._attached[name]
+
+        self._fence()
+        context = contextvars.copy_context()
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(upload, [*self._attached]))
 
     def unsent(self) -> dict[str, bytes]:
         with self._sending:
