@@ -47,6 +47,7 @@ from treadle.engine.restore import InitialWeights, Restored, Restorer
 from treadle.engine.script_edits import ScriptEdits
 from treadle.engine.script_state import ScriptState
 from treadle.engine.session import Session
+from treadle.engine.sizing import Sizer
 from treadle.engine.state import MetricState, RunState
 from treadle.engine.stepper import Stepper
 from treadle.engine.validation import Validator, check_set_name, validation_sets
@@ -170,15 +171,16 @@ class Run:
             learner, sources, events.handlers, group, allowed, will_be_saved=stored is not None
         )
         unseen = replace(context, seeds=seeds.child("validation"), training=False)
-        validator = self._validator = Validator(
-            sets, unseen, state, learner, events, recorder, script, group, exact
-        )
         description = self._description = Description(
             setup, data, learner, sources, unseen, settings, group, length, allowed
         )
         edits = self._edits = ScriptEdits(learner, script, state, group, enabled=bool(stored))
         journal = self._journal = Journal(
             stored, state, learner, group, flags, allowed, outputs.note, description.forget_rates
+        )
+        sizer = Sizer(journal, session)
+        validator = self._validator = Validator(
+            sets, unseen, state, learner, events, recorder, script, group, exact, sizer
         )
         saver = self._checkpointer = Checkpointer(
             stored,
@@ -199,7 +201,7 @@ class Run:
         )
         self._go_on_from(restorer.restore(start_from, seed_given=seed is not None))
         description.watch_streams(self._validate_afresh)
-        stepper = self._stepper = Stepper(state, learner, data, script.inventory, group)
+        stepper = self._stepper = Stepper(state, learner, data, script.inventory, group, sizer)
         self._engine = Engine(
             self,
             state,

@@ -111,6 +111,18 @@ class HolderRecord:
             elif name not in self.restored and not holder.is_trained(name):
                 holder.put(name, holder.given.get(name, ABSENT))
 
+    def undo(self, before: Mapping[str, SlotSnapshot]) -> bool:
+        """Take back all that came after a snapshot, and say whether that could be done."""
+        holder, now = self.holder, self.holder.values()
+        absent = SlotSnapshot(ABSENT, ABSENT, fingerprint(ABSENT))
+        slots = {name: before.get(name, absent) for name in {**before, **now}}
+        changed = {k: v for k, v in slots.items() if fingerprint(now.get(k, ABSENT)) != v.mark}
+        if any(map(holder.is_trained, changed)):
+            return False
+        for name in self._consistent(changed):
+            holder.put(name, changed[name].contents, into=changed[name].original)
+        return True
+
     def after_validation(self, before: Mapping[str, SlotSnapshot]) -> list[str]:
         """Remember how to roll a validation back, and name the slots where that cannot be done."""
         holder, now, trained = self.holder, self.holder.values(), []

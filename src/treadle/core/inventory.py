@@ -212,6 +212,12 @@ class Inventory:
         for path, record in self._catalog.records.items():
             record.revert_to_origin(path)
 
+    def undo_point(self, *, training: bool) -> Callable[[], bool]:
+        """A function that takes back what passes do from now on, and says whether it could."""
+        records = [each for each in self._catalog.records.values() if each.trains or not training]
+        snapshots = [(each, each.snapshot()) for each in records]
+        return lambda: all(record.undo(before) for record, before in snapshots)
+
     def record_final_settings(self) -> None:
         """A notebook may hand the same objects to a new run, which must not take this for edits."""
         for record in self._catalog.records.values():

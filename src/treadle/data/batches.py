@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +32,8 @@ class Batches(PlannedSource):
     either for each epoch, counted from 0. `batch_size=None` says that each item is a batch.
     `batch_size` and `shuffle` also take a list with one value per epoch, whose last repeats.
 
-    A step is cut into micro-batches of `micro_batch_size`, or else evenly, one per process.
+    A step is cut into micro-batches of `micro_batch_size`, or else evenly, one per process. With
+    `"auto"`, a step that runs out of memory is done again in micro-batches of half the size.
     `weights` draws as many samples as the data has, with replacement. `collate` makes a batch
     from a list of samples, and `workers` processes load ahead. Validation ignores `shuffle`,
     `drop_last` and `weights`.
@@ -47,7 +48,7 @@ class Batches(PlannedSource):
         data: Any,
         batch_size: int | Sequence[int] | None,
         *,
-        micro_batch_size: int | None = None,
+        micro_batch_size: int | Literal["auto"] | None = None,
         shuffle: bool | Sequence[bool] = True,
         drop_last: bool = False,
         weights: Any = None,
@@ -56,7 +57,7 @@ class Batches(PlannedSource):
         even: bool = False,
     ) -> None:
         self._sizes = BatchSizes(batch_size, micro_batch_size)
-        self.micro_batching = self._sizes.micro_batching
+        self.micro_batching, self.auto_size = self._sizes.micro_batching, self._sizes.auto
         self._shuffle = PerEpoch("shuffle", shuffle, flag)
         self.even = flag("even", even)
         self._drop_last = flag("drop_last", drop_last) or self.even
@@ -76,9 +77,8 @@ class Batches(PlannedSource):
                 f"in batches of {size}. Lower batch_size, or keep the last batch."
             )
         make_order = functools.partial(self._order, epoch, length, context)
-        return _EqualSteps(
-            length, size, drop_last, self._sizes.micro_batch, context.split, make_order
-        )
+        part = self._sizes.cut(size, context, even=self.even)
+        return _EqualSteps(length, size, drop_last, part, context.split, make_order)
 
     def check_even(self, context: ReadContext) -> None:
         check_divides(self._sizes.step.values, self._sizes.micro_batch, context)

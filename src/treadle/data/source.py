@@ -9,8 +9,8 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
 
 from treadle.core import frameworks, trees
 from treadle.core.arguments import optional_whole_number, whole_number
@@ -58,6 +58,16 @@ class LoadedStep:
     """Numbers for the step's row, by name, which are the same on every process."""
 
 
+@dataclass
+class SizeLimit:
+    """For `micro_batch_size="auto"`: the most that a micro-batch may hold, once memory has run out.
+
+    It changes only while the source is not being read.
+    """
+
+    size: int | None = None
+
+
 @dataclass(frozen=True)
 class ReadContext:
     """Which process reads a source, and what for."""
@@ -91,6 +101,7 @@ class ReadContext:
     steps_per_epoch: int | None = None
     upload: Uploader | None = None
     """The learner's, for a step that is known before its turn."""
+    limit: SizeLimit = field(default_factory=SizeLimit)
 
     @property
     def data_ranks(self) -> int:
@@ -145,8 +156,10 @@ class Source(ABC):
     """Whether it is certain that no epoch ends."""
     may_be_endless = False
     """Whether a limit in epochs might never be reached."""
-    micro_batching: int | None = None
+    micro_batching: int | str | None = None
     """The setting that fixes the micro-batches, or None if they follow the process count."""
+    auto_size = False
+    """Whether its micro-batches obey the context's `limit`."""
     even = False
     """Whether the script has asked that all processes make equally many passes in every step."""
 
@@ -176,6 +189,11 @@ class Source(ABC):
 
     def go_back(self) -> None:  # noqa: B027
         """The run has gone back. Forget what was made from its later state."""
+
+    def smaller_size(self, step: LoadedStep, epoch: int, context: ReadContext) -> int | None:
+        """The `limit` to try after this step has run out of memory, unless none would cut it."""
+        largest = max(map(len, step.indices))
+        return -(-largest // 2) if largest > 1 else None
 
     def check_even(self, context: ReadContext) -> None:  # noqa: B027
         """If it is `even`, refuse sizes that these processes cannot share equally."""
@@ -242,6 +260,12 @@ class DataIterator:
         """Pass over a step. Its samples may be the very ones that cannot be loaded."""
         return self.source.position_after(position, self.context) or self.next(position).after
 
+    def limit_size(self, size: int | None) -> None:
+        """Cut the steps from the next one on into micro-batches of at most this size."""
+        if size != self.context.limit.size:
+            self.close()
+            self.context.limit.size = size
+
     def close(self) -> None:
         """Stop the workers and drop what they have loaded ahead. `next` opens the data again."""
         if self._steps is not None:
@@ -295,15 +319,34 @@ class BatchSizes:
     """The items in a step, by epoch, and in a micro-batch. If `batched`, an item is a batch."""
 
     def __init__(
-        self, batch_size: int | Sequence[int] | None, micro_batch_size: int | None
+        self, batch_size: int | Sequence[int] | None, micro_batch_size: int | Literal["auto"] | None
     ) -> None:
         if batch_size is None and micro_batch_size is not None:
             raise UsageError("With batch_size=None each item is a batch: drop micro_batch_size.")
         self.batched = batch_size is None
         self.step = PerEpoch("batch_size", 1 if self.batched else batch_size, whole_number)
-        self.micro_batch = optional_whole_number("micro_batch_size", micro_batch_size)
+        self.auto = is_auto(micro_batch_size)
+        fixed = None if self.auto else micro_batch_size
+        self.micro_batch = optional_whole_number("micro_batch_size", fixed)
         self.setting = None if self.batched else self.step.setting
-        self.micro_batching = 1 if self.batched else self.micro_batch
+        self.micro_batching = 1 if self.batched else "auto" if self.auto else self.micro_batch
+
+    def cut(self, size: int, context: ReadContext, *, even: bool) -> int | None:
+        """The micro-batch size for steps of `size` items. None gives each process one."""
+        if not self.auto:
+            return self.micro_batch
+        if (limit := context.limit.size) is None or limit * context.split >= size:
+            return None
+        share = size // context.data_ranks
+        return next(each for each in range(limit, 0, -1) if not even or share % each == 0)
+
+
+def is_auto(micro_batch_size: Any) -> bool:
+    if isinstance(micro_batch_size, str) and micro_batch_size != "auto":
+        raise UsageError(
+            f'micro_batch_size must be a whole number or "auto", not {micro_batch_size!r}.'
+        )
+    return isinstance(micro_batch_size, str)
 
 
 def check_divides(sizes: Sequence[int], micro_batch_size: int | None, context: ReadContext) -> None:
@@ -312,7 +355,8 @@ def check_divides(sizes: Sequence[int], micro_batch_size: int | None, context: R
     for size in sizes if context.training else sizes[:1]:
         if micro_batch_size is None and context.split < processes:
             raise UsageError(
-                f"With even=True and exact=True, {context.name} needs a micro_batch_size."
+                f"With even=True and exact=True, {context.name} needs a micro_batch_size that "
+                "is a number."
             )
         if size % (unit := (micro_batch_size or 1) * processes):
             each = f"in micro-batches of {micro_batch_size} " if micro_batch_size else ""

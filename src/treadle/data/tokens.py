@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from treadle.data import order
 from treadle.data.indexed import EpochPlan, EpochValue, PlannedSource, latest_epoch
 from treadle.data.order import Indices
 from treadle.data.samples import Collate, digest
-from treadle.data.source import LoadedStep, PerEpoch, Position, ReadContext
+from treadle.data.source import LoadedStep, PerEpoch, Position, ReadContext, is_auto
 from treadle.errors import UsageError, counted
 
 _CHUNK = 1 << 16
@@ -86,6 +86,17 @@ class Lengths:
     def sizes_by_length(self) -> Indices:
         return self._budget.sizes(np.sort(self._values)[: len(self) - self.too_long])
 
+    def tokens(self, indices: Any) -> int:
+        """Those of a micro-batch, with its padding."""
+        return len(indices) * max(int(self._values[indices].max()), 1)
+
+    def cut(self, indices: Indices, most_tokens: int) -> list[Indices]:
+        """A micro-batch in parts under a lower budget."""
+        if self.tokens(indices) <= most_tokens:
+            return [indices]
+        sizes = replace(self._budget, max_tokens=most_tokens).sizes(self._values[indices])
+        return np.split(indices, np.cumsum(sizes)[:-1])
+
     def in_order(self) -> Indices:
         """The samples that fit."""
         return np.flatnonzero(self._fits)
@@ -115,6 +126,9 @@ class TokenBatches(PlannedSource):
     out. Validation keeps the data's order and every sample: one that is too long goes alone.
     With `drop_last`, training leaves out an epoch's last step if it lacks a micro-batch.
 
+    With `micro_batch_size="auto"`, a step that runs out of memory keeps its samples, and its
+    micro-batches are cut up under half as many tokens.
+
     `same_process` makes the micro-batches once, and keeps each on one process in every epoch.
     Steps still hold the same samples on any number of processes, but which part of the data a
     process reads changes with that number.
@@ -130,6 +144,7 @@ class TokenBatches(PlannedSource):
         lengths: Any,
         max_tokens: int,
         *,
+        micro_batch_size: Literal["auto"] | None = None,
         max_samples: int | None = None,
         multiple_of: int = 1,
         accumulate: int | Sequence[int] = 1,
@@ -155,6 +170,16 @@ class TokenBatches(PlannedSource):
         self.even = flag("even", even)
         self._drop_last = flag("drop_last", drop_last) or self.even
         self._same_process = flag("same_process", same_process)
+        self.auto_size = micro_batch_size is not None
+        if self.auto_size and not is_auto(micro_batch_size):
+            raise UsageError(
+                'For TokenBatches, micro_batch_size can only be "auto": see max_tokens.'
+            )
+        if self.auto_size and (even or same_process):
+            raise UsageError(
+                f'micro_batch_size="auto" cuts some micro-batches and not others, and so cannot '
+                f"keep the promise of {'even' if even else 'same_process'}=True. Drop one of them."
+            )
         super().__init__(data, collate, workers, batched=False)
         if same_process and (self._data.function or len(self._accumulate.values) > 1):
             raise UsageError(
@@ -196,7 +221,18 @@ class TokenBatches(PlannedSource):
             )
         yield from super().read(start, context)
 
+    def smaller_size(self, step: LoadedStep, epoch: int, context: ReadContext) -> int | None:
+        lengths = self._lengths(epoch, context)
+        costs = [lengths.tokens(each) for each in step.indices if len(each) > 1]
+        return max(costs) // 2 if costs else None
+
     def _plan(self, epoch: int, context: ReadContext) -> EpochPlan:
+        plan, limit = self._whole_plan(epoch, context), context.limit.size
+        if limit is None or not self.auto_size:
+            return plan
+        return _CutSteps(plan, self._lengths(epoch, context), limit)
+
+    def _whole_plan(self, epoch: int, context: ReadContext) -> EpochPlan:
         if not context.training:
             lengths = self._lengths(epoch, context)
             everything = functools.partial(order.in_order, 0, len(lengths))
@@ -320,6 +356,26 @@ class _TokenSteps:
             found.append(self._samples[stop - (end - offset) : stop])
             offset = end
         return found, offset
+
+
+@dataclass
+class _CutSteps:
+    """The same steps, in micro-batches of at most `most_tokens`, or of one sample."""
+
+    plan: EpochPlan
+    lengths: Lengths
+    most_tokens: int
+
+    @property
+    def length(self) -> int:
+        return self.plan.length
+
+    def steps_from(self, offset: int) -> int:
+        return self.plan.steps_from(offset)
+
+    def step(self, offset: int, skip: int = 0) -> tuple[list[Indices], int]:
+        whole, offset = self.plan.step(offset, skip)
+        return [part for each in whole for part in self.lengths.cut(each, self.most_tokens)], offset
 
 
 def checked_lengths(given: Any) -> Indices:

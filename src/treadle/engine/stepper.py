@@ -1,8 +1,9 @@
 """One step: loading it, learning from it, and moving the run on."""
 
+import gc
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from treadle.core import frameworks
@@ -10,16 +11,20 @@ from treadle.core.arguments import whole_number
 from treadle.core.distributed import Group, advance
 from treadle.core.inventory import Inventory
 from treadle.core.progress import Stalled
-from treadle.data.source import DataIterator, LoadedStep
+from treadle.data.source import DataIterator, LoadedStep, Position, SizeLimit
+from treadle.engine.description import TRAINING
+from treadle.engine.sizing import Sizer
 from treadle.engine.state import RunState
 from treadle.engine.step_metrics import PendingStep
-from treadle.errors import StepError, UsageError, warn
+from treadle.errors import StepError, UsageError, is_out_of_memory, warn
 from treadle.learners.protocol import Learner, Step, Update
 from treadle.metrics.aggregation import LogCapture
 from treadle.metrics.reducers import Sum
 
 _MOST_SAMPLES_NAMED = 64
 _MEMORY_SECONDS = 0.25
+
+_OnError = Callable[[BaseException], None]
 
 
 @dataclass
@@ -31,45 +36,24 @@ class Stepper:
     data: DataIterator
     inventory: Inventory
     group: Group
+    sizer: Sizer
+    _fitted: set[int | None] = field(default_factory=set)
     _announced: bool = False
     _memory: dict[str, float] = field(default_factory=dict)
     _memory_read_at: float = -math.inf
 
-    def step(self, on_load_error: Callable[[BaseException], None]) -> PendingStep:
+    def step(self, on_load_error: _OnError) -> PendingStep:
         """The position moves only after the update, so a step that raises can be done again."""
         state, context = self.state, self.data.context
         started = time.perf_counter()
         self.inventory.roll_back_validation()  # A handler may have validated just now.
-        try:
-            loaded = self.inventory.load_data(lambda: self.data.next(state.position))
-        except (Exception, Stalled) as error:
-            on_load_error(error)
-            raise
-        times = {"time/data_seconds": time.perf_counter() - started}
-        if not self._announced:
-            self._announce(loaded)
-        number, ends_epoch = state.step + 1, state.ends_epoch(loaded.after)
-        if ends_epoch:
-            self.data.close()
-        sizes = [*map(len, loaded.indices)]
-        own, fillers = context.own_and_fillers(loaded)
-        count, size = len(sizes), sum(sizes)
-        step = Step(number, own, count, size, ends_epoch, context.seeds, True, fillers, sizes)
-        advance(self.group)
-        state.inconsistent = "a step is under way or has raised an error"
-        try:
-            with LogCapture() as capture:
-                updates = self.learner.step(step)
-        except Stalled as error:
-            if self.learner.undid_step and not self.inventory.steps_change_state():
-                state.inconsistent = None
-                on_load_error(error)
-            raise
-        except StepError as error:
-            raise StepError(f"Step {number} failed on {_samples(loaded)}. {error}") from error
-        except Exception as error:
-            error.add_note(f"It was raised in step {number}, on {_samples(loaded)}.")
-            raise
+        times = {"time/data_seconds": 0.0}
+        if self.data.source.auto_size:
+            loaded, step, updates, capture = self._learn_what_fits(on_load_error, times)
+        else:
+            loaded = self._load(on_load_error, times)
+            step, updates, capture = self._learn(loaded, on_load_error)
+        number, own, ends_epoch = step.number, step.micro_batches, step.ends_epoch
         state.advance(loaded.after)
         state.inconsistent = None
         samples = sum([micro_batch.samples for micro_batch in own])
@@ -87,6 +71,7 @@ class Stepper:
         """The data and the schedule move on, and nothing else does."""
         state = self.state
         self.inventory.roll_back_validation()
+        self._limit_size()
         after = self.inventory.load_data(lambda: self.data.skip(state.position))
         number, ends_epoch = state.step + 1, state.ends_epoch(after)
         if ends_epoch:
@@ -98,6 +83,88 @@ class Stepper:
         state.inconsistent = None
         updates = [Update((), skipped=True)]
         return PendingStep(number, state.epoch, ends_epoch, 0, updates, [], {}, in_journal=True)
+
+    def _load(self, on_error: _OnError, times: dict[str, float]) -> LoadedStep:
+        started = time.perf_counter()
+        try:
+            loaded = self.inventory.load_data(lambda: self.data.next(self.state.position))
+        except (Exception, Stalled) as error:
+            on_error(error)
+            raise
+        times["time/data_seconds"] += time.perf_counter() - started
+        if not self._announced:
+            self._announce(loaded)
+        return loaded
+
+    def _learn(
+        self, loaded: LoadedStep, on_stall: _OnError, *, can_shrink: bool = False
+    ) -> tuple[Step, Sequence[Update], LogCapture]:
+        state, context = self.state, self.data.context
+        number, ends_epoch = state.step + 1, state.ends_epoch(loaded.after)
+        if ends_epoch:
+            self.data.close()
+        sizes = [*map(len, loaded.indices)]
+        own, fillers = context.own_and_fillers(loaded)
+        count, size, seeds = len(sizes), sum(sizes), context.seeds
+        step = Step(number, own, count, size, ends_epoch, seeds, True, fillers, sizes, can_shrink)
+        advance(self.group)
+        state.inconsistent = "a step is under way or has raised an error"
+        try:
+            with LogCapture() as capture:
+                return step, self.learner.step(step), capture
+        except Stalled as error:
+            if self.learner.undid_step and not self.inventory.steps_change_state():
+                state.inconsistent = None
+                on_stall(error)
+            raise
+        except StepError as error:
+            raise StepError(f"Step {number} failed on {_samples(loaded)}. {error}") from error
+        except Exception as error:
+            error.add_note(f"It was raised in step {number}, on {_samples(loaded)}.")
+            raise
+
+    def _learn_what_fits(
+        self, on_error: _OnError, times: dict[str, float]
+    ) -> tuple[LoadedStep, Step, Sequence[Update], LogCapture]:
+        """Load and learn, in smaller micro-batches each time that memory runs out."""
+        state, data, number = self.state, self.data, self.state.step + 1
+        size = self._limit_size()
+        first: Position | None = None
+        """Where the step would have led, had it not run out."""
+        while True:
+            loaded = self._load(on_error, times)
+            smaller = data.source.smaller_size(loaded, state.position.epoch, data.context)
+            undo = self.inventory.undo_point(training=True)
+            try:
+                step, updates, capture = self._learn(loaded, on_error, can_shrink=bool(smaller))
+                # JAX's error may come only with the result, and it is new sizes that run out.
+                is_new = first is not None or smaller not in self._fitted
+                applied = [not each.skipped for each in updates] if is_new else [True]
+                break
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not (smaller and self.learner.undid_step and undo()):
+                    raise self.sizer.give_up(TRAINING, number, smaller, error) from error
+            state.inconsistent, first, size = None, first or loaded.after, smaller
+            del loaded
+            data.limit_size(size)
+            gc.collect()  # The error's frames hold activations, and one another.
+        self._fitted.add(smaller)
+        if first is not None and not (smaller or any(applied)):
+            # No size helped, and one sample's fault must not slow down the rest of the run.
+            loaded.after = replace(loaded.after, micro_batches=first.micro_batches)
+        elif first is not None and size is not None:
+            self.sizer.keep(TRAINING, number, size)
+        return loaded, step, updates, capture
+
+    def _limit_size(self) -> int | None:
+        """Have the data obey the journal in the next step."""
+        size = (
+            self.sizer.size(TRAINING, self.state.step + 1) if self.data.source.auto_size else None
+        )
+        self.data.limit_size(size)
+        return size
 
     def _peak_memory(self, now: float) -> dict[str, float]:
         """Asking the allocator would slow a small step down, so an answer serves for a while."""
@@ -128,8 +195,12 @@ class Stepper:
                 f"Step {step} was made by the run that this one started from, with other "
                 f"settings. Ask that run. This one knows the steps from {first + 1} on."
             )
+        context = self.data.context
+        if self.data.source.auto_size:
+            size = self.sizer.journal.micro_batch_size(TRAINING, step)
+            context = replace(context, limit=SizeLimit(size))
         with self.inventory.generators.activated():
-            return self.data.source.sample_indices(start, step - first - 1, self.data.context)
+            return self.data.source.sample_indices(start, step - first - 1, context)
 
     def last_step(self, steps: int | None, epochs: int | None) -> int | None:
         """The step at which the first of these totals is reached, as far as that is known."""

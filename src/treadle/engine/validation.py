@@ -1,5 +1,7 @@
 """Measuring a learner on data, and the reply to `Validate`."""
 
+import functools
+import gc
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -9,14 +11,15 @@ from typing import Any
 from treadle.core import frameworks
 from treadle.core.distributed import Group, advance
 from treadle.core.progress import Stalled, made_progress
-from treadle.data.source import Position, ReadContext, Source, as_source
+from treadle.data.source import Position, ReadContext, SizeLimit, Source, as_source
 from treadle.engine.events import Events
 from treadle.engine.merging import add_over_processes
 from treadle.engine.recorder import Recorder
 from treadle.engine.script_state import ScriptState
+from treadle.engine.sizing import PassGuard, Sizer
 from treadle.engine.state import Row, RunState
 from treadle.engine.workloads import Validate, Validated
-from treadle.errors import UsageError, choices
+from treadle.errors import UsageError, choices, is_out_of_memory
 from treadle.learners.protocol import TOKEN_RATE, BatchEvaluator, Learner, Report, is_dropped
 from treadle.metrics.accumulator import MetricAccumulator
 from treadle.metrics.aggregation import LogCapture, aggregate
@@ -86,6 +89,7 @@ class Validator:
     script: ScriptState
     group: Group
     exact: bool
+    sizer: Sizer
 
     def __post_init__(self) -> None:
         for name, source in self.sets.items():
@@ -187,7 +191,36 @@ class Validator:
         self, source: Source, name: str, fn: Any, is_interrupted: Callable[[], bool] = lambda: False
     ) -> MetricValues:
         """Every metric over one pass of `source`, merged in data order."""
-        return self.script.validating(fn, lambda: self._pass(source, name, fn, is_interrupted))
+        one_pass = functools.partial(self._pass, source, name, fn, is_interrupted)
+        if source.auto_size:
+            return self.script.validating(fn, lambda: self._what_fits(source, name, one_pass))
+        return self.script.validating(fn, lambda: one_pass(None, PassGuard(self.group, False)))
+
+    def _what_fits(
+        self, source: Source, name: str, one_pass: Callable[[int | None, PassGuard], MetricValues]
+    ) -> MetricValues:
+        """Begin the pass again, in smaller micro-batches, each time that memory runs out."""
+        data = name if source is self.sets.get(name) else f"evaluate/{name}"
+        step, alone = self.state.step, self.group.size == 1
+        first = size = self.sizer.size(data, step)
+        # There the others wait in a collective of the pass that one has left.
+        entwined = source.even or self.learner.sharded or self.context.sharers > 1
+        while True:
+            guard = PassGuard(self.group, not (alone or entwined))
+            undo = self.script.inventory.undo_point(training=False)
+            try:
+                metrics = one_pass(size, guard)
+                break
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not (guard.smaller and (alone or guard.agreed) and undo()):
+                    raise self.sizer.give_up(data, step, guard.smaller, error) from error
+            size = guard.smaller
+            gc.collect()
+        if size is not None and size != first:
+            self.sizer.keep(data, step, size)
+        return metrics
 
     def _context_for(self, source: Source, name: str) -> ReadContext:
         """How to read a set, unless its sizes do not suit the processes."""
@@ -198,11 +231,17 @@ class Validator:
         return context
 
     def _pass(
-        self, source: Source, name: str, fn: Any, is_interrupted: Callable[[], bool]
+        self,
+        source: Source,
+        name: str,
+        fn: Any,
+        is_interrupted: Callable[[], bool],
+        limit: int | None,
+        guard: PassGuard,
     ) -> MetricValues:
         merged, watch, samples, size = MetricAccumulator(), Stopwatch(), 0, 0
         waiting: list[tuple[int, Report]] = []
-        context = self._context_for(source, name)
+        context = replace(self._context_for(source, name), limit=SizeLimit(limit))
         watch.start()
         with ExitStack() as stack:
             measure = stack.enter_context(self.learner.evaluating(name, fn))
@@ -210,12 +249,14 @@ class Validator:
             steps = stack.enter_context(closing(source.read(Position(), context)))
             for number, loaded in enumerate(steps, start=1):
                 size += sum(map(len, loaded.indices))
+                if source.auto_size:
+                    guard.note(source.smaller_size(loaded, 0, context))
                 own, fillers = (
                     [each for each in listed if context.lockstep or not is_dropped(each)]
                     for listed in context.own_and_fillers(loaded)
                 )
                 for micro_batch in own:
-                    report = measure(micro_batch, context.seeds)
+                    report = guard.attempt(functools.partial(measure, micro_batch, context.seeds))
                     made_progress()
                     if not context.reports:
                         continue
@@ -228,16 +269,17 @@ class Validator:
                         measure(filler, context.seeds)
                 once: Report = [(key, Sum(count)) for key, count in (loaded.counts or {}).items()]
                 if isinstance(measure, BatchEvaluator):
+                    guard.check()
                     once += measure.finish(number, context.seeds)
                 # They join the first micro-batch's, whichever process that fell to.
                 mine = context.own_and_fillers(loaded)[0] if once and context.reports else ()
                 if mine and mine[0].index == 0:
                     waiting.append((mine[0].position, once))
                 if number % _STEPS_PER_MERGE == 0:
-                    self._merge(waiting, merged)
+                    self._merge(waiting, merged, guard)
                 if is_interrupted():
                     raise Interrupted
-            self._merge(waiting, merged)
+            self._merge(waiting, merged, guard)
         frameworks.synchronize()
         everyone = self.group.gather((watch.read(), samples, size))
         for rank, (*_, other) in enumerate(everyone):
@@ -255,8 +297,13 @@ class Validator:
                 named.metrics[f"time/{name}/{key}"] = with_time
         return named.compute(sum(count for _, count, _ in everyone))
 
-    def _merge(self, waiting: list[tuple[int, Report]], merged: MetricAccumulator) -> None:
+    def _merge(
+        self, waiting: list[tuple[int, Report]], merged: MetricAccumulator, guard: PassGuard
+    ) -> None:
         advance(self.group)
-        mine = [(at, [(key, fetched(metric)) for key, metric in report]) for at, report in waiting]
+        mine = guard.attempt(
+            lambda: [(at, [(key, fetched(metric)) for key, metric in each]) for at, each in waiting]
+        )
+        guard.check()
         waiting.clear()
         add_over_processes(self.group, mine, merged, exact=self.exact)

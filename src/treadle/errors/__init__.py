@@ -1,11 +1,17 @@
 """The errors that Treadle raises, and the wording that their messages share."""
 
 import difflib
+import re
 import sys
 import warnings
 from collections.abc import Iterable
 
 from treadle.errors.redaction import clean, printable, redact_error
+
+_NO_MEMORY = re.compile(
+    "can't allocate memory|not enough memory|[Oo]ut of memory|RESOURCE_EXHAUSTED|_ALLOC_FAILED"
+    "|std::bad_alloc"
+)
 
 
 class TreadleError(Exception):
@@ -59,6 +65,18 @@ def counted(count: int, noun: str) -> str:
     """`1 step`, `2 micro-batches`."""
     plural = "" if count == 1 else "es" if noun.endswith(("ch", "s")) else "s"
     return f"{count:,} {noun}{plural}"
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether any framework's allocator raised this, or its cause. Most have no class for it."""
+    if error is None:
+        return False
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if kinds & {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}:
+        return True
+    if isinstance(error, TreadleError):
+        return is_out_of_memory(error.__cause__)
+    return isinstance(error, RuntimeError | ValueError) and bool(_NO_MEMORY.search(str(error)))
 
 
 def inconsistent_state(what: str) -> UsageError:

@@ -66,6 +66,7 @@ class Step:
     further updates to make with the same learner and batch. A sharded learner also gets
     `fillers`: passes to make, and count for nothing, so that all processes make equally many.
     `sizes` has each micro-batch's part of `size`, which includes samples that a collate dropped.
+    If the step `can_shrink` its micro-batches, a learner that runs out of memory must raise.
     """
 
     number: int
@@ -77,6 +78,7 @@ class Step:
     last_turn: bool = True
     fillers: Sequence[MicroBatch] = ()
     sizes: Sequence[int] = ()
+    can_shrink: bool = False
 
 
 @dataclass(slots=True)

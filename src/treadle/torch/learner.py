@@ -173,9 +173,14 @@ class Learner(core.Learner):
         metrics: NamedMetrics = {} if rate is None else {"lr": Last(rate)}
         if self._probe.active:
             self._probe.begin(step)
+        versions = self._versions() if step.can_shrink else {}
+        everywhere = self._setup.group.size == 1
         try:
             with self._flops.counting(step):
                 result = self._passes.run(step, parameters, start)
+            if step.can_shrink and result.out_of_memory is not None:
+                everywhere = True
+                raise result.out_of_memory
             share = self.data_share
             sharers = self._setup.group.size // share.size if share else 1
             metrics |= self._flops.metrics(step, sharers)
@@ -185,7 +190,10 @@ class Learner(core.Learner):
             skipped = self._check.skips(result, parameters, metrics, not start or start.in_place())
         except BaseException:
             start.restore()
-            self._undid_step = self._setup.group.size == 1 and not self.sharded
+            for parameter in parameters if step.can_shrink else ():
+                parameter.grad = None
+            unchanged = not versions or versions.items() <= self._versions().items()
+            self._undid_step = everywhere and unchanged and not self.sharded
             raise
         self._inconsistency = "its optimizer or scheduler failed part-way through a step"
         step.seeds.apply("update", step.number)
@@ -223,6 +231,11 @@ class Learner(core.Learner):
         if scale != 1:
             lr_scale.check_scalable(self._optimizers.all)
         self._optimizers.lr_scale = scale
+
+    def _versions(self) -> dict[int, int]:
+        """They show a pass that has changed a parameter in place, which nothing can undo."""
+        held = self._model.module.parameters()
+        return {id(each): _compat.version(each) for each in held if not nn.parameter.is_lazy(each)}
 
     def _step_with_closure(
         self, step: Step, parameters: list[nn.Parameter], start: BufferSnapshot, first: PassResult

@@ -12,7 +12,7 @@ from torch import nn
 
 from treadle.core.distributed import share_of
 from treadle.core.seeds import Seeds
-from treadle.errors import UsageError
+from treadle.errors import UsageError, is_out_of_memory
 from treadle.learners.protocol import ALONE, Evaluator, MicroBatch, Report, Setup, Step, is_dropped
 from treadle.learners.step_rule import checked_weight
 from treadle.metrics.aggregation import aggregate
@@ -209,11 +209,8 @@ class Passes:
         return result
 
     def _catch_out_of_memory(self, error: BaseException, result: PassResult) -> None:
-        # The CPU and MPS allocators raise a plain RuntimeError.
-        says_so = any(text in str(error) for text in ("can't allocate memory", "out of memory"))
-        is_out_of_memory = says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
         # Where passes hold collectives, the others wait inside the one that this has left.
-        if self._model.sharded or self._even or not is_out_of_memory:
+        if self._model.sharded or self._even or not is_out_of_memory(error):
             raise error
         # The traceback holds the activations.
         result.out_of_memory = error.with_traceback(None)

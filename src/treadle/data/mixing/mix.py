@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from treadle.core.arguments import flag, optional_whole_number, whole_number
+from treadle.core.arguments import flag, whole_number
 from treadle.core.fingerprints import Sketch
 from treadle.core.generators import ScriptGenerators, active_generators
 from treadle.core.seeds import Seeds, generators_kept
@@ -26,7 +26,15 @@ from treadle.data.samples import (
     epoch_listeners,
     has_random_access,
 )
-from treadle.data.source import LoadedStep, Position, ReadContext, Source, check_divides, split_step
+from treadle.data.source import (
+    BatchSizes,
+    LoadedStep,
+    Position,
+    ReadContext,
+    Source,
+    check_divides,
+    split_step,
+)
 from treadle.data.streaming.blocks import without_proof
 from treadle.data.streaming.shard import Shard, shard_of
 from treadle.errors import UsageError
@@ -92,7 +100,7 @@ class Mix(Source):
         weights: Mapping[str, float] | Callable[[int], Mapping[str, float]],
         batch_size: int,
         *,
-        micro_batch_size: int | None = None,
+        micro_batch_size: int | Literal["auto"] | None = None,
         collate: Collate | None = None,
         workers: int = 0,
         even: bool = False,
@@ -106,7 +114,8 @@ class Mix(Source):
         # The order in which the script lists them decides nothing.
         self._given = {name: datasets[name] for name in sorted(datasets)}
         self._batch_size = whole_number("batch_size", batch_size)
-        self.micro_batching = optional_whole_number("micro_batch_size", micro_batch_size)
+        self._sizes = BatchSizes(self._batch_size, micro_batch_size)
+        self.micro_batching, self.auto_size = self._sizes.micro_batching, self._sizes.auto
         self.even = flag("even", even)
         self._weights = MixWeights(weights, [*self._given], self._batch_size)
         self._collate = checked_collate(collate)
@@ -217,7 +226,8 @@ class Mix(Source):
         counts = Counter(key.name for key in keys).values()
         spread = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
         keys = [keys[place] for place in spread.argsort(kind="stable").tolist()]
-        return split_step(keys, self.micro_batching, context.split)
+        part = self._sizes.cut(self._batch_size, context, even=self.even)
+        return split_step(keys, part, context.split)
 
     def _indices(self, parts: list[list[_SampleKey]]) -> list[list[int]]:
         first = {name: place for place, name in enumerate(self._given)}
@@ -264,7 +274,7 @@ class Mix(Source):
         return replace(position, cursor={"step": context.steps_done(), "mix": places})
 
     def check_even(self, context: ReadContext) -> None:
-        check_divides([self._batch_size], self.micro_batching, context)
+        check_divides([self._batch_size], self._sizes.micro_batch, context)
 
     def settings(self, position: Position, context: ReadContext) -> dict[str, Any]:
         return {

@@ -99,6 +99,8 @@ class StreamPass:
     ) -> None:
         self._executor, self._layout, self._loading = executor, layout, loading
         self.position = start
+        self.limit = layout.context.limit.size
+        """That under which its steps are cut."""
         self.marks = [*executor.marks]
         self._number: int = (start.cursor or {}).get("step", 0)
         self._steps_before = layout.context.steps_done() - self._number

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from treadle.core.arguments import flag, optional_whole_number, whole_number
 from treadle.core.fingerprints import Sketch, differing
@@ -43,6 +43,7 @@ class Stream(Source):
             It may be endless. `set_epoch` is called where there is one.
         batch_size: A list has a value per epoch. None says that each item is a batch.
         micro_batch_size: Cuts a step into these. By default there is one for each process.
+            `"auto"` is as for `Batches`.
         shuffle_buffer: Each open shard is shuffled in blocks of so many items. The shards then
             come in another order in every epoch.
         collate: Makes a batch from a list of samples.
@@ -59,7 +60,7 @@ class Stream(Source):
         self,
         *shards: Any,
         batch_size: int | Sequence[int] | None,
-        micro_batch_size: int | None = None,
+        micro_batch_size: int | Literal["auto"] | None = None,
         shuffle_buffer: int = 0,
         collate: Collate | None = None,
         workers: int = 0,
@@ -70,7 +71,7 @@ class Stream(Source):
             raise UsageError("A Stream needs a shard: write Stream(samples, batch_size=32).")
         self._sizes = BatchSizes(batch_size, micro_batch_size)
         self.batched = self._sizes.batched
-        self.micro_batching = self._sizes.micro_batching
+        self.micro_batching, self.auto_size = self._sizes.micro_batching, self._sizes.auto
         self._shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, least=0)
         self._collate = checked_collate(collate)
         self._workers = whole_number("workers", workers, least=0)
@@ -91,6 +92,11 @@ class Stream(Source):
                 f"readers={min(len(shards), rows)} or fewer."
             )
         self._shards = [shard_of(shard) for shard in shards]
+        if self.auto_size and any(shard.is_iterator for shard in self._shards):
+            raise UsageError(
+                'With micro_batch_size="auto" a step is read again when memory runs out, and a '
+                f"shard's iterator would be used up. {REUSE}"
+            )
         self.may_be_endless = not all(shard.sized for shard in self._shards)
         self._suspended: tuple[StreamPass, ReadContext] | None = None
         """A pass that waits between workloads, since opening it again is slow or impossible."""
@@ -140,7 +146,7 @@ class Stream(Source):
         (steps, its_context), self._suspended = self._suspended, None
         # After a failed step, the run is one step behind the pass.
         goes_on = steps.repeat(start) or (start is steps.position and start.offset)
-        if goes_on and context is its_context:
+        if goes_on and context is its_context and steps.limit == context.limit.size:
             return steps
         steps.close()
         return None
@@ -156,7 +162,8 @@ class Stream(Source):
         shuffle = seeds if context.training and self._shuffle_buffer else None
         readers = assign_shards(len(marks), count, size, shuffle)
         drop_last = self._drop_last if context.training else self.even
-        layout = StepLayout(readers, self._sizes.micro_batch, context, drop_last, shuffle)
+        part = self._sizes.cut(size, context, even=self.even)
+        layout = StepLayout(readers, part, context, drop_last, shuffle)
         # What a step takes of each open shard.
         at_once = min(len(marks), count * most_open(count)) if context.training else 1
         items = size if at_once == 1 else max(-(-size // at_once), _LEAST_BLOCK)
