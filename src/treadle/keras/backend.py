@@ -37,6 +37,10 @@ class KerasBackend(ABC):
     def __post_init__(self) -> None:
         self.weights = self.objective.weights
 
+    def undid_step(self) -> bool:
+        """As a learner's."""
+        return False
+
     @staticmethod
     @abstractmethod
     def check(model: Any, setup: Setup) -> None:

@@ -453,6 +453,11 @@ class Learner(core.Learner):
                 self._remember()
 
     @property
+    def undid_step(self) -> bool:
+        # Keras's callbacks have been told that the step began.
+        return self._callbacks is None and self._runner is not None and self._runner.undid_step()
+
+    @property
     def nondeterministic(self) -> bool:
         return self._backend.on_gpu()
 

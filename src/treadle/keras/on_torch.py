@@ -124,6 +124,9 @@ class OnTorch(KerasBackend):
             return update
         return replace(update, metrics={**update.metrics, "clipped": Mean(clipped, 1)})
 
+    def undid_step(self) -> bool:
+        return self._learner.undid_step
+
     def measure(self, micro_batch: MicroBatch, seeds: Seeds, *, predict: bool) -> Report:
         def evaluate(batch: Any) -> Any:
             return self.objective.evaluate(values(self.weights.all), batch, self._seeds(), predict)

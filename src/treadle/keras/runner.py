@@ -79,6 +79,10 @@ class ModelRunner:
             update = replace(update, metrics={**update.metrics, "loss_scale": Last(scale)})
         return update
 
+    def undid_step(self) -> bool:
+        """Nothing puts back an attribute that the passes move."""
+        return self.started and not self._attributes.moving and self._backend.undid_step()
+
     def _catch_up(self) -> bool:
         """Start the back end, again if handlers have changed what an update reads, and say so."""
         self.weights.check_complete()
