@@ -41,6 +41,24 @@ def test_a_live_run_validates_saves_and_pauses_and_no_weight_changes(tmp_path, l
     assert compare.step_rows(directory) == compare.step_rows(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_rate_that_is_scaled_from_outside_stays_so_after_a_kill(tmp_path, launch, size):
+    directory = tmp_path / "run"
+    children = launch.group(size, "train.py", directory, 10**6)
+    children[0].wait_for_output("training")
+    for wrong in (["scale-lr"], ["scale-lr", "0"], ["scale-lr", "nan"], ["pause", "2"]):
+        assert send(directory, *wrong).exit_code == 2
+    reply_to(directory, "checkpoint")
+    step = json.loads(send(directory, "scale-lr", 0.25, "--json").stdout)["step"]
+    launch.kill_all()
+    for name in ("run", "plain"):
+        launch.job(1, "train.py", tmp_path / name, step + 2)
+    scaled, plain = (compare.step_rows(tmp_path / name)[-3:] for name in ("run", "plain"))
+    assert [row["train/lr"] for row in scaled] == [
+        row["train/lr"] * factor for row, factor in zip(plain, (1, 0.25, 0.25), strict=True)
+    ]
+
+
 def test_a_stopped_run_stays_stopped(tmp_path, launch):
     child = launch("train.py", tmp_path / "run", 10**6)
     child.wait_for_output("training")

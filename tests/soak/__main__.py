@@ -2,7 +2,7 @@
 
 Two thirds of the kills are of runs with exact=True, which are relaunched on 1 to 3 processes. The
 rest are of runs with the defaults. So are all those of `mesh`, which is PyTorch on four processes,
-with tensor parallelism and FSDP2.
+with tensor parallelism and FSDP2. Those of `repair` come during a rollback or a rewind.
 """
 
 import argparse
@@ -19,16 +19,18 @@ from pathlib import Path
 
 from tests.soak.moments import PHASES
 
+REPAIRS = ("rollback", "rewind")
 # The back ends that must trace or compile at every launch get fewer.
 KILLS = {
     "torch": 740,
     "mesh": 40,
+    "repair": 100,
     "jax": 100,
     "keras-torch": 100,
     "keras-jax": 30,
     "keras-tensorflow": 30,
 }
-COLUMNS = ("kills", *PHASES, "resizes", "runs", "CPU seconds")
+COLUMNS = ("kills", *PHASES, *REPAIRS, "resizes", "runs", "CPU seconds")
 
 
 def soak(back_end, kills, seed, epochs, folder):
@@ -45,18 +47,15 @@ def soak(back_end, kills, seed, epochs, folder):
         "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    command = [
-        sys.executable,
-        "-m",
-        "tests.soak.killer",
-        *map(str, (back_end, kills, seed, epochs)),
-    ]
-    done = subprocess.run([*command, folder], env=environment, capture_output=True, text=True)
+    share = ["killer", back_end, kills, seed, epochs]
+    module, *arguments = ["repair", kills, seed] if back_end == "repair" else share
+    command = [sys.executable, "-m", f"tests.soak.{module}", *map(str, arguments), folder]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         print(done.stderr, file=sys.stderr, flush=True)
         raise RuntimeError(f"The soak failed on {back_end}. Its runs are in {folder}.")
     counts = Counter(json.loads(done.stdout.splitlines()[-1]))
-    counts["kills"] = sum(counts[phase] for phase in PHASES)
+    counts["kills"] = sum(counts[phase] for phase in (*PHASES, *REPAIRS))
     return counts
 
 

@@ -21,7 +21,7 @@ _REACH = {
 }
 PHASES = tuple(_REACH)
 
-_FILE_EVENTS = frozenset(("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate"))
+FILE_EVENTS = frozenset(("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate"))
 _LOOP, _WRITER = 0, 1
 _NOTHING = len(PHASES)
 
@@ -76,7 +76,7 @@ class Watch:
                     threading.Event().wait()
 
     def _audit(self, event, arguments):
-        if event not in _FILE_EVENTS or isinstance(arguments[0], int):
+        if event not in FILE_EVENTS or isinstance(arguments[0], int):
             return
         path = os.fsdecode(arguments[0])
         # A folder's files are deleted by their bare names.

@@ -15,8 +15,10 @@ from treadle.cli.overview import summary
 from treadle.cli.runs import HistoryRow, open_run
 from treadle.cli.weights import StoredTensor
 from treadle.errors import counted
+from treadle.errors.redaction import clean_line
 from treadle.storage.fs.locations import Location, is_remote
 from treadle.storage.rundir.history import opened, read_rows
+from treadle.storage.rundir.journal import as_plain, read_journal
 
 _CHUNK = 1 << 24
 
@@ -125,10 +127,27 @@ def show(a: Location, b: Location, *, as_json: bool) -> bool:
     found = compare(a, b)
     tables, names = differing_settings([summary(open_run(path)) for path in (a, b)])
     settings = {name: [table.get(name) for table in tables] for name in names}
-    data = {"same": found.same, "metric": found.metric, **asdict(found), "settings": settings}
+    data: dict[str, Any] = {
+        "same": found.same,
+        "metric": found.metric,
+        **asdict(found),
+        "settings": settings,
+    }
     lines = [*_history_lines(found, a, b), _weights_line(found, a, b), *_settings_lines(settings)]
-    output.result(data, lines, as_json)
+    ours, theirs = data["journals"] = [as_plain(read_journal(path)) for path in (a, b)]
+    output.result(data, [*lines, *_journal_lines({a: ours, b: theirs})], as_json)
     return found.same
+
+
+def _journal_lines(journals: dict[Location, list[dict[str, Any]]]) -> Iterator[str]:
+    texts = {path: [clean_line(each["text"]) for each in own] for path, own in journals.items()}
+    first, *others = texts.values()
+    if all(each == first for each in others):
+        yield from ["Journal: the same.", *(f"  {text}" for text in first)] if first else ()
+        return
+    for path, own in texts.items():
+        yield f"Journal of {path}: {counted(len(own), 'decision')}."
+        yield from (f"  {text}" for text in own)
 
 
 def _settings_lines(settings: dict[str, list[str | None]]) -> Iterator[str]:

@@ -9,9 +9,10 @@ from typing import Any
 from msgspec import Struct
 
 from treadle.cli.runs import HistoryRow, last_lines, newest_state
+from treadle.errors import StorageError
 from treadle.storage.fs import file_io
 from treadle.storage.fs.locations import Location
-from treadle.storage.rundir import history, status_file
+from treadle.storage.rundir import history, journal, status_file
 from treadle.storage.rundir.directory import RunDirectory
 
 _TAIL_BYTES = 1 << 23
@@ -49,6 +50,7 @@ class Overview(Struct, frozen=True):
     config: dict[str, Any]
     """The user's own settings, as they were given."""
     parameters: int | None
+    journal: list[dict[str, Any]]
 
     @property
     def is_healthy(self) -> bool:
@@ -66,6 +68,10 @@ def overview(run: RunDirectory) -> Overview:
         *["The newest checkpoint's manifest is damaged."] * (not saved and bool(run.steps())),
         *["The history has damaged lines."] * damaged,
     ]
+    try:
+        decisions = journal.read_journal(run.path)
+    except StorageError:
+        decisions, problems = [], [*problems, f"{journal.NAME} is damaged."]
     furthest = max(
         [*recent[:1], reported, saved], key=lambda source: _field(source, "step", int) or 0
     )
@@ -91,6 +97,7 @@ def overview(run: RunDirectory) -> Overview:
         error=_field(reported, "error", str),
         config=_dict(reported, "config"),
         parameters=_field(status_file.settings(reported), "parameters", int),
+        journal=journal.as_plain(decisions),
     )
 
 

@@ -20,6 +20,7 @@ _MEANINGS = {
     "failed": "failed: it raised an error. See the script's output",
     "paused": "paused: run the same command again to go on",
 }
+_MOST_DECISIONS = 12
 _LONGEST_INTERVAL = 86_400
 
 
@@ -72,6 +73,9 @@ def _redraw(polls: Iterator[Overview], directory: Location) -> Overview:
 
 def _lines(found: Overview, directory: Location) -> list[str]:
     pairs = [("Run", str(directory)), *_facts(found), *(("Problem", p) for p in found.problems)]
+    if hidden := len(found.journal[:-_MOST_DECISIONS]):
+        pairs.append(("Journal", f"{hidden:,} earlier decisions, which --json lists"))
+    pairs += [("Journal", clean_line(each["text"])) for each in found.journal[-_MOST_DECISIONS:]]
     if metrics := list(_metrics(found)):
         pairs += [("", ""), *metrics]
     if config := flattened(found.config):

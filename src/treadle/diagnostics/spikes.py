@@ -4,6 +4,8 @@ Every measure is a median, so that the outliers which it is to find do not move 
 """
 
 import math
+import operator
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import median
@@ -14,8 +16,13 @@ PATIENCE = 16
 WINDOW = 40
 """The steps within which that must follow the jump."""
 
-_FEWEST, _LEVEL_STEPS, _NOISE_STEPS, _STEPS_PER_UPDATE = 8, 20, 100, 8
-_DEVIATIONS, _SHARE_OF_LEVEL, _SHARE_OF_PROGRESS, _NORM_FACTOR = 6, 0.2, 0.03, 10
+_FEWEST_HIGH = 12
+_LEVEL_STEPS, _NOISE_STEPS, _STEPS_PER_UPDATE = 20, 100, 8
+# A margin is the most of these: steps of noise, a share of the loss, and one of its fall so far.
+_NOISES, _SHARE_OF_LEVEL, _SHARE_OF_PROGRESS = 6, 0.2, 0.03
+_NORM_FACTOR = 10
+# After a jump of so many margins, a loss that stays a part of one margin higher shows harm.
+_GROSS, _PART_OF_MARGIN = 10, 0.25
 _MOST_SKIPPED = 24
 
 
@@ -27,9 +34,19 @@ class Alarm(NamedTuple):
     text: str
 
 
+class _Jump(NamedTuple):
+    step: int
+    size: float
+    """In margins."""
+    loss: float
+    level: float
+    bar: float
+    """A later loss above this is high."""
+
+
 @dataclass
 class _Series:
-    """One loss, with its gradient's norm. A step is `high` if its loss is above the `ceiling`."""
+    """One loss, with its gradient's norm."""
 
     prefix: str
     start: float | None = None
@@ -39,15 +56,15 @@ class _Series:
     unused: int = 0
     """The losses that have come since the following four were computed."""
     level: float = 0.0
-    ceiling: float = math.inf
     margin: float = math.inf
+    ceiling: float = math.inf
     norm_ceiling: float = math.inf
     rate: float = math.inf
-    suspects: list[list[float]] = field(default_factory=list)
-    """For each recent jump: its step, its size in margins, and its loss."""
-    highs: list[bool] = field(default_factory=list)
-    """Whether each step since was high."""
-    was_odd: bool = False
+    jumps: list[_Jump] = field(default_factory=list)
+    """The first step of each recent stretch of outliers."""
+    latest: list[float] = field(default_factory=list)
+    """The losses that followed."""
+    was_outlier: bool = False
     skipped: int = 0
     """The latest updates that the learner itself has skipped."""
 
@@ -57,40 +74,43 @@ class _Series:
             self.begin_again()  # A schedule's warm restart is meant to raise the loss.
         self.rate = rate or math.inf
         self.skipped = self.skipped + 1 if row.get(f"{prefix}skipped") else 0
-        norm = 0.0 if self.skipped else row.get(f"{prefix}grad_norm", 0.0)
-        is_high = not -math.inf < loss <= self.ceiling
-        if is_high or norm > self.norm_ceiling:
-            self._note_jump(step, loss, norm)
-        else:
-            self.was_odd = False
         if self.skipped > _MOST_SKIPPED:
             return Alarm(step - _MOST_SKIPPED, step, f"{prefix}grad_norm was not finite")
-        if self.suspects:
-            self.suspects = [each for each in self.suspects if step - each[0] < WINDOW]
-            self.highs = [*self.highs[1 - PATIENCE :], is_high] if self.suspects else []
-            if is_high and len(self.highs) == PATIENCE and 2 * sum(self.highs) > PATIENCE:
+        norm = 0.0 if self.skipped else row.get(f"{prefix}grad_norm", 0.0)
+        loss = loss if math.isfinite(loss) else math.inf
+        is_high = loss > self.ceiling or loss == math.inf
+        is_outlier = is_high or norm > self.norm_ceiling
+        if is_outlier and not self.was_outlier:
+            self._note_jump(step, loss, norm)
+        if self.jumps:
+            self.jumps = [each for each in self.jumps if step - each.step < WINDOW]
+            self.latest = [*self.latest[1 - PATIENCE :], loss]
+            if any(step - each.step >= PATIENCE and self._stays_high(each) for each in self.jumps):
                 return self._alarm(step)
-        if not (is_high and self.suspects):
+        self.was_outlier = is_outlier and bool(self.jumps)
+        if not (is_high and self.jumps):
             self._learn(loss, norm)
         return None
 
     def _note_jump(self, step: int, loss: float, norm: float) -> None:
         """A loss that creeps over the ceiling is no jump, and moves the ceiling with it."""
-        if math.isfinite(loss):
-            rise = (loss - self.losses[-1]) / self.margin if self.losses else 0.0
-            size = max(rise, norm / self.norm_ceiling)
-        else:
-            size = loss = math.inf
-        if size > 1 and not (self.was_odd and self.suspects):
-            self.suspects.append([step, size, loss])
-        self.was_odd = bool(self.suspects)
+        rise = (loss - self.losses[-1]) / self.margin if self.losses else 0.0
+        size = loss if loss == math.inf else max(rise, norm / self.norm_ceiling)
+        if size > 1:
+            is_gross = size > _GROSS and len(self.losses) >= _STEPS_PER_UPDATE
+            bar = self.level + _PART_OF_MARGIN * self.margin if is_gross else self.ceiling
+            self.jumps.append(_Jump(step, size, loss, self.level, min(bar, sys.float_info.max)))
+
+    def _stays_high(self, jump: _Jump) -> bool:
+        highs = [loss > jump.bar for loss in self.latest]
+        return highs[-1] and sum(highs) >= _FEWEST_HIGH
 
     def _learn(self, loss: float, norm: float) -> None:
         self.losses.append(loss)
         if 0 < norm < math.inf:
             self.norms.append(norm)
         self.unused += 1
-        if self.unused < _STEPS_PER_UPDATE or len(self.losses) < _FEWEST:
+        if self.unused < _STEPS_PER_UPDATE:
             return
         losses = self.losses = self.losses[-_NOISE_STEPS:]
         self.norms, self.unused = self.norms[-_LEVEL_STEPS:], 0
@@ -98,19 +118,19 @@ class _Series:
             self.start = median(losses[:3])
         level = self.level = median(losses[-_LEVEL_STEPS:])
         # From one step to the next, so that a falling loss does not count as noise.
-        noise = median([abs(b - a) for a, b in zip(losses, losses[1:], strict=False)])  # noqa: RUF007
+        noise = median(map(abs, map(operator.sub, losses[1:], losses)))
         # The losses of a game, such as a GAN's, swing by their own size while all is well.
-        swing = 3 * max(abs(self.start), abs(level)) if self.prefix.count("/") > 1 else 0.0
+        swing = 4 * max(abs(self.start), abs(level)) if self.prefix.count("/") > 1 else 0.0
         shares = _SHARE_OF_LEVEL * abs(level), _SHARE_OF_PROGRESS * (self.start - level)
-        self.margin = max(_DEVIATIONS * noise, swing, *shares) or math.inf
+        self.margin = max(_NOISES * noise, swing, *shares) or math.inf
         self.ceiling = level + self.margin
         self.norm_ceiling = _NORM_FACTOR * median(self.norms) if self.norms else math.inf
 
     def begin_again(self, *, forget: bool = False) -> None:
         """Until the new level is known, a loss is high only above the run's first, if at all."""
-        self.ceiling = math.inf if forget else max(self.ceiling, self.untrained)
+        self.ceiling = math.inf if forget else self.untrained
         self.losses, self.norms, self.unused = self.losses[-1:], [], 0
-        self.suspects, self.highs, self.norm_ceiling = [], [], math.inf
+        self.jumps, self.norm_ceiling = [], math.inf
 
     @property
     def untrained(self) -> float:
@@ -119,22 +139,25 @@ class _Series:
 
     def alarm_at_end(self, step: int) -> Alarm | None:
         """No later step will show whether the loss falls back, so a gross jump is enough."""
-        if not self.highs or not self.highs[-1] or 0 < self.skipped < 4:
-            return None
-        is_gross = any(loss > self.untrained for _, _, loss in self.suspects)
-        return self._alarm(step) if is_gross or self.highs[-4:] == [True] * 4 else None
+        for each in self.jumps if not 0 < self.skipped < 4 else ():
+            is_high = all(loss > each.bar for loss in self.latest[each.step - step - 1 :][-2:])
+            is_gross = each.loss > self.untrained or each.loss == math.inf
+            if is_high and is_gross and step - each.step < PATIENCE:
+                return self._alarm(step)
+        return None
 
     def _alarm(self, step: int) -> Alarm:
-        first, _, loss = max(self.suspects, key=lambda each: each[1])
-        what = f"{self.prefix}loss went from {self.level:.3g} to {loss:.3g}"
-        if loss <= self.ceiling:
+        jump = max(self.jumps, key=lambda each: each.size)
+        to = f"{jump.loss:.3g}" if jump.loss < math.inf else "a value that is not finite"
+        what = f"{self.prefix}loss went from {jump.level:.3g} to {to}"
+        if jump.loss <= jump.bar:
             what = f"{self.prefix}grad_norm jumped, and then the loss rose"
-        return Alarm(int(first), step, what.replace("to inf", "to a value that is not finite"))
+        return Alarm(jump.step, step, what)
 
     def is_usual(self, row: Mapping[str, Any]) -> bool:
         loss, norm = (row.get(self.prefix + name, 0.0) for name in ("loss", "grad_norm"))
-        is_skipped = row.get(f"{self.prefix}skipped")
-        return not is_skipped and -math.inf < loss <= self.ceiling and norm <= self.norm_ceiling
+        is_finite = math.isfinite(loss) and not row.get(f"{self.prefix}skipped")
+        return is_finite and loss <= self.ceiling and norm <= self.norm_ceiling
 
 
 @dataclass

@@ -365,6 +365,7 @@ class History:
 
     def cut(self, position: HistoryPosition, then: str | None = None) -> None:
         """Take out the later rows now. `then` names those that `copy_after` kept, to come back."""
+        self._log.sync()
         self._log.open()
         self._cut(position)
         if then is not None and (content := file_io.read(self._run / _DROPPED / then)):

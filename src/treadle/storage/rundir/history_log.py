@@ -205,7 +205,9 @@ class SegmentedLog:
         self._small: list[Segment] = []
 
     def open(self) -> None:
-        self.length = self.sent = end_of(stored(self._run))
+        with self._sending:
+            self.length = self.sent = end_of(stored(self._run))
+            self._small, self._unjoined = [], bytearray()
 
     def is_disturbed(self) -> bool:
         return False

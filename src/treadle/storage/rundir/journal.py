@@ -144,6 +144,11 @@ def read_journal(run: Location) -> list[Decision]:
     return sorted(found.decisions, key=lambda each: each.step) if found else []
 
 
+def as_plain(decisions: Iterable[Decision]) -> list[dict[str, Any]]:
+    """For other programs: each one's fields, and its `text`."""
+    return [msgspec.to_builtins(each) | {"text": each.describe()} for each in decisions]
+
+
 def as_field(decisions: Sequence[Decision]) -> dict[str, str]:
     """A checkpoint's copy, which serves when the checkpoint is taken out of its run."""
     return {"journal": json.dumps(msgspec.to_builtins(decisions))} if decisions else {}

@@ -101,7 +101,7 @@ def _status_at(directory: RunDirectory, stored: StoredCheckpoint | None) -> dict
     is_known = goal["value"] is not None and math.isfinite(goal["value"])
     best = {name: goal[name] for name in ("name", "step", "value")} if is_known else None
     now = {"status": "paused", "step": step, "epoch": epoch, "saved": bool(stored), "best": best}
-    return directory.status() | now
+    return {k: v for k, v in directory.status().items() if k not in ("error", "metrics")} | now
 
 
 def _commit(
