@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-jax test-versions test-oldest test-newest lint bench compare gpu-check gpu-wheels soak outage
+.PHONY: demo test test-jax test-versions test-oldest test-newest lint bench compare goodput gpu-check gpu-wheels soak outage
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/treadle demo
@@ -68,6 +68,9 @@ bench: $(VENV)/bench.stamp
 
 compare: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks.correctness $(ARGS)
+
+goodput: $(VENV)/bench.stamp
+	$(BIN)/python -m benchmarks.goodput $(ARGS)
 
 # This one uses the frameworks that $(PYTHON) has, and puts what else it lacks in .gpu-check.
 DEVICE ?= cuda

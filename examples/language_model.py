@@ -98,13 +98,17 @@ def loss_fn(model, batch):
     return treadle.Loss(loss, weight=tokens, metrics={"perplexity": perplexity})
 
 
-def make_learner(model, size, loss=loss_fn):
+def make_optimizer(model, size):
     def warm_up_then_decay(done):
         progress = (done + 1) / size.warm_up
         return min(progress, progress**-0.5)
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=size.lr, betas=(0.9, 0.98))
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
+
+
+def make_learner(model, size, loss=loss_fn):
+    optimizer, scheduler = make_optimizer(model, size)
     return treadle.torch.Learner(model, optimizer, loss, scheduler=scheduler, clip_norm=1.0)
 
 
@@ -134,6 +138,7 @@ def main():
         validate=treadle.every(steps=2 * size.warm_up),
         checkpoint=treadle.every(steps=args.checkpoint_every),
         best=treadle.minimize("modules/loss"),
+        recover=treadle.Rollback(),
     )
     if run.is_main:
         for name in (*(f"{each}/perplexity" for each in valid), "time/tokens_per_second"):
