@@ -93,8 +93,8 @@ class EncodedPasses(Passes):
         if self._exact and self._group.size > 1:
             # The loss must see the same buffers however the micro-batches were dealt.
             source = self._buffer_source([index in encodings for index in range(step.count)])
-            totals = self._group.add_up(replicas.buffer_summary(start))
-            replicas.share_buffers(start, source, totals, self._group)
+            totals = self._group.add_up([*map(float, replicas.buffer_flags(start))])
+            replicas.share_buffers(start, source, [*map(bool, totals)], self._group)
         if not self._loss_pass(step, encodings, parameters, result):
             return
         if before is None:

@@ -4,13 +4,11 @@ This is the second half of `treadle.learners.step_rule`, with the bits of PyTorc
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from treadle.errors import StepError, UsageError
@@ -20,10 +18,11 @@ from treadle.metrics.accumulator import NamedMetrics
 from treadle.metrics.reducers import Last, Mean, uncopied_mean
 from treadle.torch import _compat
 from treadle.torch.diagnostics import Probe
+from treadle.torch.distributed.message import norm_over_processes, sum_of_squares
 from treadle.torch.forward import Precision
 from treadle.torch.optimizers import Optimizers
 from treadle.torch.passes import PassResult
-from treadle.torch.sharding import computing_device, copies, is_sharded, local, scale_gradients
+from treadle.torch.sharding import computing_device, is_sharded, local, scale_gradients
 
 
 @dataclass
@@ -85,7 +84,8 @@ class GradientCheck:
         """The L2 norm, on the device."""
         dense = _dense(gradients)
         if self._sharded:
-            return _norm_over_processes(dense)
+            device = computing_device(next(filter(is_sharded, dense), dense[0]))
+            return norm_over_processes(sum_of_squares(dense, device))[0]
         # A norm that clips must have the bits of a plain loop's.
         if self.optimizers.small and self.clip_norm is None:
             return torch.linalg.vector_norm(torch.cat([g.flatten() for g in dense]))
@@ -134,22 +134,6 @@ class GradientCheck:
 
 def _dense(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
     return [g.coalesce().values() if g.is_sparse else g for g in gradients]
-
-
-def _norm_over_processes(gradients: list[torch.Tensor]) -> torch.Tensor:
-    """On the host, where it suits both the device's gradients and offloaded ones."""
-    device = computing_device(next(filter(is_sharded, gradients), gradients[0]))
-    kinds: dict[tuple[int, Any, Any], list[torch.Tensor]] = defaultdict(list)
-    for gradient in gradients:
-        if (part := local(gradient)).numel():
-            part = torch.view_as_real(part) if part.is_complex() else part
-            kinds[copies(gradient), part.device, part.dtype].append(part)
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    for (count, _, _), parts in kinds.items():
-        norms = torch.stack(_compat.foreach_norm(parts, 2, dtype=torch.float64))
-        total += norms.square().sum().to(device) / count
-    dist.all_reduce(total)
-    return total.sqrt().cpu()
 
 
 def _clip_norm(parameters: list[nn.Parameter], limit: float, norm: torch.Tensor) -> None:

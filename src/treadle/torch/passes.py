@@ -20,7 +20,7 @@ from treadle.torch import _compat, sharding
 from treadle.torch.buffers import BufferSnapshot
 from treadle.torch.compiling import CompiledPasses, model_chooser
 from treadle.torch.diagnostics import Probe
-from treadle.torch.distributed import fsdp, mesh, replicas
+from treadle.torch.distributed import fsdp, mesh, message, replicas
 from treadle.torch.distributed.reducer import (
     Float32Sums,
     GradientReducer,
@@ -196,16 +196,19 @@ class Passes:
         except (MemoryError, RuntimeError) as error:
             self._catch_out_of_memory(error, result)
         _collect_weights(result, may_leave_unread=self._plain and self._group.size == 1)
-        self._exchange(result, start)
+        if self._model.sharded:
+            # FSDP has taken the mean over the processes, where the sum is wanted.
+            averaged = [p for p in parameters if mesh.spans_data(p, self._group)]
+            sharding.scale_gradients(averaged, self._group.size)
+        norm = self._exchange(result, parameters, start)
         if result.out_of_memory is None and result.weight:
+            factor = guess / result.weight if step.count > 1 else 1.0
             if (unread := result.unread_weight) is not None:
                 sharding.scale_gradients(parameters, torch.full_like(unread, guess) / unread)
-            elif step.count > 1 and guess != result.weight:
-                sharding.scale_gradients(parameters, guess / result.weight)
-            if self._model.sharded:
-                # FSDP has taken the mean over the processes, where the sum is wanted.
-                averaged = [p for p in parameters if mesh.spans_data(p, self._group)]
-                sharding.scale_gradients(averaged, self._group.size)
+            elif factor != 1:
+                sharding.scale_gradients(parameters, factor)
+            if norm is not None and self._stands(norm * factor, parameters):
+                result.norm = norm * factor
         return result
 
     def _catch_out_of_memory(self, error: BaseException, result: PassResult) -> None:
@@ -320,16 +323,24 @@ class Passes:
             scale = self._precision.scaled(torch.ones((), device=gradient.device))
             gradient.mul_(scale * factor)
 
-    def _exchange(self, result: PassResult, start: BufferSnapshot) -> None:
-        """Finish the sum, and learn what the other processes found."""
-        numbers, used = self._reducer.send(), self._fsdp.used
+    def _exchange(
+        self, result: PassResult, parameters: list[nn.Parameter], start: BufferSnapshot
+    ) -> torch.Tensor | None:
+        """Finish the sum, and learn what the other processes found.
+
+        A sharded gradient's norm needs a collective of all processes anyway. So there the message
+        goes with that, and the norm of the sum is returned.
+        """
+        flags, used, norm = self._reducer.send(), self._fsdp.used, None
         if self._group.size > 1:
-            failed = [float(result.out_of_memory is not None)]
-            parts = [failed, result.weights, replicas.buffer_summary(start), numbers, used]
-            own = [number for part in parts for number in part]
-            totals = iter(self._reducer.add_up(own, self._group))
-            failed, result.weights, buffers, numbers, used = (
-                [next(totals) for _ in part] for part in parts
+            parts = [[result.out_of_memory is not None], replicas.buffer_flags(start), flags, used]
+            own = message.encoded(result.weights, parts)
+            if self._model.sharded:
+                norm, total = self._norm_with(own * mesh.reports(self._group), parameters)
+            else:
+                total = self._reducer.add_up(own, self._group)
+            result.weights, (failed, buffers, flags, used) = message.decoded(
+                total, [*map(len, parts)]
             )
             if failed[0] and result.out_of_memory is None:
                 result.out_of_memory = MemoryError("on another process")
@@ -338,10 +349,27 @@ class Passes:
                 replicas.share_buffers(start, source, buffers, self._group)
         result.weight = math.fsum(result.weights)
         if result.out_of_memory is None:
-            self._reducer.finish(numbers)
+            self._reducer.finish(flags)
         else:
             self._reducer.abandon()
         self._fsdp.drop_unused(used)
+        return norm
+
+    def _norm_with(
+        self, own: message.Message, parameters: list[nn.Parameter]
+    ) -> tuple[torch.Tensor, message.Message]:
+        of_fsdp = _gradients_of([p for p in parameters if mesh.spans_data(p, self._group)])
+        gradients = [*(gradient for _, gradient in of_fsdp), *self._reducer.sums()]
+        squares = message.sum_of_squares(gradients, self._model.device)
+        return message.norm_over_processes(squares, own)
+
+    def _stands(self, norm: torch.Tensor, parameters: list[nn.Parameter]) -> bool:
+        """Whether a norm that was scaled along with the gradient can be used as it is.
+
+        It would miss an element that the scaling has made infinite.
+        """
+        kinds = {parameter.dtype for parameter in parameters if parameter.requires_grad}
+        return not self._precision.scales and all(norm < torch.finfo(k).max / 2 for k in kinds)
 
     def _buffer_source(self, weights: Sequence[float]) -> int:
         """The process whose buffers all take: the first or, if exact, the first with any weight."""
@@ -357,11 +385,12 @@ class Passes:
         if (identities := list(map(id, whole))) != self._reducing:
             self.close()
             # A pass's own collectives could come in another order among ours on each process.
-            overlap = not (self._model.sharded or self._even)
+            sharded, channel = self._model.sharded, mesh.channel_of(self._group)
+            overlap = not (sharded or self._even)
             self._reducer = (
                 OrderedReducer(whole, self._group)
                 if self._exact
-                else OverlappedReducer(whole, overlap=overlap, channel=mesh.channel_of(self._group))
+                else OverlappedReducer(whole, overlap=overlap, carries=not sharded, channel=channel)
             )
             self._reducing = identities
 

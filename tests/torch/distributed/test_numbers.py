@@ -5,7 +5,7 @@ import ast
 import pytest
 import torch
 
-from treadle.torch.distributed import reducer
+from treadle.torch.distributed import message
 
 from tests.support import compare
 
@@ -67,9 +67,17 @@ def test_weights_sums_buffers_and_unused_parameters_are_those_of_one_pass(launch
     launch.job(2, "against_one_pass.py", way)
 
 
-def test_numbers_that_go_with_a_float32_gradient_are_added_without_rounding():
-    whole, single = [1.0, 65521.0**2, 255.0], [1 / 3, 1e-9, 12345678.123456789, 2.0**50 + 1]
-    total = reducer._as_digits([0.0] * 3 + single)
+def test_a_step_makes_one_collective_besides_those_of_the_gradient_and_its_norm(launch):
+    (printed,) = set(launch.job(4, "count_collectives.py"))
+    found = ast.literal_eval(printed)
+    # One carries the stops. Under a data mesh the gradient and the norm have one each.
+    assert found == dict.fromkeys(found, 2) | {"data_mesh": 3}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_weights_and_flags_that_go_with_a_gradient_lose_nothing_in_its_type(dtype):
+    weights = [1 / 3, 1e-9, 12345678.123456789, 2.0**50 + 1]
+    total = message.encoded(weights, [[False], [True, False, False]]).to(dtype)
     for _ in range(1024):
-        total += reducer._as_digits(whole + [0.0] * 4)
-    assert reducer._from_digits(total) == [1024 * each for each in whole] + single
+        total += message.encoded([0.0] * 4, [[False], [False, True, False]]).to(dtype)
+    assert message.decoded(total, [1, 3]) == (weights, [[False], [True, True, False]])

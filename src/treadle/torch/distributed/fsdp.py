@@ -59,8 +59,8 @@ class ShardedGradients:
     def __init__(self, modules: Sequence[Any], passes: int, spare: int) -> None:
         self._units, self._passes_left = _units(modules), passes
         self._records = [record for unit in self._units for record in unit.records]
-        self.used = [0.0] * len(self._records)
-        """1 for each parameter that this process's losses depend on."""
+        self.used = [False] * len(self._records)
+        """For each parameter, whether this process's losses depend on it."""
         self._waiting: dict[int, _Unit] = {}
         """The units with gradients that are not yet reduced."""
         self._stays_whole: dict[Any, bool] = {}
@@ -102,15 +102,15 @@ class ShardedGradients:
                     hooks.enter_context(whole.register_hook(functools.partial(self._use, place)))
             yield
 
-    def drop_unused(self, totals: Sequence[float]) -> None:
-        """Take away the zeros, on which weight decay would act. `totals` are sums of `used`."""
-        for record, total in zip(self._records, totals, strict=True):
-            if not total:
+    def drop_unused(self, used: Sequence[bool]) -> None:
+        """Take away the zeros, on which weight decay would act, if no process has `used` it."""
+        for record, is_used in zip(self._records, used, strict=True):
+            if not is_used:
                 _compat.sharded_parameter(record).grad = None
 
     def _use(self, place: int, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
-            self.used[place] = 1.0
+            self.used[place] = True
 
     def _hold_back(self, wanted: bool) -> None:
         self._held: set[Any] = set()

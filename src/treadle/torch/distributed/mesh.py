@@ -93,6 +93,11 @@ def channel_of(group: Group) -> Any:
     return group.channel if isinstance(group, DataGroup) else None
 
 
+def reports(group: Group) -> bool:
+    """Whether this is the one process that speaks for those with its batch."""
+    return group.reports if isinstance(group, DataGroup) else True
+
+
 def all_gather(rows: Any, own: Any, group: Group) -> None:
     """Fill a row from each data rank. A process group may have its members in another order."""
     places: Sequence[int] = range(group.size)

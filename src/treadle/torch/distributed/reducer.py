@@ -1,20 +1,20 @@
 """Adding up a step's gradients over micro-batches and processes."""
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import nn
 
 from treadle.core.distributed import Group, PairwiseSum, share_of, subtrees
 from treadle.torch import _compat
+from treadle.torch.distributed.message import WEIGHT_BYTES, Message, add_up
 from treadle.torch.sharding import local, with_part
 
 _GradientList = list[torch.Tensor | None]
@@ -23,11 +23,8 @@ _GradientList = list[torch.Tensor | None]
 _FIRST_BYTES, _LATER_BYTES = 1 << 20, 25 << 20
 _ALIGNMENT_BYTES = 64
 
-_CARRIERS = (torch.float32, torch.float64)
-# Room for BatchNorm, which has three buffers to two parameters.
-_NUMBERS_PER_PARAMETER, _FURTHER_NUMBERS = 8, 256
-_DIGITS = 5
-_UNITS = (*(256.0**place for place in reversed(range(_DIGITS))), 1.0, 1.0, 1.0)
+# The room for a message behind the gradient, beside that for the micro-batches' weights.
+_PLACES_PER_PARAMETER, _FURTHER_PLACES = 64, 2048
 
 
 class GradientReducer:
@@ -42,6 +39,7 @@ class GradientReducer:
 
     def begin(self, count: int) -> None:
         """A step of `count` micro-batches, on all processes together, is about to start."""
+        self._count = count
 
     def before_backward(self, *, last: bool) -> None:
         """`last` says that this process has no further micro-batch."""
@@ -49,16 +47,33 @@ class GradientReducer:
     def after_backward(self, index: int) -> None:
         """The micro-batch at `index` is done. It had no backward pass if its weight was 0."""
 
-    def send(self) -> list[float]:
-        """Start what is left to send. Returns numbers that are to be added over processes."""
+    def send(self) -> list[bool]:
+        """Start what is left to send. Returns flags, which `finish` needs from all."""
         return []
 
-    def add_up(self, numbers: list[float], group: Group) -> list[float]:
-        """The sums over all processes. Each number is whole, or is 0 on all processes but one."""
-        return group.add_up(numbers)
+    def add_up(self, message: Message, group: Group) -> Message:
+        """The sum of all processes' messages. It goes with the gradient if there is room."""
+        # The length decides the order in which gradients are added. So it must not follow the
+        # number of buffers, which a resume changes if a pass has registered one.
+        room = WEIGHT_BYTES * self._count + _PLACES_PER_PARAMETER * len(self.parameters)
+        room += _FURTHER_PLACES
+        if not self.parameters:
+            return add_up(message, group)
+        if len(message) > room:
+            self._carry(message.new_zeros(room))
+            return add_up(message, group)
+        return self._carry(nn.functional.pad(message, (0, room - len(message))))[: len(message)]
 
-    def finish(self, totals: Sequence[float]) -> None:
-        """Leave the sum in each parameter's `grad`, given the totals of those numbers."""
+    def _carry(self, message: Message) -> Message:
+        """Reduce what is left of the gradient with the message behind it, and wait for both."""
+        raise NotImplementedError
+
+    def sums(self) -> list[torch.Tensor]:
+        """In place of `add_up`, where nothing is carried: the gradients, with zeros for none."""
+        return []
+
+    def finish(self, flags: Sequence[bool]) -> None:
+        """Leave the sum in each parameter's `grad`, given the flags that any process has set."""
 
     def abandon(self) -> None:
         """In place of `finish`, for a step that all processes give up."""
@@ -74,20 +89,18 @@ class OverlappedReducer(GradientReducer):
     Here a process may have no micro-batch, and a loss may call the model twice or only a part of
     it. Buckets leave in one order on every process, whenever each becomes ready there. They go
     over the process group `channel`. Of a tensor-parallel gradient, each process sends its part.
+    If it `carries`, the last bucket waits for `add_up`.
     """
 
     def __init__(
-        self, parameters: Sequence[nn.Parameter], *, overlap: bool, channel: Any = None
+        self, parameters: Sequence[nn.Parameter], *, overlap: bool, carries: bool, channel: Any
     ) -> None:
-        self._channel = channel
+        self._channel, self._carries = channel, carries
         # The backward pass reaches the last layers first.
         backwards = list(reversed(parameters))
         buckets = in_buckets(backwards, _FIRST_BYTES, _LATER_BYTES)
         self._flats = [_FlatBuffer([backwards[place] for place in bucket]) for bucket in buckets]
         super().__init__([parameter for flat in self._flats for parameter in flat.parameters])
-        is_wide = bool(self._flats) and self._flats[-1].buffer.dtype in _CARRIERS
-        self._carries = is_wide and channel is None
-        """Whether the last bucket waits for `add_up`, to take its numbers along."""
         self._hooks = ExitStack()
         for number, flat in enumerate(
             self._flats[: len(self._flats) - self._carries] if overlap else ()
@@ -97,7 +110,7 @@ class OverlappedReducer(GradientReducer):
                 self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(ready))
 
     def begin(self, count: int) -> None:
-        self._count = count
+        super().begin(count)
         self._listening = self._sent_too_soon = False
         self._ready_in: list[set[int]] = [set() for _ in self._flats]
         self._sent: list[Any] = []
@@ -125,7 +138,7 @@ class OverlappedReducer(GradientReducer):
             flat.fill([parameter.grad for parameter in flat.parameters])
             self._sent.append(dist.all_reduce(flat.buffer, group=self._channel, async_op=True))
 
-    def send(self) -> list[float]:
+    def send(self) -> list[bool]:
         self._listening = False
         self._send_buckets()
         gradients = [parameter.grad for parameter in self.parameters]
@@ -133,34 +146,29 @@ class OverlappedReducer(GradientReducer):
         sparse = [g is not None and g.is_sparse for g in gradients]
         return [*dense, *sparse, self._sent_too_soon]
 
-    def add_up(self, numbers: list[float], group: Group) -> list[float]:
-        """Behind the gradient, so that a step waits for no other collective."""
-        if not self._carries:
-            return group.add_up(numbers)
-        # The length decides the order in which gradients are added. So it must not follow the
-        # number of buffers, which a resume changes if a pass has registered one.
-        room = self._count + _NUMBERS_PER_PARAMETER * len(self.parameters) + _FURTHER_NUMBERS
-        carried = numbers if len(numbers) <= room else []
-        digits = torch.from_numpy(_as_digits(carried + [0.0] * (room - len(carried))))
-        if (flat := self._flats[-1]).spare < len(digits):
-            flat = self._flats[-1] = _FlatBuffer(flat.parameters, spare=len(digits))
+    def _carry(self, message: Message) -> Message:
+        if (flat := self._flats[-1]).spare < len(message):
+            flat = self._flats[-1] = _FlatBuffer(flat.parameters, spare=len(message))
         flat.fill([parameter.grad for parameter in flat.parameters])
-        used = flat.whole[: len(flat.buffer) + len(digits)]
-        behind = used[len(flat.buffer) :].copy_(digits, non_blocking=True)
+        used = flat.whole[: len(flat.buffer) + len(message)]
+        behind = used[len(flat.buffer) :].copy_(message, non_blocking=True)
         self._sent.append(dist.all_reduce(used, async_op=True))
         self._sent[-1].wait()
-        if not carried:
-            return group.add_up(numbers)
-        return _from_digits(behind.cpu().numpy())[: len(numbers)]
+        return behind.cpu().real
 
-    def finish(self, totals: Sequence[float]) -> None:
+    def sums(self) -> list[torch.Tensor]:
         self._wait()
-        if totals[-1]:
+        views = (view for flat in self._flats for view in flat.views)
+        return [*map(with_part, self.parameters, views)]
+
+    def finish(self, flags: Sequence[bool]) -> None:
+        self._wait()
+        if flags[-1]:
             # The parameters still hold this process's own gradients, which are whole by now.
             self.close()
             self._send_buckets(last_too=True)
             self._wait()
-        _assign(self.parameters, [view for flat in self._flats for view in flat.views], totals)
+        _assign(self.parameters, [view for flat in self._flats for view in flat.views], flags)
 
     def abandon(self) -> None:
         self._wait()
@@ -188,8 +196,8 @@ class OrderedReducer(GradientReducer):
         self._flats = [_FlatBuffer(each, group.size, summing_dtype(each[0])) for each in members]
 
     def begin(self, count: int) -> None:
-        self._count = count
-        self._tree = PairwiseSum(_add)
+        super().begin(count)
+        self._tree: PairwiseSum[_GradientList] = PairwiseSum(_add)
         self._dense, self._sparse = [False] * len(self.parameters), [False] * len(self.parameters)
 
     def after_backward(self, index: int) -> None:
@@ -202,44 +210,67 @@ class OrderedReducer(GradientReducer):
             leaf.append(gradient)
         self._tree.push(index, 1, leaf)
 
-    def send(self) -> list[float]:
+    def send(self) -> list[bool]:
         return [*self._dense, *self._sparse]
 
-    def finish(self, totals: Sequence[float]) -> None:
-        sums = self._tree.total() if self._group.size == 1 else self._over_processes()
+    def finish(self, flags: Sequence[bool]) -> None:
+        sums = self._tree.total() if self._group.size == 1 else [None] * len(self.parameters)
+        for places, flat in zip(self._buckets, self._flats, strict=True):
+            for place, view in zip(places, flat.views, strict=True):
+                sums[place] = view
         # A gradient that is absent counts as +0 between processes, and +0 + -0 is +0. Adding 0
         # gives zeros that one sign everywhere.
         if present := [total for total in sums if total is not None]:
             _compat.foreach_add_(present, 0.0)
         pairs = zip(self.parameters, sums, strict=True)
-        _assign(self.parameters, [s if s is None else s.to(p.dtype) for p, s in pairs], totals)
+        _assign(self.parameters, [s if s is None else s.to(p.dtype) for p, s in pairs], flags)
 
     def abandon(self) -> None:
         self._tree.nodes.clear()
 
-    def _over_processes(self) -> _GradientList:
+    def _carry(self, message: Message) -> Message:
         size = self._group.size
-        held_by = [subtrees(share_of(self._count, rank, size)) for rank in range(size)]
+        spare = _rounded_up(len(message), size)
+        if (last := self._flats[-1]).spare < spare:
+            last = self._flats[-1] = _FlatBuffer(last.parameters, size, last.buffer.dtype, spare)
         own = [gradients for *_, gradients in self._tree.nodes]
         self._tree.nodes.clear()
-        sums: _GradientList = [None] * len(self.parameters)
         for places, flat in zip(self._buckets, self._flats, strict=True):
-            slices: list[tuple[tuple[int, int], torch.Tensor]] = []
-            for turn in range(max(map(len, held_by))):
-                if turn < len(own):
-                    flat.fill([own[turn][place] for place in places])
-                    for place in places:
-                        own[turn][place] = None
-                senders = [turn < len(nodes) for nodes in held_by]
-                nodes = [nodes[turn] for nodes in held_by if turn < len(nodes)]
-                slices += zip(nodes, self._exchange_slices(flat.buffer, senders), strict=True)
-            tree: PairwiseSum[torch.Tensor] = PairwiseSum(torch.Tensor.add_)
-            for (start, leaves), part in sorted(slices, key=lambda pair: pair[0]):
-                tree.push(start, leaves, part)
-            dist.all_gather(list(flat.buffer.view(size, -1)), tree.total())
-            for place, view in zip(places, flat.views, strict=True):
-                sums[place] = view
-        return sums
+            self._reduce(flat, own, places, message if flat is last else None)
+        return last.whole[len(last.buffer) :].cpu().real
+
+    def _reduce(
+        self,
+        flat: "_FlatBuffer",
+        own: list[_GradientList],
+        places: list[int],
+        message: Message | None,
+    ) -> None:
+        """Leave in `flat` the sum of all processes' subtrees, and behind it that of the message."""
+        size, behind = self._group.size, flat.whole[len(flat.buffer) :]
+        held_by = [subtrees(share_of(self._count, rank, size)) for rank in range(size)]
+        slices, idle = [], []
+        for turn in range(max(map(len, held_by))):
+            flat.fill([own[turn][place] if turn < len(own) else None for place in places])
+            for place in places if turn < len(own) else ():
+                own[turn][place] = None
+            behind.zero_()
+            # A process without a micro-batch has a message too, which it sends behind zeros.
+            all_send = message is not None and not turn
+            if message is not None and all_send:
+                behind[: len(message)].copy_(message, non_blocking=True)
+            senders = [all_send or turn < len(nodes) for nodes in held_by]
+            rows = self._exchange_slices(flat.whole, senders)
+            for nodes, row in zip(itertools.compress(held_by, senders), rows, strict=True):
+                if nodes:
+                    slices.append((nodes[turn], row))
+                else:
+                    idle.append(row)
+        tree: PairwiseSum[torch.Tensor] = PairwiseSum(torch.Tensor.add_)
+        for (start, leaves), part in sorted(slices, key=lambda pair: pair[0]):
+            tree.push(start, leaves, part)
+        total = functools.reduce(torch.Tensor.add_, idle, tree.total())
+        dist.all_gather(list(flat.whole.view(size, -1)), total)
 
     def _exchange_slices(self, buffer: torch.Tensor, senders: list[bool]) -> torch.Tensor:
         """This process's slice of each sender's buffer, one per row."""
@@ -292,25 +323,6 @@ def _rounded_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def _as_digits(numbers: list[float]) -> NDArray[np.float32]:
-    """Each number as its whole part's digits and three pieces of its fraction.
-
-    In float32 the digits of 65,536 processes add up without rounding.
-    """
-    rest = np.array(numbers, np.float64)
-    rows: list[NDArray[Any]] = []
-    for unit in _UNITS:
-        rows.append(np.floor(rest / unit) if len(rows) < _DIGITS else rest.astype(np.float32))
-        rest = rest - rows[-1].astype(np.float64) * unit
-    return np.concatenate(rows, dtype=np.float32)
-
-
-def _from_digits(digits: NDArray[Any]) -> list[float]:
-    rows = digits.astype(np.float64).reshape(len(_UNITS), -1)
-    numbers: list[float] = sum(map(np.multiply, rows, _UNITS), np.zeros(1)).tolist()
-    return numbers
-
-
 def in_buckets(tensors: Sequence[torch.Tensor], first: float, later: float) -> list[list[int]]:
     """The tensors' places, in order, in lists of one dtype and device and about so many bytes."""
     buckets: list[list[int]] = []
@@ -357,17 +369,15 @@ def added(total: torch.Tensor | None, term: torch.Tensor) -> torch.Tensor:
     return term.add_(total) if total.is_sparse and not term.is_sparse else total.add_(term)
 
 
-def _assign(
-    parameters: Sequence[nn.Parameter], sums: Sequence[Any], totals: Sequence[float]
-) -> None:
-    """`totals` count the processes with a dense gradient for each, and then with a sparse one."""
+def _assign(parameters: Sequence[nn.Parameter], sums: Sequence[Any], flags: Sequence[bool]) -> None:
+    """`flags` say for each whether any process has a dense gradient, and then a sparse one."""
     count = len(parameters)
     for place, (parameter, gradient) in enumerate(zip(parameters, sums, strict=True)):
-        if totals[place]:
+        if flags[place]:
             parameter.grad = with_part(parameter, gradient)
         else:
             # A parameter that no process used has no gradient, as in a plain loop.
-            parameter.grad = gradient.to_sparse(1) if totals[count + place] else None
+            parameter.grad = gradient.to_sparse(1) if flags[count + place] else None
 
 
 def _add(left: _GradientList, right: _GradientList) -> _GradientList:

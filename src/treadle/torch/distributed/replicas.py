@@ -1,5 +1,6 @@
 """Keeping every process's copy of the model the same, and refusing a model where that fails."""
 
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,8 +19,7 @@ from treadle.torch.distributed.reducer import in_buckets
 from treadle.torch.model import Model, fingerprint, is_dense, is_writable
 from treadle.torch.sharding import copies, is_sharded, local, offset
 
-# Small enough that the sums of squares below are exact in a float64.
-_MODULUS = 65521
+_DIGEST_BITS = 32
 _BROADCAST_BYTES = 256 << 20
 
 
@@ -61,26 +61,33 @@ def replicated(named: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return found
 
 
-def buffer_summary(start: BufferSnapshot) -> list[float]:
-    """Numbers whose totals over the processes show which buffers to share, and how."""
-    numbers: list[float] = []
-    for saved in start:
-        size = 0 if (tensor := saved.buffer.slot.get()) is None else tensor.numel() % _MODULUS + 1
-        numbers += (size, size * size, saved.is_cache(), saved.needs_sharing())
-    return numbers
+def buffer_flags(start: BufferSnapshot) -> list[bool]:
+    """Those that any process sets show which buffers to share, and how.
+
+    A digest of the sizes is there twice, the second time negated. If both are set, sizes differ.
+    """
+    if not start:
+        return []
+    digest = zlib.crc32(str(_sizes(start)).encode())
+    bits = [bool(digest >> place & 1) for place in range(_DIGEST_BITS)]
+    own = [flag for saved in start for flag in (saved.is_cache(), saved.needs_sharing())]
+    return [*bits, *(not bit for bit in bits), *own]
 
 
-def share_buffers(
-    start: BufferSnapshot, source: int, totals: Sequence[float], group: Group
-) -> None:
+def _sizes(start: BufferSnapshot) -> list[int | None]:
+    tensors = (None if saved.is_cache() else saved.buffer.slot.get() for saved in start)
+    return [None if tensor is None else tensor.numel() for tensor in tensors]
+
+
+def share_buffers(start: BufferSnapshot, source: int, flags: Sequence[bool], group: Group) -> None:
     """Give every process the buffers of `source`, but for caches and constants."""
+    digest, own = flags[: 2 * _DIGEST_BITS], flags[2 * _DIGEST_BITS :]
+    places = [place for place in range(len(start)) if own[2 * place + 1] and not own[2 * place]]
+    sizes = group.gather(_sizes(start)) if places and sum(digest) > _DIGEST_BITS else []
     alike, resized = [], []
-    for place, slot in enumerate(saved.buffer.slot for saved in start):
-        sizes, squares, cache, changing = totals[4 * place : 4 * place + 4]
-        if cache or not changing:
-            continue
-        # The variance is zero only if all sizes are equal.
-        if sizes**2 != group.size * squares:
+    for place in places:
+        slot = start[place].buffer.slot
+        if len({each[place] for each in sizes}) > 1:
             resized += [slot] if slot.persistent else []
         elif (tensor := slot.get()) is not None:
             alike.append(tensor)
