@@ -20,6 +20,7 @@ from treadle.storage.fs.locations import as_location
 from treadle.storage.rundir import object_store
 
 from tests.support import compare, stores
+from tests.support.processes import wait_until
 from tests.support.stores import Strict, summing
 
 RUN = "strict://run"
@@ -101,11 +102,11 @@ def test_googles_pause_before_a_retry_draws_no_number_from_a_step(store, monkeyp
     assert random.getstate() == before
 
 
-def test_googles_store_gets_no_two_writes_to_an_object_in_quick_succession(store, monkeypatch):
+def test_googles_store_gets_no_two_changes_to_an_object_in_quick_succession(store, monkeypatch):
     writes = defaultdict(list)
 
     def note(operation, path):
-        writes[path] += [time.monotonic()] * (operation == "put")
+        writes[path] += [time.monotonic()] * (operation in ("put", "delete"))
 
     monkeypatch.setattr(objects, "_SECONDS_BETWEEN_WRITES_ON_GOOGLE", 0.2)
     monkeypatch.setattr(Strict, "protocol", ("strict", "gs"))
@@ -113,6 +114,23 @@ def test_googles_store_gets_no_two_writes_to_an_object_in_quick_succession(store
     summing(RUN)[0].checkpoint()
     gaps = [b - a for times in writes.values() for a, b in itertools.pairwise(times)]
     assert len(gaps) >= 3 and min(gaps) >= 0.2
+
+
+def test_work_does_not_wait_until_its_status_may_be_written(store, monkeypatch):
+    def status():
+        return json.loads((store / "run/run.json").read_text())
+
+    run, _ = summing(RUN)
+    run.train(1)
+    seen = stores.watch(monkeypatch)
+    monkeypatch.setattr(objects, "seconds_until_writable", lambda address: 600)
+    run.train(1)
+    assert seen.count(("put", "run/run.json")) == 1 and status()["step"] == 2
+    monkeypatch.setattr(objects, "seconds_until_writable", lambda address: 0.01)
+    run.on("step")(lambda run: wait_until(lambda: status()["status"] == "running"))
+    run.train(1)
+    assert (status()["status"], status()["step"]) == ("idle", 3)
+    assert len([*(store / "run/.lease").iterdir()]) == 1
 
 
 class Lake(Strict):

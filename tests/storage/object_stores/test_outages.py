@@ -14,7 +14,7 @@ import pytest
 
 import treadle
 from treadle import every
-from treadle.storage.fs import drivers, lease
+from treadle.storage.fs import drivers, lease, objects
 from treadle.storage.rundir import backlog, history_log
 
 from tests.support import compare, stores
@@ -318,6 +318,21 @@ def test_a_large_upload_that_hangs_does_not_hold_training_up(store, monkeypatch)
         run.on("step", once=1)(lambda run: patch.setitem(fsspec.config.conf, "treadle", QUICK))
         run.execute(plan())
     assert steps_in(store / "run")[-1] == 2
+
+
+def test_what_a_failed_upload_of_frozen_weights_left_is_cleared(switch, monkeypatch):
+    def fail_at_first(operation, path):
+        if operation == "put" and "frozen" in path and len(events) < 10:
+            events.append("failed")
+            raise ConnectionError("no route")
+
+    model, events = network(0, width=5000), []
+    model[0].requires_grad_(False)
+    run, _ = noisy(RUN, model=model, valid=None)
+    monkeypatch.setattr(Strict, "before", staticmethod(fail_at_first))
+    monkeypatch.setattr(objects, "abort_uploads", lambda *_: events.append("cleared"))
+    run.checkpoint()
+    assert events == ["failed"] * 10 + ["cleared"]
 
 
 def test_frozen_weights_are_left_too(switch, monkeypatch):

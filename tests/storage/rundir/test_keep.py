@@ -220,7 +220,7 @@ def save_more(path, count, **options):
         names = found.fields.keys() - {"format", "keep", "files", "shards", "weights", "checksum"}
         fields = {name: found.read(name) for name in names}
         for step in range(fields["step"] + 1, fields["step"] + 1 + count):
-            taken = snapshot.take(fields | {"step": step}, {}, {}, {}, (), Group())
+            taken = snapshot.take(fields | {"step": step}, {}, {}, None, {}, (), Group())
             directory.write(taken, step, (), Group())
             directory.clean_up()
     return compare.saved_steps(path)

@@ -94,16 +94,17 @@ def _has_diverged(raw: RawArray) -> bool:
 def take(
     fields: Mapping[str, Any],
     weights: Mapping[str, Any],
-    frozen: Mapping[str, str],
+    frozen: Container[str],
+    shared: str | None,
     buffers: StagingBuffers,
     on_disk: Container[str],
     group: Group,
 ) -> Snapshot:
-    """Copy `fields` and `weights`. Frozen weights whose file is `on_disk` are only referred to.
+    """Copy `fields` and `weights`. The `frozen` ones go to `shared`, this process's `frozen_file`.
 
-    Each process of `group` copies its parts of sharded arrays, and the main one all the rest.
+    If that is `on_disk`, they are only referred to. Each process of `group` copies its parts of
+    sharded arrays, and the main one all the rest.
     """
-    shared = frozen_file(weights, frozen, group.rank)
     copier = _Copier(buffers, on_disk, group.rank)
     encoded_weights = {}
     for name, value in weights.items():

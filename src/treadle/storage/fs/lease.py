@@ -98,9 +98,7 @@ class Lease:
             # A launch that was slow may have created a number that had been used and cleared.
             if not won or (numbers := _numbers(self._folder))[-1:] != [self.number]:
                 raise StorageError(self._busy)
-            stack.callback(self._release)
-            for number in numbers[:-1]:
-                objects.delete(_object(self._folder, number))
+            stack.callback(self._release, numbers[:-1])
             stack.enter_context(repeating(self._pause, self._try_to_renew))
             stack.enter_context(objects.fenced(self._folder, self.confirm))
             self._stack = stack.pop_all()
@@ -164,12 +162,15 @@ class Lease:
         with contextlib.suppress(OSError), drivers.single_attempt():
             self._renew()
 
-    def _release(self) -> None:
+    def _release(self, older: list[int]) -> None:
+        """The `older` numbers go only now, as Google's store is slow to delete a new object."""
         # If this fails, the lease runs out by itself.
         with self._writing, contextlib.suppress(OSError), drivers.single_attempt():
             try:
                 self._verify()
                 objects.write(_object(self._folder, self.number), self._record(released=True))
+                for number in older:
+                    objects.delete(_object(self._folder, number))
             finally:
                 self._ended = True
 
@@ -212,7 +213,7 @@ def _newest(folder: Address) -> tuple[int, _LeaseRecord | None]:
     for _ in range(3):
         if not (numbers := _numbers(folder)):
             return 0, None
-        # Whoever takes the lease deletes the number before.
+        # Whoever has had the lease deletes the numbers before.
         with contextlib.suppress(FileNotFoundError):
             return numbers[-1], _parse(objects.read(_object(folder, numbers[-1])))
     return numbers[-1], None

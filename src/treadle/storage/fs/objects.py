@@ -103,7 +103,7 @@ def _is_unsupported(error: Exception) -> bool:
 def _put(address: Address, fn: Callable[[Any, str], Any], size: int) -> Any:
     def with_folder(fs: Any, path: str) -> Any:
         try:
-            with _paced(path) if "gs" in _protocols(fs) else contextlib.nullcontext():
+            with _paced(fs, address):
                 return fn(fs, path)
         except FileNotFoundError:
             # Some stores have real folders. In the others this would make a mistyped bucket.
@@ -121,24 +121,33 @@ def _put(address: Address, fn: Callable[[Any, str], Any], size: int) -> Any:
 
 
 @contextlib.contextmanager
-def _paced(path: str) -> Iterator[None]:
-    """Google's store refuses a second write to one object within a second."""
+def _paced(fs: Any, address: Address) -> Iterator[None]:
+    """Google's store refuses to write or delete an object within a second of the last time."""
+    if "gs" not in _protocols(fs):
+        yield
+        return
     for name, free in list(_written.items()):
         if free < time.monotonic():
             _written.pop(name, None)
-    time.sleep(max(0, _written.get(path, 0) - time.monotonic()))
+    time.sleep(seconds_until_writable(address))
     yield
-    _written[path] = time.monotonic() + _SECONDS_BETWEEN_WRITES_ON_GOOGLE
+    _written[address] = time.monotonic() + _SECONDS_BETWEEN_WRITES_ON_GOOGLE
+
+
+def seconds_until_writable(address: Address) -> float:
+    """How long a write to the object would now be held back."""
+    return max(0, _written.get(address, 0) - time.monotonic())
 
 
 def delete(address: Address) -> None:
     """Delete one object, if it is there."""
 
     def remove(fs: Any, path: str) -> None:
-        try:
-            fs.rm_file(path)
-        except NotImplementedError:
-            fs.rm(path)
+        with _paced(fs, address):
+            try:
+                fs.rm_file(path)
+            except NotImplementedError:
+                fs.rm(path)
 
     with contextlib.suppress(FileNotFoundError):
         _change("delete", address, remove)

@@ -65,6 +65,9 @@ class StorageBackend(Protocol):
     ) -> None:
         """Save a checkpoint, as `commit.write` does. Every process of `group` calls it."""
 
+    def writing(self) -> AbstractContextManager[None]:
+        """Around writes by any process. If one fails, `clear_leftovers` looks for what it left."""
+
     def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> FileEntry:
         """Save a file that checkpoints share, on any process, and return its manifest entry."""
 

@@ -36,7 +36,7 @@ class Save(Struct):
     after_commit: Callable[[], None]
     snapshot: Snapshot
     shared: Mapping[str, FileEntry]
-    """The manifest entries of the frozen files that the directory has."""
+    """The manifest entry of this process's frozen file, if the directory has that."""
     not_finite: int = 0
     on_disk: dict[str, Path] | None = None
     """Where the snapshot's files are while it waits for a store."""
@@ -188,8 +188,7 @@ class Backlog:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             for folder in (path, *(file.parent for file in paths.values())):
                 files.make_folder(folder)
-            shared = {k: entry for k, entry in new.shared.items() if k == snapshot.frozen}
-            return shared | {name: write(name, file) for name, file in paths.items()}
+            return {**new.shared, **{name: write(name, file) for name, file in paths.items()}}
 
         def write(name: str, file: Path) -> FileEntry:
             if name == snapshot.frozen and any(name in (e.on_disk or ()) for e in self.waiting):

@@ -358,10 +358,11 @@ class FrozenFiles:
     def adopt(self, listed: Mapping[str, FileEntry]) -> None:
         self._current = {k: v for k, v in listed.items() if manifest.FROZEN_FILE.fullmatch(k)}
 
-    def still_stored(self) -> dict[str, FileEntry]:
-        """Those that a new checkpoint need not write again."""
-        self._current = {k: v for k, v in self._current.items() if file_io.size(self._run / k)}
-        return self._current
+    def still_stored(self, name: str) -> dict[str, FileEntry]:
+        """The entry of this process's file, if a new checkpoint need not write that again."""
+        if name in self._current and not file_io.size(self._run / name):
+            self._current = {k: v for k, v in self._current.items() if k != name}
+        return {k: v for k, v in self._current.items() if k == name}
 
     def write(self, snapshot: Snapshot, group: Group) -> dict[str, FileEntry]:
         """Each process stores its file unless it is there. Returns the manifest's entries."""
@@ -376,7 +377,8 @@ class FrozenFiles:
 
         if any(group.gather(snapshot.frozen not in (None, *self._current))):
             group.from_main(self._backend.fence)
-        entries = on_every_process(group, write_own)
+        with self._backend.writing():
+            entries = on_every_process(group, write_own)
         # The main process cleans up, and must know them all.
         known = [entries[group.rank]] if group.rank else entries
         self._current = {name: entry for own in known for name, entry in own.items()}

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -130,6 +130,10 @@ class LocalBackend:
         group.from_main(self.fence)
         commit.write(snapshot, self._checkpoint(step), group, synced)
         self._steps = self._steps | {backend.step_name(step): step}
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Every clean-up looks for leftovers."""
+        return nullcontext()
 
     def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> FileEntry:
         path = self._path / name

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -42,6 +43,9 @@ class ObjectStoreBackend:
         self._leftovers: dict[int, list[str]] = {}
         self._emptied: list[int] = []
         self._uploads_cut_short = True
+        self._has_status = False
+        """Whether one has been given under the present lease."""
+        self._late_status: threading.Timer | None = None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -68,7 +72,8 @@ class ObjectStoreBackend:
                 self._uploads_cut_short = True
                 raise
             finally:
-                self._lease = None
+                self._drop_late_status()
+                self._lease, self._has_status = None, False
 
     def _upload_history(self) -> None:
         # It only keeps readers up to date. The next checkpoint insists.
@@ -146,14 +151,22 @@ class ObjectStoreBackend:
     ) -> None:
         self._leftovers.pop(step, None)
         try:
-            uploads.write(snapshot, self._checkpoint(step), group, before_commit, self.fence)
+            with self.writing():
+                uploads.write(snapshot, self._checkpoint(step), group, before_commit, self.fence)
         except OSError:
-            self._uploads_cut_short = True
             if step not in self._steps:
                 shards = map(manifest.shard_file, range(group.size))
                 self._leftovers[step] = [manifest.NAME, manifest.MODEL, manifest.STATE, *shards]
             raise
         self._steps |= {step}
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            self._uploads_cut_short = True
+            raise
 
     def write_frozen(self, name: str, arrays: Mapping[str, RawArray]) -> FileEntry:
         return uploads.write_arrays(self._path / name, arrays)
@@ -198,6 +211,28 @@ class ObjectStoreBackend:
         del self._leftovers[step]
 
     def write_status(self, status: dict[str, Any]) -> None:
+        """Work does not wait for its first to be let in. If it is short, its last replaces that."""
+
+        def write_late() -> None:
+            with contextlib.suppress(OSError), drivers.single_attempt():
+                self._write_status(status)
+
+        self._drop_late_status()
+        is_first, self._has_status = not self._has_status, True
+        pause = objects.seconds_until_writable(self._path / status_file.NAME)
+        is_start = is_first and status.get("status") == "running"
+        if is_start and pause and self._identity == status.get("id"):
+            self._late_status = threading.Timer(pause, write_late)
+            self._late_status.start()
+        else:
+            self._write_status(status)
+
+    def _drop_late_status(self) -> None:
+        if (timer := self._late_status) is not None:
+            timer.cancel()
+            timer.join()
+
+    def _write_status(self, status: dict[str, Any]) -> None:
         # A reader who sees that the run has ended must find all its rows.
         self.log.sync()
         self.fence()

@@ -116,15 +116,15 @@ class CheckpointWriter:
         assert path is not None
         writers = side_channel(self._group) if sharded else Group()
         if self._group.rank < writers.size:
-            stored = self._stored_frozen_files(directory)
             fields, weights, frozen = collect(save_id)
             if (run := self._directory) is not None:
                 fields |= run.history.fields(step)
                 # One that waits on the local disk, or is rescued, may be put in the run by hand.
                 if run.lost or (directory and is_remote(path)):
                     fields["keep"] = run.retention.entry(best, lambda step: True)
-            frozen = frozen if directory else {}
-            taken = snapshot.take(fields, weights, frozen, self._buffers, stored, writers)
+            shared = snapshot.frozen_file(weights, frozen, writers.rank) if directory else None
+            stored = self._stored_frozen_file(directory, shared)
+            taken = snapshot.take(fields, weights, frozen, shared, self._buffers, stored, writers)
             save = Save(step, path, directory, writers, best, after_commit, taken, stored)
             self._job.start(self._job_for(save, save_id))
         if directory is not None:
@@ -141,11 +141,13 @@ class CheckpointWriter:
             backlog.awaited.clear()
         return partial(backlog.send, save, self.outage)
 
-    def _stored_frozen_files(self, directory: RunDirectory | None) -> dict[str, FileEntry]:
-        """While a store is out they count as missing, so that no step waits for its answer."""
-        if directory is not None and self.outage.since is None:
+    def _stored_frozen_file(
+        self, directory: RunDirectory | None, name: str | None
+    ) -> dict[str, FileEntry]:
+        """While a store is out it counts as missing, so that no step waits for its answer."""
+        if directory is not None and name is not None and self.outage.since is None:
             with suppress(drivers.Unreachable), drivers.giving_up_when(lambda: True):
-                return directory.frozen.still_stored()
+                return directory.frozen.still_stored(name)
         return {}
 
     def check(self) -> None:
