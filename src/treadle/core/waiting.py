@@ -28,6 +28,10 @@ _RULE = (
     "Every process must make the same calls: none of Run, fit, train, validate, checkpoint and "
     "evaluate may be under `if run.is_main:`."
 )
+_EVEN = (
+    "Another process waits in the same call, for something else. If the model or the loss calls "
+    "collectives, give the training and validation data even=True."
+)
 # For a framework's own error to come first, and for the board to answer.
 _GRACE_SECONDS = 10.0
 _MOST_NAMED = 8
@@ -150,10 +154,10 @@ class Watchdog:
 
     def timed_out(self) -> StepError:
         mine = self._status()._replace(waiting=True)
+        missing = _missing(mine, self._ask(mine, read=True), self.rank)
         return StepError(
-            f"Process {self.rank} gave up waiting in {mine.place}. "
-            f"{_described(_missing(mine, self._ask(mine, read=True), self.rank))} {_RULE} If a "
-            "process is only slow, pass more seconds to setup(timeout=)."
+            f"Process {self.rank} gave up waiting in {mine.place}. {_described(mine, missing)} If "
+            "a process is only slow, pass more seconds to setup(timeout=)."
         )
 
     def left_alone(self, cause: str) -> StepError:
@@ -217,7 +221,7 @@ class Watchdog:
             print(f"StepError: {self.timed_out()}", file=sys.stderr, flush=True)
             os._exit(1)
         if not any(each[:3] == mine[:3] for each in everyone[: self.rank]):
-            _say(self.rank, seconds, mine.place, missing)
+            _say(self.rank, seconds, mine, missing)
 
     def _ask(self, mine: Status, *, read: bool) -> list[Status]:
         """Every process's status, or none if the board is silent, as its machine may be."""
@@ -255,7 +259,8 @@ def joining(rank: int, missing: Callable[[], Collection[int]] = tuple) -> Iterat
     """Around the wait for the others to start, when there is no board yet."""
 
     def say() -> None:
-        _say(rank, PATIENCE_SECONDS, "setup", dict.fromkeys(sorted(missing()), Status()))
+        absent = dict.fromkeys(sorted(missing()), Status())
+        _say(rank, PATIENCE_SECONDS, Status(call="setup"), absent)
 
     timer = threading.Timer(PATIENCE_SECONDS, say)
     timer.start()
@@ -279,23 +284,31 @@ def _missing(mine: Status, everyone: Sequence[Status], own: int) -> dict[int, St
         elsewhere = mine.waiting and each.passed == mine.passed and each.call != mine.call
         return elsewhere or (each.passed, each.waiting) < (mine.passed, mine.waiting)
 
-    return {rank: each for rank, each in enumerate(everyone) if rank != own and is_missing(each)}
+    others = {rank: each for rank, each in enumerate(everyone) if rank != own}
+    if behind := {rank: each for rank, each in others.items() if is_missing(each)}:
+        return behind
+    # If all wait, and not in one place, none will ever go on.
+    stuck = mine.waiting and all(each.waiting for each in others.values())
+    return {rank: each for rank, each in others.items() if stuck and each != mine}
 
 
-def _described(missing: dict[int, Status]) -> str:
+def _described(mine: Status, missing: dict[int, Status]) -> str:
+    """Who is missing, and the way out."""
     named = [
         f"process {rank}" + (f", last seen in {each.place}" if each.call else "")
         for rank, each in [*missing.items()][:_MOST_NAMED]
     ]
     if more := len(missing) - len(named):
         named.append(f"{more:,} more")
-    return f"Missing: {'; '.join(named)}." if named else "It cannot tell which are missing."
+    who = f"Missing: {'; '.join(named)}." if named else "It cannot tell which are missing."
+    uneven = missing and all(each.waiting and each.call == mine.call for each in missing.values())
+    return f"{who} {_EVEN} {_RULE}" if uneven else f"{who} {_RULE}"
 
 
-def _say(rank: int, seconds: float, place: str, missing: dict[int, Status]) -> None:
-    text = f"Process {rank} has waited {seconds:.0f} s for the others in {place}."
+def _say(rank: int, seconds: float, mine: Status, missing: dict[int, Status]) -> None:
+    text = f"Process {rank} has waited {seconds:.0f} s for the others in {mine.place}."
     try:
-        warn("waiting", f"{text} {_described(missing)} {_RULE}")
+        warn("waiting", f"{text} {_described(mine, missing)}")
     except TreadleWarning as warning:
         print(warning, file=sys.stderr)  # A filter made it an error, and nobody would catch it.
 

@@ -42,6 +42,12 @@ def test_a_process_that_waits_says_where_and_for_whom(launch, case, waits_in, la
     wait_until(has_said_it)
 
 
+def test_a_wait_for_a_loss_with_collectives_of_its_own_names_even(launch):
+    _, other = launch.group(2, "absent.py", "uneven")
+    wanted = f"({line('in a collective')}). Another process waits in the same call"
+    wait_until(lambda: wanted in other.stderr and "validation data even=True" in other.stderr)
+
+
 @pytest.mark.parametrize(
     ("case", "words"),
     [

@@ -26,6 +26,8 @@ def loss_fn(model, batch):
         threading.Event().wait()  # in the loss
     if run.step == 1 and case == "step with a timeout":
         treadle.torch.setup(timeout=0.5)
+    if case == "uneven" and not model.training:
+        dist.all_reduce(torch.ones(1))  # in a collective
     return model(batch).mean()
 
 
@@ -41,6 +43,8 @@ if case == "timeout" and run.is_main:
 
 if case.startswith("step"):
     run.train(1)
+elif case == "uneven":
+    run.evaluate(treadle.Batches(torch.ones(5, 2), 4))
 elif case == "other calls":
     run.on("step", once=2)(lambda run: run.checkpoint() if run.is_main else None)
     calls = [
