@@ -38,6 +38,18 @@ def refuse_processes(event, arguments):
     assert event not in ("subprocess.Popen", "os.kill"), (event, arguments)
 
 
+def refuse_moving_what_is_open(event, arguments):
+    """Windows neither renames nor deletes a file that is open or mapped, nor its folder."""
+    # filelock has chosen its calls for Linux.
+    if event in ("os.rename", "os.remove") and "filelock" not in str(arguments[0]):
+        with open("/proc/self/maps") as maps:
+            held = [line.split(maxsplit=5)[-1].rstrip() for line in maps]
+        held += [os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd")]
+        for path in map(os.path.abspath, arguments[: 2 if event == "os.rename" else 1]):
+            if any(f"{each}/".startswith(f"{path}/") for each in held):
+                raise PermissionError(errno.EACCES, "It is in use", path)
+
+
 importlib.import_module("platform").platform()  # It asks a program, once.
 for module, names in LACKING.items():
     for name in names.split():
@@ -46,6 +58,7 @@ sys.modules.update(dict.fromkeys(("fcntl", "resource", "pwd", "grp", "termios"))
 os.open, os.fsync, sys.platform = open_no_directory, sync_only_writable, "win32"
 importlib.import_module("shutil")._use_fd_functions = False
 sys.addaudithook(refuse_processes)
+sys.addaudithook(refuse_moving_what_is_open)
 
 import treadle  # noqa: E402
 
@@ -63,5 +76,6 @@ def fit(directory, steps, resumes_at):
 
 whole = fit("whole", 8, resumes_at=0)
 fit("broken", 4, resumes_at=0)
+os.link("broken/metrics.jsonl", "backup")  # A shared history is replaced before it grows.
 compare.assert_same_weights(fit("broken", 8, resumes_at=4), whole)
 print("resumed")

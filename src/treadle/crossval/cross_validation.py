@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -82,6 +83,11 @@ def cross_validate(
 def _check_launch(group: Group, jobs: int, splits: list[dict[str, Any]]) -> None:
     """Under a launcher, all its processes train each fold together."""
     launched = launched_size()
+    if jobs > 1 and sys.platform == "win32":
+        raise UsageError(
+            f"jobs={jobs} hands open files to other processes, which Windows does not allow. "
+            "Pass jobs=1, or run under WSL."
+        )
     if jobs > 1 and (max(group.size, launched) > 1 or under_torchrun()):
         raise UsageError(
             f"jobs={jobs} cannot be used under a launcher such as torchrun, whose processes train "

@@ -138,7 +138,7 @@ def _read_index(file: BinaryIO, path: Path) -> _Index:
     content = np.asarray(np.memmap(file, np.uint8, "r"))
     first = _HEADER.size + (_ENTRIES.size if entries else 0)
     sizes = [first, count * _LENGTH.itemsize, count * _OFFSET.itemsize, entries * _OFFSET.itemsize]
-    _, *parts, modes = np.split(content, np.cumsum(sizes))
+    _, *parts, modes = np.split(content, np.cumsum(sizes, dtype=np.int64))
     # A copy, because the header leaves them unaligned and batching reads all of them often.
     lengths = parts[0].view(_LENGTH).astype(np.int32)
     lengths.flags.writeable = False

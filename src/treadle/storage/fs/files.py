@@ -112,7 +112,8 @@ def scratch_folder() -> Iterator[Path]:
 def unshare(path: Path) -> None:
     """Before changing a file in place, part it from its hard links, such as `cp -al` makes."""
     if path.is_file() and path.stat().st_nlink > 1:
-        with path.open("rb") as shared, replacing(path) as own:
+        # In this order, since Windows replaces no file that is open.
+        with replacing(path) as own, path.open("rb") as shared:
             shutil.copyfileobj(shared, own)
 
 

@@ -129,7 +129,7 @@ class FileLog:
         kept = self.length - count
         if content:
             # In one go, or a kill could leave rows that must stay only among the dropped ones.
-            with self.path.open("rb") as old, files.replacing(self.path) as new:
+            with files.replacing(self.path) as new, self.path.open("rb") as old:
                 shutil.copyfileobj(old, new)
                 new.truncate(new.seek(kept))
                 new.write(content)
