@@ -196,3 +196,21 @@ def test_a_py_dataset_that_shuffles_at_its_first_batch_resumes(tmp_path):
 
     parts = [b for n in (4, 6) for b in batches_seen(AtFirst(), n, directory=tmp_path)]
     assert parts == batches_seen(AtFirst(), 6)
+
+
+def test_a_step_takes_the_arrays_that_were_uploaded_ahead(monkeypatch):
+    from treadle.torch import transfers
+
+    staged, result = [], transfers.Upload.result
+    with monkeypatch.context() as patch:
+        patch.setattr(transfers, "has_streams", lambda device: True)
+        run = start(model := classifier(), in_order((X, Y.astype(np.float64))))
+    for name in ("_sent", "_handed_over"):
+        monkeypatch.setattr(transfers, name, lambda tensor, device: tensor)
+    monkeypatch.setattr(
+        transfers.Upload, "result", lambda *a: staged.append(result(*a)) or staged[-1]
+    )
+    run.train(3)
+    assert staged == [{}, {}]  # Nothing is left of what went ahead, so no float64 did.
+    start(expected := classifier()).train(3)
+    assert_weights(model, expected)

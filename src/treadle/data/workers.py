@@ -118,6 +118,8 @@ class Future:
             raise error
         return value
 
+    __call__ = result
+
 
 @dataclass
 class _Child:

@@ -13,7 +13,7 @@ from treadle.diagnostics import Diagnostics
 from treadle.errors import UsageError
 from treadle.keras.objective import Objective
 from treadle.keras.optimizer import ModelOptimizer, Tuning
-from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update
+from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, Uploader
 
 
 @dataclass(eq=False)
@@ -49,6 +49,11 @@ class KerasBackend(ABC):
     @staticmethod
     def on_gpu() -> bool:
         return any(name.startswith("gpu") for name in keras.distribution.list_devices())
+
+    @staticmethod
+    def uploader() -> Uploader | None:
+        """As `Learner.uploader`."""
+        return None
 
     @abstractmethod
     def start(self, diagnostics: Any) -> None:

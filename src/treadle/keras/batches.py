@@ -30,11 +30,20 @@ def unpack(data: Any) -> KerasBatch:
 
 
 def unpacked(step: Step) -> Step:
-    own = [MicroBatch(unpack(m.data), m.samples, m.index, m.position) for m in step.micro_batches]
+    own = [
+        MicroBatch(unpack(m.data), m.samples, m.index, m.position, upload=m.upload)
+        for m in step.micro_batches
+    ]
     # `dataclasses.replace` takes ten times as long, at every step.
     return Step(
         step.number, own, step.count, step.size, step.ends_epoch, step.seeds, step.last_turn
     )
+
+
+def kept_as_they_are(data: Any) -> list[Any]:
+    """The leaves of a batch, without the arrays that `unpack` would cast."""
+    leaves = trees.leaves(data)
+    return [x for x in leaves if not (isinstance(x, np.ndarray) and x.dtype == np.float64)]
 
 
 def _arrays(part: Any) -> Any:

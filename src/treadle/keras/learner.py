@@ -58,6 +58,7 @@ from treadle.learners.protocol import (
     State,
     Step,
     Update,
+    Uploader,
     Work,
 )
 from treadle.metrics.aggregation import divert_logs
@@ -451,6 +452,9 @@ class Learner(core.Learner):
             if not self._compilations.count:  # A later `compile` has a rate of its own.
                 self._rate_holder.assign(values[RATE])
                 self._remember()
+
+    def uploader(self) -> Uploader | None:
+        return self._backend.uploader()
 
     @property
     def undid_step(self) -> bool:

@@ -14,15 +14,15 @@ from treadle.core.seeds import Seeds
 from treadle.errors import UsageError
 from treadle.keras import _compat
 from treadle.keras.backend import KerasBackend
-from treadle.keras.batches import unpack, unpacked
+from treadle.keras.batches import kept_as_they_are, unpack, unpacked
 from treadle.keras.model import values
 from treadle.keras.objective import SeedGenerators
 from treadle.keras.optimizer import ModelOptimizer, Tuning
-from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, measure
+from treadle.learners.protocol import MicroBatch, Report, Setup, Step, Update, Uploader, measure
 from treadle.metrics.reducers import Mean
 from treadle.torch import devices
 from treadle.torch.learner import probe_of
-from treadle.torch.transfers import to_device
+from treadle.torch.transfers import to_device, uploader
 
 
 class _TorchOptimizer(torch.optim.Optimizer):
@@ -80,6 +80,10 @@ class OnTorch(KerasBackend):
     @staticmethod
     def on_gpu() -> bool:
         return torch.device(_compat.torch_device()).type != "cpu"
+
+    @staticmethod
+    def uploader() -> Uploader | None:
+        return uploader(torch.device(_compat.torch_device()), kept_as_they_are)
 
     def start(self, diagnostics: Any) -> None:
         self.pause()

@@ -153,12 +153,7 @@ class Learner(core.Learner):
         return devices.register(self._model.device, *(tensor.device for tensor in tensors))
 
     def uploader(self) -> core.Uploader | None:
-        def begin(micro_batches: Sequence[core.MicroBatch]) -> None:
-            # The others follow during the first one's passes, and so take no memory until then.
-            for place, each in enumerate(micro_batches):
-                each.upload = transfers.Upload(each.data, self._model.device, send=not place)
-
-        return begin if devices.has_streams(self._model.device) else None
+        return transfers.uploader(self._model.device)
 
     def step(self, step: Step) -> Sequence[Update]:
         self._undid_step = False

@@ -4,6 +4,7 @@ import mmap
 import os
 import weakref
 from abc import ABC
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from torch.nn.utils.rnn import PackedSequence
 
 from treadle.core import trees
-from treadle.learners.protocol import MicroBatch
+from treadle.learners.protocol import MicroBatch, Uploader
 from treadle.torch.devices import has_streams, module_of, side_stream
 
 _LEAST_PINNED_BYTES = 1 << 20
@@ -60,6 +61,17 @@ def to_device(micro_batch: MicroBatch, device: torch.device) -> Any:
         return leaf.to(device)
 
     return trees.map_leaves(move, micro_batch.data, _ATOMS)
+
+
+def uploader(device: torch.device, choose: Callable[[Any], Any] = lambda x: x) -> Uploader | None:
+    """A learner's, if the device can copy while it computes. `choose` gives a batch's arrays."""
+
+    def begin(micro_batches: Sequence[MicroBatch]) -> None:
+        # The others follow during the first one's passes, and so take no memory until then.
+        for place, each in enumerate(micro_batches):
+            each.upload = Upload(choose(each.data), device, send=not place)
+
+    return begin if has_streams(device) else None
 
 
 class Upload:

@@ -181,5 +181,15 @@ def uploads():
     assert seen == [0, 2, 40, 60, 80, 100]
     assert False in device.uploads
 
+    for workers in (0, 1):
+        seen.clear()
+        stream = treadle.Stream([*zip(*rows(), strict=True)], batch_size=2, workers=workers)
+        run = make(stream, loss_fn=loss_fn)
+        device.uploads.clear()
+        run.train(3)
+        assert device.uploads.count(True) == (2 if workers else 6), device.uploads
+        run.train(4)
+        assert seen == [0, 2, 4, 6, 8, 10, 0]
+
 
 globals()[sys.argv[1]]()

@@ -124,7 +124,7 @@ class WorkerExecutor:
                 yield blocks.pop(0)
 
     def load(self, items: list[Any], at: int, done: int | None) -> Callable[[], CountedBatch]:
-        return self._workers.submit(next(self._loaders), ("load", items, at), done).result
+        return self._workers.submit(next(self._loaders), ("load", items, at), done)
 
     def call(self, shard: int, fn: Callable[..., Any], *arguments: Any) -> Any:
         return self._workers.submit(self._owners[shard], ("call", shard, fn, *arguments)).result()

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from treadle.core import frameworks
@@ -15,8 +16,9 @@ from treadle.data.streaming.executors import CountedBatch, LocalExecutor, Worker
 from treadle.data.streaming.readers import Assignment, ReaderRows, ShardReader, StreamReader
 from treadle.data.streaming.shard import Shard
 from treadle.data.streaming.verify import changed_head, differences, outline, read_head
+from treadle.data.workers import Future
 from treadle.errors import StepError, TreadleError, UsageError
-from treadle.learners.protocol import MicroBatch
+from treadle.learners.protocol import MicroBatch, Uploader
 
 T = TypeVar("T")
 _AnyExecutor = LocalExecutor | WorkerExecutor
@@ -89,6 +91,15 @@ class DealtStep:
     after: Position = field(default_factory=Position)
     dropped: int = 0
     """The items of a short step that follows this one and is left out."""
+    uploads: dict[int, Any] = field(default_factory=dict)
+
+    def upload(self, begin: Uploader) -> None:
+        """Start its batches on their way to the device, if workers have them all ready."""
+        if all(isinstance(load, Future) and load.is_ready() for load in self.loads.values()):
+            early = {part: MicroBatch(*load(), part, 0) for part, load in self.loads.items()}
+            self.loads = {part: partial(_counted, each) for part, each in early.items()}
+            begin([*early.values()])
+            self.uploads = {part: each.upload for part, each in early.items()}
 
 
 class StreamPass:
@@ -175,9 +186,12 @@ class StreamPass:
         for moved in _from_everyone(load_own) if to_send else [load_own()]:
             loaded = moved | loaded
         own = [
-            MicroBatch(*loaded[filled[index]], index, before + index)
+            MicroBatch(*loaded[part], index, before + index, upload=step.uploads.pop(part, None))
             for index in context.to_load(len(filled), before)
+            for part in [filled[index]]
         ]
+        if context.upload and self._pending and isinstance(self._pending[0], DealtStep):
+            self._pending[0].upload(context.upload)
         return LoadedStep(own, [*step.indices.values()], step.after, counts)
 
     def check_same_everywhere(self, shards: Sequence[Shard]) -> None:
@@ -267,6 +281,10 @@ class StreamPass:
             for shard, mark in each.marks.items():
                 self.marks[shard] = mark
         return all(each.exhausted for each in rows.values())
+
+
+def _counted(micro_batch: MicroBatch) -> CountedBatch:
+    return micro_batch.data, micro_batch.samples
 
 
 def _from_everyone(fn: Callable[[], T]) -> list[T]:
