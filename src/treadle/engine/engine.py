@@ -48,6 +48,7 @@ from treadle.engine.workloads import (
 )
 from treadle.errors import UsageError, inconsistent_state
 from treadle.learners.protocol import Learner, Work
+from treadle.metrics.throughput import share_batches
 from treadle.storage.fs.drivers import Unreachable
 from treadle.storage.rundir.journal import Decision, Skip
 
@@ -460,6 +461,7 @@ class Engine:
     def _calling(self, method: str, *sets: str) -> Iterator[None]:
         """Around a public call. Only processes that make the same one can meet inside it."""
         on = f" on {', '.join(map(repr, sets))}" if sets else ""
+        share_batches(reports=self.stepper.data.context.reports)
         with calling(method + on), explaining(self.group):
             try:
                 self.events.notify("call")

@@ -9,6 +9,14 @@ from treadle.core import frameworks
 from treadle.metrics.metric import BuiltinMetric
 from treadle.metrics.values import hold
 
+_counts_here = True
+
+
+def share_batches(*, reports: bool) -> None:
+    """Say whether this process's items count. Of those that get the same batch, only one's do."""
+    global _counts_here
+    _counts_here = reports
+
 
 class Rate(BuiltinMetric):
     """`count` per second of training, over all processes. It is reported as `time/<name>`."""
@@ -40,7 +48,10 @@ def rate_over(count: float, seconds: float) -> Rate:
 
 
 class Throughput:
-    """Items per second since the last `reset`, over all processes, for use outside a step."""
+    """Items per second since the last `reset`, over all processes, for use outside a step.
+
+    Processes that share their batches, as under tensor parallelism, count as one.
+    """
 
     def __init__(self, *, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
@@ -54,7 +65,9 @@ class Throughput:
 
     def update(self, count: Any) -> None:
         """Add items. A count on the device stays there."""
-        self._count = self._count + hold(count)
+        held = hold(count)  # For a sharded count, this is a collective.
+        if _counts_here:
+            self._count = self._count + held
 
     def compute(self) -> float:
         """The rate so far, after waiting for the device. Every process must call it."""
