@@ -22,6 +22,7 @@ from treadle.core.inspector import inspectors
 MOST_OBJECTS = 20_000
 """For each root. Layers are not counted."""
 MOST_ITEMS = 256
+_LIBRARIES = ("treadle", "torch", "jax", "keras", "tensorflow")
 
 SCALARS = (types.NoneType, bool, int, float, complex, str, bytes, PurePath, np.generic)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
@@ -91,7 +92,8 @@ def is_users(code: type | Callable[..., Any] | types.ModuleType) -> bool:
 @functools.cache
 def is_users_module(name: str | None) -> bool:
     package = str(name).partition(".")[0]
-    if package == "treadle" or package in sys.stdlib_module_names - {"__main__"}:
+    # A framework that was built from its source lies outside site-packages.
+    if package in _LIBRARIES or package in sys.stdlib_module_names - {"__main__"}:
         return False
     file = getattr(sys.modules.get(str(name)), "__file__", None) or ""
     return name == "__main__" or not re.search(r"(site|dist)-packages", str(file))

@@ -54,7 +54,9 @@ def group_timeout(group: Any) -> timedelta | None:
 
 
 def set_group_timeout(group: Any, timeout: timedelta) -> None:
-    _private(torch.distributed.distributed_c10d, "_set_pg_timeout")(timeout, group)
+    module = torch.distributed.distributed_c10d
+    # The public name came with PyTorch 2.14.
+    (getattr(module, "set_timeout", None) or _private(module, "_set_pg_timeout"))(timeout, group)
 
 
 # Tensors
@@ -250,14 +252,19 @@ def finish_fsdp_backward(module: Any) -> None:
     if torch.__version__ < "2.7":  # There the callback passes by a group that is not gathered.
         for group in fsdp_groups(module):
             group.post_backward()
-    _private(_private(module, "_get_fsdp_state")(), "_root_post_backward_final_callback")()
+    state = _private(module, "_get_fsdp_state")()
+    # By PyTorch 2.16, the callback insists on a mode that only a backward pass sets.
+    if hasattr(context := _private(state, "_state_ctx"), "manual_backward_finalization_active"):
+        context.manual_backward_finalization_active = False
+    _private(state, "_root_post_backward_final_callback")()
 
 
 def discard_fsdp_gradients(group: Any) -> None:
     """Those that are not yet reduced."""
     group._partial_reduce_output = None
     for record in fsdp_records(group):
-        record.unsharded_accumulated_grad = None
+        if "unsharded_accumulated_grad" in vars(record):  # By PyTorch 2.16 it cannot be set.
+            record.unsharded_accumulated_grad = None
         if (gathered := gathered_parameter(record)) is not None:
             gathered.grad = None
 
@@ -266,6 +273,25 @@ def is_loss_parallel() -> bool:
     """Whether a `loss_parallel()` block is open."""
     dispatcher = _private(sys.modules["torch.distributed.tensor"].DTensor, "_op_dispatcher")
     return torch.ops.aten.nll_loss_forward.default in _private(dispatcher, "_custom_op_handlers")
+
+
+@contextmanager
+def before_context_parallel(first: Callable[[Any], None]) -> Iterator[None]:
+    """Inside the block, call `first(mesh)` when PyTorch is about to cut a batch's sequences up."""
+    name, package = "_context_parallel_buffers", "torch.distributed.tensor.experimental"
+    # It has moved since PyTorch 2.6, and takes seconds to import for a script that has not.
+    places = (f"{package}._context_parallel._attention", f"{package}._attention")
+    module = next(filter(None, map(sys.modules.get, places)), None)
+    if (plain := getattr(module, name, None)) is None:
+        yield
+        return
+
+    def cut(mesh: Any, *arguments: Any, **options: Any) -> Any:
+        first(mesh)
+        return plain(mesh, *arguments, **options)
+
+    with patched(module, name, cut):
+        yield
 
 
 def gathered_parameter(record: Any) -> Any:

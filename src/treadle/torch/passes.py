@@ -36,6 +36,9 @@ from treadle.torch.transfers import to_device
 _LossWeight = float | torch.Tensor
 _GradientPairs = list[tuple[torch.Tensor, torch.Tensor]]
 
+# For one loss on two processes. An accelerator's kernels may add in any order, in 16 bits.
+_HOST_TOLERANCE, _DEVICE_TOLERANCE = 1e-4, 1e-2
+
 
 @dataclass(slots=True)
 class PassResult:
@@ -91,6 +94,7 @@ class Passes:
     def join(self, setup: Setup) -> None:
         self._group, self._exact = setup.group, setup.exact
         self._plain = not (self._model.sharded or setup.exact)
+        self._losses_compared = False
         if self._model.fsdp:
             self._spare_bytes = min(setup.group.gather(fsdp.spare_bytes(self._model.device)))
         synced = setup.even or replicas.sync_batch_norm(self._model) is not None
@@ -189,13 +193,17 @@ class Passes:
         guess = step.size * self._precision.weight_per_sample
         result = PassResult([0.0] * step.count, guess)
         try:
-            with self._fsdp.step():
+            with self._fsdp.step(), mesh.refusing_context_parallelism():
                 self._own_share(step, parameters, result, start)
             if self._model.sharded:
                 sharding.complete_gradients(parameters)
         except (MemoryError, RuntimeError) as error:
             self._catch_out_of_memory(error, result)
         _collect_weights(result, may_leave_unread=self._plain and self._group.size == 1)
+        if isinstance(self._group, mesh.DataGroup) and not self._losses_compared:
+            own = {i: (float(loss), float(weight)) for i, (loss, weight) in result.terms.items()}
+            tolerance = _HOST_TOLERANCE if self._model.device.type == "cpu" else _DEVICE_TOLERANCE
+            self._losses_compared = self._group.check_same_losses(own, tolerance)
         if self._model.sharded:
             # FSDP has taken the mean over the processes, where the sum is wanted.
             averaged = [p for p in parameters if mesh.spans_data(p, self._group)]

@@ -142,7 +142,8 @@ class ShardedGradients:
             if whole is None or not whole.requires_grad or whole.grad is not None:
                 continue
             if _compat.held_gradient(record) is None:
-                whole.grad = torch.zeros_like(whole)
+                # Newer releases may have its gradient be of a wider type.
+                whole.grad = torch.zeros_like(whole, dtype=getattr(whole, "grad_dtype", None))
         if unit.module in self._held:
             self._waiting[id(unit.group)] = unit
         else:

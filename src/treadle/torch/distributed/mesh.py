@@ -1,7 +1,8 @@
 """Which processes see different data, when a `DeviceMesh` says that some share their batches."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,6 +18,10 @@ from treadle.torch.sharding import is_sharded
 T = TypeVar("T")
 
 WITH_DATA_MESH = "treadle.torch.Learner(..., data_mesh=mesh['dp'])"
+_NO_CONTEXT_PARALLELISM = (
+    "Context parallelism is not supported. To save memory on long sequences, use tensor "
+    "parallelism with SequenceParallel, or activation checkpointing."
+)
 
 
 class DataGroup(Group):
@@ -41,6 +46,34 @@ class DataGroup(Group):
 
     def add_up(self, numbers: list[float]) -> list[float]:
         return self._world.add_up(numbers if self.reports else [0.0] * len(numbers))
+
+    def check_same_losses(self, own: Mapping[int, tuple[float, float]], tolerance: float) -> bool:
+        """Refuse sharers of a batch that each compute a part of its loss. Say if there was any.
+
+        `own` has the loss and the weight of each micro-batch, by its index.
+        """
+        everyone = self._world.gather(own)
+        for process, found in enumerate(everyone):
+            first = self._reporters[self.data_ranks[process]]
+            for index in sorted({*found, *everyone[first]}):
+                a, b = (each.get(index, (0.0, 0.0)) for each in (everyone[first], found))
+                if any(abs(x - y) > tolerance * max(abs(x), 1) for x, y in zip(a, b, strict=True)):
+                    raise UsageError(
+                        f"The processes {first} and {process} share a batch under data_mesh, and "
+                        f"have the losses {a[0]:g} and {b[0]:g}, of weight {a[1]:g} and {b[1]:g}. "
+                        f"Each must return the loss of the whole batch. {_NO_CONTEXT_PARALLELISM}"
+                    )
+        return any(everyone)
+
+
+def refusing_context_parallelism() -> AbstractContextManager[None]:
+    """Its backward pass would run outside its block, and the parts' gradients are not added."""
+
+    def refuse(mesh: DeviceMesh) -> None:
+        if mesh.size() > 1:
+            raise UsageError(f"A pass has called context_parallel. {_NO_CONTEXT_PARALLELISM}")
+
+    return _compat.before_context_parallel(refuse)
 
 
 def shares_batches(mesh: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.functional import cross_entropy
 
@@ -31,8 +31,8 @@ def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def built(way, model):
-    return fully_shard(model) if way == "sharded" else model
+def built(way, model, **options):
+    return fully_shard(model, **options) if way == "sharded" else model
 
 
 def stock_losses(way):
@@ -72,18 +72,18 @@ class Branches(nn.Linear):
         self.never, self.late, self.flat = (nn.Parameter(torch.ones(2)) for _ in range(3))
 
     def forward(self, x):
-        late = self.late.sum() if x[-1].equal(X[-1]) else 0
+        late = self.late.sum() if x[-1].equal(X[-1].to(x)) else 0
         return super().forward(x) + late + 0 * self.flat.sum()
 
 
 def only_used_parameters_decay(way):
-    model = built(way, Branches())
+    model = built(way, Branches(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     optimizer = torch.optim.SGD(model.parameters(), 1.0, weight_decay=0.5)
     run_of(model, lambda m, b: m(b[0]).mean(), optimizer=optimizer, exact=way == "exact").train(1)
     if way != "sharded":  # A GPU's kernels, and so the bits of a norm, go by the address.
         assert not any(p.grad.data_ptr() % 64 for p in model.parameters() if p.grad is not None)
     found = [whole(p)[0].item() for p in (model.never, model.late, model.flat)]
-    assert found == pytest.approx([1, 0.5 - 0.2, 0.5])
+    assert found == pytest.approx([1, 0.5 - 0.2, 0.5], abs=1e-3 if way == "sharded" else None)
 
 
 def refusals():

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import foreach_reduce
 from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -27,6 +28,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import treadle
 import treadle.torch
+from treadle.storage.fs import file_io
 from treadle.torch.distributed import fsdp
 
 from tests.conformance.contract import DEVICE
@@ -195,6 +197,11 @@ def frozen_parts_are_stored_once():
     assert len(frozen) == 4 and sum(path.stat().st_size for path in frozen) < 1.1 * 4 * 129 * 128
     for path in (FOLDER / "parts").glob("checkpoints/*/*.safetensors"):
         assert "frozen.weight" not in safe_open(path, "pt").keys()  # noqa: SIM118
+    run, _ = run_of("tensor, fsdp", FOLDER / "parts", dropout=0.3)
+    run.train(1)
+    with mock.patch.object(file_io, "size", wraps=file_io.size) as size:
+        run.checkpoint()
+    assert sum(call.args[0] in frozen for call in size.call_args_list) == 1  # Only its own.
 
 
 def copies_start_alike_and_must_stay_so():
@@ -293,6 +300,37 @@ def a_mesh_that_does_not_fit_the_data_is_refused():
         treadle.Run(treadle.torch.Learner(model, optimizer_of(model), loss_fn), DataLoader(X))
 
 
+def context_parallelism_is_refused_before_a_weight_moves():
+    square = MESHES["square"]
+
+    def by_pytorch(model, batch):
+        with context_parallel(square["tp"], buffers=[*batch], buffer_seq_dims=[1, 1]):
+            return loss_fn(model, batch)
+
+    def by_hand(model, batch):
+        return loss_fn(model, [each.chunk(2, 1)[square["tp"].get_local_rank()] for each in batch])
+
+    for fn, mesh, message in (
+        (by_pytorch, None, "has called context_parallel"),
+        (by_hand, square["dp"], "processes 0 and 1 share a batch"),
+    ):
+        torch.manual_seed(0)
+        model = fully_shard(Net().to(DEVICE))
+        learner = treadle.torch.Learner(model, optimizer_of(model), fn, data_mesh=mesh)
+        run = treadle.Run(learner, treadle.Batches((X, Y), 8, shuffle=False), sinks=[])
+        with pytest.raises(treadle.UsageError, match=f"{message}.*Context parallelism is not"):
+            run.train(1)
+        torch.testing.assert_close(whole(model), plain_loop([])[0], rtol=0, atol=0)
+
+
+def throughput_counts_a_shared_batch_once():
+    for layout, samples in (("tensor, data", 4), ("none", 2)):
+        throughput = treadle.Throughput(clock=iter([0, 1]).__next__)
+        run_of(layout)[0].train(1)
+        throughput.update(samples)
+        assert throughput.compute() == 8
+
+
 treadle.torch.setup()
 MESHES = {
     "square": init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp")),
@@ -309,6 +347,8 @@ for check in (
     a_module_that_the_last_pass_leaves_out_keeps_its_gradient,
     a_loss_over_the_whole_batch_sees_each_sample_once,
     a_mesh_that_does_not_fit_the_data_is_refused,
+    context_parallelism_is_refused_before_a_weight_moves,
+    throughput_counts_a_shared_batch_once,
 ):
     check()
     dist.barrier()
