@@ -1,10 +1,10 @@
 """Makes the manual's picture of a report: `python tests/cli/picture.py docs/report.png`.
 
-It trains twice on handwritten digits. One run is paused and resumed, and in the other two steps
-get a loss that is not finite.
+It trains 50 small networks on handwritten digits, with settings that are drawn at random.
 """
 
 import io
+import random
 import shutil
 import sys
 import tempfile
@@ -20,57 +20,61 @@ import treadle
 import treadle.torch
 from treadle.cli.html.report import write
 
+RUNS = 50
 
-def train(directory: Path, lr: float, *, pause_at: int = 0, spoil: tuple[int, ...] = ()) -> None:
+
+def loss_fn(model, batch):
+    x, y = batch
+    logits = model(x)
+    accuracy = (logits.argmax(-1) == y).float().mean()
+    return treadle.Loss(nn.functional.cross_entropy(logits, y), metrics={"accuracy": accuracy})
+
+
+def train(directory: Path, config: dict) -> None:
     pixels, labels = load_digits(return_X_y=True)
     images = (pixels / 16).astype("float32")
     treadle.seed(0)
+    width = config["width"]
     model = nn.Sequential(
-        nn.Linear(64, 64),
-        nn.ReLU(),
-        nn.Dropout(0.2),
-        nn.Linear(64, 64),
-        nn.ReLU(),
-        nn.Linear(64, 10),
+        nn.Linear(64, width), nn.ReLU(), nn.Dropout(config["dropout"]), nn.Linear(width, 10)
     )
-
-    def loss_fn(model, batch):
-        x, y = batch
-        logits = model(x)
-        loss = nn.functional.cross_entropy(logits, y)
-        if model.training and run.step + 1 in spoil:
-            loss = loss * torch.nan
-        return treadle.Loss(loss, metrics={"accuracy": (logits.argmax(-1) == y).float().mean()})
-
-    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 900)
-    run = treadle.Run(
-        treadle.torch.Learner(
-            model, optimizer, loss_fn, scheduler=scheduler, diagnostics=treadle.Diagnostics(every=5)
-        ),
-        train=treadle.Batches((images[:1440], labels[:1440]), batch_size=48),
-        valid=treadle.Batches((images[1440:], labels[1440:]), batch_size=256),
+    optimizer = torch.optim.AdamW(model.parameters(), lr=config["lr"])
+    treadle.Run(
+        treadle.torch.Learner(model, optimizer, loss_fn),
+        train=treadle.Batches((images[:1440], labels[:1440]), batch_size=72),
+        valid=treadle.Batches((images[1440:], labels[1440:]), batch_size=512),
         directory=directory,
-    )
-    run.on("step", when=lambda run: run.step == pause_at)(lambda run: run.pause())
-    run.fit(steps=900, best=treadle.maximize("valid/accuracy"))
+        config=config,
+        sinks=[],
+    ).fit(epochs=12)
+
+
+def search(folder: Path) -> None:
+    draw = random.Random(0)
+    for number in range(RUNS):
+        config = {
+            "lr": float(f"{10 ** draw.uniform(-4, -0.5):.2g}"),
+            "width": draw.choice([16, 64, 256]),
+            "dropout": draw.choice([0.0, 0.2, 0.5]),
+        }
+        train(folder / f"trial-{number:02}", config)
 
 
 def photograph(page_file: Path, picture: Path) -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1280, "height": 1210}, offline=True)
+        page = browser.new_page(viewport={"width": 1280, "height": 1000}, offline=True)
         page.goto(page_file.as_uri())
-        page.wait_for_selector("#layers .hm image")
-        shot = Image.open(io.BytesIO(page.screenshot()))
+        third = page.locator("#metrics .card").nth(2)
+        third.locator(".chart[aria-busy=false]").wait_for()
+        box = third.bounding_box()
+        clip = {"x": 0, "y": 0, "width": 1280, "height": box["y"] + box["height"] + 10}
+        shot = Image.open(io.BytesIO(page.screenshot(clip=clip)))
     shot.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(picture, optimize=True)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        low, high, report = (Path(scratch, name) for name in ("low-lr", "high-lr", "report.html"))
-        for _ in range(2):
-            train(low, 0.002, pause_at=400)
-        train(high, 0.03, spoil=(250, 610))
-        write([low, high], report, as_json=False)
+        search(Path(scratch))
+        write([Path(scratch)], report := Path(scratch, "report.html"))
         photograph(report, Path(sys.argv[1]))

@@ -43,6 +43,12 @@ app = typer.Typer(
 )
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+Sort = Annotated[
+    str | None, typer.Option(metavar="METRIC", help="Rank by this, not by the runs' goal.")
+]
+Reverse = Annotated[
+    bool, typer.Option("--reverse", help="Take the other direction for the better one.")
+]
 # As text, because a `Path` would make `s3:/bucket` of `s3://bucket`.
 RunOrCheckpoint = Annotated[str, typer.Argument(help="A run directory, or one checkpoint.")]
 
@@ -183,27 +189,27 @@ def status(
 
 @app.command()
 def report(
-    directories: Annotated[list[str], typer.Argument(help="One or more run directories.")],
+    directories: Annotated[
+        list[str], typer.Argument(help="Runs, or folders with runs under them.")
+    ],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The HTML file to write.", callback=_on_a_disk)
     ],
+    sort: Sort = None,
+    reverse: Reverse = False,
     as_json: AsJson = False,
 ) -> None:
-    """Draw runs' curves, diagnostics and time in one HTML file that works offline."""
+    """Rank runs, and draw their curves and samples, in one HTML file that works offline."""
     from treadle.cli.html.report import write
 
-    write([*map(_location, directories)], output, as_json=as_json)
+    write([*map(_location, directories)], output, sort, reverse=reverse, as_json=as_json)
 
 
 @app.command()
 def table(
     paths: Annotated[list[str], typer.Argument(help="Runs, or folders with runs under them.")],
-    sort: Annotated[
-        str | None, typer.Option(metavar="METRIC", help="Rank by this, not by the runs' goal.")
-    ] = None,
-    reverse: Annotated[
-        bool, typer.Option("--reverse", help="Take the other direction for the better one.")
-    ] = False,
+    sort: Sort = None,
+    reverse: Reverse = False,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for spreadsheets.")] = False,
 ) -> None:

@@ -1,6 +1,9 @@
 """A whole history as one curve per metric, and fewer points that draw the same picture."""
 
-from collections import defaultdict
+import base64
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +17,8 @@ _VALUES_PER_BATCH = 1 << 18
 
 # There can be thousands of diagnostics, so each is thinned while it is read.
 _MOST_DIAGNOSTIC_POINTS = 20_000
+_LEAST_POINTS = 60
+_MANTISSA_BITS = 24
 
 
 @dataclass(frozen=True)
@@ -30,36 +35,56 @@ class Curve:
         return len(self.steps)
 
 
-def extremes(curve: Curve, most: int) -> Curve:
-    """About `most` real points: both ends, and each stretch's least, greatest and first gap."""
+@dataclass(frozen=True)
+class Curves:
+    """All that a history has."""
+
+    by_name: dict[str, Curve]
+    totals: Mapping[str, int]
+    """How many values each had before any thinning."""
+    damaged_lines: int
+
+
+def thinned(curve: Curve, most: int) -> Curve:
+    """About `most` real points: the ends, and each stretch's extremes, median and first gap.
+
+    The medians keep the page's own medians true.
+    """
     if len(curve) <= most:
         return curve
-    starts, stretch = _stretches(curve.steps, most // 2)
+    starts, stretch = _stretches(curve.steps, most // 3)
     finite = np.isfinite(curve.values)
-    values = np.where(finite, curve.values, np.nan)
-    kept = [np.array([0, len(curve) - 1])]
-    bounds = (extreme.reduceat(values, starts)[stretch] for extreme in (np.fmin, np.fmax))
-    for wanted in (~finite, *(values == bound for bound in bounds)):
-        places = np.flatnonzero(wanted)
-        kept.append(places[np.diff(stretch[places], prepend=-1) > 0])
-    return curve[np.unique(np.concatenate(kept))]
+    # Within each stretch the finite values come in order, and then the others by step.
+    order = np.lexsort((np.where(finite, curve.values, np.inf), stretch))
+    counts = np.add.reduceat(finite.astype(np.int64), starts)
+    last = np.maximum(counts - 1, 0)
+    gaps = (starts + counts)[counts < np.bincount(stretch)]
+    chosen = order[np.concatenate([starts, starts + last // 2, starts + last, gaps])]
+    return curve[np.unique(np.concatenate([chosen, [0, len(curve) - 1]]))]
 
 
-def means(curve: Curve, count: int) -> Curve:
-    """The mean of each of `count` stretches, at its middle. Gaps are left out."""
-    curve = curve[np.isfinite(curve.values)]
-    if not len(curve):
-        return curve
-    starts, stretch = _stretches(curve.steps, count)
-    sizes = np.bincount(stretch)
-    return Curve(curve.steps[starts + sizes // 2], np.bincount(stretch, curve.values) / sizes)
-
-
-def peaks(curve: Curve, edges: NDArray[np.int64]) -> NDArray[np.float64]:
-    """The greatest value from each edge up to the next, or NaN where there is none."""
-    found = np.full(len(edges), np.nan)
-    np.fmax.at(found, np.searchsorted(edges, curve.steps, "right") - 1, curve.values)
+def shares(lengths: Sequence[int], weights: Sequence[int], points: int) -> list[int]:
+    """Divide `points` among curves by weight. What a short one cannot use goes to the others."""
+    found, weight = [0] * len(lengths), sum(weights)
+    for at in sorted(range(len(lengths)), key=lambda at: lengths[at] / weights[at]):
+        found[at] = min(lengths[at], max(_LEAST_POINTS, points * weights[at] // weight))
+        points, weight = points - found[at], weight - weights[at]
     return found
+
+
+def packed(curves: Sequence[Curve]) -> str:
+    """Each curve's steps, as differences, and its values, for `unpack` in assets/runs.js.
+
+    They are doubles with a float's precision, stored byte by byte, which compresses best.
+    """
+    parts = [np.zeros(0)]
+    for curve in curves:
+        mantissas, exponents = np.frexp(curve.values)
+        with np.errstate(over="ignore"):
+            values = np.ldexp(np.round(mantissas * 2**_MANTISSA_BITS), exponents - _MANTISSA_BITS)
+        parts += [np.diff(curve.steps.astype(np.float64), prepend=0), values]
+    planes = np.concatenate(parts).astype("<f8").view(np.uint8).reshape(-1, 8).T
+    return base64.b64encode(zlib.compress(planes.tobytes())).decode()
 
 
 def spaced(steps: NDArray[np.int64], most: int) -> NDArray[np.int64]:
@@ -74,8 +99,9 @@ def _stretches(steps: NDArray[np.int64], count: int) -> tuple[Any, Any]:
     return np.flatnonzero(begins), np.cumsum(begins) - 1
 
 
-def read(run: Location) -> tuple[dict[str, Curve], int]:
-    """The curves by name, and the number of damaged lines that were left out."""
+def read(run: Location) -> Curves:
+    """Damaged lines are counted and left out."""
+    totals: Counter[str] = Counter()
     pieces: dict[str, list[Curve]] = defaultdict(list)
     # Rows with the same names make a table, which NumPy cuts into columns.
     tables: dict[tuple[str, ...], list[float]] = defaultdict(list)
@@ -86,13 +112,15 @@ def read(run: Location) -> tuple[dict[str, Curve], int]:
             tables[tuple(row)].extend(row.values())
             held += len(row)
             if held >= _VALUES_PER_BATCH:
-                _flush(tables, pieces)
+                _flush(tables, pieces, totals)
                 held = 0
-    _flush(tables, pieces)
-    return {name: _joined(pieces.pop(name)) for name in list(pieces)}, len(damaged)
+    _flush(tables, pieces, totals)
+    return Curves({name: _joined(pieces.pop(name)) for name in list(pieces)}, totals, len(damaged))
 
 
-def _flush(tables: dict[tuple[str, ...], list[float]], pieces: dict[str, list[Curve]]) -> None:
+def _flush(
+    tables: dict[tuple[str, ...], list[float]], pieces: dict[str, list[Curve]], totals: Counter[str]
+) -> None:
     for names, values in tables.items():
         table = np.array(values, np.float64).reshape(-1, len(names))
         steps = table[:, names.index("step")].astype(np.int64)
@@ -100,9 +128,10 @@ def _flush(tables: dict[tuple[str, ...], list[float]], pieces: dict[str, list[Cu
             if name in ("step", "epoch"):
                 continue
             own = pieces[name]
+            totals[name] += len(steps)
             own.append(Curve(steps, column.copy()))
             if name.startswith("diagnostics/") and sum(map(len, own)) > 2 * _MOST_DIAGNOSTIC_POINTS:
-                own[:] = [extremes(_joined(own), _MOST_DIAGNOSTIC_POINTS)]
+                own[:] = [thinned(_joined(own), _MOST_DIAGNOSTIC_POINTS)]
     tables.clear()
 
 

@@ -1,0 +1,112 @@
+// The answer at the top of the page: the best run, and how each setting goes with the ranking.
+
+const LEAST_RUNS_FOR_A_PLOT = 5;
+const MOST_TILES = 5;
+
+/** A setting over the ranked runs that record it. Each point has an `x` from 0 to 1. */
+function spreadOf(name, ranked) {
+  const points = ranked.filter((run) => run.settings.has(name)).map((run) =>
+    ({ run, rank: ranked.findIndex(({ score }) => score === run.score), text: run.settings.get(name) }));
+  const texts = [...new Set(points.map(({ text }) => text))];
+  const numeric = texts.every((text) => Number.isFinite(asNumber(text)));
+  texts.sort(numeric ? (a, b) => asNumber(a) - asNumber(b) : naturally);
+  const [least, most] = [texts[0], texts.at(-1)].map(asNumber);
+  const scale = least > 0 && most / least >= 20 ? Math.log : Number;
+  const continuous = numeric && texts.length > 4;
+  for (const point of points) {
+    point.x = continuous ? (scale(asNumber(point.text)) - scale(least)) / (scale(most) - scale(least))
+      : (texts.indexOf(point.text) + 0.5) / texts.length;
+  }
+  return { name, points, texts, continuous };
+}
+
+/** The share of the ranks' variance that a setting's groups explain, less what chance would. */
+function influence({ points, continuous }) {
+  const mean = (some) => some.reduce((sum, { rank }) => sum + rank, 0) / some.length;
+  const squares = (some) => some.reduce((sum, { rank }) => sum + (rank - mean(some)) ** 2, 0);
+  const groups = [...Map.groupBy(points, ({ x }) => (continuous ? Math.min(4, Math.floor(5 * x)) : x)).values()];
+  const within = groups.reduce((sum, group) => sum + squares(group), 0) / (points.length - groups.length);
+  return 1 - within / (squares(points) / (points.length - 1)) || 0;
+}
+
+/** A dot for each run, with the best at the top. */
+function rankPlot({ name, points, texts, continuous }, count, leaders) {
+  // Runs with one value would cover each other.
+  const nudge = (place) => (continuous ? 0 : (((place + 2) % 5) - 2) * Math.min(3, 12 / texts.length));
+  const dots = points.map(({ run, rank, x, text }, place) => svg("circle", {
+    class: place < leaders ? "leading" : "",
+    cx: `${3 + 94 * x + nudge(place)}%`, cy: `${9 + (82 * rank) / (count - 1)}%`, r: place ? 2.5 : 4.5,
+  }, svg("title", {}, `${run.name}: ${text}`))).reverse();
+  const labels = continuous ? [texts[0], texts.at(-1)] : texts.length <= 4 ? texts : [counted(texts.length, "value")];
+  return [
+    svg("svg", { class: "ranks", role: "img", "aria-label": `The runs' ranks by ${name}` }, ...dots),
+    div(continuous ? "axis ends" : "axis", ...labels.map((text) => element("span", { title: text }, brief(text)))),
+  ];
+}
+
+function settingTile(spread, count) {
+  const { name, points, texts, continuous } = spread;
+  const own = points[0].text;
+  const head = [element("div", { className: "label", title: name }, name), element("div", { className: "figure", title: own }, brief(own))];
+  if (count < LEAST_RUNS_FOR_A_PLOT) {
+    return div("tile", ...head, note(`against ${texts.filter((text) => text !== own).map(brief).join("; ")}`));
+  }
+  const leaders = clamp(Math.round(count / 5), 3, 10);
+  const leading = points.slice(0, leaders).sort((a, b) => a.x - b.x);
+  const said = continuous ? `Best ${leaders}: ${[...new Set([leading[0], leading.at(-1)].map(({ text }) => brief(text)))].join(" to ")}`
+    : `as in ${leading.filter(({ text }) => text === own).length} of the best ${leaders}`;
+  return div("tile", ...head, note(said), ...rankPlot(spread, count, leaders));
+}
+
+/** Settings that always change together, as a width and the parameter count do, share one tile. */
+function mostTelling(ranked) {
+  const names = settingsThatDiffer(ranked).filter((name) => ranked[0].settings.has(name));
+  const grouping = ({ name, points, texts }) => (2 * texts.length > points.length ? name
+    : points.map(({ text }) => points.findIndex((other) => other.text === text)).join());
+  return [...Map.groupBy(names.map((name) => spreadOf(name, ranked)), grouping).values()]
+    .map(([first, ...alike]) => ({ ...first, alike: alike.map(({ name }) => name), influence: influence(first) }))
+    .sort((a, b) => b.influence - a.influence);
+}
+
+function explanation(ranked) {
+  if (ranked.length < 2) return "";
+  const spreads = mostTelling(ranked);
+  if (!spreads.length) return div("why", note("No setting that these runs record differs."));
+  const shown = spreads.slice(0, MOST_TILES);
+  const remarks = shown.filter(({ alike }) => alike.length).map(({ name, alike }) =>
+    `Changing with ${name}: ${alike.slice(0, 3).join(", ")}${alike.length > 3 ? " and more" : ""}.`);
+  if (spreads.length > MOST_TILES) remarks.push("The table has more settings.");
+  return div("why",
+    note(ranked.length < LEAST_RUNS_FOR_A_PLOT ? "Where its settings differ."
+      : "Its settings. Those that best explain the ranking come first. Each dot is a run, the best at the top."),
+    div("tiles", ...shown.map((spread) => settingTile(spread, ranked.length))),
+    remarks.length ? note(remarks.join(" ")) : "");
+}
+
+function verdict(ranked) {
+  const [best, second] = ranked;
+  const shown = shownRuns().length;
+  const among = `${counted(shown, "run")}${shown < runs.length ? " shown" : ""}`;
+  const tied = ranked.filter((run) => run.score === best.score).length - 1;
+  const isSure = goal.stated || goal.metric.endsWith("loss");
+  const remarks = [
+    `${goal.higher ? "Higher" : "Lower"} is better${isSure ? "" : ", going by the name"}.`,
+    tied ? `Tied with ${counted(tied, "other run")}.` : second && `The next has ${rounded(second.score)}.`,
+    shown > ranked.length && `Not ranked: ${counted(shown - ranked.length, "run")} that failed, did not end or had no such value.`,
+  ];
+  return div("verdict",
+    div("label", `★ Best ${best.canWin ? "" : "so far "}of ${among}`),
+    element("h2", {}, runLabel(best)),
+    div("", `${goal.metric} `, element("strong", {}, rounded(best.score)), " ",
+      span("mark", best.bestAt === null ? "(its last)" : `(its best, at step ${whole(best.bestAt)})`)),
+    note(remarks.filter(Boolean).join(" ")));
+}
+
+function winnerCard() {
+  const card = element("div", { id: "winner", className: "card" });
+  follow(["hidden"], () => {
+    card.hidden = !winner();
+    if (!card.hidden) card.replaceChildren(verdict(rankedRuns()), explanation(rankedRuns()));
+  });
+  return card;
+}
