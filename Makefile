@@ -2,10 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-jax test-versions test-oldest test-newest lint bench compare goodput gpu-check gpu-wheels soak outage
+.PHONY: demo summaries summaries-check test test-jax test-versions test-oldest test-newest lint bench compare goodput gpu-check gpu-wheels soak outage
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/treadle demo
+
+summaries: $(VENV)/tasks.stamp
+	$(BIN)/python examples/standard_library.py runs/functions
+	$(BIN)/treadle train examples/summaries.yaml
+
+# The same twice, once with a kill. It fails unless the bits agree, BLEU rises and the export works.
+summaries-check: $(VENV)/tasks.stamp
+	$(BIN)/python -m benchmarks summaries $(ARGS)
 
 # Tests start hundreds of processes, each of which would compile the source where Python keeps no
 # bytecode. A file stays on one worker, so that its fixtures are made once. The files
@@ -86,16 +94,16 @@ gpu-wheels:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/demo.stamp: pyproject.toml constraints-dev.txt | $(BIN)/python
-	$(BIN)/pip install --quiet -c constraints-dev.txt -e ".[demo]"
+$(VENV)/demo.stamp $(VENV)/tasks.stamp: $(VENV)/%.stamp: pyproject.toml constraints-dev.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -c constraints-dev.txt -e ".[$*]"
 	touch $@
 
 # All but `tensorflow`, whose smaller CPU build is in the requirements.
-DEV_EXTRAS := torch,jax,keras,demo,examples,tensorboard,mlflow,wandb,report,sweep,s3
+DEV_EXTRAS := torch,jax,keras,tasks,demo,examples,tensorboard,mlflow,wandb,report,sweep,s3
 $(VENV)/dev.stamp: pyproject.toml constraints-dev.txt requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[$(DEV_EXTRAS)]"
 	touch $@
 
 $(VENV)/bench.stamp: pyproject.toml constraints-dev.txt benchmarks/requirements.txt | $(BIN)/python
-	$(BIN)/pip install --quiet -r benchmarks/requirements.txt -e ".[demo,jax,keras]"
+	$(BIN)/pip install --quiet -r benchmarks/requirements.txt -e ".[demo,jax,keras,tasks]"
 	touch $@

@@ -9,24 +9,19 @@ on, to the same bits.
 """
 
 import argparse
-import ast
 import math
 import re
-import sysconfig
-import tokenize
 import zlib
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
+from standard_library import documented_functions, modules, split_of
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 
 import treadle
 import treadle.torch
 
-NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 QUERY, NAME, BODY = range(3)
 """Where a word stands. The model learns how much each place counts."""
 
@@ -50,34 +45,22 @@ def words(text):
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)]
 
 
-def documented_functions(source):
-    """The words of each one's first paragraph, name and code. The code has no prose left."""
-    nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, DEFINITIONS)]
-    documented = [(node, text) for node in nodes if (text := ast.get_docstring(node))]
-    for node, _ in documented:
-        node.body = node.body[1:]
-    for node, text in documented:
-        query = words(text.split("\n\n")[0])
-        if node.body and len(query) >= 3 and not isinstance(node, ast.ClassDef):
-            yield tuple(query), tuple(words(node.name)), tuple(words(ast.unparse(node)))
+def worded_functions(source):
+    """The words of each documented function's first paragraph, name and code."""
+    for texts in documented_functions(source):
+        query, name, code = (tuple(words(text)) for text in texts)
+        if len(query) >= 3:
+            yield query, name, code
 
 
 def read_library(pattern):
     """Training, validation and test pairs. No two share a package, a docstring or their code."""
-    root, seen = Path(sysconfig.get_path("stdlib")), set()
-    splits = {"train": [], "valid": [], "test": []}
-    for path in sorted(root.glob(pattern)):
-        parts = path.relative_to(root).with_suffix("").parts
-        if NOT_THE_LIBRARY.intersection(parts):
-            continue
-        # _pyio goes with io, and _collections_abc with collections.
-        package = parts[0].removeprefix("_py").strip("_").partition("_")[0]
-        split = {0: "valid", 1: "test"}.get(zlib.crc32(package.encode()) % 7, "train")
-        with tokenize.open(path) as file:
-            for query, name, code in documented_functions(file.read()):
-                if seen.isdisjoint((query, code)):
-                    splits[split].append((query, name, code))
-                seen.update((query, code))
+    splits, seen = {"train": [], "valid": [], "test": []}, set()
+    for package, source in modules(pattern):
+        for query, name, code in worded_functions(source):
+            if seen.isdisjoint((query, code)):
+                splits[split_of(package)].append((query, name, code))
+            seen.update((query, code))
     return splits
 
 

@@ -1,5 +1,7 @@
 """The rows of the speed table. Each module's `measure(quick)` yields `Times` and `Target`s."""
 
+_PRETRAINED = {"HF_HUB_OFFLINE": "0", "OMP_NUM_THREADS": "2"}
+
 ROWS = {
     "digits": ("against_trainers", {"KERAS_BACKEND": "torch"}),
     "fastest": ("fastest", {}),
@@ -10,6 +12,8 @@ ROWS = {
     "keras-torch": ("on_keras", {"KERAS_BACKEND": "torch"}),
     "keras-tensorflow": ("on_keras", {"KERAS_BACKEND": "tensorflow"}),
     "transformer": ("transformer", {}),
+    "classification": ("classification", _PRETRAINED),
+    "summaries": ("summaries", _PRETRAINED),
     "diagnostics": ("diagnostics", {}),
     "checks": ("checks", {}),
     "checkpoint": ("checkpoint", {}),

@@ -30,9 +30,10 @@ def test_the_model_learns_and_ranks_far_better_than_chance(launch, tmp_path):
     assert losses[-2] < losses[0]
 
 
-def test_the_code_has_no_prose_and_a_tie_counts_against_the_right_answer():
+def test_the_code_has_no_prose_and_a_tie_counts_against_the_right_answer(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
     example = runpy.run_path(str(EXAMPLE))
-    ((query, name, code),) = example["documented_functions"](SOURCE)
+    ((query, name, code),) = example["worded_functions"](SOURCE)
     assert (" ".join(query), name) == ("read the whole file", ("outer",))
     assert " ".join(code) == "def outer path def inner return path"
     scores = torch.tensor([[2.0, 1, 0], [1, 1, 0], [3, 2, 1]])

@@ -41,6 +41,14 @@ def write(source: Location, file: Path, *, best: bool, average: int | None, as_j
     output.result({"file": str(file), **facts}, [f"Wrote {what} to {file}."], as_json)
 
 
+def best_or_newest(source: Location, folder: Path) -> tuple[int, bool]:
+    """Write a folder for `from_pretrained`. Gives the weights' step, and whether it is the best."""
+    best = not is_checkpoint(source) and _best_step(open_run(source)) is not None
+    found = _choose(source, best, None, exporting.PRETRAINED)
+    _export_weights(found, folder)
+    return found[-1].step, best
+
+
 def _export_history(run: Location, target: Path) -> tuple[dict[str, Any], str]:
     """Write a line per row and a column per name."""
     names, count, written = dict.fromkeys(("step", "epoch")), 0, 0
@@ -78,13 +86,16 @@ def _choose(
     return found
 
 
+def _best_step(run: RunDirectory) -> int | None:
+    # The manifest comes first, because `run.json` may name a best that is still being saved.
+    best = newest_state(run, "fit").get("fit", {}).get("standing")
+    return (best or overview(run).best or {}).get("step")
+
+
 def _best_path(run: RunDirectory) -> Location:
     while True:
         steps = run.steps()
-        # The manifest comes first, because `run.json` may name a best that is still being saved.
-        best = newest_state(run, "fit").get("fit", {}).get("standing")
-        step = (best or overview(run).best or {}).get("step")
-        if step is None:
+        if (step := _best_step(run)) is None:
             raise UsageError(
                 f"{run.path} has no best checkpoint. Drop --best, or train with "
                 "fit(..., best=treadle.minimize('valid/loss'))."

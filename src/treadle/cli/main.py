@@ -102,6 +102,31 @@ def sweep(
     sweep(file, overrides or [], jobs)
 
 
+@app.command()
+def predict(
+    directory: RunOrCheckpoint,
+    file: Annotated[Path, typer.Argument(help="A data file.", callback=_on_a_disk)],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            help="A .csv, .tsv, .jsonl or .parquet file, or a folder.",
+            callback=_on_a_disk,
+        ),
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Other settings, as in data.text=review."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a built-in task's best weights, or else its newest, over each row of a file."""
+    from treadle.cli.predict import predict
+
+    predict(_location(directory), str(file), output, overrides or [], as_json=as_json)
+
+
 class Command(enum.StrEnum):
     VALIDATE = "validate"
     CHECKPOINT = "checkpoint"

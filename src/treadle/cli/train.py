@@ -17,14 +17,14 @@ from treadle.tasks.yaml_file import overridden, parse_override, read_file
 
 
 def train(file: Path, overrides: list[str]) -> None:
-    with _as_a_script():
+    with as_a_script():
         Job(_read(file, overrides)).train()
 
 
 def sweep(file: Path, overrides: list[str], jobs: int) -> None:
     from treadle.tasks.sweep import Sweep
 
-    with _as_a_script():
+    with as_a_script():
         pinned = [each.partition("=")[0] for each in overrides]
         Sweep(_read(file, overrides), pinned, lambda line: say([line]), remark).run(jobs)
 
@@ -34,7 +34,7 @@ def _read(file: Path, overrides: list[str]) -> dict[str, Any]:
 
 
 @contextmanager
-def _as_a_script() -> Iterator[None]:
+def as_a_script() -> Iterator[None]:
     # The program puts collections off to start quickly, and tensors in cycles would pile up.
     gc.set_threshold(2_000)
     try:

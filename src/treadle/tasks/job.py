@@ -113,7 +113,7 @@ class Job:
                 f"The setting task is missing{near}. Write `task:` and one of "
                 f"{', '.join(BUILT_IN)}, or package.module:function."
             )
-        self._function = _find_task(checked(values["task"], str, "task"))
+        self._function = find_task(checked(values["task"], str, "task"))
         wanted = parameters(self._function)
         own = [k for k in parameters(RunSection) if not (k in _OPTIONAL_KEYS and k in wanted)]
         self.section: RunSection = RunSection(
@@ -271,7 +271,7 @@ class Job:
         self.fitted(run)
 
 
-def _find_task(name: str) -> Callable[..., Any]:
+def find_task(name: str) -> Callable[..., Any]:
     module_name, _, function_name = BUILT_IN.get(name, name).partition(":")
     module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
     if not (function_name and all(module_name.split("."))):

@@ -42,7 +42,7 @@ def checked(path: Path, suffix: str) -> Path:
     real = Path(os.path.realpath(path))
     if real.exists() and not real.is_file():
         raise UsageError(f"{path} is not a plain file. Give the name of a file to write.")
-    _check_outside_runs(path)
+    check_outside_runs(path)
     kind, start = _KINDS[suffix]
     files.refuse_other_kind(path, kind, re.compile(start).match)
     return real
@@ -59,7 +59,7 @@ def writing(target: Path) -> Iterator[Path]:
 def writing_folder(path: Path) -> Iterator[Path]:
     """A hidden folder to fill, which then takes the place of an empty or an earlier one."""
     target = Path(os.path.realpath(path))
-    _check_outside_runs(path)
+    check_outside_runs(path)
     with files.explained(f"write {path}", _ADVICE):
         _check_replaceable(path, target)
         partial, replaced = commit.hidden(target), commit.hidden(target, "replaced")
@@ -107,7 +107,7 @@ def _files_in(folder: Path) -> Iterator[tuple[str, Path]]:
             yield each.relative_to(folder).as_posix(), each
 
 
-def _check_outside_runs(path: Path) -> None:
+def check_outside_runs(path: Path) -> None:
     # Either side of a link may be the run's.
     if any(_belongs_to_a_run(Path(side(path))) for side in (os.path.realpath, os.path.abspath)):
         raise UsageError(f"{path} would be among a run's own files. Write to another path.")

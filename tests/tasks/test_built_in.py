@@ -1,0 +1,219 @@
+"""The built-in tasks through their commands, on tiny models."""
+
+import json
+import math
+
+import pandas
+import pytest
+import sacrebleu
+import torch
+import transformers
+from sklearn.metrics import f1_score
+
+import treadle
+from treadle.tasks import causal_lm, classification, seq2seq
+from treadle.tasks.fine_tuning import Model
+
+from tests.support import hugging_face as tiny
+from tests.support.commands import Commands
+
+command = Commands()
+
+LETTERS = "abcdefghijklmnopqrst"
+TEXTS = [" ".join(LETTERS[(3 * n + k) % 20] for k in range(2 + n % 5)) for n in range(12)]
+LABELS = ["NA", "007", "-1"] * 4
+
+SETTINGS = {
+    "classification": "model: {name: bert}\n"
+    "data: {batch_size: 6, micro_batch_size: 4, max_length: 5}",
+    "causal_lm": "model: {name: gpt2}\ndata: {batch_size: 2, max_length: 8}",
+    "seq2seq": "model: {name: t5}\ngeneration: {max_new_tokens: 6}\n"
+    "data: {source: text, target: text, prefix: 't ', max_tokens: 28, accumulate: 2}",
+}
+
+
+def bert(kind=transformers.BertModel):
+    sizes = {"num_attention_heads": 2, "max_position_embeddings": 32}
+    return kind(
+        transformers.BertConfig(initializer_range=0.5, **tiny.TOKENS, **tiny.SIZES, **sizes)
+    )
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for make in (bert, tiny.gpt2, tiny.t5):
+        save(make(), make.__name__)
+    pandas.DataFrame({"Text": TEXTS, "label": LABELS}).to_csv("rows.csv", sep=";", index=False)
+
+
+def train(task, *more, directory="run", steps=2, status=0):
+    with open("task.yaml", "w") as file:
+        file.write(f"task: {task}\nsinks: []\noptimizer: {{lr: 0.02}}\n{SETTINGS[task]}")
+    given = ["data.train=rows.csv", "data.valid=rows.csv", f"fit.steps={steps}"]
+    return command("train", "task.yaml", *given, f"directory={directory}", *more, status=status)
+
+
+def last(name, directory="run"):
+    return [row[name] for row in treadle.history(directory) if name in row][-1]
+
+
+@pytest.mark.parametrize("task", SETTINGS)
+def test_with_adapters_and_bf16_a_resumed_run_has_the_bits_of_an_unbroken_one(task):
+    more = ["lora={r: 2, dropout: 0.1}", "precision=bf16", "schedule.warmup=2", "fit.validate=null"]
+    train(task, *more, directory="whole", steps=3)
+    train(task, *more, steps=1)
+    train(task, *more, steps=3)
+    command("diff", "whole", "run")
+    assert [row["train/lr"] for row in treadle.history("run") if "train/lr" in row] == [
+        0,
+        0.01,
+        0.02,
+    ]
+
+
+def test_macro_f1_is_that_of_scikit_learn():
+    true, predicted = torch.tensor([[0, 0, 1, 4, 4, 1], [0, 2, 1, 1, 0, 0]]).numpy()
+    found = classification.macro_f1({"true": true, "predicted": predicted})
+    assert found == pytest.approx(f1_score(true, predicted, average="macro"))
+
+
+def test_perplexity_is_that_of_each_document_alone_weighted_by_its_tokens():
+    texts = ["a b c", "d e f g h i j k l m n", "o", "p q r s t"]
+    pandas.DataFrame({"text": texts}).to_parquet("texts.parquet")
+    data = causal_lm.Data("texts.parquet", "texts.parquet", max_length=16, batch_size=1)
+    task = causal_lm.causal_lm(Model("gpt2"), data)
+    found = treadle.Run(task.learner, task.train, sinks=[]).evaluate(task.valid["valid"])
+    rows = [torch.tensor([[*tiny.tokenizer()(text).input_ids, 2]]) for text in texts]
+    model = tiny.gpt2().eval()
+    total = sum(model(row, labels=row).loss.item() * (row.shape[1] - 1) for row in rows)
+    assert found["test/perplexity"] == pytest.approx(math.exp(total / 20), rel=1e-4)
+
+
+def test_a_mixture_is_drawn_by_its_weights_and_validated_by_name():
+    both = "{a: rows.csv, b: rows.csv}"
+    mixed = [f"data.train={both}", f"data.valid={both}", "data.weights={a: 3, b: 1}"]
+    train("causal_lm", *mixed, "data.batch_size=4")
+    assert (last("train/mix/a"), last("train/mix/b")) == (3, 1)
+    assert last("a/perplexity") == last("b/perplexity") == pytest.approx(math.exp(last("a/loss")))
+
+
+def test_a_model_that_cannot_keep_documents_apart_trains_and_says_so():
+    config = transformers.BloomConfig(**tiny.TOKENS, hidden_size=16, n_layer=1, n_head=2)
+    save(transformers.BloomForCausalLM(config), "bloom")
+    assert "documents see earlier ones" in train("causal_lm", "model.name=bloom").stderr
+
+
+@pytest.mark.parametrize(
+    ("task", "setting", "message"),
+    [
+        ("classification", "data.label=lable", "no column 'lable'. Did you mean 'label'?"),
+        (
+            "classification",
+            "data.valid=other.csv",
+            "line 2 has the label 'na', which training lacks",
+        ),
+        ("classification", "optimizer.name=adamv", "Did you mean 'adam"),
+        ("classification", "optimizer.momentum=0.9", "AdamW does not take"),
+        ("classification", "lora.targets=[nothing]", "lora.targets does not fit"),
+        ("classification", "model.name=./nowhere", "model.name is './nowhere'"),
+        ("classification", "model.name=bare", "has no tokenizer"),
+        ("seq2seq", "model.name=gpt2", "AutoModelForSeq2SeqLM cannot load"),
+        ("causal_lm", "model.name=bert", "sees the tokens that it is to predict"),
+        ("causal_lm", "data.weights={a: 1}", "must have the same names"),
+    ],
+)
+def test_a_wrong_setting_is_named(task, setting, message, tmp_path):
+    (tmp_path / "other.csv").write_text("text,label\na,na\n")
+    bert().save_pretrained("bare")
+    assert message in train(task, setting, status=2).stderr
+
+
+def test_a_models_own_code_is_never_run(tmp_path):
+    code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (tmp_path / "gpt2/config.json").write_text(json.dumps({"model_type": "own", "auto_map": code}))
+    (tmp_path / "gpt2/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert "custom code" in train("causal_lm", status=2).stderr
+    assert not (tmp_path / "ran").exists()
+
+
+def predicted(file="rows.csv", *more, output="out.jsonl"):
+    command("predict", "run", file, "-o", output, *more)
+    with open(output) as lines:
+        return [json.loads(line) for line in lines]
+
+
+@pytest.mark.parametrize("lora", ["null", "{r: 2}"])
+def test_the_best_classifier_predicts_the_labels_that_were_validated(lora, tmp_path):
+    save(bert(transformers.BertForMaskedLM), "bert")  # It lacks the pooler.
+    true = [*LABELS[:-1], "new"]
+    pandas.DataFrame({"text": TEXTS, "label": true}).to_csv("valid.csv", index=False)
+    more = ["data.valid=valid.csv", f"lora={lora}", "fit.validate.steps=1"]
+    more += ["fit.best={minimize: valid/loss, min_delta: 100}"]  # So the first stays the best.
+    said = train("classification", *more, steps=3).stderr
+    assert "rows.csv: cut 2 of 12 rows to 5 tokens" in said
+    assert "line 13 has the label 'new'" in said and "have no loss: 1 row" in said
+    best = next(row for row in treadle.history("run") if "valid/loss" in row)
+    for gone in ("rows.csv", "bert/model.safetensors"):
+        (tmp_path / gone).unlink()
+
+    assert command.json("predict", "run", "valid.csv", "-o", "out")["step"] == 1
+    found = pandas.read_parquet("out")
+    assert [*found["text"]] == TEXTS and {*found["prediction"]} <= {*LABELS}
+    assert best["valid/accuracy"] == pytest.approx((found["prediction"] == true).mean())
+    assert best["valid/macro_f1"] == pytest.approx(
+        f1_score(true, found["prediction"], average="macro")
+    )
+    command("export", "run", "--best", "-o", "model")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("model")
+    assert model.config.id2label == {0: "007", 1: "-1", 2: "NA"}
+    ids = torch.tensor([tiny.tokenizer()(text).input_ids[:5] for text in TEXTS[3:5]])
+    shares = model(ids).logits.softmax(-1).max(-1).values.tolist()
+    assert [*found["probability"][3:5]] == pytest.approx(shares, abs=1e-5)
+
+    again = ["model.name=model", "data.train=valid.csv", "data.label=kind", "data.valid=null"]
+    pandas.DataFrame({"text": TEXTS, "kind": LABELS}).to_csv("valid.csv", index=False)
+    train("classification", *again, directory="again")
+    assert last("train/grad_norm", "again") > 0
+
+
+def test_each_row_gets_a_prediction_in_a_file_that_is_safe_to_write_and_to_open(tmp_path):
+    train("classification")
+    (tmp_path / "new.csv").write_text("id,review\n-1,a b\n=2+2,\n007,c\n")
+    rows = predicted("new.csv", "data.text=review")
+    assert [(row["id"], row["prediction"] in LABELS) for row in rows] == [
+        ("-1", True),
+        ("=2+2", False),
+        ("007", True),
+    ]
+    for _ in range(2):
+        command("predict", "run", "new.csv", "-o", "out.csv", "data.text=review")
+    assert [*pandas.read_csv("out.csv", dtype=str)["id"]] == ["-1", "'=2+2", "007"]
+    assert not [*tmp_path.glob(".out*")]
+    for output in ("rows.csv", "new.csv"):
+        refused = command("predict", "run", "new.csv", "-o", output, status=2)
+        assert "is not an earlier output" in refused.stderr
+
+
+def test_bleu_and_the_samples_are_of_the_texts_that_are_predicted(tmp_path):
+    train("seq2seq", "data.max_target_length=3", "optimizer.lr=0.1", steps=6)
+    texts = [row["prediction"] for row in predicted()]
+    assert last("valid/bleu") == pytest.approx(sacrebleu.corpus_bleu(texts, [TEXTS]).score)
+    # One word of five is wrong, so 4/5, 3/4, 2/3 and 1/2 of the n-grams match.
+    assert seq2seq.bleu(["a b c d x"], ["a b c d e"]) == pytest.approx(100 * 0.2**0.25)
+    shown = (tmp_path / "run" / last("valid/samples")[3]).read_text()
+    assert shown == f"{TEXTS[3]}\n\nGenerated: {texts[3]}\nReference: {TEXTS[3]}"
+
+
+def test_a_language_model_continues_each_text_as_it_would_alone():
+    train("causal_lm")
+    texts = [row["prediction"] for row in predicted("rows.csv", "generation.max_new_tokens=3")]
+    command("export", "run", "-o", "model")
+    generate = transformers.pipeline("text-generation", "model", max_new_tokens=3, do_sample=False)
+    alone = [generate(text, return_full_text=False)[0]["generated_text"] for text in TEXTS[:5]]
+    assert texts[:5] == [each.strip() for each in alone]
