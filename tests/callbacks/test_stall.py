@@ -75,7 +75,7 @@ def test_under_torchrun_all_show_their_stacks_and_the_run_goes_on_by_itself(tmp_
 def test_slow_work_a_pause_between_calls_and_a_suspension_are_no_stall(launch):
     together, alone = launch.group(2, "slow.py"), launch("slow.py")
     alone.wait_for_output("suspended")
-    time.sleep(6)
+    time.sleep(7)
     os.kill(alone.pid, signal.SIGCONT)
     for child in (alone, *together):
         child.succeeds()

@@ -295,3 +295,20 @@ def test_an_eager_model_is_called_at_every_step_and_a_compiled_one_is_not():
         run.fit(epochs=2)
         assert Counting.calls == (6 if eager or keras.config.backend() == "torch" else 0)
     assert_weights(*models, 1e-6)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="The others need a new launch.")
+def test_a_step_that_runs_out_of_memory_has_the_bits_of_the_size_that_fits():
+    class Tight(layers.Identity):
+        def call(self, x, training=False):
+            if training and len(x) > 4:
+                raise MemoryError
+            return x
+
+    found = []
+    for size in ("auto", 4):
+        model = classifier("adam", layers.BatchNormalization(), Tight())
+        start(model, in_order((X, Y), 8, size)).train(2)
+        found.append(model.get_weights())
+    for auto, fixed in zip(*found, strict=True):
+        np.testing.assert_array_equal(auto, fixed)

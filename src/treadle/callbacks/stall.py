@@ -234,16 +234,19 @@ class _Watch:
         if self._session.directory is None:
             _say("With no directory, nothing is saved.\n")
         else:
+            why_not = why_not if self._watchdog is None else "that takes all processes"
             saved = " ".join(said) or f"Nothing more could be saved, as {why_not}."
             _say(f"{saved} Run the same command to go on from the newest checkpoint.\n")
 
     def _end(self) -> None:
         try:
             if not self._closed:
-                alone = self._watchdog is None
-                self._say_outcome("it does not answer" if alone else "that takes all processes")
+                self._say_outcome("it does not answer")
             (job := BackgroundJob()).start(self._wind_up)
-            job.join(_SECONDS_TO_ANSWER)
+            job.join(self._tick)
+            waited = 0.0
+            while job.is_busy() and waited < _LEAST_SECONDS_TO_LEAVE:
+                waited += self._wait()
             monitor.kill([*_workers(with_theirs=True), self._monitor.pid])
         finally:
             os._exit(1)

@@ -52,7 +52,7 @@ def write(*arguments, write=safetensors.serialize_file, **options):
 
 def until_it_hangs():
     """However busy the machine is, nothing before that is a stall."""
-    while not (first and flag.exists()):
+    while not (first and flag.exists() and run.step >= 6):
         made_progress()
         time.sleep(0.05)
 

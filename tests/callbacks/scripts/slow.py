@@ -4,11 +4,13 @@ import os
 import signal
 import time
 
+import fsspec
 import numpy as np
+from fsspec.implementations.memory import MemoryFileSystem
 
 import treadle
 
-TIMEOUT = 2
+TIMEOUT = 3
 rank = int(os.getenv("RANK", 0))
 if "RANK" in os.environ:
     import treadle.torch
@@ -31,10 +33,20 @@ def measure(batch):
 
 
 data = treadle.Batches(np.zeros(4), 2)
-valid = treadle.Batches(np.zeros(60), 2)
+valid = treadle.Batches(np.zeros(80), 2)
 run = treadle.Run(
     treadle.Function(learn, eval_fn=measure), data, valid, sinks=[], stall_timeout=TIMEOUT
 )
 run.train(3)
 time.sleep(1.5 * TIMEOUT * (rank == 0))
 run.validate()
+
+
+class SlowStore(MemoryFileSystem):
+    def put_file(self, *arguments, **options):
+        time.sleep(1.5 * TIMEOUT)
+        super().put_file(*arguments, **options)
+
+
+fsspec.register_implementation("memory", SlowStore, clobber=True)
+run.checkpoint("memory://bucket/saved")
