@@ -48,6 +48,8 @@ def test_it_names_the_first_step_and_metric_and_the_tensors(cli, tmp_path):
         "values": [0.75**2, 0.875**2],
         "tensors": ["weight"],
         "checkpoints": [4, 4],
+        "journals": [[], []],
+        "settings": {},
     }
     printed = cli("diff", tmp_path / "a", tmp_path / "b", status=1).stdout
     assert "step 3, in train/loss" in printed and "0.765625" in printed

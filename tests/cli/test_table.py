@@ -42,7 +42,7 @@ def scripted(directory, values, name="loss", best=None, config=None, fails=False
             raise ArithmeticError("see https://me:hunter2@host/log")
 
     with suppress(ArithmeticError):
-        run.fit(epochs=len(values) + fails, best=best)
+        run.fit(epochs=len(values) + fails, best=best, checkpoint=treadle.every(steps=1))
 
 
 def order(cli, *arguments):
@@ -162,3 +162,10 @@ def test_models_differ_in_their_settings_and_a_failure_is_no_difference(cli, tmp
         "parameters": [str(4 * 8 + 1), str(4 * 64 + 1)],
     }
     assert cli.json("status", tmp_path / "wide")["parameters"] == 4 * 64 + 1
+
+
+def test_a_run_that_was_rewound_ranks_by_the_step_that_it_is_at(cli, tmp_path):
+    scripted(tmp_path, [3, 2, 1])
+    cli("rewind", tmp_path, "--to", 2)
+    (row,) = cli.json("table", tmp_path)
+    assert (row["step"], row["metrics"]["valid/loss"]) == (2, 2)
