@@ -19,6 +19,7 @@ import torch
 import transformers
 
 import treadle
+import treadle.hf
 import treadle.torch
 from treadle.text import pad
 
@@ -48,14 +49,6 @@ def collate(samples):
     }
 
 
-def loss_fn(model, batch):
-    loss = model(**batch, use_cache=False).loss
-    # The loss is a mean over the predicted tokens: all but the padding and each row's first.
-    tokens = (batch["labels"][:, 1:] != IGNORED).sum()
-    perplexity = treadle.Mean(loss, tokens).map(math.exp)
-    return treadle.Loss(loss, weight=tokens, metrics={"perplexity": perplexity})
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--directory", type=Path, default="runs/lora")
@@ -72,9 +65,8 @@ def main():
         task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True, lora_alpha=32
     )
     base = transformers.AutoModelForCausalLM.from_pretrained(BASE)
-    model = peft.get_peft_model(base, lora).to(device).train()
+    model = peft.get_peft_model(base, lora).to(device)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
-    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.2, total_iters=4)
 
     def batches(data, **more):
         lengths = [len(ids) for ids in data["input_ids"]]
@@ -83,7 +75,7 @@ def main():
 
     splits = paragraphs(tokenizer, options.small)
     run = treadle.Run(
-        treadle.torch.Learner(model, optimizer, loss_fn, scheduler=warm_up, clip_norm=1.0),
+        treadle.hf.Learner(model, optimizer, tokenizer=tokenizer, warmup=4, clip_norm=1.0),
         train=batches(splits["train"], accumulate=2),
         valid=batches(splits["test"]),
         directory=options.directory,
@@ -94,11 +86,14 @@ def main():
         checkpoint=treadle.every(steps=options.checkpoint_every),
         best=treadle.minimize("valid/loss"),
     )
+    # The adapter alone. `run.export` would add the base model, for a folder that needs no other.
     if run.is_main:
         with run.best_weights():
             model.save_pretrained(options.directory / "adapter")
         tokenizer.save_pretrained(options.directory / "adapter")
-        print(f"Saved {options.directory / 'adapter'}: validation loss {result.best.value:.4f}.")
+        print(
+            f"Saved {options.directory / 'adapter'}: perplexity {math.exp(result.best.value):.1f}."
+        )
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ ROWS = {
     "checkpoint": ("checkpoint", {}),
     "keeping": ("keeping", {}),
     "million": ("million", {}),
+    "predict": ("predicting", {}),
     "import": ("importing", {}),
 }
 """By name, the module and what it needs in its environment."""

@@ -90,6 +90,16 @@ def test_an_adapter_loads_with_its_base_from_the_folder_and_alone_with_peft(conf
     torch.testing.assert_close(logits(whole), logits(model))
 
 
+def test_an_adapter_whose_start_changes_the_base_does_not_change_it_twice(tmp_path):
+    tiny.llama().save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights="pissa")
+    tiny.run_of(model := peft.get_peft_model(loaded(tmp_path / "base"), config)).export(
+        tmp_path / "a"
+    )
+    back = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "a")
+    torch.testing.assert_close(logits(back), logits(model), rtol=1e-3, atol=1e-3)
+
+
 def test_a_prompt_is_exported_unless_a_network_computes_it(tmp_path):
     options = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}
     model = peft.get_peft_model(tiny.llama(), peft.PromptTuningConfig(**options))

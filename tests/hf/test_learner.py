@@ -1,5 +1,7 @@
 """`hf.Learner` trains on the model's own loss, along the Trainer's schedules."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -74,6 +76,14 @@ def test_a_run_grows_longer_if_its_past_rates_stay_the_same(tmp_path):
     assert rates(tmp_path / "b") == trainers_rates("cosine", 0, 5)
     with pytest.raises(treadle.UsageError, match="warm-up of 2 steps and is now .* 3 steps"):
         run_of(llama(), tmp_path / "a", warmup=3).fit(steps=6)
+
+
+def test_a_run_that_goes_back_to_before_its_fit_keeps_the_schedule():
+    run = run_of(llama(), scheduler="linear", warmup=0.5)
+    before = copy.deepcopy(run.learner.snapshot())
+    run.fit(steps=2)
+    run.learner.restore(before, run.learner.settings())
+    assert run.learner.learning_rate() == 0
 
 
 def test_an_adapter_on_a_model_as_it_was_loaded_trains_with_dropout():

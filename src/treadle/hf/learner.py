@@ -98,3 +98,5 @@ class Learner(learner.Learner):
         if self._named is not None and "named_schedule" in state.rest:
             self._named.restore(state.rest["named_schedule"])
         super().restore(state, settings)
+        if self._named is not None:
+            self._named.follow()

@@ -18,6 +18,7 @@ from treadle.torch.model import inside_wrappers
 
 # Arguments of `from_pretrained` that a config or a tokenizer may have kept.
 _PRIVATE = ("token", "use_auth_token", "hf_token", "proxies", "cache_dir")
+_CHANGES_BASE = re.compile("pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 _PEFT_PREFIX = "base_model.model."
 
 
@@ -52,7 +53,11 @@ class FolderPlanner:
             if adapter is None:
                 return FolderPlan(problem=f"PEFT computes what it saves of the adapter {name!r}")
             plan.weights[f"{folder}adapter_model.safetensors"] = adapter
-            configs[f"{folder}adapter_config.json"] = _adapter_config(model, name)
+            adapter_config = configs[f"{folder}adapter_config.json"] = _adapter_config(model, name)
+            if _CHANGES_BASE.match(str(adapter_config.get("init_lora_weights"))):
+                # Loading makes that change again, and so needs the base as it was before.
+                plan.weights.pop("model.safetensors", None)
+                configs.pop("config.json", None)
         plan.files = {name: packed(_public(config)) for name, config in configs.items()}
         plan.files = self._files_of_tokenizer() | plan.files
         return plan

@@ -55,6 +55,7 @@ class NamedSchedule:
         self._curve = Curve("constant", 0, 0)
         self._limits: str | None = None
         """Those of the `fit` that gave the curve its length."""
+        self._begun: tuple[Curve, str | None] | None = None
         self.schedulers = [
             LambdaLR(each, lambda done: self._curve.factor(done)) for each in optimizers
         ]
@@ -78,8 +79,16 @@ class NamedSchedule:
                 "along the new one, pass Run(allow_changes=['schedule']). To train in several "
                 "fits along one schedule, give hf.Learner total_steps= from the start."
             )
-        self._curve, self._limits = new, limits
-        for scheduler in self.schedulers if old != new else ():
+        self._begun = new, limits
+        self.follow()
+
+    def follow(self) -> None:
+        """Give the next step the rate of the latest work's curve.
+
+        A run that goes back may have restored a checkpoint from before that work began.
+        """
+        old, (self._curve, self._limits) = self._curve, self._begun or (self._curve, self._limits)
+        for scheduler in self.schedulers if old != self._curve else ():
             _compat.silence_order_warning(scheduler)
             scheduler.last_epoch -= 1
             scheduler.step()
