@@ -179,6 +179,19 @@ def test_values_that_cannot_be_matched_to_the_samples_are_refused(fn, options, t
         treadle.predict(fn, treadle.Batches(X, 4, **options), directory=tmp_path)
 
 
+def test_one_edited_row_of_a_hugging_face_dataset_is_noticed(tmp_path):
+    datasets = pytest.importorskip("datasets")
+
+    def predict(values):
+        data = treadle.Batches(datasets.Dataset.from_dict({"x": values}), 500)
+        treadle.predict(dict, data, directory=tmp_path)
+
+    for _ in range(2):
+        predict([*range(500)])
+    with pytest.raises(treadle.UsageError, match="other samples"):
+        predict([0, 0, *range(2, 500)])
+
+
 def test_a_flax_model_predicts_without_dropout_and_keeps_its_mode(tmp_path):
     nnx = pytest.importorskip("flax.nnx")
     model = nnx.Dropout(0.5, rngs=nnx.Rngs(0))

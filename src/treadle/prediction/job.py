@@ -13,6 +13,11 @@ from treadle.data.source import Position, ReadContext, Source
 from treadle.errors import UsageError
 from treadle.storage.fs.locations import Location
 
+OTHER_SAMPLES = "the data has other samples"
+
+_BLOCK = 256
+_MOST_TABLE_BYTES = 64 << 20  # Its values are read as Python's, which is slow.
+
 
 class Job(msgspec.Struct):
     seed: int
@@ -29,9 +34,6 @@ class Job(msgspec.Struct):
 
 
 def describe(fn: Any, source: Source, context: ReadContext, weights: str | None) -> Job:
-    dataset = source.user_objects().get("dataset")
-    for framework in frameworks.loaded():
-        dataset = framework.columns(dataset) or dataset
     reached = {}
     for found in walk({"fn": fn}):
         if defines(type(layer := found.value), "named_parameters", "named_buffers"):
@@ -41,13 +43,23 @@ def describe(fn: Any, source: Source, context: ReadContext, weights: str | None)
     return Job(
         context.seeds.value,
         source.fixed_length(),
-        digest(dataset),
+        _digest_of(source.user_objects().get("dataset")),
         source.fingerprint(context),
         repr(source.settings(Position(), context)),
         weights,
         describe_function(fn, "fn"),
         reached,
     )
+
+
+def _digest_of(dataset: Any) -> str:
+    if defines(type(dataset), "with_format", "num_rows"):  # A dataset of Hugging Face's.
+        rows, stride = dataset.with_format("arrow"), 1 + dataset.data.nbytes // _MOST_TABLE_BYTES
+        starts = range(0, len(rows), _BLOCK * stride)
+        return digest([digest(rows[at : at + _BLOCK].to_pydict()) for at in starts])
+    for framework in frameworks.loaded():
+        dataset = framework.columns(dataset) or dataset
+    return digest(dataset)
 
 
 def compare(
@@ -72,9 +84,6 @@ def compare(
         return f"{name} was {before} and is now {now}"
     moved = (path for path, own in new.reached.items() if old.reached.get(path, own) != own)
     return next((f"{path} has other values" for path in moved), None)
-
-
-OTHER_SAMPLES = "the data has other samples"
 
 
 def another_job(directory: Location, why: str) -> UsageError:
