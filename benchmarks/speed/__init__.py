@@ -18,6 +18,7 @@ ROWS = {
     "checks": ("checks", {}),
     "checkpoint": ("checkpoint", {}),
     "keeping": ("keeping", {}),
+    "rollback": ("rollback", {}),
     "million": ("million", {}),
     "predict": ("predicting", {}),
     "import": ("importing", {}),

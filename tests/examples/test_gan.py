@@ -10,8 +10,9 @@ import treadle
 EXAMPLE = Path(__file__).parents[2] / "examples" / "gan.py"
 
 
-def test_the_generator_learns_to_put_its_points_on_several_modes(launch, tmp_path):
-    child = launch(EXAMPLE, "--steps", 1500, "--directory", tmp_path / "run").succeeds()
+def test_the_generator_learns_several_modes_and_rollback_raises_no_alarm(launch, tmp_path):
+    child = launch("watched.py", EXAMPLE, "--steps", 1500, "--directory", tmp_path / "run")
+    child.succeeds()
     last = treadle.history(tmp_path / "run")[-1]
     # Points spread evenly round the ring would score 38%.
     assert last["valid/g/on_a_mode"] > 0.45
