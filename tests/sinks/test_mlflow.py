@@ -11,8 +11,10 @@ import pytest
 
 import treadle
 from treadle.sinks.trackers.mlflow import MLflowConnection
-from treadle.sinks.trackers.tracker import Points
+from treadle.sinks.trackers.tracker import Points, run_id
 from treadle.sinks.trackers.uploader import TrackedRun
+
+from tests.support.commands import Commands
 
 DRIVER = "tests.support.noisy_driver.Guarded"
 
@@ -129,6 +131,34 @@ def test_a_deleted_run_is_made_again_and_a_deleted_experiment_is_named(mlflow):
     mlflow.delete_experiment(run.info.experiment_id)
     with pytest.raises(treadle.UsageError, match="'doomed' was deleted"):
         deliver(sink, "deleted", {"a": 1})
+
+
+def test_after_a_rewind_and_its_undo_the_trackers_show_each_step_once_as_it_now_is(
+    mlflow, tmp_path
+):
+    def shown():
+        """Train to the end, and say at which steps each tracker has a loss."""
+        data, sinks = treadle.Batches(np.arange(6.0), 1), [treadle.TensorBoard()]
+        run = treadle.Run(lambda x: {"loss": x.mean()}, data, directory=folder, sinks=sinks)
+        run.fit(steps=5, checkpoint=treadle.every(steps=2))
+        rows = treadle.history(folder)
+        target = TrackedRun(
+            "rewound", folder, {}, treadle.MLflow(mlflow.get_tracking_uri())._options_now()
+        )
+        MLflowConnection(target).add([Points(row["step"], 0, row) for row in rows])
+        points = curve(mlflow, run_of(mlflow, "rewound"), "train/loss")
+        events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("train/loss")
+        assert points == [(each.step, each.value) for each in events]
+        return [step for step, _ in points], run_id(folder, "wandb", rows[0])[1]
+
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    folder = tmp_path / "run"
+    assert [shown(), shown()] == [([1, 2, 3, 4, 5], False), ([1, 2, 3, 4, 5], True)]
+    Commands()("rewind", folder, "--to", 2, "--skip", "3:3")
+    assert [shown(), shown()] == [([1, 2, 4, 5], False), ([1, 2, 4, 5], True)]
+    Commands()("rewind", folder, "--undo")
+    assert shown() == ([1, 2, 3, 4, 5], False)
 
 
 def test_the_trackers_process_gets_the_credentials_and_shows_none(tmp_path, monkeypatch, capfd):

@@ -16,7 +16,7 @@ from treadle.errors import UsageError
 from treadle.errors.redaction import printable, redacted_setting
 from treadle.sinks.trackers._compat import move_mlflow_artifacts
 from treadle.sinks.trackers.remote import RemoteTracker
-from treadle.sinks.trackers.tracker import Points, require
+from treadle.sinks.trackers.tracker import Points, count_rewinds, require
 from treadle.sinks.trackers.uploader import TrackedRun
 from treadle.storage.fs import files
 from treadle.storage.fs.locations import is_remote
@@ -25,6 +25,7 @@ _DATABASE = "mlflow.db"
 _ARTIFACTS = "mlruns"
 _ID_TAG = "treadle.id"
 _SAMPLES_TAG = "treadle.samples_sent_to_step"
+_REWINDS_TAG = "treadle.rewinds"
 _PARENT_TAG = "mlflow.parentRunId"
 _MOST_METRICS = 1000
 _LONGEST_NAME = 250
@@ -163,10 +164,14 @@ class MLflowConnection:
             return client.get_run(parent.run_id)
         experiment = parent.experiment_id if parent else self._experiment(options)
         tags |= {_ID_TAG: target.id} | ({_PARENT_TAG: parent.run_id} if parent else {})
+        rewinds = str(count_rewinds(target.directory))
         # Found by a tag, since a kill could come before MLflow's own id had been written down.
         # A deleted run is not found, so a new one gets the whole history.
         for run in client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{target.id}'"):
-            return client.get_run(run.info.run_id)
+            if run.data.tags.get(_REWINDS_TAG, "0") == rewinds:
+                return client.get_run(run.info.run_id)
+            client.delete_run(run.info.run_id)  # That sets it aside, and it can be restored.
+        tags |= {} if rewinds == "0" else {_REWINDS_TAG: rewinds}
         name = options["name"] or (target.directory and target.directory.name)
         return client.create_run(experiment, tags=tags, run_name=name)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import UsageError
 from treadle.sinks.sink import Stretch
-from treadle.sinks.trackers.tracker import Curves, Tracker, earlier_rows, require
+from treadle.sinks.trackers.tracker import Curves, Tracker, count_rewinds, earlier_rows, require
 from treadle.storage.fs.locations import as_location, is_remote
 
 if TYPE_CHECKING:
@@ -57,11 +57,13 @@ class TensorBoard(Tracker):
         # Files elsewhere may be another run's, and so may those behind a link.
         ours = run is not None and f"{folder}/".startswith(f"{run}/")
         hparams = as_hparams(self._stretch.settings)
+        # An undo brings back other rows for steps that the files have.
+        step = 0 if count_rewinds(run) > 1 else self._step
         if is_remote(folder):
-            self._events = EventObjects(folder, self._step, hparams, ours=ours)
+            self._events = EventObjects(folder, step, hparams, ours=ours)
         else:
             ours = ours and not folder.is_symlink()
-            self._events = EventFile(folder, self._step, hparams, ours=ours)
+            self._events = EventFile(folder, step, hparams, ours=ours)
         self._curves = Curves()
         self._append(earlier_rows(run, self._history_bytes, self._events.since))
 

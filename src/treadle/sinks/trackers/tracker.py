@@ -18,7 +18,7 @@ from treadle.metrics.media import files_in
 from treadle.sinks.sink import Sink, Stretch
 from treadle.storage.fs import drivers, file_io, files, untrusted
 from treadle.storage.fs.locations import Location
-from treadle.storage.rundir import history, media
+from treadle.storage.rundir import history, journal, media
 
 _STEP = re.compile(rb'\{"step": (\d+)')
 
@@ -148,6 +148,12 @@ def earlier_rows(
                     yield row
 
 
+def count_rewinds(directory: Location | None) -> int:
+    """After each, points that a tracker has been sent may be no part of the run any more."""
+    found = None if directory is None else journal.read(directory)
+    return found.rewind.number if found and found.rewind else 0
+
+
 def run_id(directory: Location, tracker: str, first_row: Mapping[str, Any]) -> tuple[str, bool]:
     """The run's id in `mlflow.json` or `wandb.json`, and whether the directory had it already.
 
@@ -158,6 +164,9 @@ def run_id(directory: Location, tracker: str, first_row: Mapping[str, Any]) -> t
     path = directory / f"{tracker}.json"
     record = _read_record(path)
     is_old = record.get("first_row") == _digest(first_row) and not _is_copy(path, record)
+    # W&B cannot take a point back, nor use an id again. MLflow can have a new run under the old id.
+    if tracker == "wandb" and record.get("rewinds", 0) != count_rewinds(directory):
+        is_old = False
     identity = str(record["id"]) if is_old else uuid.uuid4().hex
     if not is_old or record.get("directory") != str(directory):
         store_run_id(directory, tracker, identity, first_row)
@@ -170,7 +179,12 @@ def store_run_id(
     path = directory / f"{tracker}.json"
     if isinstance(path, Path):
         files.refuse_other_kind(path, "a tracker's id", lambda start: b'"first_row"' in start)
-    record = {"id": identity, "first_row": _digest(first_row), "directory": str(directory)}
+    record: dict[str, Any] = {
+        "id": identity,
+        "first_row": _digest(first_row),
+        "directory": str(directory),
+    }
+    record["rewinds"] = count_rewinds(directory)
     file_io.write(path, f"{json.dumps(record)}\n".encode())
 
 
