@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from treadle.tasks.search import Search
+from treadle.tasks.stored import files_named, other_files
 from treadle.tasks.study import Trial
 from treadle.tasks.yaml_file import parse
 
@@ -136,6 +137,15 @@ def test_an_error_of_every_trial_stops_the_sweep_and_uses_up_no_trial(sweep):
 def test_a_mistake_in_the_search_is_named_before_any_directory_is_made(refusal, argument, message):
     assert message in refusal(argument)
     assert not Path("runs").exists()
+
+
+def test_a_file_that_has_moved_is_no_change_and_another_file_is(tmp_path):
+    for name, text in {"first": "a", "moved": "a", "other": "bb"}.items():
+        (tmp_path / name).write_text(text)
+    first, moved, other = (
+        files_named({"data": str(tmp_path / name)}) for name in ("first", "moved", "other")
+    )
+    assert [len([*other_files(first, each)]) for each in (moved, other)] == [0, 1]
 
 
 @pytest.mark.parametrize("sign", [1, -1])

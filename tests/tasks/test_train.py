@@ -9,7 +9,7 @@ import pytest
 
 import treadle
 from treadle.tasks.job import Job
-from treadle.tasks.stored import stored_config
+from treadle.tasks.stored import settings_of, stored_config
 
 from tests.support.commands import Commands
 from tests.support.compare import assert_same_run, contents, rows
@@ -84,6 +84,7 @@ def test_other_settings_are_refused_by_name_unless_they_are_allowed(train):
         ("fit.best.minimize=test/loss", "test/loss"),
         ("sinks=[os.system]", "no sink 'os.system'"),
         ("sinks={wandb: {settings: {}}}", "no setting sinks.wandb.settings"),
+        ("data.batch_size=0", "scripts/line.py, line"),
         ("task=seq2sec", "Did you mean 'seq2seq'"),
         ("task=absent.module:f", "no module 'absent'"),
         ("task=tests.tasks.scripts.line:lien", "Did you mean 'line'"),
@@ -124,6 +125,16 @@ def test_a_task_gets_the_fit_section_in_the_form_that_it_asks_for(name, expected
     with pytest.raises(LookupError) as caught:
         Job({"task": f"{__name__}:{name}", "fit": {"steps": 8}}).task()
     assert caught.value.args == expected
+
+
+def anything(**options): ...
+
+
+def test_a_key_that_a_function_of_any_keywords_gains_or_loses_is_a_change():
+    common = {"task": f"{__name__}:anything", "fit": {"steps": 8}}
+    old = settings_of(Job(common | {"a": {"b": 1}, "same": 1}).values)
+    found = Job(common | {"c": 2, "same": 1}).refused(old)
+    assert {each.name for each in found} == {"config.a.b", "config.c"}
 
 
 def test_it_ends_as_a_script_does_on_the_users_error_and_on_a_signal(launch, tmp_path):

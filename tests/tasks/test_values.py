@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import pytest
 
@@ -29,6 +29,10 @@ class Optimizer:
 
 
 FAST = Optimizer(lr=5.0)
+
+
+class Shape(TypedDict, total=False):
+    depth: int
 
 
 def task(first: Optimizer, width: int, second: Optimizer | None = FAST): ...
@@ -104,6 +108,11 @@ def test_sections_take_their_defaults_then_the_file_then_the_command_line():
 def test_a_wrong_key_or_value_is_named_by_its_dotted_path(argument, message):
     with pytest.raises(UsageError, match=message):
         read("width: 1", argument)
+
+
+def test_a_typed_dict_loses_no_misspelt_key():
+    with pytest.raises(UsageError, match="Did you mean 'shape.depth'"):
+        checked({"dept": 1}, Shape, "shape")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

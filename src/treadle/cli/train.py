@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,11 +43,24 @@ def as_a_script() -> Iterator[None]:
     except Exception as error:
         # By this the back ends know at exit not to wait for the other processes.
         sys.last_value = error
-        if isinstance(error, TreadleError) and not isinstance(error, StepError):
-            raise
         redact_error(error)
-        if isinstance(error, StepError) and error.__cause__ is None:
-            remark(str(error))
-        else:
+        is_step = isinstance(error, StepError)
+        if not isinstance(error, TreadleError) or (is_step and _has_foreign_cause(error)):
             sys.excepthook(type(error), error, error.__traceback__)
-        raise typer.Exit(1) from None
+            raise typer.Exit(1) from None
+        for line in (str(error), *getattr(error, "__notes__", ()), *_place_in_users_code(error)):
+            remark(line)
+        raise typer.Exit(1 if is_step else 2) from None
+
+
+def _has_foreign_cause(error: BaseException) -> bool:
+    cause = error.__cause__
+    return cause is not None and (not isinstance(cause, TreadleError) or _has_foreign_cause(cause))
+
+
+def _place_in_users_code(error: Exception) -> Iterator[str]:
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "treadle" and package not in sys.stdlib_module_names:
+            yield f"It was raised by way of {frame.f_code.co_filename}, line {line}."
+            return

@@ -14,6 +14,7 @@ import types
 import typing
 from collections import abc
 from collections.abc import Callable, Iterator, Mapping
+from difflib import get_close_matches
 from pathlib import PurePath
 from typing import Any
 
@@ -80,6 +81,11 @@ def checked(value: Any, kind: Any, path: str, default: Any = None) -> Any:
                 made = origin if origin in (tuple, set, frozenset) else list
                 return made(checked(item, each, f"{path}.{n}") for n, (item, each) in pairs)
     else:
+        if isinstance(value, dict) and isinstance(kind, type):
+            # msgspec makes a TypedDict or a Struct, and would pass over a key that it lacks.
+            known = typing.get_type_hints(kind)
+            for key in (each for each in value if known and each not in known):
+                raise _unknown(key, f"{path}.", known)
         for reading in _readings(value, kind):
             with contextlib.suppress(msgspec.ValidationError, TypeError):
                 return msgspec.convert(reading, kind, dec_hook=_as_path)
@@ -200,9 +206,7 @@ def arguments(
     found = {}
     for key in (str(each) for each in values if each not in named):
         if rest is None:
-            known = dict.fromkeys([*named, *others])
-            advice = choices(key, known).replace("Did you mean '", f"Did you mean '{prefix}", 1)
-            raise UsageError(f"There is no setting {prefix}{key}. {advice}")
+            raise _unknown(key, prefix, dict.fromkeys([*named, *others]))
         found[key] = checked(values[key], rest.annotation, prefix + key)
     defaults = {name: each.default for name, each in named.items()}
     for each in dataclasses.fields(function) if dataclasses.is_dataclass(function) else ():
@@ -211,7 +215,7 @@ def arguments(
     defaults |= base or {}
     for name, parameter in named.items():
         kind, default = parameter.annotation, defaults[name]
-        if name in values:
+        if name in values and not (default is None and _is_null(values[name])):
             found[name] = checked(values[name], kind, prefix + name, default)
         elif default is not parameter.empty:
             found[name] = default
@@ -222,10 +226,15 @@ def arguments(
     return found
 
 
+def _unknown(key: str, prefix: str, known: abc.Iterable[str]) -> UsageError:
+    advice = choices(key, known).replace("Did you mean '", f"Did you mean '{prefix}", 1)
+    return UsageError(f"There is no setting {prefix}{key}. {advice}")
+
+
 def _mismatch(value: Any, kind: Any, path: str) -> _Mismatch:
     text = f"{path} must be {_described(kind)}, not {_shown(value, path)}."
     if isinstance(value, str) and (names := _names(kind)):
-        text += f" {choices(value, names)}"
+        text += "".join(f" Did you mean {each!r}?" for each in get_close_matches(value, names, 1))
     elif type(value) is str and not isinstance(untyped(Unquoted(value)), str | None):
         text += " Leave the quotes out."
     return _Mismatch(text)
@@ -255,7 +264,7 @@ def _described(kind: Any) -> str:
     if origin in (typing.Union, types.UnionType):
         return " or ".join(dict.fromkeys(map(_described, inner)))
     if origin is typing.Literal or isinstance(kind, enum.EnumType):
-        return "one of its names" if _names(kind) else f"one of {list(inner)}"
+        return " or ".join(map(repr, inner or _names(kind)))
     if is_section(origin):
         return f"a section with the keys {', '.join(inspect.signature(origin).parameters)}"
     if origin in _LISTS:

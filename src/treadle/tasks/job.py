@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
@@ -191,12 +191,17 @@ class Job:
             raise UsageError(f"In the section fit: {_in_yaml(str(error))}") from None
         return given
 
-    def refused(self, old: Mapping[str, Any]) -> list[Change]:
+    def refused(self, old: Mapping[str, Any], more: Iterable[Change] = ()) -> list[Change]:
         """How it differs from stored settings, other than as it may."""
-        allowed = Allowed(self.section.allow_changes)
+        allowed, values = Allowed(self.section.allow_changes), self.values
+        if any(p.kind is p.VAR_KEYWORD for p in parameters(self._function).values()):
+            # Any key may then come and go with the file alone.
+            names = {key.partition(".")[0] for key in old}
+            old = {**dict.fromkeys(values.keys() - names), **old}
+            values = dict.fromkeys(names) | values
         return [
             each
-            for each in stored.differences(old, self.values)
+            for each in (*stored.differences(old, values), *more)
             if not (_MAY_CHANGE.fullmatch(each.name) or allowed(each.name, each.group))
         ]
 

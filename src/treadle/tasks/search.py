@@ -4,6 +4,7 @@ Optuna's study is made anew in memory for each question, from the stored trials 
 later launch, or another machine, gets the same answer.
 """
 
+import builtins
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -34,11 +35,8 @@ _FIXED = ("task", "directory", "search", "fit.best.minimize", "fit.best.maximize
 class _Range:
     log: tuple[float, float] | None = None
     uniform: tuple[float, float] | None = None
-    int: "tuple[Whole, Whole] | None" = None
+    int: tuple[builtins.int, builtins.int] | None = None
     choice: list[Any] | None = None
-
-
-Whole = int
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,12 @@
 """A file's values as a run's `config`: reading them back, and how a later file differs."""
 
+import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import msgspec
 
 from treadle.core.settings import Change, is_path, read_config, same
 from treadle.errors import UsageError
@@ -55,7 +59,9 @@ def as_config(value: Any) -> Any:
     try:
         read_config({"value": value})
     except UsageError:
-        return value.isoformat() if hasattr(value, "isoformat") else type(value).__name__
+        with contextlib.suppress(TypeError):
+            return msgspec.to_builtins(value)
+        return type(value).__name__
     return value
 
 
@@ -81,6 +87,20 @@ def differences(old: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[C
                 was, new = before.get(key), now.get(key)
                 if not (same(was, new) or (is_path(was, key) and is_path(new, key))):
                     yield Change(_PREFIX + key, "config", f"{key} was {was!r} and is now {new!r}")
+
+
+def files_named(settings: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
+    """The path and the size of each file, among the settings that may move."""
+    paths = {k: v for k, v in settings.items() if isinstance(v, str) and is_path(v, k)}
+    return {k: (v, os.path.getsize(v)) for k, v in paths.items() if os.path.isfile(v)}
+
+
+def other_files(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Change]:
+    """A run compares its data, but a sweep's new trial has nothing to compare its own with."""
+    for key in old.keys() & new.keys():
+        (was, size), (now, new_size) = old[key], new[key]
+        if was != now and size != new_size:
+            yield Change(_PREFIX + key, "config", f"{key} was {was!r} and is now {now!r}")
 
 
 def _fields(section: Any) -> dict[str, Any]:

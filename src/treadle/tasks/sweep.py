@@ -37,7 +37,7 @@ _LIMITS = ("fit.epochs", "fit.steps", "fit.min_lr", "fit.best.patience")
 _COMMON = ("treadle.tasks.trial", "treadle._api", "filelock", "importlib.metadata")
 # These start no thread when they are imported, so a process that has them can be forked. PyTorch
 # imports its compiler for the first optimizer.
-_PRELOADED = {"torch": ["treadle.torch.learner", "torch._dynamo"], "jax": ["jax"]}
+_PRELOADED = {"torch": "torch._dynamo", "jax": "jax"}
 
 
 @dataclass
@@ -118,7 +118,9 @@ class Sweep:
         """Take the file up, or refuse it if the stored trials could not be compared with its."""
         space, old = redacted_setting("", self._search.written), study.settings
         searched = tuple(f"config.{key}." for key in (*space, *study.space))
-        refused = [c for c in self._job.refused(old) if not f"{c.name}.".startswith(searched)]
+        files = stored.files_named(self._settings)
+        found = self._job.refused(old, stored.other_files(study.files, files))
+        refused = [each for each in found if not f"{each.name}.".startswith(searched)]
         is_other_goal = any(not same(old.get(key), self._settings[key]) for key in _GOAL)
         is_changed = refused or is_other_goal or space != study.space
         if is_changed and not any(map(self._has_work, study.trials)):
@@ -145,7 +147,8 @@ class Sweep:
         self._retried = {each.number for each in study.trials if each.state == "failed"}
         for number in self._retried:
             study.trial(number).state = "running"
-        study.settings, study.space, study.length = self._settings, space, self._length
+        study.settings, study.files = self._settings, files
+        study.space, study.length = space, self._length
 
     def _has_work(self, trial: Trial) -> bool:
         if trial.state != "running":
@@ -199,6 +202,10 @@ class Sweep:
                 while self._start_trials(jobs):
                     self._listen()
                     self._paused |= self._deadline is not None and time.time() > self._deadline
+            except (EOFError, ConnectionError):
+                # A signal to the whole group also ends the server that is to fork a trial.
+                if self._flags.signal_here is None:
+                    raise
             finally:
                 self._end_trials()
         if (number := self._flags.signal_here) is not None:
@@ -230,8 +237,8 @@ class Sweep:
     def _start(self, trial: Trial, claim: ExitStack, *, shows_progress: bool) -> None:
         """Each trial imports the task afresh, so that none sees what another has left."""
         context = multiprocessing.get_context("forkserver")
-        loaded = (names for framework, names in _PRELOADED.items() if framework in sys.modules)
-        context.set_forkserver_preload([*_COMMON, *(name for each in loaded for name in each)])
+        loaded = (name for framework, name in _PRELOADED.items() if framework in sys.modules)
+        context.set_forkserver_preload([*_COMMON, *loaded])
         search, passed = self._search, len(trial.scores) - trial.is_poor
         rungs = search.rungs if trial.length == self._length else 0
         values = self._with(trial.values)
