@@ -12,7 +12,7 @@ from treadle.tasks.job import Job
 from treadle.tasks.stored import settings_of, stored_config
 
 from tests.support.commands import Commands
-from tests.support.compare import assert_same_run, contents, rows
+from tests.support.compare import assert_same_run, contents, rows, step_rows
 from tests.tasks.scripts import line
 
 FILE = """\
@@ -79,6 +79,7 @@ def test_other_settings_are_refused_by_name_unless_they_are_allowed(train):
         ("diretcory=x", "Did you mean 'directory'"),
         ("fit.epoch=1", "Did you mean 'fit.epochs'"),
         ("fit.validate={minutes: 1}", "Write validate={steps: ...}"),
+        ("fit={steps: 1, recover: true, checkpoint: null}", "recover needs"),
         ("fit={}", "fit has no limit"),
         ("fit.best={patience: 1}", "fit.best: Give either minimize or maximize"),
         ("fit.best.minimize=test/loss", "test/loss"),
@@ -94,6 +95,14 @@ def test_other_settings_are_refused_by_name_unless_they_are_allowed(train):
 def test_a_mistake_is_named_before_any_directory_is_made(train, argument, message):
     assert message in train(argument, status=2)
     assert not Path("run").exists()
+
+
+def test_recover_skips_the_batch_that_spoils_the_weights(train):
+    limits = "fit={steps: 120, recover: true, validate: null}"
+    train("task=tests.tasks.scripts.line:spiking", limits, "optimizer.lr=0.1")
+    steps = step_rows("run")
+    assert [row["step"] for row in steps if row.get("train/skipped")] == [80]
+    assert steps[-1]["train/loss"] < 0.1
 
 
 @dataclass

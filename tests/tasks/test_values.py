@@ -132,6 +132,7 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" fo
         (b"a:\n\tb: 1", "line 2.* not tabs"),
         (b"a: 1\nb: caf\xe9 x", "line 2, is not text in UTF-8"),
         (b"a: !!python/object/apply:print [1]", "the tag !!python/object/apply:print"),
+        (b"a:\xc2\xa01\nb: 2", "no-break spaces"),
         (b"a: &a [*a]", "no &a ends before it"),
         (b"a: 1\n---\na: 2", "a second document"),
         (b"a: {b: 1\nc: 2", "starts on line 1"),

@@ -72,11 +72,13 @@ class Fit:
     validate: Cadence | dict[str, Cadence | None] | None = EACH_EPOCH
     checkpoint: Cadence | None = FIVE_MINUTES
     best: BestSection | None = None
+    recover: bool = False
 
 
 def fit_arguments(fit: Fit) -> dict[str, Any]:
-    """The section as the arguments of `Run.fit`."""
+    """The section as the arguments of `Run.fit`, but for `recover`."""
     given = {each.name: _checked_cadences(getattr(fit, each.name)) for each in fields(fit)}
+    del given["recover"]
     if (best := fit.best) is not None:
         goal = maximize if best.minimize is None else minimize
         given["best"] = goal(best.minimize or best.maximize or "", best.patience, best.min_delta)

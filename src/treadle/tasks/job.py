@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from treadle.callbacks.dry_run import DryRunOptions
+from treadle.callbacks.rollback import Rollback
 from treadle.core import frameworks
 from treadle.core.distributed import launched_size
 from treadle.core.seeds import seed
@@ -187,6 +188,8 @@ class Job:
                 sets += [given["best"].name.partition("/")[0] if given["best"] else "valid"]
                 sets = [name if name not in ("train", "") else "valid" for name in sets]
             FitOptions.checked(sets, None, **given)
+            if self.section.fit.recover and None in (self.directory, given["checkpoint"]):
+                raise UsageError("recover needs a directory, and checkpoints to go back to.")
         except UsageError as error:
             raise UsageError(f"In the section fit: {_in_yaml(str(error))}") from None
         return given
@@ -266,8 +269,9 @@ class Job:
             )
 
     def fitted(self, run: Run, **other: Any) -> Fitted:
+        recover = Rollback() if self.section.fit.recover else None
         with _speaking_yaml():
-            return run.fit(**self.fit | other)
+            return run.fit(**self.fit | other, recover=recover)
 
     def train(self) -> None:
         run = self.run(self.task(), self.sinks(), Run)

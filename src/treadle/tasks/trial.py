@@ -79,6 +79,7 @@ class _Halving(Sink):
         self._data = valid.get(self._set) if isinstance(valid, dict) else valid
         self._cadence = cadence.get(self._set) if isinstance(cadence, dict) else cadence
         self._last_step: int | None = None
+        self._may_recover = job.section.fit.recover
 
     def start(self, stretch: Stretch) -> None:
         self._last_step = stretch.last_step
@@ -89,12 +90,15 @@ class _Halving(Sink):
             if isinstance(workload, Train) and self._is_poor(run, validated):
                 run.stop()
                 workload = Train(0)
-            elif isinstance(workload, Train) and (step := self._next_rung()[0]) is not None:
+            elif isinstance(workload, Train) and run.step < (step := self._next_rung()[0] or 0):
                 workload = replace(workload, until=min(step, workload.until or step))
             reply = yield workload
+            validated = None if isinstance(workload, Train) else validated
             if isinstance(reply, Validated) and self._goal.name in reply.metrics:
                 validated = reply
-                self._value(run, reply.metrics)
+                self._value(reply, is_final=not self._may_recover)
+        if validated is not None and validated.step == run.step and not run.pause_requested:
+            self._value(validated, is_final=True)
 
     def _next_rung(self) -> tuple[int | None, int | None]:
         """Its step or its epoch. With no known length, rungs go by the number of validations."""
@@ -115,18 +119,23 @@ class _Halving(Sink):
                 return False
             if validated is None or validated.step != run.step:
                 validated = Validated(run.step, run.evaluate(self._data, name=self._set))
-            values = [self._value(run, validated.metrics), *([run.best.value] if run.best else [])]
+            if (value := self._value(validated, is_final=not self._may_recover)) is None:
+                return False
+            values = [value, *([run.best.value] if run.best else [])]
             self._pipe.send(Score(self._rung, max(values, key=lambda v: self._goal.sign * v)))
             self._rung += 1
             if self._pipe.recv():
                 return True
 
-    def _value(self, run: Run, metrics: dict[str, Any]) -> float:
-        if (name := self._goal.name) not in metrics:
+    def _value(self, validated: Validated, *, is_final: bool) -> float | None:
+        """None for one that is not finite, if the run may yet go back."""
+        if (name := self._goal.name) not in (metrics := validated.metrics):
             raise _NoSuchMetric(f"fit.best names no metric {name!r}. {choices(name, metrics)}")
-        if not math.isfinite(value := float(metrics[name])):
-            raise StepError(f"{name} is not finite at step {run.step:,}.")
-        return value
+        if math.isfinite(value := float(metrics[name])):
+            return value
+        if is_final:
+            raise StepError(f"{name} is not finite at step {validated.step:,}.")
+        return None
 
 
 class _TrialRun(Run):

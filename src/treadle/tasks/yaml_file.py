@@ -20,6 +20,12 @@ _MOST_VALUES = 10_000
 _MOST_DEPTH = 15
 _STANDARD = "tag:yaml.org,2002:"
 _TAGS = {_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+# Each is looked for in the file up to the end of the line with the error.
+_CAUSES = {
+    rb"(?m)^ *\t.*\n?\Z": "Indent with spaces, not tabs",
+    rb"(?m)^```": "Remove the lines with ```",
+    rb"(?m)(^ *|:)\xc2\xa0": "Replace the no-break spaces with plain ones",
+}
 
 
 class Unquoted(str):
@@ -46,12 +52,12 @@ def parse(content: bytes, source: str) -> Any:
         return _Builder(yaml.parse(content, yaml.CBaseLoader), source).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        text = b"".join(content.splitlines()[line : line + 1])
+        text = b"".join(content.splitlines(keepends=True)[: line + 1])
         problem = f"{error.problem} {error.context or ''}".strip()
         if error.context_mark and error.context_mark.line != line:
             problem += f" that starts on line {error.context_mark.line + 1}"
-        has_tab = text.lstrip(b" ").startswith(b"\t")
-        advice = "Indent with spaces, not tabs" if has_tab else "Check the indents and the quotes"
+        found = (advice for pattern, advice in _CAUSES.items() if re.search(pattern, text))
+        advice = next(found, "Check the indents and the quotes")
         raise UsageError(f"{source}, line {line + 1}, is not YAML: {problem}. {advice}.") from None
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1

@@ -35,3 +35,17 @@ def line(optimizer: Optimizer, data: Data, fit, decay: bool = False):
     batches = treadle.Batches((X, 3 * X), data.batch_size, micro_batch_size=4)
     learner = treadle.torch.Learner(model, made, loss_fn, scheduler=scheduler)
     return treadle.Task(learner, batches, treadle.Batches((X, 3 * X), 32))
+
+
+def spiking(optimizer: Optimizer):
+    """The batch of step 80 has targets that are far off."""
+    x = torch.randn(1200, 1)
+    y = 3 * x + 0.1 * torch.randn(1200, 1)
+    y[790:800] = 1e4
+    model = torch.nn.Linear(1, 1)
+    learner = treadle.torch.Learner(
+        model, torch.optim.SGD(model.parameters(), optimizer.lr), loss_fn
+    )
+    return treadle.Task(
+        learner, treadle.Batches((x, y), 10, shuffle=False), treadle.Batches((X, 3 * X), 32)
+    )
