@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -28,14 +28,11 @@ from treadle.engine.task import Fit, Task, fit_arguments
 from treadle.engine.validation import validation_sets
 from treadle.errors import StorageError, UsageError, choices
 from treadle.run import Run
-from treadle.sinks.console import Console
-from treadle.sinks.trackers.mlflow import MLflow
-from treadle.sinks.trackers.tensorboard import TensorBoard
-from treadle.sinks.trackers.wandb import WandB
 from treadle.storage.fs.locations import Location, as_location
 from treadle.storage.rundir.retention import STORED, Keep, as_keep
 from treadle.tasks import stored
 from treadle.tasks.checking import arguments, checked, is_section, parameters
+from treadle.tasks.sinks import make_sinks
 
 AnyRun = typing.TypeVar("AnyRun", bound=Run)
 
@@ -71,47 +68,15 @@ class RunSection:
     search: Any = None
 
 
-def _console(
-    format: Literal["auto", "bar", "lines", "json", "none"] = "auto", every: int | None = None
-) -> Console:
-    return Console(format, every=every)
-
-
-def _tensorboard(directory: str | None = None) -> TensorBoard:
-    return TensorBoard(directory)
-
-
-def _wandb(
-    project: str | None = None,
-    name: str | None = None,
-    entity: str | None = None,
-    group: str | None = None,
-    tags: list[str] | None = None,
-    mode: Literal["online", "offline", "disabled"] | None = None,
-    timeout: float = 30,
-) -> WandB:
-    """Not all of `wandb.init`'s options: its `settings` can name a program."""
-    options: dict[str, Any] = {"entity": entity, "group": group, "tags": tags, "mode": mode}
-    return WandB(project, name=name, timeout=timeout, **{k: v for k, v in options.items() if v})
-
-
-_SINKS: dict[str, Callable[..., Any]] = {
-    "console": _console,
-    "tensorboard": _tensorboard,
-    "mlflow": MLflow,
-    "wandb": _wandb,
-}
-
-
 class Job:
     """A file's values. Making one checks them all, and only imports the task's module."""
 
     def __init__(self, values: Mapping[str, Any], trial: str | None = None) -> None:
         """A sweep's `trial` has a run of that name, inside the file's directory."""
         if "task" not in values:
-            near = "".join(f", and {key} is none" for key in get_close_matches("task", values, 1))
+            near = "".join(f" (not {key})" for key in get_close_matches("task", values, 1))
             raise UsageError(
-                f"The setting task is missing{near}. Write `task:` and one of "
+                f"The setting task is missing. Write `task:`{near} and one of "
                 f"{', '.join(BUILT_IN)}, or package.module:function."
             )
         self._function = find_task(checked(values["task"], str, "task"))
@@ -126,9 +91,8 @@ class Job:
             whole = as_location("directory", self.section.directory)
             self.directory = whole if trial is None else whole / trial
         self._given_sinks = "console" if self.section.sinks is None else values["sinks"]
-        self._shared = {
-            name: self._share(name, wanted[name], values) for name in own if name in wanted
-        }
+        shared = (k for k in own if k in wanted and (k in values or k in ("fit", "seed")))
+        self._shared = {name: self._share(name, wanted[name], values) for name in shared}
         rest = {key: value for key, value in values.items() if key not in own}
         found = arguments(rest, self._function, "", self._shared, own)
         self._arguments = {name: value for name, value in found.items() if name not in own}
@@ -141,9 +105,8 @@ class Job:
         """What is stored as the run's `config`: all that decides its weights."""
         section = self.section
         own = {"task": section.task, "seed": section.seed or 0, "exact": section.exact}
-        return (
-            own | {"deterministic": section.deterministic} | self._arguments | {"fit": section.fit}
-        )
+        own["deterministic"] = section.deterministic
+        return own | self._arguments | {"fit": section.fit}
 
     def _share(self, name: str, parameter: inspect.Parameter, values: Mapping[str, Any]) -> Any:
         """What a task gets that has a parameter named as one of the run's own keys."""
@@ -165,19 +128,7 @@ class Job:
         return value
 
     def sinks(self) -> list[Any]:
-        made, given = [], self._given_sinks
-        for each in given if isinstance(given, list) else [given]:
-            named = each if isinstance(each, dict) else {checked(each, str, "A sink"): None}
-            for name, options in named.items():
-                if (make := _SINKS.get(name.lower())) is None:
-                    raise UsageError(f"sinks has no sink {str(name)!r}. {choices(name, _SINKS)}")
-                checked(options, dict[str, Any] | None, path := f"sinks.{name}")
-                found = arguments(options if isinstance(options, dict) else {}, make, path)
-                for key in ("directory", "name"):
-                    if self._trial and found.get(key):
-                        found[key] += f"/{self._trial}"
-                made.append(make(**found))
-        return made
+        return make_sinks(self._given_sinks, self._trial)
 
     def _checked_fit(self, sets: list[str] | None) -> dict[str, Any]:
         """The arguments of `Run.fit`. Until the task has made the sets, any name is taken."""
