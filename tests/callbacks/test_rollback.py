@@ -77,6 +77,16 @@ def test_the_decision_is_the_same_whenever_the_run_saves_pauses_or_dies(tmp_path
     assert_same_weights(model, again)
 
 
+def test_a_pause_hides_no_spike_and_an_edit_made_in_one_is_not_undone(tmp_path):
+    for name, pause, rate in (("longer", 65, 0.02), ("edited", 45, 0.01)):
+        run, _ = spiky(tmp_path / name, [61, 62])
+        run.on("step", once=pause)(treadle.Run.pause)
+        fit(run, 90, checkpoint=treadle.every(steps=1000))
+        run.learner.optimizer.param_groups[0]["lr"] = rate
+        assert fit(run, 100).metrics["train/lr"] == rate
+        assert skipped(tmp_path / name) == [61, 62]
+
+
 def test_a_hard_batch_whose_loss_falls_back_is_left_alone(tmp_path):
     run, _ = spiky(tmp_path / "watched", [80, 120], by=2.0)
     fit(run)

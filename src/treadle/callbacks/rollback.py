@@ -59,17 +59,21 @@ class Rollback(BuiltinCallback, Recovery):
         if detector.alarm is not None:
             self._engine.recorder.drop_failure()
 
-    def begin(self, plan: str, step: int) -> Generator[Workload, Any, None]:
-        """What the script did before this `fit` cannot be done again, so that is the limit."""
-        state = self._state
-        assert self._engine is not None
-        self._engine.script.inventory.keep_origin()
-        if (watch := state.watch) is None or watch.plan != plan:
-            watch = state.watch = Watch(plan, watch.detector if watch else SpikeDetector())
-            watch.detector.begin_again()
+    def begin(self, step: int) -> Generator[Workload, Any, None]:
+        """What the script does outside a `fit` cannot be done again, so that is the limit."""
+        state, engine = self._state, self._engine
+        assert engine is not None
+        engine.script.inventory.keep_origin()
+        watch = state.watch = state.watch or Watch(SpikeDetector())
+        if engine.edits.take_edited() or (watch.since is not None and watch.needed is None):
+            state.watch_afresh(differs=True)
         if watch.since is None:
             watch.since, watch.needed = step, step
             yield Checkpoint(wait=False)
+
+    def on_last_workload(self, run: Any) -> None:
+        if (engine := self._engine) and engine.plan and not engine.plan.finished:
+            engine.edits.note_pause()
 
     def is_alarmed(self, *, at_end: bool = False) -> bool:
         if (watch := self._state.watch) is None:

@@ -71,7 +71,7 @@ class Recovery(ABC):
     """What `fit` asks of its `recover=`."""
 
     @abstractmethod
-    def begin(self, plan: str, step: int) -> Workloads:
+    def begin(self, step: int) -> Workloads:
         """Get ready to watch the steps after this one."""
 
     @abstractmethod
@@ -125,7 +125,7 @@ class FitPlan(Plan):
             if self._recover is None:
                 state.watch = None
             elif self._reason() is None:
-                yield from self._recover.begin(self.name, run.step)
+                yield from self._recover.begin(run.step)
             reason = yield from self._go_on()
         elif self.saves and run.unsaved:
             # A script may call `fit` several times. One that is over must not disturb the next.

@@ -67,12 +67,14 @@ class Takeover(NamedTuple):
 class Watch:
     """What `fit(recover=)` knows of the run."""
 
-    plan: str
     detector: SpikeDetector
     since: int | None = None
     """The step before which it cannot go back. None until that has been saved."""
     needed: int | None = None
-    """It may have to go back this far, so a checkpoint at or before this step must stay."""
+    """It may have to go back this far, so a checkpoint at or before this step must stay.
+
+    It is None once the `fit` has finished.
+    """
 
 
 class FitState:

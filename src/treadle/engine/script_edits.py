@@ -64,6 +64,8 @@ class ScriptEdits:
     _reload: Callable[[], State] | None = None
     _seen: Counter[str] = field(default_factory=Counter)
     _open: _Gap | None = None
+    _has_edited: bool = False
+    _paused_with: _Marks | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"fits": list(self.fits), "gaps": list(self._records)}
@@ -127,6 +129,7 @@ class ScriptEdits:
             self._open = None
             self._record(gap.name, fit, marks, changed)
             self._unsaved = changed if self._read and not gap.name.startswith(_START) else set()
+            self._has_edited |= bool(changed)
             if changed.intersection(_LEARNERS):
                 self._reload = None
         if fit is not None and fit not in self.fits:
@@ -140,6 +143,17 @@ class ScriptEdits:
         yield
         if gap is not None:
             self.begin(f"{gap.name.partition(', then')[0]}, then a save")
+
+    def note_pause(self) -> None:
+        """A plan has paused. No gap begins, since a later launch would not come to it."""
+        self._paused_with = _marks(self._parts())
+
+    def take_edited(self) -> bool:
+        """Whether the script has changed the state outside the work, since the last call."""
+        before, self._paused_with = self._paused_with, None
+        edited, self._has_edited = self._has_edited, False
+        edited = edited or (before is not None and before != _marks(self._parts()))
+        return any(self.group.gather(edited))
 
     def take_unsaved(self) -> set[str]:
         unsaved, self._unsaved = self._unsaved, set()
