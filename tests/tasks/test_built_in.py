@@ -217,3 +217,18 @@ def test_a_language_model_continues_each_text_as_it_would_alone():
     generate = transformers.pipeline("text-generation", "model", max_new_tokens=3, do_sample=False)
     alone = [generate(text, return_full_text=False)[0]["generated_text"] for text in TEXTS[:5]]
     assert texts[:5] == [each.strip() for each in alone]
+
+
+def test_two_processes_give_the_bits_and_the_predictions_of_one(launch, tmp_path):
+    more = "exact=true lora.r=2 lora.dropout=0.1 data.train=rows.csv data.valid=rows.csv"
+    commands = []
+    for task in SETTINGS:
+        parts = "data.micro_batch_size=1" if task == "causal_lm" else "seed=0"
+        train(task, *more.split(), parts, directory=task)
+        (tmp_path / "task.yaml").rename(f"{task}.yaml")
+        commands += [f"train {task}.yaml {more} {parts} fit.steps=2 directory={task}-2"]
+    launch.job(2, "commands.py", *commands, "predict seq2seq-2 rows.csv -o two.csv")
+    for task in SETTINGS:
+        assert command.json("diff", task, f"{task}-2")
+    command("predict", "seq2seq", "rows.csv", "-o", "one.csv")
+    assert (tmp_path / "one.csv").read_text() == (tmp_path / "two.csv").read_text()
