@@ -12,7 +12,7 @@ from sklearn.metrics import f1_score
 
 import treadle
 from treadle.tasks import causal_lm, classification, seq2seq
-from treadle.tasks.fine_tuning import Model
+from treadle.tasks.fine_tuning import Lora, Model
 
 from tests.support import hugging_face as tiny
 from tests.support.commands import Commands
@@ -75,6 +75,13 @@ def test_with_adapters_and_bf16_a_resumed_run_has_the_bits_of_an_unbroken_one(ta
         0.01,
         0.02,
     ]
+
+
+def test_with_adapters_a_new_head_of_any_name_is_trained():
+    data = classification.Data("rows.csv")
+    model = classification.classification(Model("t5"), data, lora=Lora()).learner.model
+    trained = [name for name, each in model.named_parameters() if each.requires_grad]
+    assert sum("classification_head" in name and "lora" not in name for name in trained) == 4
 
 
 def test_macro_f1_is_that_of_scikit_learn():

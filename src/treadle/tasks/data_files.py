@@ -133,6 +133,8 @@ def _records(rows: Rows, sample_by: SampleBy) -> _Records:
             # With NumPy's types, one missing value would make 1.0 of the label 1.
             frame = pandas.read_parquet(io.BytesIO(content), dtype_backend="pyarrow")
             return enumerate(frame.rename(columns=str).to_dict("records"), 1)
+    except ImportError:
+        raise UsageError("Parquet needs PyArrow. Install Treadle with its `tasks` extra.") from None
     except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
         cause = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise StorageError(

@@ -2,6 +2,8 @@
 
 import inspect
 import os
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +26,7 @@ NotNegative = Annotated[float, Meta(ge=0)]
 Workers = Annotated[int, Meta(ge=0)]
 Precision = Literal["fp32", "bf16", "fp16"]
 
+_KNOWN_HEADS = re.compile(r"(\w*classifier|score)\.")
 _OPTIMIZERS = {
     name.lower(): getattr(torch.optim, name)
     for name in ("AdamW", "Adam", "Adafactor", "Adagrad", "RMSprop", "SGD")
@@ -119,18 +122,20 @@ def load_model(
         if purpose is not None:
             tell(f"{model.name} holds an adapter. That is what is trained, whatever `lora` says.")
     elif lora is not None:
-        # A layer that starts from random numbers must be trained and saved. PEFT sees to the head.
-        new = {name.rpartition(".")[0] for name in report["missing_keys"]}
-        inside = sorted(name for name in new if name.startswith(f"{loaded.base_model_prefix}."))
+        # A layer that starts from random numbers must be trained and saved. PEFT sees to the heads
+        # whose names it knows.
+        new = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+        layers = {name.rpartition(".")[0] for name in new if not _KNOWN_HEADS.match(name)}
         config = peft.LoraConfig(
             task_type=purpose,
             r=lora.r,
             lora_alpha=lora.alpha,
             lora_dropout=lora.dropout,
             target_modules=lora.targets or "all-linear",
-            modules_to_save=inside or None,
+            modules_to_save=sorted(layers) or None,
         )
-        with _explained(f"lora.targets does not fit {model.name}"):
+        with _explained(f"lora.targets does not fit {model.name}"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for each layer.
             loaded = peft.get_peft_model(loaded, config)
     return loaded.to(treadle.torch.setup())
 
