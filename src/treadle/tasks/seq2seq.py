@@ -61,7 +61,7 @@ def seq2seq(
     files = [tokenizing.read(path, columns) for path in (data.train, data.valid) if path]
     tokenizer = fine_tuning.load_tokenizer(model)
     network = fine_tuning.load_model(AUTO_CLASS, model, lora, "SEQ_2_SEQ_LM")
-    metrics = {
+    metrics: dict[str, Any] = {
         "bleu": bleu,
         "samples": partial(samples_shown, files[-1].columns[data.source][:_SAMPLES_SHOWN]),
     }
