@@ -32,7 +32,7 @@ class Chart:
 
     def drawn(self, expression):
         """Once it is up to date, the value of an expression over Plotly's element `plot`."""
-        self.node.scroll_into_view_if_needed()
+        self.node.evaluate("node => node.scrollIntoView({block: 'center'})")
         self.card.locator(".chart[aria-busy=false]").wait_for()
         return self.node.locator(".plot").evaluate(f"plot => {expression}")
 

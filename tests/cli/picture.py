@@ -3,7 +3,6 @@
 It trains 50 small networks on handwritten digits, with settings that are drawn at random.
 """
 
-import io
 import random
 import shutil
 import sys
@@ -11,7 +10,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-from PIL import Image
 from playwright.sync_api import sync_playwright
 from sklearn.datasets import load_digits
 from torch import nn
@@ -69,8 +67,7 @@ def photograph(page_file: Path, picture: Path) -> None:
         third.locator(".chart[aria-busy=false]").wait_for()
         box = third.bounding_box()
         clip = {"x": 0, "y": 0, "width": 1280, "height": box["y"] + box["height"] + 10}
-        shot = Image.open(io.BytesIO(page.screenshot(clip=clip)))
-    shot.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(picture, optimize=True)
+        page.screenshot(clip=clip, path=picture)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ def test_thinning_keeps_spikes_dips_gaps_and_both_ends_of_a_million_points():
     thin = curves.thinned(Curve(np.arange(len(values)), values), 1000)
     assert {0, 123_456, 123_457, 123_458, 900_001, 999_999} <= set(thin.steps) and len(thin) < 1010
     np.testing.assert_array_equal(thin.values, values[thin.steps])
-    assert abs(np.nanmedian(thin.values) - 1.5) < 0.01
+    by_sixes = curves.thinned(Curve(np.arange(60_000), values[:60_000]), 30_000)
+    assert abs(np.median(by_sixes.values) - 1.5) < 0.01
 
 
 def test_a_cluster_of_marks_thins_out_and_a_lone_one_stays():

@@ -170,6 +170,30 @@ def test_on_a_phone_nothing_is_cut_off_and_a_swipe_scrolls(visit, rates):
     page.close()
 
 
+def test_of_fifty_runs_the_setting_that_decides_comes_first_and_all_are_in_reach(visit, tmp_path):
+    """The loss is least at a depth of 31, and one run blows up. The colour changes nothing."""
+    for depth in range(50):
+        loss = 1e6 if depth == 3 else 1 + abs(depth - 31.2) / 10
+        config = {"colour": "rgb"[depth % 3], "depth": depth}
+        options = {"directory": tmp_path / f"run-{depth}", "config": config, "sinks": []}
+        run = treadle.Run(lambda _, v=loss: {"loss": v}, treadle.Batches([1], 1), **options)
+        run.fit(steps=2)
+    page = visit(tmp_path)
+    tiles = page.locator(".tile").all_inner_texts()
+    assert tiles[0].split()[:7] == ["depth", "31", "Best", "10:", "27", "to", "36"]
+    assert page.locator("#winner h2").inner_text() == "run-31" and len(table(page)) == 8
+    chart = Chart(page, "train/loss")
+    assert "run-31 1.02 Other runs here: 0 lower, 49 higher" in chart.hover(1, 0.95)
+    assert chart.drawn("plot.layout.yaxis.range[1]") < 5
+    assert "cut off in 1 run" in chart.card.inner_text()
+    page.get_by_role("button", name="List all 50 runs").click()
+    assert len(table(page)) == 50
+    page.get_by_label("Show only run-3", exact=True).click()
+    page.get_by_label("Show run-3", exact=True).click()
+    assert table(page) == chart.traces("values") == [] and page.is_hidden("#winner")
+    page.close()
+
+
 # One spike in a long run
 
 LOSSES = np.random.default_rng(0).uniform(0.1, 0.2, 3001)
@@ -192,7 +216,7 @@ def spiky(visit, _finished, tmp_path_factory):
 
 def test_a_spike_is_read_from_afar_and_leaves_no_trace_in_the_steps_after_it(spiky):
     chart = Chart(spiky, "train/loss")
-    for step, height in ((693, 321), (680, 150), (705, 40)):
+    for step, height in ((693, 321), (680, 150), (705, 40), (693, 0)):
         assert chart.hover(step, height) == "train/loss at step 693 run 321.5"
     chart.zoom(650, 1100)
     chart.zoom(695, 1000)

@@ -59,7 +59,9 @@ def thinned(curve: Curve, most: int) -> Curve:
     counts = np.add.reduceat(finite.astype(np.int64), starts)
     last = np.maximum(counts - 1, 0)
     gaps = (starts + counts)[counts < np.bincount(stretch)]
-    chosen = order[np.concatenate([starts, starts + last // 2, starts + last, gaps])]
+    # An even number of values has two in the middle, and always taking one of them would be a bias.
+    middle = (last + np.arange(len(starts)) % 2) // 2
+    chosen = order[np.concatenate([starts, starts + middle, starts + last, gaps])]
     return curve[np.unique(np.concatenate([chosen, [0, len(curve) - 1]]))]
 
 

@@ -10,7 +10,9 @@ const screenWatcher = new IntersectionObserver((entries) => {
   }
   drawStale();
 }, { rootMargin: "200px" });
-const sizeWatcher = new ResizeObserver((entries) => redraw(entries.map(({ target }) => charts.get(target))));
+const sizeWatcher = new ResizeObserver((entries) => {
+  redraw(entries.map(({ target }) => charts.get(target)).filter((chart) => chart.width !== chart.node.clientWidth));
+});
 
 function redraw(some = charts.values()) {
   for (const chart of some) {
@@ -50,7 +52,8 @@ class Frame {
 /**
  * `makeFigure(node)` gives a figure, which has a `title`, a `frame`, Plotly's `traces` and `layout`,
  * a `caption`, and three ways to get a reading: `readAt(x, y)`, `readStep(step, like)` and
- * `readNext(reading, across, down)`. A reading has a `step`, `marks` to draw and `lines` to show.
+ * `readNext(reading, across, down)`. A reading has a `step`, `marks` to draw, and `lines` to show
+ * at the height `top`.
  */
 class Chart {
   constructor(title, makeFigure, ...controls) {
@@ -74,6 +77,7 @@ class Chart {
   /** Bring it up to date, and return its figure. */
   draw() {
     if (!stale.delete(this)) return this.figure;
+    this.width = this.node.clientWidth;
     this.figure = this.makeFigure(this.node);
     this.caption.textContent = this.figure.caption;
     Plotly.react(this.plot, this.figure.traces, this.layout(), { staticPlot: true });
@@ -85,7 +89,7 @@ class Chart {
   layout() {
     const { frame, layout } = this.figure;
     return {
-      width: this.node.clientWidth, height: this.node.clientHeight, margin: { ...frame.margin },
+      width: this.width, height: this.node.clientHeight, margin: { ...frame.margin },
       paper_bgcolor: themeColor("--card"), plot_bgcolor: themeColor("--card"), showlegend: false,
       font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: themeColor("--muted") },
       xaxis: {

@@ -97,7 +97,7 @@ class CurvesFigure {
   }
 
   valueTrace({ run, curve, places, dense }) {
-    const faint = { showlegend: false, opacity: 0.6 / Math.sqrt(this.lines.length), line: { color: themeColor(run.color), width: 1 } };
+    const faint = { showlegend: false, opacity: Math.min(0.42, 0.55 / Math.sqrt(this.lines.length)), line: { color: themeColor(run.color), width: 1 } };
     const few = places.length < 3 || this.lines.every((line) => line.places.length <= Math.min(60, 150 / this.lines.length));
     return {
       meta: "values", mode: few ? "lines+markers" : "lines", marker: { size: 5 },
@@ -151,7 +151,9 @@ class CurvesFigure {
     // Many steps share these pixels. Off the bulk of them, the pointer means the one that sticks out.
     const { least = at, most = at, gap } = extremes(curve, near);
     const bulk = this.y(median(curve.y.subarray(...near)));
+    const isSpike = (place) => Math.abs(this.y(curve.y[place]) - bulk) > frame.bottom / 3 && Math.abs(frame.x(curve.x[place]) - x) < 2;
     if (Math.abs(y - bulk) > REACH) at = y < bulk ? most : least;
+    else at = [most, least].find(isSpike) ?? at;
     const outside = Math.max(0, this.y(curve.y[most]) - y, y - this.y(curve.y[least]));
     if (gap !== undefined && away(gap) < 2 * REACH) return { line, at: gap, distance: 0 };
     return { line, at, distance: outside + Math.min(REACH, away(at) / 4, Math.abs(y - bulk) / 4) };
@@ -201,7 +203,7 @@ class CurvesFigure {
       svg("circle", { cx: frame.x(step), cy: this.y(curve.y[at]), r: 4.5, fill: color }),
     ];
     const lines = [div("title", `${this.title} at step ${whole(step)}`), ...this.valuesAt(line, at), ...this.eventsAt(step)];
-    return { run, step, at, marks, lines };
+    return { run, step, at, top: 0, marks, lines };
   }
 
   /** Every run that has this step, from the top down. Of many, only the one that is read. */
@@ -228,7 +230,7 @@ class CurvesFigure {
 
 function thinningNote(curves) {
   const share = curves.reduce((least, { kept, total }) => Math.min(least, kept / total), 1);
-  return share < 1 ? `The page keeps ${rounded(100 * share, 2)}% of these points, with every peak and dip.` : "";
+  return share < 1 ? `The page keeps ${rounded(100 * share, 2)}% of the points, and the extremes.` : "";
 }
 
 /** The charts of the metrics that `belongs` picks, with the one that ranks the runs first. */

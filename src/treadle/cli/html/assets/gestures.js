@@ -22,7 +22,7 @@ function showReading(chart, reading) {
   const room = document.documentElement.clientWidth - width - 8;
   const beside = [x + 16, x - 16 - width].find((left) => left >= 8 && left <= room);
   const clear = box.bottom + height < innerHeight ? box.bottom : box.top - height;
-  const top = clamp(beside === undefined ? clear : box.top, 56, innerHeight - height - 8);
+  const top = clamp(beside === undefined ? clear : box.top + reading.top, 56, innerHeight - height - 8);
   tip.style.translate = `${scrollX + (beside ?? clamp(x - width / 2, 8, room))}px ${scrollY + top}px`;
 }
 

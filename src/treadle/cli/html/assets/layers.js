@@ -56,7 +56,9 @@ class LayersFigure {
     const [curve] = this.curves.toSorted((a, b) => b.total - a.total);
     if (!curve) return [];
     const { x, kept, total } = curve;
-    const gap = kept < total ? Math.ceil((3 * (x.at(-1) - x[0])) / kept) : median(x.subarray(1).map((step, at) => step - x[at])) || 1;
+    // Thinning leaves three points anywhere in each stretch, so a column must be as wide as one.
+    const usual = kept < total ? (3 * (x.at(-1) - x[0])) / kept : median(x.subarray(1).map((step, at) => step - x[at]));
+    const gap = Math.ceil(usual) || 1;
     const size = gap * Math.ceil((high - low) / gap / (width / 4));
     const origin = x[0] - (kept < total ? 0.5 : gap / 2);
     const first = origin + size * Math.floor((low - origin) / size);
@@ -132,7 +134,7 @@ class LayersFigure {
       div("row chosen", `${rounded(cell.value, 6)} at step ${whole(cell.step)}`),
       first < last ? note(`The peak of steps ${whole(first)} to ${whole(last)}.`) : "",
     ];
-    return { row, column, step: cell.step, marks: [svg("rect", box)], lines };
+    return { row, column, step: cell.step, top: box.y, marks: [svg("rect", box)], lines };
   }
 }
 

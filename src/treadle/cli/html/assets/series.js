@@ -44,7 +44,7 @@ function outline(curve, [first, end], count) {
 
 function median(values) {
   const sorted = Float64Array.from(values).filter(Number.isFinite).sort();
-  return sorted[sorted.length >> 1];
+  return sorted.length ? sorted[(sorted.length - 1) >> 1] / 2 + sorted[sorted.length >> 1] / 2 : undefined;
 }
 
 /**
