@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -199,9 +199,11 @@ class Run:
         restorer = Restorer(
             stored, state, learner, data, script, edits, description, journal, group, allowed
         )
-        self._go_on_from(restorer.restore(start_from, seed_given=seed is not None))
+        guard = None if stall_timeout is None else StallGuard(stall_timeout, session)
+        with nullcontext() if guard is None else guard.restoring():
+            self._go_on_from(restorer.restore(start_from, seed_given=seed is not None))
         description.watch_streams(self._validate_afresh)
-        stepper = self._stepper = Stepper(state, learner, data, script.inventory, group, sizer)
+        stepper = self._stepper = Stepper(state, learner, data, script, group, sizer)
         self._engine = Engine(
             self,
             state,
@@ -218,8 +220,8 @@ class Run:
             restorer,
         )
 
-        if stall_timeout is not None:
-            self.add(StallGuard(stall_timeout, session))
+        if guard is not None:
+            self.add(guard)
         if dry_run is not None:
             self.add(DryRun(dry_run, script.inventory))
         if stored is not None:

@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,8 +11,7 @@ import treadle
 from treadle.storage.fs import file_io
 
 from tests.support import compare
-from tests.support.models import one_variable
-from tests.support.processes import TIMEOUT, free_port, wait_until
+from tests.support.processes import free_port, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It looks for workers in /proc.")
 
@@ -29,11 +27,11 @@ HANGS = [
 ]
 
 
-def is_running(pid):
+def state_of(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except OSError:
-        return False
+        return "Z"
 
 
 def test_a_stall_shows_its_place_saves_only_a_whole_step_and_ends_the_launch(tmp_path, launch):
@@ -45,12 +43,13 @@ def test_a_stall_shows_its_place_saves_only_a_whole_step_and_ends_the_launch(tmp
         assert child.wait() == (-signal.SIGKILL if (where, how) == ("loss", "gil") else 1)
         assert "has stalled" in child.stderr
         assert "in hang_here" in child.stderr
+        assert "a key" not in child.stderr
         assert ("A loader worker" in child.stderr) == (where == "worker")
         assert compare.saved_steps(path)[-1] == step, child.stderr
         said = "othing more could be saved" if step == 5 else f"step, {step}, is saved"
         assert said in child.stderr
         assert json.loads((path / "run.json").read_text())["status"] == "failed"
-        wait_until(lambda path=path: not is_running(path.with_suffix(".flag").read_text()))
+        wait_until(lambda path=path: state_of(path.with_suffix(".flag").read_text()) == "Z")
         wait_until(lambda path=path: not file_io.is_locked(path))
     whole.succeeds()
     for path in [*cases][:3]:
@@ -62,33 +61,38 @@ def test_under_torchrun_all_show_their_stacks_and_the_run_goes_on_by_itself(tmp_
     options = (
         f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {free_port()}"
     )
-    command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
-    command += [launch.scripts / "hanging.py", tmp_path / "run", "loss", "python"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * TIMEOUT)
-    assert done.returncode == 0, done.stderr
+    arguments = (launch.scripts / "hanging.py", tmp_path / "run", "loss", "python")
+    done = launch("torchrun.py", *options.split(), *arguments).succeeds()
     assert all(f"Process {rank} has stalled" in done.stderr for rank in (0, 1)), done.stderr
     assert "in hang_here" in done.stderr
     launch("hanging.py", tmp_path / "whole", "none", "none").succeeds()
     compare.assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
-def test_slow_work_a_pause_between_calls_and_a_suspension_are_no_stall(launch):
-    together, alone = launch.group(2, "slow.py"), launch("slow.py")
-    alone.wait_for_output("suspended")
-    time.sleep(7)
-    os.kill(alone.pid, signal.SIGCONT)
-    for child in (alone, *together):
-        child.succeeds()
+def test_slow_work_that_moves_is_no_stall(launch):
+    launch("slow.py").succeeds()
+
+
+def test_the_clock_stands_while_a_run_is_suspended(launch):
+    child = launch("suspended.py")
+    child.wait_for_output(".")
+    os.kill(child.pid, signal.SIGSTOP)
+    wait_until(lambda: state_of(child.pid) == "T")
+    ticks = len(child.stdout)
+    time.sleep(0.3)
+    assert len(child.stdout) <= ticks + 1
+    os.kill(child.pid, signal.SIGCONT)
+    wait_until(lambda: len(child.stdout) > ticks + 1)
 
 
 def test_a_watched_call_leaves_no_process_behind():
     before = {*Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()}
-    run, _ = one_variable(stall_timeout=1000)
-    run.train(2)
+    data = treadle.Batches([0, 1], 1)
+    treadle.Run(lambda batch: {}, data, sinks=[], stall_timeout=1000).train(2)
     assert {*Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()} <= before
 
 
 @pytest.mark.parametrize("seconds", [0, -1, True, "60", float("nan")])
 def test_a_timeout_that_is_no_time_is_refused(seconds):
     with pytest.raises(treadle.UsageError, match="stall_timeout must be a number"):
-        one_variable(stall_timeout=seconds)
+        treadle.Run(lambda batch: {}, treadle.Batches([0], 1), stall_timeout=seconds)

@@ -11,7 +11,7 @@ import treadle.text
 from treadle.errors import is_out_of_memory
 
 from tests.support import compare
-from tests.support.models import Augmented, classify, network, noisy
+from tests.support.models import Augmented, Counter, classify, network, noisy
 
 
 class Counting(nn.Module):
@@ -141,6 +141,21 @@ def test_even_steps_get_a_size_that_divides_them():
     assert [*map(len, run.samples(1))] == [5, 5, 5]
 
 
+def test_batch_norm_is_left_no_lone_sample_and_the_dropped_loads_do_not_count():
+    reads = Counter()
+
+    class Counted(Augmented):
+        def __getitem__(self, index):
+            reads.value += 1
+            return super().__getitem__(index)
+
+    data = treadle.Batches(Counted(20), 10, micro_batch_size="auto")
+    run, _ = noisy(loss_fn=limited(lambda model: 3), train=data)
+    run.track("reads", reads)
+    run.train(1)
+    assert (reads.value, [*map(len, run.samples(1))]) == (10, [2] * 5)
+
+
 def test_a_whole_batch_loss_still_sees_the_whole_batch():
     def encode(model, batch):
         if len(batch[0]) > 3:
@@ -176,10 +191,10 @@ def test_a_step_that_may_have_changed_the_state_is_left_to_the_next_launch(tmp_p
         launch(None)
 
 
-def test_a_pass_that_changed_a_parameter_is_not_done_again(tmp_path):
+@pytest.mark.parametrize("handle", [torch.Tensor.detach, lambda weight: weight.data])
+def test_a_pass_that_changed_a_parameter_is_not_done_again(tmp_path, handle):
     def most(model):
-        with torch.no_grad():
-            model.bias += 1
+        handle(model.weight).mul_(0.99)
         return 6
 
     with pytest.raises(treadle.StepError, match="cannot do that work again"):

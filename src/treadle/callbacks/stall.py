@@ -4,13 +4,15 @@ import faulthandler
 import json
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -32,6 +34,8 @@ from treadle.storage.rundir import status_file
 _SECONDS_TO_ANSWER = 3.0
 _LEAST_SECONDS_TO_LEAVE = 10.0
 _MOST_SECONDS_TO_LEAVE = 60.0
+_MOST_TICKS_AT_ONCE = 3
+_LITERAL = re.compile(r"""(["'])(?:\\.|.)*?(?:\1|$)""")
 
 
 def checked_timeout(given: Any) -> float | None:
@@ -50,12 +54,18 @@ class StallGuard(BuiltinCallback):
         self._has_stepped = False
         monitor.show_stacks_on_signal()  # The script may fork workers ahead of the first call.
 
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Around a resume, which reads the disk and some samples before any call."""
+        with closing(_Watch(self._timeout, self._session, starting=True)):
+            yield
+
     def on_call(self, run: Any) -> None:
         self._depth += 1
         if self._depth == 1:
             # Until all have come, another process may be busy with the script's own code.
             run.group.gather(None)
-            self._watch = _Watch(self._timeout, self._session)
+            self._watch = _Watch(self._timeout, self._session, starting=not self._has_stepped)
 
     def on_return(self, run: Any) -> None:
         self._depth -= 1
@@ -65,7 +75,7 @@ class StallGuard(BuiltinCallback):
 
     def on_start(self, run: Any) -> None:
         if self._watch is not None:
-            self._watch.be_patient(not self._has_stepped)
+            self._watch.answer()  # The run has taken the lock.
 
     def on_step(self, run: Any) -> None:
         made_progress()
@@ -74,14 +84,15 @@ class StallGuard(BuiltinCallback):
         if watch.error is not None:
             raise SystemExit(1)  # The script has caught it, in a step that cannot be trusted.
         if not self._has_stepped:
-            self._has_stepped = True
-            watch.be_patient(False)
+            self._has_stepped, watch.starting = True, False
+            watch.answer()
 
 
 class _Watch:
     """A thread that watches one call. Its clock is the `monitor`, which stops when it does."""
 
-    def __init__(self, timeout: float, session: Session) -> None:
+    def __init__(self, timeout: float, session: Session, *, starting: bool) -> None:
+        self.starting = starting
         self.error: SystemExit | None = None
         """What was raised in the run's thread."""
         self._timeout, self._tick, self._session = timeout, min(timeout / 20, 1.0), session
@@ -91,10 +102,12 @@ class _Watch:
         self._progress = Progress()
         self._stalled_at: int | None = None
         """The count of progress at which it stood still."""
-        self._first_step = self._compiling = self._closed = False
+        self._compiling = self._closed = False
         self._exit = ExitStack()
         self._exit.enter_context(measured_by(self._progress.read))  # For a run around this one.
         self._exit.callback(watched.reset, watched.set(self._progress))
+        # A first save or a first row may import much.
+        self._exit.enter_context(measured_by(lambda: len(sys.modules)))
         # A save takes all processes, and only the main thread can be interrupted.
         self._can_interrupt = (
             group.size == 1 and threading.current_thread() is threading.main_thread()
@@ -114,10 +127,6 @@ class _Watch:
         self._thread = threading.Thread(target=self._watch, name="treadle-stall", daemon=True)
         self._thread.start()
 
-    def be_patient(self, first_step: bool) -> None:
-        self._first_step = first_step
-        self._answer()
-
     def close(self) -> None:
         """After a stall the thread stays, since the interpreter's exit may wait for what hangs."""
         self._exit.close()
@@ -134,18 +143,22 @@ class _Watch:
         if self.error is None or sys.exception() is not self.error:
             raise SystemExit(1)
 
-    def _answer(self) -> None:
+    def answer(self) -> None:
         assert self._monitor.stdin is not None
-        patient = monitor.PATIENT * (self._first_step or self._compiling)
         with suppress(OSError):
-            self._monitor.stdin.write(bytes([patient | monitor.LOCKED * self._session.active]))
+            self._monitor.stdin.write(bytes([self._bits()]))
+
+    def _bits(self) -> int:
+        slow = monitor.STARTING * self.starting | monitor.COMPILING * self._compiling
+        return slow | monitor.LOCKED * self._session.active
 
     def _wait(self) -> float:
         """For the next tick. Returns the seconds that have passed, less any spent suspended."""
         assert self._monitor.stdout is not None
-        self._answer()
+        self.answer()
         if ticks := len(self._monitor.stdout.read(1 << 16)):
-            return ticks * self._tick
+            # Many mean that this thread could not run, and so perhaps no other could.
+            return min(ticks, _MOST_TICKS_AT_ONCE) * self._tick
         if not self._closed or self._stalled_at is not None:
             time.sleep(self._tick)  # Someone has killed the monitor.
         return self._tick
@@ -166,8 +179,7 @@ class _Watch:
                 seen, still, excused, self._compiling = now, 0.0, 0.0, False
             else:
                 self._compiling = any(map(is_compiling, innermost_frames().values()))
-                is_slow = self._first_step or self._compiling
-                if is_slow and excused < (monitor.PATIENCE - 1) * self._timeout:
+                if excused < monitor.extra_seconds(self._timeout, self._bits()):
                     # As progress, so that the other processes wait too.
                     self._progress.count += 1
                     seen, still, excused = seen + 1, 0.0, excused + seconds
@@ -193,11 +205,11 @@ class _Watch:
         for thread, frame in innermost_frames().items():
             if thread != threading.get_ident():
                 lines += [f"\n{self._name}, thread {names.get(thread, thread)}:\n"]
-                lines += traceback.format_stack(frame)
+                lines += _stack(frame)
         _say("".join(lines))
         for worker in _workers():
             monitor.show_stacks(worker, f"A loader worker of {self._name.lower()}")
-            self._answer()
+            self.answer()
 
     def _let_it_leave(self) -> None:
         """Return once there is no hope that the run's own thread ends the program."""
@@ -259,6 +271,14 @@ class _Watch:
                 if status := directory.status():
                     directory.write_status(status | {"status": "failed"})
         sys.stdout.flush()
+
+
+def _stack(frame: FrameType) -> Iterator[str]:
+    """With no string of the source, since a script may have a key written into a call."""
+    for each in traceback.extract_stack(frame):
+        yield f'  File "{each.filename}", line {each.lineno}, in {each.name}\n'
+        if each.line:
+            yield "    " + _LITERAL.sub("...", each.line) + "\n"
 
 
 def _workers(*, with_theirs: bool = False) -> list[int]:

@@ -263,12 +263,17 @@ class Inventory:
                 found[f"the {kind} {each.path}"] = str(key_of(mark))
         return found
 
-    def data_reaches_tracked(self) -> bool:
-        """Whether loading may change what is tracked, and so leave it half changed by an error."""
-        roots = self._roots()
-        inside = (each.value for each in walk(roots.tracked) if as_generator(each.value))
-        tracked = {*map(id, roots.tracked.values()), *map(id, inside)}
-        return any(id(each.value) in tracked for each in walk(roots.data, streams=True))
+    def tracked_in_data(self, *, layers: bool = True) -> list[str]:
+        """The tracked objects that loading may change, and so leave half changed by an error."""
+        roots, found = self._roots(), list[str]()
+        data = roots.data if roots.tracked else {}
+        reached = {id(each.value) for each in walk(data, streams=True)}
+        for name, obj in roots.tracked.items():
+            inside = (each.value for each in walk({name: obj}) if as_generator(each.value))
+            wanted = layers or id(obj) not in self._catalog.layer_ids()
+            if wanted and not reached.isdisjoint(map(id, (obj, *inside))):
+                found.append(name)
+        return found
 
 
 def _kind_of_variable(value: Any) -> str | None:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.core import frameworks
+from treadle.core.progress import measured_by
 
 if sys.platform == "linux":
     import fcntl
@@ -67,7 +68,8 @@ def isolated(produce: Callable[[], Iterable[T]]) -> list[T]:
     ours, theirs = Pipe(duplex=False)
     items: list[T] = []
     started = time.monotonic()
-    with ours, theirs, warnings.catch_warnings(action="ignore"):
+    # The fork has a time limit of its own, so the wait for it is no stall.
+    with ours, theirs, warnings.catch_warnings(action="ignore"), measured_by(time.monotonic):
         try:
             with frozen_in_child():
                 child = os.fork()

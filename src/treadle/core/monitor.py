@@ -17,13 +17,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-PATIENT, LOCKED = 1, 2
+STARTING, COMPILING, LOCKED = 1, 2, 4
 """The bits of the byte with which a run answers a tick."""
-PATIENCE = 10
-"""How many times as long a run may stand still in its first step, or while it compiles."""
 
 _GRACE_SECONDS = 3.0
+_LEAST_SECONDS_TO_START = 10.0
 _SECONDS_TO_SHOW = 0.2
+
+
+def extra_seconds(timeout: float, answer: int) -> float:
+    """How much longer than the timeout a run may stand still, for work that is done only once."""
+    to_start = max(timeout, _LEAST_SECONDS_TO_START) if answer & STARTING else 0.0
+    return max(to_start, 9 * timeout if answer & COMPILING else 0.0)
 
 
 def show_stacks_on_signal(underneath: Callable[..., Any] | signal.Handlers | None = None) -> None:
@@ -42,7 +47,11 @@ def show_stacks(pid: int, title: str) -> None:
     with suppress(OSError):
         os.write(2, f"\n{title} (pid {pid}):\n".encode())
         os.kill(pid, signal.SIGURG)
-        time.sleep(_SECONDS_TO_SHOW)  # So that the next one's lines come after its own.
+        # So that its lines come before the next one's, and before its death on a busy machine.
+        for _ in range(10):
+            time.sleep(_SECONDS_TO_SHOW)
+            if _status(pid)[:1] != [b"R"]:
+                break
 
 
 def descendants(pid: int, *, only_workers: bool = False) -> list[int]:
@@ -100,7 +109,7 @@ def _serve(pid: int, tick: float, timeout: float, name: str, status_file: str) -
         signal.signal(number, signal.SIG_IGN)
     os.set_blocking(1, False)
     silent, answer = 0.0, 0
-    while silent < timeout * (PATIENCE if answer & PATIENT else 1) + _GRACE_SECONDS:
+    while silent < timeout + extra_seconds(timeout, answer) + _GRACE_SECONDS:
         time.sleep(tick)
         if os.getppid() != pid:
             return

@@ -192,8 +192,12 @@ class Source(ABC):
 
     def smaller_size(self, step: LoadedStep, epoch: int, context: ReadContext) -> int | None:
         """The `limit` to try after this step has run out of memory, unless none would cut it."""
-        largest = max(map(len, step.indices))
-        return -(-largest // 2) if largest > 1 else None
+        sizes = [*map(len, step.indices)]
+        if (largest := max(sizes)) <= 1:
+            return None
+        # BatchNorm cannot train on a last micro-batch of one sample.
+        half = -(-largest // 2)
+        return next((size for size in range(half, 1, -1) if sum(sizes) % size != 1), half)
 
     def check_even(self, context: ReadContext) -> None:  # noqa: B027
         """If it is `even`, refuse sizes that these processes cannot share equally."""

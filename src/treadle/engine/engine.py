@@ -420,7 +420,7 @@ class Engine:
             return
         step = self.state.step
         try:
-            if self._can_save_alone() and not self.inventory.data_reaches_tracked():
+            if self._can_save_alone() and not self.inventory.tracked_in_data():
                 path = self.autosave(wait=True).path
                 error.add_note(f"The last whole step, {step:,}, is saved in {path}.")
         except Exception as failure:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from treadle.core import frameworks, trees
+from treadle.core.changes import copy_of
 from treadle.core.distributed import Group
 from treadle.core.fingerprints import differing, fingerprint, sketch
 from treadle.core.inspector import inspector_of, inspectors
@@ -53,6 +54,7 @@ class ScriptState:
         """Where the arrays of the unclaimed states were."""
         self._prepared: dict[str, Any] = {}
         self._prepared_tracked: dict[str, Any] = {}
+        self._in_data: list[str] | None = None
         self._is_stale = True
         self._is_unchecked = will_be_saved
 
@@ -107,7 +109,22 @@ class ScriptState:
 
     def mark_stale(self) -> None:
         """The script may have handed over more since the generators were shared."""
-        self._is_stale = True
+        self._is_stale, self._in_data = True, None
+
+    def undo_point(self, *, training: bool) -> Callable[[], bool]:
+        """A function that takes back what loads and passes do from now, and says if it could."""
+        if self._in_data is None:
+            self._in_data = self.inventory.tracked_in_data(layers=False)
+        undo_found = self.inventory.undo_point(training=training)
+        states = {name: copy_of(self._stateful[name].state_dict()) for name in self._in_data}
+
+        def undo() -> bool:
+            for name, state in states.items():
+                if fingerprint(self._stateful[name].state_dict()) != fingerprint(state):
+                    self.load_tracked(name, state)
+            return undo_found()
+
+        return undo
 
     def share_generators(self) -> None:
         """Look for generators. One that is not seeded alike everywhere follows the main process."""

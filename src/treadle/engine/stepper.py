@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from treadle.core import frameworks
 from treadle.core.arguments import whole_number
 from treadle.core.distributed import Group, advance
-from treadle.core.inventory import Inventory
 from treadle.core.progress import Stalled
 from treadle.data.source import DataIterator, LoadedStep, Position, SizeLimit
 from treadle.engine.description import TRAINING
+from treadle.engine.script_state import ScriptState
 from treadle.engine.sizing import Sizer
 from treadle.engine.state import RunState
 from treadle.engine.step_metrics import PendingStep
@@ -34,13 +34,16 @@ class Stepper:
     state: RunState
     learner: Learner
     data: DataIterator
-    inventory: Inventory
+    script: ScriptState
     group: Group
     sizer: Sizer
     _fitted: set[int | None] = field(default_factory=set)
     _announced: bool = False
     _memory: dict[str, float] = field(default_factory=dict)
     _memory_read_at: float = -math.inf
+
+    def __post_init__(self) -> None:
+        self.inventory = self.script.inventory
 
     def step(self, on_load_error: _OnError) -> PendingStep:
         """The position moves only after the update, so a step that raises can be done again."""
@@ -132,9 +135,9 @@ class Stepper:
         first: Position | None = None
         """Where the step would have led, had it not run out."""
         while True:
+            undo = self.script.undo_point(training=True)
             loaded = self._load(on_error, times)
             smaller = data.source.smaller_size(loaded, state.position.epoch, data.context)
-            undo = self.inventory.undo_point(training=True)
             try:
                 step, updates, capture = self._learn(loaded, on_error, can_shrink=bool(smaller))
                 # JAX's error may come only with the result, and it is new sizes that run out.

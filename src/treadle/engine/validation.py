@@ -207,7 +207,7 @@ class Validator:
         entwined = source.even or self.learner.sharded or self.context.sharers > 1
         while True:
             guard = PassGuard(self.group, not (alone or entwined))
-            undo = self.script.inventory.undo_point(training=False)
+            undo = self.script.undo_point(training=False)
             try:
                 metrics = one_pass(size, guard)
                 break

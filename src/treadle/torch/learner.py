@@ -168,7 +168,7 @@ class Learner(core.Learner):
         metrics: NamedMetrics = {} if rate is None else {"lr": Last(rate)}
         if self._probe.active:
             self._probe.begin(step)
-        versions = self._versions() if step.can_shrink else {}
+        is_unchanged = self._model.watch_parameters() if step.can_shrink else None
         everywhere = self._setup.group.size == 1
         try:
             with self._flops.counting(step):
@@ -187,8 +187,8 @@ class Learner(core.Learner):
             start.restore()
             for parameter in parameters if step.can_shrink else ():
                 parameter.grad = None
-            unchanged = not versions or versions.items() <= self._versions().items()
-            self._undid_step = everywhere and unchanged and not self.sharded
+            undone = everywhere and not self.sharded
+            self._undid_step = undone and (is_unchanged is None or is_unchanged())
             raise
         self._inconsistency = "its optimizer or scheduler failed part-way through a step"
         step.seeds.apply("update", step.number)
@@ -226,11 +226,6 @@ class Learner(core.Learner):
         if scale != 1:
             lr_scale.check_scalable(self._optimizers.all)
         self._optimizers.lr_scale = scale
-
-    def _versions(self) -> dict[int, int]:
-        """They show a pass that has changed a parameter in place, which nothing can undo."""
-        held = self._model.module.parameters()
-        return {id(each): _compat.version(each) for each in held if not nn.parameter.is_lazy(each)}
 
     def _step_with_closure(
         self, step: Step, parameters: list[nn.Parameter], start: BufferSnapshot, first: PassResult

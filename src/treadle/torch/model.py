@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -118,6 +118,23 @@ class Model:
             finally:
                 after = fingerprints().items()
                 changed += [key[0] for key, now in after if before.get(key, now) != now]
+
+    def watch_parameters(self) -> Callable[[], bool]:
+        """A function that says whether the parameters are as they are now. Only it has to wait.
+
+        The version counter misses `.data`, through which a momentum encoder is updated. That moves
+        every element, so a first row shows it.
+        """
+        held = [] if self.sharded else [*self.module.parameters()]
+        versions = [*map(_compat.version, held)]
+        plain = [each for each in held if type(each) is nn.Parameter and is_dense(each)]
+        rows = [_first_row(each).clone() for each in plain]
+
+        def is_unchanged() -> bool:
+            same_rows = map(torch.equal, map(_first_row, plain), rows)
+            return versions == [*map(_compat.version, held)] and all(same_rows)
+
+        return is_unchanged
 
     def modules(self) -> dict[str, nn.Module]:
         return self._unwrapped(dict(self.module.named_modules()))
@@ -251,6 +268,10 @@ def assign(values: Mapping[Any, torch.Tensor]) -> None:
 def _fits(own: Any, stored: Any) -> bool:
     tensors = isinstance(own, torch.Tensor) and isinstance(stored, torch.Tensor)
     return tensors and own.shape == stored.shape and is_writable(own)
+
+
+def _first_row(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach()[(0,) * (tensor.ndim - 1)]
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

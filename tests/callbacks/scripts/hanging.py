@@ -1,31 +1,46 @@
 """DIRECTORY WHERE HOW: the last process hangs in step 7, or near it, in the first launch only."""
 
-import contextvars
 import ctypes
 import os
+import signal
+import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import safetensors
 
 import treadle
-from treadle.core.progress import made_progress
+from treadle.core import monitor
 
 from tests.support.models import Augmented, classify, noisy
+from tests.support.processes import wait_until
 
 directory, where, how = Path(sys.argv[1]), *sys.argv[2:]
-flag = directory.with_suffix(".flag")
+flag, sixth_step = directory.with_suffix(".flag"), directory.with_suffix(".sixth")
 hangs = not flag.exists() and int(os.getenv("RANK", 0)) == int(os.getenv("WORLD_SIZE", 1)) - 1
+
+
+class Paused(subprocess.Popen):
+    """The monitor is the clock. It stands until the hang, so a busy machine makes no stall."""
+
+    def __init__(self, command, **options):
+        super().__init__(command, **options)
+        if monitor.__file__ in command:
+            self.send_signal(signal.SIGSTOP)
+            directory.with_suffix(f".clock{os.getenv('RANK', 0)}").write_text(str(self.pid))
 
 
 def hang_here(place, step):
     if not (hangs and place == where and step == 7):
         return
+    if place == "worker":
+        wait_until(sixth_step.exists)
     flag.write_text(str(os.getpid()))
+    for clock in directory.parent.glob(f"{directory.name}.clock*"):
+        os.kill(int(clock.read_text()), signal.SIGCONT)
     if how == "python":
-        time.sleep(1000)
+        print(time.sleep(1000), "a key")
     # A mutex that is locked twice. `PyDLL` keeps the GIL meanwhile.
     libc, mutex = (ctypes.PyDLL if how == "gil" else ctypes.CDLL)(None), (ctypes.c_long * 8)()
     libc.pthread_mutex_lock(mutex)
@@ -50,24 +65,10 @@ def write(*arguments, write=safetensors.serialize_file, **options):
     write(*arguments, **options)
 
 
-def until_it_hangs():
-    """However busy the machine is, nothing before that is a stall."""
-    while not (first and flag.exists() and run.step >= 6):
-        made_progress()
-        time.sleep(0.05)
-
-
-first, safetensors.serialize_file = not flag.exists(), write
+subprocess.Popen, safetensors.serialize_file = Paused, write
 data = treadle.Batches(Data(144), 12, micro_batch_size=3, workers=int(where == "worker"))
 run, _ = noisy(directory, train=data, loss_fn=loss, exact=True, stall_timeout=1)
 run.on("step")(lambda run: hang_here("handler", run.step))
 run.on("checkpoint")(lambda run: None)
-
-
-@run.on("start")
-def begin(run):
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=[until_it_hangs], daemon=True).start()
-
-
+run.on("step")(lambda run: sixth_step.touch() if run.step == 6 else None)
 run.fit(steps=12, validate=treadle.every(steps=7), checkpoint=treadle.every(steps=5))

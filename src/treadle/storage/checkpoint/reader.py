@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.core import frameworks
 from treadle.core.frameworks import LazyArray, RawArray
+from treadle.core.progress import made_progress
 from treadle.errors import StorageError, TreadleError
 from treadle.storage.checkpoint import manifest, migrations, schema, tensors, uploads
 from treadle.storage.checkpoint.encoding import decode, outline
@@ -131,6 +132,7 @@ class StoredCheckpoint:
         array = _entry(reference)
 
         def read(offset: Sequence[int], size: Sequence[int]) -> Any:
+            made_progress()
             # A process then downloads only the shards that it has a use for.
             wanted = (s for s in self.header.shards_of(array) if _overlaps(s, offset, size))
             shards = [self._map(shard, array.dtype) for shard in wanted]
