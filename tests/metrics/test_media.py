@@ -77,11 +77,10 @@ def test_an_array_gives_the_picture_that_it_means(array, options, expected):
         (lambda: Image(np.zeros((9, 9), complex)), "real numbers"),
         (lambda: Image("cat.png"), "takes an array"),
         (lambda: Image(COLOURS, limits=(1, 1)), "rising"),
-        (lambda: Image(np.zeros((6000, 6000), np.uint8)), "limit"),
+        (lambda: Image(np.broadcast_to(np.uint8(0), (6000, 6000))), "limit"),
         (lambda: Text(["a"]), "for each in strings"),
         (lambda: Text("a" * (2**20 + 1)), "limit"),
         (lambda: treadle.log("x", [Text("a"), 1]), "mixes"),
-        (lambda: treadle.log("x", [Text("a")] * 1025), "limit"),
     ],
 )
 def test_what_has_no_one_picture_or_text_is_refused(make, message):
@@ -178,11 +177,16 @@ def test_a_save_between_two_handlers_keeps_what_the_first_has_logged(tmp_path):
     assert shown(tmp_path) == {"train/x": {1: ["a long first text", 7]}}
 
 
-def test_reports_of_one_name_are_kept_whole_until_there_are_64():
-    with treadle.aggregate() as seen:
-        for start in range(0, 200, 50):
-            treadle.log("x", [Text(f"{each}") for each in range(start, start + 50)])
-    assert [each.string for each in seen["x"]] == [f"{each}" for each in range(100)]
+def test_a_validation_keeps_1024_samples_of_a_name_and_says_if_there_were_more():
+    def measure(count):
+        learner = treadle.Function(lambda batch: {}, eval_fn=lambda b: {"x": [*map(Text, b)]})
+        data = treadle.Batches([f"{each}" for each in range(count)], 100, collate=list)
+        found = treadle.Run(learner, data, data, sinks=[]).validate().metrics["valid/x"]
+        return [int(each.string) for each in found]
+
+    assert measure(1024) == [*range(1024)]
+    with pytest.warns(treadle.TreadleWarning, match="samples-left-out.*'valid/x'"):
+        assert measure(1200) == [*range(1024)]
 
 
 def test_a_file_that_is_missing_or_leads_out_of_the_run_is_not_read(tmp_path):

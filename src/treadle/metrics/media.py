@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core import frameworks, trees
-from treadle.errors import UsageError
+from treadle.errors import UsageError, warn
 from treadle.metrics.metric import BuiltinMetric
 from treadle.metrics.values import NUMBER, hold
 
@@ -20,9 +20,7 @@ FOLDER = "media"
 _FILE = re.compile(rf"{FOLDER}/[0-9a-f]{{24}}\.(png|txt)")
 _MOST_PIXELS = 1 << 25
 _MOST_CHARACTERS = 1 << 20
-_LONGEST_LIST = 1024
-# A validation may report one for each of thousands of batches, and a person looks at a few.
-_ENOUGH = 64
+_MOST_SAMPLES = 1024
 
 
 class MediaFile(str):
@@ -180,10 +178,10 @@ Sample = Image | Text | MediaFile
 
 
 class Media(BuiltinMetric):
-    """What was reported under one name, in data order, until there is enough."""
+    """What was reported under one name, in data order. One past the limit shows that it is cut."""
 
-    def __init__(self, reports: Sequence[Sequence[Sample]]) -> None:
-        self._reports = reports
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples = samples[: _MOST_SAMPLES + 1]
 
     @classmethod
     def of(cls, name: str, value: Any) -> "Media":
@@ -194,36 +192,33 @@ class Media(BuiltinMetric):
                 f"{name!r} mixes images or text with other values. Report those under another "
                 "name, or wrap a caption in treadle.Text."
             )
-        if len(samples) > _LONGEST_LIST:
-            raise UsageError(
-                f"{name!r} lists {len(samples):,} images or texts, past the limit of "
-                f"{_LONGEST_LIST:,}. Report the first few."
-            )
-        return cls([samples])
+        return cls(samples)
 
     def merge(self, other: Self) -> Self:
-        reports, count = [], 0
-        for report in (*self._reports, *other._reports):
-            if count < _ENOUGH:
-                reports.append(report)
-                count += len(report)
-        return type(self)(reports)
+        return type(self)([*self._samples, *other._samples])
 
     def compute(self) -> list[Sample]:
-        return [each for report in self._reports for each in report]
+        return [*self._samples[:_MOST_SAMPLES]]
+
+    def _numbers(self, name: str, value: Any, samples: int) -> dict[str, float]:
+        """There are none. Only here does a metric learn the name that its result has."""
+        if len(self._samples) > _MOST_SAMPLES:
+            warn(
+                "samples-left-out",
+                f"Over {_MOST_SAMPLES:,} images or texts were gathered in one value of {name!r}, "
+                "so the later ones are left out. Report fewer, or use several names.",
+            )
+        return {}
 
     def _fetched(self) -> Self:
-        def fetched(each: Sample) -> Sample:
-            return each._fetched() if isinstance(each, Image) else each
-
-        return type(self)([[*map(fetched, report)] for report in self._reports])
+        return type(self)([s._fetched() if isinstance(s, Image) else s for s in self._samples])
 
     def _stored(self) -> list[Any]:
-        return ["media", *([str(_as_file(each)) for each in report] for report in self._reports)]
+        return ["media", [str(_as_file(each)) for each in self._samples]]
 
     @classmethod
-    def rebuilt(cls, *reports: Sequence[str]) -> "Media":
-        return cls([[*map(MediaFile, report)] for report in reports])
+    def rebuilt(cls, files: Sequence[str]) -> "Media":
+        return cls([*map(MediaFile, files)])
 
 
 def is_media(value: Any) -> bool:
