@@ -2,7 +2,9 @@
 
 import http.server
 import os
+import shutil
 import threading
+from pathlib import Path
 from unittest import mock
 
 import fsspec
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import treadle
+from treadle.sinks.trackers._compat import move_mlflow_artifacts
 from treadle.sinks.trackers.mlflow import MLflowConnection
 from treadle.sinks.trackers.tracker import Points, run_id
 from treadle.sinks.trackers.uploader import TrackedRun
@@ -89,6 +92,23 @@ def test_a_run_with_no_directory_sends_its_config_and_its_samples(mlflow):
     assert expected.items() <= run.data.params.items()
     file = f"{run.info.artifact_uri}/train/said/step-000000001-00.txt"
     assert mlflow.artifacts.load_text(file) == "see https://***@host"
+
+
+def test_moving_a_store_leaves_the_artifacts_of_the_users_own_runs(mlflow, store, tmp_path):
+    client, tags = mlflow.MlflowClient(), {"treadle.id": "moved"}
+    local = client.create_experiment("local")
+    remote = client.create_experiment("remote", "memory://bucket/elsewhere")
+    runs = [client.create_run(local, tags=tags), client.create_run(local)]
+    runs.append(client.create_run(remote, tags=tags))
+    copy = Path(shutil.copy(store.removeprefix("sqlite:///"), tmp_path / "copy.db"))
+    move_mlflow_artifacts(copy, folder := tmp_path / "new" / "mlruns", "treadle.id")
+    moved = mlflow.MlflowClient(f"sqlite:///{copy}")
+    assert [moved.get_run(run.info.run_id).info.artifact_uri for run in runs] == [
+        f"{folder.as_uri()}/{local}/{runs[0].info.run_id}/artifacts",
+        *(run.info.artifact_uri for run in runs[1:]),
+    ]
+    assert moved.get_experiment(local).artifact_location == f"{folder.as_uri()}/{local}"
+    assert moved.get_experiment(remote).artifact_location == "memory://bucket/elsewhere"
 
 
 def test_set_experiment_counts_unless_the_sink_names_one(mlflow):

@@ -281,7 +281,7 @@ def _own_store(directory: Path) -> str:
         partial = f".{_DATABASE}.{time.time_ns()}"
         MlflowClient(f"sqlite:///{partial}").search_experiments()
         os.replace(partial, _DATABASE)
-    move_mlflow_artifacts(Path(_DATABASE), directory / _ARTIFACTS)
+    move_mlflow_artifacts(Path(_DATABASE), directory / _ARTIFACTS, _ID_TAG)
     return f"sqlite:///{_DATABASE}"
 
 
