@@ -17,7 +17,7 @@ from treadle.core import frameworks
 from treadle.core.arguments import flag, optional_whole_number, whole_number
 from treadle.core.distributed import Group
 from treadle.core.seeds import Seeds, script_seed
-from treadle.core.settings import Allowed, as_given, read_config
+from treadle.core.settings import Allowed, as_given, read_config, secrets_in
 from treadle.core.signals import PAUSE, STOP
 from treadle.core.waiting import calling
 from treadle.data.source import DataIterator, Position, ReadContext, Source, as_source
@@ -163,7 +163,9 @@ class Run:
             source.check_even(context)
         data = DataIterator(source, context)
 
-        session = Session(stored, outputs, state, group, learner.working, self._status)
+        session = Session(
+            stored, outputs, state, group, learner.working, self._status, secrets_in(config)
+        )
         flags, writer = session.flags, session.writer
         recorder = self._recorder = Recorder(state, group, session.write_rows, exact=exact)
         events = self._events = Events(self, state, seeds, recorder, group)

@@ -169,8 +169,13 @@ def test_a_stream_goes_back_too_and_the_user_is_told(tmp_path):
     def stream(data):
         return treadle.Stream(lambda epoch: zip(*data, strict=True), batch_size=BATCH)
 
-    heard = Recorder()
-    fit(spiky(tmp_path, [70, 71], train=stream, sinks=[heard])[0], 110)
+    class Settings(treadle.Sink):
+        def start(self, stretch):
+            sizes.append(stretch.settings["batch_size"])
+
+    heard, sizes = Recorder(), []
+    fit(spiky(tmp_path, [70, 71], train=stream, sinks=[heard, Settings()])[0], 110)
+    assert len(sizes) > 1 and set(sizes) == {BATCH}
     assert skipped(tmp_path) == [70, 71]
     assert any("Steps 70 to 71 skipped by Rollback: train/loss went" in n for n in heard.notes)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.core import frameworks
 from treadle.errors import UsageError
-from treadle.errors.redaction import redacted_setting
+from treadle.errors.redaction import is_secret, redacted_setting
 
 _MOST_LISTED = 6
 _MOST_SETTINGS = 10_000
@@ -96,6 +96,12 @@ def read_config(config: Any) -> dict[str, Any]:
         if len(found) > _MOST_SETTINGS:
             raise UsageError(f"config has over {_MOST_SETTINGS:,} settings. Leave the data out.")
     return found
+
+
+def secrets_in(config: Mapping[str, Any] | None) -> list[str]:
+    """The values that `read_config` hides whole. An error's text may quote them."""
+    found = _plain_items("config", config or {}, _MOST_DEPTH)
+    return [str(value) for name, value in found if is_secret(name, value)]
 
 
 def as_given(config: Mapping[Any, Any], read: Mapping[str, Any], name: str = "config") -> Any:

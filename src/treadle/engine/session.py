@@ -41,6 +41,8 @@ class Session:
     """Entered once signals are caught, and left while they still are."""
     summary: Callable[[], dict[str, Any]]
     """What `run.json` says beside the run's progress."""
+    secrets: Sequence[str] = field(default=(), repr=False)
+    """Those of the user's `config`, to be kept out of the reason for a failure."""
     active: bool = False
     outcome: str = "idle"
     """What `run.json` will say once the work has ended well."""
@@ -49,6 +51,7 @@ class Session:
     _reruns: int = 0
     """Earlier launches that found the work done, and made no step."""
     _found_done_at: int | None = None
+    _earlier_config: Any = None
 
     def __post_init__(self) -> None:
         self.flags = StopFlags(self.group)
@@ -111,7 +114,7 @@ class Session:
             self._stretch = {"last_step": last_step, "started": started}
             self._report("running")
         is_lost = directory is not None and directory.lost
-        stretch = Stretch(self.state.step, last_step, None if is_lost else path, self.summary)
+        stretch = Stretch(self.state.step, last_step, None if is_lost else path, self._summary)
         self.sinks.call("start", stretch)
         stack.callback(self.sinks.call, "end")
         return is_locked
@@ -148,7 +151,7 @@ class Session:
                 self.writer.abandon()
                 # The store may be what failed, and has then been waited for already.
                 with suppress(OSError), drivers.single_attempt():
-                    self._report("failed", error=_reason(error))
+                    self._report("failed", error=_reason(error, self.secrets))
             raise
 
     @contextmanager
@@ -159,7 +162,8 @@ class Session:
         self._stretch["started"] = {"step": self.state.step, "time": time.time()}
         self._report("running")
         path = self.directory.path if self.directory else None
-        self.sinks.call("start", Stretch(self.state.step, self._stretch["last_step"], path))
+        stretch = Stretch(self.state.step, self._stretch["last_step"], path, self._summary)
+        self.sinks.call("start", stretch)
 
     def give_up_on_store(self, error: drivers.Unreachable) -> bool:
         """If the wait is over, have the next save go straight to the local disk, and say so."""
@@ -204,8 +208,13 @@ class Session:
             "saved": saved,
             "events": {name: state.event_counts[name] for name in _COUNTED},
             "metrics": for_comparing(scalars(state.metrics.latest)),
-            **self.summary(),
+            **self._summary(),
         }
+
+    def _summary(self) -> dict[str, Any]:
+        """A script that opens the run only to evaluate it need not repeat its `config`."""
+        found = self.summary()
+        return found | {"config": found["config"] or self._earlier_config or {}}
 
     def resume(self) -> None:
         """Go on from the last launch's status. It has no checksum, so any value may be wrong."""
@@ -216,15 +225,16 @@ class Session:
             state.event_counts[name] = max(state.event_counts[name], as_count(counts.get(name)))
         # A launch that was killed before it could save is counted only here.
         state.restarts = max(state.restarts, as_count(status.get("restarts"))) + 1
-        self._reruns = as_count(status.get("reruns"))
+        self._reruns, self._earlier_config = as_count(status.get("reruns")), status.get("config")
         if status.get("status") in ("finished", "idle") and status.get("step") == state.step:
             self._found_done_at = state.step
         if status.get("status") == "finished":
             self.outcome = "finished"
 
 
-def _reason(error: BaseException) -> str:
-    return redacted("".join(traceback.format_exception_only(error)).strip())[:_LONGEST_REASON]
+def _reason(error: BaseException, secrets: Sequence[str]) -> str:
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return redacted(text, secrets)[:_LONGEST_REASON]
 
 
 @functools.cache

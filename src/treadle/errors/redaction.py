@@ -37,6 +37,8 @@ _SECRET_NAME = re.compile(rf"(?:{_SECRET}|(?:^|\.)(?:token|authorization))$", re
 # string has no scheme.
 _LOOSE = re.compile(
     rf"([?&]{_CREDENTIAL}|(?:{_SECRET}|;pwd|;token)=['\"]?(?!None\b|[.,`]+(?:\s|$))"
+    # As Python prints a dict of settings, and the arguments of a command.
+    rf"|(?:(?:{_SECRET})['\"]: ?|--[\w-]{{0,40}}?(?:{_SECRET}|(?<=--)token)['\"], )['\"]"
     r"|authorization\W{1,5}(?:bearer|basic) )[^\s&;'\")]+",
     re.IGNORECASE,
 )
