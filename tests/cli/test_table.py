@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -16,8 +17,12 @@ import torch
 import treadle
 import treadle.torch
 from treadle import maximize, minimize
+from treadle.cli.comparison import compare
+from treadle.cli.overview import summary
+from treadle.storage.rundir.directory import RunDirectory
 
 STORED = Path(__file__).parents[1] / "stored"
+SECRETS = {"api_key": "hunter2", "command": ["login", "--token", "hunter2"], "pad_token": "<pad>"}
 
 
 def scripted(directory, values, name="loss", best=None, config=None, fails=False, **more):
@@ -39,7 +44,7 @@ def scripted(directory, values, name="loss", best=None, config=None, fails=False
     @run.on("before_step")
     def fail(run):
         if run.step == len(values):
-            raise ArithmeticError("see https://me:hunter2@host/log")
+            raise ArithmeticError(f"see https://me:hunter2@host/log {SECRETS} or swordfish")
 
     with suppress(ArithmeticError):
         run.fit(epochs=len(values) + fails, best=best, checkpoint=treadle.every(steps=1))
@@ -57,6 +62,8 @@ def test_runs_rank_by_their_goals_best_value_and_not_their_last(cli, tmp_path):
     scripted(tmp_path / "other-1", [0.1], "accuracy", maximize("valid/accuracy"))
     scripted(tmp_path / "other-2", [0.9], "accuracy", maximize("valid/accuracy"))
     (tmp_path / "deep" / "loop").symlink_to(tmp_path)
+    (tmp_path / "latest").symlink_to(tmp_path / "deep" / "er" / "b")
+    assert order(cli, tmp_path / "deep") == ["b"]
     rows = cli.json("table", tmp_path, tmp_path / "a")
     assert [Path(row["run"]).name for row in rows] == ["b", "a", "other-2", "other-1"]
     assert [row["config"] for row in rows[:2]] == [
@@ -82,15 +89,17 @@ def test_with_no_goal_the_last_validation_loss_ranks_and_sort_goes_by_the_name(c
     assert order(cli, tmp_path, "--sort", "valid/width", "--reverse") == ["b", "a"]
     assert "lowest first, as its name" in cli("table", tmp_path, "--sort", "valid/width").stdout
     assert "valid/accuracy" in cli("table", tmp_path, "--sort", "accuracy", status=2).stderr
+    checkpoint = next(tmp_path.glob("a/checkpoints/step-*"))
+    assert "is one checkpoint" in cli("table", checkpoint, tmp_path / "b").stderr
     assert "does not exist" in cli("table", tmp_path / "c", status=2).stderr
     assert "no run under" in cli("table", tmp_path / "a" / "checkpoints", status=2).stderr
 
 
-def test_runs_that_diverged_failed_or_are_unreadable_neither_win_nor_break_it(cli, tmp_path):
+def test_a_killed_run_can_win_but_not_one_that_diverged_or_failed(cli, tmp_path):
     scripted(tmp_path / "sound", [5])
     scripted(tmp_path / "diverged", [1, math.nan])
     scripted(tmp_path / "infinite", [-math.inf], best=minimize("valid/loss"))
-    scripted(tmp_path / "failed", [2], fails=True)
+    scripted(tmp_path / "failed", [2], config={"db": {"password": "swordfish"}}, fails=True)
     scripted(tmp_path / "empty", [], fails=True)
     for name, change in (("killed", {"status": "running"}), ("newer", {"format": 99})):
         scripted(tmp_path / name, [3])
@@ -101,13 +110,30 @@ def test_runs_that_diverged_failed_or_are_unreadable_neither_win_nor_break_it(cl
     (tmp_path / "foreign").mkdir()
     (tmp_path / "foreign" / "run.json").write_text("{}")
     found = order(cli, tmp_path)
-    assert found[:4] == ["sound", "failed", "killed", "damaged"]
+    assert found[:4] == ["killed", "damaged", "sound", "failed"]
     assert sorted(found[4:]) == ["diverged", "empty", "infinite"]
     result = cli("table", tmp_path)
     assert "Upgrade" in result.stderr
     assert "failed: ArithmeticError: see https://***@host/log" in result.stdout
-    assert "ArithmeticError" in cli("status", tmp_path / "empty", status=1).stdout
-    assert "hunter2" not in (tmp_path / "failed" / "run.json").read_text()
+    assert "'<pad>'" in cli("status", tmp_path / "empty", status=1).stdout
+    assert not re.search("hunter2|swordfish", (tmp_path / "failed" / "run.json").read_text())
+
+
+def test_the_words_of_a_name_give_its_direction(cli, tmp_path):
+    higher = """distill_acc acc5 top_1 BinaryAUROC MulticlassF1Score mAP_50 MeanIoU mean_io_u rougeL
+        exact_match cosine_similarity mismatched/accuracy bertscore f1_negative"""
+    lower = """reward_loss loss_dice neg_loss top5_error negative_log_likelihood brier_score
+        fid_score mismatch_rate corruption_mse reward_kl matched/perplexity false_match_rate size"""
+    names = [*higher.split(), *lower.split()]
+    scripted(tmp_path, [1], **dict.fromkeys(names, 1))
+    runs = [summary(RunDirectory(tmp_path))]
+    assert [name for name in names if compare(runs, f"valid/{name}").goal.higher] == higher.split()
+
+
+def test_a_script_that_only_evaluates_a_run_leaves_it_its_config(cli, tmp_path):
+    scripted(tmp_path, [1], config={"lr": 0.1})
+    scripted(tmp_path, [1])
+    assert cli.json("table", tmp_path)[0]["config"] == {"lr": 0.1}
 
 
 def test_runs_of_format_1_and_in_a_store_rank_with_no_framework_imported(cli, tmp_path):
@@ -127,12 +153,15 @@ def test_runs_of_format_1_and_in_a_store_rank_with_no_framework_imported(cli, tm
 
 def test_users_text_stays_text_in_a_spreadsheet_and_on_a_terminal(cli, tmp_path):
     scripted(tmp_path / "a", [-1.5], config={"=key": "=1+1;=2", "bias": -0.5, "api_key": "one"})
-    scripted(tmp_path / "b", [0], config={"=key": "\x1b[2J\n", "bias": 1, "api_key": "two"})
+    scripted(
+        tmp_path / "b", [0], config={"=key": "\x1b[2J\n", "bias": 1, "step": 7, "api_key": "2"}
+    )
     rows = [*csv.DictReader(io.StringIO(cli("table", tmp_path, "--csv").stdout))]
     assert [(row["'=key"], row["bias"], row["valid/loss"]) for row in rows] == [
         ("'=1+1;=2", "-0.5", "-1.5"),
         (r"\x1b[2J\n", "1", "0.0"),
     ]
+    assert (rows[1]["step"], rows[1]["config.step"]) == ("1", "7")
     assert "api_key" not in rows[0] and "\x1b" not in cli("table", tmp_path).stdout
 
 

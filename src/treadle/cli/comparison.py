@@ -12,14 +12,18 @@ from treadle.errors import UsageError, choices
 from treadle.sinks.display import columns, in_words
 from treadle.storage.rundir.status_file import OWN_PREFIX
 
-_LOWER = re.compile(r"loss|err|miss|false|dist|perplexity")
-_HIGHER = re.compile(
-    r"accura|precision|recall|reward|score|bleu|rouge|chrf|meteor|psnr|ssim|dice|jaccard|ndcg|corr"
-    r"|pearson|spearman|match|success|likelihood|fbeta|sensitivity|specificity|kappa|return"
-    r"|(?<![a-z])(acc|(roc|pr)?auc|auroc|auprc|f1|r2|m?iou|m?ap|mrr|mcc|em|top_?\d|hits?|pass|elbo"
-    r"|wins?)(?![a-z])"
+# Whole words of a metric's name. A number may follow, as in `acc5`.
+_LOWER = re.compile(
+    r"(\w*loss(es)?|err(ors?)?|miss(es)?|mismatch(es)?|false|dist(ance)?|perplexity|ppl|nll|kl|ece"
+    r"|neg(ative)?(log)?likelihood|divergence|r?mse|map?e|[wct]er|[fk]id|lpips|brier|cost)\d*"
 )
-_NOT_ENDED = ("running", "dead", "failed", "unknown")
+_HIGHER = re.compile(
+    r"(acc|\w*accuracy|\w*scores?|top\d|precision|recall|rewards?|returns?|\w*bleu|rouge\w*|chrf"
+    r"|meteor|cider|psnr|\w*ssim|sim(ilarity)?|dice|jaccard|ndcg|corr(ect|coef|elation)?|pearsonr?"
+    r"|spearmanr?|match(es)?|success(es)?|(log)?likelihood|logprob|f(1|2|beta|measure)|sensitivity"
+    r"|specificity|kappa|(roc|pr)?auc|auroc|auprc|r2|rsquared|m?iou|m?ap|mrr|mcc|em|hits?|pass|elbo"
+    r"|wins?)\d*"
+)
 # They show that something differs, and not what.
 _DIGEST = re.compile("checksum|optimized parameters")
 
@@ -47,7 +51,8 @@ class Entry(Struct, frozen=True):
 
     @property
     def can_win(self) -> bool:
-        return self.score is not None and self.run.status not in _NOT_ENDED
+        """A run that was killed or is running will go on, as a paused one does."""
+        return self.score is not None and self.run.status != "failed"
 
 
 class Comparison(Struct, frozen=True):
@@ -79,8 +84,8 @@ def compare(
         score = _score(entry.run, own)[0]
         if own is None or score is None:
             return (True, True)
-        unended = entry.run.status in _NOT_ENDED
-        return entry.score is None, False, own.metric, unended, -score if own.higher else score
+        failed = entry.run.status == "failed"
+        return entry.score is None, False, own.metric, failed, -score if own.higher else score
 
     return Comparison(goal, sorted(entries, key=place), differing)
 
@@ -102,19 +107,25 @@ def _goal(runs: Sequence[RunSummary], metric: str | None) -> Goal | None:
         return None
     if signs := [run.sign for run in runs if run.aim == metric and run.sign]:
         return Goal(metric, Counter(signs).most_common(1)[0][0] > 0, stated=True)
-    return Goal(metric, _sounds_higher(metric))
+    return Goal(metric, bool(_sounds_higher(metric)))
 
 
-def _sounds_higher(metric: str) -> bool:
-    name = metric.partition("/")[2].lower()
-    return bool(_HIGHER.search(name)) and not _LOWER.search(name)
+def _sounds_higher(metric: str) -> bool | None:
+    """None if no word of its name tells. In `dice_loss` and `brier_score`, the lower one does."""
+    name = metric.split("/", 1)[-1]
+    words = re.findall(r"[a-z\d]+", re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", name).lower())
+    # Libraries cut words in odd places: `mAP`, `MeanIoU`, `mean_io_u`, `top_1`.
+    joined = ["".join(words[at : at + count]) for at in range(len(words)) for count in (1, 2, 3)]
+    if any(map(_LOWER.fullmatch, joined)):
+        return False
+    return any(map(_HIGHER.fullmatch, joined)) or None
 
 
 def _usual_metric(known: Counter[str]) -> str | None:
     """A validation's before training's, and a loss before what only its name tells about."""
 
     def merit(name: str) -> tuple[object, ...]:
-        is_clear = _sounds_higher(name) or bool(_LOWER.search(name))
+        is_clear = _sounds_higher(name) is not None
         kind = not name.startswith("train/"), name.endswith("/loss"), is_clear
         return *kind, known[name], name.startswith("val"), -name.count("/")
 

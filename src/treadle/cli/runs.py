@@ -1,8 +1,9 @@
 """Finding a run at a path that a user typed, and reading it while it may be at work."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from treadle.errors import StorageError, TreadleError
@@ -47,23 +48,35 @@ def open_run(path: Location) -> RunDirectory:
     raise StorageError(f"{path} {problem}. Pass the path that was given as Run(directory=).")
 
 
-def find_runs(paths: Iterable[Location], on_problem: Callable[[str], None]) -> list[RunDirectory]:
+def find_runs(paths: Sequence[Location], on_problem: Callable[[str], None]) -> list[RunDirectory]:
     """Every run at or under the paths, once each, in the order of their names."""
     found: list[RunDirectory] = []
     seen: set[Location] = set()
     for path in paths:
         if not file_io.exists(path):
             raise StorageError(f"{path} does not exist. Name a run, or a folder that holds runs.")
-        level = [path]
-        while level:
-            places = {file_io.resolve(each): each for each in reversed(level)}
-            fresh = [each for real, each in reversed(places.items()) if real not in seen]
-            seen.update(places)
-            level = []
-            for run, folders in each_of(_look_in, fresh, on_problem):
-                found += [run] if run else []
-                level += folders
+        if is_checkpoint(path):
+            on_problem(f"Left out {path}: it is one checkpoint. Name the directory of its run.")
+    # Links come last, so that a run goes by its own name and not by one such as `latest`.
+    level = sorted(paths, key=file_io.is_link)
+    links: list[Location] = []
+    while level:
+        places = {file_io.resolve(each): each for each in reversed(level)}
+        fresh = [each for real, each in reversed(places.items()) if real not in seen]
+        seen.update(places)
+        level = []
+        for run, folders in each_of(_look_in, fresh, on_problem):
+            found += [run] if run else []
+            for each in folders:
+                (links if file_io.is_link(each) else level).append(each)
+        if not level:
+            level, links = [each for each in links if not _leads_up(each)], []
     return sorted(found, key=lambda run: str(run.path))
+
+
+def _leads_up(link: Location) -> bool:
+    """Whether it points at a folder that it lies in, where there are runs that nobody asked for."""
+    return isinstance(link, Path) and link.parent.resolve().is_relative_to(link.resolve())
 
 
 def _look_in(folder: Location) -> tuple[RunDirectory | None, list[Location]]:

@@ -23,6 +23,7 @@ _MOST_SETTINGS = 8
 _MOST_METRICS = 4
 _MOST_FAILURES = 5
 _WIDEST_SETTING = 32
+_OWN_COLUMNS = ("run", "status", "step", "best at")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]\d+)?", re.ASCII)
 
 
@@ -67,6 +68,11 @@ def _metrics(ranked: Comparison) -> list[str]:
     return [*dict.fromkeys([*first, *sorted(wanted, key=lambda name: name.startswith("train/"))])]
 
 
+def _heading(setting: str) -> str:
+    """A reader of CSV would keep only one of two columns with the same name."""
+    return f"config.{setting}" if setting in _OWN_COLUMNS else setting
+
+
 def _write_csv(ranked: Comparison) -> None:
     def cell(value: Any) -> Any:
         if not isinstance(value, str):
@@ -76,7 +82,7 @@ def _write_csv(ranked: Comparison) -> None:
     metrics = _metrics(ranked)
     # Quoted, because some spreadsheets would start a new cell at a semicolon.
     writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(map(cell, ["run", "status", "step", "best at", *metrics, *ranked.differing]))
+    writer.writerow(map(cell, [*_OWN_COLUMNS, *metrics, *map(_heading, ranked.differing)]))
     for entry in ranked.entries:
         run = entry.run
         head = [str(run.path), run.status, run.step, run.best and run.best["step"]]
@@ -97,7 +103,7 @@ def _lines(ranked: Comparison) -> Iterator[str]:
     for name in metrics[:_MOST_METRICS]:
         columns.append([name, *(_metric(each, name) for each in entries)])
     for name in ranked.differing[:_MOST_SETTINGS]:
-        columns.append([name, *(_cut(each.settings.get(name, "-")) for each in entries)])
+        columns.append([_heading(name), *(_cut(each.settings.get(name, "-")) for each in entries)])
     cells = [[*map(output.shown, column)] for column in columns]
     widths = [max(map(cell_len, column)) for column in cells]
     for row in zip(*cells, strict=True):
@@ -133,7 +139,7 @@ def _notes(ranked: Comparison) -> Iterator[str]:
     if any(each.run.best for each in ranked.entries):
         yield "A value with a step is the run's best. The others are the latest."
     if ranked.winner and any(e.score is not None and not e.can_win for e in ranked.entries):
-        yield "Runs that have failed or not ended come after the others."
+        yield "Runs that have failed come after the others."
     failed = [each.run for each in ranked.entries if each.run.error]
     for run in failed[:_MOST_FAILURES]:
         yield f"{run.path} failed: {str(run.error).splitlines()[0]}"

@@ -56,7 +56,7 @@ function setView(change) {
 
 const shownRuns = () => runs.filter((run) => !view.hidden.includes(run.name));
 
-/** Those that compete. Runs that have not ended do so only while no other can. */
+/** Those that compete. Runs that have failed do so only while no other can. */
 function rankedRuns() {
   const scored = shownRuns().filter((run) => run.score !== null);
   return scored.some((run) => run.canWin) ? scored.filter((run) => run.canWin) : scored;

@@ -92,10 +92,10 @@ function verdict(ranked) {
   const remarks = [
     `${goal.higher ? "Higher" : "Lower"} is better${isSure ? "" : ", going by the name"}.`,
     tied ? `Tied with ${counted(tied, "other run")}.` : second && `The next has ${rounded(second.score)}.`,
-    shown > ranked.length && `Not ranked: ${counted(shown - ranked.length, "run")} that failed, did not end or had no such value.`,
+    shown > ranked.length && `Not ranked: ${counted(shown - ranked.length, "run")} that failed or had no such value.`,
   ];
   return div("verdict",
-    div("label", `★ Best ${best.canWin ? "" : "so far "}of ${among}`),
+    div("label", `★ Best ${["finished", "idle"].includes(best.status) ? "" : "so far "}of ${among}`),
     element("h2", {}, runLabel(best)),
     div("", `${goal.metric} `, element("strong", {}, rounded(best.score)), " ",
       span("mark", best.bestAt === null ? "(its last)" : `(its best, at step ${whole(best.bestAt)})`)),
