@@ -102,7 +102,7 @@ def _goal(runs: Sequence[RunSummary], metric: str | None) -> Goal | None:
         aims = Counter(run.aim for run in runs if run.aim in run.metrics)
         metric = max(aims, key=aims.__getitem__, default=None) or _usual_metric(known)
     elif metric not in known:
-        raise UsageError(f"No run has the metric {metric!r}. {choices(metric, known)}")
+        raise UsageError(f"These runs cannot be ranked by {metric!r}. {choices(metric, known)}")
     if metric is None:
         return None
     if signs := [run.sign for run in runs if run.aim == metric and run.sign]:
