@@ -35,9 +35,8 @@ def unpacked(step: Step) -> Step:
         for m in step.micro_batches
     ]
     # `dataclasses.replace` takes ten times as long, at every step.
-    return Step(
-        step.number, own, step.count, step.size, step.ends_epoch, step.seeds, step.last_turn
-    )
+    same = step.count, step.size, step.ends_epoch, step.seeds, step.last_turn
+    return Step(step.number, own, *same, can_shrink=step.can_shrink)
 
 
 def kept_as_they_are(data: Any) -> list[Any]:

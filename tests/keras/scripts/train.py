@@ -80,6 +80,23 @@ def idle():
     assert model.get_weights()[0].item() == 0.5 + 0.25
 
 
+def short_of_memory():
+    """The second process has room for one sample at a time."""
+
+    class Tight(keras.layers.Identity):
+        def call(self, x, training=False):
+            if training and len(x) > 1 and os.environ["RANK"] == "1":
+                raise MemoryError
+            return x
+
+    dense = keras.layers.Dense(1, None, False, "zeros")
+    model = keras.Sequential([keras.Input((1,)), dense, Tight()])
+    model.compile(keras.optimizers.SGD(0.25), "mse")
+    data = treadle.Batches((np.ones((4, 1)),) * 2, 4, micro_batch_size="auto")
+    treadle.Run(treadle.keras.Learner(model), data, sinks=[]).fit(steps=2)
+    assert model.get_weights()[0].item() == 0.5 + 0.25
+
+
 if __name__ == "__main__":
     os.environ.update(QUICK_ENVIRONMENT, KERAS_BACKEND=sys.argv[1])
     import tests.support.lean_keras  # noqa: F401  # isort: skip
@@ -95,3 +112,5 @@ if __name__ == "__main__":
     if "RANK" in os.environ:
         count()
         idle()
+        if sys.argv[1] == "torch":
+            short_of_memory()
