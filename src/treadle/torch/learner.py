@@ -124,7 +124,7 @@ class Learner(core.Learner):
         self._setup = core.ALONE
         self._data_group = self._setup.group
         self._peers: list[Learner] = []
-        self._swapped = self._working = self._undid_step = False
+        self._swapped = self._working = self._undid_step = self._buffers_compared = False
         self._inconsistency: str | None = None
         """What has left the state unfit to go on from."""
 
@@ -163,6 +163,9 @@ class Learner(core.Learner):
         self._modes.prepare(parameters, of_peers)
         self._optimizers.train()
         new_buffers = self._average.new_buffers() if self._average.slots else {}
+        if not self._buffers_compared:
+            self._buffers = replicas.held_by_all(self._buffers, self._setup.group)
+            self._buffers_compared = True
         start = BufferSnapshot(self._buffers)
         rate = self._optimizers.learning_rate()
         metrics: NamedMetrics = {} if rate is None else {"lr": Last(rate)}
@@ -313,6 +316,7 @@ class Learner(core.Learner):
             return
         # A loss may run a peer's model, whose buffers are then this step's too.
         self._buffers = track_buffers(*(each._model.module for each in (self, *self._peers)))
+        self._buffers_compared = False
         self._optimizers.check_again()
         self._accelerators()
         with _compat.patched(self, "_working", True), ExitStack() as stack:

@@ -61,7 +61,9 @@ class DataGroup(Group):
                     raise UsageError(
                         f"The processes {first} and {process} share a batch under data_mesh, and "
                         f"have the losses {a[0]:g} and {b[0]:g}, of weight {a[1]:g} and {b[1]:g}. "
-                        f"Each must return the loss of the whole batch. {_NO_CONTEXT_PARALLELISM}"
+                        "Each must return the loss of the whole batch, and draw the same random "
+                        "numbers, which dropout on parts of unequal sizes does not. "
+                        f"{_NO_CONTEXT_PARALLELISM}"
                     )
         return any(everyone)
 

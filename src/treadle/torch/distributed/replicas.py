@@ -1,6 +1,7 @@
 """Keeping every process's copy of the model the same, and refusing a model where that fails."""
 
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from treadle.core.distributed import Group
 from treadle.errors import UsageError
 from treadle.learners.protocol import Setup
 from treadle.torch import _compat
-from treadle.torch.buffers import BufferSnapshot, copy_all
+from treadle.torch.buffers import BufferSnapshot, TrackedBuffer, copy_all
 from treadle.torch.distributed.fsdp import fsdp_meshes
 from treadle.torch.distributed.mesh import WITH_DATA_MESH, DataGroup, members_of
 from treadle.torch.distributed.reducer import in_buckets
@@ -59,6 +60,19 @@ def replicated(named: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         elif copies(tensor) > 1 and (part := local(tensor)).numel():
             found[f"{name}, in its part at {[*offset(tensor)]},"] = part
     return found
+
+
+def held_by_all(buffers: Sequence[TrackedBuffer], group: Group) -> list[TrackedBuffer]:
+    """Those that every process has, in one order, so that a flag means the same on each.
+
+    A pass that only some have made may have registered others.
+    """
+    everyone = group.gather([each.name for each in buffers])
+    if all(names == everyone[0] for names in everyone):
+        return [*buffers]
+    counts = [*map(Counter, everyone)]  # Peers' models may use the same names.
+    common = (each for each in buffers if len({count[each.name] for count in counts}) == 1)
+    return sorted(common, key=lambda each: each.name)
 
 
 def buffer_flags(start: BufferSnapshot) -> list[bool]:

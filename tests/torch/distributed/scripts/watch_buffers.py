@@ -1,5 +1,7 @@
 """Prints the bytes of buffers that each step broadcasts, and what the buffers hold at the end."""
 
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -30,6 +32,23 @@ def broadcast(tensors, source, plain=replicas.broadcast):
 learner = treadle.torch.Learner(model, torch.optim.SGD(model.parameters()), loss_fn)
 run = treadle.Run(learner, treadle.Batches(torch.ones(4, 1), 4), sinks=[])
 run.on("step", once=5)(lambda run: run.is_main and model.table.data.fill_(7))
-sent, replicas.broadcast = [0] * 6, broadcast
-run.train(6)
+sent = [0] * 6
+with mock.patch.object(replicas, "broadcast", broadcast):
+    run.train(6)
 print(sent, model.late[0].item(), model.table[0].item(), model.mask.any().item())
+
+
+def registering(model, x):
+    """Only the first process has a micro-batch, and so makes the table."""
+    model.register_buffer("lazy", torch.ones(1), persistent=False)
+    return model(x).mean()
+
+
+model = nn.Linear(1, 1, bias=False)
+model.register_buffer("constant", torch.ones(1))
+nn.init.zeros_(model.weight)
+learner = treadle.torch.Learner(model, torch.optim.SGD(model.parameters(), 1), registering)
+run = treadle.Run(learner, treadle.Batches(torch.ones(1, 1), 1), sinks=[])
+for _ in range(3):
+    run.train(1)
+assert model.weight.item() == -3, model.weight
