@@ -12,7 +12,9 @@ from sklearn.metrics import f1_score
 
 import treadle
 from treadle.tasks import causal_lm, classification, seq2seq
+from treadle.tasks.data_files import Rows
 from treadle.tasks.fine_tuning import Lora, Model
+from treadle.tasks.labels import label_names, label_numbers
 
 from tests.support import hugging_face as tiny
 from tests.support.commands import Commands
@@ -82,6 +84,48 @@ def test_with_adapters_a_new_head_of_any_name_is_trained():
     model = classification.classification(Model("t5"), data, lora=Lora()).learner.model
     trained = [name for name, each in model.named_parameters() if each.requires_grad]
     assert sum("classification_head" in name and "lora" not in name for name in trained) == 4
+
+
+@pytest.mark.parametrize(
+    ("task", "edited", "more"),
+    [
+        ("classification", "the validation set 'valid'", "data.valid=edited.csv"),
+        ("seq2seq", "the training data", "data.train=edited.csv"),
+        ("causal_lm", "the training data", "data.train={a: edited.csv}"),
+    ],
+)
+def test_one_edited_row_is_noticed_and_saving_a_file_again_is_no_edit(task, edited, more):
+    frame = pandas.DataFrame({"text": TEXTS * 9, "label": LABELS * 9})
+    frame.to_csv("edited.csv", index=False)
+    train(task, more, "fit.validate=null", steps=1)
+    frame.to_csv("edited.csv", sep=";", encoding="utf-16")
+    train(task, more, "fit.validate=null", steps=1)
+    frame.loc[5, "text"] = "t t"
+    frame.to_csv("edited.csv", index=False)
+    said = train(task, more, "fit.validate=null", status=2).stderr
+    assert f"{edited} has other samples in its file" in said
+
+
+def test_a_validation_label_that_a_program_has_respelt_is_the_same_label(capsys):
+    def rows(*labels):
+        return Rows("a.csv", places=[*range(2, 2 + len(labels))], columns={"y": [*labels]})
+
+    config = transformers.BertConfig()
+    names = label_names(rows("true", "1", "007", "2", "2.0"), "y", config)
+    assert names == ["1", "2", "007", "2.0", "true"]
+    assert "line 6: '2.0' and '2' are two labels" in capsys.readouterr().err
+    assert label_numbers(rows("1.0", "TRUE", "2", "2.0", "7"), "y", names) == [0, 4, 1, 3, 5]
+
+
+def test_a_model_that_reads_the_last_position_scores_each_row_as_it_would_alone():
+    sizes = {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16, "initializer_range": 0.5}
+    save(transformers.XLNetModel(transformers.XLNetConfig(**tiny.TOKENS, **sizes)), "xlnet")
+    task = classification.classification(Model("xlnet"), classification.Data("rows.csv"))
+    found = treadle.Run(task.learner, task.train, sinks=[]).evaluate(task.train)["test/loss"]
+    model, encode = task.learner.model.eval(), tiny.tokenizer()
+    logits = torch.cat([model(**encode(text, return_tensors="pt")).logits for text in TEXTS])
+    true = torch.tensor([model.config.label2id[label] for label in LABELS])
+    assert found == pytest.approx(torch.nn.functional.cross_entropy(logits, true).item(), rel=1e-4)
 
 
 def test_macro_f1_is_that_of_scikit_learn():
@@ -207,6 +251,25 @@ def test_each_row_gets_a_prediction_in_a_file_that_is_safe_to_write_and_to_open(
         assert "is not an earlier output" in refused.stderr
 
 
+def test_the_inputs_own_columns_come_out_whole_and_with_their_types(tmp_path):
+    train("classification")
+    own = [
+        {"text": "a", "score": -1e-5, "tags": ["x"], "odd": {}, "id": 2**70, "prediction": "mine"},
+        {"text": "b", "score": 2, "tags": [], "odd": {}, "id": 1, "prediction": "too"},
+    ]
+    (tmp_path / "new.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in own))
+    first = predicted("new.jsonl")[0]
+    assert first["prediction"] in LABELS
+    assert (first["score"], first["input_prediction"]) == (-1e-5, "mine")
+    command("predict", "run", "new.jsonl", "-o", "out.parquet")
+    found = pandas.read_parquet("out.parquet")
+    assert [*found["score"]] == [-1e-5, 2] and [*map(list, found["tags"])] == [["x"], []]
+    assert [*found["id"]] == [str(2**70), "1"]
+    (tmp_path / "new.csv").write_text("text,note,note\na,-1e-05,y\n")
+    command("predict", "run", "new.csv", "-o", "out.csv")
+    assert '"a","-1e-05","y"' in (tmp_path / "out.csv").read_text()
+
+
 def test_bleu_and_the_samples_are_of_the_texts_that_are_predicted(tmp_path):
     train("seq2seq", "data.max_target_length=3", "optimizer.lr=0.1", steps=6)
     texts = [row["prediction"] for row in predicted()]
@@ -218,7 +281,7 @@ def test_bleu_and_the_samples_are_of_the_texts_that_are_predicted(tmp_path):
 
 
 def test_a_language_model_continues_each_text_as_it_would_alone():
-    train("causal_lm")
+    train("causal_lm", "data.train={web.en: rows.csv}", "data.weights={web.en: 1}")
     texts = [row["prediction"] for row in predicted("rows.csv", "generation.max_new_tokens=3")]
     command("export", "run", "-o", "model")
     generate = transformers.pipeline("text-generation", "model", max_new_tokens=3, do_sample=False)

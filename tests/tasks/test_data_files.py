@@ -25,6 +25,9 @@ SAME = {
     "unicode.txt": 'text\tlabel\n"a, ""b"""\tNA\n"two\n  lines"\t007\ncafé\t1.50'.encode("utf-16"),
     "typed.csv": 'Label , TEXT,\nNA, "a, ""b""",\n\n007,"two\n  lines"\n 1.50, cafe\u0301 ,\n,,\n',
     "titled.csv": f"Reviews of May\n\n{CSV}text,label\n",
+    "joined.csv": f"\ufeff{CSV}\ufefftext,label\n",
+    "notes.csv": 'text,label,,\n"a, ""b""",NA,,\n"two\n  lines",007,,check\ncafé,1.50,,\n',
+    "indexed.parquet": pandas.DataFrame(COLUMNS).set_index("text").to_parquet(),
     "packed.csv.gz": gzip.compress(CSV.encode(), mtime=0),
     "number.jsonl": JSONL.replace('"1.50"', "1.50").replace("label", "Label") + " \n",
     "array.json": json.dumps(OBJECTS, indent=1),
@@ -83,6 +86,17 @@ def test_a_missing_number_does_not_make_floats_of_the_others(tmp_path):
     frame = pandas.DataFrame({"label": pandas.array([1, None, 7], "Int64")})
     path = saved(tmp_path, "a.parquet", frame.to_parquet())
     assert read(path, ["label"]).columns["label"] == ["1", "7"]
+
+
+def test_equal_numbers_are_one_value_and_texts_that_look_equal_are_two(tmp_path):
+    values = ["1", "1.0", "true", '"1.0"', "2.0", "2"]
+    path = saved(tmp_path, "a.jsonl", "".join(f'{{"x": {each}}}\n' for each in values))
+    assert read(path, ["x"]).columns["x"] == ["1", "1", "True", "1.0", "2.0", "2.0"]
+
+
+def test_one_column_of_a_spreadsheets_text_file_comes_without_the_others(tmp_path):
+    path = saved(tmp_path, "a.txt", SAME["unicode.txt"])
+    assert read(path, ["text"]).columns["text"] == COLUMNS["text"]
 
 
 def test_a_text_file_is_read_by_line_by_paragraph_or_whole(tmp_path):

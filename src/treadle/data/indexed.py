@@ -17,11 +17,12 @@ from treadle.core.holders import is_stateful
 from treadle.core.isolation import isolated
 from treadle.core.mutations import DeepFingerprint
 from treadle.core.seeds import Seeds, generators_kept
-from treadle.core.walk import CONTAINERS, defines, is_ours, walk
+from treadle.core.walk import CONTAINERS, attributes, defines, is_ours, walk
 from treadle.data.loading import Loading, PlannedStep, load, seeded
 from treadle.data.order import Indices
 from treadle.data.samples import (
     Collate,
+    FromFile,
     MapDataset,
     Samples,
     checked_collate,
@@ -330,8 +331,13 @@ def _sketches(samples: Samples) -> Iterator[Sketch]:
     # Rows of arrays are cheap, so there a sketch covers several.
     count = READS if samples.runs_user_code else READS * READS
     spread = np.linspace(0, len(samples) - 1, count, dtype=np.int64)
+    wrapped = attributes(samples.given).get("dataset", samples.given)
     for place, indices in enumerate(spread.reshape(READS, -1)):
-        yield _sketch(samples, indices, place)
+        found = _sketch(samples, indices, place)
+        if isinstance(wrapped, FromFile):
+            # With the place, since what is the same in every sample is not compared.
+            found[" in its file"] = sketch(wrapped.checksum + place)[""]
+        yield found
 
 
 def _sketch(samples: Samples, indices: Indices, place: int) -> Sketch:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -35,6 +35,17 @@ class MapDataset:
     """A dataset that is indexed as it is, even if it is a tuple or a dict."""
 
     dataset: Any
+
+
+class FromFile(list[Any]):
+    """Samples with a checksum of all that they were made from.
+
+    Of other data, a resumed run compares only a few samples.
+    """
+
+    def __init__(self, samples: Iterable[Any], checksum: int) -> None:
+        super().__init__(samples)
+        self.checksum = checksum
 
 
 class Samples:

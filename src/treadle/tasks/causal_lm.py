@@ -80,9 +80,8 @@ def causal_lm(
 
     def packed(rows: Rows) -> Any:
         documents = tokenizing.tokenize(tokenizer, rows.columns[data.text])
-        return Packed(
-            [tokenizing.ended(each["input_ids"], tokenizer) for each in documents], length
-        )
+        ended = (tokenizing.ended(each["input_ids"], tokenizer) for each in documents)
+        return Packed(rows.dataset(ended), length)
 
     sizes: dict[str, Any] = {
         "batch_size": data.batch_size,

@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import treadle
 import treadle.hf
-from treadle.errors import choices, counted
 from treadle.tasks import fine_tuning, tokenizing
 from treadle.tasks.data_files import Rows
 from treadle.tasks.fine_tuning import Count, Lora, Model, Optimizer, Precision, Schedule, Workers
+from treadle.tasks.labels import label_names, label_numbers
 
 AUTO_CLASS = AutoModelForSequenceClassification
 
@@ -47,12 +47,8 @@ def classification(
     """Validation reports `loss`, `accuracy` and `macro_f1`."""
     columns = [*data.inputs, data.label]
     files = [tokenizing.read(path, columns) for path in (data.train, data.valid) if path]
-    # In a label, no reader would take one kind or number of spaces for another label.
-    labels = [[" ".join(each.split()) for each in rows.columns[data.label]] for rows in files]
-    names = _label_names(labels[0], files[0], model)
-    ids = {name: number for number, name in enumerate(names)}
-    if data.valid:
-        ids |= _unseen(labels[1], files[1], names)
+    names = label_names(files[0], data.label, fine_tuning.from_pretrained(AutoConfig, model))
+    labels = [label_numbers(rows, data.label, names) for rows in files]
 
     tokenizer = fine_tuning.load_tokenizer(model)
     network = fine_tuning.load_model(
@@ -61,14 +57,14 @@ def classification(
         lora,
         "SEQ_CLS",
         id2label=dict(enumerate(names)),
-        label2id={name: ids[name] for name in names},
+        label2id={name: number for number, name in enumerate(names)},
         problem_type="single_label_classification",
         ignore_mismatched_sizes=True,
     )
     # By this a decoder finds each row's last token.
     network.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     sources = [
-        _batches(network, tokenizer, data, rows, [ids[each] for each in own])
+        _batches(network, tokenizer, data, rows, own)
         for rows, own in zip(files, labels, strict=True)
     ]
     learner = fine_tuning.make_learner(
@@ -115,37 +111,14 @@ def _batches(network: Any, tokenizer: Any, data: Data, rows: Rows, labels: list[
     samples = tokenizing.truncated(tokenizer, limit, rows.path, *texts)
     for sample, label in zip(samples, labels, strict=False):
         sample["labels"] = label
+    # XLNet classifies by the last position, whatever is there.
+    at_end = getattr(network.config, "summary_type", None) == "last"
     return treadle.Batches(
-        samples,
+        rows.dataset(samples),
         data.batch_size,
         micro_batch_size=data.micro_batch_size,
-        collate=partial(tokenizing.collate, pad_id=tokenizer.pad_token_id),
+        collate=partial(
+            tokenizing.collate, pad_id=tokenizer.pad_token_id, side="left" if at_end else "right"
+        ),
         workers=data.workers,
     )
-
-
-def _label_names(labels: list[str], rows: Rows, model: Model) -> list[str]:
-    """Sorted, with numbers by value. A model that has a head for these labels keeps its order."""
-    names = sorted(set(labels), key=lambda name: (len(name) if name.isdigit() else np.inf, name))
-    if len(names) < 2:
-        raise treadle.UsageError(
-            f"Every row of {rows.path} has the label {names[0]!r}. Classification needs at least "
-            "two: check data.label."
-        )
-    own = fine_tuning.from_pretrained(AutoConfig, model).id2label or {}
-    return [own[each] for each in sorted(own)] if sorted(own.values()) == sorted(names) else names
-
-
-def _unseen(labels: list[str], rows: Rows, names: list[str]) -> dict[str, int]:
-    """Numbers for the validation labels that training lacks, after those of the model."""
-    known = set(names)
-    if not (places := [row for row, label in enumerate(labels) if label not in known]):
-        return {}
-    first = labels[places[0]]
-    text = f"{rows.at(rows.places[places[0]])} has the label {first!r}, which training lacks."
-    if len(places) == len(labels):
-        raise treadle.UsageError(f"{text} So has every other row. {choices(first, names[:100])}")
-    tokenizing.tell(
-        f"{text} Such rows count as wrong and have no loss: {counted(len(places), 'row')}."
-    )
-    return {name: number for number, name in enumerate(sorted({*labels} - known), len(names))}

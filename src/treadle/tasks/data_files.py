@@ -8,18 +8,20 @@ import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas
 
+from treadle.data.samples import FromFile
 from treadle.errors import StorageError, UsageError, choices, counted
 
 SampleBy = Literal["line", "paragraph", "document"]
@@ -34,6 +36,16 @@ _DECOMPRESS: dict[str, Callable[[bytes], bytes]] = {
 }
 _FORMATS = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".txt")
 _LINES_TO_FIND_A_HEADER = 20
+
+
+class _Fraction(float):
+    """A number of JSON's that prints as it was written."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
 
 
 @dataclass
@@ -60,6 +72,13 @@ class Rows:
     def at(self, place: int) -> str:
         return f"{self.path}, {self.unit} {place:,}"
 
+    def dataset(self, samples: Iterable[Any]) -> list[Any]:
+        """The samples that were made of the rows, such that a resumed run notices any edit."""
+        checksum = 0
+        for text in itertools.chain(*self.columns.values()):
+            checksum = zlib.crc32(f"{text}\0".encode(), checksum)
+        return FromFile(samples, checksum)
+
 
 def read(
     path: str,
@@ -85,6 +104,14 @@ def read(
     rows = Rows(path, columns={name: [] for name in columns})
     empty, incomplete = 0, dict[str, list[int]]()
     spellings: dict[tuple[str, ...], list[str | None]] = {}
+    numbers: dict[tuple[str, float], str] = {}
+
+    def text_of(value: Any, name: str, place: int) -> str:
+        text = _text(value, name, rows.at(place))
+        # Where a file has numbers, 1 and 1.0 are the same one.
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        return numbers.setdefault((name, value), text) if is_number else text
+
     for place, record in _records(rows, sample_by):
         if not any(value is not None and value != "" for value in record.values()):
             empty += 1
@@ -92,7 +119,7 @@ def read(
         if (names := tuple(record)) not in spellings:
             spellings[names] = [_spelling(name, names, rows.at(place)) for name in rows.columns]
         values = {
-            name: _text(record[spelt], name, rows.at(place)) if spelt else ""
+            name: text_of(record[spelt], name, place) if spelt else ""
             for name, spelt in zip(rows.columns, spellings[names], strict=True)
         }
         lacking = next((name for name, value in values.items() if not value), None)
@@ -132,6 +159,8 @@ def _records(rows: Rows, sample_by: SampleBy) -> _Records:
             rows.unit = "row"
             # With NumPy's types, one missing value would make 1.0 of the label 1.
             frame = pandas.read_parquet(io.BytesIO(content), dtype_backend="pyarrow")
+            if index := [name for name in frame.index.names if name and name not in frame]:
+                frame = frame.reset_index(index)
             return enumerate(frame.rename(columns=str).to_dict("records"), 1)
     except ImportError:
         raise UsageError("Parquet needs PyArrow. Install Treadle with its `tasks` extra.") from None
@@ -141,12 +170,15 @@ def _records(rows: Rows, sample_by: SampleBy) -> _Records:
             f"Cannot read {rows.path}: {cause}. Check the path, which starts from {Path.cwd()}, "
             "and that the file is whole and in the format that its name says."
         ) from None
-    text = _decoded(content, rows)
+    # Files that were joined keep their byte-order marks.
+    text = _decoded(content, rows).replace("\n\ufeff", "\n")
     if "json" in kind:
         return _json_records(text, rows)
     # Excel calls a table with tabs "Unicode text".
-    if kind == ".txt" and len(rows.columns) == 1:
-        return _text_records(text, next(iter(rows.columns)), sample_by)
+    column, *more = rows.columns
+    first = [*map(_folded, text.partition("\n")[0].split("\t"))]
+    if kind == ".txt" and not more and not (first[1:] and _folded(column) in first):
+        return _text_records(text, column, sample_by)
     return _table_records(text, rows)
 
 
@@ -176,7 +208,7 @@ def _text_records(text: str, column: str, sample_by: SampleBy) -> _Records:
 def _json_records(text: str, rows: Rows) -> _Records:
     def parsed(source: str, first_line: int) -> Any:
         try:
-            return json.loads(source, parse_float=str, parse_constant=lambda name: None)
+            return json.loads(source, parse_float=_Fraction, parse_constant=lambda name: None)
         except (ValueError, RecursionError) as error:
             line = first_line + getattr(error, "lineno", 1) - 1
             raise UsageError(
@@ -205,6 +237,12 @@ def _table_records(text: str, rows: Rows) -> _Records:
         _spelling(name, header, rows.at(start + 1))
     rows.left_out += [f"{counted(start, 'line')} above the header"] * bool(start)
     body = _split(lines[start + 1 :], separator, len(header), start + 2, rows)
+    # Columns that have no name are real only if every row has them, and some row fills them.
+    filled = [cells for _, cells in body if "".join(cells).strip()]
+    regular = all(len(cells) == len(header) for cells in filled)
+    while not (header[-1] or (regular and any(row[len(header) - 1].strip() for row in filled))):
+        header.pop()
+    keys = [f"{name}.{n}" if name in header[:n] else name for n, name in enumerate(header)]
     repeated = 0
     for line, cells in body:
         # Spaces around a value are the table's layout. In several lines they are indentation.
@@ -218,7 +256,7 @@ def _table_records(text: str, rows: Rows) -> _Records:
         if len(header) > 1 and cells[: len(header)] == header:
             repeated += 1
         else:
-            yield line, dict(zip(header, cells, strict=False))
+            yield line, dict(zip(keys, cells, strict=False))
     rows.left_out += [counted(repeated, "repeated header")] * bool(repeated)
 
 
@@ -234,8 +272,6 @@ def _header(lines: list[str], columns: list[str]) -> tuple[int, str, list[str]]:
     _, start, separator, names = max(found, key=lambda each: each[0])
     if len(names) == 1:
         separator = "\x1f"  # Nothing separates one column, so its commas are text.
-    while names and not names[-1]:
-        names.pop()
     return start, separator, names
 
 

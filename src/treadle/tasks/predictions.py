@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import importlib
+import io
 import json
 import re
 import shutil
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import pandas
+import pyarrow
+import pyarrow.parquet
 
 import treadle
 import treadle.torch
@@ -24,7 +27,7 @@ from treadle.tasks.data_files import Rows
 
 Records = list[dict[str, Any]]
 
-_FORMULA = re.compile(r"\s*(?![-+]?[\d.]*$)[-+=@].", re.DOTALL)
+_FORMULA = re.compile(r"\s*(?![-+]?[\d.]*([eE][-+]?\d+)?$)[-+=@].", re.DOTALL)
 
 
 class Predictions:
@@ -34,6 +37,9 @@ class Predictions:
         treadle.torch.setup()
         self._task = importlib.import_module(f"treadle.tasks.{config['task']}")
         self._model = checked(config["model"], fine_tuning.Model, "model")
+        # The training files are not read, and names with dots in them do not survive being stored.
+        data = {k: v for k, v in config["data"].items() if k not in ("valid", "weights")}
+        config = config | {"data": data | {"train": ""}}
         self._sections = {
             name: checked(config[name], parameter.annotation, name)
             for name, parameter in parameters(self._task.predictor).items()
@@ -76,7 +82,11 @@ class Predictions:
         found = pandas.read_parquet(parts).drop(columns="index")
         by_row = dict(zip(whole, found.to_dict("records"), strict=True))
         none = dict.fromkeys(found.columns)
-        records = [record | by_row.get(n, none) for n, record in enumerate(rows.records)]
+        names = _input_names(rows.records, [*none])
+        records = [
+            {names[name]: value for name, value in record.items()} | by_row.get(n, none)
+            for n, record in enumerate(rows.records)
+        ]
         with output_file.writing(self.output) as partial:
             _WRITERS[self.output.suffix.lower()](records, partial)
         shutil.rmtree(parts)
@@ -105,6 +115,15 @@ def _is_replaceable(output: Path, file: str) -> bool:
         )
     except TreadleError:
         return False
+
+
+def _input_names(records: Records, added: list[str]) -> dict[str, str]:
+    """The output's name for each column of the input, which may have a `prediction` of its own."""
+    names = {name: name for record in records for name in record}
+    for name in names.keys() & added:
+        while names[name] in names:
+            names[name] = f"input_{names[name]}"
+    return names
 
 
 def _columns(records: Records) -> dict[str, list[Any]]:
@@ -140,12 +159,17 @@ def _write_json_lines(records: Records, path: Path) -> None:
 
 def _write_parquet(records: Records, path: Path) -> None:
     def of_one_type(values: list[Any]) -> Any:
-        kinds = {type(value) for value in values if value is not None}
-        plain = len(kinds) == 1 and not kinds & {list, dict}
-        return pandas.Series(values if plain else [*map(_as_text, values)], dtype=object)
+        try:
+            column = pyarrow.array(values)
+            # Parquet lacks some of Arrow's types, such as that of {}.
+            pyarrow.parquet.write_table(pyarrow.table({"": column[:0]}), io.BytesIO())
+        except (pyarrow.ArrowException, OverflowError, UnicodeError):
+            texts = map(_as_text, values)
+            return [text and text.encode(errors="backslashreplace").decode() for text in texts]
+        return column
 
     columns = {name: of_one_type(values) for name, values in _columns(records).items()}
-    pandas.DataFrame(columns).to_parquet(path)
+    pyarrow.parquet.write_table(pyarrow.table(columns), path)
 
 
 _WRITERS: dict[str, Callable[[Records, Path], None]] = {

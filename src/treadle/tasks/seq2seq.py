@@ -120,7 +120,7 @@ def _batches(network: Any, tokenizer: Any, data: Data, rows: Rows) -> Any:
         # BLEU is measured against the whole text, however much of it the tokens hold.
         sample["references"] = text
     return treadle.TokenBatches(
-        samples,
+        rows.dataset(samples),
         [max(len(each["input_ids"]), len(each.get("labels", ()))) for each in samples],
         data.max_tokens,
         accumulate=data.accumulate,

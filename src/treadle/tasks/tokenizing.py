@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch.distributed as dist
@@ -79,12 +79,14 @@ def ended(ids: Any, tokenizer: Any) -> Any:
     return ids if end is None or end in ids[-1:] else np.append(ids, np.int32(end))
 
 
-def collate(samples: Sequence[Sample], pad_id: int) -> dict[str, Any]:
-    """Rows of tokens are padded on the right, numbers are stacked, and texts stay a list."""
+def collate(
+    samples: Sequence[Sample], pad_id: int, side: Literal["left", "right"] = "right"
+) -> dict[str, Any]:
+    """Rows of tokens are padded, numbers are stacked, and texts stay a list."""
     batch = {}
     for name, first in samples[0].items():
         values: Any = [sample[name] for sample in samples]
         if isinstance(first, np.ndarray):
-            values = pad(values, {"input_ids": pad_id, "labels": IGNORED}.get(name, 0))
+            values = pad(values, {"input_ids": pad_id, "labels": IGNORED}.get(name, 0), side=side)
         batch[name] = np.array(values) if isinstance(first, int) else values
     return batch
