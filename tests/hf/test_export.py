@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import treadle
 
@@ -88,6 +89,14 @@ def test_an_adapter_loads_with_its_base_from_the_folder_and_alone_with_peft(conf
     torch.testing.assert_close(logits(alone), logits(model))
     whole = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(logits(whole), logits(model))
+
+
+def test_weights_have_the_names_that_save_pretrained_gives_them(tmp_path):
+    config = transformers.GPTNeoXConfig(num_attention_heads=2, **tiny.TOKENS, **tiny.SIZES)
+    (model := transformers.GPTNeoXForCausalLM(config)).save_pretrained(tmp_path / "theirs")
+    tiny.run_of(model).export(tmp_path / "ours")
+    both = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "theirs"))
+    torch.testing.assert_close(*both)
 
 
 def test_an_adapter_whose_start_changes_the_base_does_not_change_it_twice(tmp_path):

@@ -9,6 +9,7 @@ import transformers
 
 import treadle
 import treadle.hf
+from treadle.hf.schedule import Curve
 
 from tests.support.compare import assert_same_run, step_rows
 from tests.support.hugging_face import batches, collate, gpt2, llama, pairs, run_of, t5
@@ -42,15 +43,22 @@ def test_the_documents_of_a_packed_row_do_not_see_each_other():
 
 
 @pytest.mark.parametrize("name", ["constant", "linear", "cosine"])
-def test_a_schedule_takes_its_length_from_fit_and_resumes_to_the_bit(name, tmp_path):
-    run_of(gpt2(), tmp_path / "whole", scheduler=name, warmup=0.3).fit(epochs=4)
-    theirs = "constant_with_warmup" if name == "constant" else name
-    assert rates(tmp_path / "whole") == trainers_rates(theirs, 3, 8)
+def test_a_curve_has_the_trainers_rates(name):
+    theirs = trainers_rates("constant_with_warmup" if name == "constant" else name, 3, 8)
+    assert [0.01 * Curve(name, 3, 8).factor(step) for step in range(8)] == theirs
 
-    first = run_of(gpt2(), tmp_path / "cut", scheduler=name, warmup=0.3)
-    first.on("step", once=2)(lambda run: run.pause())
-    first.fit(epochs=4)
-    run_of(gpt2(), tmp_path / "cut", scheduler=name, warmup=0.3).fit(epochs=4)
+
+def test_a_schedule_takes_its_length_from_fit_and_resumes_to_the_bit(tmp_path):
+    def cosine(directory):
+        return run_of(gpt2(), tmp_path / directory, scheduler="cosine", warmup=0.3)
+
+    cosine("whole").fit(epochs=3)
+    assert rates(tmp_path / "whole") == trainers_rates("cosine", 2, 6)
+
+    first = cosine("cut")
+    first.on("step", once=1)(lambda run: run.pause())
+    first.fit(epochs=3)
+    cosine("cut").fit(epochs=3)
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 

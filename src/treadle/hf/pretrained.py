@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle.hf import _compat
 from treadle.hf.models import base_of
 from treadle.storage.fs import files
 from treadle.storage.rundir.exporting import FolderPlan, packed
@@ -93,12 +94,14 @@ def _class_of(base: Any) -> type:
 
 
 def _base_weights(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, str]:
-    """By its name in the model without adapters, each weight's name in the checkpoint."""
+    """By its name in the file, each weight's name in the checkpoint. Adapters are left out."""
     names = {own: key for key in weights if (own := _name_in_base(model, key)) is not None}
     for tied, source in base_of(model).get_expanded_tied_weights_keys(all_submodels=True).items():
         if {tied, source} <= names.keys() and weights[names[tied]] is weights[names[source]]:
             del names[tied]
-    return names
+    # Other programs, and older releases of Transformers, know only the Hub's names.
+    hubs = _compat.names_on_the_hub(base_of(model), {k: weights[v] for k, v in names.items()})
+    return names if hubs is None else {name: names[own] for name, own in hubs.items()}
 
 
 def _name_in_base(model: nn.Module, key: str) -> str | None:
