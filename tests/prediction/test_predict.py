@@ -1,6 +1,7 @@
 """`predict` writes each sample's values once, in order, and never mixes two jobs."""
 
 import signal
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -107,6 +108,10 @@ def test_values_of_any_shape_are_read_back_though_their_types_widen(tmp_path):
             "number": [int(n) if n < 20 else n / 8 for n in batch],
             "scalars": [*torch.as_tensor(batch)],
             "named": [{"n": n} for n in batch],
+            "found": [{"file": Path("a")} if n > 8 else {} for n in batch],
+            "series": pd.Series([None if n % 2 else "a" for n in batch]),
+            "masked": np.ma.masked_less(batch, 9),
+            "day": batch.astype("datetime64[D]"),
         }
 
     treadle.predict(fn, treadle.Batches(X, 4), directory=f"memory://{tmp_path.name}")
@@ -114,6 +119,8 @@ def test_values_of_any_shape_are_read_back_though_their_types_widen(tmp_path):
     assert [[[*row] for row in rows] for rows in found["ragged"][:2]] == [[], [[1, 1]]]
     assert [*map(len, found["padded"])] == [*(1 + X // 4 * 4)]
     assert found["late"].isna().sum() == 9 and found["late"][22] == "é22"
+    assert [*found[["found", "series", "masked"]].isna().sum()] == [9, 11, 9]
+    assert found["found"][9] == {"file": "a"} and str(found["day"][1]) == "1970-01-02"
     assert [*found["number"][19:21]] == [19, 2.5]
     assert [*found["scalars"]] == [each["n"] for each in found["named"]] == [*X]
 
@@ -156,7 +163,49 @@ def test_another_jobs_predictions_and_other_files_are_refused_and_left_alone(tmp
     treadle.predict(reached, data, directory=tmp_path / "reached")
     model.bias.data += 1
     refused("other weights", given, data, "given", model=model)
-    refused("fn.model has other values", reached, data, "reached")
+    refused("fn.model has changed", reached, data, "reached")
+
+
+@pytest.mark.parametrize("make", [SOURCES["batches"], SOURCES["ready-made"]])
+def test_a_change_that_shows_only_in_later_samples_is_refused(make, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("treadle.prediction.predicting.isolated", lambda produce: [])
+    settings, table = {"limit": 18, "bad": 22}, np.zeros(23)
+
+    def fn(x):
+        return scaled(x < settings["limit"], bad=settings["bad"])(x) | {"z": table[x]}
+
+    fail(fn, make(2), tmp_path)
+    settings.update(limit=30, bad=None)
+    for size in (2, 50):
+        with pytest.raises(treadle.UsageError, match="has changed, and the predictions differ"):
+            treadle.predict(fn, make(size), directory=tmp_path)
+    settings["limit"], table[9] = 18, 1
+    with pytest.raises(treadle.UsageError, match="fn.table has changed"):
+        treadle.predict(fn, make(2), directory=tmp_path)
+    table[9] = 0
+    treadle.predict(fn, make(2), directory=tmp_path)
+    assert "earlier predictions are kept" in capsys.readouterr().err
+    assert [*pd.read_parquet(tmp_path)["y"]] == [*(X * (X < 18))]
+
+
+class Estimator:
+    def __init__(self, factor):
+        self.weights = np.array([factor])
+
+
+def test_another_collate_folder_or_model_of_no_framework_is_noticed(tmp_path):
+    def predict(folder="a", times=1, factor=1):
+        def fn(model, paths):
+            return {"y": paths, "z": model.weights}
+
+        data = treadle.Batches([f"{folder}/1.jpg"], 1, collate=lambda rows: [rows[0] * times])
+        treadle.predict(fn, data, directory=tmp_path, model=Estimator(factor))
+
+    predict()
+    predict()
+    for change in ({"folder": "b"}, {"times": 2}, {"factor": 2}):
+        with pytest.raises(treadle.UsageError, match="the predictions differ"):
+            predict(**change)
 
 
 @pytest.mark.parametrize(

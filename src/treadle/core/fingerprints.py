@@ -83,18 +83,19 @@ def _of_leaf(value: Any) -> Hashable:
     return repr(value) if storable or issubclass(kind, enum.Enum) else id(value)
 
 
-def digest(value: Any) -> str:
+def digest(value: Any, *, folders: bool = False) -> str:
     """Of all the numbers and texts in arrays, tables, containers and Keras's layers.
 
     It is the same at every launch, and needs little memory. Other objects do not count, nor
-    does the folder in a path.
+    does the folder in a path, unless `folders` are asked for.
     """
     total = hashlib.sha256()
 
     def add(value: Any, depth: int) -> None:
         kind = type(value)
         if issubclass(kind, SCALARS):
-            total.update(f"{PurePath(value).name if _is_path(value) else value!a},".encode())
+            shown = PurePath(value).name if not folders and _is_path(value) else value
+            total.update(f"{shown!a},".encode())
         elif not depth:
             return
         elif issubclass(kind, np.ndarray):

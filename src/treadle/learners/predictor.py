@@ -18,6 +18,8 @@ class Predictor:
 
     def __init__(self, model: Any, weights: Any = None) -> None:
         self.model, self._weights = model, model if weights is None else weights
+        self.is_opaque = weights is None
+        """Whether no framework knows the model, so that `weights` may miss some of them."""
 
     def evaluating(self) -> AbstractContextManager[object]:
         """Around all the calls. On leaving, the model is as it was."""

@@ -81,7 +81,8 @@ def predict(
         context = _context(Seeds(old.seed if old else seed), group, predictor)
         if source.even:
             source.check_even(context)
-        job = describe(fn, source, context, None if model is None else predictor.weights())
+        roots = {"fn": fn} | ({"model": model} if predictor.is_opaque else {})
+        job = describe(roots, source, context, None if model is None else predictor.weights())
         alike = {"the data's length": job.length, "the weights' checksum": job.weights}
         check_same_everywhere(alike, group)
         doubt = None

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from treadle.core import frameworks
+from treadle.core.walk import defines
 from treadle.errors import UsageError, counted
 
 INDEX = "index"
@@ -28,7 +30,11 @@ def as_table(result: Any, samples: int) -> pa.Table:
 
 
 def _column(name: str, value: Any, samples: int) -> pa.Array:
-    value = frameworks.to_numpy(value) if hasattr(value, "__array__") else value
+    if defines(type(value), "iloc", "tolist") and value.hasnans:  # They may be NaN, NA or NaT.
+        value = [None if gap else item for item, gap in zip(value, value.isna(), strict=True)]
+    # NumPy's own are left alone, since a masked one would lose its mask.
+    if hasattr(value, "__array__") and not isinstance(value, np.ndarray):
+        value = frameworks.to_numpy(value)
     has_rows = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
     if not has_rows or len(value) != samples:
         found = counted(len(value), "value") if has_rows else f"one {type(value).__name__}"
@@ -37,7 +43,7 @@ def _column(name: str, value: Any, samples: int) -> pa.Array:
             "array or a list with an entry for each sample."
         )
     try:
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size:
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufM" and value.size:
             # A copy, since `fn` or the loader may fill the same memory again.
             column = pa.array(value.flatten())
             for width in reversed(value.shape[1:]):
@@ -60,7 +66,10 @@ def _plain(value: Any) -> Any:
             return array.copy()
         return [*map(_plain, array)] if array.ndim else array[()]
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        # Parquet has no type for a dict without keys.
+        return {key: _plain(item) for key, item in value.items()} or None
+    if isinstance(value, PurePath):
+        return str(value)
     return [*map(_plain, value)] if isinstance(value, list | tuple) else value
 
 
@@ -85,7 +94,8 @@ def unified(schema: pa.Schema | None, other: pa.Schema) -> pa.Schema:
 def is_close(old: Any, new: Any) -> bool:
     """Whether rows, as Python's values, are equal but for rounding."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return old.keys() == new.keys() and all(is_close(old[key], new[key]) for key in old)
+        # A stored dict has None for the keys that only other rows have.
+        return all(is_close(old.get(key), new.get(key)) for key in old | new)
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(is_close, old, new))
     if isinstance(old, float) and isinstance(new, int | float):

@@ -1,16 +1,22 @@
 """What decides a directory's predictions, so that those of two jobs are never mixed."""
 
 import functools
-from typing import Any
+import hashlib
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import msgspec
 
 from treadle.core import frameworks
 from treadle.core.fingerprints import Sketch, changed_leaf, digest
-from treadle.core.walk import defines, walk
+from treadle.core.walk import SCALARS, FoundObject, defines, is_users, walk
 from treadle.crossval.description import FunctionDescription, describe_function, differences
 from treadle.data.source import Position, ReadContext, Source
 from treadle.errors import UsageError
+from treadle.errors.redaction import is_secret
 from treadle.storage.fs.locations import Location
 
 OTHER_SAMPLES = "the data has other samples"
@@ -30,26 +36,62 @@ class Job(msgspec.Struct):
     function: FunctionDescription
     reached: dict[str, str]
     """By path, a digest of each array and layer that the function can reach."""
+    settings: dict[str, str]
+    """By name, a digest of other things that may decide the values, or may only be a tally."""
+    collate: FunctionDescription
     first_items: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-def describe(fn: Any, source: Source, context: ReadContext, weights: str | None) -> Job:
-    reached = {}
-    for found in walk({"fn": fn}):
+class Doubt(NamedTuple):
+    """How a launch differs from the last, if it may still give the same values."""
+
+    why: str
+    of_weights: bool = False
+    """Two models can agree on any number of samples, so then none may go unchecked."""
+
+
+def describe(
+    roots: Mapping[str, Any], source: Source, context: ReadContext, weights: str | None
+) -> Job:
+    """`roots` has `fn`, and a model that `weights` may not cover."""
+    given, reached, settings = source.user_objects(), {}, {}
+    for found in walk(roots):
         if defines(type(layer := found.value), "named_parameters", "named_buffers"):
             reached[found.path] = digest([*layer.parameters(False), *layer.buffers(False)])
         elif frameworks.is_array(layer) or defines(type(layer), "get_weights"):
             reached[found.path] = digest(layer)
+        else:
+            settings.update(_setting(found))
+    settings["the data's text"] = digest(given.get("dataset"), folders=True)
+    collate = next((each for name, each in given.items() if "collate" in name), None)
     return Job(
         context.seeds.value,
         source.fixed_length(),
-        _digest_of(source.user_objects().get("dataset")),
+        _digest_of(given.get("dataset")),
         source.fingerprint(context),
         repr(source.settings(Position(), context)),
         weights,
-        describe_function(fn, "fn"),
+        describe_function(roots["fn"], "fn"),
         reached,
+        settings,
+        describe_function(collate, "collate"),
     )
+
+
+def _setting(found: FoundObject) -> Iterator[tuple[str, str]]:
+    """What `describe_function` leaves out: the items of containers, and what objects hold."""
+    value, owner = found.value, type(found.owner)
+    if defines(type(value), "get_params", "fit"):  # Its trees are in no attribute.
+        total = hashlib.sha256()
+        with suppress(pickle.PickleError, AttributeError, TypeError):
+            pickle.dump(value, SimpleNamespace(write=total.update))
+            yield found.path, total.hexdigest()[:16]
+    elif issubclass(type(value), SCALARS):
+        name = found.path.replace("[", ".").rpartition(".")[2].strip("']")
+        in_container = owner in (FunctionType, functools.partial) and found.path.endswith("]")
+        is_held = in_container or owner is SimpleNamespace or is_users(owner)
+        if is_held and not is_secret(name, value):
+            yield found.path, digest(value)
 
 
 def _digest_of(dataset: Any) -> str:
@@ -64,11 +106,8 @@ def _digest_of(dataset: Any) -> str:
 
 def compare(
     old: Job, new: Job, source: Source, context: ReadContext, directory: Location, *, finished: bool
-) -> str | None:
-    """Refuse another job. Returns how the function differs, if it may still give the same values.
-
-    One that has failed is often mended, and its work should then be kept.
-    """
+) -> Doubt | None:
+    """Refuse another job. A function that has failed is often mended, and its work then kept."""
     if old.weights != new.weights:
         raise another_job(directory, "the model has other weights")
     if old.length and new.length and old.length != new.length:
@@ -78,12 +117,21 @@ def compare(
     )
     if old.data != new.data or changed_leaf(old.samples, new.samples, again) is not None:
         raise another_job(directory, OTHER_SAMPLES)
-    for name, (before, now) in differences(old.function, new.function).items():
-        if finished:
-            raise another_job(directory, f"{name} was {before} and is now {now}")
-        return f"{name} was {before} and is now {now}"
-    moved = (path for path, own in new.reached.items() if old.reached.get(path, own) != own)
-    return next((f"{path} has other values" for path in moved), None)
+    edits = _edits(old.function, new.function)
+    if edits and finished:
+        raise another_job(directory, edits[0])
+    if moved := _moved(old.reached, new.reached):
+        return Doubt(moved[0], of_weights=True)
+    others = [*edits, *_edits(old.collate, new.collate), *_moved(old.settings, new.settings)]
+    return Doubt(", ".join(others[:3])) if others else None
+
+
+def _edits(old: FunctionDescription, new: FunctionDescription) -> list[str]:
+    return [f"{name} was {a} and is now {b}" for name, (a, b) in differences(old, new).items()]
+
+
+def _moved(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    return [f"{name} has changed" for name, own in new.items() if old.get(name, own) != own]
 
 
 def another_job(directory: Location, why: str) -> UsageError:

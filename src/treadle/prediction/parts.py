@@ -49,6 +49,8 @@ class Parts:
         self._count = self._rows = self._bytes = self._steps = self._steps_written = 0
         self._tables: list[pa.Table] = []
         self._flushed_at = time.monotonic()
+        self._held: tuple[int, int, pa.Table] = (-1, 0, pa.table({}))
+        """The file that was read last: its number, the place of its first row, and its rows."""
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -95,11 +97,15 @@ class Parts:
                 "Delete the directory, or use a new one."
             ) from None
 
-    def first_rows(self, count: int) -> list[dict[str, Any]]:
+    def rows(self, start: int, stop: int) -> list[dict[str, Any]]:
+        """Stored ones. Ask for them in order, since only one file is held."""
         rows: list[dict[str, Any]] = []
-        for number in range(self._count):
-            if len(rows) < count:
-                rows += self._table(number).slice(0, count - len(rows)).to_pylist()
+        while (at := start + len(rows)) < stop:
+            number, first, table = self._held
+            if at < (end := first + table.num_rows):
+                rows += table.slice(at - first, stop - at).to_pylist()
+            else:
+                self._held = number + 1, end, self._table(number + 1)
         return rows
 
     def add(self, tables: list[pa.Table], progress: Progress) -> None:

@@ -1,6 +1,7 @@
 """The pass over the data, on any number of processes."""
 
 import functools
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -15,16 +16,18 @@ from treadle.core.isolation import isolated
 from treadle.data.indexed import MapSource
 from treadle.data.source import DROPPED, LoadedStep, Position, ReadContext, Source
 from treadle.errors import StepError, UsageError, counted
+from treadle.errors.redaction import clean_line
 from treadle.learners.protocol import MicroBatch, is_dropped
 from treadle.metrics.aggregation import aggregate
 from treadle.prediction.columns import INDEX, as_table, is_close
-from treadle.prediction.job import OTHER_SAMPLES, another_job
+from treadle.prediction.job import OTHER_SAMPLES, Doubt, another_job
 from treadle.prediction.parts import Parts, Progress
 
-_STEPS_PROBED = 4
+# How many finished steps a changed function is tried on. Without a fork, one in `_TRIED_SHARE`.
+_MOST_TRIED, _LEAST_TRIED, _TRIED_SHARE = 64, 4, 16
 
-_Tables = dict[int, pa.Table]
-"""By their micro-batches' places in the step."""
+_Tables = dict[int, pa.Table | int]
+"""By their micro-batches' places in the step. For one that was passed over, its samples."""
 
 
 @dataclass
@@ -38,21 +41,21 @@ class PredictionPass:
     parts: Parts
     done: Progress
     """What earlier launches have stored."""
-    doubt: str | None
-    """How the function differs from theirs. Its values for the first steps are then compared."""
+    doubt: Doubt | None
+    """With one, the function's values are compared with those that are stored."""
 
     def __post_init__(self) -> None:
         self._by_index = isinstance(self.source, MapSource) and not self.source.batched
+        self._forks = not self.context.lockstep and self.context.sharers == 1
+        self._compared = 0
 
     def run(self, *, seek: bool) -> None:
         """Unless it may `seek`, it reads the data forward, past what is done."""
         at, done = self.done if seek else Progress(), self.done
         start = Position(0, at.items, at.micro_batches)
         with closing(self.source.read(start, self.context)) as steps:
-            number = 0
             while not at.finished:
-                number += 1
-                loaded, tables = self._together(functools.partial(self._next, steps, at, number))
+                loaded, tables = self._together(functools.partial(self._next, steps, at))
                 at = self._take(loaded, tables, at)
                 if dropped := (loaded.counts or {}).get(DROPPED):
                     raise UsageError(
@@ -61,6 +64,13 @@ class PredictionPass:
                     )
         if at.items < done.items:
             raise another_job(self.parts.directory, "the data has fewer samples than it had")
+        if self.doubt and not self.group.rank and self._compared < done.samples:
+            text = (
+                f"{self.doubt.why}. The {done.samples:,} earlier predictions are kept, since the "
+                f"{self._compared:,} that were made again came out the same. If others would not, "
+                f"delete {self.parts.directory} and predict again."
+            )
+            print(clean_line(text), file=sys.stderr, flush=True)
 
     def _together(
         self, work: Callable[[], tuple[LoadedStep, _Tables]]
@@ -82,22 +92,31 @@ class PredictionPass:
             tables |= each
         return loaded, tables
 
-    def _next(
-        self, steps: Iterator[LoadedStep], at: Progress, number: int
-    ) -> tuple[LoadedStep, _Tables]:
+    def _next(self, steps: Iterator[LoadedStep], at: Progress) -> tuple[LoadedStep, _Tables]:
         loaded = next(steps)
-        if at.items + sum(map(len, loaded.indices)) > self.done.items:
+        items = range(at.items, at.items + sum(map(len, loaded.indices)))
+        if items.stop > self.done.items:
             return loaded, self._tables(loaded)
-        if self.doubt is None or number > _STEPS_PROBED:
-            return loaded, {}
+
+        def is_among(count: int) -> bool:
+            """Spread evenly, since data is often sorted by label or by length."""
+            return any(n * (self.done.items - 1) // (count - 1) in items for n in range(count))
+
+        count = min(max(self.done.micro_batches // _TRIED_SHARE, _LEAST_TRIED), _MOST_TRIED)
+        due = self.doubt and (self.doubt.of_weights or is_among(count))
         # In a fork, where that works, so that the script does not see these samples twice.
-        alone = not self.context.lockstep and self.context.sharers == 1
-        found = isolated(lambda: [self._tables(loaded)]) if alone else []
-        return loaded, found[0] if found else self._tables(loaded)
+        if self.doubt and self._forks and (due or is_among(_MOST_TRIED)):
+            if found := isolated(lambda: [self._tables(loaded)]):
+                return loaded, found[0]
+            self._forks = False
+        if due:
+            return loaded, self._tables(loaded)
+        own, _ = self.context.own_and_fillers(loaded)
+        return loaded, {each.index: each.samples for each in own}
 
     def _tables(self, loaded: LoadedStep) -> _Tables:
         own, fillers = self.context.own_and_fillers(loaded)
-        tables = {}
+        tables: _Tables = {}
         for micro_batch in own:
             indices = loaded.indices[micro_batch.index]
             if is_dropped(micro_batch) or (
@@ -135,31 +154,27 @@ class PredictionPass:
             order = zlib.crc32(indices.tobytes(), order)
         if done.finished and items > done.items:
             raise another_job(directory, "the data has more samples than it had")
-        # With another batch size, a step may begin among the samples that are done.
-        is_new = items > done.items
-        first = max(at.samples, done.samples - old) if is_new else at.samples
-        rows, samples = [], first
+        new, again, samples = [], {}, at.samples
         for _, table in sorted(tables.items()):
-            places = np.arange(samples, samples + table.num_rows)
-            index = indices[places - first] if self._by_index else places
-            rows.append(table.add_column(0, INDEX, pa.array(index)))
-            samples += table.num_rows
+            first, samples = samples, samples + (table if isinstance(table, int) else len(table))
+            if not isinstance(table, int):
+                places = np.arange(first, samples)
+                index = indices[places - at.samples] if self._by_index else places
+                rows = table.add_column(0, INDEX, pa.array(index))
+                # With another batch size, a step may begin among the samples that are done.
+                cut = min(max(done.samples - first, 0), len(rows))
+                new.append(rows.slice(cut))
+                if cut and self.doubt:
+                    again[first] = rows.slice(0, cut)
         after = Progress(items, samples, loaded.after.micro_batches, order, finished)
-        if is_new:
-            rows = [row.slice(cut) for row, cut in zip(rows, _cuts(rows, old), strict=True)]
-            self.group.from_main(lambda: self.parts.add(rows, after))
-        elif rows:
-            self.group.from_main(lambda: self._compare(rows, first, samples))
+        if (doubt := self.doubt) and again:
+            self.group.from_main(lambda: self._compare(again, doubt))
+        if items > done.items:
+            self.group.from_main(lambda: self.parts.add(new, after))
         return after
 
-    def _compare(self, tables: list[pa.Table], start: int, stop: int) -> None:
-        rows = [row for table in tables for row in table.to_pylist()]
-        if not is_close(self.parts.first_rows(stop)[start:], rows):
-            raise another_job(self.parts.directory, f"{self.doubt}, and the predictions differ")
-
-
-def _cuts(tables: list[pa.Table], rows: int) -> Iterator[int]:
-    """For each table, how many of the first `rows` it holds."""
-    for table in tables:
-        yield (cut := min(rows, table.num_rows))
-        rows -= cut
+    def _compare(self, tables: dict[int, pa.Table], doubt: Doubt) -> None:
+        for first, table in tables.items():
+            if not is_close(self.parts.rows(first, first + len(table)), table.to_pylist()):
+                raise another_job(self.parts.directory, f"{doubt.why}, and the predictions differ")
+            self._compared += len(table)

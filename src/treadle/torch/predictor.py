@@ -20,7 +20,7 @@ from treadle.torch.transfers import to_device
 class TorchPredictor(Predictor):
     def __init__(self, module: torch.nn.Module) -> None:
         self._model = Model(module)
-        super().__init__(self._model.module)
+        super().__init__(self._model.module, weights=module)
         self.lockstep = self._model.sharded
         # Only FSDP over all processes is sure to take other data on each.
         meshes, size = fsdp_meshes(self._model.fsdp), frameworks.group().size
