@@ -9,6 +9,7 @@ import sacrebleu
 import torch
 import transformers
 from sklearn.metrics import f1_score
+from tokenizers.processors import TemplateProcessing
 
 import treadle
 from treadle.tasks import causal_lm, classification, seq2seq
@@ -126,6 +127,17 @@ def test_a_model_that_reads_the_last_position_scores_each_row_as_it_would_alone(
     logits = torch.cat([model(**encode(text, return_tensors="pt")).logits for text in TEXTS])
     true = torch.tensor([model.config.label2id[label] for label in LABELS])
     assert found == pytest.approx(torch.nn.functional.cross_entropy(logits, true).item(), rel=1e-4)
+
+
+def test_an_encoder_decoder_classifies_a_text_that_holds_its_end_token(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "$A </s>", special_tokens=[("</s>", 2)]
+    )
+    tokenizer.save_pretrained("t5")
+    (tmp_path / "rows.csv").write_text("text,label\na <s>b</s> c,x\nd,y\n")
+    train("classification", "model.name=t5", steps=1)
+    assert last("valid/samples") == 2
 
 
 def test_macro_f1_is_that_of_scikit_learn():
@@ -276,7 +288,8 @@ def test_bleu_and_the_samples_are_of_the_texts_that_are_predicted(tmp_path):
     assert last("valid/bleu") == pytest.approx(sacrebleu.corpus_bleu(texts, [TEXTS]).score)
     # One word of five is wrong, so 4/5, 3/4, 2/3 and 1/2 of the n-grams match.
     assert seq2seq.bleu(["a b c d x"], ["a b c d e"]) == pytest.approx(100 * 0.2**0.25)
-    shown = (tmp_path / "run" / last("valid/samples")[3]).read_text()
+    assert last("valid/samples") == len(TEXTS)
+    shown = (tmp_path / "run" / last("valid/examples")[3]).read_text()
     assert shown == f"{TEXTS[3]}\n\nGenerated: {texts[3]}\nReference: {TEXTS[3]}"
 
 

@@ -25,6 +25,9 @@ def predict(run: Location, file: str, target: Path, overrides: list[str], *, as_
                 f"Predicting takes no setting {section} from the command. Give only keys of data "
                 "or, where the task generates, of generation."
             )
+    # The training files are not read, and a mixture's names with dots do not survive being stored.
+    config["data"] |= {"train": "", "valid": None}
+    config["data"].pop("weights", None)
     find_task(config["task"])  # It says which extra to install.
     from treadle.tasks.predictions import Predictions
 

@@ -107,7 +107,10 @@ def predictor(network: Any, tokenizer: Any, rows: Rows, data: Data) -> tokenizin
 
 def _batches(network: Any, tokenizer: Any, data: Data, rows: Rows, labels: list[int]) -> Any:
     limit = tokenizing.fitting(data.max_length, network, tokenizer)
-    texts = (rows.columns[name] for name in data.inputs)
+    texts = [rows.columns[name] for name in data.inputs]
+    if network.config.is_encoder_decoder and (end := tokenizer.eos_token):
+        # BART and T5 refuse a text that holds their end token, which is also a tag of HTML.
+        texts = [[text.replace(end, f"{end[0]} {end[1:]}") for text in each] for each in texts]
     samples = tokenizing.truncated(tokenizer, limit, rows.path, *texts)
     for sample, label in zip(samples, labels, strict=False):
         sample["labels"] = label

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from typing import Any
 
 from treadle.errors import UsageError, choices, counted
@@ -20,7 +21,8 @@ def label_names(rows: Rows, column: str, config: Any) -> list[str]:
         )
     first: dict[str, str] = {}
     for name in names:
-        if (other := first.setdefault(_value(name).casefold(), name)) != name:
+        look = unicodedata.normalize("NFKC", _value(name)).casefold().rstrip(".")
+        if (other := first.setdefault(look, name)) != name:
             where = rows.at(rows.places[labels.index(name)])
             tell(f"{where}: {name!r} and {other!r} are two labels. If they are one, write it so.")
     own = config.id2label or {}

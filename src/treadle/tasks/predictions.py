@@ -37,9 +37,6 @@ class Predictions:
         treadle.torch.setup()
         self._task = importlib.import_module(f"treadle.tasks.{config['task']}")
         self._model = checked(config["model"], fine_tuning.Model, "model")
-        # The training files are not read, and names with dots in them do not survive being stored.
-        data = {k: v for k, v in config["data"].items() if k not in ("valid", "weights")}
-        config = config | {"data": data | {"train": ""}}
         self._sections = {
             name: checked(config[name], parameter.annotation, name)
             for name, parameter in parameters(self._task.predictor).items()

@@ -22,7 +22,7 @@ from treadle.tasks.fine_tuning import (
     Workers,
 )
 
-_SAMPLES_SHOWN = 4
+_EXAMPLES = 4
 
 AUTO_CLASS = AutoModelForSeq2SeqLM
 
@@ -56,14 +56,14 @@ def seq2seq(
     precision: Precision = "fp32",
     generation: Generation = Generation(),
 ) -> treadle.Task:
-    """Validation reports `loss`, `bleu` and `samples`."""
+    """Validation reports `loss`, `bleu` and a few `examples`."""
     columns = [data.source, data.target]
     files = [tokenizing.read(path, columns) for path in (data.train, data.valid) if path]
     tokenizer = fine_tuning.load_tokenizer(model)
     network = fine_tuning.load_model(AUTO_CLASS, model, lora, "SEQ_2_SEQ_LM")
     metrics: dict[str, Any] = {
         "bleu": bleu,
-        "samples": partial(samples_shown, files[-1].columns[data.source][:_SAMPLES_SHOWN]),
+        "examples": partial(examples, files[-1].columns[data.source][:_EXAMPLES]),
     }
     eval_fn = treadle.hf.generating(tokenizer, metrics, **_options(generation, network, tokenizer))
     learner = fine_tuning.make_learner(
@@ -77,7 +77,7 @@ def bleu(texts: list[str], references: list[str]) -> float:
     return float(sacrebleu.corpus_bleu(texts, [references], force=True).score)
 
 
-def samples_shown(sources: list[str], texts: list[str], references: list[str]) -> list[Any]:
+def examples(sources: list[str], texts: list[str], references: list[str]) -> list[Any]:
     return [
         treadle.Text(f"{source:.2000}\n\nGenerated: {text}\nReference: {reference:.2000}")
         for source, text, reference in zip(sources, texts, references, strict=False)
