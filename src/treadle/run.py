@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from treadle.callbacks.autosave import Autosave
 from treadle.callbacks.dry_run import DryRun, DryRunOptions
 from treadle.callbacks.remote_control import RemoteControl
 from treadle.callbacks.resume_check import ResumeCheck
-from treadle.callbacks.rollback import Rollback
+from treadle.callbacks.rollback import Rollback, watching
 from treadle.callbacks.stall import StallGuard, checked_timeout
 from treadle.core import frameworks
 from treadle.core.arguments import flag, optional_whole_number, whole_number
@@ -225,7 +225,7 @@ class Run:
         if guard is not None:
             self.add(guard)
         if dry_run is not None:
-            self.add(DryRun(dry_run, script.inventory))
+            self.add(DryRun(dry_run, script.inventory, recorder.flush))
         if stored is not None:
             self.add(RemoteControl(stored, flags, journal, state, self.is_main))
             self.add(Autosave(self._engine, stored, saver, writer, state, flags))
@@ -601,27 +601,9 @@ class Run:
             checkpoint=checkpoint,
             best=best,
         )
-        with self._edits.ignoring_reads(), self._watched_by(recover, options):
+        watched = watching(recover, self._engine, self._fit_state, options)
+        with self._edits.ignoring_reads(), watched:
             return fit(self, options, self._fit_state, recover)
-
-    @contextmanager
-    def _watched_by(self, recover: Rollback | None, options: FitOptions) -> Iterator[None]:
-        if recover is None:
-            yield
-            return
-        if not isinstance(recover, Rollback):
-            raise UsageError(f"Write recover=treadle.Rollback(), not recover={recover!r}.")
-        if options.checkpoint is None:
-            raise UsageError(
-                "Rollback goes back to checkpoints, so it needs Run(directory=) and a fit that "
-                "saves. A replay needs no Rollback, as it obeys the journal: leave recover= out."
-            )
-        self.add(recover).attach(self._engine, self._fit_state)
-        try:
-            yield
-        finally:
-            self.off(recover)
-            recover.attach(None, FitState())
 
 
 def _join(

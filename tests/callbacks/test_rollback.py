@@ -96,6 +96,47 @@ def test_a_hard_batch_whose_loss_falls_back_is_left_alone(tmp_path):
     assert_same_run(tmp_path / "watched", tmp_path / "plain")
 
 
+@pytest.mark.parametrize("step", [1, 4, 12])
+def test_an_early_gradient_that_would_stall_adam_is_skipped_unless_clipped(tmp_path, step):
+    fit(spiky(tmp_path / "plain", [step], by=1e6)[0], 30)
+    assert skipped(tmp_path / "plain") == [step]
+    fit(spiky(tmp_path / "clipped", [step], by=1e6, clip_norm=1.0)[0], 30)
+    assert not read_journal(tmp_path / "clipped")
+
+
+def test_bad_batches_that_come_back_are_not_held_against_the_run(tmp_path):
+    run, _ = spiky(tmp_path, [5, 110], by=1e6)
+    assert fit(run, 115, recover=treadle.Rollback(tries=1)).finished
+    assert skipped(tmp_path) == [5, 110]
+
+
+def test_a_handler_that_pauses_at_a_tried_step_does_not_hold_the_repair_up(tmp_path):
+    run, _ = spiky(tmp_path, [11, 12], by=1e6)
+    run.on("step", once=12)(treadle.Run.pause)
+    assert [fit(run, 30).step for _ in range(4)] == [12, 10, 12, 30]
+    assert skipped(tmp_path) == [11, 12]
+
+
+def test_a_stop_that_stands_ends_the_run_after_the_repair_and_not_at_an_old_checkpoint(tmp_path):
+    run, _ = spiky(tmp_path, [11], by=1e6)
+    made = []
+    run.on("step")(lambda run: made.append(0) or (len(made) >= 14 and run.stop()))
+    assert fit(run, 30).step == 11 and skipped(tmp_path) == [11]
+
+
+def test_new_data_that_the_run_can_learn_is_not_skipped(tmp_path):
+    run, _ = spiky(tmp_path, range(61, 91), by=3.0)
+    assert fit(run, 93).finished and not skipped(tmp_path)
+    assert "a higher loss accepted" in read_journal(tmp_path)[0].describe()
+
+
+def test_a_function_that_gives_no_loss_is_not_watched_in_silence(tmp_path):
+    data = treadle.Batches(torch.zeros(100), 1)
+    run = treadle.Run(lambda batch: {"error": 1.0}, data, directory=tmp_path, sinks=[])
+    with pytest.warns(treadle.TreadleWarning, match="rollback-no-loss"):
+        run.fit(epochs=1, recover=treadle.Rollback())
+
+
 def test_a_step_that_spoils_the_weights_and_shows_nothing_is_found(tmp_path):
     class Faulty(torch.optim.Adam):
         def step(self):

@@ -18,7 +18,8 @@ def spiky(directory, poisoned=(), *, by=300.0, steps=260, optimizer=None, train=
         y[(step - 1) * BATCH : step * BATCH] += by
     model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Dropout(0.01), nn.Linear(16, 1))
     made = (optimizer or (lambda weights: torch.optim.Adam(weights, 0.02)))(model.parameters())
-    learner = treadle.torch.Learner(model, made, options.pop("loss_fn", squared_error))
+    loss_fn, clip_norm = options.pop("loss_fn", squared_error), options.pop("clip_norm", None)
+    learner = treadle.torch.Learner(model, made, loss_fn, clip_norm=clip_norm)
     data = (x[:-64], y[:-64])
     train = train(data) if train else treadle.Batches(data, BATCH, shuffle=False)
     valid = treadle.Batches((x[-64:], y[-64:]), 64)

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,15 @@ class DryRunOptions:
 
 
 class DryRun(BuiltinCallback):
-    def __init__(self, options: DryRunOptions, inventory: Inventory) -> None:
-        self._options, self._inventory = options, inventory
+    def __init__(
+        self, options: DryRunOptions, inventory: Inventory, flush: Callable[[], None]
+    ) -> None:
+        self._options, self._inventory, self._flush = options, inventory, flush
         self._seen: dict[int, dict[str, str]] = {}
 
     def on_before_step(self, run: Any) -> None:
         options, step = self._options, run.step
+        self._flush()  # Or else the clock would decide whether `Rollback` acts before the end.
         if step >= options.last_step:
             self._end(run)
         if run.is_main and (not self._seen or step >= (options.save_at or options.last_step)):

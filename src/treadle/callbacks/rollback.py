@@ -1,22 +1,26 @@
 """Going back after a loss spike, and skipping the steps at fault."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from treadle.core.arguments import whole_number
-from treadle.diagnostics.spikes import PATIENCE, WINDOW, Alarm, SpikeDetector
+from treadle.core.signals import PAUSE, STOP
+from treadle.diagnostics.spikes import LEARNT, PATIENCE, WINDOW, Alarm, SpikeDetector
 from treadle.engine.callback import BuiltinCallback
 from treadle.engine.engine import Engine
 from treadle.engine.fit import Recovery, TrainTo
+from treadle.engine.fit_options import FitOptions
 from treadle.engine.fit_state import FitState, Watch
 from treadle.engine.workloads import Checkpoint, Workload
-from treadle.errors import StepError, UsageError, counted
-from treadle.storage.rundir.journal import LossShift, Skip, named_steps
+from treadle.errors import StepError, UsageError, counted, warn
+from treadle.storage.rundir.journal import Decision, LossShift, Skip, named_steps
 
 # How many steps before the jump to skip, in turn, if no batch from the jump on is at fault.
 _STEPS_BEFORE = (1, 2, 4, 8, 16)
 _LOOK_BACK = 2 * WINDOW + _STEPS_BEFORE[-1]
-_STEPS_FOR_TRIES = 1000
+# The steps within which tries are counted. One bad sample may come back in every short epoch.
+_STEPS_FOR_TRIES, _STEPS_FOR_BAD_BATCHES = 1000, 100
 
 
 class Rollback(BuiltinCallback, Recovery):
@@ -26,7 +30,8 @@ class Rollback(BuiltinCallback, Recovery):
     was skipped is in the run's journal, so a resume and a replay give the same bits.
 
     Args:
-        tries: How many rollbacks there may be within 1,000 steps.
+        tries: How many rollbacks there may be within 1,000 steps or, where a batch is plainly at
+            fault, within 100.
         most_skipped: How many steps in a row one rollback may skip.
 
     Example:
@@ -38,10 +43,7 @@ class Rollback(BuiltinCallback, Recovery):
         self.most_skipped = whole_number("most_skipped", most_skipped)
         self._engine: Engine | None = None
         self._state = FitState()
-
-    def attach(self, engine: Engine | None, state: FitState) -> None:
-        """For `Run.fit`, around which it holds."""
-        self._engine, self._state = engine, state
+        self._has_warned = False
 
     def on_start(self, run: Any) -> None:
         if self._engine is None:
@@ -56,8 +58,20 @@ class Rollback(BuiltinCallback, Recovery):
                 detector.begin_again()
             detector.add(row)
         watch.needed = detector.step - _LOOK_BACK
+        if detector.step - (watch.since or 0) > _LOOK_BACK:
+            self._check_sees_a_loss(detector)
         if detector.alarm is not None:
             self._engine.recorder.drop_failure()
+
+    def _check_sees_a_loss(self, detector: SpikeDetector) -> None:
+        """It is no error, since a function may give its first loss late."""
+        if not (detector.series or self._has_warned):
+            self._has_warned = True
+            warn(
+                "rollback-no-loss",
+                "Rollback has no loss to watch, so it will notice no spike. Have the training "
+                "function return its loss as {'loss': value}.",
+            )
 
     def begin(self, step: int) -> Generator[Workload, Any, None]:
         """What the script does outside a `fit` cannot be done again, so that is the limit."""
@@ -86,11 +100,34 @@ class Rollback(BuiltinCallback, Recovery):
     def repair(self, train_to: TrainTo) -> Generator[Workload, Any, None]:
         assert self._engine is not None
         assert self._state.watch is not None
-        repair = _Repair(self, self._engine, self._state.watch, train_to)
-        try:
-            yield from repair.run()
-        except _Interrupted:
-            return  # Nothing was decided, so the same rows will raise the same alarm.
+        # If it is interrupted, nothing was decided, and the same rows will raise the same alarm.
+        # Whoever asks to stop will ask again, and the run is not to end at an old checkpoint.
+        with suppress(_Interrupted), self._engine.flags.deferring(STOP, drop=True):
+            yield from _Repair(self, self._engine, self._state.watch, train_to).run()
+
+
+@contextmanager
+def watching(
+    recover: Rollback | None, engine: Engine, state: FitState, options: FitOptions
+) -> Iterator[None]:
+    """Around a `fit` that was given `recover`."""
+    if recover is None:
+        yield
+        return
+    if not isinstance(recover, Rollback):
+        raise UsageError(f"Write recover=treadle.Rollback(), not recover={recover!r}.")
+    if options.checkpoint is None:
+        raise UsageError(
+            "Rollback goes back to checkpoints, so it needs Run(directory=) and a fit that "
+            "saves. A replay needs no Rollback, as it obeys the journal: leave recover= out."
+        )
+    engine.run.add(recover)
+    recover._engine, recover._state = engine, state
+    try:
+        yield
+    finally:
+        engine.run.off(recover)
+        recover._engine, recover._state = None, FitState()
 
 
 class _Interrupted(Exception):
@@ -113,33 +150,55 @@ class _Repair:
         alarms = [self._alarm.step, *(each.made for each in self._earlier)]
         latest = max(each for each in alarms if each <= self._alarm.step + _LOOK_BACK)
         limit = min(latest - _LOOK_BACK, self._alarm.first - 1)
-        self._earliest = engine.oldest_to_go_back_to(max(watch.since or 0, limit)) + 1
+        directory = engine.session.directory
+        assert directory is not None
+        engine.writer.wait()
+        oldest: int = engine.group.from_main(lambda: min(directory.steps(), default=0))
+        self._earliest = max(watch.since or 0, limit, oldest) + 1
         self._row: Mapping[str, Any] | None = None
 
     def run(self) -> Generator[Workload, Any, None]:
-        engine, first = self._engine, max(self._alarm.first, self._earliest)
-        engine.note(f"A spike at step {first:,}: {self._alarm.text}. Going back.")
+        first = max(self._alarm.first, self._earliest)
+        self._engine.run.note(f"A spike at step {first:,}: {self._alarm.text}. Going back.")
         yield from self._go_to(first - 1)
-        if len(self._earlier) >= self._options.tries:
-            tries = counted(len(self._earlier), "rollback")
-            raise self._giving_up(first, f"{tries} near it did not end the spikes")
-        last_step = engine.last_step()
+        # A handler that pauses at one of the tried steps would do so in every launch.
+        with self._engine.flags.deferring(PAUSE):
+            yield from self._search(first)
+
+    def _search(self, first: int) -> Generator[Workload, Any, None]:
+        alarm, plan = self._alarm, self._engine.plan
+        assert plan is not None
+        self._check_tries(first, _STEPS_FOR_BAD_BATCHES if alarm.is_gross else _STEPS_FOR_TRIES)
+        last_step = self._engine.stepper.last_step(plan.steps, plan.epochs)
         most = first + self._options.most_skipped - 1
         most = most if last_step is None else min(most, last_step - 1)
+        most = min(most, alarm.step) if alarm.fell_back else most
         last = _first_that_holds(first, most, lambda last: self._is_mended_by(first, last))
-        if last is not None:
+        end = most if last is None else last
+        # Data that the run can learn is only new to it, as the next class is in a sorted file.
+        is_long = alarm.is_easing and end - first >= LEARNT
+        is_learnt = is_long and self._detector.has_learnt(self._try(end))
+        if last is not None and not is_learnt:
             return self._decide(first, last)
+        if alarm.fell_back:
+            # The first step is judged only by the second.
+            return self._accept(max(first, 2), "no batch is at fault")
         later_row = self._row
         # No batch suits these weights, so an earlier step may have spoilt them.
         starts = sorted({max(first - each, self._earliest) for each in _STEPS_BEFORE} - {first})
+        if starts:
+            # With a checkpoint there, no guess has to come the whole way from an old one.
+            yield from self._go_to(starts[0] - 1)
         for start in reversed(starts):
             yield from self._go_to(start - 1)
             if self._is_mended_by(start, first - 1):
+                if self._tries(_STEPS_FOR_TRIES) >= self._options.tries:
+                    yield from self._go_to(first - 1)
+                    self._check_tries(first, _STEPS_FOR_TRIES)
                 return self._decide(start, first - 1)
         yield from self._go_to(first - 1)
-        if later_row is not None and self._detector.is_better_than_untrained(later_row):
-            why = f"{self._alarm.text}, and earlier weights do no better on the data"
-            engine.decide(LossShift(step=first, by="rollback", made=self._alarm.step, reason=why))
+        if is_learnt or (later_row is not None and self._detector.may_be_new_data(later_row)):
+            self._accept(first, "earlier weights do no better on the data")
         elif last_step is not None and last_step - first < PATIENCE:
             self._decide(first, last_step)
         else:
@@ -157,17 +216,42 @@ class _Repair:
 
     def _is_mended_by(self, first: int, last: int) -> bool:
         """Whether the step after these is a usual one, if they are skipped."""
-        if (row := self._engine.try_step(self._skip(first, last))) is None:
+        if self._engine.journal.skips(last + 1):
+            return True
+        self._row = self._try(last + 1, self._skip(first, last))[-1]
+        return self._detector.is_usual(self._row)
+
+    def _try(self, last: int, skip: Skip | None = None) -> Sequence[Mapping[str, Any]]:
+        if (rows := self._engine.try_steps(last, skip)) is None:
             raise _Interrupted
-        self._row = row or self._row
-        return not row or self._detector.is_usual(row)
+        return rows
 
     def _skip(self, first: int, last: int) -> Skip:
         why = self._alarm.text
         return Skip(step=first, last=last, by="rollback", made=self._alarm.step, reason=why)
 
     def _decide(self, first: int, last: int) -> None:
-        self._engine.decide(self._skip(first, last))
+        self._record(self._skip(first, last))
+
+    def _accept(self, step: int, why: str) -> None:
+        if step in self._engine.journal.shifts:
+            raise self._giving_up(step, why)
+        why = f"{self._alarm.text}, and {why}"
+        self._record(LossShift(step=step, by="rollback", made=self._alarm.step, reason=why))
+
+    def _record(self, decision: Decision) -> None:
+        self._engine.journal.record(decision)
+        self._engine.run.note(f"{decision.describe()}.")
+
+    def _tries(self, within: int) -> int:
+        """To accept a higher loss is no try, since the run goes on as it would have."""
+        skips = (each for each in self._earlier if isinstance(each, Skip))
+        return sum(abs(each.step - self._alarm.first) < within for each in skips)
+
+    def _check_tries(self, first: int, within: int) -> None:
+        if (count := self._tries(within)) >= self._options.tries:
+            tries = counted(count, "rollback")
+            raise self._giving_up(first, f"{tries} near it did not end the spikes")
 
     def _giving_up(self, first: int, why: str) -> StepError:
         return StepError(

@@ -22,14 +22,26 @@ class StopFlags:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._asked = self._asked_once = 0
+        self._asked = self._asked_once = self._deferred = self._waiting = 0
         self._agreed = 0
         self._posted: Callable[[], int] | None = None
         self.forced = False
         """Whether a second Ctrl-C broke into the work."""
 
     def ask(self, request: int) -> None:
-        self._asked |= request
+        self._asked |= request & ~self._deferred
+        self._waiting |= request & self._deferred
+
+    @contextmanager
+    def deferring(self, request: int, *, drop: bool = False) -> Iterator[None]:
+        """If it is asked for inside the block, it counts only afterwards, or never."""
+        self._deferred |= request
+        try:
+            yield
+        finally:
+            self._asked |= 0 if drop else self._waiting & request
+            self._deferred &= ~request
+            self._waiting &= ~request
 
     def ask_once(self, request: int) -> None:
         """A request that goes with the next exchange only, and so needs none to withdraw it."""

@@ -50,7 +50,7 @@ from treadle.errors import UsageError, inconsistent_state
 from treadle.learners.protocol import Learner, Work
 from treadle.metrics.throughput import share_batches
 from treadle.storage.fs.drivers import Unreachable
-from treadle.storage.rundir.journal import Decision, Skip
+from treadle.storage.rundir.journal import Skip
 
 
 @dataclass
@@ -229,51 +229,30 @@ class Engine:
                 with self._in_session():
                     pass
 
-    def decide(self, decision: Decision) -> None:
-        self.journal.record(decision)
-        self.note(f"{decision.describe()}.")
-
-    def note(self, text: str) -> None:
-        self.session.sinks.note(text)
-
-    def last_step(self) -> int | None:
-        """That of the plan, as far as it is known."""
-        return self.stepper.last_step(self.plan.steps, self.plan.epochs) if self.plan else None
-
-    def oldest_to_go_back_to(self, wanted: int) -> int:
-        """That step, unless every checkpoint is later."""
-        directory = self.session.directory
-        assert directory is not None
-        self.writer.wait()
-        return max(wanted, self.group.from_main(lambda: min(directory.steps(), default=0)))
-
     def go_back(self, step: int) -> None:
         """Take up the newest checkpoint at or before a step, and drop all that came after it."""
         self.writer.wait()
         with self.session.interrupted():
             self._reload(step, dropping=True)
 
-    def try_step(self, skip: Skip) -> Row | None:
-        """From the saved present, skip these steps and make the next. Then undo it all.
+    def try_steps(self, last: int, skip: Skip | None = None) -> list[Row] | None:
+        """From the saved present, go on through a step, without those to `skip`. Then undo it all.
 
-        It gives that step's row, which is empty if the journal skips it, or None after a signal.
+        It gives the steps' rows, or None after a signal.
         """
-        step, last = self.state.step, skip.last + 1
+        step = self.state.step
         self.writer.wait()
         self.state.on_trial = True
         try:
             with self.journal.trying(skip):
                 reply = self._train(Train(until=last), whole=True)
-                is_skipped = self.journal.skips(last)
         except BaseException:
             self.state.inconsistent = "a step that Rollback tried has raised an error"
             raise
         finally:
             self.state.on_trial = False
         self._reload(step, dropping=False)
-        if reply is None:
-            return None
-        return reply.per_step[-1] if reply.step == last and not is_skipped else {}
+        return None if reply is None else [*reply.per_step]
 
     def _reload(self, step: int, *, dropping: bool) -> None:
         self.stepper.close()

@@ -218,10 +218,10 @@ class Journal:
         self.store()
 
     @contextmanager
-    def trying(self, skip: Skip) -> Iterator[None]:
+    def trying(self, skip: Skip | None) -> Iterator[None]:
         """Inside the block these steps are skipped too. Nothing that is decided there lasts."""
         before = self.decisions
-        self._adopt(with_skip(before, skip))
+        self._adopt(before if skip is None else with_skip(before, skip))
         try:
             yield
         finally:
