@@ -56,7 +56,9 @@ def choices(wrong: object, known: Iterable[str]) -> str:
     names = list(known)
     if not names:
         return "There are none."
-    near = difflib.get_close_matches(str(wrong), names, n=1)
+    # To difflib, a short name such as `lr` is far from `LR` and `rl`.
+    jumbled = [name for name in names if sorted(name.lower()) == sorted(str(wrong).lower())]
+    near = difflib.get_close_matches(str(wrong), names, n=1) or jumbled
     guess = f"Did you mean {near[0]!r}? " if near else ""
     return f"{guess}The names are: {printable(', '.join(names))}."
 
