@@ -270,6 +270,7 @@ class Run:
         return {
             "goal": self._fit_state.goal,
             "best": dict(named) if named else None,
+            "stopped": self._fit_state.stopped_under is not None,
             "config": self._config,
             **self._description.summary(self._state.position),
         }

@@ -106,6 +106,7 @@ class RunSummary(Struct, frozen=True):
 
     path: Location
     status: str
+    """As in an `Overview`, or `stopped` for one that `run.stop()` or a sweep has ended early."""
     step: int
     error: str | None
     aim: str | None
@@ -137,7 +138,7 @@ def summary(run: RunDirectory) -> RunSummary:
     aim = best["name"] if best else _field(goal, "name", str)
     return RunSummary(
         path=run.path,
-        status=state,
+        status="stopped" if state == "finished" and reported.get("stopped") is True else state,
         step=max(_field(each, "step", int) or 0 for each in (*recent[:1], reported, saved)),
         error=_field(reported, "error", str),
         aim=aim,
