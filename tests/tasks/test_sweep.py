@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from treadle.tasks.search import Search
-from treadle.tasks.stored import files_named, other_files
 from treadle.tasks.study import Trial
 from treadle.tasks.yaml_file import parse
 
@@ -21,7 +20,7 @@ task: parabola:parabola
 directory: runs
 sinks: []
 fit: {steps: 18, validate: {steps: 6}, checkpoint: {steps: 3}, best: {minimize: valid/loss}}
-search: {trials: 6, space: {lr: {log: [1e-3, 0.1]}}}
+search: {trials: 4, space: {lr: {log: [1e-3, 0.1]}}}
 """
 
 
@@ -48,17 +47,19 @@ def test_a_sweep_halves_survives_a_kill_and_can_be_extended(sweep, launch, refus
     whole = trials("whole")
     rates = [float(each["values"]["lr"]) for each in whole]
     # Of up to five, only the best so far passes a rung. Here the highest rate is always the best.
-    for number, each in enumerate(whole[:5]):
+    for number, each in enumerate(whole):
         expected = ("finished", 18) if rates[number] == max(rates[: number + 1]) else ("stopped", 2)
         assert (each["state"], each["step"]) == expected
     assert "stopped" in {each["state"] for each in whole}
     winner, value = f"trial-0{rates.index(max(rates))}", f"lr={max(rates)}"
     assert f"The best is {winner}" in printed and value in printed.splitlines()[-2]
-    assert Commands().json("table", "whole")[0]["run"].endswith(winner)
+    table = {Path(row["run"]).name: row["status"] for row in Commands().json("table", "whole")}
+    assert next(iter(table)) == winner
+    assert [table[name] for name in sorted(table)] == [each["state"] for each in whole]
     launch("command.py", "train", "a.yaml", value, "directory=alone").succeeds()
     assert rows("alone") == rows(f"whole/{winner}")
 
-    killed = sweep("search.trials=4", HANG_AT=11)
+    killed = sweep("search.trials=2", HANG_AT=11)
     killed.wait_for_output("hanging")
     os.kill(killed.pid, signal.SIGKILL)
     sweep().succeeds()
@@ -67,8 +68,9 @@ def test_a_sweep_halves_survives_a_kill_and_can_be_extended(sweep, launch, refus
     assert json.loads(Path("runs/trial-00/run.json").read_text())["restarts"] == 1
 
     assert "fault was 'none' and is now 'late'" in refusal("fault=late")
+    assert "start_from was None and is now 'alone'" in refusal("start_from=alone")
     assert "fit.best.minimize: valid/loss" in refusal("fit.best={maximize: valid/loss}")
-    more = ("search.trials=7", "search.space.lr={choice: [0.3]}", "fit.steps=24")
+    more = ("search.trials=5", "search.space.lr={choice: [0.3]}", "fit.steps=24")
     printed = sweep(*more).succeeds().stdout
     assert "search.space.lr was {log: [1e-3, 0.1]} and is {choice: [0.3]}" in printed
     assert [each["step"] for each in trials()] == [
@@ -77,13 +79,18 @@ def test_a_sweep_halves_survives_a_kill_and_can_be_extended(sweep, launch, refus
 
 
 def test_sweeps_share_the_trials_and_take_over_those_of_one_that_died(sweep):
-    first = sweep(HANG_AT=11)
+    # The rungs of a stream go by its epochs, and a metric may be undefined before the first.
+    limits = "fit.validate.steps=1", "fit.steps=null", "fit.epochs=9"
+    more = (*limits, "stream=true", "fault=early")
+    first = sweep(*more, HANG_AT=11)
     first.wait_for_output("hanging")
-    second = sweep("--jobs", 2)
+    second = sweep(*more, "--jobs", 2, CUDA_VISIBLE_DEVICES="6,7")
     second.wait_for_output("Waiting for trial-00")
     os.killpg(first.pid, signal.SIGKILL)
-    assert "6 trials: " in second.succeeds().stdout
-    assert [each["number"] for each in trials()] == [*range(6)]
+    assert "4 trials: " in second.succeeds().stdout
+    assert "6,7" in second.stdout and "7,6" in second.stdout
+    assert [each["number"] for each in trials()] == [*range(4)]
+    assert ("stopped", 2) in {(each["state"], each["step"]) for each in trials()}
     assert [row["step"] for row in rows("runs/trial-00") if "train/x" in row] == [*range(1, 19)]
 
 
@@ -98,24 +105,24 @@ def test_a_signal_saves_the_trial_that_is_under_way(sweep):
 
 
 def test_a_trial_that_diverges_crashes_or_fails_neither_ends_the_sweep_nor_wins(sweep):
-    choices = "{lr: {choice: [0.01, 0.3]}, fault: {choice: [none, late, crash]}}"
-    more = (f"search={{trials: 6, rungs: 0, space: {choices}}}", "fails_above=0.2")
-    child = sweep(*more).succeeds()
-    assert "6 trials: 1 diverged, 4 failed, 1 finished." in child.stdout
-    assert child.stdout.splitlines()[-2].endswith("lr=0.01 fault=none")
+    space = "search={trials: 4, rungs: 0, space: {fault: {choice: [none, late, crash, raises]}}}"
+    child = sweep(space, "lr=0.1").succeeds()
+    assert "4 trials: 1 diverged, 2 failed, 1 finished." in child.stdout
+    assert child.stdout.splitlines()[-2].endswith("fault=none")
     assert child.stderr.count("Traceback") == 1
-    first = Commands().json("table", "runs")[0]
-    assert (first["config"]["lr"], first["config"]["fault"]) == (0.01, "none")
+    table = Commands().json("table", "runs")
+    assert [row["status"] for row in table] == ["finished", "failed", "failed"]
+    assert table[0]["config"]["fault"] == "none"
 
 
 def test_an_error_of_every_trial_stops_the_sweep_and_uses_up_no_trial(sweep):
-    misspelt = sweep("fit.best.minimize=valid/los")
+    misspelt = sweep("fit.best.minimize=valid/los", "search.rungs=0")
     assert misspelt.wait() == 2 and "Did you mean 'valid/loss'" in misspelt.stderr
     Path("broken").touch()
-    child = sweep("search.trials=100")
-    assert child.wait() == 1 and "failed alike" in child.stderr and len(trials()) <= 8
+    child = sweep("search.trials=100", narrow := "search.space.lr={choice: [0.1, 0.2]}")
+    assert child.wait() == 1 and "failed alike" in child.stderr and len(trials()) == 3
     Path("broken").unlink()
-    sweep("search.trials=1").succeeds()
+    sweep("search.trials=1", narrow).succeeds()
     assert {each["state"] for each in trials()} <= {"finished", "stopped"}
 
 
@@ -139,24 +146,15 @@ def test_a_mistake_in_the_search_is_named_before_any_directory_is_made(refusal, 
     assert not Path("runs").exists()
 
 
-def test_a_file_that_has_moved_is_no_change_and_another_file_is(tmp_path):
-    for name, text in {"first": "a", "moved": "a", "other": "bb"}.items():
-        (tmp_path / name).write_text(text)
-    first, moved, other = (
-        files_named({"data": str(tmp_path / name)}) for name in ("first", "moved", "other")
-    )
-    assert [len([*other_files(first, each)]) for each in (moved, other)] == [0, 1]
-
-
 @pytest.mark.parametrize("sign", [1, -1])
 def test_draws_stay_in_their_ranges_and_follow_the_goal(sign):
     space = b"{a: {x: {uniform: [0.999, 0.9999]}}, n: {int: [1, 3]}, c: {choice: [no, '1', [1]]}}"
     search, done = Search(parse(b"search: {trials: 1, space: %b}" % space, "file"), ()), []
-    for number in range(25):
+    for number in range(22):
         values = search.draw(done, 0, sign)
         done.append(Trial(number, values, "", "finished", value=float(values["a.x"])))
     assert {each.values["c"] for each in done} == {"no", '"1"', "[1]"}
     assert {each.values["n"] for each in done} == {"1", "2", "3"}
     assert all(0.999 <= each.value <= 0.9999 for each in done)
-    assert sign * (sum(each.value for each in done[15:]) / 10 - 0.99945) > 0
+    assert sign * (sum(each.value for each in done[12:]) / 10 - 0.99945) > 0
     assert [search.should_stop(sign * x, [sign, 3 * sign], sign) for x in (2, 4)] == [True, False]

@@ -77,6 +77,8 @@ def test_other_settings_are_refused_by_name_unless_they_are_allowed(train):
     ("argument", "message"),
     [
         ("diretcory=x", "Did you mean 'directory'"),
+        ("epochs=1", "Did you mean 'fit.epochs'"),
+        ("optimizer.rl=1", "Did you mean 'optimizer.lr'"),
         ("fit.epoch=1", "Did you mean 'fit.epochs'"),
         ("fit.validate={minutes: 1}", "Write validate={steps: ...}"),
         ("fit={steps: 1, recover: true, checkpoint: null}", "recover needs"),
@@ -114,6 +116,10 @@ def unannotated(fit, seed):
     raise LookupError(fit.steps, fit.epochs, seed)
 
 
+def unreadable(fit: "OnlyForCheckers", dtype: "torch.dtype | None" = None):  # noqa: F821
+    raise LookupError(fit.steps, dtype)
+
+
 def as_dict(fit: dict):
     raise LookupError(fit)
 
@@ -126,14 +132,32 @@ def as_own(fit: Length, deterministic: str = "its own"):
     ("name", "expected"),
     [
         ("unannotated", (8, None, 0)),
-        ("as_dict", ({"steps": 8},)),
+        ("unreadable", (8, None)),
+        ("as_dict", ({"steps": 8, "validate": {"steps": 2}},)),
         ("as_own", (Length(8), "its own")),
     ],
 )
 def test_a_task_gets_the_fit_section_in_the_form_that_it_asks_for(name, expected):
     with pytest.raises(LookupError) as caught:
-        Job({"task": f"{__name__}:{name}", "fit": {"steps": 8}}).task()
+        Job({"task": f"{__name__}:{name}", "fit": {"steps": 8, "validate": {"steps": 2}}}).task()
     assert caught.value.args == expected
+
+
+def meddling(optimizer: dict, data: line.Data, table: Path = Path("first")):
+    data.notes["size"] = "found out"
+    return line.line(line.Optimizer(optimizer.pop("name"), **optimizer), data, None)
+
+
+def test_a_task_may_change_its_arguments_and_a_file_may_move_but_not_become_another(train):
+    for name, text in {"first": "a", "moved": "a", "other": "b"}.items():
+        Path(name).write_text(text)
+        Path(f"{name}s").mkdir()
+        Path(f"{name}s", text).touch()
+    common = (f"task={__name__}:meddling", "optimizer.name=SGD", "fit.steps=1")
+    for s in ("", "s"):
+        train(*common, f"directory=run{s}", f"table=first{s}")
+        assert "table was" in train(*common, f"directory=run{s}", f"table=other{s}", status=2)
+        train(*common, f"directory=run{s}", f"table=moved{s}")
 
 
 def anything(**options): ...
@@ -149,7 +173,7 @@ def test_a_key_that_a_function_of_any_keywords_gains_or_loses_is_a_change():
 def test_it_ends_as_a_script_does_on_the_users_error_and_on_a_signal(launch, tmp_path):
     (tmp_path / "a.yaml").write_text("{task: parabola:parabola, lr: .1, directory: run}")
     command = ("command.py", "train", "a.yaml", "fit.steps=9")
-    failed = launch(*command, "fails_above=0")
+    failed = launch(*command, "fault=raises")
     assert failed.wait() == 1 and 'raise OSError("the task is broken")' in failed.stderr
 
     child = launch(*command, env={"HANG_AT": 5})

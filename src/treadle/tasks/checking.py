@@ -48,10 +48,19 @@ class Rejected(UsageError):
     """A section's values are of the right types, and its own check refuses them."""
 
 
+@dataclasses.dataclass(frozen=True)
+class _Unreadable:
+    """An annotation, such as one under `TYPE_CHECKING`. It matters only if it is given a value."""
+
+    why: str
+
+
 def checked(value: Any, kind: Any, path: str, default: Any = None) -> Any:
     """`value` as the annotation `kind` asks. A section takes what it lacks from a `default` one."""
     origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if origin is typing.Annotated:
+    if isinstance(kind, _Unreadable):
+        raise UsageError(f"The annotation of {path} cannot be read: {kind.why}.")
+    if origin in (typing.Annotated, typing.Final) and inner:
         value = checked(value, inner[0], path, default)
         limits = [each for each in inner[1:] if isinstance(each, msgspec.Meta)]
         try:
@@ -177,15 +186,12 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
         bases = getattr(function, "__mro__", ())
         owner = next((c for c in bases if name in inspect.get_annotations(c)), function)
         module = inspect.getmodule(inspect.unwrap(getattr(owner, "func", owner))) or sys
-        holder = types.SimpleNamespace(__annotations__={name: each.annotation})
+        holder = type("Holder", (), {"__annotations__": {name: each.annotation}})
         try:
-            hints = typing.get_type_hints(holder, vars(module), include_extras=True)
-        except NameError as error:
-            raise UsageError(
-                f"The annotation of {name!r} in {module.__name__} cannot be read: {error}. "
-                "Define or import it at the top of that module."
-            ) from None
-        found[name] = each.replace(annotation=hints[name])
+            kind = typing.get_type_hints(holder, vars(module), include_extras=True)[name]
+        except (NameError, AttributeError, TypeError) as error:
+            kind = _Unreadable(f"{error}. Define or import it at the top of {module.__name__}")
+        found[name] = each.replace(annotation=kind)
     return found
 
 
@@ -194,11 +200,11 @@ def arguments(
     function: Callable[..., Any],
     path: str,
     base: Mapping[str, Any] | None = None,
-    others: abc.Collection[str] = (),
+    others: Mapping[str, inspect.Parameter] | None = None,
 ) -> dict[str, Any]:
     """The keyword arguments of a function or a dataclass, with every default filled in.
 
-    `base` has values that replace its defaults. `others` are keys that someone else has taken.
+    `base` has values that replace its defaults. `others` are parameters of someone else's.
     """
     prefix, every = f"{path}." if path else "", parameters(function).values()
     named = {p.name: p for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
@@ -206,7 +212,8 @@ def arguments(
     found = {}
     for key in (str(each) for each in values if each not in named):
         if rest is None:
-            raise _unknown(key, prefix, dict.fromkeys([*named, *others]))
+            known = {**named, **(others or {})}
+            raise _unknown(key, prefix, {k: p.annotation for k, p in known.items()})
         found[key] = checked(values[key], rest.annotation, prefix + key)
     defaults = {name: each.default for name, each in named.items()}
     for each in dataclasses.fields(function) if dataclasses.is_dataclass(function) else ():
@@ -219,15 +226,20 @@ def arguments(
             found[name] = checked(values[name], kind, prefix + name, default)
         elif default is not parameter.empty:
             found[name] = default
-        elif is_section(kind):
+        elif is_section(kind) or isinstance(kind, _Unreadable):
             found[name] = checked({}, kind, prefix + name)
         else:
             raise UsageError(f"The setting {prefix}{name} is missing. It is {_described(kind)}.")
     return found
 
 
-def _unknown(key: str, prefix: str, known: abc.Iterable[str]) -> UsageError:
+def _unknown(key: str, prefix: str, known: Mapping[str, Any]) -> UsageError:
+    """`known` has the annotations, since the key may belong in one of those sections."""
     advice = choices(key, known).replace("Did you mean '", f"Did you mean '{prefix}", 1)
+    for name, kind in known.items():
+        if any(key in parameters(k) for k in (kind, *typing.get_args(kind)) if is_section(k)):
+            advice = f"Did you mean '{prefix}{name}.{key}'?"
+            break
     return UsageError(f"There is no setting {prefix}{key}. {advice}")
 
 

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Annotated, Any
@@ -81,21 +81,19 @@ class Job:
             )
         self._function = find_task(checked(values["task"], str, "task"))
         wanted = parameters(self._function)
-        own = [k for k in parameters(RunSection) if not (k in _OPTIONAL_KEYS and k in wanted)]
+        taken = wanted.keys() & _OPTIONAL_KEYS
+        own = self._own = {k: v for k, v in parameters(RunSection).items() if k not in taken}
         self.section: RunSection = RunSection(
             **arguments({k: v for k, v in values.items() if k in own}, RunSection, "")
         )
-        self._trial = trial
+        self._given, self._trial = values, trial
         self.directory: Location | None = None
         if self.section.directory is not None:
             whole = as_location("directory", self.section.directory)
             self.directory = whole if trial is None else whole / trial
-        self._given_sinks = "console" if self.section.sinks is None else values["sinks"]
-        shared = (k for k in own if k in wanted and (k in values or k in ("fit", "seed")))
-        self._shared = {name: self._share(name, wanted[name], values) for name in shared}
-        rest = {key: value for key, value in values.items() if key not in own}
-        found = arguments(rest, self._function, "", self._shared, own)
-        self._arguments = {name: value for name, value in found.items() if name not in own}
+        self._arguments = {k: v for k, v in self._new_arguments().items() if k not in own}
+        # Before the function runs, since it may change a default that it is given.
+        self._config = stored.as_config(self.values)
         as_keep(self.section.keep)
         self.sinks()
         self.fit = self._checked_fit(None)
@@ -108,27 +106,37 @@ class Job:
         own["deterministic"] = section.deterministic
         return own | self._arguments | {"fit": section.fit}
 
-    def _share(self, name: str, parameter: inspect.Parameter, values: Mapping[str, Any]) -> Any:
+    def _new_arguments(self) -> dict[str, Any]:
+        """Each call gets its own, which it may change."""
+        given, own = self._given, self._own
+        shared = {
+            name: self._share(name, parameter.annotation)
+            for name, parameter in parameters(self._function).items()
+            if name in own and name in (*given, "fit", "seed")
+        }
+        rest = {key: value for key, value in given.items() if key not in own}
+        return arguments(rest, self._function, "", shared, own)
+
+    def _share(self, name: str, kind: Any) -> Any:
         """What a task gets that has a parameter named as one of the run's own keys."""
-        kind, value = parameter.annotation, getattr(self.section, name)
+        value = getattr(self.section, name)
         if name == "directory" and self.directory is not None:
             return checked(str(self.directory), kind, name)
         if name != "fit":
             return value or 0 if name == "seed" else value
-        given = values["fit"] if isinstance(values.get("fit"), dict) else {}
+        given = self._given["fit"] if isinstance(self._given.get("fit"), dict) else {}
         for option in (kind, *typing.get_args(kind)):
             if is_section(option) and option is not Fit:
                 known = parameters(option)
                 return checked({k: v for k, v in given.items() if k in known}, option, "fit")
             origin = typing.get_origin(option) or option
             if isinstance(origin, type) and issubclass(origin, Mapping):
-                return {
-                    key: item for key, item in dataclasses.asdict(value).items() if key in given
-                }
+                return _only_given(dataclasses.asdict(value), given)
         return value
 
     def sinks(self) -> list[Any]:
-        return make_sinks(self._given_sinks, self._trial)
+        given = "console" if self.section.sinks is None else self._given["sinks"]
+        return make_sinks(given, self._trial)
 
     def _checked_fit(self, sets: list[str] | None) -> dict[str, Any]:
         """The arguments of `Run.fit`. Until the task has made the sets, any name is taken."""
@@ -145,9 +153,9 @@ class Job:
             raise UsageError(f"In the section fit: {_in_yaml(str(error))}") from None
         return given
 
-    def refused(self, old: Mapping[str, Any], more: Iterable[Change] = ()) -> list[Change]:
-        """How it differs from stored settings, other than as it may."""
-        allowed, values = Allowed(self.section.allow_changes), self.values
+    def refused(self, old: Mapping[str, Any], **more: Any) -> list[Change]:
+        """How its values, and any `more`, differ from stored settings, other than as they may."""
+        allowed, values = Allowed(self.section.allow_changes), self.values | more
         if any(p.kind is p.VAR_KEYWORD for p in parameters(self._function).values()):
             # Any key may then come and go with the file alone.
             names = {key.partition(".")[0] for key in old}
@@ -155,7 +163,7 @@ class Job:
             values = dict.fromkeys(names) | values
         return [
             each
-            for each in (*stored.differences(old, values), *more)
+            for each in stored.differences(old, values)
             if not (_MAY_CHANGE.fullmatch(each.name) or allowed(each.name, each.group))
         ]
 
@@ -180,7 +188,7 @@ class Job:
             before = frameworks.loaded()
             _join_processes([each.NAME for each in before])
             seed(self.section.seed or 0)
-            task = self._function(**self._arguments, **self._shared)
+            task = self._function(**self._new_arguments())
             # A framework that the function itself imported has drawn from no seed.
             if all(each in before or each.NAME == "jax" for each in frameworks.loaded()):
                 break
@@ -198,7 +206,7 @@ class Job:
         section = self.section
         allowed, start = section.allow_changes, section.start_from
         if allowed is not True:
-            names = (f"config.{name}" for name in stored.settings_of(self.values))
+            names = (f"config.{name}" for name in stored.settings_of(self._config))
             allowed = [allowed] if isinstance(allowed, str) else [*(allowed or ())]
             allowed += filter(_MAY_CHANGE.fullmatch, names)
         with _speaking_yaml():
@@ -213,7 +221,7 @@ class Job:
                 start_from=weights(start.weights) if isinstance(start, _Weights) else start,
                 keep=section.keep,
                 sinks=sinks,
-                config=stored.as_config(self.values),
+                config=self._config,
                 allow_changes=allowed,
                 stall_timeout=section.stall_timeout,
                 steps_per_epoch=section.steps_per_epoch,
@@ -229,6 +237,12 @@ class Job:
         if self.directory is None:
             run.note("The file names no directory, so nothing is saved.")
         self.fitted(run)
+
+
+def _only_given(value: Any, given: Any) -> Any:
+    if isinstance(value, dict) and isinstance(given, dict):
+        return {key: _only_given(item, given[key]) for key, item in value.items() if key in given}
+    return value
 
 
 def find_task(name: str) -> Callable[..., Any]:

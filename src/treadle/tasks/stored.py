@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import filecmp
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -85,22 +86,31 @@ def differences(old: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[C
             now = settings_of({name: value})
             for key in {**before, **now}:
                 was, new = before.get(key), now.get(key)
-                if not (same(was, new) or (is_path(was, key) and is_path(new, key))):
+                if not (same(was, new) or _has_moved(was, new, key)):
                     yield Change(_PREFIX + key, "config", f"{key} was {was!r} and is now {new!r}")
 
 
-def files_named(settings: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
-    """The path and the size of each file, among the settings that may move."""
-    paths = {k: v for k, v in settings.items() if isinstance(v, str) and is_path(v, k)}
-    return {k: (v, os.path.getsize(v)) for k, v in paths.items() if os.path.isfile(v)}
+def _has_moved(was: Any, now: Any, key: str) -> bool:
+    """A path may change, unless both places are there and hold different things."""
+    if not (is_path(was, key) and is_path(now, key)):
+        return False
+    if isinstance(was, list) and isinstance(now, list):
+        is_each = (same(a, b) or _has_moved(a, b, key) for a, b in zip(was, now, strict=True))
+        return len(was) == len(now) and all(is_each)
+    was, now = os.path.expanduser(str(was)), os.path.expanduser(str(now))
+    with contextlib.suppress(OSError):
+        if os.path.isfile(was) and os.path.isfile(now):
+            return filecmp.cmp(was, now)
+        # A folder that is named as one, such as `cache_dir`, may be one that the task writes to.
+        if not is_path("", key) and (old := _sizes(was)) and (new := _sizes(now)):
+            return old == new
+    return True
 
 
-def other_files(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Change]:
-    """A run compares its data, but a sweep's new trial has nothing to compare its own with."""
-    for key in old.keys() & new.keys():
-        (was, size), (now, new_size) = old[key], new[key]
-        if was != now and size != new_size:
-            yield Change(_PREFIX + key, "config", f"{key} was {was!r} and is now {now!r}")
+def _sizes(folder: str) -> dict[str, int]:
+    with os.scandir(folder) as entries:
+        shown = (each for each in entries if not each.name.startswith("."))
+        return {each.name: each.stat().st_size for each in shown if each.is_file()}
 
 
 def _fields(section: Any) -> dict[str, Any]:

@@ -46,8 +46,6 @@ class Trial(Struct):
 class Study(Struct):
     format: Literal[1] = 1
     settings: dict[str, Any] = {}
-    files: dict[str, tuple[str, int]] = {}
-    """The path and the size of each file that a setting names."""
     space: dict[str, str] = {}
     length: str = ""
     trials: list[Trial] = []

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shlex
 import signal
+import subprocess
 import sys
 import time
 from collections import Counter
@@ -20,6 +21,8 @@ from treadle.core.settings import listed, same
 from treadle.errors import StepError, UsageError, counted
 from treadle.errors.redaction import redacted_setting
 from treadle.sinks.display import rounded
+from treadle.storage.fs import file_io
+from treadle.storage.rundir import status_file
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.tasks import stored
 from treadle.tasks.checking import Rejected
@@ -46,6 +49,7 @@ class _Worker:
     claim: ExitStack
     process: Any
     pipe: Connection
+    gpu: int
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -75,13 +79,16 @@ class Sweep:
                 "best: {minimize: valid/loss}."
             )
         self._goal, self._folder = goal, StudyFolder(job.directory)
-        self._settings = stored.settings_of(job.values)
+        # A run compares its own start, but a new trial has none to compare with.
+        self._origin = {"start_from": stored.as_config(job.section.start_from)}
+        self._settings = stored.settings_of(job.values | self._origin)
         self._length = self._length_of(self._settings)
         if all(self._settings[key] is None for key in _LIMITS):
             raise UsageError("No trial would ever end. Give fit.epochs or fit.steps.")
         self._deadline = None if (most := job.fit["max_time"]) is None else time.time() + most
         self._flags = signals.StopFlags(Group())
         self._workers: list[_Worker] = []
+        self._gpus: list[str] = []
         self._deaths: Counter[int] = Counter()
         self._retried: set[int] = set()
         self._failures: list[Trial] = []
@@ -118,8 +125,7 @@ class Sweep:
         """Take the file up, or refuse it if the stored trials could not be compared with its."""
         space, old = redacted_setting("", self._search.written), study.settings
         searched = tuple(f"config.{key}." for key in (*space, *study.space))
-        files = stored.files_named(self._settings)
-        found = self._job.refused(old, stored.other_files(study.files, files))
+        found = self._job.refused(old, **self._origin)
         refused = [each for each in found if not f"{each.name}.".startswith(searched)]
         is_other_goal = any(not same(old.get(key), self._settings[key]) for key in _GOAL)
         is_changed = refused or is_other_goal or space != study.space
@@ -147,8 +153,7 @@ class Sweep:
         self._retried = {each.number for each in study.trials if each.state == "failed"}
         for number in self._retried:
             study.trial(number).state = "running"
-        study.settings, study.files = self._settings, files
-        study.space, study.length = space, self._length
+        study.settings, study.space, study.length = self._settings, space, self._length
 
     def _has_work(self, trial: Trial) -> bool:
         if trial.state != "running":
@@ -197,6 +202,9 @@ class Sweep:
         if jobs > 1:
             # Threads that spin while they wait would take the cores from other trials.
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+            # JAX would take most of each GPU's memory for the first trial.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+            self._gpus = _visible_gpus()
         with self._flags.catching_signals():
             try:
                 while self._start_trials(jobs):
@@ -241,15 +249,18 @@ class Sweep:
         context.set_forkserver_preload([*_COMMON, *loaded])
         search, passed = self._search, len(trial.scores) - trial.is_poor
         rungs = search.rungs if trial.length == self._length else 0
-        values = self._with(trial.values)
+        # Each sees all GPUs, as `treadle train` would, but the least used comes first.
+        used = Counter(worker.gpu for worker in self._workers)
+        gpu = min(range(len(self._gpus)), key=used.__getitem__, default=0)
+        values, gpus = self._with(trial.values), ",".join(self._gpus[gpu:] + self._gpus[:gpu])
         order = Order(
-            values, trial.name, rungs, search.divisor, passed, self._deadline, shows_progress
+            values, trial.name, rungs, search.divisor, passed, self._deadline, shows_progress, gpus
         )
         pipe, theirs = context.Pipe()
         with theirs:
             process = context.Process(target=serve, args=(order, theirs))
             process.start()
-        self._workers.append(_Worker(trial, claim, process, pipe))
+        self._workers.append(_Worker(trial, claim, process, pipe, gpu))
         self._say(f"{trial.name} runs with {_arguments(trial)}")
 
     def _listen(self) -> None:
@@ -277,7 +288,12 @@ class Sweep:
             return None
         status = worker.process.exitcode
         cause = " That usually means that memory ran out." if status == -signal.SIGKILL else ""
-        return Outcome("failed", error=f"Its process died with status {status}.{cause}")
+        error = f"Its process died with status {status}.{cause}"
+        # Or `treadle table` would rank it as a run that may yet go on.
+        if reported := status_file.read(run := self._folder.path / worker.trial.name):
+            reported |= {"status": "failed", "error": error}
+            file_io.write(run / status_file.NAME, status_file.to_bytes(reported))
+        return Outcome("failed", error=error)
 
     def _end_trials(self) -> None:
         """They save first, unless a second Ctrl-C comes."""
@@ -342,6 +358,17 @@ class Sweep:
         self._say(f"{counted(len(trials), 'trial')}: {summary}.")
         self._say(f"The best is {winner.name}{self._result(winner)}: {_arguments(winner)}")
         self._say(f"Its run is in {self._folder.path / winner.name}")
+
+
+def _visible_gpus() -> list[str]:
+    """As `CUDA_VISIBLE_DEVICES` names them. To ask a framework would claim memory on them."""
+    if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return names.split(",")
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=60).split()
+    except (OSError, subprocess.SubprocessError):
+        return []
 
 
 def _arguments(trial: Trial) -> str:

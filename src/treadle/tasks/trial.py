@@ -15,8 +15,9 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from treadle.engine.workloads import Stop, Train, Validated, Workloads, next_workload
-from treadle.errors import StepError, StorageError, TreadleError, choices
+from treadle.errors import StepError, StorageError, TreadleError
 from treadle.errors.redaction import clean
+from treadle.learners.schedules import watched_value
 from treadle.run import Run
 from treadle.sinks.console import Console
 from treadle.sinks.sink import Sink, Stretch
@@ -37,6 +38,8 @@ class Order:
     """How many of the rungs an earlier launch has passed."""
     deadline: float | None
     shows_progress: bool
+    gpus: str
+    """Its `CUDA_VISIBLE_DEVICES`, unless that is empty."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,6 @@ class Outcome:
     """Whether the error surely has nothing to do with the trial's values."""
 
 
-class _NoSuchMetric(TreadleError):
-    pass
-
-
 class _Halving(Sink):
     """Stands between `fit` and the engine, and passes their workloads and replies on.
 
@@ -79,6 +78,7 @@ class _Halving(Sink):
         self._data = valid.get(self._set) if isinstance(valid, dict) else valid
         self._cadence = cadence.get(self._set) if isinstance(cadence, dict) else cadence
         self._last_step: int | None = None
+        self._epochs = job.section.fit.epochs
         self._may_recover = job.section.fit.recover
 
     def start(self, stretch: Stretch) -> None:
@@ -96,7 +96,6 @@ class _Halving(Sink):
             validated = None if isinstance(workload, Train) else validated
             if isinstance(reply, Validated) and self._goal.name in reply.metrics:
                 validated = reply
-                self._value(reply, is_final=not self._may_recover)
         if validated is not None and validated.step == run.step and not run.pause_requested:
             self._value(validated, is_final=True)
 
@@ -105,8 +104,11 @@ class _Halving(Sink):
         order, cadence = self._order, self._cadence
         if self._rung >= order.rungs:
             return None, None
+        parts = order.divisor ** (order.rungs - self._rung)
         if self._last_step is not None:
-            return math.ceil(self._last_step / order.divisor ** (order.rungs - self._rung)), None
+            return math.ceil(self._last_step / parts), None
+        if self._epochs is not None:
+            return None, math.ceil(self._epochs / parts)
         count = order.divisor ** (self._rung + 1)
         if cadence and cadence.steps:
             return count * cadence.steps, None
@@ -129,9 +131,9 @@ class _Halving(Sink):
 
     def _value(self, validated: Validated, *, is_final: bool) -> float | None:
         """None for one that is not finite, if the run may yet go back."""
-        if (name := self._goal.name) not in (metrics := validated.metrics):
-            raise _NoSuchMetric(f"fit.best names no metric {name!r}. {choices(name, metrics)}")
-        if math.isfinite(value := float(metrics[name])):
+        name = self._goal.name
+        value = watched_value(name, validated.metrics, [self._set], "best")
+        if value is not None and math.isfinite(value):
             return value
         if is_final:
             raise StepError(f"{name} is not finite at step {validated.step:,}.")
@@ -149,6 +151,8 @@ class _TrialRun(Run):
 
 def serve(order: Order, pipe: Connection) -> None:
     """The process's program."""
+    if order.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = order.gpus
     threading.Thread(target=_die_with_sweep, daemon=True).start()
     # The sweep takes the end of the pipe for the trial's, and a loader's worker would hold it open.
     os.register_at_fork(after_in_child=pipe.close)
@@ -190,7 +194,7 @@ def _failure(error: Exception) -> Outcome:
         return Outcome("diverged", error=text)
     if isinstance(error, StorageError) or "cannot resume with" in text:
         return Outcome("running", error=text, is_fatal=True)
-    return Outcome("failed", error=text, is_fatal=isinstance(error, _NoSuchMetric))
+    return Outcome("failed", error=text, is_fatal="best watches" in text)
 
 
 def _die_with_sweep() -> None:

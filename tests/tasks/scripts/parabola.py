@@ -23,8 +23,8 @@ class Point:
         vars(self).update(state)
 
 
-def parabola(lr: float, fault: str = "none", fails_above: float = float("inf")):
-    if lr > fails_above or os.path.exists("broken"):
+def parabola(lr: float, fault: str = "none", stream=False):
+    if fault == "raises" or os.path.exists("broken"):
         raise OSError("the task is broken")
     point = Point()
 
@@ -34,17 +34,23 @@ def parabola(lr: float, fault: str = "none", fails_above: float = float("inf")):
             print("hanging", flush=True)
             while not os.path.exists("go-on"):
                 time.sleep(0.01)
-        if fault == "crash":
+        if fault == "crash" and point.steps > 7:
             os.kill(os.getpid(), signal.SIGKILL)
         point.x -= lr * (2 * point.x + np.random.normal(0, 0.001))
         if fault == "late" and point.steps > 12:
             point.x = float("nan")
         return {"x": point.x}
 
-    learner = treadle.Function(step, eval_fn=lambda batch: {"loss": point.x * point.x})
-    return treadle.Task(
-        learner, treadle.Batches(np.arange(64), 1), treadle.Batches(np.arange(1), 1)
-    )
+    def evaluate(batch):
+        is_undefined = fault == "early" and point.steps == 1
+        return {"loss": float("nan") if is_undefined else point.x * point.x}
+
+    train = treadle.Batches(np.arange(64), 1)
+    if stream:
+        print("GPUs", os.environ.get("CUDA_VISIBLE_DEVICES"), flush=True)
+        train = treadle.Stream(lambda epoch: iter(range(2)), batch_size=1)
+    learner = treadle.Function(step, eval_fn=evaluate)
+    return treadle.Task(learner, train, treadle.Batches(np.arange(1), 1))
 
 
 def late_import():
