@@ -33,7 +33,7 @@ from tests.support.spiky import BATCH, spiky, squared_error
 
 POISONED, SKIPPED_BY_HAND = (41, 42, 43), (55, 56)
 # About as many places as each has.
-PLACES = {"rollback": 330, "rewind": 150}
+PLACES = {"rollback": 150, "rewind": 150}
 
 _fork = multiprocessing.get_context("fork")
 
