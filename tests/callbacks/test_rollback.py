@@ -117,6 +117,14 @@ def test_a_handler_that_pauses_at_a_tried_step_does_not_hold_the_repair_up(tmp_p
     assert skipped(tmp_path) == [11, 12]
 
 
+def test_steps_that_a_later_launch_does_again_are_saved_on_the_cadence(tmp_path):
+    run, _ = spiky(tmp_path, [11], by=1e6, keep=None)
+    run.on("step", once=22)(treadle.Run.pause)
+    fit(run, 30, 5)
+    fit(spiky(tmp_path, [11], by=1e6, keep=None)[0], 30, 5)
+    assert skipped(tmp_path) == [11] and saved_steps(tmp_path) == [*range(0, 31, 5)]
+
+
 def test_a_stop_that_stands_ends_the_run_after_the_repair_and_not_at_an_old_checkpoint(tmp_path):
     run, _ = spiky(tmp_path, [11], by=1e6)
     made = []

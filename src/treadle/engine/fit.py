@@ -112,7 +112,7 @@ class FitPlan(Plan):
         self._run, self._options, self._state = run, options, state
         self._recover = recover
         self._cadences = [*options.validate.values(), *options.saves]
-        self._first_step = run.step
+        self._first_step = self._lowest_step = run.step
         self._saved_for: tuple[int, Reason | None] | None = None
         may_be_endless = run.endless is None and run.group.rank == 0
         self._waiting_for_epochs = options.waiting_for_epochs() if may_be_endless else ""
@@ -181,7 +181,7 @@ class FitPlan(Plan):
         return None
 
     def _train_to(self, step: int) -> Generator[Workload, Any, bool]:
-        self._saved_for = None
+        self._saved_for, self._lowest_step = None, min(self._lowest_step, self._run.step)
         self._mark_best()
         reason = yield from self._go_on(step)
         return reason is None and self._run.step == step and not self._run.pause_requested
@@ -301,7 +301,7 @@ class FitPlan(Plan):
         if reason is not None or step in self._state.best_steps(self._options.keep.best):
             return True
         due = self._is_due(self._options.saves)
-        return step > self._first_step and (due or self._seconds_to_checkpoint() <= 0)
+        return step > self._lowest_step and (due or self._seconds_to_checkpoint() <= 0)
 
     def _train(self, last: int | None) -> Train:
         stops = [cadence.next_step(self._run.step) for cadence in self._cadences]
