@@ -66,7 +66,7 @@ def test_a_handler_is_no_compute_and_a_launch_with_nothing_to_do_no_restart(
         run.fit(steps=steps)
         cli("report", tmp_path / "run", "-o", tmp_path / "r.html")
         (shown,) = data_of(tmp_path / "r.html")["runs"]
-        assert shown["restarts"] == restarts
+        assert shown["restarts"] == cli.json("status", tmp_path / "run")["restarts"] == restarts
     assert run.restarts == 4 and shown["time"]["handlers"] == 2 and shown["time"]["compute"] < 1e-9
 
 

@@ -35,6 +35,7 @@ class Overview(Struct, frozen=True):
     last_step: int | None
     epoch: int
     restarts: int
+    """Without the launches that found the work done and made no step."""
     steps_per_second: float | None
     seconds_left: float | None
     updated: float | None
@@ -80,12 +81,13 @@ def overview(run: RunDirectory) -> Overview:
     updated, speed = _updated(run), _speed(recent)
     pace = _pace(_dict(reported, "started"), step, updated) or speed
     timed = state == "running" and last_step is not None and pace
+    resumes = _field(reported or saved.get("progress", {}), "restarts", int) or 0
     return Overview(
         status=state,
         step=step,
         last_step=last_step,
         epoch=_field(furthest, "epoch", int) or 0,
-        restarts=_field(reported or saved.get("progress", {}), "restarts", int) or 0,
+        restarts=max(0, resumes - status_file.as_count(reported.get("reruns"))),
         steps_per_second=speed,
         seconds_left=max(0, last_step - step) / pace if timed and pace else None,
         updated=updated,

@@ -17,7 +17,6 @@ from treadle.errors import StorageError, counted
 from treadle.errors.redaction import clean, clean_line
 from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.journal import Skip, read_journal
-from treadle.storage.rundir.status_file import as_count
 
 # A point takes up to 6 bytes of the page.
 _POINTS = 3_000_000
@@ -69,7 +68,7 @@ def _facts(run: RunDirectory, entry: Entry, found: Curves) -> dict[str, Any]:
         "status": facts.status,
         "step": facts.step,
         "epoch": facts.epoch,
-        "restarts": max(0, facts.restarts - as_count(run.status().get("reruns"))),
+        "restarts": facts.restarts,
         "skipped": len(_steps_with(found, "train/skipped")),
         "problems": problems,
         "score": entry.score,
