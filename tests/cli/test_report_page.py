@@ -171,16 +171,21 @@ def test_on_a_phone_nothing_is_cut_off_and_a_swipe_scrolls(visit, rates):
 
 
 def test_of_fifty_runs_the_setting_that_decides_comes_first_and_all_are_in_reach(visit, tmp_path):
-    """The loss is least at a depth of 31, and one run blows up. The colour changes nothing."""
+    """The loss is least at a depth of 31, and one run blows up. The colour changes nothing.
+
+    The decay is the depth over again, on a scale that has a zero and many powers of ten.
+    """
     for depth in range(50):
         loss = 1e6 if depth == 3 else 1 + abs(depth - 31.2) / 10
-        config = {"colour": "rgb"[depth % 3], "depth": depth}
+        config = {"colour": "rgb"[depth % 3], "depth": depth, "decay": depth and 2.0**-depth}
         options = {"directory": tmp_path / f"run-{depth}", "config": config, "sinks": []}
         run = treadle.Run(lambda _, v=loss: {"loss": v}, treadle.Batches([1], 1), **options)
         run.fit(steps=2)
     page = visit(tmp_path)
     tiles = page.locator(".tile").all_inner_texts()
     assert tiles[0].split()[:7] == ["depth", "31", "Best", "10:", "27", "to", "36"]
+    assert tiles[1].startswith("decay") and "explains about" in tiles[1]
+    assert tiles[2].startswith("colour") and "explains little" in tiles[2]
     assert page.locator("#winner h2").inner_text() == "run-31" and len(table(page)) == 8
     chart = Chart(page, "train/loss")
     assert "run-31 1.02 Other runs here: 0 lower, 49 higher" in chart.hover(1, 0.95)
@@ -270,6 +275,26 @@ def test_a_run_past_the_pages_limit_keeps_its_spike_and_says_so(visit, finished,
     assert values["y"] == pytest.approx(1e60 * LOSSES[values["x"]])
     assert "The page keeps 19%" in chart.card.inner_text()
     assert "run.json is missing" in page.inner_text("#runs")
+    page.close()
+
+
+def test_a_chart_moves_cuts_and_drops_no_value_in_silence(visit, finished):
+    def row(step):
+        rate, tokens = 0.5 if step > 250 else 1, 123_456_000 + step
+        return {"step": step, "train/lr": rate, "train/tokens": tokens, "train/gain": step - 9}
+
+    rewrite(finished, map(row, range(1, 401)))
+    page = visit(finished.parent)
+    assert Chart(page, "train/lr").traces("trend") == []
+    tokens = Chart(page, "train/tokens")
+    assert tokens.press("Home").endswith("123456001")
+    lefts = "[plot, ...plot.querySelectorAll('.ytick text')].map(n => n.getBoundingClientRect().x)"
+    edge, *labels = tokens.drawn(lefts)
+    assert min(labels) >= edge
+    page.check("#log")
+    gain = Chart(page, "train/gain")
+    assert gain.drawn("plot.layout.yaxis.type") == "log"
+    assert "leaves out values of 0 or less in 1 run" in gain.card.inner_text()
     page.close()
 
 

@@ -77,13 +77,15 @@ def shares(lengths: Sequence[int], weights: Sequence[int], points: int) -> list[
 def packed(curves: Sequence[Curve]) -> str:
     """Each curve's steps, as differences, and its values, for `unpack` in assets/runs.js.
 
-    They are doubles with a float's precision, stored byte by byte, which compresses best.
+    They are doubles, stored byte by byte, which compresses best. Whole numbers are exact, and the
+    others have a float's precision.
     """
     parts = [np.zeros(0)]
     for curve in curves:
         mantissas, exponents = np.frexp(curve.values)
         with np.errstate(over="ignore"):
             values = np.ldexp(np.round(mantissas * 2**_MANTISSA_BITS), exponents - _MANTISSA_BITS)
+        values = np.where(curve.values == np.floor(curve.values), curve.values, values)
         parts += [np.diff(curve.steps.astype(np.float64), prepend=0), values]
     planes = np.concatenate(parts).astype("<f8").view(np.uint8).reshape(-1, 8).T
     return base64.b64encode(zlib.compress(planes.tobytes())).decode()

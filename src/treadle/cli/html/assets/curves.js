@@ -25,7 +25,9 @@ class CurvesFigure {
     this.log = view.log && this.lines.some(({ values }) => values.some((value) => value > 0));
     this.ceiling = this.ceilingOf();
     this.range = this.rangeOf();
+    this.frame = new Frame(node, this.labelWidth(), 12);
     const above = this.lines.filter(({ values }) => values.some((value) => value > this.ceiling));
+    const below = this.lines.filter(({ values }) => this.log && values.some((value) => value <= 0));
     // The best run comes last, and so lies on top.
     const lines = this.lines.toReversed();
     this.traces = ["valueTrace", "trendTrace", "markTraces"].flatMap((kind) => lines.flatMap((line) => this[kind](line)));
@@ -39,7 +41,8 @@ class CurvesFigure {
     };
     this.caption = [
       this.lines.some(({ places }) => places.length) ? "" : "The runs that are shown have no value at these steps.",
-      above.length ? `The top is cut off in ${counted(above.length, "run")}. Log scale shows all.` : "",
+      above.length ? `The top is cut off in ${counted(above.length, "run")}. Log scale shows it.` : "",
+      below.length ? `Log scale leaves out values of 0 or less in ${counted(below.length, "run")}.` : "",
       thinningNote(this.lines.map(({ curve }) => curve)),
     ].join(" ").trim();
   }
@@ -51,7 +54,7 @@ class CurvesFigure {
     const crosses = curve.x[0] <= this.frame.high && curve.x.at(-1) >= this.frame.low;
     const places = crosses ? outline(curve, drawn, Math.ceil(this.frame.width / 2)) : [];
     const values = places.map((at) => curve.y[at]).filter(Number.isFinite);
-    return { run, curve, span, places, values, dense: span[1] - span[0] >= LEAST_POINTS_FOR_A_TREND };
+    return { run, curve, span, places, values, dense: span[1] - span[0] >= LEAST_POINTS_FOR_A_TREND && isNoisy(values) };
   }
 
   /** A few runs that blow up would flatten all the others. */
@@ -73,6 +76,15 @@ class CurvesFigure {
     const [least, most] = [Math.min, Math.max].map((pick) => all.reduce((a, b) => pick(a, b)));
     const margin = 0.06 * (most - least) || 0.5 * (this.log ? 1 : Math.abs(most) || 1);
     return [least - margin, most + margin];
+  }
+
+  /** Values that lie close together have long labels, and one that is cut off reads as another number. */
+  labelWidth() {
+    const [least, most] = this.range.map((end) => (this.log ? 10 ** end : end));
+    const size = Math.max(-least, most);
+    const digits = clamp(Math.ceil(Math.log10(size / (most - least))) + 2 || 0, 2, 17);
+    const others = size >= 1e4 || size < 1e-3 ? 5 : size < 1 ? 1 - Math.floor(Math.log10(size)) : 1;
+    return Math.max(54, 6 + 7 * (digits + others + (least < 0)));
   }
 
   /** A value's pixel. One that is not finite lies at its mark. */

@@ -47,6 +47,12 @@ function median(values) {
   return sorted.length ? sorted[(sorted.length - 1) >> 1] / 2 + sorted[sorted.length >> 1] / 2 : undefined;
 }
 
+/** Whether it often turns round. A schedule does not, and smoothing would only move its corners. */
+function isNoisy(values) {
+  const moves = values.slice(1).map((value, at) => Math.sign(value - values[at])).filter(Boolean);
+  return moves.filter((move, at) => move === -moves[at - 1]).length > values.length / 10;
+}
+
 /**
  * Each stretch's median, since a mean would smear a spike over steps that had none. A curve that
  * only says yes or no gets the mean, which is how often.

@@ -33,13 +33,15 @@ function tableColumns(shown) {
   const metrics = [...new Set(shown.flatMap((run) => [...run.metrics.keys()]))]
     .filter((name) => name !== goal?.metric && !name.startsWith("train/"));
   const score = (value, { bestAt }) => span("", rounded(value), bestAt === null ? "" : span("note", ` at ${whole(bestAt)}`));
-  const rank = (run) => ranked.indexOf(run) + 1 || undefined;
+  const rank = (run) => (ranked.includes(run) ? ranked.findIndex((each) => each.score === run.score) + 1 : undefined);
+  // Beside a best value, they would pass for those of the same step.
+  const last = shown.some((run) => run.bestAt !== null) ? " (last)" : "";
   return [
     runs.length > 1 && { title: "Rank", kind: "rank", value: rank, show: (place) => (place === 1 ? "★ 1" : whole(place)) },
     { title: "Run", kind: "name", value: (run) => run.name, show: (_, run) => runCell(run) },
     goal && { title: goal.metric, kind: "score", value: (run) => run.metrics.get(goal.metric), show: score },
     ...settingsThatDiffer(shown).map(setting),
-    ...metrics.slice(0, MOST_OTHER_METRICS).map((name) => number(name, (run) => run.metrics.get(name), (value) => rounded(value))),
+    ...metrics.slice(0, MOST_OTHER_METRICS).map((name) => number(name + last, (run) => run.metrics.get(name), (value) => rounded(value))),
     { title: "Status", kind: "status", value: (run) => run.status, show: (status) => span(status, status) },
     number("Steps", (run) => run.step),
     runs.length <= 2 && number("Epochs", (run) => run.epoch),

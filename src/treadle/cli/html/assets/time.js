@@ -18,6 +18,7 @@ function timeRow(run) {
 function timeSection() {
   const key = Object.entries(USES).map(([use, color]) => span("", element("i", { style: `background: ${color}` }), use));
   const card = div("card");
-  follow(["hidden"], () => card.replaceChildren(div("key", ...key), ...shownRuns().map(timeRow)));
+  const leftOut = note("Not counted: steps that a kill or a rollback undid, the last save, and the handlers after it.");
+  follow(["hidden"], () => card.replaceChildren(div("key", ...key), ...shownRuns().map(timeRow), leftOut));
   return section("time", "Where the time went", runs.length <= MOST_ROWS_UNFOLDED, card);
 }

@@ -1,32 +1,41 @@
 // The answer at the top of the page: the best run, and how each setting goes with the ranking.
 
 const LEAST_RUNS_FOR_A_PLOT = 5;
+/** With fewer, chance alone often explains much. */
+const LEAST_RUNS_FOR_A_SHARE = 15;
 const MOST_TILES = 5;
 
-/** A setting over the ranked runs that record it. Each point has an `x` from 0 to 1. */
+/**
+ * A setting over the ranked runs that record it. Each point has an `x` from 0 to 1, which goes by
+ * the order of the values, so that any scale spreads out. Many numbers fall into a few groups.
+ */
 function spreadOf(name, ranked) {
-  const points = ranked.filter((run) => run.settings.has(name)).map((run) =>
-    ({ run, rank: ranked.findIndex(({ score }) => score === run.score), text: run.settings.get(name) }));
-  const texts = [...new Set(points.map(({ text }) => text))];
-  const numeric = texts.every((text) => Number.isFinite(asNumber(text)));
-  texts.sort(numeric ? (a, b) => asNumber(a) - asNumber(b) : naturally);
-  const [least, most] = [texts[0], texts.at(-1)].map(asNumber);
-  const scale = least > 0 && most / least >= 20 ? Math.log : Number;
-  const continuous = numeric && texts.length > 4;
-  for (const point of points) {
-    point.x = continuous ? (scale(asNumber(point.text)) - scale(least)) / (scale(most) - scale(least))
-      : (texts.indexOf(point.text) + 0.5) / texts.length;
-  }
+  const own = ranked.filter((run) => run.settings.has(name));
+  const texts = sortedBy([...new Set(own.map((run) => run.settings.get(name)))], { value: (text) => text }, 1);
+  const numbers = texts.filter((text) => !Number.isNaN(asNumber(text))).length;
+  const continuous = numbers > 4;
+  const groups = clamp(Math.floor(own.length / 2), 2, 5);
+  const points = own.map((run) => {
+    const text = run.settings.get(name);
+    const at = texts.indexOf(text);
+    return {
+      run, text, rank: ranked.findIndex(({ score }) => score === run.score),
+      x: continuous ? at / (texts.length - 1) : (at + 0.5) / texts.length,
+      group: continuous && at < numbers ? Math.floor((groups * at) / numbers) : text,
+    };
+  });
   return { name, points, texts, continuous };
 }
 
 /** The share of the ranks' variance that a setting's groups explain, less what chance would. */
-function influence({ points, continuous }) {
-  const mean = (some) => some.reduce((sum, { rank }) => sum + rank, 0) / some.length;
-  const squares = (some) => some.reduce((sum, { rank }) => sum + (rank - mean(some)) ** 2, 0);
-  const groups = [...Map.groupBy(points, ({ x }) => (continuous ? Math.min(4, Math.floor(5 * x)) : x)).values()];
+function influence({ points }) {
+  const squares = (some) => {
+    const mean = some.reduce((sum, { rank }) => sum + rank, 0) / some.length;
+    return some.reduce((sum, { rank }) => sum + (rank - mean) ** 2, 0);
+  };
+  const groups = [...Map.groupBy(points, ({ group }) => group).values()];
   const within = groups.reduce((sum, group) => sum + squares(group), 0) / (points.length - groups.length);
-  return 1 - within / (squares(points) / (points.length - 1)) || 0;
+  return Math.max(0, 1 - within / (squares(points) / (points.length - 1)) || 0);
 }
 
 /** A dot for each run, with the best at the top. */
@@ -45,17 +54,20 @@ function rankPlot({ name, points, texts, continuous }, count, leaders) {
 }
 
 function settingTile(spread, count) {
-  const { name, points, texts, continuous } = spread;
+  const { name, points, texts, continuous, influence } = spread;
   const own = points[0].text;
   const head = [element("div", { className: "label", title: name }, name), element("div", { className: "figure", title: own }, brief(own))];
   if (count < LEAST_RUNS_FOR_A_PLOT) {
     return div("tile", ...head, note(`against ${texts.filter((text) => text !== own).map(brief).join("; ")}`));
   }
-  const leaders = clamp(Math.round(count / 5), 3, 10);
+  const scored = points.filter(({ run }) => run.score !== null).length;
+  const leaders = Math.min(scored, clamp(Math.round(count / 5), 3, 10));
   const leading = points.slice(0, leaders).sort((a, b) => a.x - b.x);
   const said = continuous ? `Best ${leaders}: ${[...new Set([leading[0], leading.at(-1)].map(({ text }) => brief(text)))].join(" to ")}`
     : `as in ${leading.filter(({ text }) => text === own).length} of the best ${leaders}`;
-  return div("tile", ...head, note(said), ...rankPlot(spread, count, leaders));
+  const share = points.length < LEAST_RUNS_FOR_A_SHARE ? ""
+    : note(influence < 0.05 ? "explains little by itself" : `explains about ${5 * Math.round(20 * influence)}%`);
+  return div("tile", ...head, note(said), share, ...rankPlot(spread, count, leaders));
 }
 
 /** Settings that always change together, as a width and the parameter count do, share one tile. */
@@ -71,7 +83,7 @@ function mostTelling(ranked) {
 function explanation(ranked) {
   if (ranked.length < 2) return "";
   const spreads = mostTelling(ranked);
-  if (!spreads.length) return div("why", note("No setting that these runs record differs."));
+  if (!spreads.length) return div("why", note("The ranked runs differ in no setting that they record."));
   const shown = spreads.slice(0, MOST_TILES);
   const remarks = shown.filter(({ alike }) => alike.length).map(({ name, alike }) =>
     `Changing with ${name}: ${alike.slice(0, 3).join(", ")}${alike.length > 3 ? " and more" : ""}.`);
@@ -88,6 +100,7 @@ function verdict(ranked) {
   const shown = shownRuns().length;
   const among = `${counted(shown, "run")}${shown < runs.length ? " shown" : ""}`;
   const tied = ranked.filter((run) => run.score === best.score).length - 1;
+  const isOpen = shownRuns().some(({ status }) => !["finished", "idle", "failed"].includes(status));
   const isSure = goal.stated || goal.metric.endsWith("loss");
   const remarks = [
     `${goal.higher ? "Higher" : "Lower"} is better${isSure ? "" : ", going by the name"}.`,
@@ -95,7 +108,7 @@ function verdict(ranked) {
     shown > ranked.length && `Not ranked: ${counted(shown - ranked.length, "run")} that failed or had no such value.`,
   ];
   return div("verdict",
-    div("label", `★ Best ${["finished", "idle"].includes(best.status) ? "" : "so far "}of ${among}`),
+    div("label", `★ Best ${isOpen || !best.canWin ? "so far " : ""}of ${among}`),
     element("h2", {}, runLabel(best)),
     div("", `${goal.metric} `, element("strong", {}, rounded(best.score)), " ",
       span("mark", best.bestAt === null ? "(its last)" : `(its best, at step ${whole(best.bestAt)})`)),
@@ -106,7 +119,10 @@ function winnerCard() {
   const card = element("div", { id: "winner", className: "card" });
   follow(["hidden"], () => {
     card.hidden = !winner();
-    if (!card.hidden) card.replaceChildren(verdict(rankedRuns()), explanation(rankedRuns()));
+    if (card.hidden) return;
+    // A run whose metric is not finite has no rank, but tells the most about what not to choose.
+    const diverged = shownRuns().filter((run) => run.score === null && run.metrics.has(goal.metric));
+    card.replaceChildren(verdict(rankedRuns()), explanation([...rankedRuns(), ...diverged]));
   });
   return card;
 }
