@@ -389,7 +389,7 @@ class Run:
 
         It needs `state_dict()` and `load_state_dict(state)`, or is of Keras or Flax NNX.
         """
-        self._script.track(name, obj)
+        self._script.track(name, obj, by_handler=self._session.active)
         self._edits.note_tracked(name)
         return obj
 

@@ -192,6 +192,7 @@ def test_going_back_undoes_the_state_beside_the_model_and_what_handlers_decided(
         teacher, counter = nn.Linear(256, 256).requires_grad_(False), Counter()
         run, _ = spiky(directory, [50], loss_fn=loss_fn)
         run.track("counter", counter)
+        run.on("step", once=55)(lambda run: run.track("late", Counter()))
 
         @run.on("step")
         def follow(run):
@@ -240,7 +241,12 @@ def test_two_processes_decide_alike_and_as_one_does(tmp_path, launch):
 def test_what_cannot_go_back_is_refused_before_a_step(tmp_path):
     with pytest.raises(treadle.UsageError, match=r"needs Run\(directory=\)"):
         fit(spiky(None)[0])
-    run, _ = spiky(tmp_path)
+    once = spiky(
+        tmp_path / "once", train=lambda data: treadle.Stream(zip(*data, strict=True), batch_size=4)
+    )
+    with pytest.raises(treadle.UsageError, match="read only once"):
+        fit(once[0])
+    run, _ = spiky(tmp_path / "run")
     with pytest.raises(treadle.UsageError, match=r"recover=treadle.Rollback\(\)"):
         fit(run, recover=True)
     run.add(treadle.Rollback())

@@ -77,6 +77,11 @@ class Rollback(BuiltinCallback, Recovery):
         """What the script does outside a `fit` cannot be done again, so that is the limit."""
         state, engine = self._state, self._engine
         assert engine is not None
+        if any(each.is_read_once for each in engine.stepper.data.source.shards().values()):
+            raise UsageError(
+                "Rollback reads the training data again, and an iterator can be read only once. "
+                "Pass a function that makes it, as in treadle.Stream(lambda epoch: samples(), ...)."
+            )
         engine.script.inventory.keep_origin()
         watch = state.watch = state.watch or Watch(SpikeDetector())
         if engine.edits.take_edited() or (watch.since is not None and watch.needed is None):

@@ -48,6 +48,7 @@ class ScriptState:
         self._tracked: dict[str, Any] = {}
         self._stateful: dict[str, Any] = {}
         """For each tracked object, what has its `state_dict`: itself, or an adapter."""
+        self._by_handlers: set[str] = set()
         self._unclaimed: dict[str, Any] = {}
         self._unclaimed_by_process: dict[str, list[Any]] = {}
         self._devices: dict[str, list[list[str]]] = {}
@@ -58,7 +59,7 @@ class ScriptState:
         self._is_stale = True
         self._is_unchecked = will_be_saved
 
-    def track(self, name: str, obj: Any) -> None:
+    def track(self, name: str, obj: Any, *, by_handler: bool = False) -> None:
         if not isinstance(name, str):
             raise UsageError('Write run.track("name", obj), with the name first.')
         if self._tracked.get(name, obj) is not obj:
@@ -76,6 +77,7 @@ class ScriptState:
         check_storable(stateful.state_dict(), f"The state of {name!r}")
         self._claim(name, stateful)
         self._tracked[name], self._stateful[name] = obj, stateful
+        self._by_handlers |= {name} if by_handler else set()
 
     def _claim(self, name: str, stateful: Any) -> None:
         """Give an object its stored state, if there is one."""
@@ -249,6 +251,10 @@ class ScriptState:
         """Take up an earlier checkpoint, on objects that have been tracked and changed since."""
         self.inventory.revert_to_origin()
         self.load(read)
+        # A handler that comes again tracks again.
+        for name in self._by_handlers - self._unclaimed.keys():
+            del self._tracked[name], self._stateful[name]
+            self._by_handlers.remove(name)
         for name, stateful in self._stateful.items():
             self._claim(name, stateful)
 

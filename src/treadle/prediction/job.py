@@ -54,7 +54,8 @@ def describe(
     roots: Mapping[str, Any], source: Source, context: ReadContext, weights: str | None
 ) -> Job:
     """`roots` has `fn`, and a model that `weights` may not cover."""
-    given, reached, settings = source.user_objects(), {}, {}
+    given, reached = source.user_objects(), {}
+    settings: dict[str, Any] = {}
     for found in walk(roots):
         if defines(type(layer := found.value), "named_parameters", "named_buffers"):
             reached[found.path] = digest([*layer.parameters(False), *layer.buffers(False)])

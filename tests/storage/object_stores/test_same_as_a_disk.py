@@ -223,7 +223,7 @@ def test_tensorboard_has_each_step_once_after_a_resume(store):
     while content:
         end = 12 + int.from_bytes(content[:8], "little")
         event, content = Event.FromString(content[12:end]), content[end + 4 :]
-        steps += [event.step] * event.HasField("summary")
+        steps += [event.step] * any(each.tag == "train/samples" for each in event.summary.value)
     assert steps == list(range(1, 9))
 
 

@@ -136,6 +136,11 @@ class Shard:
         twin.sized = twin.is_plain = False
         return twin
 
+    @property
+    def is_read_once(self) -> bool:
+        """An iterator with an `__iter__` in Python may start afresh there."""
+        return self.is_iterator and not inspect.ismethod(self._given.__iter__)
+
     def parts(self) -> Iterator[FoundObject]:
         return walk({"": self._given}, streams=True, most=2000)
 
@@ -179,8 +184,7 @@ class Shard:
 
     def claim(self) -> None:
         """Announce a pass. Called on the loop's process, as a worker uses up only a copy."""
-        # A class written in Python may start afresh in `__iter__`, which only opening it shows.
-        if self.usage.claimed and self.is_iterator and not inspect.ismethod(self._given.__iter__):
+        if self.usage.claimed and self.is_read_once:
             raise _used_up(self._given)
         self.usage.claimed = True
 
