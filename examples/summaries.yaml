@@ -14,14 +14,14 @@ data:
   source: code
   target: summary
   prefix: "summarize: "
-  max_length: 64
+  max_length: 32
   max_target_length: 32
   max_tokens: 768
 generation: {max_new_tokens: 24}
 optimizer: {name: AdamW, lr: 1e-3}
 schedule: {name: linear, warmup: 0.1}
 fit:
-  steps: 120
-  validate: {steps: 40}
-  checkpoint: {steps: 20}
+  steps: 200
+  validate: {steps: 100}
+  checkpoint: {steps: 25}
   best: {maximize: valid/bleu}

@@ -13,7 +13,7 @@ ROWS = {
     "keras-tensorflow": ("on_keras", {"KERAS_BACKEND": "tensorflow"}),
     "transformer": ("transformer", {}),
     "classification": ("classification", _PRETRAINED),
-    "summaries": ("summaries", _PRETRAINED),
+    "summaries": ("summaries", _PRETRAINED | {"OMP_NUM_THREADS": "1"}),
     "diagnostics": ("diagnostics", {}),
     "checks": ("checks", {}),
     "checkpoint": ("checkpoint", {}),

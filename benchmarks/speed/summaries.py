@@ -77,9 +77,11 @@ def measure(quick):
     print(f"{code}\nThe exported model's summary: {json.dumps(summary)}")
     rise = f"{before:.2f} before, then {', '.join(f'{each:.2f}' for each in bleus)}"
     targets = [
-        Target("The README's fine-tune of T5, on two threads", "none", f"{taken:.0f} s", None),
         Target(
-            "The same, killed and resumed", "the same bits", "the same" if same else "other", same
+            "The README's fine-tune of T5, killed and resumed",
+            "the same bits",
+            "the same" if same else "other",
+            same,
         ),
         Target("Its BLEU on unseen packages", "rises", rise, None if quick else bleus[-1] > before),
         Target("Its exported folder", "generates", f"{len(summary.split())} words", bool(summary)),
