@@ -18,13 +18,19 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 pytest.register_assert_rewrite("tests.support")
 
-from hypothesis import settings  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
 
 import treadle  # noqa: E402
 
 from tests.support.processes import Launcher  # noqa: E402
 
-settings.register_profile("treadle", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "treadle",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("treadle")
 
 
