@@ -8,7 +8,7 @@ import urllib.parse
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import treadle
@@ -41,11 +41,14 @@ def small_run(step=lambda batch: {}, **options):
     *[st.text("12/@?#:=&%'\",é ", max_size=4)] * 2, st.sampled_from(["me", "a.b", "a@b.org", ""])
 )
 def test_a_password_is_hidden_whatever_it_holds(before, after, user):
+    # That would be a chain of two addresses.
+    assume(not ("::" in f":{before}" and "://" in after))
     address = f"sftp://{user}:{before}hunter2{after}@host/runs/a"
     place = as_location("directory", address)
     assert not has_secret(f"{place} {place / 'b'} {place.parent} {redacted_setting('x', address)}")
     assert not has_secret(place.origin.scrubbed(f"No login for {before}hunter2{after}."))
-    if " " not in before + after:
+    # In prose, a space or a second scheme may as well end the address.
+    if " " not in before + after and "://" not in before + after:
         assert not has_secret(redacted(f"Cannot open {address!r}, or {address}."))
 
 

@@ -47,7 +47,9 @@ def validation_losses(directory):
 
 def test_killed_and_resumed_it_ends_with_the_same_bits(unbroken, launch, tmp_path):
     directory = tmp_path / "run"
-    command, env = (SCRIPT, *OPTIONS, f"--directory={directory}"), {"OMP_NUM_THREADS": 1}
+    command = (SCRIPT, *OPTIONS, f"--directory={directory}")
+    # Where the files came from is no part of a run.
+    env = {"OMP_NUM_THREADS": 1, "HF_HUB_OFFLINE": 1}
     child = launch(*command, env=env)
     wait_until(lambda: checkpoints(directory) or not child.process.is_alive())
     child.process.kill()

@@ -94,7 +94,9 @@ class Fitted:
     best: Best | None
 
 
-def fit(run: Fittable, options: FitOptions, state: FitState, recover: Recovery | None) -> Fitted:
+def fit(
+    run: Fittable, options: FitOptions, state: FitState, recover: Recovery | None = None
+) -> Fitted:
     plan = FitPlan(run, options, state, recover)
     run.execute(plan)
     return Fitted(run.step, plan.finished, plan.reason, scalars(run.metrics), run.best)

@@ -18,7 +18,15 @@ from treadle.storage.rundir.exporting import FolderPlan, packed
 from treadle.torch.model import inside_wrappers
 
 # Arguments of `from_pretrained` that a config or a tokenizer may have kept.
-_PRIVATE = ("token", "use_auth_token", "hf_token", "proxies", "cache_dir")
+_PRIVATE = (
+    "token",
+    "use_auth_token",
+    "hf_token",
+    "proxies",
+    "cache_dir",
+    "local_files_only",
+    "is_local",
+)
 _CHANGES_BASE = re.compile("pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 _PEFT_PREFIX = "base_model.model."
 
