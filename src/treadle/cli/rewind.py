@@ -3,17 +3,17 @@
 import re
 
 from treadle.cli.output import result
+from treadle.cli.runs import open_run
 from treadle.errors import UsageError
 from treadle.storage.fs.locations import Location
 from treadle.storage.rundir import rewind
-from treadle.storage.rundir.directory import RunDirectory
 from treadle.storage.rundir.journal import named_steps
 
 
 def show(path: Location, to: int | None, skip: str | None, *, undo: bool, as_json: bool) -> None:
     if undo != (to is None) or (undo and skip is not None):
         raise UsageError("Give --to STEP, with --skip FIRST:LAST if need be, or else --undo alone.")
-    skipped, directory = None if skip is None else _range(skip), RunDirectory(path)
+    skipped, directory = None if skip is None else _range(skip), open_run(path)
     if to is None:
         step = rewind.undo(directory)
         lines = [f"Undone. The run goes on from step {step:,}."]

@@ -33,7 +33,7 @@ _OWN_FOLDERS = (
 
 
 def open_run(path: Location) -> RunDirectory:
-    """The run at `path`, to be read only. Raises `StorageError` if there is none."""
+    """The run at `path`, which this leaves as it is. Raises `StorageError` if there is none."""
     run = RunDirectory(path)
     if not file_io.is_folder(path):
         problem = "is a file, not a run directory" if file_io.exists(path) else "does not exist"

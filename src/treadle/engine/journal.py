@@ -124,7 +124,7 @@ class Journal:
 
     def refresh(self) -> None:
         """After the run has gone back to an earlier step."""
-        self._adopt(self.decisions)
+        self._scale_rate()
 
     # Deciding
 

@@ -27,7 +27,7 @@ _SET_ASIDE = re.compile(rf"rewound-(\d{{1,9}})-({_CHECKPOINT.pattern})")
 def rewind(directory: RunDirectory, to: int, skip: tuple[int, int] | None) -> int:
     """Go back to the newest checkpoint at or before `to` and before `skip`, and give its step."""
     with _opened(directory) as old:
-        stored = _target(directory, to if skip is None else min(to, skip[0] - 1), or_start=not to)
+        stored = _target(directory, to if skip is None else min(to, skip[0] - 1))
         position = HistoryPosition.of(stored)
         # The launch that goes on says again what it changes.
         decisions = [d for d in old.decisions if not _is_change_after(d, position.step)]
@@ -59,10 +59,6 @@ def undo(directory: RunDirectory) -> int:
 
 @contextmanager
 def _opened(directory: RunDirectory) -> Iterator[JournalFile]:
-    if not directory.status() and not directory.steps():
-        raise StorageError(
-            f"{directory.path} holds no run. Pass the path that was given as Run(directory=)."
-        )
     if directory.in_use():
         raise StorageError(
             f"A run is working in {directory.path}, so it cannot be rewound. Stop it first, with: "
@@ -78,11 +74,11 @@ def _opened(directory: RunDirectory) -> Iterator[JournalFile]:
         )
 
 
-def _target(directory: RunDirectory, step: int, *, or_start: bool) -> StoredCheckpoint | None:
+def _target(directory: RunDirectory, step: int) -> StoredCheckpoint | None:
     steps = directory.steps()
     if steps and steps[0] <= step:
         return directory.newest_valid(StoredCheckpoint.verify, through=step)[0]
-    if or_start or not step:
+    if not step:
         return None
     oldest = f"The oldest is of step {steps[0]:,}. " if steps else ""
     raise UsageError(
